@@ -1,0 +1,111 @@
+"""jflash and its peers, behind one interface."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jflash
+from jflash._timing import forward_and_backward
+
+
+class Prepared(NamedTuple):
+    """Compiled calls on fixed inputs. `both` returns out, dQ, dK and dV as [B, T, N, H]."""
+
+    forward: Callable[[], Any]
+    both: Callable[[], Sequence[Any]]
+
+
+class Unsupported(Exception):
+    """The contender does not offer this case."""
+
+
+def _from_jax(attend: Callable[..., Any], inputs: Sequence[jax.Array], causal: bool) -> Prepared:
+    attend = functools.partial(attend, is_causal=causal)
+    forward = jax.jit(attend).lower(*inputs[:3]).compile()
+    both = jax.jit(forward_and_backward(attend)).lower(*inputs).compile()
+    return Prepared(functools.partial(forward, *inputs[:3]), functools.partial(both, *inputs))
+
+
+def _tokamax(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
+    import tokamax
+    from absl import flags
+
+    flags.FLAGS(["benchmark"])
+    attend = functools.partial(tokamax.dot_product_attention, implementation="mosaic")
+    return _from_jax(attend, inputs, causal)
+
+
+def _flash_attention_3(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
+    if inputs[0].shape[-1] != 128:
+        raise Unsupported("its wheel has only head size 128")
+    import flash_attn3_jax
+
+    return _from_jax(flash_attn3_jax.flash_mha, inputs, causal)
+
+
+def _flex_attention(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    if not torch.cuda.is_available():
+        raise Unsupported("torch was built without CUDA")
+    *operands, d_out = (torch.from_dlpack(x).transpose(1, 2).contiguous() for x in inputs)
+    T = d_out.shape[2]
+    mask = create_block_mask(lambda b, n, i, j: j <= i, None, None, T, T) if causal else None
+    attend = functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=mask)
+    leaves = [x.detach().requires_grad_() for x in operands]
+
+    def both() -> list[Any]:
+        out = attend(*leaves)
+        return [x.transpose(1, 2) for x in (out, *torch.autograd.grad(out, leaves, d_out))]
+
+    prepared = Prepared(lambda: attend(*operands), both)
+    wait([call() for call in prepared])  # It compiles at the first call.
+    return prepared
+
+
+def _jax_nn(implementation: Any) -> Callable[..., Prepared]:
+    attend = functools.partial(jax.nn.dot_product_attention, implementation=implementation)
+    return functools.partial(_from_jax, attend)
+
+
+class Contender(NamedTuple):
+    prepare: Callable[[Sequence[jax.Array], bool], Prepared]
+    module: str
+    platforms: tuple[str, ...] = ("gpu",)
+
+
+CONTENDERS = {
+    "jflash": Contender(functools.partial(_from_jax, jflash.attention), "jflash", ("cpu", "gpu")),
+    "jax.nn": Contender(_jax_nn("xla"), "jax", ("cpu",)),
+    "cuDNN": Contender(_jax_nn("cudnn"), "jax"),
+    "tokamax": Contender(_tokamax, "tokamax"),
+    "FlashAttention-3": Contender(_flash_attention_3, "flash_attn3_jax"),
+    "FlexAttention": Contender(_flex_attention, "torch"),
+}
+
+
+def installed(platform: str) -> list[str]:
+    return [
+        name
+        for name, contender in CONTENDERS.items()
+        if platform in contender.platforms and importlib.util.find_spec(contender.module)
+    ]
+
+
+def wait(result: Any) -> None:
+    """Waits for JAX's or torch's results."""
+    if all(isinstance(x, jax.Array) for x in jax.tree.leaves(result)):
+        jax.block_until_ready(result)
+    else:
+        importlib.import_module("torch").cuda.synchronize()
+
+
+def last_head(x: Any) -> np.ndarray:
+    """The last head of the last batch row, as float32 [1, T, 1, H]."""
+    part = x[-1:, :, -1:]
+    return np.asarray(part if isinstance(part, jax.Array) else part.detach().float().cpu(), np.float32)

@@ -1,0 +1,9 @@
+"""Flash attention for JAX: exact, in linear memory, at kernel speed."""
+
+from jflash._attention import attention
+from jflash._autodiff import RESIDUAL_NAMES
+from jflash._explain import explain
+from jflash._merge import merge
+
+__all__ = ["RESIDUAL_NAMES", "attention", "explain", "merge"]
+__version__ = "0.1.0"

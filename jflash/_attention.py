@@ -1,0 +1,172 @@
+"""`attention`: from the user's arguments to a Problem, and back."""
+
+import functools
+import math
+import warnings
+from typing import Any, Literal, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jflash._arguments import Call, flag, parse
+from jflash._autodiff import attend
+from jflash._backends import choose
+from jflash._backends.base import Backend, accumulator_dtype
+from jflash._problem import Problem
+from jflash._static import StaticFloat, as_int32
+from jflash._sharding import vary_alike
+
+WindowSize = ArrayLike | tuple[ArrayLike | None, ArrayLike | None]
+
+
+@overload
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: None = ...,
+    mask: None = ...,
+    *,
+    return_residual: Literal[False] = ...,
+    **options: Any,
+) -> jax.Array: ...
+
+
+@overload
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: None = ...,
+    mask: None = ...,
+    *,
+    return_residual: Literal[True],
+    **options: Any,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: None = None,
+    mask: None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: WindowSize | None = None,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike = 0,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Exact attention, softmax(scale * Q K^T) V, in memory linear in the lengths.
+
+    A drop-in for `jax.nn.dot_product_attention`. It works under `jax.jit`, `jax.grad`,
+    `jax.vmap` and `jax.checkpoint`, and on arrays that are sharded by batch or by head.
+
+    Args:
+      query: [..., T, N, H], of any floating-point dtype, with any number of batch axes.
+      key: [..., S, K, H]. K divides N, and query head n uses key/value head n // (N / K).
+      value: [..., S, K, Hv].
+      bias: Must be None.
+      mask: Must be None.
+      scale: Multiplies the logits. It may be traced and differentiated. The default is H ** -0.5.
+      is_causal: Whether the query at position i sees only the keys j <= i.
+      local_window_size: (left, right), or one int for both: the query at position i sees only
+        the keys from i - left to i + right. None leaves a side unbounded.
+      query_seq_lengths: An int for each batch row. Later queries are padding.
+      key_value_seq_lengths: An int for each batch row. Later keys and values are padding.
+      implementation: "hopper", "xla", or None for the fastest that can serve.
+      return_residual: Whether to return the logits' log-sum-exp too.
+      query_offset: The position of query 0 among the keys: an int, or one for each batch row.
+        0 aligns a causal mask at the top left, and S - T at the bottom right.
+
+    Returns:
+      The output, [..., T, N, Hv]. With `return_residual`, also lse: float32 [..., T, N], in
+      natural logarithms, and differentiable. A query that sees no key has output 0 and lse -inf.
+      Padding may hold anything, NaN included, and its outputs and gradients are exactly 0.
+
+    Raises:
+      ValueError, TypeError: An argument is wrong, or the named implementation cannot serve.
+      NotImplementedError: `bias` or `mask` is given.
+
+    Example:
+      >>> import jax.numpy as jnp, jflash
+      >>> query, key = jnp.ones((2, 128, 8, 64)), jnp.ones((2, 128, 2, 64))
+      >>> jflash.attention(query, key, key, is_causal=True).shape
+      (2, 128, 8, 64)
+    """
+    call = parse(
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        query_offset=query_offset,
+    )
+    return_residual = flag("return_residual", return_residual)
+    backend, rejected, device = choose(implementation, call.query, call.key, call.value)
+    if device.platform == "gpu" and backend.name == "xla" and rejected:
+        reasons = "; ".join(f"{name} cannot serve: {why}" for name, why in rejected.items())
+        if reasons not in _warned_about:
+            _warned_about.add(reasons)
+            advice = "Pass implementation='xla' to accept that."
+            warnings.warn(f"jflash runs its slow XLA back end, as {reasons}. {advice}", stacklevel=2)
+    return _run(call, backend, return_residual)
+
+
+_warned_about: set[str] = set()
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _run(call: Call, backend: Backend, return_residual: bool) -> Any:
+    out, lse = attend(backend, _problem(vary_alike(call)))
+    return (out, lse.swapaxes(-1, -2).astype(jnp.float32)) if return_residual else out
+
+
+def _problem(call: Call) -> Problem:
+    batch, N = call.query.shape[:-3], call.sizes.N
+    ones = (1,) * len(batch)
+
+    def with_batch_axes(x: jax.Array) -> jax.Array:
+        return x if x.shape == batch else x.reshape(ones)
+
+    query, scale = _with_positive_scale(call)
+    return Problem(
+        query,
+        call.key,
+        call.value,
+        jax.tree.map(with_batch_axes, scale),
+        jax.tree.map(lambda x: with_batch_axes(as_int32(x)), call.visibility),
+        batch_ids=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
+        head_ids=jnp.arange(N, dtype=jnp.int32).reshape(*ones, N),
+    )
+
+
+def _with_positive_scale(call: Call) -> tuple[jax.Array, Any]:
+    """Moves the scale's sign onto the queries, which is exact. The kernels get its magnitude."""
+    query, scale, wide = call.query, call.scale, accumulator_dtype(call.query.dtype)
+    if isinstance(scale, float):
+        if scale >= np.finfo(wide).tiny:
+            return query, scale
+        return (-query, StaticFloat(-scale)) if -scale >= np.finfo(wide).tiny else (query * 0, StaticFloat(1))
+    if (lengths := call.visibility.query_lengths) is not None:
+        # NaN in padding must not reach the scale's gradient, which sums over all queries.
+        lengths = jnp.reshape(lengths, query.shape[:-3] if np.ndim(lengths) else ())
+        is_token = jnp.arange(query.shape[-3]) < as_int32(lengths)[..., None]
+        query = jnp.where(is_token[..., None, None], query, 0)
+    fixed = lax.stop_gradient(scale).astype(wide)
+    magnitude = jnp.where(fixed == 0, 1, jnp.abs(fixed))
+    # Equal to the sign, but with the derivative that carries the scale's gradient.
+    sign = jnp.sign(fixed) + (scale.astype(wide) - fixed) / magnitude
+    return (query.astype(wide) * sign).astype(query.dtype), magnitude

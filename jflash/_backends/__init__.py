@@ -1,0 +1,57 @@
+"""Chooses the back end that serves a call."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.backend import get_default_device
+
+from jflash._backends.base import Backend, Device
+from jflash._backends.hopper import Hopper
+from jflash._backends.xla import Xla
+from jflash._problem import Sizes
+
+
+class Choice(NamedTuple):
+    """The back end that serves, and why each faster one cannot."""
+
+    backend: Backend
+    rejected: dict[str, str]
+    device: Device
+
+
+def choose(implementation: str | None, query: Any, key: Any, value: Any) -> Choice:
+    device, sizes, rejected = device_of((query, key, value)), Sizes.of(query, key, value), {}
+    fastest_first: list[Backend] = [Hopper(device, implementation is not None), Xla(device)]
+    names = [backend.name for backend in fastest_first]
+    if implementation is not None and implementation not in names:
+        raise ValueError(f"implementation must be None or one of {names}, got {implementation!r}")
+    for backend in (each for each in fastest_first if implementation in (None, each.name)):
+        reason = backend.unsupported(sizes, query.dtype)
+        if reason is None:
+            return Choice(backend, rejected, device)
+        rejected[backend.name] = reason
+    raise ValueError(f"implementation={implementation!r} cannot serve this call: {reason}")
+
+
+def device_of(arrays: Sequence[Any]) -> Device:
+    """The device that the arrays are committed to, else that of their mesh, else JAX's default."""
+    for x in arrays:
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed:
+            return _describe(next(iter(x.devices())))
+    default = _describe(get_default_device())
+    meshes = [*(jax.typeof(x).sharding.mesh for x in arrays), jax.sharding.get_abstract_mesh()]
+    abstract = next((mesh.abstract_device for mesh in meshes if mesh.abstract_device), None)
+    if abstract is None or abstract.device_kind == default.kind:
+        return default
+    # A mesh tells only the model, as when compiling ahead of time for another machine.
+    kind = abstract.device_kind
+    is_hopper = re.search(r"\bG?H(100|200|800|20)\b", kind) is not None
+    platform = "gpu" if "NVIDIA" in kind else abstract.platform
+    return Device(platform, kind, is_hopper, abstract.num_cores or 132)
+
+
+def _describe(device: Any) -> Device:
+    is_hopper = device.platform == "gpu" and getattr(device, "compute_capability", "") == "9.0"
+    return Device(device.platform, device.device_kind, is_hopper, getattr(device, "core_count", 1))

@@ -1,0 +1,78 @@
+"""What a back end is, and the steps before and after the backward kernel, which all share."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jflash._masks import Visibility
+from jflash._problem import Gradients, Problem, Result, Sizes
+from jflash._schedule import Schedule
+from jflash._static import Numeric, column
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """The kind of device that a call will run on.
+
+    Attributes:
+      platform: JAX's name for it: "cpu", "gpu" or "tpu".
+      kind: Its model.
+      is_hopper: Whether it is an NVIDIA GPU of compute capability 9.0.
+      cores: A GPU's multiprocessors.
+    """
+
+    platform: str
+    kind: str
+    is_hopper: bool = False
+    cores: int = 1
+
+
+class Backend(Protocol):
+    """A hashable object. Its problems have one batch axis, and no size that is zero."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def head_multiple(self) -> int:
+        """Its problems' head sizes are padded to a multiple of this."""
+
+    def unsupported(self, sizes: Sizes, dtype: Any) -> str | None:
+        """Why it cannot serve, or None if it can."""
+
+    def schedule(self, sizes: Sizes, visibility: Visibility) -> Schedule:
+        """The schedule that `forward` follows."""
+
+    def forward(self, problem: Problem) -> Result: ...
+
+    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients: ...
+
+
+def accumulator_dtype(dtype: Any) -> Any:
+    return jnp.float64 if dtype == jnp.float64 else jnp.float32
+
+
+def row_terms(result: Result, d_result: Result, rows: int) -> tuple[jax.Array, jax.Array]:
+    """lse, and delta = rowsum(O * dO) - dlse, each as [B, N, rows] with `rows` at least T.
+
+    Rows that see no key, or lie past T, get an lse of +inf and a delta of 0. Their weights,
+    exp(score - lse), are then 0 and not NaN.
+    """
+    lse = result.lse
+    products = result.out.astype(lse.dtype) * d_result.out.astype(lse.dtype)
+    delta = products.sum(-1).swapaxes(1, 2) - d_result.lse
+    empty = lse == -jnp.inf
+    tail = ((0, 0), (0, 0), (0, rows - lse.shape[2]))
+    return (
+        jnp.pad(jnp.where(empty, jnp.inf, lse), tail, constant_values=jnp.inf),
+        jnp.pad(jnp.where(empty, 0, delta), tail),
+    )
+
+
+def finish_gradient(accumulated: jax.Array, like: jax.Array, scale: Numeric) -> jax.Array:
+    """The post-process: drops what lies past the shape of `like`, scales, and rounds once."""
+    kept = lax.slice(accumulated, (0,) * like.ndim, like.shape)
+    return (kept * column(scale, kept.dtype)[..., None, None]).astype(like.dtype)

@@ -1,0 +1,101 @@
+"""The backward pass: delta, one kernel that is parallel over key tiles, and dQ's post-process."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jflash._backends.base import finish_gradient, row_terms
+from jflash._backends.hopper import tuning, work
+from jflash._backends.hopper.backward_kernel import Inputs, Kernel, Shared
+from jflash._backends.hopper.launch import Role, launch
+from jflash._backends.hopper.masking import tested_ranges
+from jflash._backends.hopper.ring import Ring, landing_barrier
+from jflash._backends.hopper.tile import CHUNK, Tile
+from jflash._problem import Gradients, Problem, Result, Sizes
+from jflash._schedule import by_key, ceil_div, round_up
+
+#: A group of query heads is split until there are this many items for each multiprocessor.
+_ENOUGH_ITEMS = 3
+
+
+def backward(problem: Problem, result: Result, d_result: Result, multiprocessors: int) -> Gradients:
+    B, T, S, N, K, H, Hv = sizes = problem.sizes
+    config, dtype = tuning.backward(sizes), problem.query.dtype
+    schedule = by_key(problem.visibility, T, S, config.tile)
+    parts = _parts_of_a_group(sizes, config, multiprocessors)
+    queue = work.Queue.of(schedule, B, K * parts, multiprocessors)
+    lse, delta = row_terms(result, d_result, round_up(T, 64))
+    # Blocks of 64 queries in strips of 8 columns: a warp adds to 256 bytes in a row.
+    strips = round_up(H, CHUNK) // 8
+    d_query = jnp.zeros((B, N, ceil_div(T, 64), strips, 64, 8), jnp.float32)
+
+    def roles(inputs: Inputs, outputs: Any, shared: Shared, updated: Any) -> list[Role]:
+        d_query, counter = updated
+        return Kernel(config, queue, counter, inputs, Gradients(d_query, *outputs), shared).roles()
+
+    (d_key, d_value), (d_query, _) = launch(
+        "jflash_backward",
+        roles,
+        Inputs(
+            problem.query,
+            problem.key,
+            problem.value,
+            d_result.out,
+            lse * np.float32(math.log2(math.e)),
+            delta,
+            tested_ranges(schedule),
+            work.Tables.of(problem, schedule),
+        ),
+        tuple(jax.ShapeDtypeStruct((B, S, K * parts, size), dtype) for size in (H, Hv)),
+        _shared_memory(config, H, Hv, dtype),
+        updated=(d_query, queue.new_counter()),
+        warpgroups=4,
+        blocks=queue.blocks,
+    )
+    accumulated = d_query.transpose(0, 2, 4, 1, 3, 5).reshape(B, -1, N, strips * 8)
+    return Gradients(
+        finish_gradient(accumulated, problem.query, problem.scale),
+        _sum_parts(d_key, K),
+        _sum_parts(d_value, K),
+    )
+
+
+def _parts_of_a_group(sizes: Sizes, config: tuning.Backward, multiprocessors: int) -> int:
+    """An item sums dK and dV over a whole group of query heads, if that keeps the GPU busy."""
+    group, items = sizes.N // sizes.K, sizes.B * sizes.K * ceil_div(sizes.S, config.keys)
+    divisors = (parts for parts in range(1, group) if group % parts == 0)
+    return next((p for p in divisors if items * p >= _ENOUGH_ITEMS * multiprocessors), group)
+
+
+def _sum_parts(gradient: jax.Array, K: int) -> jax.Array:
+    B, S, heads, size = gradient.shape
+    if heads == K:
+        return gradient
+    return gradient.reshape(B, S, K, -1, size).sum(3, dtype=jnp.float32).astype(gradient.dtype)
+
+
+def _shared_memory(config: tuning.Backward, H: int, Hv: int, dtype: np.dtype) -> Shared:
+    halves = config.keys // 64
+
+    def exchange(stages: int, writers: int) -> Ring:
+        data = Tile.buffer(stages, config.keys, 64, dtype)
+        return Ring.of(data, stages, arrivals=writers, readers=1, columns=64)
+
+    dq_shape = (config.dq_stages, config.dq_columns // 8, 64, 8)
+    return Shared(
+        keys=Ring.of_loads(config.key_stages, config.keys, H, dtype, readers=halves + 1),
+        values=Ring.of_loads(config.key_stages, config.keys, Hv, dtype, readers=halves),
+        queries=Ring.of_loads(config.stages, 64, H, dtype, readers=2, extras=1),
+        d_outs=Ring.of_loads(config.stages, 64, Hv, dtype, readers=2, extras=1),
+        per_query=plgpu.SMEM((2, config.stages, 64), jnp.float32),
+        weights=exchange(1, writers=1) if halves == 1 else None,
+        d_scores=exchange(config.exchange_stages, writers=halves),
+        d_query=plgpu.SMEM(dq_shape, jnp.float32) if config.dq_stages else None,
+        staging=Tile.buffer(2, 64, config.staging_columns, dtype),
+        items=work.announcements(readers=3),
+        landed=landing_barrier(),
+    )

@@ -1,0 +1,345 @@
+"""The backward kernel: five products a tile, shared among three warpgroups and a producer.
+
+An item holds a tile of keys and values while tiles of queries and of dO stream past, for each
+query head of its group. Scores are transposed, with keys as rows, so that the weights and dS are
+in registers just as the products for dV and dK need them. dS also goes through shared memory to a
+warpgroup that only makes dQ, so the other two never wait for each other or for global memory.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jflash._backends.hopper import ptx, tuning, work
+from jflash._backends.hopper.launch import Role
+from jflash._backends.hopper.masking import RowRanges
+from jflash._backends.hopper.ring import Ring, Source
+from jflash._backends.hopper.tile import (
+    CHUNK,
+    PER_COLUMN,
+    Ref,
+    Tile,
+    along_columns,
+    strips,
+    write_out,
+    zeros,
+)
+from jflash._masks import Range
+from jflash._problem import Gradients
+from jflash._static import Numeric
+
+#: Turns the scores of step n into weights.
+_Softmax: TypeAlias = Callable[[jax.Array], jax.Array]
+_LSE, _DELTA = 0, 1
+#: ptxas refuses a wider instruction in a block of four warpgroups.
+_WIDEST = 128
+
+
+class Inputs(NamedTuple):
+    query: Ref
+    key: Ref
+    value: Ref
+    d_out: Ref
+    lse: Ref  # In base 2.
+    delta: Ref
+    ranges: Range
+    tables: work.Tables
+
+
+class Shared(NamedTuple):
+    keys: Ring
+    values: Ring
+    queries: Ring
+    d_outs: Ring
+    per_query: Ref  # lse, which arrives with the queries, and delta, which arrives with dO.
+    weights: Any  # A ring from dV's warpgroup to dK's, where those differ.
+    d_scores: Ring
+    d_query: Ref | None
+    staging: Ref
+    items: Ring
+    landed: Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    config: tuning.Backward
+    queue: work.Queue
+    counter: Ref | None
+    inputs: Inputs
+    outputs: Gradients
+    shared: Shared
+
+    def roles(self) -> list[Role]:
+        busy, dq, idle = self.config.registers
+        if self.config.keys == 128:
+            makers = [Role(self.make_dk_and_dv, 2, busy)]
+        else:
+            makers = [Role(self.make_dv, 1, busy), Role(self.make_dk, 1, busy)]
+        return [*makers, Role(self.make_dq, 1, dq), Role(self.produce, 1, idle)]
+
+    def produce(self, _: jax.Array) -> None:
+        inputs, shared = self.inputs, self.shared
+        parts = np.int32(self.queue.heads // inputs.key.shape[2])
+        streams = {
+            _LSE: (shared.queries, inputs.query, inputs.lse),
+            _DELTA: (shared.d_outs, inputs.d_out, inputs.delta),
+        }
+
+        def load_item(index: jax.Array, item: work.Item, n: Numeric) -> Numeric:
+            length = work.of_row(inputs.tables.query_lengths, item.batch)
+
+            def load_keys_and_values() -> None:
+                row, head = item.tile * self.config.keys, lax.div(item.head, parts)
+                length = work.of_row(inputs.tables.key_lengths, item.batch)
+                for ring, array in ((shared.values, inputs.value), (shared.keys, inputs.key)):
+                    ring.acquire(index)
+                    ring.load(index, array, Source(item.batch, row, head, length), shared.landed)
+
+            def load_step(j: jax.Array, _: None) -> None:
+                row, head = self.place(item, j)
+                for which, (ring, array, terms) in streams.items():
+                    slot = ring.slot(n + j)
+                    ring.acquire(n + j)
+                    plgpu.copy_gmem_to_smem(
+                        terms.at[item.batch, head, pl.ds(row, 64)],
+                        shared.per_query.at[which, slot],
+                        ring.full.at[slot],
+                        oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+                    )
+                    ring.load(n + j, array, Source(item.batch, row, head, length), shared.landed)
+                # These wait for the previous item to end, so the first queries go ahead of them.
+                pl.when(j == 0)(load_keys_and_values)
+
+            lax.fori_loop(0, self.steps(item), load_step, None)
+            return n + self.steps(item)
+
+        self.queue.produce(inputs.tables, self.counter, shared.items, load_item, np.int32(0))
+
+    def make_dk_and_dv(self, half: jax.Array) -> None:
+        shared = self.shared
+
+        def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
+            def mine(ring: Ring, n: jax.Array) -> Tile:
+                # n >> 30 is 0, but it keeps LLVM from hoisting addresses that would then spill.
+                return ring[index].rows_of(half + (n >> 30))
+
+            def step(n: jax.Array, softmax: _Softmax, state: Any) -> Any:
+                d_key, d_value = state
+                key, value = held or (mine(shared.keys, n), mine(shared.values, n))
+                make = self.overlapped if self.config.roomy else self.one_at_a_time
+                d_scores, for_value = make(n, key, value, softmax, d_value)
+                shared.d_scores.acquire(n)
+                shared.d_scores[n].rows_of(half + (n >> 30)).store(d_scores)
+                for_key = ptx.mma(d_scores, shared.queries[n], into=d_key)
+                ptx.fence()
+                shared.d_scores.publish(n)
+                d_value = ptx.wait(for_value, pending=1)
+                shared.d_outs.release(n)
+                d_key = ptx.wait(for_key)
+                shared.queries.release(n)
+                return d_key, d_value
+
+            held = []
+            for ring in (shared.keys, shared.values):
+                ring.wait(index)
+                if self.config.roomy:
+                    held.append(lax.optimization_barrier(ring[index].rows_of(half).load()))
+            start = zeros(shared.keys.columns), zeros(shared.values.columns)
+            d_key, d_value = self.sweep(item, half, first, step, start)
+            shared.values.release(index)
+            shared.keys.release(index)
+            self.store(index, half, half, d_value, self.outputs.value)
+            self.store(index, half, half, d_key * item.scale, self.outputs.key)
+
+        self.consume(one_item, shared.keys, shared.values, shared.queries, shared.d_outs)
+
+    def overlapped(
+        self, n: jax.Array, key: Any, value: Any, softmax: _Softmax, d_value: jax.Array
+    ) -> tuple[jax.Array, ptx.InFlight]:
+        """Makes dS and starts dV's product, with the scores and dP in registers together."""
+        shared, dtype = self.shared, self.inputs.query.dtype
+        shared.queries.wait(n)
+        scores = ptx.mma(key, shared.queries[n].T)
+        shared.d_outs.wait(n)
+        d_weights = ptx.mma(value, shared.d_outs[n].T)
+        weights = ptx.pin(softmax(ptx.wait(scores, pending=1)))
+        d_scores = self.d_scores(n, weights, ptx.wait(d_weights))
+        return d_scores, ptx.mma(weights.astype(dtype), shared.d_outs[n], into=d_value)
+
+    def one_at_a_time(
+        self, n: jax.Array, key: Any, value: Any, softmax: _Softmax, d_value: jax.Array
+    ) -> tuple[jax.Array, ptx.InFlight]:
+        """The same in 16 fewer registers: the weights are rounded before dP begins."""
+        shared, dtype = self.shared, self.inputs.query.dtype
+        shared.queries.wait(n)
+        weights = softmax(ptx.wait(ptx.mma(key, shared.queries[n].T))).astype(dtype)
+        shared.d_outs.wait(n)
+        for_value = ptx.mma(weights, shared.d_outs[n], into=d_value)
+        d_weights = ptx.wait(ptx.mma(value, shared.d_outs[n].T))
+        for_value = ptx.InFlight(ptx.wait(for_value))
+        return self.d_scores(n, lax.optimization_barrier(weights), d_weights), for_value
+
+    def make_dv(self, _: jax.Array) -> None:
+        shared, dtype = self.shared, self.inputs.query.dtype
+
+        def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
+            def step(n: jax.Array, softmax: _Softmax, d_value: jax.Array) -> jax.Array:
+                shared.queries.wait(n)
+                scores = ptx.wait(ptx.mma(shared.keys[index], shared.queries[n].T))
+                weights = softmax(scores).astype(dtype)
+                shared.weights.acquire(n)
+                shared.weights[n].store(weights)
+                shared.weights.publish(n)
+                shared.queries.release(n)
+                shared.d_outs.wait(n)
+                d_value = ptx.wait(ptx.mma(weights, shared.d_outs[n], into=d_value, widest=_WIDEST))
+                shared.d_outs.release(n)
+                return d_value
+
+            shared.keys.wait(index)
+            d_value = self.sweep(item, 0, first, step, zeros(shared.values.columns))
+            shared.keys.release(index)
+            self.store(index, 0, 0, d_value, self.outputs.value)
+
+        self.consume(one_item, shared.keys, shared.queries, shared.d_outs)
+
+    def make_dk(self, _: jax.Array) -> None:
+        shared = self.shared
+
+        def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
+            def step(n: jax.Array, d_key: jax.Array) -> jax.Array:
+                shared.d_outs.wait(n)
+                d_weights = ptx.mma(shared.values[index], shared.d_outs[n].T)
+                shared.weights.wait(n)
+                d_scores = self.d_scores(n, shared.weights[n].load(), ptx.wait(d_weights))
+                shared.d_scores.acquire(n)
+                shared.d_scores[n].store(d_scores)
+                shared.queries.wait(n)
+                for_key = ptx.mma(d_scores, shared.queries[n], into=d_key, widest=_WIDEST)
+                ptx.fence()
+                shared.d_scores.publish(n)
+                shared.weights.release(n)
+                shared.d_outs.release(n)
+                d_key = ptx.wait(for_key)
+                shared.queries.release(n)
+                return d_key
+
+            shared.values.wait(index)
+            d_key = lax.fori_loop(first, first + self.steps(item), step, zeros(shared.keys.columns))
+            shared.values.release(index)
+            self.store(index, 1, 0, d_key * item.scale, self.outputs.key)
+
+        self.consume(one_item, shared.values, shared.queries, shared.d_outs, shared.weights)
+
+    def make_dq(self, _: jax.Array) -> None:
+        shared, columns = self.shared, self.config.dq_columns
+        chunks = columns // CHUNK
+        pieces = shared.keys[0].chunks // chunks
+
+        def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
+            steps = self.steps(item)
+
+            def one_piece(j: jax.Array, piece: jax.Array, _: None) -> None:
+                n, is_last = first + j, piece == pieces - 1
+                key = Tile(shared.keys[index].ref.at[pl.ds(piece * chunks, chunks)], columns)
+                d_query = ptx.wait(ptx.mma(shared.d_scores[n].T, key))
+                shared.d_scores.release(n, when=is_last)
+                shared.keys.release(index, when=is_last & (j == steps - 1))
+                here = work.read(shared.items, index)
+                row, head = self.place(here, j)
+                where = (here.batch, head, row >> 6, pl.ds(piece * (columns // 8), columns // 8))
+                self.accumulate(d_query, self.outputs.query.at[where], n * pieces + piece)
+
+            def step(j: jax.Array, _: None) -> None:
+                shared.d_scores.wait(first + j)
+                # j >> 30 is 0. Unrolled, ptxas would hold two pieces at once and spill.
+                lax.fori_loop(0, pieces + (j >> 30), functools.partial(one_piece, j), None)
+
+            shared.keys.wait(index)
+            lax.fori_loop(0, steps, step, None)
+
+        self.consume(one_item, shared.keys, shared.d_scores)
+
+    def accumulate(self, piece: jax.Array, target: Ref, number: jax.Array) -> None:
+        """Adds a block's piece number `number` of dQ to the float32 accumulator."""
+        if self.shared.d_query is None:
+            ptx.add_to_global(target, piece)
+            return
+        stage = self.shared.d_query.at[lax.rem(number, np.int32(self.config.dq_stages))]
+        plgpu.wait_smem_to_gmem(self.config.dq_stages - 1, wait_read_only=True)
+        for place, strip in enumerate(strips(piece)):
+            stage[place] = strip
+        plgpu.commit_smem()
+        ptx.start_add(stage, target)
+
+    def consume(self, one_item: Callable[[Any, work.Item, Any], None], *rings: Ring) -> None:
+        """Calls `one_item(index, item, its first step)` on each item, as a reader of `rings`."""
+
+        def counting_steps(index: jax.Array, n: Numeric) -> Numeric:
+            item = work.read(self.shared.items, index)
+            one_item(index, item, n)
+            return n + self.steps(work.read(self.shared.items, index))
+
+        for ring in rings:
+            ring.open()
+        work.consume(self.shared.items, counting_steps, np.int32(0))
+        plgpu.wait_smem_to_gmem(0)
+
+    def sweep(
+        self, item: work.Item, half: Numeric, first: jax.Array, step: Callable[..., Any], state: Any
+    ) -> Any:
+        """Calls `step(n, softmax, state)` on each of an item's tiles, the masked ones first."""
+        ranges = RowRanges.load(self.inputs.ranges, item.batch, self.row(item, half))
+        scale = item.scale * math.log2(math.e)
+
+        def one(masked: bool, n: jax.Array, state: Any) -> Any:
+            def softmax(scores: jax.Array) -> jax.Array:
+                if masked:
+                    scores = ranges.mask(scores, self.place(item, n - first)[0])
+                return jnp.exp2(scores * scale - self.per_query(_LSE, n, scores))
+
+            return step(n, softmax, state)
+
+        start = first
+        if ranges.can_hide:
+            start += item.walk.masked * self.group
+            state = lax.fori_loop(first, start, functools.partial(one, True), state)
+        return lax.fori_loop(start, first + self.steps(item), functools.partial(one, False), state)
+
+    def d_scores(self, n: jax.Array, weights: jax.Array, d_weights: jax.Array) -> jax.Array:
+        centred = d_weights - self.per_query(_DELTA, n, d_weights)
+        return (weights.astype(jnp.float32) * centred).astype(self.inputs.query.dtype)
+
+    def per_query(self, which: int, n: jax.Array, like: jax.Array) -> jax.Array:
+        terms = self.shared.per_query.at[which, self.shared.queries.slot(n)]
+        return along_columns(plgpu.load(terms, layout=PER_COLUMN), like)
+
+    def store(self, index: Any, warpgroup: Any, half: Any, x: jax.Array, target: Ref) -> None:
+        item = work.read(self.shared.items, index)
+        staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
+        write_out(x, staging, target, item.batch, self.row(item, half), item.head)
+
+    @property
+    def group(self) -> np.int32:
+        """How many query heads an item serves."""
+        return np.int32(self.inputs.query.shape[2] // self.queue.heads)
+
+    def steps(self, item: work.Item) -> Numeric:
+        return item.walk.count * self.group
+
+    def place(self, item: work.Item, j: Numeric) -> tuple[Numeric, Numeric]:
+        """The first query and the query head of an item's step j."""
+        tile, member = lax.div(j, self.group), lax.rem(j, self.group)
+        return item.walk.tile(tile) * 64, item.head * self.group + member
+
+    def row(self, item: work.Item, half: Numeric) -> Numeric:
+        return item.tile * self.config.keys + half * 64

@@ -1,0 +1,300 @@
+"""The forward kernel: online softmax over a stream of key tiles.
+
+One producer warpgroup loads tiles with TMA. Each of the others owns 64 queries. Step n multiplies
+the queries by a tile of keys, and takes its softmax while the tensor cores add the previous
+tile's values to the output. So step n loads the values that belong to the keys of step n - 1.
+
+The steps run on from one item into the next: an item's first step finishes the item before it.
+A block's first values and its last keys only fill and drain that pipeline.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jflash._backends.hopper import ptx, tuning, work
+from jflash._backends.hopper.launch import Role, launch
+from jflash._backends.hopper.masking import RowRanges, tested_ranges
+from jflash._backends.hopper.ring import Ring, Source, landing_barrier
+from jflash._backends.hopper.tile import (
+    Ref,
+    Tile,
+    along_rows,
+    row_constant,
+    strips,
+    write_out,
+    zeros,
+)
+from jflash._masks import Range
+from jflash._problem import Problem, Result
+from jflash._schedule import by_query, round_up
+from jflash._static import Numeric
+
+
+class _Inputs(NamedTuple):
+    query: Ref
+    key: Ref
+    value: Ref
+    ranges: Range
+    tables: work.Tables
+
+
+class _Shared(NamedTuple):
+    queries: Ring
+    keys: Ring
+    values: Ring
+    staging: Ref
+    items: Ring
+    landed: Ref
+
+
+class _Softmax(NamedTuple):
+    """The running softmax of 64 queries, with logits in base 2."""
+
+    weights: jax.Array  # Of the latest tile, relative to `maximum`. Not yet in the output.
+    maximum: jax.Array
+    totals: jax.Array  # [64, 8]. Each thread sums its own weights, and they meet once, at the end.
+
+
+def forward(problem: Problem, multiprocessors: int) -> Result:
+    B, T, S, N, _, H, Hv = sizes = problem.sizes
+    config, dtype = tuning.forward(sizes), problem.query.dtype
+    tile, readers = config.tile, config.warpgroups
+    schedule = by_query(problem.visibility, T, S, tile)
+    queue = work.Queue.of(schedule, B, N, multiprocessors)
+
+    def roles(inputs: _Inputs, outputs: Result, shared: _Shared, counter: Ref) -> list[Role]:
+        kernel = _Kernel(config, queue, counter, inputs, outputs, shared)
+        busy, idle = config.registers
+        return [Role(kernel.attend, readers, busy), Role(kernel.produce, 1, idle)]
+
+    tables = work.Tables.of(problem, schedule)
+    (out, lse), _ = launch(
+        "jflash_forward",
+        roles,
+        _Inputs(problem.query, problem.key, problem.value, tested_ranges(schedule), tables),
+        Result(
+            jax.ShapeDtypeStruct((B, T, N, Hv), dtype),
+            jax.ShapeDtypeStruct((B, N, round_up(T, tile.queries)), jnp.float32),
+        ),
+        _Shared(
+            Ring.of_loads(config.query_stages, tile.queries, H, dtype, readers=readers),
+            Ring.of_loads(config.stages, tile.keys, H, dtype, readers=readers),
+            Ring.of_loads(config.stages, tile.keys, Hv, dtype, readers=readers),
+            Tile.buffer(readers, 64, config.staging_columns, dtype),
+            work.announcements(readers),
+            landing_barrier(),
+        ),
+        updated=queue.new_counter(),
+        warpgroups=readers + 1,
+        blocks=queue.blocks,
+    )
+    return Result(out, lse[..., :T])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    config: tuning.Forward
+    queue: work.Queue
+    counter: Ref | None
+    inputs: _Inputs
+    outputs: Result
+    shared: _Shared
+
+    def produce(self, _: jax.Array) -> None:
+        inputs, shared, tile = self.inputs, self.shared, self.config.tile
+        group = np.int32(inputs.query.shape[2] // inputs.key.shape[2])
+
+        def load(ring: Ring, n: Numeric, array: Ref, source: Source) -> None:
+            ring.acquire(n)
+            ring.load(n, array, source, shared.landed)
+
+        def load_item(index: jax.Array, item: work.Item, state: Any) -> Any:
+            # Padding among queries and keys gives scores that the mask replaces. Values need care.
+            length = work.of_row(inputs.tables.key_lengths, item.batch)
+            head = lax.div(item.head, group)
+
+            def load_step(j: Numeric, state: tuple[Numeric, Source]) -> tuple[Numeric, Source]:
+                n, previous = state
+                source = Source(item.batch, item.walk.tile(j) * tile.keys, head, length)
+                load(shared.keys, n, inputs.key, source._replace(length=None))
+                load(shared.values, n, inputs.value, previous)
+                return n + 1, source
+
+            queries = Source(item.batch, item.tile * tile.queries, item.head, None)
+            if self.config.prefetches_queries:
+                load(shared.queries, index, inputs.query, queries)
+            state = load_step(0, state)
+            if not self.config.prefetches_queries:
+                load(shared.queries, index, inputs.query, queries)
+            return lax.fori_loop(1, item.walk.count, load_step, state)
+
+        zero = np.int32(0)
+        nothing = Source(zero, zero, zero, None if inputs.tables.key_lengths is None else zero)
+        self.queue.produce(inputs.tables, self.counter, shared.items, load_item, (zero, nothing))
+
+    def attend(self, warpgroup: jax.Array) -> None:
+        shared = self.shared
+        for ring in (shared.queries, shared.keys, shared.values, shared.items):
+            ring.open()
+        if self.config.take_turns:
+            pl.when(warpgroup == self.config.warpgroups - 1)(lambda: self.pass_turn(warpgroup))
+
+        def one_item(carry: Any) -> Any:
+            _, index, n, *previous = carry
+            shared.items.wait(index)
+            item = work.read(shared.items, index)
+            ranges = RowRanges.load(self.inputs.ranges, item.batch, self.row(warpgroup, item))
+            query, softmax = self.first_step(warpgroup, index, item, ranges, n, *previous)
+            step = functools.partial(self.step, warpgroup, item, ranges, query, n)
+            state = lax.fori_loop(1, item.walk.count, step, (zeros(shared.values.columns), softmax))
+            if not self.config.query_in_registers:
+                shared.queries.release(index)
+            return item.walk.count, index + 1, n + item.walk.count, *state
+
+        weights = zeros(self.config.keys, jnp.float32 if self.config.early else self.inputs.value.dtype)
+        nothing = zeros(shared.values.columns), _Softmax(weights, row_constant(0.0), zeros(8))
+        shared.keys.wait(0)
+        lax.while_loop(lambda carry: carry[0] > 0, one_item, (*np.int32([1, 0, 0]), *nothing))
+        plgpu.wait_smem_to_gmem(0)
+
+    def first_step(
+        self,
+        warpgroup: jax.Array,
+        index: jax.Array,
+        item: work.Item,
+        ranges: RowRanges,
+        n: jax.Array,
+        out: jax.Array,
+        previous: _Softmax,
+    ) -> tuple[Tile | jax.Array, _Softmax]:
+        """Starts an item's softmax, and finishes the item before it."""
+        shared, overlap = self.shared, self.config.prefetches_queries
+
+        def finish_previous(product: ptx.InFlight) -> None:
+            out = ptx.wait(product)
+            shared.values.release(n)
+            pl.when(index > 0)(lambda: self.finish(warpgroup, index - 1, out, previous))
+
+        if not overlap:  # The queries are still on their way, which leaves time for this.
+            if self.config.early:
+                shared.values.wait(n)
+            product, previous = self.add_values(n, previous, out)
+            finish_previous(product)
+        query = self.receive_queries(warpgroup, index)
+        self.await_turn(warpgroup)
+        scores = ptx.mma(query, shared.keys[n].T)
+        if overlap:
+            product, previous = self.add_values(n, previous, out)
+        self.pass_turn(warpgroup)
+        first = ptx.wait(scores, pending=int(overlap))
+        shared.keys.release(n)
+        start = _Softmax(previous.weights, row_constant(-jnp.inf), zeros(8))
+        softmax, _ = self.update(start, first, item, ranges, 0)
+        pl.when(item.is_real)(lambda: shared.keys.wait(n + 1))
+        if overlap:
+            finish_previous(product)
+        return query, self.rounded(softmax)
+
+    def step(
+        self,
+        warpgroup: jax.Array,
+        item: work.Item,
+        ranges: RowRanges,
+        query: Tile | jax.Array,
+        first: jax.Array,
+        j: jax.Array,
+        state: tuple[jax.Array, _Softmax],
+    ) -> tuple[jax.Array, _Softmax]:
+        shared, n, (out, softmax) = self.shared, first + j, state
+        if self.config.early:
+            shared.values.wait(n)
+        self.await_turn(warpgroup)
+        scores = ptx.mma(query, shared.keys[n].T)
+        if self.config.early:
+            self.pass_turn(warpgroup)
+        product, softmax = self.add_values(n, softmax, out)
+        if not self.config.early:
+            self.pass_turn(warpgroup)
+        current = ptx.wait(scores, pending=1)
+        shared.keys.release(n)
+        softmax, shrink = self.update(softmax, current, item, ranges, j)
+        # This wait's branch also keeps ptxas from moving the next wait above the softmax.
+        shared.keys.wait(n + 1)
+        out = ptx.wait(product)
+        shared.values.release(n)
+        return out * along_rows(shrink, out), self.rounded(softmax)
+
+    def update(
+        self, old: _Softmax, scores: jax.Array, item: work.Item, ranges: RowRanges, j: Numeric
+    ) -> tuple[_Softmax, jax.Array]:
+        """Takes in the scores of step j. Also returns the factor by which earlier weights shrink."""
+        if ranges.can_hide:
+            mask = functools.partial(ranges.mask, scores, item.walk.tile(j) * self.config.keys)
+            scores = lax.cond(j < item.walk.masked, mask, lambda: scores)
+        scale = item.scale * math.log2(math.e)
+        maximum = base = jnp.maximum(old.maximum, scores.max(axis=1) * scale)
+        if ranges.can_hide:
+            base = jnp.where(maximum == -jnp.inf, 0.0, maximum)
+        shrink = jnp.exp2(old.maximum - base)
+        weights = scores * scale - along_rows(base, scores)
+        totals = old.totals * along_rows(shrink, old.totals)
+        if not self.config.early:
+            weights = jnp.exp2(weights)
+            totals += functools.reduce(lax.add, strips(weights))
+        return _Softmax(ptx.pin(weights), maximum, ptx.pin(totals)), shrink
+
+    def rounded(self, softmax: _Softmax) -> _Softmax:
+        if self.config.early:
+            return softmax
+        return softmax._replace(weights=softmax.weights.astype(self.inputs.value.dtype))
+
+    def add_values(self, n: jax.Array, softmax: _Softmax, out: jax.Array) -> Any:
+        weights = softmax.weights
+        if self.config.early:
+            weights = jnp.exp2(weights)
+            softmax = softmax._replace(totals=ptx.pin(softmax.totals + functools.reduce(lax.add, strips(weights))))
+            weights = weights.astype(self.inputs.value.dtype)
+        else:
+            self.shared.values.wait(n)
+        return ptx.mma(weights, self.shared.values[n], into=out), softmax
+
+    def receive_queries(self, warpgroup: jax.Array, index: jax.Array) -> Tile | jax.Array:
+        self.shared.queries.wait(index)
+        tile = self.shared.queries[index].rows_of(warpgroup)
+        if not self.config.query_in_registers:
+            return tile
+        query = lax.optimization_barrier(tile.load())
+        ptx.fence()
+        self.shared.queries.release(index)
+        return query
+
+    def finish(self, warpgroup: jax.Array, index: Numeric, out: jax.Array, end: _Softmax) -> None:
+        """Normalises and stores an item's output, with its lse."""
+        item = work.read(self.shared.items, index)
+        self.shared.items.release(index)
+        row, total = self.row(warpgroup, item), end.totals.sum(axis=1)
+        lse = end.maximum * math.log(2) + jnp.log(total)
+        self.outputs.lse[item.batch, item.head, pl.ds(row, 64)] = lse
+        out *= along_rows(jnp.where(total == 0, 0.0, 1 / total), out)
+        staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
+        write_out(out, staging, self.outputs.out, item.batch, row, item.head)
+
+    def row(self, warpgroup: jax.Array, item: work.Item) -> jax.Array:
+        return item.tile * self.config.tile.queries + warpgroup * 64
+
+    def await_turn(self, warpgroup: jax.Array) -> None:
+        if self.config.take_turns:
+            ptx.await_turn(warpgroup)
+
+    def pass_turn(self, warpgroup: jax.Array) -> None:
+        if self.config.take_turns:
+            ptx.give_turn(lax.rem(warpgroup + 1, np.int32(self.config.warpgroups)))

@@ -1,0 +1,96 @@
+"""Launches a persistent kernel whose warpgroups play different roles."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+_PARAMS = plgpu.CompilerParams(
+    approx_math=True,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+    # Lane semantics compile sooner than the default, and the kernels run 2 to 3% faster.
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+)
+
+
+class Role(NamedTuple):
+    """`warpgroups` neighbours that call `run`, each with its index among them."""
+
+    run: Callable[[jax.Array], None]
+    warpgroups: int
+    registers: int
+
+
+def launch(
+    name: str,
+    roles: Callable[[Any, Any, Any, Any], Sequence[Role]],
+    inputs: Any,
+    outputs: Any,
+    shared: Any,
+    *,
+    updated: Any,
+    warpgroups: int,
+    blocks: int,
+) -> Any:
+    """Runs `roles(inputs, outputs, shared, updated)`, which gets these pytrees as references.
+
+    Args:
+      name: The kernel's name in profiles.
+      roles: Says what each warpgroup does.
+      inputs: Arrays to read.
+      outputs: The shapes of arrays to write.
+      shared: The shared memory and barriers to allocate.
+      updated: Arrays to change in place.
+      warpgroups: In each block.
+      blocks: To launch.
+
+    Returns:
+      The outputs, and the updated arrays.
+    """
+    trees = (inputs, outputs, shared)
+    structure = jax.tree.structure(trees)
+    operands, results, scratch = (jax.tree.leaves(tree) for tree in trees)
+    at_launch = 512 // warpgroups // 8 * 8
+
+    def play(role: Role, index: jax.Array) -> None:
+        action = "increase" if role.registers >= at_launch else "decrease"
+        plgpu.set_max_registers(role.registers, action=action)
+        role.run(index)
+
+    def kernel(updated: Any, *refs: Any) -> None:
+        cast = roles(*jax.tree.unflatten(structure, refs), updated)
+        assert sum(role.warpgroups for role in cast) == warpgroups
+        assert sum(role.warpgroups * role.registers for role in cast) <= warpgroups * at_launch
+        index = lax.axis_index("warpgroup")
+        for role in cast:
+            is_mine = (index >= 0) & (index < role.warpgroups)
+            pl.when(is_mine)(lambda role=role, index=index: play(role, index))
+            index -= role.warpgroups
+
+    def call(refs: tuple[Any, Any]) -> None:
+        destinations, updated = refs
+        values = plgpu.kernel(
+            functools.partial(kernel, updated),
+            out_type=tuple(results),
+            scratch_types=scratch,
+            grid=(blocks,),
+            grid_names=("block",),
+            num_threads=warpgroups,
+            thread_name="warpgroup",
+            compiler_params=_PARAMS,
+            kernel_name=name,
+        )(*map(jnp.asarray, operands))
+        for destination, value in zip(jax.tree.leaves(destinations), values, strict=True):
+            destination[...] = value
+
+    # `jax.new_ref` would be simpler, but leaves an effect that a partitioning rule cannot lower.
+    # The zeros are overwritten whole, so XLA never makes them.
+    destinations = jax.tree.map(jnp.zeros_like, outputs)
+    with jax.enable_x64(False):  # The kernels count in int32, whatever the user's default is.
+        return pl.run_state(call)((destinations, updated))

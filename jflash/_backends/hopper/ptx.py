@@ -1,0 +1,291 @@
+"""The few Hopper instructions that the kernels write as PTX, and why Pallas's own do not do.
+
+`plgpu.wgmma` reads shared memory that was tiled in groups of 8 rows and 64 columns on its way in,
+so it needs lengths and head sizes that are multiples of those. `mma` reads `Tile`s, which TMA
+fills from any length. It also emits a whole product as one statement, which compiles far sooner.
+
+JAX's interpreter cannot run PTX: the tests replace each public function here by plain Pallas.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
+
+from jflash._backends.hopper.tile import CHUNK, MMA, SWIZZLED, Ref, Tile
+
+_ROW_BYTES = 2 * CHUNK
+#: The upper half of a matrix descriptor: the 128-byte swizzle, and the distance between 8 rows.
+_DESCRIPTOR_HI = (1 << 30) | (8 * _ROW_BYTES >> 4)
+#: Mosaic names one barrier for the block and one for each warpgroup.
+_FIRST_FREE_BARRIER = 8
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+
+
+class InFlight(NamedTuple):
+    """A product that the tensor cores are still writing. Only `wait` may read it."""
+
+    registers: jax.Array
+
+
+def mma(a: Tile | jax.Array, b: Tile, into: jax.Array | None = None, widest: int = 256) -> InFlight:
+    """Starts `a @ b`, or `into + a @ b`, in float32.
+
+    `a` has 64 rows. One instruction makes at most `widest` columns, a multiple of 64.
+    """
+    depth, n = b.shape
+    assert a.shape == (64, depth) and depth % 16 == 0 and n % 8 == 0, (a.shape, b.shape)
+    kind = {"bfloat16": "bf16", "float16": "f16"}[b.ref.dtype.name]
+    operands: list[Any] = [a.ref if isinstance(a, Tile) else a, b.ref]
+    types: list[Any] = [plgpu.RefType(SWIZZLED) if isinstance(a, Tile) else MMA]
+    types.append(plgpu.RefType(SWIZZLED))
+    if into is not None:
+        operands.append(into)
+        types.append(MMA)
+    # The lowering outlives this trace, so it may keep no tracer.
+    a_transposed = a.transposed if isinstance(a, Tile) else None
+    b_transposed = b.transposed
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=_product_type((64, n)))
+    def issue(_: Any, a: Any, b: Any, into: Any = None) -> mgpu.FragmentedArray:
+        inputs = [] if into is None else _floats(into)
+        constraints = ["=f"] * (n // 2) + [str(i) for i in range(len(inputs))]
+
+        def operand(value: ir.Value) -> str:
+            inputs.append(value)
+            constraints.append("r")
+            return f"${len(constraints) - 1}"
+
+        b_lo, b_offsets = _descriptor(b, depth, along_rows=not b_transposed)
+        b_name = operand(b_lo)
+        if a_transposed is None:
+            a_names = [operand(pair) for pair in _pairs(a)]
+            flags = f"{int(not b_transposed)}"
+        else:
+            a_lo, a_offsets = _descriptor(a, depth, along_rows=a_transposed)
+            a_name = operand(a_lo)
+            flags = f"{int(a_transposed)}, {int(not b_transposed)}"
+
+        lines = [".reg .b32 lo;", ".reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
+        for step, start in itertools.product(range(depth // 16), range(0, n, widest)):
+            columns = min(widest, n - start)
+            skipped = start * _ROW_BYTES if b_transposed else start // CHUNK * _chunk_bytes(b)
+            lines.append(_advance("b", b_name, b_offsets[step] + skipped))
+            if a_transposed is not None:
+                lines.append(_advance("a", a_name, a_offsets[step]))
+            lhs = _braces(a_names[4 * step : 4 * step + 4]) if a_transposed is None else "a"
+            result = _braces([f"${i}" for i in range(start // 2, (start + columns) // 2)])
+            accumulate = int(step > 0 or into is not None)
+            lines.append(
+                f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} "
+                f"{result}, {lhs}, b, {accumulate}, 1, 1, {flags};"
+            )
+        lines.append("wgmma.commit_group.sync.aligned;")
+        return _matrix_asm("{\n" + "\n".join(lines) + "\n}", inputs, constraints, (64, n))
+
+    return InFlight(issue(*operands))
+
+
+def wait(product: InFlight, pending: int = 0) -> jax.Array:
+    """The value of a product. The `pending` products that were started after it run on."""
+    return _through(f"wgmma.wait_group.sync.aligned {pending};", product.registers)
+
+
+def pin(x: jax.Array) -> jax.Array:
+    """Keeps LLVM from moving the computation of float32 `x` past the instructions that follow."""
+    return _through("", x)
+
+
+def fence() -> None:
+    """`plgpu.commit_smem` without its barrier, for stores that an arrival will publish."""
+    plgpu.inline_mgpu()(lambda _: _statement("fence.proxy.async.shared::cta;", [], ""))()
+
+
+def await_turn(warpgroup: jax.Array) -> None:
+    """Waits until another warpgroup calls `give_turn` with this one's index."""
+    _named_barrier("sync", warpgroup)
+
+
+def give_turn(warpgroup: jax.Array) -> None:
+    _named_barrier("arrive", warpgroup)
+
+
+def zero_rows(tile: Tile, start: jax.Array) -> None:
+    """Zeroes the rows of `tile` from `start` on, with hardly any registers."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), _SCALAR))
+    def clear(_: Any, ref: ir.Value, start: mgpu.FragmentedArray) -> None:
+        chunks, rows, _ = ir.MemRefType(ref.type).shape
+        stores = "".join(
+            f"st.shared.v4.b32 [at + {chunk * _chunk_bytes(ref)}], {{0, 0, 0, 0}};"
+            for chunk in range(chunks)
+        )
+        # The swizzle moves bytes only within a row. Each thread clears 16 bytes at a time.
+        code = f"""{{
+            .reg .b32 at, end; .reg .pred done;
+            mov.u32 at, %tid.x; and.b32 at, at, 127; mad.lo.s32 at, at, 16, $0;
+            mad.lo.s32 at, $1, {_ROW_BYTES}, at; add.s32 end, $0, {rows * _ROW_BYTES};
+            AGAIN: setp.ge.s32 done, at, end; @done bra DONE;
+            {stores} add.s32 at, at, 2048; bra AGAIN;
+            DONE: }}"""
+        _statement(code, [_address(ref, 32), start.registers.item()], "r,r")
+
+    clear(tile.ref, start)
+
+
+def take_ticket(counter: Ref, mailbox: Ref) -> jax.Array:
+    """Increments a global `counter` once for the warpgroup, and returns its old value.
+
+    Pallas's atomics return nothing. `mailbox` is an int32 in shared memory to pass the value on.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
+    def increment(_: Any, counter: ir.Value, mailbox: ir.Value) -> None:
+        code = """{
+            .reg .b32 ticket; .reg .pred leader;
+            mov.u32 ticket, %tid.x; and.b32 ticket, ticket, 127; setp.eq.u32 leader, ticket, 0;
+            @leader atom.relaxed.gpu.add.u32 ticket, [$0], 1;
+            @leader st.shared.u32 [$1], ticket; }"""
+        _statement(code, [_address(counter, 64), _address(mailbox, 32)], "l,r")
+        mgpu.warpgroup_barrier()
+
+    increment(counter, mailbox)
+    return mailbox[0]
+
+
+def start_add(source: Ref, target: Ref) -> None:
+    """Starts to add contiguous float32 from shared to global memory, atomically.
+
+    `plgpu.wait_smem_to_gmem` waits for it. Pallas's own adding copy would move 32 bytes at a time.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
+    def add(_: Any, source: ir.Value, target: ir.Value) -> None:
+        size = 4 * math.prod(ir.MemRefType(source.type).shape)
+        code = f"""{{
+            .reg .b32 thread; .reg .pred leader;
+            mov.u32 thread, %tid.x; and.b32 thread, thread, 127; setp.eq.u32 leader, thread, 0;
+            @leader cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], {size};
+            cp.async.bulk.commit_group; }}"""
+        _statement(code, [_address(target, 64), _address(source, 32)], "l,r")
+
+    add(source, target)
+
+
+def add_to_global(target: Ref, x: jax.Array) -> None:
+    """Atomically adds float32 `x`, [64, n], to `target`, [n / 8, 64, 8]: `x` in strips of 8 columns.
+
+    `plgpu.atomic_add` would take an instruction for each element, and half of each sector.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MMA))
+    def add(_: Any, target: ir.Value, x: mgpu.FragmentedArray) -> None:
+        values = _floats(x)
+        lines = [
+            ".reg .b32 lane, warp; .reg .b64 at;",
+            "mov.u32 warp, %tid.x; and.b32 lane, warp, 31; and.b32 warp, warp, 96;",
+            "mad.lo.u32 lane, warp, 2, lane; mad.wide.u32 at, lane, 8, $0;",
+        ]
+        for pair in range(len(values) // 2):
+            at = f"[at + {pair // 2 * 2048 + pair % 2 * 256}]"
+            lines.append(f"red.global.add.v2.f32 {at}, {{${2 * pair + 1}, ${2 * pair + 2}}};")
+        code = "{\n" + "\n".join(lines) + "\n}"
+        _statement(code, [_address(target, 64), *values], "l" + ",f" * len(values))
+
+    add(target, x)
+
+
+def _through(code: str, x: jax.Array) -> jax.Array:
+    """Runs PTX that, for all LLVM knows, changes `x` in place."""
+    shape = x.shape
+
+    @plgpu.inline_mgpu(arg_types=(MMA,), return_type=_product_type(shape))
+    def run(_: Any, registers: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        inputs = _floats(registers)
+        constraints = ["=f"] * len(inputs) + [str(i) for i in range(len(inputs))]
+        return _matrix_asm(code, inputs, constraints, shape)
+
+    return run(x)
+
+
+def _named_barrier(action: str, warpgroup: jax.Array) -> None:
+    @plgpu.inline_mgpu(arg_types=(_SCALAR,))
+    def meet(_: Any, name: mgpu.FragmentedArray) -> None:
+        _statement(f"bar.{action} $0, 256;", [name.registers.item()], "r")
+
+    meet(warpgroup + _FIRST_FREE_BARRIER)
+
+
+def _product_type(shape: tuple[int, ...]) -> Any:
+    return plgpu.ShapeDtypeStruct(shape, jnp.float32, layout=MMA)
+
+
+def _braces(names: Sequence[str]) -> str:
+    return "{" + ", ".join(names) + "}"
+
+
+def _advance(descriptor: str, base: str, offset: int) -> str:
+    return f"add.s32 lo, {base}, {offset >> 4}; mov.b64 {descriptor}, {{lo, {_DESCRIPTOR_HI}}};"
+
+
+def _chunk_bytes(ref: ir.Value) -> int:
+    strides, _ = ir.MemRefType(ref.type).get_strides_and_offset()
+    return 2 * strides[0]
+
+
+def _descriptor(ref: ir.Value, depth: int, along_rows: bool) -> tuple[ir.Value, list[int]]:
+    """The lower half of a tile's descriptor, and the byte offset of each 16 of `depth`."""
+    i32, chunk = ir.IntegerType.get_signless(32), _chunk_bytes(ref)
+    address = arith.shrui(arith.andi(_address(ref, 32), mgpu.c(0x3FFFF, i32)), mgpu.c(4, i32))
+    if along_rows:
+        offsets = [k * _ROW_BYTES for k in range(0, depth, 16)]
+        return arith.addi(address, mgpu.c((chunk >> 4) << 16, i32)), offsets
+    return address, [k // CHUNK * chunk + k % CHUNK * 2 for k in range(0, depth, 16)]
+
+
+def _address(ref: ir.Value, bits: int) -> ir.Value:
+    index, integer = ir.IndexType.get(), ir.IntegerType.get_signless(bits)
+    element_bytes = mgpu.c(mgpu.bytewidth(ir.MemRefType(ref.type).element_type), index)
+    offset = arith.muli(memref.extract_strided_metadata(ref)[1], element_bytes)
+    base = memref.extract_aligned_pointer_as_index(ref)
+    return arith.index_cast(integer, arith.addi(base, offset))
+
+
+def _floats(x: mgpu.FragmentedArray) -> list[ir.Value]:
+    return [vector.extract(pair, [], [i]) for pair in x.registers.flat for i in (0, 1)]
+
+
+def _pairs(x: mgpu.FragmentedArray) -> list[ir.Value]:
+    return [llvm.bitcast(ir.IntegerType.get_signless(32), pair) for pair in x.registers.flat]
+
+
+def _statement(code: str, inputs: list[ir.Value], constraints: str) -> None:
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), inputs, code, constraints, has_side_effects=True)
+
+
+def _matrix_asm(
+    code: str, inputs: list[ir.Value], constraints: list[str], shape: tuple[int, ...]
+) -> mgpu.FragmentedArray:
+    """Runs PTX whose outputs are the registers of a float32 matrix."""
+    f32, count = ir.F32Type.get(), math.prod(shape) // 128
+    struct = llvm.inline_asm(
+        llvm.StructType.get_literal([f32] * count),
+        inputs,
+        code,
+        ",".join(constraints),
+        has_side_effects=True,
+    )
+    floats = [llvm.extractvalue(f32, struct, [i]) for i in range(count)]
+    pairs = np.empty(count // 2, object)
+    for i in range(count // 2):
+        pairs[i] = vector.from_elements(ir.VectorType.get((2,), f32), floats[2 * i : 2 * i + 2])
+    registers = pairs.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
+    return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)

@@ -1,0 +1,111 @@
+"""Ring buffers in shared memory, between the warpgroups that fill them and those that read them."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jflash._backends.hopper import ptx
+from jflash._backends.hopper.tile import CHUNK, Ref, Tile, start_read
+from jflash._schedule import ceil_div, round_up
+from jflash._static import Numeric
+
+_MOST_CHUNKS = 4
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Entry n, counted from the start of the kernel, lives in slot n modulo the ring's size.
+
+    A writer calls `acquire` then `publish`; each reader calls `open` once, then `wait` and
+    `release` for every entry. Before the launch the fields describe the memory to allocate.
+    """
+
+    data: Ref
+    full: Ref
+    free: Ref
+    stages: int = dataclasses.field(metadata={"static": True})
+    arrivals: int = dataclasses.field(metadata={"static": True})
+    columns: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, data: Any, stages: int, *, arrivals: int, readers: int, columns: int = 0) -> "Ring":
+        full = plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages)
+        free = plgpu.Barrier(num_arrivals=readers, num_barriers=stages)
+        return cls(data, full, free, stages, arrivals, columns)
+
+    @classmethod
+    def of_loads(
+        cls, stages: int, rows: int, columns: int, dtype: Any, *, readers: int, extras: int = 0
+    ) -> "Ring":
+        """A ring of tiles for `load`, whose writer adds `extras` copies to each entry."""
+        columns = round_up(columns, 16)  # The depth of one instruction. TMA fills up with zeros.
+        data = Tile.buffer(stages, rows, columns, dtype)
+        arrivals = ceil_div(columns, CHUNK) + extras
+        return cls.of(data, stages, arrivals=arrivals, readers=readers, columns=columns)
+
+    def slot(self, n: Numeric) -> Numeric:
+        assert self.stages.bit_count() == 1
+        return n & (self.stages - 1) if self.stages > 1 else 0
+
+    def __getitem__(self, n: Numeric) -> Tile:
+        return Tile(self.data.at[self.slot(n)], self.columns)
+
+    def open(self) -> None:
+        for slot in range(self.stages):
+            plgpu.barrier_arrive(self.free.at[slot])
+
+    def wait(self, n: Numeric) -> None:
+        plgpu.barrier_wait(self.full.at[self.slot(n)])
+
+    def release(self, n: Numeric, when: jax.Array | None = None) -> None:
+        plgpu.barrier_arrive(self.free.at[self.slot(n)], predicate=when)
+
+    def acquire(self, n: Numeric) -> None:
+        plgpu.barrier_wait(self.free.at[self.slot(n)])
+
+    def publish(self, n: Numeric) -> None:
+        plgpu.barrier_arrive(self.full.at[self.slot(n)])
+
+    def load(self, n: Numeric, array: Ref, source: "Source", landed: Ref) -> None:
+        """Fills entry n, once acquired, from `array`.
+
+        Readers find the rows of padding zeroed: their weight is zero, but they may hold NaN,
+        which a product would spread. `landed` is the writer's own `landing_barrier`.
+        """
+        tile, (batch, row, head, length) = self[n], source
+
+        def direct() -> None:
+            start_read(tile, array, batch, row, head, self.full.at[self.slot(n)])
+
+        def cleaned() -> None:
+            start_read(tile, array, batch, row, head, landed)
+            for _ in range(_MOST_CHUNKS - tile.chunks):
+                plgpu.barrier_arrive(landed)
+            plgpu.barrier_wait(landed)
+            ptx.zero_rows(tile, lax.max(length - row, np.int32(0)))
+            ptx.fence()
+            for _ in range(tile.chunks):
+                self.publish(n)
+
+        if length is None:
+            direct()
+        else:
+            lax.cond(row + tile.shape[0] > length, cleaned, direct)
+
+
+class Source(NamedTuple):
+    """Where a tile comes from. Rows from `length` on are padding, unless it is None."""
+
+    batch: Numeric
+    row: Numeric
+    head: Numeric
+    length: Numeric | None
+
+
+def landing_barrier() -> Any:
+    return plgpu.Barrier(num_arrivals=_MOST_CHUNKS)

@@ -1,0 +1,210 @@
+"""The XLA back end: the tiled algorithm as `lax` loops over the schedule. It runs anywhere.
+
+One step takes a tile of scores for all heads of a few batch rows, which therefore share a walk.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash._backends.base import Device, accumulator_dtype, finish_gradient, row_terms
+from jflash._masks import Visibility
+from jflash._problem import Gradients, Problem, Result, Sizes
+from jflash._schedule import Schedule, TileShape, by_key, by_query, ceil_div, round_up
+from jflash._static import Numeric, column
+
+
+@dataclasses.dataclass(frozen=True)
+class Xla:
+    device: Device
+    name = "xla"
+    head_multiple = 1
+
+    def unsupported(self, sizes: Sizes, dtype: Any) -> str | None:
+        return None
+
+    def schedule(self, sizes: Sizes, visibility: Visibility) -> Schedule:
+        return by_query(visibility, sizes.T, sizes.S, self._tile(sizes))
+
+    def forward(self, problem: Problem) -> Result:
+        return _forward(problem, self._tile(problem.sizes))
+
+    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        return _backward(problem, result, d_result, self._tile(problem.sizes))
+
+    def _tile(self, sizes: Sizes) -> TileShape:
+        # A CPU wants a step's scores in its cache. An accelerator wants few, large steps.
+        side, scores = (256, 2**19) if self.device.platform == "cpu" else (1024, 2**26)
+        queries = _even_share(sizes.T, side)
+        keys = _even_share(sizes.S, side * min(side // queries, 8))
+        batch = _even_share(sizes.B, max(scores // (sizes.N * queries * keys), 1))
+        return TileShape(queries, keys, batch)
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of each of the fewest equal parts, of at most `most`, that cover `total`."""
+    return ceil_div(total, ceil_div(total, most))
+
+
+class _Tiled(NamedTuple):
+    """[B, length, heads, size] as [groups of batch rows, tiles, batch rows, K, rows, size].
+
+    The query heads that share a key/value head lie one after the other along `rows`.
+    """
+
+    batch: int
+    length: int
+    K: int
+
+    def split(self, x: jax.Array, lengths: Numeric | None = None) -> jax.Array:
+        """Also zeroes the padding past `lengths`, which may hold NaN."""
+        if lengths is not None:
+            x = jnp.where((np.arange(x.shape[1]) < column(lengths))[..., None, None], x, 0)
+        B, length, heads, size = x.shape
+        x = jnp.pad(x, ((0, -B % self.batch), (0, -length % self.length), (0, 0), (0, 0)))
+        x = x.reshape(len(x) // self.batch, self.batch, -1, self.length, heads, size)
+        x = x.transpose(0, 2, 1, 4, 3, 5)
+        return x.reshape(*x.shape[:3], self.K, -1, size)
+
+    def join(self, x: jax.Array) -> jax.Array:
+        """The inverse of `split`, but with whole tiles."""
+        groups, tiles, *_, size = x.shape
+        x = x.reshape(groups, tiles, self.batch, -1, self.length, size).transpose(0, 2, 1, 4, 3, 5)
+        return x.reshape(groups * self.batch, tiles * self.length, -1, size)
+
+
+def _forward(problem: Problem, tile: TileShape) -> Result:
+    B, T, S, _, K, _, Hv = problem.sizes
+    queries, keys = _Tiled(tile.batch, tile.queries, K), _Tiled(tile.batch, tile.keys, K)
+    q, k = queries.split(problem.query), keys.split(problem.key)
+    v = keys.split(problem.value, problem.visibility.key_lengths)
+    schedule = by_query(problem.visibility, T, S, tile)
+    wide = accumulator_dtype(q.dtype)
+
+    def row_of_tiles(group: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        query, scale = q[group, row], _scale(problem, tile, group)
+
+        def step(at: jax.Array, seen: jax.Array | None, state: Any) -> Any:
+            out, maximum, total = state
+            logits = _hide(_product("bkth,bksh->bkts", query, k[group, at]) * scale, seen, 2)
+            new_maximum = jnp.maximum(maximum, logits.max(-1, keepdims=True))
+            base = jnp.where(new_maximum == -jnp.inf, 0, new_maximum)
+            weights, shrink = jnp.exp(logits - base), jnp.exp(maximum - base)
+            out = out * shrink + _product("bkts,bksv->bktv", weights, v[group, at])
+            return out, new_maximum, total * shrink + weights.sum(-1, keepdims=True)
+
+        total = jnp.zeros_like(query, wide, shape=(*query.shape[:-1], 1))
+        start = jnp.zeros_like(query, wide, shape=(*query.shape[:-1], Hv)), total - jnp.inf, total
+        out, maximum, total = _walk(schedule, group, row, tile.keys, step, start)
+        return (out / jnp.where(total == 0, 1, total)).astype(q.dtype), maximum + jnp.log(total)
+
+    _, (out, lse) = _each_row(lambda *at, state: (None, row_of_tiles(*at)), q.shape[:2], None)
+    return Result(queries.join(out)[:B, :T], queries.join(lse)[:B, :T, :, 0].swapaxes(1, 2))
+
+
+def _backward(problem: Problem, result: Result, d_result: Result, tile: TileShape) -> Gradients:
+    _, T, S, _, K, _, _ = problem.sizes
+    visibility, wide = problem.visibility, accumulator_dtype(problem.query.dtype)
+    queries, keys = _Tiled(tile.batch, tile.queries, K), _Tiled(tile.batch, tile.keys, K)
+    q, do = (queries.split(x, visibility.query_lengths) for x in (problem.query, d_result.out))
+    k, v = (keys.split(x, visibility.key_lengths) for x in (problem.key, problem.value))
+    terms = row_terms(result, d_result, round_up(T, tile.queries))
+    lse, delta = (queries.split(x.swapaxes(1, 2)[..., None]).mT for x in terms)
+    schedule = by_key(visibility, T, S, tile)
+
+    def row_of_tiles(group: jax.Array, row: jax.Array, state: jax.Array) -> Any:
+        key, value, scale = k[group, row], v[group, row], _scale(problem, tile, group)
+
+        def step(at: jax.Array, seen: jax.Array | None, state: Any) -> Any:
+            dq, dk, dv = state
+            query, d_out = q[group, at], do[group, at]
+            # Keys are rows here, and dQ is transposed. A CPU runs that half again as fast.
+            logits = _hide(_product("bksh,bkth->bkst", key, query) * scale, seen, group_axis=3)
+            weights = jnp.exp(logits - lse[group, at])
+            d_scores = weights * (_product("bksv,bktv->bkst", value, d_out) - delta[group, at])
+            d_query = dq[group, at] + _product("bkst,bksh->bkht", d_scores, key)
+            return (
+                lax.dynamic_update_slice(dq, d_query[None, None], (group, at, *[np.int32(0)] * 4)),
+                dk + _product("bkst,bkth->bksh", d_scores, query),
+                dv + _product("bkst,bktv->bksv", weights, d_out),
+            )
+
+        start = state, jnp.zeros_like(key, wide), jnp.zeros_like(value, wide)
+        dq, dk, dv = _walk(schedule, group, row, tile.queries, step, start)
+        return dq, (dk, dv)
+
+    dq, (dk, dv) = _each_row(row_of_tiles, k.shape[:2], jnp.zeros_like(q.mT, wide))
+    return Gradients(
+        finish_gradient(queries.join(dq.mT), problem.query, problem.scale),
+        finish_gradient(keys.join(dk), problem.key, problem.scale),
+        finish_gradient(keys.join(dv), problem.value, 1),
+    )
+
+
+def _each_row(visit: Callable[..., Any], shape: tuple[int, ...], state: Any) -> Any:
+    """Scans `visit(group, row, state=state)` over the rows of tiles of each group."""
+    groups, rows = shape
+
+    def step(state: Any, index: jax.Array) -> Any:
+        return visit(index // rows, index % rows, state=state)
+
+    state, results = lax.scan(step, state, jnp.arange(groups * rows, dtype=jnp.int32))
+    return state, jax.tree.map(lambda x: x.reshape(groups, rows, *x.shape[1:]), results)
+
+
+def _walk(
+    schedule: Schedule, group: Any, row: Any, columns: int, step: Callable[..., Any], state: Any
+) -> Any:
+    """Calls `step(tile, seen, state)` along a walk. `seen` is None for a full tile."""
+    walk = jax.tree.map(lambda x: _of_group(x, group)[row], schedule.walks)
+    groups, rows = schedule.walks.count.shape
+    lo, hi = (
+        _of_group(x.reshape(groups, len(x) // groups, rows, -1, 1), group)[:, row]
+        for x in schedule.ranges
+    )
+
+    def visit(masked: bool, j: jax.Array, state: Any) -> Any:
+        at = walk.tile(j)
+        index = at * columns + jnp.arange(columns, dtype=jnp.int32)
+        return step(at, (lo <= index) & (index < hi) if masked else None, state)
+
+    if schedule.has_masked_tiles:
+        state = lax.fori_loop(0, walk.masked, functools.partial(visit, True), state)
+    if schedule.has_full_tiles:
+        state = lax.fori_loop(walk.masked, walk.count, functools.partial(visit, False), state)
+    return state
+
+
+def _of_group(x: Numeric, group: jax.Array) -> jax.Array:
+    return jnp.asarray(x)[group if len(x) > 1 else 0]
+
+
+def _scale(problem: Problem, tile: TileShape, group: jax.Array) -> Numeric:
+    scale = column(problem.scale, accumulator_dtype(problem.query.dtype))
+    if len(scale) == 1:
+        return scale
+    whole = jnp.pad(scale[:, 0], (0, -len(scale) % tile.batch))
+    return whole.reshape(-1, tile.batch, 1, 1, 1)[group]
+
+
+def _hide(logits: jax.Array, seen: jax.Array | None, group_axis: int) -> jax.Array:
+    """Masks [batch rows, K, rows, columns], whose `group_axis` runs over heads and then queries."""
+    if seen is None:
+        return logits
+    seen = jnp.expand_dims(seen, (1, group_axis))
+    shape = [*logits.shape[:2], *seen.shape[2:]]
+    shape[group_axis] = -1
+    return jnp.where(seen, logits.reshape(shape), -jnp.inf).reshape(logits.shape)
+
+
+def _product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """A product in the dtype of the input `b`, accumulated in float32 or better."""
+    wide = accumulator_dtype(b.dtype)
+    narrow = b.dtype if b.dtype.itemsize > 1 else wide
+    return jnp.einsum(equation, a.astype(narrow), b.astype(narrow), preferred_element_type=wide)

@@ -1,0 +1,86 @@
+"""What the back ends are given: one validated attention call, as a pytree."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+
+from jflash._masks import Visibility
+from jflash._static import Numeric
+
+
+class Sizes(NamedTuple):
+    """Batch rows, queries, keys, heads, key/value heads, head size and value head size."""
+
+    B: int
+    T: int
+    S: int
+    N: int
+    K: int
+    H: int
+    Hv: int
+
+    @classmethod
+    def of(cls, query: Any, key: Any, value: Any) -> "Sizes":
+        *batch, T, N, H = query.shape
+        return cls(math.prod(batch), T, key.shape[-3], N, key.shape[-2], H, value.shape[-1])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One attention call.
+
+    Every array begins with the same number of batch axes. Those of query, key and value are
+    whole; the others may have size 1. A back end gets exactly one batch axis, and only its own
+    device's share of the batch and the heads.
+
+    Attributes:
+      query: [..., T, N, H].
+      key: [..., S, K, H].
+      value: [..., S, K, Hv].
+      scale: Positive, so that masking and taking the maximum may come before it. Static or [...].
+      visibility: Which keys each query sees.
+      batch_ids: [...]. Each row's index in the user's batch, which sharding and vmap hide.
+      head_ids: [..., N]. Each head's index among the user's heads.
+    """
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    scale: Numeric
+    visibility: Visibility
+    batch_ids: jax.Array
+    head_ids: jax.Array
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes.of(self.query, self.key, self.value)
+
+    def axes(self) -> Any:
+        """This pytree with each array replaced by the names of its axes after the batch."""
+        per_row = jax.tree.map(lambda _: "", self)
+        return dataclasses.replace(per_row, query="t n h", key="s k h", value="s k v", head_ids="n")
+
+
+class Result(NamedTuple):
+    """The forward pass's results, or their cotangents.
+
+    Attributes:
+      out: [..., T, N, Hv].
+      lse: float32 [..., N, T], or float64 for float64 inputs. Natural log; -inf for an empty row.
+    """
+
+    out: Any
+    lse: Any
+
+
+class Gradients(NamedTuple):
+    query: Any
+    key: Any
+    value: Any
+
+
+RESULT_AXES = Result(out="t n v", lse="n t")
+GRADIENT_AXES = Gradients(query="t n h", key="s k h", value="s k v")

@@ -1,0 +1,172 @@
+"""Runs a kernel on each device's share of the batch and the heads, whatever the kind of mesh."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, auto_axes, use_abstract_mesh
+
+Arrays = Sequence[jax.Array]
+Axes = tuple[str, ...]
+
+
+class Kernel(NamedTuple):
+    """A function of arrays with one batch axis, and the names of their other axes.
+
+    "n" names the query heads, "k" the key/value heads, and "t" and "s" the tokens. The first input
+    is the query, whose batch axes are whole.
+    """
+
+    run: Callable[..., Arrays]
+    inputs: list[Axes]
+    outputs: list[Axes]
+
+    def batch_shape(self, arrays: Arrays) -> tuple[int, ...]:
+        return arrays[0].shape[: arrays[0].ndim - len(self.inputs[0])]
+
+    def size(self, name: str, arrays: Arrays) -> int:
+        pairs = zip(arrays, self.inputs, strict=True)
+        return next(x.shape[axes.index(name) - len(axes)] for x, axes in pairs if name in axes)
+
+    def locally(self, *arrays: jax.Array) -> Arrays:
+        """Runs on one device's arrays, with their batch axes folded into one."""
+        batch = self.batch_shape(arrays)
+
+        def fold(x: jax.Array) -> jax.Array:
+            own, rest = x.shape[: len(batch)], x.shape[len(batch) :]
+            if math.prod(own) == 1:
+                return x.reshape(1, *rest)
+            return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
+
+        return tuple(y.reshape(batch + y.shape[1:]) for y in self.run(*map(fold, arrays)))
+
+
+def call_sharded(kernel: Kernel, *arrays: jax.Array) -> Arrays:
+    mesh = jax.typeof(arrays[0]).sharding.mesh
+    if mesh.manual_axes:
+        run: Any = kernel.locally
+        # JAX has no partitioning rules inside a shard_map, so any other mesh axes are gathered.
+        if rest := set(mesh.axis_names) - set(mesh.manual_axes):
+            whole = PartitionSpec()
+            run = jax.shard_map(run, in_specs=whole, out_specs=whole, axis_names=rest, check_vma=False)
+        return tuple(_vary(y, _varying(arrays[0])) for y in run(*arrays))
+    if mesh.explicit_axes:
+        shardings = tuple(_explicit_sharding(kernel, arrays, axes) for axes in kernel.outputs)
+        partitioned = _partitioned(kernel, arrays)
+        return auto_axes(partitioned, axes=mesh.explicit_axes, out_sharding=shardings)(*arrays)
+    # A partitioning rule keeps a program out of JAX's persistent cache. One device goes without.
+    if mesh.size <= 1 and jax.device_count() == 1:
+        return kernel.locally(*arrays)
+    return _partitioned(kernel, arrays)(*arrays)
+
+
+def vary_alike(tree: Any) -> Any:
+    """Inside `jax.shard_map`, marks every array as varying over each axis that any one does."""
+    axes = frozenset().union(*map(_varying, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: _vary(x, axes), tree)
+
+
+def _varying(x: jax.Array) -> frozenset[Any]:
+    return jax.typeof(x).mat.varying
+
+
+def _vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+    missing = tuple(axes - _varying(x))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def _explicit_sharding(kernel: Kernel, arrays: Arrays, axes: Axes) -> NamedSharding:
+    """An output is sharded as the input with its axes is, or else as the query is."""
+    if axes in kernel.inputs:
+        return jax.typeof(arrays[kernel.inputs.index(axes)]).sharding
+    sharding, rank = jax.typeof(arrays[0]).sharding, len(kernel.batch_shape(arrays))
+    spec = tuple(sharding.spec)
+    by_name = dict(zip(kernel.inputs[0], spec[rank:], strict=True))
+    return NamedSharding(sharding.mesh, PartitionSpec(*spec[:rank], *map(by_name.get, axes)))
+
+
+def _partitioned(kernel: Kernel, arrays: Arrays) -> Callable[..., Arrays]:
+    """Tells XLA that batch rows and heads are independent. It gathers along all other axes."""
+    batch, shapes = kernel.batch_shape(arrays), [x.shape for x in arrays]
+    N, K = kernel.size("n", arrays), kernel.size("k", arrays)
+
+    def partition(mesh: Any, operands: Any, _: Any) -> Any:
+        offered = _mesh_axes(mesh, operands[0])
+        heads = offered[len(batch) + kernel.inputs[0].index("n")]
+        shards = math.prod(mesh.shape[name] for name in heads)
+        run: Callable[..., Arrays] = kernel.locally
+        by_name = {"n": heads, "k": heads} if K % shards == 0 else {}
+        if not by_name and shards % K == 0:
+            by_name = {"n": heads}
+            run = functools.partial(_with_one_key_head, kernel, heads, shards // K)
+
+        def sharding(axes: Axes, shape: tuple[int, ...] = batch) -> NamedSharding:
+            rows = (offered[i] if shape[i] > 1 else None for i in range(len(batch)))
+            return NamedSharding(mesh, PartitionSpec(*rows, *map(by_name.get, axes)))
+
+        def local(*arrays: jax.Array) -> Arrays:
+            with use_abstract_mesh(AbstractMesh((), ())):
+                return run(*arrays)
+
+        inputs = tuple(map(sharding, kernel.inputs, shapes))
+        return mesh, local, tuple(map(sharding, kernel.outputs)), inputs
+
+    def factors(axes: Axes, shape: tuple[int, ...] = batch, index: int = 0) -> str:
+        rows = [f"b{i}" if shape[i] == size else f"one{index}x{i}" for i, size in enumerate(batch)]
+        return " ".join(rows + ["n" if name == "k" and K == N else name for name in axes])
+
+    inputs = ", ".join(map(factors, kernel.inputs, shapes, range(len(shapes))))
+    partitioned = custom_partitioning(lambda *arrays: kernel.locally(*arrays))
+    partitioned.def_partition(
+        partition,
+        sharding_rule=f"{inputs} -> {', '.join(map(factors, kernel.outputs))}",
+        decode_shardings=False,
+    )
+    return partitioned
+
+
+def _mesh_axes(mesh: Any, operand: Any) -> list[Axes]:
+    """The mesh axes that each of an operand's axes is evenly sharded over, major first.
+
+    JAX's own decoding raises where XLA has used part of a mesh axis, as it does for two heads that
+    come from a projection in four shards. Here such an axis counts as unsharded.
+    """
+    if mesh.empty:
+        return [()] * operand.ndim
+    slices = operand.sharding.devices_indices_map((mesh.size,) * operand.ndim)
+    starts = np.array([[part.start or 0 for part in slices[d]] for d in mesh.devices.flat])
+    found = []
+    for size, start in zip(operand.shape, starts.T, strict=True):
+        grid = start.reshape(mesh.devices.shape)
+        steps = {name: grid.take(1 % grid.shape[i], i).min() for i, name in enumerate(mesh.axis_names)}
+        names = tuple(sorted(filter(steps.get, steps), key=lambda name: -steps[name]))
+        shards = math.prod(mesh.shape[name] for name in names)
+        found.append(names if shards == len(set(start)) and size % shards == 0 else ())
+    return found
+
+
+def _with_one_key_head(kernel: Kernel, mesh_axes: Any, sharers: int, *arrays: jax.Array) -> Arrays:
+    """Runs a shard of query heads that shares its key/value head with other shards.
+
+    Keys and values are replicated, so their gradients need a sum over the shards.
+    """
+    head, K = lax.axis_index(mesh_axes) // sharers, kernel.size("k", arrays)
+
+    def mine(x: jax.Array, axes: Axes) -> jax.Array:
+        if "k" not in axes:
+            return x
+        return lax.dynamic_slice_in_dim(x, head, 1, x.ndim - len(axes) + axes.index("k"))
+
+    def summed(y: jax.Array, axes: Axes) -> jax.Array:
+        if "k" not in axes:
+            return y
+        is_mine = (jnp.arange(K) == head).reshape(K, *[1] * (len(axes) - 1 - axes.index("k")))
+        return lax.psum(jnp.where(is_mine, y, 0), mesh_axes)
+
+    return tuple(map(summed, kernel.locally(*map(mine, arrays, kernel.inputs)), kernel.outputs))

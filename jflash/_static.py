@@ -1,0 +1,51 @@
+"""Numbers that are known at trace time, and arithmetic that keeps them so.
+
+A schedule that depends only on shapes and static numbers is computed with NumPy, and reaches
+the kernel as a constant. The same code runs on `jax.numpy` as soon as one input is traced.
+"""
+
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+
+#: A Python number, a NumPy array or a JAX array.
+Numeric: TypeAlias = Any
+
+
+@jax.tree_util.register_static
+class StaticInt(int):
+    """An int that a pytree keeps in its structure, where `jax.jit` does not trace it."""
+
+
+@jax.tree_util.register_static
+class StaticFloat(float):
+    """A float that a pytree keeps in its structure, where `jax.jit` does not trace it."""
+
+
+def array_module(*values: Any) -> ModuleType:
+    """NumPy, unless `values` hold a JAX array."""
+    return jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(values)) else np
+
+
+def column(value: Numeric, dtype: type = np.int32) -> Numeric:
+    """A static number as [1, 1], or an array with a value per batch row as [B, 1]."""
+    return array_module(value).asarray(value, dtype).reshape(-1, 1)
+
+
+def saturating_add(a: Numeric, b: Numeric) -> Numeric:
+    """a + b in int32, stopping at the ends of its range: a window may be as wide as INT32_MAX."""
+    xp = array_module(a, b)
+    return a + xp.clip(b, INT32_MIN - xp.minimum(a, 0), INT32_MAX - xp.maximum(a, 0))
+
+
+def as_int32(x: Numeric) -> jax.Array:
+    """Integers of any width as int32, stopping at the ends of its range."""
+    x = jnp.asarray(x)
+    limits = jnp.iinfo(x.dtype)
+    least, most = max(limits.min, INT32_MIN), min(limits.max, INT32_MAX)
+    return x if x.dtype == jnp.int32 else x.clip(least, most).astype(jnp.int32)

@@ -1,0 +1,95 @@
+"""Shapes and options that every back end must get right."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Case(NamedTuple):
+    shape: dict
+    options: dict
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def lengths(queries=None, keys=None):
+    named = {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
+    return {name: ints(*values) for name, values in named.items() if values is not None}
+
+
+CAUSAL = {"is_causal": True}
+INT32_MAX = 2**31 - 1
+
+CASES = {
+    "whole_tiles": Case(dict(B=2, T=512, H=128), {}),
+    "one_token": Case(dict(T=1, H=64), {}),
+    "ragged_short": Case(dict(B=3, T=5, S=3, H=16), {}),
+    "ragged_192_tokens": Case(dict(T=192, N=8, H=16), {}),
+    "ragged_64": Case(dict(B=2, T=301, S=203, H=64), {}),
+    "ragged_128_causal": Case(dict(T=299, N=1, H=128), CAUSAL),
+    "ragged_256_causal": Case(dict(T=203, N=1, H=256), CAUSAL),
+    "ragged_long_64": Case(dict(T=2101, S=300, N=1, H=64), {"local_window_size": (1900, 0)}),
+    "ragged_many_items": Case(dict(B=5, T=700, N=12, K=4, H=64), CAUSAL),
+    "ragged_many_items_128": Case(dict(B=9, T=521, N=12, H=128), lengths(keys=range(1, 520, 60))),
+    "ragged_many_items_256": Case(dict(B=6, T=333, N=12, H=256), CAUSAL),
+    **{
+        f"ragged_head_{H}_values_{Hv}": Case(dict(T=150, S=211, H=H, Hv=Hv), CAUSAL)
+        for H, Hv in [
+            *[(H, H) for H in (1, 20, 32, 72, 80, 96, 160)],
+            (192, 128),
+            (64, 128),
+            (128, 40),
+            (32, 256),
+            (256, 64),
+        ]
+    },
+    "grouped": Case(dict(B=2, T=260, N=6, K=2, H=128), CAUSAL),
+    "grouped_whole_groups": Case(dict(B=50, T=130, N=8, K=4, H=64), CAUSAL),
+    "multi_query": Case(dict(T=200, N=4, K=1, H=256), {}),
+    "causal_more_keys": Case(dict(T=100, S=600), CAUSAL),
+    "causal_more_queries": Case(dict(T=600, S=100), CAUSAL),
+    "bottom_right": Case(dict(T=130, S=600), CAUSAL | {"query_offset": 470}),
+    "bottom_right_empty_rows": Case(dict(T=600, S=130), CAUSAL | {"query_offset": -470}),
+    "ragged_decode": Case(
+        dict(B=3, T=1, S=700, N=4, K=2, H=128),
+        CAUSAL | {"query_offset": ints(0, 333, 699)} | lengths(keys=(1, 334, 700)),
+    ),
+    "window": Case(dict(T=1100, N=1), {"local_window_size": (600, 45)}),
+    "window_int": Case(dict(T=400), {"local_window_size": 17}),
+    "window_of_one": Case(dict(T=300), {"local_window_size": 0}),
+    "window_left_only": Case(dict(T=256, H=64), {"local_window_size": (31, 0)}),
+    "window_open_right": Case(dict(T=600), {"local_window_size": (100, None)}),
+    "window_traced": Case(dict(T=600), {"local_window_size": ints(200, 3)}),
+    "window_and_causal": Case(dict(T=700, H=128), CAUSAL | {"local_window_size": 300}),
+    "window_and_offset_at_int32s_end": Case(
+        dict(B=2, T=40),
+        {"local_window_size": (INT32_MAX, INT32_MAX), "query_offset": ints(2**30, -(2**30))},
+    ),
+    "sees_nothing": Case(dict(T=200), CAUSAL | {"query_offset": -200}),
+    "key_lengths": Case(dict(B=2, T=128, N=4, H=16), lengths(keys=(24, 125))),
+    "query_lengths": Case(dict(B=2, T=300, H=64), lengths(queries=(7, 290))),
+    "static_lengths": Case(dict(T=300), {"query_seq_lengths": 200, "key_value_seq_lengths": 140}),
+    **{
+        f"ragged_lengths_{H}": Case(
+            dict(B=4, T=290, S=270, N=2, K=1, H=H),
+            CAUSAL | lengths(queries=(290, 0, 131, 64), keys=(100, 270, 0, 128)),
+        )
+        for H in (64, 128, 256)
+    },
+    "ragged_lengths_mixed_heads": Case(
+        dict(B=2, T=150, N=1, H=192, Hv=128), lengths(queries=(70, 150), keys=(149, 3))
+    ),
+    "window_past_the_keys": Case(
+        dict(T=8, N=1, H=16), CAUSAL | {"local_window_size": (1, 0)} | lengths(keys=(4,))
+    ),
+    "scale": Case(dict(T=200), CAUSAL | {"scale": 0.7}),
+    "scale_negative": Case(dict(T=200), CAUSAL | {"scale": -0.3}),
+    "scale_zero": Case(dict(T=200), CAUSAL | {"scale": 0.0}),
+    "scale_traced": Case(dict(T=200), CAUSAL | {"scale": np.array(-0.3, np.float32)}),
+    **{
+        f"logits_of_ten_thousand_{H}": Case(dict(T=300, H=H, spread=50), CAUSAL)
+        for H in (64, 128, 256)
+    },
+}

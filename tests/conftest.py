@@ -1,0 +1,33 @@
+import os
+
+# Several test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+# JAX's interpreter blocks a thread of XLA's pool for each warpgroup, and hangs if they run out.
+os.environ.setdefault("NPROC", "8")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jflash
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")
+pytest.register_assert_rewrite("tests.oracle")
+
+
+@pytest.fixture(params=["xla", "hopper"], scope="session")
+def implementation(request):
+    """Each back end in turn."""
+    x = jax.ShapeDtypeStruct((1, 8, 1, 8), jnp.bfloat16)
+    if reason := jflash.explain(x, x, x).rejected.get(request.param):
+        pytest.skip(f"{request.param}: {reason}")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def dtype(implementation):
+    """The most exact dtype that the back end takes, which shows mistakes best."""
+    return jnp.float32 if implementation == "xla" else jnp.float16

@@ -1,0 +1,97 @@
+"""Runs the Hopper kernels on the CPU, in JAX's race-detecting interpreter.
+
+The interpreter cannot run PTX or `pl.run_state`, so plain Pallas stands in. That leaves
+the kernels' own logic under test: schedules, indices, masks, barriers and arithmetic.
+"""
+
+import contextlib
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jflash._backends.hopper import ptx
+from jflash._backends.hopper.tile import Tile, strips
+
+
+class Deferred(NamedTuple):
+    at_start: Any
+    compute: Any
+
+
+def read(operand):
+    if not isinstance(operand, Tile):
+        return operand
+    matrix = operand._replace(transposed=False).load()
+    return matrix.T if operand.transposed else matrix
+
+
+def mma(a, b, into=None, widest=None):
+    def compute():
+        product = jnp.dot(read(a), read(b), preferred_element_type=jnp.float32)
+        return product if into is None else into + product
+
+    return Deferred(compute(), compute)
+
+
+def wait(product, pending=0):
+    """The tensor cores may read at any time until the wait, so both ends must see the same."""
+    if isinstance(product, ptx.InFlight):  # Already waited for.
+        return product.registers
+    at_end = product.compute()
+    plgpu.commit_smem()
+    return (product.at_start + at_end) / 2
+
+
+def zero_rows(tile, start):
+    matrix = tile.load()
+    tile.store(jnp.where(jnp.arange(len(matrix))[:, None] < start, matrix, 0))
+
+
+def take_ticket(counter, mailbox):
+    ticket = counter[0]
+    counter[0] = ticket + 1
+    return ticket
+
+
+def add_to_global(target, x):
+    target[...] += jnp.stack(strips(x))
+
+
+def start_add(source, target):
+    target[...] += source[...]
+
+
+def run_state(function):
+    def run(arrays):
+        refs = jax.tree.map(jax.new_ref, arrays)
+        function(refs)
+        return jax.tree.map(jax.freeze, refs)
+
+    return run
+
+
+@contextlib.contextmanager
+def interpreted():
+    stand_ins = {
+        "mma": mma,
+        "wait": wait,
+        "pin": lambda x: x,
+        # Turns only shape the timing.
+        "await_turn": lambda _: None,
+        "give_turn": lambda _: None,
+        "fence": plgpu.commit_smem,
+        "zero_rows": zero_rows,
+        "take_ticket": take_ticket,
+        "start_add": start_add,
+        "add_to_global": add_to_global,
+    }
+    with (
+        mock.patch.multiple(ptx, **stand_ins),
+        mock.patch.object(pl, "run_state", run_state),
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+    ):
+        yield

@@ -1,0 +1,109 @@
+"""Compiles the Hopper kernels to machine code, which needs no GPU."""
+
+import functools
+import pathlib
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import topologies
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jflash
+from tests.oracle import Inputs, with_gradients
+from tests.test_sharding import BY_BATCH_AND_HEAD, collectives, mesh_of
+
+#: A few spilled words stay outside the inner loops. A spilled tile is 128 bytes at least.
+MOST_SPILLED_BYTES = 64
+
+
+def arguments(shape=(1, 1), kind=AxisType.Auto, T=4096, K=16, H=128, Hv=None):
+    target = pathlib.Path(__file__).with_name("h200.txtpb").read_text()
+    topology = f"1x1x{shape[0] * shape[1]}"
+    found = topologies.get_topology_desc(platform="cuda", target_config=target, topology=topology)
+    mesh = mesh_of(kind, shape, found.devices)
+
+    def array(*shape, dtype=jnp.bfloat16, spec=BY_BATCH_AND_HEAD):
+        return jax.ShapeDtypeStruct((4, *shape), dtype, sharding=NamedSharding(mesh, spec))
+
+    Hv = Hv or H
+    tensors = array(T, 16, H), array(T, K, H), array(T, K, Hv), array(T, 16, Hv)
+    return Inputs(*tensors, array(T, 16, dtype=jnp.float32)), array(dtype=jnp.int32, spec=P("data"))
+
+
+def everything(inputs, lengths=None, **options):
+    both = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+    attend = functools.partial(jflash.attention, return_residual=True, **both, **options)
+    return with_gradients(attend, inputs)
+
+
+def kernels(compiled):
+    return re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text())
+
+
+@pytest.fixture
+def ptxas_report(compiler, monkeypatch, capfd):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    return lambda: "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "everything"])
+@pytest.mark.parametrize(
+    ("T", "H", "Hv"), [(1024, 64, 64), (6144, 64, 64), (4096, 128, 128), (4096, 256, 256), (1024, 192, 128)]
+)
+def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
+    if masking == "everything":
+        operands = arguments(T=T + 3, K=4, H=H, Hv=Hv)
+        function = functools.partial(everything, is_causal=True, local_window_size=500)
+    else:
+        operands = arguments(T=T, H=H, Hv=Hv)[:1]
+        function = functools.partial(everything, is_causal=masking == "causal")
+    assert len(kernels(jax.jit(function).lower(*operands).compile())) == 2
+    report = ptxas_report()
+    spills = [int(size) for size in re.findall(r"stack frame, (\d+) bytes spill stores", report)]
+    assert len(spills) == 2, report
+    assert max(spills) <= MOST_SPILLED_BYTES, report
+    assert "Potential Performance Loss" not in report  # Serialised wgmma, or ignored setmaxnreg.
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2)])
+def test_layers_of_one_shape_compile_once(shape, ptxas_report):
+    def three_layers(inputs):
+        def model(q, k, v):
+            for _ in range(3):
+                q, lse = jflash.attention(q, k, v, is_causal=True, return_residual=True)
+            return q, lse
+
+        return with_gradients(model, inputs)
+
+    compiled = jax.jit(three_layers).lower(arguments(shape, T=640)[0]).compile()
+    assert len(kernels(compiled)) == 6
+    assert ptxas_report().count("Compiling entry function 'jflash") == 2
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_four_gpus_need_no_collective(how, compiler):
+    operands = arguments((2, 2), AxisType.Explicit if how == "explicit" else AxisType.Auto, K=4)
+    function = functools.partial(everything, is_causal=True)
+    if how == "shard_map":
+        mesh, spec = operands[1].sharding.mesh, BY_BATCH_AND_HEAD
+        function = jax.shard_map(function, mesh=mesh, in_specs=(spec, P("data")), out_specs=spec)
+    compiled = jax.jit(function).lower(*operands).compile()
+    assert len(kernels(compiled)) == 2
+    assert not collectives(compiled)
+
+
+@pytest.mark.parametrize(("names", "count"), [((), 3), (jflash.RESIDUAL_NAMES, 2)])
+def test_named_residuals_save_a_kernel(names, count, compiler):
+    policy = jax.checkpoint_policies.save_only_these_names(*names)
+    attend = functools.partial(jflash.attention, is_causal=True, return_residual=True)
+    function = functools.partial(with_gradients, jax.checkpoint(attend, policy=policy))
+    assert len(kernels(jax.jit(function).lower(arguments()[0]).compile())) == count
+
+
+def test_with_x64_enabled(compiler):
+    with jax.enable_x64():
+        compiled = jax.jit(functools.partial(everything, is_causal=True)).lower(*arguments()).compile()
+    assert len(kernels(compiled)) == 2

@@ -1,0 +1,38 @@
+"""The Hopper kernels against the reference, in JAX's interpreter."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jflash import _backends
+from jflash._backends.base import Device
+from tests.cases import CASES
+from tests.oracle import check, draw
+
+#: Between them these reach every tuning, and every path through the kernels.
+NAMES = [
+    "ragged_short",
+    "ragged_128_causal",
+    "ragged_256_causal",
+    "ragged_long_64",
+    "ragged_head_80_values_80",
+    "ragged_head_32_values_256",
+    "grouped",
+    "bottom_right_empty_rows",
+    "ragged_lengths_64",
+    "ragged_lengths_128",
+    "ragged_lengths_mixed_heads",
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_case(name, interpreter, monkeypatch):
+    from tests.hopper.interpreter import interpreted
+
+    # One block: the interpreter would take the atomics of several for races.
+    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", True, 1))
+    # Its callbacks cannot pass through a partitioning rule.
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    shape, options = CASES[name]
+    with jax.default_device(jax.devices("cpu")[0]), interpreted():
+        check(draw(jnp.bfloat16, **shape), "hopper", **options)

@@ -1,0 +1,113 @@
+"""Bad input gets an error that names the argument, and the back end is chosen openly."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jflash
+from jflash import _attention, _backends
+from jflash._backends.base import Device
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+GOOD = {"query": ones(2, 5, 4, 8), "key": ones(2, 7, 2, 8), "value": ones(2, 7, 2, 8)}
+
+BAD = [
+    ("query", [[1.0]], TypeError),
+    ("query", ones(5, 8), ValueError),
+    ("query", ones(2, 5, 4, 8, dtype=np.int32), TypeError),
+    ("query", ones(2, 5, 4, 8, dtype=np.complex64), TypeError),
+    ("query", ones(2, 5, 3, 8), ValueError),
+    ("key", None, TypeError),
+    ("key", ones(2, 7, 2, 8, dtype=np.float16), TypeError),
+    ("key", ones(1, 7, 2, 8), ValueError),
+    ("key", ones(2, 7, 2, 9), ValueError),
+    ("value", ones(2, 6, 2, 8), ValueError),
+    ("value", ones(2, 7, 4, 8), ValueError),
+    ("bias", ones(1, 1, 5, 7), NotImplementedError),
+    ("mask", ones(1, 1, 5, 7, dtype=bool), NotImplementedError),
+    ("scale", "large", TypeError),
+    ("scale", True, TypeError),
+    ("scale", 1j, TypeError),
+    ("scale", ones(4), ValueError),
+    ("scale", float("nan"), ValueError),
+    ("is_causal", "yes", TypeError),
+    ("return_residual", None, TypeError),
+    ("local_window_size", (1, 2, 3), ValueError),
+    ("local_window_size", (-1, 0), ValueError),
+    ("local_window_size", np.array([-1, 0]), ValueError),
+    ("local_window_size", 1.5, TypeError),
+    ("local_window_size", ([1, 2], 0), ValueError),
+    ("query_seq_lengths", [1, 2, 3], ValueError),
+    ("query_seq_lengths", [1, 6], ValueError),
+    ("query_seq_lengths", ones(2), TypeError),
+    ("key_value_seq_lengths", np.array([-1, 2]), ValueError),
+    ("key_value_seq_lengths", ones(2, dtype=bool), TypeError),
+    ("key_value_seq_lengths", ones(2, 1, dtype=int), ValueError),
+    ("query_offset", None, TypeError),
+    ("query_offset", 0.5, TypeError),
+    ("query_offset", 2**70, ValueError),
+    ("implementation", "cudnn", ValueError),
+    ("implementation", "hopper", ValueError),
+    *[(name, None, TypeError) for name in ("segment_ids", "dropout_rate", "logits_soft_cap")],
+]
+
+
+@pytest.mark.parametrize("function", [jflash.attention, jflash.explain])
+@pytest.mark.parametrize(("name", "value", "error"), BAD)
+def test_bad_argument(function, name, value, error):
+    with pytest.raises(error, match=name):
+        function(**GOOD | {name: value})
+
+
+def test_traced_flag():
+    with pytest.raises(TypeError, match="is_causal must be static"):
+        jax.jit(jflash.attention)(**GOOD, is_causal=True)
+
+
+def test_concrete_values_are_checked_under_jit():
+    lengths = jnp.array([1, 99])
+    with pytest.raises(ValueError, match="query_seq_lengths must lie between 0 and 5, got 99"):
+        jax.jit(lambda: jflash.attention(**GOOD, query_seq_lengths=lengths))()
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def device(kind, is_hopper):
+        monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", kind, is_hopper, 132))
+        monkeypatch.setattr(_attention, "_warned_about", set())
+
+    return device
+
+
+def test_falling_to_xla_on_a_gpu_warns_once(pretend):
+    pretend("NVIDIA A100", is_hopper=False)
+    with pytest.warns(UserWarning, match="compute capability 9.0.*A100") as caught:
+        for _ in range(2):
+            jflash.attention(**GOOD)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_asking_for_xla_does_not_warn(pretend):
+    pretend("NVIDIA A100", is_hopper=False)
+    with warnings.catch_warnings(action="error"):
+        assert jflash.attention(**GOOD, implementation="xla").shape == (2, 5, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("kind", "H", "reason"), [("float32", 64, "float32"), ("bfloat16", 264, "up to 256")]
+)
+def test_hopper_says_why_it_cannot_serve(kind, H, reason, pretend):
+    pretend("NVIDIA H100", is_hopper=True)
+    if jax.__version_info__ < (0, 11, 2):
+        reason = "needs JAX"
+    x = jax.ShapeDtypeStruct((1, 8, 1, H), kind)
+    assert reason in jflash.explain(x, x, x).rejected["hopper"]
+    with pytest.raises(ValueError, match=reason):
+        jflash.explain(x, x, x, implementation="hopper")

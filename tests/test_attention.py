@@ -1,0 +1,203 @@
+"""The contract of `attention`, on every back end."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jflash
+from jflash._reference import reference
+from tests.cases import CASES, ints
+from tests.oracle import assert_accurate, assert_close, check, draw, run, with_padding
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, implementation, dtype):
+    shape, options = CASES[name]
+    check(draw(dtype, **shape), implementation, **options)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name.startswith(("ragged_lengths", "logits", "whole"))]
+)
+def test_bfloat16(name, implementation):
+    shape, options = CASES[name]
+    check(draw(jnp.bfloat16, **shape), implementation, **options)
+
+
+@pytest.mark.parametrize("kind", [jnp.float16, jnp.float64, jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_xla_takes_every_float(kind):
+    with jax.enable_x64(kind == jnp.float64):
+        inputs = draw(kind, T=300)
+        results = run(inputs, implementation="xla", is_causal=True)
+    exact = reference(*inputs, is_causal=True)
+    for got, want in zip((results[0], *results[2:]), (exact.out, *exact[2:5]), strict=True):
+        assert got.dtype == kind
+        roundings = 64 if kind == jnp.float64 else 1
+        bound = roundings * float(jnp.finfo(kind).eps) * np.abs(want).max()
+        assert np.abs(np.asarray(got).astype(np.float64) - want).max() <= bound
+
+
+def test_xla_takes_head_size_512():
+    check(draw(jnp.float32, T=70, H=512), "xla", is_causal=True)
+
+
+def test_default_precision_of_float32():
+    inputs = draw(jnp.float32, T=300, H=64)
+    with jax.default_matmul_precision("default"):
+        results = run(inputs, implementation="xla")
+    tf32 = float(np.finfo(np.float16).eps)
+    for got, want in zip(results, reference(*inputs), strict=False):
+        assert np.abs(got - want).max() <= tf32 * max(1, np.abs(want).max())
+
+
+def test_with_x64_enabled(implementation, dtype):
+    with jax.enable_x64():
+        check(
+            draw(dtype, B=2, T=200),
+            implementation,
+            is_causal=True,
+            query_offset=np.array([3, -9], np.int64),
+            key_value_seq_lengths=np.array([200, 77], np.uint8),
+        )
+
+
+@st.composite
+def calls(draw_from):
+    def some(low, high):
+        return draw_from(st.integers(low, high))
+
+    def per_row(low, high):
+        return ints(*(some(low, high) for _ in range(B)))
+
+    B, T, S, K = some(1, 3), some(1, 600), some(1, 600), some(1, 2)
+    H, Hv = (draw_from(st.sampled_from([8, 40, 64, 128, 200])) for _ in range(2))
+    options = {
+        "is_causal": True,
+        "local_window_size": (some(0, 400), some(0, 400)),
+        "query_offset": per_row(-300, 600),
+        "query_seq_lengths": per_row(0, T),
+        "key_value_seq_lengths": per_row(0, S),
+    }
+    options = {name: value for name, value in options.items() if draw_from(st.booleans())}
+    return dict(B=B, T=T, S=S, N=K * some(1, 3), K=K, H=H, Hv=Hv), options
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(call=calls())
+def test_random_calls(call, implementation, dtype):
+    shape, options = call
+    check(draw(dtype, **shape), implementation, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True, "scale": 0.2},
+        {"local_window_size": (20, 5)},
+        {"query_seq_lengths": ints(40, 90), "key_value_seq_lengths": ints(70, 11)},
+    ],
+    ids=str,
+)
+def test_agrees_with_jax_nn(options, implementation, dtype):
+    q, k, v, *_ = draw(dtype, B=2, T=90, S=100, N=4, K=2)
+    want = jax.nn.dot_product_attention(*(x.astype(np.float32) for x in (q, k, v)), **options)
+    got = jflash.attention(q, k, v, None, None, implementation=implementation, **options)
+    assert_close(got, want, dtype)
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3), (2, 1, 3)])
+def test_any_batch_axes(batch, implementation, dtype):
+    B = int(np.prod(batch))
+    lengths = np.arange(30, 30 + B, dtype=np.int32)
+    inputs = draw(dtype, B=B, T=40)
+    nested = jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), inputs)
+    # Unbatched, the lengths have shape [1], as in jax.nn.
+    shaped = lengths.reshape(batch or 1)
+    results = run(nested, implementation=implementation, key_value_seq_lengths=shaped)
+    assert results[0].shape == nested.d_out.shape
+    flat = [x.reshape(B, *x.shape[len(batch) :]) for x in results]
+    assert_accurate(flat, inputs, key_value_seq_lengths=lengths)
+
+
+@pytest.mark.parametrize("size", ["B", "T", "S", "N", "H", "Hv"])
+def test_zero_sizes(size, implementation, dtype):
+    inputs = draw(dtype, **{"B": 2, "T": 5, "S": 7, "Hv": 8, size: 0})
+    options = {"scale": 1.0, "key_value_seq_lengths": np.full(len(inputs.key), inputs.key.shape[1])}
+    results = run(inputs, implementation=implementation, **options)
+    assert_close(results, reference(*inputs, **options)[:5], dtype)
+
+
+def test_padding_changes_no_bit(implementation, dtype):
+    shape, options = CASES["ragged_lengths_64"]
+    inputs = draw(dtype, **shape)
+    zero, infinite = (
+        run(with_padding(inputs, filler, **options), implementation=implementation, **options)
+        for filler in (0, np.inf)
+    )
+    for index in (0, 1, 3, 4):  # The order of dQ's sum may differ from run to run.
+        np.testing.assert_array_equal(zero[index], infinite[index])
+    assert_close(zero[2], infinite[2], dtype)
+
+
+def test_scores_far_below_zero_beside_a_ragged_edge(implementation, dtype):
+    """A key past the end scores 0, which would overflow against such an lse."""
+    inputs = draw(dtype, T=70, S=261, H=64)
+    check(inputs._replace(query=inputs.query - 6, key=inputs.key + 6), implementation)
+
+
+def test_traced_lengths_out_of_range_are_clipped(implementation, dtype):
+    inputs = draw(dtype, B=2, T=140)
+    wild = {"query_seq_lengths": ints(2**31 - 1, 9), "key_value_seq_lengths": ints(999, -(2**31))}
+    results = run(inputs, implementation=implementation, **wild)
+    assert_accurate(results, inputs, **wild)
+
+
+def test_lse_is_a_natural_logarithm(implementation, dtype):
+    q, k, v, *_ = draw(dtype, T=128)
+    _, lse = jflash.attention(0 * q, k, v, return_residual=True, implementation=implementation)
+    np.testing.assert_allclose(lse, np.log(128), rtol=1e-6)
+
+
+def test_loss_on_lse_alone(implementation, dtype):
+    inputs = draw(dtype, T=128, H=64)
+    attend = functools.partial(jflash.attention, return_residual=True, implementation=implementation)
+    gradients = jax.grad(lambda *qkv: attend(*qkv)[1].sum(), (0, 1, 2))(*inputs[:3])
+    assert_close(gradients, reference(*inputs[:3], 0 * inputs.d_out, 1)[2:5], dtype)
+    assert not gradients[2].any()
+
+
+@pytest.mark.parametrize("scale", [0.25, -0.25, 0.0])
+def test_gradient_of_scale(scale, implementation, dtype):
+    options = {"is_causal": True, "query_seq_lengths": ints(50)}
+    inputs = draw(dtype, T=60)
+    q, k, v, d_out, _ = with_padding(inputs, np.nan, **options)
+
+    def loss(scale):
+        out = jflash.attention(q, k, v, scale=scale, implementation=implementation, **options)
+        return jnp.sum(out.astype(jnp.float32) * inputs.d_out)
+
+    ahead, behind = (reference(q, k, v, d_out, scale=scale + h, **options) for h in (1e-6, -1e-6))
+    want = np.sum((ahead.out - behind.out) * inputs.d_out) / 2e-6
+    assert jax.grad(loss)(scale) == pytest.approx(want, rel=1e-4 if dtype == jnp.float32 else 1e-2)
+
+
+def test_decoding_equals_the_causal_pass(implementation, dtype):
+    q, k, v, *_ = draw(dtype, T=6, S=16, H=8)
+    attend = functools.partial(jflash.attention, is_causal=True, implementation=implementation)
+    steps = [attend(q[:, t : t + 1], k, v, query_offset=t) for t in range(6)]
+    assert_close(jnp.concatenate(steps, 1), attend(q, k, v), dtype)
+
+
+def test_70000_batch_rows(implementation, dtype):
+    inputs = draw(dtype, B=70_000, T=3, S=5, N=1, H=8)
+    lengths = np.arange(70_000, dtype=np.int32) % 6
+    results = run(inputs, implementation=implementation, key_value_seq_lengths=lengths)
+    rows = np.r_[0:20, 65_530:65_545, 69_980:70_000]
+    results, inputs = jax.tree.map(lambda x: np.asarray(x)[rows], (results, inputs))
+    assert_accurate(results, inputs, key_value_seq_lengths=lengths[rows])

@@ -1,0 +1,78 @@
+"""Sizes that only a large GPU holds, and how memory grows."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jflash
+from jflash._reference import reference
+from tests.oracle import Inputs, assert_accurate, with_gradients
+
+
+@pytest.fixture
+def big_gpu():
+    memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    if memory < 55e9:
+        pytest.skip("needs a GPU with 80 GB")
+
+
+def on_device(B, T, S, N, H):
+    keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 5))
+    shapes = [(B, T, N, H), (B, S, N, H), (B, S, N, H), (B, T, N, H)]
+    # One batch row at a time, as the generator's float32 would not fit.
+    arrays = [
+        jax.lax.map(
+            functools.partial(jax.random.normal, shape=shape[1:], dtype=jnp.bfloat16),
+            jax.random.split(next(keys), B),
+        )
+        for shape in shapes
+    ]
+    return Inputs(*arrays, jax.random.normal(next(keys), (B, T, N)))
+
+
+def everything(implementation, **options):
+    attend = functools.partial(
+        jflash.attention, return_residual=True, implementation=implementation, **options
+    )
+    return jax.jit(functools.partial(with_gradients, attend))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("T", "S"), [(10_496, 128), (128, 10_496)])
+def test_more_than_2_to_the_31_elements(T, S, implementation, big_gpu):
+    inputs = on_device(B=401, T=T, S=S, N=4, H=128)
+    assert max(inputs.query.size, inputs.key.size) > 2**31
+    results = everything(implementation)(inputs)
+    for row in (0, 400):
+        assert_accurate(*jax.tree.map(lambda x, row=row: np.asarray(x[row])[None], (results, inputs)))
+
+
+@pytest.mark.large
+def test_a_million_tokens(implementation, big_gpu):
+    if implementation == "xla":
+        pytest.skip("takes minutes on the XLA back end")
+    T, tail = 2**20, 8
+    inputs = on_device(B=1, T=T, S=T, N=1, H=128)
+    results = everything(implementation, is_causal=True)(inputs)
+    assert all(jnp.isfinite(x).all() for x in results)
+    # The last queries see every key, and only they see the last keys.
+    inputs, results = jax.tree.map(np.asarray, (inputs, results))
+    last = {name: getattr(inputs, name)[:, -tail:] for name in ("query", "d_out", "d_lse")}
+    exact = reference(*inputs._replace(**last), is_causal=True, query_offset=T - tail)
+    for got, want in zip(results, exact[:5], strict=True):
+        difference = got[:, -tail:].astype(np.float64) - want[:, -tail:]
+        assert np.linalg.norm(difference) < 2**-7 * np.linalg.norm(want[:, -tail:])
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"local_window_size": 512}], ids=str)
+def test_memory_is_linear(options, implementation, dtype):
+    def temporary_bytes(T):
+        x = jax.ShapeDtypeStruct((1, T, 4, 64), dtype)
+        inputs = Inputs(x, x, x, x, jax.ShapeDtypeStruct((1, T, 4), jnp.float32))
+        compiled = everything(implementation, **options).lower(inputs).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(2**17) <= 8.5 * temporary_bytes(2**14)

@@ -1,0 +1,134 @@
+"""Batch and head sharding, on four CPU devices. tests/hopper compiles the same for four GPUs."""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jflash
+from jflash import _attention
+from jflash._backends import Choice
+from jflash._backends.base import Device
+from jflash._backends.xla import Xla
+from tests.cases import ints
+from tests.oracle import Inputs, assert_accurate, draw, with_gradients
+
+LENGTHS = ints(70, 1, 33, 64)
+BY_BATCH_AND_HEAD = P("data", None, "model")
+
+
+def collectives(compiled):
+    pattern = r"= .*?\b(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)"
+    return set(re.findall(pattern + r"(?:-start)?\(", compiled.as_text()))
+
+
+def mesh_of(kind=AxisType.Auto, shape=(2, 2), devices=None):
+    devices = np.reshape(devices or jax.devices("cpu"), shape)
+    return Mesh(devices, ("data", "model"), axis_types=(kind, kind))
+
+
+def everything(inputs, lengths):
+    options = {"is_causal": True, "key_value_seq_lengths": lengths, "return_residual": True}
+    return with_gradients(functools.partial(jflash.attention, **options), inputs)
+
+
+def check_sharded(function, mesh, inputs, spec, key_spec=None):
+    """Returns the collectives in the compiled program, and its results."""
+    key_spec = spec if key_spec is None else key_spec
+    specs = Inputs(spec, key_spec, key_spec, spec, spec), P(*spec[:1])
+    placed = jax.tree.map(
+        lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec)), (inputs, LENGTHS), specs
+    )
+    compiled = jax.jit(function).lower(*placed).compile()
+    results = compiled(*placed)
+    assert_accurate(results, inputs, is_causal=True, key_value_seq_lengths=LENGTHS)
+    return collectives(compiled), results
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("spec", "K"),
+    [(BY_BATCH_AND_HEAD, 8), (BY_BATCH_AND_HEAD, 2), (P(("model", "data")), 1), (P(None, None, ("data", "model")), 4)],
+    ids=str,
+)
+def test_no_collective(kind, spec, K):
+    mesh, inputs = mesh_of(kind), draw(jnp.float32, B=4, T=70, N=8, K=K)
+    found, results = check_sharded(everything, mesh, inputs, spec)
+    assert not found
+    for result in results:
+        assert result.sharding.is_equivalent_to(NamedSharding(mesh, spec), result.ndim)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_no_collective_under_vmap(kind):
+    inputs = draw(jnp.float32, B=4, T=70, N=4, K=2)
+    assert not check_sharded(jax.vmap(everything), mesh_of(kind), inputs, BY_BATCH_AND_HEAD)[0]
+
+
+@pytest.mark.parametrize("manual", [{"data", "model"}, {"data"}], ids=len)
+def test_inside_shard_map(manual):
+    spec = BY_BATCH_AND_HEAD if "model" in manual else P("data")
+    mapped = jax.shard_map(
+        everything, mesh=mesh_of(), in_specs=(spec, P("data")), out_specs=spec, axis_names=manual
+    )
+    assert not check_sharded(mapped, mesh_of(), draw(jnp.float32, B=4, T=70, N=4, K=2), spec)[0]
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("K", [1, 2])
+def test_fewer_key_heads_than_shards_only_sums_their_gradients(kind, K):
+    inputs = draw(jnp.float32, B=4, T=70, N=8, K=K)
+    found, _ = check_sharded(everything, mesh_of(kind, (1, 4)), inputs, BY_BATCH_AND_HEAD, P())
+    assert found == {"all-reduce"}
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sequence_sharding_is_gathered(kind):
+    inputs = draw(jnp.float32, B=4, T=70)
+    assert "all-gather" in check_sharded(everything, mesh_of(kind), inputs, P("data", "model"))[0]
+
+
+@pytest.mark.parametrize(("N", "K"), [(8, 2), (6, 6), (6, 2), (12, 3)])
+def test_heads_that_do_not_divide_among_the_shards_of_their_projection(N, K):
+    inputs, mesh = draw(jnp.float32, B=4, T=70, N=N, K=K), mesh_of(shape=(1, 4))
+
+    def from_features(inputs, lengths):
+        def resharded(x):
+            features = x.reshape(4, 70, -1)
+            sharding = NamedSharding(mesh, BY_BATCH_AND_HEAD)
+            return jax.lax.with_sharding_constraint(features, sharding).reshape(x.shape)
+
+        return everything(Inputs(*map(resharded, inputs[:4]), inputs.d_lse), lengths)
+
+    check_sharded(from_features, mesh, inputs, P("data"))
+
+
+def test_outside_jit():
+    inputs = draw(jnp.float32, B=4, T=70)
+    sharding = NamedSharding(mesh_of(), BY_BATCH_AND_HEAD)
+    results = everything(jax.device_put(inputs, sharding), LENGTHS)
+    assert results[0].sharding.is_equivalent_to(sharding, 4)
+    assert_accurate(results, inputs, is_causal=True, key_value_seq_lengths=LENGTHS)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReportsIds(Xla):
+    def forward(self, problem):
+        result = super().forward(problem)
+        ids = 10 * problem.batch_ids[:, None, None] + problem.head_ids[..., None]
+        return result._replace(lse=0 * result.lse + ids)
+
+
+def test_kernels_get_the_users_batch_and_head_ids(monkeypatch):
+    device = Device("cpu", "cpu")
+    monkeypatch.setattr(_attention, "choose", lambda *_: Choice(ReportsIds(device), {}, device))
+    x = jax.device_put(np.ones((3, 4, 5, 6, 8)), NamedSharding(mesh_of(), P(None, *BY_BATCH_AND_HEAD)))
+    _, ids = jax.vmap(lambda x: jflash.attention(x, x, x, return_residual=True))(x)
+    want = 10 * np.arange(4)[:, None, None] + np.arange(6)
+    np.testing.assert_array_equal(ids, np.broadcast_to(want, (3, 4, 5, 6)))
