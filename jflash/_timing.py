@@ -33,6 +33,7 @@ def take_turns(
     """
 
     def seconds(call: Callable[[], Any], repeats: int) -> float:
+        wait(call())  # Not timed: the previous contender may still be freeing its memory.
         start = time.perf_counter()
         for _ in range(repeats):
             result = call()
@@ -40,7 +41,7 @@ def take_turns(
         return (time.perf_counter() - start) / repeats
 
     repeats = dict.fromkeys(contenders, 1)
-    for _ in range(3):  # These also warm up the allocator and the device.
+    for _ in range(2):  # These also warm up the allocator and the device.
         for name, call in contenders.items():
             repeats[name] = math.ceil(window / seconds(call, repeats[name]))
     samples: dict[Name, list[float]] = {name: [] for name in contenders}

@@ -27,7 +27,7 @@ def activations(source):
 
     weights = load_file(path("model.safetensors"))
     text = " ".join(topics["execmodel"].split())
-    tokens = Tokenizer.from_file(path("tokenizer.json")).encode(text).ids[:TOKENS]
+    tokens = Tokenizer.from_file(path("tokenizer.json")).compile().encode(text).ids[:TOKENS]
 
     def linear(x, name):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]

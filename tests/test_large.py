@@ -12,6 +12,9 @@ from jflash._reference import reference
 from tests.oracle import Inputs, assert_accurate, with_gradients
 
 
+one_at_a_time = pytest.mark.xdist_group("tens of gigabytes")
+
+
 @pytest.fixture
 def big_gpu():
     memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
@@ -40,7 +43,7 @@ def everything(implementation, **options):
     return jax.jit(functools.partial(with_gradients, attend))
 
 
-@pytest.mark.large
+@one_at_a_time
 @pytest.mark.parametrize(("T", "S"), [(10_496, 128), (128, 10_496)])
 def test_more_than_2_to_the_31_elements(T, S, implementation, big_gpu):
     inputs = on_device(B=401, T=T, S=S, N=4, H=128)
@@ -50,7 +53,7 @@ def test_more_than_2_to_the_31_elements(T, S, implementation, big_gpu):
         assert_accurate(*jax.tree.map(lambda x, row=row: np.asarray(x[row])[None], (results, inputs)))
 
 
-@pytest.mark.large
+@one_at_a_time
 def test_a_million_tokens(implementation, big_gpu):
     if implementation == "xla":
         pytest.skip("takes minutes on the XLA back end")

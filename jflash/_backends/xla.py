@@ -40,7 +40,9 @@ class Xla:
 
     def _tile(self, sizes: Sizes) -> TileShape:
         # A CPU wants a step's scores in its cache. An accelerator wants few, large steps.
-        side, scores = (256, 2**19) if self.device.platform == "cpu" else (1024, 2**26)
+        side, scores = 1024, 2**26
+        if self.device.platform == "cpu":
+            side, scores = 512 if min(sizes.T, sizes.S) > 2048 else 256, 2**19
         queries = _even_share(sizes.T, side)
         keys = _even_share(sizes.S, side * min(side // queries, 8))
         batch = _even_share(sizes.B, max(scores // (sizes.N * queries * keys), 1))
@@ -120,15 +122,16 @@ def _backward(problem: Problem, result: Result, d_result: Result, tile: TileShap
 
     def row_of_tiles(group: jax.Array, row: jax.Array, state: jax.Array) -> Any:
         key, value, scale = k[group, row], v[group, row], _scale(problem, tile, group)
+        transposed = key.mT
 
         def step(at: jax.Array, seen: jax.Array | None, state: Any) -> Any:
             dq, dk, dv = state
             query, d_out = q[group, at], do[group, at]
-            # Keys are rows here, and dQ is transposed. A CPU runs that half again as fast.
+            # Keys are rows here, and dQ is transposed. A CPU multiplies that way faster.
             logits = _hide(_product("bksh,bkth->bkst", key, query) * scale, seen, group_axis=3)
             weights = jnp.exp(logits - lse[group, at])
             d_scores = weights * (_product("bksv,bktv->bkst", value, d_out) - delta[group, at])
-            d_query = dq[group, at] + _product("bkst,bksh->bkht", d_scores, key)
+            d_query = dq[group, at] + _product("bkhs,bkst->bkht", transposed, d_scores)
             return (
                 lax.dynamic_update_slice(dq, d_query[None, None], (group, at, *[np.int32(0)] * 4)),
                 dk + _product("bkst,bkth->bksh", d_scores, query),
@@ -204,7 +207,8 @@ def _hide(logits: jax.Array, seen: jax.Array | None, group_axis: int) -> jax.Arr
 
 
 def _product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """A product in the dtype of the input `b`, accumulated in float32 or better."""
-    wide = accumulator_dtype(b.dtype)
-    narrow = b.dtype if b.dtype.itemsize > 1 else wide
+    """A product in the narrower dtype, which is the input's, accumulated in float32 or better."""
+    dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+    wide = accumulator_dtype(dtype)
+    narrow = dtype if dtype.itemsize > 1 else wide
     return jnp.einsum(equation, a.astype(narrow), b.astype(narrow), preferred_element_type=wide)
