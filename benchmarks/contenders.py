@@ -108,4 +108,6 @@ def wait(result: Any) -> None:
 def last_head(x: Any) -> np.ndarray:
     """The last head of the last batch row, as float32 [1, T, 1, H]."""
     part = x[-1:, :, -1:]
-    return np.asarray(part if isinstance(part, jax.Array) else part.detach().float().cpu(), np.float32)
+    return np.asarray(
+        part if isinstance(part, jax.Array) else part.detach().float().cpu(), np.float32
+    )

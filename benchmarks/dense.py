@@ -68,7 +68,9 @@ def measure(cells: list[Cell], names: list[str], rounds: int, at_once: int) -> I
 
 def _worker(pipe: Connection, cell: Cell, names: list[str], rounds: int) -> None:
     random = np.random.default_rng(0)
-    inputs = [jnp.asarray(random.standard_normal(cell[:4], np.float32), cell.dtype) for _ in range(4)]
+    inputs = [
+        jnp.asarray(random.standard_normal(cell[:4], np.float32), cell.dtype) for _ in range(4)
+    ]
     exact = _exact(inputs, cell.causal)
     entries: dict[str, dict[str, Any]] = {}
     calls = {}
@@ -76,8 +78,10 @@ def _worker(pipe: Connection, cell: Cell, names: list[str], rounds: int) -> None
         try:
             prepared = contenders.CONTENDERS[name].prepare(inputs, cell.causal)
             errors = _errors([prepared.forward(), *prepared.both()], [exact[0], *exact])
-        except Exception as error:  # A peer's failure is a result, and goes in the table.
-            entries[name] = {"failure": f"{type(error).__name__}: {error}".splitlines()[0][:200]}
+        except Exception as failure:  # A peer's failure is a result, and goes in the table.
+            entries[name] = {
+                "failure": f"{type(failure).__name__}: {failure}".splitlines()[0][:200]
+            }
             continue
         limit = 0.01 if cell.dtype == "bfloat16" else 1e-5
         entries[name] = {}
@@ -98,7 +102,9 @@ def _exact(inputs: list[jax.Array], causal: bool) -> list[np.ndarray]:
     """The plain formula on the last head, in full float32."""
     attend = functools.partial(jax.nn.dot_product_attention, is_causal=causal)
     with jax.default_matmul_precision("highest"):
-        function = jax.jit(forward_and_backward(attend), compiler_options={"xla_gpu_autotune_level": 0})
+        function = jax.jit(
+            forward_and_backward(attend), compiler_options={"xla_gpu_autotune_level": 0}
+        )
         return list(map(np.asarray, function(*map(contenders.last_head, inputs))))
 
 

@@ -15,7 +15,11 @@ _IN_JAX = ("cuDNN", "tokamax")
 def rate(record: Any, name: str, which: str) -> float | None:
     """FLOP/s, or None unless the contender ran and was right."""
     entry = record["contenders"][name].get(which)
-    return Cell(**record["cell"]).flops(which) / entry["seconds"] if entry and entry["correct"] else None
+    return (
+        Cell(**record["cell"]).flops(which) / entry["seconds"]
+        if entry and entry["correct"]
+        else None
+    )
 
 
 def lead(record: Any, peers: tuple[str, ...], which: str) -> float | None:
@@ -31,11 +35,14 @@ def markdown(run: Any) -> str:
     peers = tuple(names[1:])
     lines = [f"{run['device']}, {records[0]['cell']['dtype']}, {run['versions']}.", ""]
 
-    groups = [(name,) for name in peers]
+    groups: list[tuple[str, ...]] = [(name,) for name in peers]
     if set(_IN_JAX) <= set(peers):
         groups.insert(0, _IN_JAX)
     lines += _table(
-        ["jflash's speed against", *(f"{TITLES[which]}: geometric mean (worst cell)" for which in PASSES)],
+        [
+            "jflash's speed against",
+            *(f"{TITLES[which]}: geometric mean (worst cell)" for which in PASSES),
+        ],
         [
             ["the faster of " * (len(group) > 1) + " and ".join(group)]
             + [_summary([lead(record, group, which) for record in records]) for which in PASSES]

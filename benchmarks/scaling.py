@@ -12,13 +12,19 @@ import jflash
 from jflash._timing import forward_and_backward, take_turns
 
 
-def compiled(attend: Callable[..., Any], shape: tuple[int, ...], dtype: Any, layers: int = 1) -> Any:
+def compiled(
+    attend: Callable[..., Any], shape: tuple[int, ...], dtype: Any, layers: int = 1
+) -> Any:
     def model(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         for _ in range(layers):
             query = attend(query, key, value, is_causal=True)
         return query
 
-    return jax.jit(forward_and_backward(model)).lower(*[jax.ShapeDtypeStruct(shape, dtype)] * 4).compile()
+    return (
+        jax.jit(forward_and_backward(model))
+        .lower(*[jax.ShapeDtypeStruct(shape, dtype)] * 4)
+        .compile()
+    )
 
 
 def mebibytes(function: Any) -> str:

@@ -1,6 +1,6 @@
 """Trains a byte-level Flax language model with jflash, and lets it write.
 
-    python -m examples.language_model [--text FILE] [--size small|gpu] [--steps N]
+python -m examples.language_model [--text FILE] [--size small|gpu] [--steps N]
 """
 
 import argparse
@@ -34,7 +34,9 @@ class Size:
 
 SIZES = {
     "small": Size(2, 2, 32, context=256, batch=8, steps=500, learning_rate=1e-2, dtype=jnp.float32),
-    "gpu": Size(6, 4, 128, context=8192, batch=4, steps=200, learning_rate=1e-3, dtype=jnp.bfloat16),
+    "gpu": Size(
+        6, 4, 128, context=8192, batch=4, steps=200, learning_rate=1e-3, dtype=jnp.bfloat16
+    ),
 }
 
 
@@ -138,17 +140,21 @@ def main() -> None:
     except OSError as error:
         parser.error(f"--text: {error}")
     if len(text) <= size.context:
-        parser.error(f"--text must be longer than the context, {size.context} bytes: it has {len(text)}")
+        parser.error(
+            f"--text must be longer than the context, {size.context} bytes: it has {len(text)}"
+        )
 
     x = jax.ShapeDtypeStruct((size.batch, size.context, size.heads, size.head_size), size.dtype)
-    print(f"{len(text):,} bytes of text, {size.context:,} of context, on {jax.devices()[0].device_kind}")
+    device = jax.devices()[0].device_kind
+    print(f"{len(text):,} bytes of text, {size.context:,} of context, on {device}")
     print(jflash.explain(x, x, x, is_causal=True), flush=True)
     model = Transformer(size)
     trainer, losses = Trainer(model, steps), []
     for batch in (progress := tqdm(batches(text, size, steps), "training", steps)):
         losses.append(float(trainer.step(batch)))
         progress.set_postfix(loss=f"{losses[-1]:.2f}", refresh=False)
-    print(f"The loss went from {losses[0]:.2f} to {np.mean(losses[-10:]):.2f} nats a byte. It writes:\n")
+    print(f"The loss went from {losses[0]:.2f} to {np.mean(losses[-10:]):.2f} nats a byte.")
+    print("The model writes:\n")
     print(write(model, trainer.parameters, text[:24]))
 
 

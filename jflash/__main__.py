@@ -18,7 +18,7 @@ def main() -> int:
     argparse.ArgumentParser("python -m jflash", description=__doc__).parse_args()
     device = jax.devices()[0]
     on_cpu = device.platform == "cpu"
-    shape, dtype = ((1, 4096, 4, 64), jnp.float32) if on_cpu else ((2, 4096, 16, 128), jnp.bfloat16)
+    shape, dtype = ((1, 2048, 4, 64), jnp.float32) if on_cpu else ((2, 4096, 16, 128), jnp.bfloat16)
     random = np.random.default_rng(0)
     inputs = [jnp.asarray(random.standard_normal(shape, np.float32), dtype) for _ in range(4)]
 
@@ -28,7 +28,9 @@ def main() -> int:
 
     functions: dict[str, Any] = {"jflash": jflash.attention, "jax.nn": jax.nn.dot_product_attention}
     compiled = {
-        name: jax.jit(forward_and_backward(functools.partial(f, is_causal=True))).lower(*inputs).compile()
+        name: jax.jit(forward_and_backward(functools.partial(f, is_causal=True)))
+        .lower(*inputs)
+        .compile()
         for name, f in functions.items()
     }
     seconds = take_turns({name: functools.partial(f, *inputs) for name, f in compiled.items()}, 5)
@@ -47,9 +49,12 @@ def main() -> int:
     epsilon = float(jnp.finfo(dtype).eps) * (32 if on_cpu else 1)
     floor = epsilon * np.array([np.abs(want).max(initial=1) for want in wanted])
     if not (errors["jflash"] <= 2 * errors["jax.nn"] + floor).all():
-        print("\njflash is less accurate here than it promises. Please report this.", file=sys.stderr)
+        print(
+            "\njflash is less accurate here than it promises. Please report this.", file=sys.stderr
+        )
         return 1
-    print(f"\njflash is {seconds['jax.nn'] / seconds['jflash']:.1f}x as fast, and its results are right.")
+    speedup = seconds["jax.nn"] / seconds["jflash"]
+    print(f"\njflash is {speedup:.1f}x as fast, and its results are right.")
     return 0
 
 

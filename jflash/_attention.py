@@ -16,8 +16,8 @@ from jflash._autodiff import attend
 from jflash._backends import choose
 from jflash._backends.base import Backend, accumulator_dtype
 from jflash._problem import Problem
-from jflash._static import StaticFloat, as_int32
 from jflash._sharding import vary_alike
+from jflash._static import StaticFloat, as_int32
 
 WindowSize = ArrayLike | tuple[ArrayLike | None, ArrayLike | None]
 
@@ -121,7 +121,9 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
         if reasons not in _warned_about:
             _warned_about.add(reasons)
             advice = "Pass implementation='xla' to accept that."
-            warnings.warn(f"jflash runs its slow XLA back end, as {reasons}. {advice}", stacklevel=2)
+            warnings.warn(
+                f"jflash runs its slow XLA back end, as {reasons}. {advice}", stacklevel=2
+            )
     return _run(call, backend, return_residual)
 
 
@@ -157,9 +159,9 @@ def _with_positive_scale(call: Call) -> tuple[jax.Array, Any]:
     """Moves the scale's sign onto the queries, which is exact. The kernels get its magnitude."""
     query, scale, wide = call.query, call.scale, accumulator_dtype(call.query.dtype)
     if isinstance(scale, float):
-        if scale >= np.finfo(wide).tiny:
-            return query, scale
-        return (-query, StaticFloat(-scale)) if -scale >= np.finfo(wide).tiny else (query * 0, StaticFloat(1))
+        if abs(scale) < np.finfo(wide).tiny:
+            return query * 0, StaticFloat(1)
+        return query if scale > 0 else -query, StaticFloat(abs(scale))
     if (lengths := call.visibility.query_lengths) is not None:
         # NaN in padding must not reach the scale's gradient, which sums over all queries.
         lengths = jnp.reshape(lengths, query.shape[:-3] if np.ndim(lengths) else ())

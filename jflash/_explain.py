@@ -49,8 +49,8 @@ def explain(query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Exp
       >>> import jax, jflash
       >>> x = jax.ShapeDtypeStruct((1, 4096, 4, 64), "float32")
       >>> report = jflash.explain(x, x, x, is_causal=True)
-      >>> report.implementation, report.tiles_visited < report.tiles_total
-      ('xla', True)
+      >>> report.tiles_visited < report.tiles_total
+      True
     """
     bound = inspect.signature(attention).bind(query, key, value, *args, **options)
     bound.apply_defaults()

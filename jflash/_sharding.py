@@ -54,7 +54,9 @@ def call_sharded(kernel: Kernel, *arrays: jax.Array) -> Arrays:
         # JAX has no partitioning rules inside a shard_map, so any other mesh axes are gathered.
         if rest := set(mesh.axis_names) - set(mesh.manual_axes):
             whole = PartitionSpec()
-            run = jax.shard_map(run, in_specs=whole, out_specs=whole, axis_names=rest, check_vma=False)
+            run = jax.shard_map(
+                run, in_specs=whole, out_specs=whole, axis_names=rest, check_vma=False
+            )
         return tuple(_vary(y, _varying(arrays[0])) for y in run(*arrays))
     if mesh.explicit_axes:
         shardings = tuple(_explicit_sharding(kernel, arrays, axes) for axes in kernel.outputs)
@@ -144,7 +146,9 @@ def _mesh_axes(mesh: Any, operand: Any) -> list[Axes]:
     found = []
     for size, start in zip(operand.shape, starts.T, strict=True):
         grid = start.reshape(mesh.devices.shape)
-        steps = {name: grid.take(1 % grid.shape[i], i).min() for i, name in enumerate(mesh.axis_names)}
+        steps = {
+            name: grid.take(1 % grid.shape[i], i).min() for i, name in enumerate(mesh.axis_names)
+        }
         names = tuple(sorted(filter(steps.get, steps), key=lambda name: -steps[name]))
         shards = math.prod(mesh.shape[name] for name in names)
         found.append(names if shards == len(set(start)) and size % shards == 0 else ())

@@ -25,8 +25,19 @@ def call_kernel(kernel: Callable[..., Any], arguments: Any, axes: Any, output_ax
     def names(tree: Any) -> list[Axes]:
         return [tuple(text.split()) for text in jax.tree.leaves(tree)]
 
-    outputs = _mappable(Kernel(run, names(axes), names(output_axes)))(*arrays)
+    outputs = _opaque(_mappable(Kernel(run, names(axes), names(output_axes))))(*arrays)
     return jax.tree.unflatten(jax.tree.structure(output_axes), outputs)
+
+
+def _opaque(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    """Only a second derivative would look inside a kernel, and only some back ends allow that."""
+    opaque = jax.custom_jvp(lambda *arrays: function(*arrays))
+
+    @opaque.defjvp
+    def _(primals: Arrays, tangents: Arrays) -> Any:
+        raise NotImplementedError("jflash.attention has no second derivatives")
+
+    return opaque
 
 
 def _mappable(kernel: Kernel) -> Callable[..., Arrays]:

@@ -16,8 +16,9 @@ def activations(source):
     if source.endswith(".npz"):
         return np.load(source)["activations"]
 
-    from huggingface_hub import hf_hub_download
     from pydoc_data.topics import topics
+
+    from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 

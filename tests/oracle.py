@@ -97,7 +97,11 @@ def assert_accurate(results, inputs, scale=None, epsilon=None, **masking):
     for name, got, want, usual in zip(takes_part, results, exact, plain, strict=True):
         assert got.shape == want.shape, name
         assert got.dtype == (np.float32 if name == "lse" else dtype), name
-        got, usual, part = np.asarray(got, np.float64), np.asarray(usual, np.float64), takes_part[name]
+        got, usual, part = (
+            np.asarray(got, np.float64),
+            np.asarray(usual, np.float64),
+            takes_part[name],
+        )
         np.testing.assert_array_equal(got[~part], -np.inf if name == "lse" else 0, err_msg=name)
         error, usual_error = (np.abs(x[part] - want[part]).max(initial=0) for x in (got, usual))
         # lse is float32 whatever the inputs are, and is held to that.

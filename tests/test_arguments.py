@@ -89,8 +89,7 @@ def pretend(monkeypatch):
 def test_falling_to_xla_on_a_gpu_warns_once(pretend):
     pretend("NVIDIA A100", is_hopper=False)
     with pytest.warns(UserWarning, match="compute capability 9.0.*A100") as caught:
-        for _ in range(2):
-            jflash.attention(**GOOD)
+        jflash.attention(**GOOD), jflash.attention(**GOOD)
     assert [warning.filename for warning in caught] == [__file__]
 
 

@@ -166,7 +166,9 @@ def test_lse_is_a_natural_logarithm(implementation, dtype):
 
 def test_loss_on_lse_alone(implementation, dtype):
     inputs = draw(dtype, T=128, H=64)
-    attend = functools.partial(jflash.attention, return_residual=True, implementation=implementation)
+    attend = functools.partial(
+        jflash.attention, return_residual=True, implementation=implementation
+    )
     gradients = jax.grad(lambda *qkv: attend(*qkv)[1].sum(), (0, 1, 2))(*inputs[:3])
     assert_close(gradients, reference(*inputs[:3], 0 * inputs.d_out, 1)[2:5], dtype)
     assert not gradients[2].any()

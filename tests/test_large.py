@@ -9,8 +9,8 @@ import pytest
 
 import jflash
 from jflash._reference import reference
+from jflash._timing import forward_and_backward
 from tests.oracle import Inputs, assert_accurate, with_gradients
-
 
 one_at_a_time = pytest.mark.xdist_group("tens of gigabytes")
 
@@ -50,7 +50,9 @@ def test_more_than_2_to_the_31_elements(T, S, implementation, big_gpu):
     assert max(inputs.query.size, inputs.key.size) > 2**31
     results = everything(implementation)(inputs)
     for row in (0, 400):
-        assert_accurate(*jax.tree.map(lambda x, row=row: np.asarray(x[row])[None], (results, inputs)))
+        assert_accurate(
+            *jax.tree.map(lambda x, row=row: np.asarray(x[row])[None], (results, inputs))
+        )
 
 
 @one_at_a_time
@@ -79,3 +81,14 @@ def test_memory_is_linear(options, implementation, dtype):
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(2**17) <= 8.5 * temporary_bytes(2**14)
+
+
+def test_memory_on_a_cpu_is_under_a_200th_of_jax_nns():
+    def temporary_bytes(attend):
+        cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+        x = jax.ShapeDtypeStruct((1, 32_768, 4, 64), jnp.float32, sharding=cpu)
+        function = jax.jit(forward_and_backward(functools.partial(attend, is_causal=True)))
+        with jax.default_device(jax.devices("cpu")[0]):
+            return function.lower(x, x, x, x).compile().memory_analysis().temp_size_in_bytes
+
+    assert 200 * temporary_bytes(jflash.attention) < temporary_bytes(jax.nn.dot_product_attention)

@@ -14,7 +14,9 @@ def test_merged_parts_equal_one_call(stacked, implementation, dtype):
     def in_parts(q, k, v):
         options = {"is_causal": True, "return_residual": True, "implementation": implementation}
         parts = [
-            jflash.attention(q, k[:, a : a + 50], v[:, a : a + 50], query_offset=offset - a, **options)
+            jflash.attention(
+                q, k[:, a : a + 50], v[:, a : a + 50], query_offset=offset - a, **options
+            )
             for a in (0, 50, 100)
         ]
         outs, lses = zip(*parts, strict=True)

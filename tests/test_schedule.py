@@ -34,7 +34,9 @@ def test_walks_visit_exactly_the_visible_tiles(T, S, sides, window, offset, quer
         if build is by_key:
             dense = np.pad(dense, ((0, -len(dense) % height), (0, 0)))
         for row, walk in enumerate(map(Walk, *(x[0] for x in schedule.walks))):
-            tiles = dense[row * height : (row + 1) * height].reshape(-1, dense.shape[1] // width, width)
+            tiles = dense[row * height : (row + 1) * height].reshape(
+                -1, dense.shape[1] // width, width
+            )
             order = [int(walk.tile(j)) for j in range(walk.count)]
             assert sorted(order) == list(np.flatnonzero(tiles.any((0, 2))))
             assert sorted(order[walk.masked :]) == list(np.flatnonzero(tiles.all((0, 2))))

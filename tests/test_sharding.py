@@ -54,7 +54,12 @@ def check_sharded(function, mesh, inputs, spec, key_spec=None):
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
     ("spec", "K"),
-    [(BY_BATCH_AND_HEAD, 8), (BY_BATCH_AND_HEAD, 2), (P(("model", "data")), 1), (P(None, None, ("data", "model")), 4)],
+    [
+        (BY_BATCH_AND_HEAD, 8),
+        (BY_BATCH_AND_HEAD, 2),
+        (P(("model", "data")), 1),
+        (P(None, None, ("data", "model")), 4),
+    ],
     ids=str,
 )
 def test_no_collective(kind, spec, K):
@@ -128,7 +133,9 @@ class ReportsIds(Xla):
 def test_kernels_get_the_users_batch_and_head_ids(monkeypatch):
     device = Device("cpu", "cpu")
     monkeypatch.setattr(_attention, "choose", lambda *_: Choice(ReportsIds(device), {}, device))
-    x = jax.device_put(np.ones((3, 4, 5, 6, 8)), NamedSharding(mesh_of(), P(None, *BY_BATCH_AND_HEAD)))
+    x = jax.device_put(
+        np.ones((3, 4, 5, 6, 8)), NamedSharding(mesh_of(), P(None, *BY_BATCH_AND_HEAD))
+    )
     _, ids = jax.vmap(lambda x: jflash.attention(x, x, x, return_residual=True))(x)
     want = 10 * np.arange(4)[:, None, None] + np.arange(6)
     np.testing.assert_array_equal(ids, np.broadcast_to(want, (3, 4, 5, 6)))

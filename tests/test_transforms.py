@@ -38,7 +38,9 @@ def test_vmap_with_grad(order, attend, dtype):
         "grad of vmap": differentiated(jax.vmap(jax.vmap(one))),
         "vmap of grad of vmap": jax.vmap(differentiated(jax.vmap(one))),
     }[order]
-    results = jax.jit(nested)(*jax.tree.map(lambda x: x.reshape(2, 3, *x.shape[1:]), (inputs, lengths)))
+    results = jax.jit(nested)(
+        *jax.tree.map(lambda x: x.reshape(2, 3, *x.shape[1:]), (inputs, lengths))
+    )
     results = [x.reshape(6, *x.shape[2:]) for x in results]
     assert_accurate(results, inputs, is_causal=True, key_value_seq_lengths=lengths)
 
@@ -141,3 +143,11 @@ def test_cpu_arrays_under_jit_on_any_machine():
     on_cpu = jax.device_put(inputs, jax.devices("cpu")[0])
     attend = functools.partial(jflash.attention, return_residual=True)
     assert_accurate(jax.jit(functools.partial(with_gradients, attend))(on_cpu), inputs)
+
+
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+def test_second_derivatives_are_refused(outer, implementation, dtype):
+    q, k, v, *_ = draw(dtype, T=4, H=8)
+    gradient = jax.grad(lambda q: jflash.attention(q, k, v, implementation=implementation).sum())
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        outer(gradient)(q)

@@ -22,7 +22,8 @@ class Choice(NamedTuple):
 
 
 def choose(implementation: str | None, query: Any, key: Any, value: Any) -> Choice:
-    device, sizes, rejected = device_of((query, key, value)), Sizes.of(query, key, value), {}
+    device, sizes = device_of((query, key, value)), Sizes.of(query, key, value)
+    rejected: dict[str, str] = {}
     fastest_first: list[Backend] = [Hopper(device, implementation is not None), Xla(device)]
     names = [backend.name for backend in fastest_first]
     if implementation is not None and implementation not in names:

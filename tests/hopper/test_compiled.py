@@ -51,7 +51,8 @@ def ptxas_report(compiler, monkeypatch, capfd):
 
 @pytest.mark.parametrize("masking", ["none", "causal", "everything"])
 @pytest.mark.parametrize(
-    ("T", "H", "Hv"), [(1024, 64, 64), (6144, 64, 64), (4096, 128, 128), (4096, 256, 256), (1024, 192, 128)]
+    ("T", "H", "Hv"),
+    [(1024, 64, 64), (6144, 64, 64), (4096, 128, 128), (4096, 256, 256), (1024, 192, 128)],
 )
 def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
     if masking == "everything":
@@ -105,5 +106,7 @@ def test_named_residuals_save_a_kernel(names, count, compiler):
 
 def test_with_x64_enabled(compiler):
     with jax.enable_x64():
-        compiled = jax.jit(functools.partial(everything, is_causal=True)).lower(*arguments()).compile()
+        compiled = (
+            jax.jit(functools.partial(everything, is_causal=True)).lower(*arguments()).compile()
+        )
     assert len(kernels(compiled)) == 2

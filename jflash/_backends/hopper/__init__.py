@@ -32,7 +32,9 @@ class Hopper:
             return f"it needs a GPU of compute capability 9.0 (H100, H200), not {self.device.kind}"
         if jax.__version_info__ < _OLDEST_JAX:
             oldest = ".".join(map(str, _OLDEST_JAX))
-            return f"it needs JAX {oldest} or later (on Python 3.12 or later), not {jax.__version__}"
+            return (
+                f"it needs JAX {oldest} or later (on Python 3.12 or later), not {jax.__version__}"
+            )
         if importlib.util.find_spec("absl") is None:
             return "Mosaic GPU needs the absl-py package, which jflash's cuda extra installs"
         if dtype not in (jnp.bfloat16, jnp.float16):

@@ -160,10 +160,13 @@ class _Kernel:
                 shared.queries.release(index)
             return item.walk.count, index + 1, n + item.walk.count, *state
 
-        weights = zeros(self.config.keys, jnp.float32 if self.config.early else self.inputs.value.dtype)
+        weights = zeros(
+            self.config.keys, jnp.float32 if self.config.early else self.inputs.value.dtype
+        )
         nothing = zeros(shared.values.columns), _Softmax(weights, row_constant(0.0), zeros(8))
         shared.keys.wait(0)
-        lax.while_loop(lambda carry: carry[0] > 0, one_item, (*np.int32([1, 0, 0]), *nothing))
+        start: Any = (np.int32(1), np.int32(0), np.int32(0), *nothing)
+        lax.while_loop(lambda carry: carry[0] > 0, one_item, start)
         plgpu.wait_smem_to_gmem(0)
 
     def first_step(
@@ -236,7 +239,7 @@ class _Kernel:
     def update(
         self, old: _Softmax, scores: jax.Array, item: work.Item, ranges: RowRanges, j: Numeric
     ) -> tuple[_Softmax, jax.Array]:
-        """Takes in the scores of step j. Also returns the factor by which earlier weights shrink."""
+        """Takes in the scores of step j. Also returns how far earlier weights shrink."""
         if ranges.can_hide:
             mask = functools.partial(ranges.mask, scores, item.walk.tile(j) * self.config.keys)
             scores = lax.cond(j < item.walk.masked, mask, lambda: scores)
@@ -261,7 +264,9 @@ class _Kernel:
         weights = softmax.weights
         if self.config.early:
             weights = jnp.exp2(weights)
-            softmax = softmax._replace(totals=ptx.pin(softmax.totals + functools.reduce(lax.add, strips(weights))))
+            softmax = softmax._replace(
+                totals=ptx.pin(softmax.totals + functools.reduce(lax.add, strips(weights)))
+            )
             weights = weights.astype(self.inputs.value.dtype)
         else:
             self.shared.values.wait(n)

@@ -29,7 +29,7 @@ class Role(NamedTuple):
 
 def launch(
     name: str,
-    roles: Callable[[Any, Any, Any, Any], Sequence[Role]],
+    roles: Callable[..., Sequence[Role]],
     inputs: Any,
     outputs: Any,
     shared: Any,
@@ -59,8 +59,8 @@ def launch(
     at_launch = 512 // warpgroups // 8 * 8
 
     def play(role: Role, index: jax.Array) -> None:
-        action = "increase" if role.registers >= at_launch else "decrease"
-        plgpu.set_max_registers(role.registers, action=action)
+        grows = role.registers >= at_launch
+        plgpu.set_max_registers(role.registers, action="increase" if grows else "decrease")
         role.run(index)
 
     def kernel(updated: Any, *refs: Any) -> None:
@@ -70,7 +70,7 @@ def launch(
         index = lax.axis_index("warpgroup")
         for role in cast:
             is_mine = (index >= 0) & (index < role.warpgroups)
-            pl.when(is_mine)(lambda role=role, index=index: play(role, index))
+            lax.cond(is_mine, functools.partial(play, role, index), lambda: None)
             index -= role.warpgroups
 
     def call(refs: tuple[Any, Any]) -> None:

@@ -42,7 +42,7 @@ def mma(a: Tile | jax.Array, b: Tile, into: jax.Array | None = None, widest: int
     `a` has 64 rows. One instruction makes at most `widest` columns, a multiple of 64.
     """
     depth, n = b.shape
-    assert a.shape == (64, depth) and depth % 16 == 0 and n % 8 == 0, (a.shape, b.shape)
+    assert (a.shape, depth % 16, n % 8) == ((64, depth), 0, 0), (a.shape, b.shape)
     kind = {"bfloat16": "bf16", "float16": "f16"}[b.ref.dtype.name]
     operands: list[Any] = [a.ref if isinstance(a, Tile) else a, b.ref]
     types: list[Any] = [plgpu.RefType(SWIZZLED) if isinstance(a, Tile) else MMA]
@@ -181,7 +181,7 @@ def start_add(source: Ref, target: Ref) -> None:
 
 
 def add_to_global(target: Ref, x: jax.Array) -> None:
-    """Atomically adds float32 `x`, [64, n], to `target`, [n / 8, 64, 8]: `x` in strips of 8 columns.
+    """Atomically adds float32 `x`, [64, n], to `target`, which is in strips: [n / 8, 64, 8].
 
     `plgpu.atomic_add` would take an instruction for each element, and half of each sector.
     """

@@ -1,0 +1,40 @@
+# Each target installs what it needs into a virtual environment of its own.
+
+VENV ?= .venv
+# The extra for this machine's GPU, if any. CUDA 13 needs driver 580 and compute capability 7.5.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? "cuda" : "cuda12") }')
+# The Hopper kernels need a JAX that needs Python 3.12.
+PYTHON ?= $(shell $(if $(CUDA),bash .ci/find-python 12 2>/dev/null ||) bash .ci/find-python 11)
+# More arguments for pip.
+ALSO ?=
+
+BIN := $(VENV)/bin
+comma := ,
+
+.PHONY: demo test lint notebook benchmark
+
+demo: $(VENV)/has-examples
+	$(BIN)/python -m examples.language_model $(if $(TEXT),--text "$(TEXT)")
+
+test: $(VENV)/has-dev
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# FLAGS=--inplace stores the outputs.
+notebook: $(VENV)/has-dev
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute $(FLAGS) notebooks/*.ipynb
+
+benchmark: $(VENV)/has-examples
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	@python="$(PYTHON)"; test -n "$$python" && "$$python" -m venv "$(VENV)"
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*$(if $(CUDA),$(comma)$(CUDA))]" $(ALSO)
+	@touch $@

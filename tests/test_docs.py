@@ -1,0 +1,34 @@
+"""The examples in the README, the manual and the docstrings run, and their links lead somewhere."""
+
+import doctest
+import pathlib
+import re
+
+import pytest
+
+import jflash
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+def test_code_blocks(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
+
+
+@pytest.mark.parametrize("function", [jflash.attention, jflash.explain, jflash.merge])
+def test_docstring(function):
+    (example,) = doctest.DocTestFinder().find(function, globs={})
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

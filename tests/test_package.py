@@ -1,0 +1,74 @@
+"""The package's layout: what importing it loads, and which way its imports point."""
+
+import ast
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+import jflash
+
+ROOT = pathlib.Path(__file__).parents[1]
+#: A module may import only those before it.
+LAYERS = [
+    "_static",
+    "_sharding",
+    "_transforms",
+    "_masks",
+    "_schedule",
+    "_problem",
+    "_backends",
+    "_autodiff",
+    "_arguments",
+    "_attention",
+    "_explain",
+    "_merge",
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def own_imports(path):
+    return {name.split(".")[1] for name in imports(path) if name.startswith("jflash.")}
+
+
+def test_import_loads_only_jax():
+    program = """
+import sys, jax
+before = set(sys.modules)
+import jflash
+print(*(set(sys.modules) - before))
+"""
+    new = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
+    assert {name.split(".")[0] for name in new} - sys.stdlib_module_names <= {"jflash", "jax"}
+    assert "jax.experimental.pallas" not in new
+
+
+def test_public_names():
+    public = [name for name in vars(jflash) if not name.startswith("_")]
+    assert sorted(public) == jflash.__all__ == ["RESIDUAL_NAMES", "attention", "explain", "merge"]
+
+
+@pytest.mark.parametrize("folder", ["jflash", "benchmarks", "examples"])
+def test_no_private_jax(folder):
+    names = [name for path in (ROOT / folder).rglob("*.py") for name in imports(path)]
+    assert "jax" in names
+    assert not [name for name in names if name.startswith("jax._src")]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    package = ROOT / "jflash"
+    for path in [*(package / layer).rglob("*.py")] or [package / f"{layer}.py"]:
+        assert own_imports(path) <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+
+
+def test_the_reference_is_independent():
+    assert not [name for name in imports(ROOT / "jflash/_reference.py") if name.startswith("j")]

@@ -1,0 +1,91 @@
+"""`python -m jflash`, the demo and the benchmark, run as a user runs them."""
+
+import re
+import sys
+
+import jax
+import pytest
+
+import jflash.__main__
+from benchmarks import contenders, dense, report
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(main, *arguments):
+        monkeypatch.setattr(sys, "argv", ["program", *map(str, arguments)])
+        return main(), capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def demo():
+    pytest.importorskip("flax")
+    from examples import language_model
+
+    return language_model.main
+
+
+def test_self_check(command):
+    status, text = command(jflash.__main__.main)
+    assert status == 0
+    assert re.search("implementation: (xla|hopper)", text)
+    assert len(re.findall(r"^(jflash|jax\.nn) +[\d.]+ ms +[\d.]+ MiB", text, re.MULTILINE)) == 2
+
+
+def test_self_check_notices_a_wrong_result(command, monkeypatch):
+    attention = jflash.attention
+    monkeypatch.setattr(jflash, "attention", lambda *qkv, is_causal: attention(*qkv))
+    monkeypatch.setattr(jflash.__main__, "take_turns", lambda calls, _: dict.fromkeys(calls, 1))
+    assert command(jflash.__main__.main)[0] == 1
+
+
+@pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
+def test_demo_learns_a_named_text(demo, command, tmp_path):
+    (path := tmp_path / "a text.txt").write_text("Every query sees the keys before it. " * 20)
+    _, text = command(demo, "--text", path, "--size", "small", "--steps", 60)
+    first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+) nats", text).groups())
+    assert last < first / 10
+    assert "the keys before it. Every query" in text
+
+
+@pytest.mark.parametrize("content", [None, "too short"])
+def test_demo_refuses_a_bad_text(content, demo, command, tmp_path, capsys):
+    if content:
+        (tmp_path / "text").write_text(content)
+    with pytest.raises(SystemExit):
+        command(demo, "--text", tmp_path / "text")
+    assert "error: --text" in capsys.readouterr().err
+
+
+def test_benchmark_checks_and_times_each_contender():
+    names = contenders.installed(jax.default_backend())[:2]
+    cell = dense.Cell(B=1, T=256, N=2, H=64, causal=True, dtype="bfloat16")
+    (record,) = dense.measure([cell], names, rounds=1, at_once=1)
+    assert len(names) == 2
+    assert all(report.rate(record, name, which) for name in names for which in dense.PASSES)
+
+
+def test_report_counts_only_right_results(tmp_path):
+    def record(T, **seconds):
+        def entry(time):
+            if time is None:
+                return {"failure": "ValueError: no such kernel"}
+            return {which: {"seconds": abs(time), "correct": time > 0} for which in dense.PASSES}
+
+        cell = dense.Cell(1, T, 1024, 64, causal=False, dtype="bfloat16")
+        return {"cell": cell._asdict(), "contenders": {n: entry(t) for n, t in seconds.items()}}
+
+    records = [
+        record(1024, jflash=0.001, cuDNN=0.008, tokamax=-0.0001),
+        record(4096, jflash=0.02, cuDNN=None, tokamax=0.01),
+    ]
+    run = {"device": "card", "platform": "gpu", "versions": "jax", "records": records}
+    table = report.markdown(run)
+    assert "| the faster of cuDNN and tokamax | 2.00x (0.50x) | 2.00x (0.50x) |" in table
+    assert "| 64, 1k | 275 | 34 | wrong | 8.00 |" in table
+    assert "- cuDNN: ValueError: no such kernel" in table
+    pytest.importorskip("matplotlib")
+    report.chart(run, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
