@@ -27,7 +27,7 @@ def main() -> int:
         "--at-once",
         type=int,
         default=(os.cpu_count() or 1) + 2,
-        help="how many cells to compile together; each holds up to 7 GB of GPU memory",
+        help="how many cells to compile together; each holds GPU memory until it is timed",
     )
     options = parser.parse_args()
     if min(options.rounds, options.at_once) < 1:

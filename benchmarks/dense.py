@@ -1,6 +1,5 @@
 """Measures the dense grid: one process a cell, which compile together and then run in turn."""
 
-import functools
 import multiprocessing
 import os
 from collections.abc import Iterator
@@ -99,8 +98,18 @@ def _worker(pipe: Connection, cell: Cell, names: list[str], rounds: int) -> None
 
 
 def _exact(inputs: list[jax.Array], causal: bool) -> list[np.ndarray]:
-    """The plain formula on the last head, in full float32."""
-    attend = functools.partial(jax.nn.dot_product_attention, is_causal=causal)
+    """The plain formula on the last head, in full float32, and in strips to save memory."""
+
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        tokens = jnp.arange(query.shape[1])
+
+        @jax.checkpoint
+        def strip(rows: jax.Array) -> jax.Array:
+            mask = rows[:, None] >= tokens if causal else None
+            return jax.nn.dot_product_attention(query[:, rows], key, value, mask=mask)
+
+        return jax.lax.map(strip, tokens.reshape(-1, min(1024, len(tokens)))).reshape(query.shape)
+
     with jax.default_matmul_precision("highest"):
         function = jax.jit(
             forward_and_backward(attend), compiler_options={"xla_gpu_autotune_level": 0}
