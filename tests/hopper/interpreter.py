@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.hopper import ptx
+from jflash._backends.hopper.lowering import Launch
 from jflash._backends.hopper.tile import Tile, strips
 
 
@@ -74,6 +75,10 @@ def run_state(function):
     return run
 
 
+def traced_in_place(launch, operands, results):
+    return launch.kernel(*operands, launch.multiprocessors)
+
+
 @contextlib.contextmanager
 def interpreted():
     stand_ins = {
@@ -92,6 +97,7 @@ def interpreted():
     with (
         mock.patch.multiple(ptx, **stand_ins),
         mock.patch.object(pl, "run_state", run_state),
+        mock.patch.object(Launch, "__call__", traced_in_place),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jflash
+from jflash._backends.hopper import lowering
 from tests.oracle import Inputs, with_gradients
 from tests.test_sharding import BY_BATCH_AND_HEAD, collectives, mesh_of
 
@@ -46,6 +47,8 @@ def kernels(compiled):
 @pytest.fixture
 def ptxas_report(compiler, monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    lowering._lowered.cache_clear()  # Another test may have compiled the same kernel.
+    jax.clear_caches()
     return lambda: "".join(capfd.readouterr())
 
 

@@ -6,15 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jflash._backends.base import Device
 from jflash._backends.hopper import tuning
+from jflash._backends.hopper.lowering import Launch
 from jflash._backends.xla import Xla
 from jflash._masks import Visibility
 from jflash._problem import Gradients, Problem, Result, Sizes
 from jflash._schedule import Schedule, by_query
-from jflash._sharding import vary_alike
 
 _OLDEST_JAX = (0, 11, 2)
 _ON_CPU = Xla(Device("cpu", "cpu"))
@@ -50,19 +49,16 @@ class Hopper:
         # Imported here, so that `import jflash` does not load Pallas.
         from jflash._backends.hopper.forward import forward
 
-        return self._where_it_runs(forward, _ON_CPU.forward, problem)
+        B, T, _, N, _, _, Hv = problem.sizes
+        out = jax.ShapeDtypeStruct((B, T, N, Hv), problem.query.dtype)
+        lse = jax.ShapeDtypeStruct((B, N, T), jnp.float32)
+        return self._launch(forward, _ON_CPU.forward)((problem,), Result(out, lse))
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         from jflash._backends.hopper.backward import backward
 
-        return self._where_it_runs(backward, _ON_CPU.backward, problem, result, d_result)
+        like = Gradients(problem.query, problem.key, problem.value)
+        return self._launch(backward, _ON_CPU.backward)((problem, result, d_result), like)
 
-    def _where_it_runs(self, kernel: Any, fallback: Any, *operands: Any) -> Any:
-        def on_gpu(*operands: Any) -> Any:
-            # Under shard_map both branches must vary alike, and a kernel's results do not say.
-            return vary_alike((kernel(*operands, self.device.cores), operands))[0]
-
-        if self.is_required:
-            return on_gpu(*operands)
-        # Tracers do not say where they live: on a machine with a GPU they may be on the CPU.
-        return lax.platform_dependent(*operands, cuda=on_gpu, default=fallback)
+    def _launch(self, kernel: Any, fallback: Any) -> Launch:
+        return Launch(kernel, self.device.cores, None if self.is_required else fallback)
