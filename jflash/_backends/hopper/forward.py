@@ -160,9 +160,7 @@ class _Kernel:
                 shared.queries.release(index)
             return item.walk.count, index + 1, n + item.walk.count, *state
 
-        weights = zeros(
-            self.config.keys, jnp.float32 if self.config.early else self.inputs.value.dtype
-        )
+        weights = zeros(self.config.keys, self.inputs.value.dtype)
         nothing = zeros(shared.values.columns), _Softmax(weights, row_constant(0.0), zeros(8))
         shared.keys.wait(0)
         start: Any = (np.int32(1), np.int32(0), np.int32(0), *nothing)
@@ -188,15 +186,12 @@ class _Kernel:
             pl.when(index > 0)(lambda: self.finish(warpgroup, index - 1, out, previous))
 
         if not overlap:  # The queries are still on their way, which leaves time for this.
-            if self.config.early:
-                shared.values.wait(n)
-            product, previous = self.add_values(n, previous, out)
-            finish_previous(product)
+            finish_previous(self.add_values(n, previous, out))
         query = self.receive_queries(warpgroup, index)
         self.await_turn(warpgroup)
         scores = ptx.mma(query, shared.keys[n].T)
         if overlap:
-            product, previous = self.add_values(n, previous, out)
+            product = self.add_values(n, previous, out)
         self.pass_turn(warpgroup)
         first = ptx.wait(scores, pending=int(overlap))
         shared.keys.release(n)
@@ -218,15 +213,10 @@ class _Kernel:
         state: tuple[jax.Array, _Softmax],
     ) -> tuple[jax.Array, _Softmax]:
         shared, n, (out, softmax) = self.shared, first + j, state
-        if self.config.early:
-            shared.values.wait(n)
         self.await_turn(warpgroup)
         scores = ptx.mma(query, shared.keys[n].T)
-        if self.config.early:
-            self.pass_turn(warpgroup)
-        product, softmax = self.add_values(n, softmax, out)
-        if not self.config.early:
-            self.pass_turn(warpgroup)
+        product = self.add_values(n, softmax, out)
+        self.pass_turn(warpgroup)
         current = ptx.wait(scores, pending=1)
         shared.keys.release(n)
         softmax, shrink = self.update(softmax, current, item, ranges, j)
@@ -248,29 +238,17 @@ class _Kernel:
         if ranges.can_hide:
             base = jnp.where(maximum == -jnp.inf, 0.0, maximum)
         shrink = jnp.exp2(old.maximum - base)
-        weights = scores * scale - along_rows(base, scores)
+        weights = jnp.exp2(scores * scale - along_rows(base, scores))
         totals = old.totals * along_rows(shrink, old.totals)
-        if not self.config.early:
-            weights = jnp.exp2(weights)
-            totals += functools.reduce(lax.add, strips(weights))
+        totals += functools.reduce(lax.add, strips(weights))
         return _Softmax(ptx.pin(weights), maximum, ptx.pin(totals)), shrink
 
     def rounded(self, softmax: _Softmax) -> _Softmax:
-        if self.config.early:
-            return softmax
         return softmax._replace(weights=softmax.weights.astype(self.inputs.value.dtype))
 
-    def add_values(self, n: jax.Array, softmax: _Softmax, out: jax.Array) -> Any:
-        weights = softmax.weights
-        if self.config.early:
-            weights = jnp.exp2(weights)
-            softmax = softmax._replace(
-                totals=ptx.pin(softmax.totals + functools.reduce(lax.add, strips(weights)))
-            )
-            weights = weights.astype(self.inputs.value.dtype)
-        else:
-            self.shared.values.wait(n)
-        return ptx.mma(weights, self.shared.values[n], into=out), softmax
+    def add_values(self, n: jax.Array, softmax: _Softmax, out: jax.Array) -> ptx.InFlight:
+        self.shared.values.wait(n)
+        return ptx.mma(softmax.weights, self.shared.values[n], into=out)
 
     def receive_queries(self, warpgroup: jax.Array, index: jax.Array) -> Tile | jax.Array:
         self.shared.queries.wait(index)

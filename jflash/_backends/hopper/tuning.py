@@ -21,6 +21,7 @@ class Forward(NamedTuple):
       take_turns: Whether the warpgroups start their products in turn, so that one's softmax
         runs under another's products.
       staging_columns: Of the buffer through which a warpgroup stores its output.
+      stages: How many tiles of keys and of values shared memory holds.
     """
 
     warpgroups: int
@@ -30,7 +31,6 @@ class Forward(NamedTuple):
     take_turns: bool = False
     staging_columns: int = 64
     stages: int = 2
-    early: bool = False
 
     @property
     def tile(self) -> TileShape:
