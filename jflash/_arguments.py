@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jflash._backends.base import accumulator_dtype
 from jflash._masks import Intersection, Mask, Visibility, Window
 from jflash._problem import Sizes
 from jflash._static import INT32_MAX, Numeric, StaticFloat, StaticInt
@@ -68,7 +69,7 @@ def parse(
         _lengths("query_seq_lengths", query_seq_lengths, T, batch),
         _lengths("key_value_seq_lengths", key_value_seq_lengths, S, batch),
     )
-    return Call(query, key, value, _scale(scale, H), visibility)
+    return Call(query, key, value, _scale(scale, H, query.dtype), visibility)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -108,7 +109,7 @@ def _check_operands(query: Any, key: Any, value: Any) -> None:
         raise mismatch("query's heads must be a multiple of key's")
 
 
-def _scale(scale: Any, H: int) -> Numeric:
+def _scale(scale: Any, H: int, dtype: Any) -> Numeric:
     if scale is None:
         return StaticFloat(1 / math.sqrt(max(H, 1)))
     is_real_array = isinstance(scale, (*_ARRAY_TYPES, np.generic)) and (
@@ -118,8 +119,9 @@ def _scale(scale: Any, H: int) -> Numeric:
         raise TypeError(f"scale must be a real number, got {scale!r}")
     if np.shape(scale):
         raise ValueError(f"scale must be a scalar, got shape {np.shape(scale)}")
-    if is_concrete(scale) and not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, got {scale}")
+    wide = jnp.dtype(accumulator_dtype(jax.dtypes.canonicalize_dtype(dtype)))
+    if is_concrete(scale) and not abs(float(scale)) <= float(np.finfo(wide).max):
+        raise ValueError(f"scale must be finite in {wide}, got {scale}")
     return scale if isinstance(scale, jax.Array | jax.ShapeDtypeStruct) else StaticFloat(scale)
 
 
@@ -139,14 +141,23 @@ def _window(size: Any) -> Window:
 
 
 def _lengths(name: str, lengths: Any, most: int, batch: tuple[int, ...]) -> Numeric | None:
-    return None if lengths is None else _integers(name, lengths, 0, most, batch)
+    if lengths is None:
+        return None
+    lengths = _integers(name, lengths, 0, most, batch)
+    return np.int32(lengths) if isinstance(lengths, int) else lengths  # So that none recompiles.
 
 
 def _integers(name: str, x: Any, least: int, most: int, batch: tuple[int, ...] | None) -> Numeric:
     """A static int, or an array that is a scalar or has one value per batch row."""
     if isinstance(x, list | tuple):
-        x = (np if all(map(is_concrete, jax.tree.leaves(x))) else jnp).asarray(x)
-    is_int = isinstance(x, numbers.Integral) and not isinstance(x, bool)
+        leaves = jax.tree.leaves(x)
+        try:
+            x = (np if all(map(is_concrete, leaves)) else jnp).asarray(x, None if leaves else int)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a regular array of integers, got {x!r}") from error
+    elif isinstance(x, np.integer):
+        x = np.asarray(x)
+    is_int = isinstance(x, int) and not isinstance(x, bool)
     if not is_int and not (isinstance(x, _ARRAY_TYPES) and jnp.issubdtype(x.dtype, jnp.integer)):
         found = x.dtype if isinstance(x, _ARRAY_TYPES) else repr(x)
         raise TypeError(f"{name} must be an int or an integer array, got {found}")

@@ -132,7 +132,7 @@ _warned_about: set[str] = set()
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _run(call: Call, backend: Backend, return_residual: bool) -> Any:
-    out, lse = attend(backend, _problem(vary_alike(call)))
+    out, lse, _ = attend(backend, _problem(vary_alike(call)))
     return (out, lse.swapaxes(-1, -2).astype(jnp.float32)) if return_residual else out
 
 
@@ -164,8 +164,8 @@ def _with_positive_scale(call: Call) -> tuple[jax.Array, Any]:
         return query if scale > 0 else -query, StaticFloat(abs(scale))
     if (lengths := call.visibility.query_lengths) is not None:
         # NaN in padding must not reach the scale's gradient, which sums over all queries.
-        lengths = jnp.reshape(lengths, query.shape[:-3] if np.ndim(lengths) else ())
-        is_token = jnp.arange(query.shape[-3]) < as_int32(lengths)[..., None]
+        lengths = as_int32(lengths).reshape((*query.shape[:-3], 1) if np.ndim(lengths) else ())
+        is_token = lax.broadcasted_iota(jnp.int32, query.shape[:-2], query.ndim - 3) < lengths
         query = jnp.where(is_token[..., None, None], query, 0)
     fixed = lax.stop_gradient(scale).astype(wide)
     magnitude = jnp.where(fixed == 0, 1, jnp.abs(fixed))

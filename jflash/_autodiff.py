@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jflash._backends.base import Backend, accumulator_dtype
-from jflash._problem import GRADIENT_AXES, RESULT_AXES, Gradients, Problem, Result
+from jflash._problem import GRADIENT_AXES, Gradients, Problem, Result
 from jflash._schedule import round_up
 from jflash._transforms import call_kernel
 
@@ -21,18 +21,21 @@ RESIDUAL_NAMES = ("jflash_out", "jflash_lse")
 def attend(backend: Backend, problem: Problem) -> Result:
     """Differentiable in query, key and value."""
     kernel = functools.partial(_forward, backend)
-    return call_kernel(kernel, (problem,), (problem.axes(),), RESULT_AXES)
+    return call_kernel(kernel, (problem,), (problem.axes(),), Result.axes(problem.wants_remainder))
 
 
 def _attend_and_keep(backend: Backend, problem: Problem) -> tuple[Result, tuple[Problem, Result]]:
-    result = Result(*map(checkpoint_name, attend.fun(backend, problem), RESIDUAL_NAMES))
-    return result, (problem, result)
+    asked = dataclasses.replace(problem, wants_remainder=problem.query.dtype.itemsize < 4)
+    out, lse, remainder = attend.fun(backend, asked)
+    out, remainder = checkpoint_name((out, remainder), RESIDUAL_NAMES[0])
+    lse = checkpoint_name(lse, RESIDUAL_NAMES[1])
+    return Result(out, lse), (problem, Result(out, lse, remainder))
 
 
 def _pull_back(backend: Backend, kept: tuple[Problem, Result], d_result: Result) -> tuple[Problem]:
     problem, result = kept
     kernel = functools.partial(_backward, backend)
-    axes = (problem.axes(), RESULT_AXES, RESULT_AXES)
+    axes = (problem.axes(), Result.axes(result.remainder is not None), Result.axes())
     gradients = call_kernel(kernel, (problem, result, d_result), axes, GRADIENT_AXES)
     return (dataclasses.replace(jax.tree.map(lambda _: None, problem), **gradients._asdict()),)
 
@@ -46,9 +49,9 @@ def _forward(backend: Backend, problem: Problem) -> Result:
     if 0 in (B, T, S, N):
         query = problem.query
         lse = jnp.full_like(query, -jnp.inf, accumulator_dtype(query.dtype), shape=(B, N, T))
-        return Result(jnp.zeros_like(query, shape=(B, T, N, Hv)), lse)
-    out, lse = backend.forward(_with_columns(problem, backend))
-    return Result(out[..., :Hv], lse)
+        out = jnp.zeros_like(query, shape=(B, T, N, Hv))
+        return Result(out, lse, out if problem.wants_remainder else None)
+    return backend.forward(_with_columns(problem, backend)).map_outputs(lambda x: x[..., :Hv])
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -56,7 +59,7 @@ def _backward(backend: Backend, problem: Problem, result: Result, d_result: Resu
     B, T, S, N, _, H, Hv = problem.sizes
     if 0 in (B, T, S, N):
         return Gradients(*map(jnp.zeros_like, (problem.query, problem.key, problem.value)))
-    results = (x._replace(out=_widen(x.out, backend)) for x in (result, d_result))
+    results = (each.map_outputs(lambda x: _widen(x, backend)) for each in (result, d_result))
     d_query, d_key, d_value = backend.backward(_with_columns(problem, backend), *results)
     return Gradients(d_query[..., :H], d_key[..., :H], d_value[..., :Hv])
 

@@ -17,7 +17,9 @@ def merge(
 
     Args:
       outs: Each part's output, [..., T, N, Hv], in a sequence or stacked along a first axis.
+        A single array always counts as a stack, so its first axis is merged.
       lses: Each part's lse, [..., T, N], from `attention(..., return_residual=True)`.
+        Where it is -inf, the part's output is ignored.
 
     Returns:
       The output and lse of attention over all those keys. A query that sees no key in any part
@@ -61,7 +63,8 @@ def _merge(outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
     lses = lses.astype(wide)
     maximum = lax.stop_gradient(lses.max(0))
     empty = maximum == -jnp.inf
-    weights = jnp.exp(lses - jnp.where(empty, 0, maximum))
+    weights = jnp.exp(lses - jnp.where(empty, 0, maximum)[None])
     total = jnp.where(empty, 1, weights.sum(0))
-    out = ((weights / total)[..., None] * outs.astype(wide)).sum(0)
+    seen = jnp.where((lses == -jnp.inf)[..., None], 0, outs.astype(wide))
+    out = ((weights / total[None])[..., None] * seen).sum(0)
     return out.astype(outs.dtype), (maximum + jnp.log(total)).astype(jnp.float32)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -44,6 +45,7 @@ class Problem:
       visibility: Which keys each query sees.
       batch_ids: [...]. Each row's index in the user's batch, which sharding and vmap hide.
       head_ids: [..., N]. Each head's index among the user's heads.
+      wants_remainder: Whether `Result.remainder` is to be made.
     """
 
     query: jax.Array
@@ -53,6 +55,7 @@ class Problem:
     visibility: Visibility
     batch_ids: jax.Array
     head_ids: jax.Array
+    wants_remainder: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def sizes(self) -> Sizes:
@@ -70,10 +73,21 @@ class Result(NamedTuple):
     Attributes:
       out: [..., T, N, Hv].
       lse: float32 [..., N, T], or float64 for float64 inputs. Natural log; -inf for an empty row.
+      remainder: What rounding took from `out`, or None. The backward pass adds it back. Without
+        it the rows of dS miss their sum, an error in dQ that grows with the keys' mean.
     """
 
     out: Any
     lse: Any
+    remainder: Any = None
+
+    @classmethod
+    def axes(cls, has_remainder: bool = False) -> "Result":
+        return cls("t n v", "n t", "t n v" if has_remainder else None)
+
+    def map_outputs(self, function: Callable[[Any], Any]) -> "Result":
+        """Applies `function` to `out` and `remainder`."""
+        return Result(function(self.out), self.lse, jax.tree.map(function, self.remainder))
 
 
 class Gradients(NamedTuple):
@@ -82,5 +96,4 @@ class Gradients(NamedTuple):
     value: Any
 
 
-RESULT_AXES = Result(out="t n v", lse="n t")
 GRADIENT_AXES = Gradients(query="t n h", key="s k h", value="s k v")

@@ -48,7 +48,8 @@ class Kernel(NamedTuple):
 
 
 def call_sharded(kernel: Kernel, *arrays: jax.Array) -> Arrays:
-    mesh = jax.typeof(arrays[0]).sharding.mesh
+    meshes = [jax.typeof(x).sharding.mesh for x in arrays]
+    mesh = next((each for each in meshes if not each.empty), meshes[0])
     if mesh.manual_axes:
         run: Any = kernel.locally
         # JAX has no partitioning rules inside a shard_map, so any other mesh axes are gathered.
@@ -59,7 +60,8 @@ def call_sharded(kernel: Kernel, *arrays: jax.Array) -> Arrays:
             )
         return tuple(_vary(y, _varying(arrays[0])) for y in run(*arrays))
     if mesh.explicit_axes:
-        shardings = tuple(_explicit_sharding(kernel, arrays, axes) for axes in kernel.outputs)
+        specs = (_explicit_spec(kernel, arrays, axes) for axes in kernel.outputs)
+        shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
         partitioned = _partitioned(kernel, arrays)
         return auto_axes(partitioned, axes=mesh.explicit_axes, out_sharding=shardings)(*arrays)
     # A partitioning rule keeps a program out of JAX's persistent cache. One device goes without.
@@ -83,14 +85,13 @@ def _vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def _explicit_sharding(kernel: Kernel, arrays: Arrays, axes: Axes) -> NamedSharding:
+def _explicit_spec(kernel: Kernel, arrays: Arrays, axes: Axes) -> PartitionSpec:
     """An output is sharded as the input with its axes is, or else as the query is."""
     if axes in kernel.inputs:
-        return jax.typeof(arrays[kernel.inputs.index(axes)]).sharding
-    sharding, rank = jax.typeof(arrays[0]).sharding, len(kernel.batch_shape(arrays))
-    spec = tuple(sharding.spec)
+        return jax.typeof(arrays[kernel.inputs.index(axes)]).sharding.spec
+    spec, rank = tuple(jax.typeof(arrays[0]).sharding.spec), len(kernel.batch_shape(arrays))
     by_name = dict(zip(kernel.inputs[0], spec[rank:], strict=True))
-    return NamedSharding(sharding.mesh, PartitionSpec(*spec[:rank], *map(by_name.get, axes)))
+    return PartitionSpec(*spec[:rank], *map(by_name.get, axes))
 
 
 def _partitioned(kernel: Kernel, arrays: Arrays) -> Callable[..., Arrays]:

@@ -25,7 +25,11 @@ def call_kernel(kernel: Callable[..., Any], arguments: Any, axes: Any, output_ax
     def names(tree: Any) -> list[Axes]:
         return [tuple(text.split()) for text in jax.tree.leaves(tree)]
 
-    outputs = _opaque(_mappable(Kernel(run, names(axes), names(output_axes))))(*arrays)
+    function = _opaque(_mappable(Kernel(run, names(axes), names(output_axes))))
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        function = jax.jit(function)  # A partitioning rule cannot run outside it.
+    with jax.disable_jit(False):
+        outputs = function(*arrays)
     return jax.tree.unflatten(jax.tree.structure(output_axes), outputs)
 
 

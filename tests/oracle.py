@@ -31,6 +31,11 @@ def draw(dtype, B=1, T=64, S=None, N=2, K=None, H=32, Hv=None, seed=0, spread=1.
     )
 
 
+def with_means(inputs):
+    key, value = ((x + 4).astype(x.dtype) for x in (inputs.key, inputs.value))
+    return inputs._replace(key=key, value=value, d_lse=0 * inputs.d_lse)
+
+
 def with_padding(inputs, filler, query_seq_lengths=None, key_value_seq_lengths=None, **_):
     """The inputs with `filler` in all their padding."""
 

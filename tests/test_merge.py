@@ -28,6 +28,12 @@ def test_merged_parts_equal_one_call(stacked, implementation, dtype):
 OUT, LSE = np.ones((5, 2, 8), np.float32), np.ones((5, 2), np.float32)
 
 
+def test_an_empty_part_may_hold_anything():
+    out, lse = jflash.merge([OUT, np.nan * OUT], [LSE, -np.inf * LSE])
+    np.testing.assert_array_equal(out, OUT)
+    np.testing.assert_array_equal(lse, LSE)
+
+
 @pytest.mark.parametrize(
     ("outs", "lses", "error", "message"),
     [

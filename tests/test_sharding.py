@@ -17,7 +17,7 @@ from jflash._backends import Choice
 from jflash._backends.base import Device
 from jflash._backends.xla import Xla
 from tests.cases import ints
-from tests.oracle import Inputs, assert_accurate, draw, with_gradients
+from tests.oracle import Inputs, assert_accurate, assert_close, draw, with_gradients
 
 LENGTHS = ints(70, 1, 33, 64)
 BY_BATCH_AND_HEAD = P("data", None, "model")
@@ -112,6 +112,19 @@ def test_heads_that_do_not_divide_among_the_shards_of_their_projection(N, K):
         return everything(Inputs(*map(resharded, inputs[:4]), inputs.d_lse), lengths)
 
     check_sharded(from_features, mesh, inputs, P("data"))
+
+
+@pytest.mark.parametrize("sharded", [("query",), ("key", "value")])
+def test_plain_arrays_beside_an_explicit_mesh(sharded):
+    inputs = draw(jnp.float32, B=4, T=70)
+    sharding = NamedSharding(mesh_of(AxisType.Explicit), BY_BATCH_AND_HEAD)
+    named = dict(zip(Inputs._fields[:3], inputs, strict=False))
+
+    def loss(arrays):
+        return (jflash.attention(**named | arrays) ** 2).sum()
+
+    arrays, gradient = {name: named[name] for name in sharded}, jax.jit(jax.grad(loss))
+    assert_close(gradient(jax.device_put(arrays, sharding)), gradient(arrays), jnp.float32)
 
 
 def test_outside_jit():

@@ -106,12 +106,14 @@ def test_named_residuals_save_a_forward_pass(policy, forwards, attend, dtype):
     assert len(re.findall(r"custom_vmap_call\[", program)) == forwards + 1
 
 
-def test_new_values_do_not_recompile(attend, dtype):
+@pytest.mark.parametrize("kind", [int, np.int32, lambda n: ints(n, 2 * n)])
+def test_new_values_do_not_recompile(kind, attend, dtype):
     q, k, v, *_ = map(jnp.asarray, draw(dtype, B=2, T=33))
     compiles = []
 
     def call(n):
-        attend(q, k, v, query_offset=n, key_value_seq_lengths=ints(n, 2 * n)).block_until_ready()
+        options = {"query_offset": kind(n), "key_value_seq_lengths": kind(n)}
+        attend(q, k, v, local_window_size=ints(n, n), **options).block_until_ready()
 
     def listener(event, _, **kwargs):
         compiles.extend([event] if "compile" in event else [])
@@ -122,7 +124,7 @@ def test_new_values_do_not_recompile(attend, dtype):
         call(2)
         call(3)
         assert not compiles
-        attend(q[:1], k[:1], v[:1])
+        jax.jit(lambda q: -q)(q)
         assert compiles
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
@@ -136,6 +138,13 @@ def test_inside_a_while_loop(attend, dtype):
 
     want = functools.reduce(lambda total, n: step(n, total), range(3), 0 * q)
     assert_close(jax.jit(lambda n: lax.fori_loop(0, n, step, 0 * q))(3), want, dtype)
+
+
+def test_with_jit_disabled(attend, dtype):
+    inputs = draw(dtype, B=2, T=40)
+    with jax.disable_jit():
+        results = with_gradients(functools.partial(attend, return_residual=True), inputs)
+    assert_accurate(results, inputs, is_causal=True)
 
 
 def test_cpu_arrays_under_jit_on_any_machine():

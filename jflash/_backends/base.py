@@ -62,8 +62,10 @@ def row_terms(result: Result, d_result: Result, rows: int) -> tuple[jax.Array, j
     exp(score - lse), are then 0 and not NaN.
     """
     lse = result.lse
-    products = result.out.astype(lse.dtype) * d_result.out.astype(lse.dtype)
-    delta = products.sum(-1).swapaxes(1, 2) - d_result.lse
+    out = result.out.astype(lse.dtype)
+    if result.remainder is not None:
+        out += result.remainder.astype(lse.dtype)
+    delta = (out * d_result.out.astype(lse.dtype)).sum(-1).swapaxes(1, 2) - d_result.lse
     empty = lse == -jnp.inf
     tail = ((0, 0), (0, 0), (0, rows - lse.shape[2]))
     return (

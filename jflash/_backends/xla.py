@@ -67,7 +67,7 @@ class _Tiled(NamedTuple):
     def split(self, x: jax.Array, lengths: Numeric | None = None) -> jax.Array:
         """Also zeroes the padding past `lengths`, which may hold NaN."""
         if lengths is not None:
-            x = jnp.where((np.arange(x.shape[1]) < column(lengths))[..., None, None], x, 0)
+            x = jnp.where((np.arange(x.shape[1])[None] < column(lengths))[..., None, None], x, 0)
         B, length, heads, size = x.shape
         x = jnp.pad(x, ((0, -B % self.batch), (0, -length % self.length), (0, 0), (0, 0)))
         x = x.reshape(len(x) // self.batch, self.batch, -1, self.length, heads, size)
@@ -89,7 +89,7 @@ def _forward(problem: Problem, tile: TileShape) -> Result:
     schedule = by_query(problem.visibility, T, S, tile)
     wide = accumulator_dtype(q.dtype)
 
-    def row_of_tiles(group: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def row_of_tiles(group: jax.Array, row: jax.Array) -> Result:
         query, scale = q[group, row], _scale(problem, tile, group)
 
         def step(at: jax.Array, seen: jax.Array | None, state: Any) -> Any:
@@ -104,10 +104,18 @@ def _forward(problem: Problem, tile: TileShape) -> Result:
         total = jnp.zeros_like(query, wide, shape=(*query.shape[:-1], 1))
         start = jnp.zeros_like(query, wide, shape=(*query.shape[:-1], Hv)), total - jnp.inf, total
         out, maximum, total = _walk(schedule, group, row, tile.keys, step, start)
-        return (out / jnp.where(total == 0, 1, total)).astype(q.dtype), maximum + jnp.log(total)
+        out /= jnp.where(total == 0, 1, total)
+        remainder = _remainder(out, q.dtype) if problem.wants_remainder else None
+        return Result(out.astype(q.dtype), maximum + jnp.log(total), remainder)
 
-    _, (out, lse) = _each_row(lambda *at, state: (None, row_of_tiles(*at)), q.shape[:2], None)
-    return Result(queries.join(out)[:B, :T], queries.join(lse)[:B, :T, :, 0].swapaxes(1, 2))
+    _, tiles = _each_row(lambda *at, state: (None, row_of_tiles(*at)), q.shape[:2], None)
+    result = jax.tree.map(lambda x: queries.join(x)[:B, :T], tiles)
+    return result._replace(lse=result.lse[..., 0].swapaxes(1, 2))
+
+
+def _remainder(x: jax.Array, dtype: Any) -> jax.Array:
+    # XLA may drop a cast there and back, but it keeps `reduce_precision`.
+    return (x - lax.reduce_precision(x, 8, jnp.finfo(dtype).nmant)).astype(dtype)
 
 
 def _backward(problem: Problem, result: Result, d_result: Result, tile: TileShape) -> Gradients:
@@ -174,7 +182,7 @@ def _walk(
 
     def visit(masked: bool, j: jax.Array, state: Any) -> Any:
         at = walk.tile(j)
-        index = at * columns + jnp.arange(columns, dtype=jnp.int32)
+        index = at * columns + jnp.arange(columns, dtype=jnp.int32)[None, None]
         return step(at, (lo <= index) & (index < hi) if masked else None, state)
 
     if schedule.has_masked_tiles:
@@ -191,7 +199,7 @@ def _of_group(x: Numeric, group: jax.Array) -> jax.Array:
 def _scale(problem: Problem, tile: TileShape, group: jax.Array) -> Numeric:
     scale = column(problem.scale, accumulator_dtype(problem.query.dtype))
     if len(scale) == 1:
-        return scale
+        return scale.reshape(())
     whole = jnp.pad(scale[:, 0], (0, -len(scale) % tile.batch))
     return whole.reshape(-1, tile.batch, 1, 1, 1)[group]
 
@@ -207,8 +215,15 @@ def _hide(logits: jax.Array, seen: jax.Array | None, group_axis: int) -> jax.Arr
 
 
 def _product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """A product in the narrower dtype, which is the input's, accumulated in float32 or better."""
+    """A product that accumulates in float32 or better. The narrower dtype is the input's."""
     dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
     wide = accumulator_dtype(dtype)
-    narrow = dtype if dtype.itemsize > 1 else wide
-    return jnp.einsum(equation, a.astype(narrow), b.astype(narrow), preferred_element_type=wide)
+
+    def product(dtype: Any, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.einsum(equation, a.astype(dtype), b.astype(dtype), preferred_element_type=wide)
+
+    if dtype.itemsize != 2:
+        return product(wide, a, b)
+    # For some shapes, XLA's CPU runtime has no product of 16-bit numbers into float32.
+    cpu, default = (functools.partial(product, each) for each in (wide, dtype))
+    return lax.platform_dependent(a, b, cpu=cpu, default=default)

@@ -65,9 +65,11 @@ def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
         operands = arguments(T=T, H=H, Hv=Hv)[:1]
         function = functools.partial(everything, is_causal=masking == "causal")
     assert len(kernels(jax.jit(function).lower(*operands).compile())) == 2
+    inference = functools.partial(jflash.attention, **function.keywords)
+    assert len(kernels(jax.jit(inference).lower(*operands[0][:3]).compile())) == 1
     report = ptxas_report()
     spills = [int(size) for size in re.findall(r"stack frame, (\d+) bytes spill stores", report)]
-    assert len(spills) == 2, report
+    assert len(spills) == 3, report
     assert max(spills) <= MOST_SPILLED_BYTES, report
     assert "Potential Performance Loss" not in report  # Serialised wgmma, or ignored setmaxnreg.
 

@@ -7,7 +7,7 @@ import pytest
 from jflash import _backends
 from jflash._backends.base import Device
 from tests.cases import CASES
-from tests.oracle import check, draw
+from tests.oracle import check, draw, with_means
 
 #: Between them these reach every tuning, and every path through the kernels.
 NAMES = [
@@ -25,14 +25,23 @@ NAMES = [
 ]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_case(name, interpreter, monkeypatch):
+@pytest.fixture
+def in_the_interpreter(interpreter, monkeypatch):
     from tests.hopper.interpreter import interpreted
 
     # One block: the interpreter would take the atomics of several for races.
     monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", True, 1))
     # Its callbacks cannot pass through a partitioning rule.
     monkeypatch.setattr(jax, "device_count", lambda: 1)
-    shape, options = CASES[name]
     with jax.default_device(jax.devices("cpu")[0]), interpreted():
-        check(draw(jnp.bfloat16, **shape), "hopper", **options)
+        yield
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_case(name, in_the_interpreter):
+    shape, options = CASES[name]
+    check(draw(jnp.bfloat16, **shape), "hopper", **options)
+
+
+def test_keys_and_values_with_a_mean(in_the_interpreter):
+    check(with_means(draw(jnp.bfloat16, T=130, N=1, H=72)), "hopper")

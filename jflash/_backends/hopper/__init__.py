@@ -52,7 +52,8 @@ class Hopper:
         B, T, _, N, _, _, Hv = problem.sizes
         out = jax.ShapeDtypeStruct((B, T, N, Hv), problem.query.dtype)
         lse = jax.ShapeDtypeStruct((B, N, T), jnp.float32)
-        return self._launch(forward, _ON_CPU.forward)((problem,), Result(out, lse))
+        like = Result(out, lse, out if problem.wants_remainder else None)
+        return self._launch(forward, _ON_CPU.forward)((problem,), like)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         from jflash._backends.hopper.backward import backward

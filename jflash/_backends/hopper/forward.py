@@ -77,14 +77,13 @@ def forward(problem: Problem, multiprocessors: int) -> Result:
         return [Role(kernel.attend, readers, busy), Role(kernel.produce, 1, idle)]
 
     tables = work.Tables.of(problem, schedule)
-    (out, lse), _ = launch(
+    out = jax.ShapeDtypeStruct((B, T, N, Hv), dtype)
+    lse = jax.ShapeDtypeStruct((B, N, round_up(T, tile.queries)), jnp.float32)
+    result, _ = launch(
         "jflash_forward",
         roles,
         _Inputs(problem.query, problem.key, problem.value, tested_ranges(schedule), tables),
-        Result(
-            jax.ShapeDtypeStruct((B, T, N, Hv), dtype),
-            jax.ShapeDtypeStruct((B, N, round_up(T, tile.queries)), jnp.float32),
-        ),
+        Result(out, lse, out if problem.wants_remainder else None),
         _Shared(
             Ring.of_loads(config.query_stages, tile.queries, H, dtype, readers=readers),
             Ring.of_loads(config.stages, tile.keys, H, dtype, readers=readers),
@@ -97,7 +96,7 @@ def forward(problem: Problem, multiprocessors: int) -> Result:
         warpgroups=readers + 1,
         blocks=queue.blocks,
     )
-    return Result(out, lse[..., :T])
+    return result._replace(lse=result.lse[..., :T])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -269,7 +268,9 @@ class _Kernel:
         self.outputs.lse[item.batch, item.head, pl.ds(row, 64)] = lse
         out *= along_rows(jnp.where(total == 0, 0.0, 1 / total), out)
         staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
-        write_out(out, staging, self.outputs.out, item.batch, row, item.head)
+        write_out(
+            out, staging, self.outputs.out, (item.batch, row, item.head), self.outputs.remainder
+        )
 
     def row(self, warpgroup: jax.Array, item: work.Item) -> jax.Array:
         return item.tile * self.config.tile.queries + warpgroup * 64

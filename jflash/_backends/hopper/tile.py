@@ -63,22 +63,32 @@ class Tile(NamedTuple):
         ]
         return side_by_side(chunks)[:, : self.columns]
 
-    def store(self, x: jax.Array) -> None:
+    def store(self, x: jax.Array, first_chunk: int = 0) -> None:
         if spare := -x.shape[1] % CHUNK:
             x = side_by_side([x, plgpu.layout_cast(jnp.zeros((len(x), spare), x.dtype), MMA)])
         for c in range(x.shape[1] // CHUNK):
-            self.ref[c] = x[:, c * CHUNK : (c + 1) * CHUNK]
+            self.ref[first_chunk + c] = x[:, c * CHUNK : (c + 1) * CHUNK]
 
 
-def write_out(x: jax.Array, staging: Tile, array: Ref, batch: Any, row: Any, head: Any) -> None:
-    """Rounds `x` and stores it as 64 rows of one head of `array`, through `staging`."""
-    for start in range(0, x.shape[1], staging.columns):
-        part = x[:, start : min(start + staging.columns, x.shape[1])]
+def write_out(x: jax.Array, staging: Tile, array: Ref, at: Any, remainder: Ref = None) -> None:
+    """Rounds `x` and stores it, through `staging`, as 64 rows of one head of `array`.
+
+    `at` is the batch row, the first row and the head. `remainder` gets what the rounding took.
+    """
+    batch, row, head = at
+    targets = [array] if remainder is None else [array, remainder]
+    pieces = [(start, target) for start in range(0, x.shape[1], CHUNK) for target in targets]
+    for first in range(0, len(pieces), staging.chunks):
+        staged = list(enumerate(pieces[first : first + staging.chunks]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        staging.store(part.astype(array.dtype))
+        for c, (start, target) in staged:
+            part = x[:, start : min(start + CHUNK, x.shape[1])]
+            if target is remainder:
+                part -= part.astype(array.dtype).astype(part.dtype)
+            staging.store(part.astype(array.dtype), first_chunk=c)
         plgpu.commit_smem()
-        for c in range(ceil_div(part.shape[1], CHUNK)):
-            box = _box(array, batch, pl.ds(row, 64), head, start + c * CHUNK)
+        for c, (start, target) in staged:
+            box = _box(target, batch, pl.ds(row, 64), head, start)
             plgpu.copy_smem_to_gmem(staging.ref.at[c], box)
 
 

@@ -20,7 +20,8 @@ class Forward(NamedTuple):
       query_stages: How many items' queries shared memory holds.
       take_turns: Whether the warpgroups start their products in turn, so that one's softmax
         runs under another's products.
-      staging_columns: Of the buffer through which a warpgroup stores its output.
+      staging_columns: Of the buffer through which a warpgroup stores its output and
+        the output's remainder.
       stages: How many tiles of keys and of values shared memory holds.
     """
 
@@ -29,7 +30,7 @@ class Forward(NamedTuple):
     query_in_registers: bool = False
     query_stages: int = 1
     take_turns: bool = False
-    staging_columns: int = 64
+    staging_columns: int = 128
     stages: int = 2
 
     @property
@@ -80,11 +81,11 @@ class Backward(NamedTuple):
 
 def forward(sizes: Sizes) -> Forward:
     if sizes.Hv > 128 or sizes.H > 192:
-        return Forward(2, keys=64, staging_columns=128, take_turns=True)
+        return Forward(2, keys=64, take_turns=True)
     if sizes.H > 128:
-        return Forward(2, keys=128, take_turns=True)
+        return Forward(2, keys=128, take_turns=True, staging_columns=64)
     if max(sizes.H, sizes.Hv) > 64:
-        return Forward(2, keys=128, query_in_registers=True, staging_columns=128)
+        return Forward(2, keys=128, query_in_registers=True, staging_columns=256)
     # Small heads are bound by the softmax, which a third warpgroup hides better. Its taller
     # tiles waste more at the end of a short sequence and along the diagonal.
     if sizes.T > 2048:
