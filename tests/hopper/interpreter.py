@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jflash import _transforms
 from jflash._backends.hopper import ptx
 from jflash._backends.hopper.lowering import Launch
 from jflash._backends.hopper.tile import Tile, strips
@@ -98,6 +99,8 @@ def interpreted():
         mock.patch.multiple(ptx, **stand_ins),
         mock.patch.object(pl, "run_state", run_state),
         mock.patch.object(Launch, "__call__", traced_in_place),
+        # The references in `run_state` above cannot pass through `jax.custom_jvp`.
+        mock.patch.object(_transforms, "_opaque", lambda function: function),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield

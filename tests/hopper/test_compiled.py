@@ -45,10 +45,14 @@ def kernels(compiled):
 
 
 @pytest.fixture
-def ptxas_report(compiler, monkeypatch, capfd):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    lowering._lowered.cache_clear()  # Another test may have compiled the same kernel.
+def nothing_cached():
+    lowering._lowered.cache_clear()
     jax.clear_caches()
+
+
+@pytest.fixture
+def ptxas_report(compiler, nothing_cached, monkeypatch, capfd):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     return lambda: "".join(capfd.readouterr())
 
 
@@ -109,9 +113,17 @@ def test_named_residuals_save_a_kernel(names, count, compiler):
     assert len(kernels(jax.jit(function).lower(arguments()[0]).compile())) == count
 
 
-def test_with_x64_enabled(compiler):
-    with jax.enable_x64():
-        compiled = (
-            jax.jit(functools.partial(everything, is_causal=True)).lower(*arguments()).compile()
-        )
-    assert len(kernels(compiled)) == 2
+@pytest.mark.parametrize(
+    "setting",
+    [
+        jax.enable_x64,
+        jax.checking_leaks,
+        functools.partial(jax.numpy_rank_promotion, "raise"),
+        functools.partial(jax.numpy_dtype_promotion, "strict"),
+    ],
+    ids=["x64", "leaks", "rank", "dtype"],
+)
+def test_under_a_setting_of_jax(setting, compiler, nothing_cached):
+    with setting():
+        lowered = jax.jit(functools.partial(everything, is_causal=True)).lower(*arguments(H=64))
+    assert len(kernels(lowered.compile())) == 2

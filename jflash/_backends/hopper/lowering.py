@@ -44,7 +44,8 @@ def _lowered(
     def flat(*arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(kernel(*jax.tree.unflatten(structure, arrays), multiprocessors))
 
-    with use_abstract_mesh(AbstractMesh((), ())):
+    # Pallas keeps a kernel's references in its jaxpr, which JAX's leak checker would report.
+    with use_abstract_mesh(AbstractMesh((), ())), jax.check_tracer_leaks(False):
         return export.export(jax.jit(flat), platforms=["cuda"])(*shapes)
 
 
