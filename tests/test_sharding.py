@@ -121,7 +121,7 @@ def test_plain_arrays_beside_an_explicit_mesh(sharded):
     named = dict(zip(Inputs._fields[:3], inputs, strict=False))
 
     def loss(arrays):
-        return (jflash.attention(**named | arrays) ** 2).sum()
+        return (jflash.attention(**named | arrays, implementation="xla") ** 2).sum()
 
     arrays, gradient = {name: named[name] for name in sharded}, jax.jit(jax.grad(loss))
     assert_close(gradient(jax.device_put(arrays, sharding)), gradient(arrays), jnp.float32)
