@@ -85,7 +85,7 @@ def test_memory_is_linear(options, implementation, dtype):
 
 def test_memory_on_a_cpu_is_under_a_200th_of_jax_nns():
     def temporary_bytes(attend):
-        cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+        cpu = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:1], "x"), jax.P())
         x = jax.ShapeDtypeStruct((1, 32_768, 4, 64), jnp.float32, sharding=cpu)
         function = jax.jit(forward_and_backward(functools.partial(attend, is_causal=True)))
         with jax.default_device(jax.devices("cpu")[0]):
