@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jflash._backends.base import Backend, accumulator_dtype
+from jflash._backends.base import Backend, result_shapes
 from jflash._problem import GRADIENT_AXES, Gradients, Problem, Result
 from jflash._schedule import round_up
 from jflash._transforms import call_kernel
@@ -47,10 +47,9 @@ attend.defvjp(_attend_and_keep, _pull_back)
 def _forward(backend: Backend, problem: Problem) -> Result:
     B, T, S, N, _, _, Hv = problem.sizes
     if 0 in (B, T, S, N):
-        query = problem.query
-        lse = jnp.full_like(query, -jnp.inf, accumulator_dtype(query.dtype), shape=(B, N, T))
-        out = jnp.zeros_like(query, shape=(B, T, N, Hv))
-        return Result(out, lse, out if problem.wants_remainder else None)
+        shapes = result_shapes(problem)
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(problem.query, x.dtype, x.shape), shapes)
+        return zeros._replace(lse=zeros.lse - jnp.inf)
     return backend.forward(_with_columns(problem, backend)).map_outputs(lambda x: x[..., :Hv])
 
 

@@ -55,6 +55,14 @@ def accumulator_dtype(dtype: Any) -> Any:
     return jnp.float64 if dtype == jnp.float64 else jnp.float32
 
 
+def result_shapes(problem: Problem) -> Result:
+    """The shapes and dtypes of what `Backend.forward` returns."""
+    B, T, _, N, _, _, Hv = problem.sizes
+    out = jax.ShapeDtypeStruct((B, T, N, Hv), problem.query.dtype)
+    lse = jax.ShapeDtypeStruct((B, N, T), accumulator_dtype(out.dtype))
+    return Result(out, lse, out if problem.wants_remainder else None)
+
+
 def row_terms(result: Result, d_result: Result, rows: int) -> tuple[jax.Array, jax.Array]:
     """lse, and delta = rowsum(O * dO) - dlse, each as [B, N, rows] with `rows` at least T.
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jflash._backends.base import Device
+from jflash._backends.base import Device, result_shapes
 from jflash._backends.hopper import tuning
 from jflash._backends.hopper.lowering import Launch
 from jflash._backends.xla import Xla
@@ -49,11 +49,7 @@ class Hopper:
         # Imported here, so that `import jflash` does not load Pallas.
         from jflash._backends.hopper.forward import forward
 
-        B, T, _, N, _, _, Hv = problem.sizes
-        out = jax.ShapeDtypeStruct((B, T, N, Hv), problem.query.dtype)
-        lse = jax.ShapeDtypeStruct((B, N, T), jnp.float32)
-        like = Result(out, lse, out if problem.wants_remainder else None)
-        return self._launch(forward, _ON_CPU.forward)((problem,), like)
+        return self._launch(forward, _ON_CPU.forward)((problem,), result_shapes(problem))
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         from jflash._backends.hopper.backward import backward

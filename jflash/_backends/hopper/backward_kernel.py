@@ -326,7 +326,7 @@ class Kernel:
     def store(self, index: Any, warpgroup: Any, half: Any, x: jax.Array, target: Ref) -> None:
         item = work.read(self.shared.items, index)
         staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
-        write_out(x, staging, target, (item.batch, self.row(item, half), item.head))
+        write_out(x, staging, target, item.batch, self.row(item, half), item.head)
 
     @property
     def group(self) -> np.int32:

@@ -20,6 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jflash._backends.base import result_shapes
 from jflash._backends.hopper import ptx, tuning, work
 from jflash._backends.hopper.launch import Role, launch
 from jflash._backends.hopper.masking import RowRanges, tested_ranges
@@ -77,13 +78,12 @@ def forward(problem: Problem, multiprocessors: int) -> Result:
         return [Role(kernel.attend, readers, busy), Role(kernel.produce, 1, idle)]
 
     tables = work.Tables.of(problem, schedule)
-    out = jax.ShapeDtypeStruct((B, T, N, Hv), dtype)
     lse = jax.ShapeDtypeStruct((B, N, round_up(T, tile.queries)), jnp.float32)
     result, _ = launch(
         "jflash_forward",
         roles,
         _Inputs(problem.query, problem.key, problem.value, tested_ranges(schedule), tables),
-        Result(out, lse, out if problem.wants_remainder else None),
+        result_shapes(problem)._replace(lse=lse),
         _Shared(
             Ring.of_loads(config.query_stages, tile.queries, H, dtype, readers=readers),
             Ring.of_loads(config.stages, tile.keys, H, dtype, readers=readers),
@@ -269,7 +269,7 @@ class _Kernel:
         out *= along_rows(jnp.where(total == 0, 0.0, 1 / total), out)
         staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
         write_out(
-            out, staging, self.outputs.out, (item.batch, row, item.head), self.outputs.remainder
+            out, staging, self.outputs.out, item.batch, row, item.head, self.outputs.remainder
         )
 
     def row(self, warpgroup: jax.Array, item: work.Item) -> jax.Array:

@@ -59,18 +59,13 @@ def _elsewhere(*arrays: jax.Array, launch: Launch, structure: Any, **_: Any) -> 
     return jax.tree.leaves(launch.fallback(*jax.tree.unflatten(structure, arrays)))
 
 
-def _eagerly(*arrays: jax.Array, **params: Any) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return jax.jit(functools.partial(_launch_p.bind, **params))(*arrays)
-
-
 def _types(*_: Any, results: Any, **__: Any) -> list[jax.core.ShapedArray]:
     return [jax.core.ShapedArray(x.shape, x.dtype) for x in results]
 
 
+# It needs no eager rule: a back end only runs under `jax.jit`, even where that is disabled.
 _launch_p = Primitive("jflash_hopper")
 _launch_p.multiple_results = True
-_launch_p.def_impl(_eagerly)
 _launch_p.def_abstract_eval(_types)
 mlir.register_lowering(_launch_p, mlir.lower_fun(_on_gpu), platform="cuda")
 mlir.register_lowering(_launch_p, mlir.lower_fun(_elsewhere))

@@ -70,12 +70,13 @@ class Tile(NamedTuple):
             self.ref[first_chunk + c] = x[:, c * CHUNK : (c + 1) * CHUNK]
 
 
-def write_out(x: jax.Array, staging: Tile, array: Ref, at: Any, remainder: Ref = None) -> None:
+def write_out(
+    x: jax.Array, staging: Tile, array: Ref, batch: Any, row: Any, head: Any, remainder: Ref = None
+) -> None:
     """Rounds `x` and stores it, through `staging`, as 64 rows of one head of `array`.
 
-    `at` is the batch row, the first row and the head. `remainder` gets what the rounding took.
+    `remainder`, if given, gets what the rounding took.
     """
-    batch, row, head = at
     targets = [array] if remainder is None else [array, remainder]
     pieces = [(start, target) for start in range(0, x.shape[1], CHUNK) for target in targets]
     for first in range(0, len(pieces), staging.chunks):
