@@ -13,7 +13,7 @@ from jflash._timing import forward_and_backward
 
 
 class Prepared(NamedTuple):
-    """Compiled calls on fixed inputs. `both` returns out, dQ, dK and dV as [B, T, N, H]."""
+    """Compiled calls on fixed inputs. `both` gives out, dQ, dK and dV. All are [B, T, N, H]."""
 
     forward: Callable[[], Any]
     both: Callable[[], Sequence[Any]]
@@ -63,7 +63,7 @@ def _flex_attention(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
         out = attend(*leaves)
         return [x.transpose(1, 2) for x in (out, *torch.autograd.grad(out, leaves, d_out))]
 
-    prepared = Prepared(lambda: attend(*operands), both)
+    prepared = Prepared(lambda: attend(*operands).transpose(1, 2), both)
     wait([call() for call in prepared])  # It compiles at the first call.
     return prepared
 
