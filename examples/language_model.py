@@ -57,7 +57,8 @@ class Transformer(nn.Module):
         size, width = self.size, self.size.heads * self.size.head_size
         dense = functools.partial(nn.DenseGeneral, use_bias=False, dtype=size.dtype)
         norm = functools.partial(nn.RMSNorm, dtype=size.dtype)
-        x = nn.Embed(256, width, dtype=size.dtype)(tokens)
+        # In float32: in bf16, the lookup's gradient takes a GPU longer than all the attention.
+        x = nn.Embed(256, width)(tokens).astype(size.dtype)
         for _ in range(size.layers):
             normed = norm()(x)
             query, key, value = (dense((size.heads, size.head_size))(normed) for _ in range(3))
