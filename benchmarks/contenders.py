@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ def _flash_attention_3(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
 
 
 def _flex_attention(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # The cells fill the cores.
     import torch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
