@@ -73,8 +73,9 @@ class Result(NamedTuple):
     Attributes:
       out: [..., T, N, Hv].
       lse: float32 [..., N, T], or float64 for float64 inputs. Natural log; -inf for an empty row.
-      remainder: What rounding took from `out`, or None. The backward pass adds it back. Without
-        it the rows of dS miss their sum, an error in dQ that grows with the keys' mean.
+      remainder: What to add to `out` for delta, or None. The sum is an unrounded average of the
+        values, whose weights add up to 1. Without it the rows of dS miss their sum, an error in
+        dQ that grows with the keys' mean. A back end that finds delta otherwise need not read it.
     """
 
     out: Any

@@ -31,8 +31,8 @@ def draw(dtype, B=1, T=64, S=None, N=2, K=None, H=32, Hv=None, seed=0, spread=1.
     )
 
 
-def with_means(inputs):
-    key, value = ((x + 4).astype(x.dtype) for x in (inputs.key, inputs.value))
+def with_means(inputs, mean):
+    key, value = ((x + mean).astype(x.dtype) for x in (inputs.key, inputs.value))
     return inputs._replace(key=key, value=value, d_lse=0 * inputs.d_lse)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jflash
 from jflash._reference import reference
 from tests.cases import CASES, ints
-from tests.oracle import assert_accurate, assert_close, check, draw, run, with_means, with_padding
+from tests.oracle import assert_accurate, assert_close, check, draw, run, with_padding
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -34,13 +34,6 @@ def test_bfloat16(name, implementation):
 @pytest.mark.parametrize(("B", "T", "N", "H"), [(2, 128, 4, 64), (2, 20, 4, 8), (8, 256, 2, 32)])
 def test_xla_takes_16_bits_with_several_rows_and_heads(B, T, N, H, kind):
     check(draw(kind, B=B, T=T, N=N, H=H), "xla")
-
-
-@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize(("H", "Hv"), [(64, 64), (128, 128), (256, 256), (192, 72)])
-def test_keys_and_values_with_a_mean(H, Hv, kind, implementation):
-    """Biased projections give them. dQ then magnifies any rounding of the output in delta."""
-    check(with_means(draw(kind, T=300, H=H, Hv=Hv)), implementation)
 
 
 def test_under_jaxs_strict_settings(implementation):

@@ -63,17 +63,21 @@ def result_shapes(problem: Problem) -> Result:
     return Result(out, lse, out if problem.wants_remainder else None)
 
 
-def row_terms(result: Result, d_result: Result, rows: int) -> tuple[jax.Array, jax.Array]:
+def row_terms(
+    result: Result, d_result: Result, rows: int, row_sums: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
     """lse, and delta = rowsum(O * dO) - dlse, each as [B, N, rows] with `rows` at least T.
 
     Rows that see no key, or lie past T, get an lse of +inf and a delta of 0. Their weights,
-    exp(score - lse), are then 0 and not NaN.
+    exp(score - lse), are then 0 and not NaN. `row_sums`, if given, is rowsum(O * dO).
     """
     lse = result.lse
-    out = result.out.astype(lse.dtype)
-    if result.remainder is not None:
-        out += result.remainder.astype(lse.dtype)
-    delta = (out * d_result.out.astype(lse.dtype)).sum(-1).swapaxes(1, 2) - d_result.lse
+    if row_sums is None:
+        out = result.out.astype(lse.dtype)
+        if result.remainder is not None:
+            out += result.remainder.astype(lse.dtype)
+        row_sums = (out * d_result.out.astype(lse.dtype)).sum(-1).swapaxes(1, 2)
+    delta = row_sums - d_result.lse
     empty = lse == -jnp.inf
     tail = ((0, 0), (0, 0), (0, rows - lse.shape[2]))
     return (

@@ -36,7 +36,8 @@ class Xla:
         return _forward(problem, self._tile(problem.sizes))
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        return _backward(problem, result, d_result, self._tile(problem.sizes))
+        products_round = self.device.platform != "cpu"
+        return _backward(problem, result, d_result, self._tile(problem.sizes), products_round)
 
     def _tile(self, sizes: Sizes) -> TileShape:
         # A CPU wants a step's scores in its cache. An accelerator wants few, large steps.
@@ -118,30 +119,62 @@ def _remainder(x: jax.Array, dtype: Any) -> jax.Array:
     return (x - lax.reduce_precision(x, 8, jnp.finfo(dtype).nmant)).astype(dtype)
 
 
-def _backward(problem: Problem, result: Result, d_result: Result, tile: TileShape) -> Gradients:
-    _, T, S, _, K, _, _ = problem.sizes
+def _backward(
+    problem: Problem, result: Result, d_result: Result, tile: TileShape, products_round: bool
+) -> Gradients:
+    B, T, S, _, K, _, _ = problem.sizes
     visibility, wide = problem.visibility, accumulator_dtype(problem.query.dtype)
     queries, keys = _Tiled(tile.batch, tile.queries, K), _Tiled(tile.batch, tile.keys, K)
     q, do = (queries.split(x, visibility.query_lengths) for x in (problem.query, d_result.out))
     k, v = (keys.split(x, visibility.key_lengths) for x in (problem.key, problem.value))
-    terms = row_terms(result, d_result, round_up(T, tile.queries))
-    lse, delta = (queries.split(x.swapaxes(1, 2)[..., None]).mT for x in terms)
     schedule = by_key(visibility, T, S, tile)
 
-    def row_of_tiles(group: jax.Array, row: jax.Array, state: jax.Array) -> Any:
+    def tiled_row_terms(row_sums: jax.Array | None = None) -> list[jax.Array]:
+        terms = row_terms(result, d_result, round_up(T, tile.queries), row_sums)
+        return [queries.split(x.swapaxes(1, 2)[..., None]).mT for x in terms]
+
+    lse, delta = tiled_row_terms()
+
+    def recompute(group: jax.Array, row: jax.Array) -> Callable[..., tuple[jax.Array, jax.Array]]:
+        """Gives the weights P and their gradient dP, for the tiles along a row of keys."""
         key, value, scale = k[group, row], v[group, row], _scale(problem, tile, group)
+
+        def of_tile(at: jax.Array, seen: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+            # Keys are rows here, and dQ is transposed. A CPU multiplies that way faster.
+            logits = _product("bksh,bkth->bkst", key, q[group, at]) * scale
+            weights = jnp.exp(_hide(logits, seen, group_axis=3) - lse[group, at])
+            return weights, _product("bksv,bktv->bkst", value, do[group, at])
+
+        return of_tile
+
+    def sum_along(group: jax.Array, row: jax.Array, state: jax.Array) -> Any:
+        of_tile = recompute(group, row)
+
+        def step(at: jax.Array, seen: jax.Array | None, sums: jax.Array) -> jax.Array:
+            weights, d_weights = of_tile(at, seen)
+            added = jnp.stack([(weights * d_weights).sum(2), weights.sum(2)], 2)
+            return _add_to_tile(sums, group, at, added)
+
+        return _walk(schedule, group, row, tile.queries, step, state), None
+
+    if products_round:
+        # Then dP holds roundings that O and dO do not show, so delta comes from dP itself.
+        zeros = jnp.zeros_like(lse).repeat(2, axis=4)
+        sums = queries.join(_each_row(sum_along, k.shape[:2], zeros)[0].mT)[:B, :T]
+        weighted, total = sums[..., 0], sums[..., 1]
+        _, delta = tiled_row_terms((weighted / jnp.where(total == 0, 1, total)).swapaxes(1, 2))
+
+    def row_of_tiles(group: jax.Array, row: jax.Array, state: jax.Array) -> Any:
+        key, value, of_tile = k[group, row], v[group, row], recompute(group, row)
         transposed = key.mT
 
         def step(at: jax.Array, seen: jax.Array | None, state: Any) -> Any:
             dq, dk, dv = state
             query, d_out = q[group, at], do[group, at]
-            # Keys are rows here, and dQ is transposed. A CPU multiplies that way faster.
-            logits = _hide(_product("bksh,bkth->bkst", key, query) * scale, seen, group_axis=3)
-            weights = jnp.exp(logits - lse[group, at])
-            d_scores = weights * (_product("bksv,bktv->bkst", value, d_out) - delta[group, at])
-            d_query = dq[group, at] + _product("bkhs,bkst->bkht", transposed, d_scores)
+            weights, d_weights = of_tile(at, seen)
+            d_scores = weights * (d_weights - delta[group, at])
             return (
-                lax.dynamic_update_slice(dq, d_query[None, None], (group, at, *[np.int32(0)] * 4)),
+                _add_to_tile(dq, group, at, _product("bkhs,bkst->bkht", transposed, d_scores)),
                 dk + _product("bkst,bkth->bksh", d_scores, query),
                 dv + _product("bkst,bktv->bksv", weights, d_out),
             )
@@ -156,6 +189,11 @@ def _backward(problem: Problem, result: Result, d_result: Result, tile: TileShap
         finish_gradient(keys.join(dk), problem.key, problem.scale),
         finish_gradient(keys.join(dv), problem.value, 1),
     )
+
+
+def _add_to_tile(tiles: jax.Array, group: jax.Array, at: jax.Array, x: jax.Array) -> jax.Array:
+    updated = (tiles[group, at] + x)[None, None]
+    return lax.dynamic_update_slice(tiles, updated, (group, at, *[np.int32(0)] * 4))
 
 
 def _each_row(visit: Callable[..., Any], shape: tuple[int, ...], state: Any) -> Any:

@@ -44,4 +44,4 @@ def test_case(name, in_the_interpreter):
 
 
 def test_keys_and_values_with_a_mean(in_the_interpreter):
-    check(with_means(draw(jnp.bfloat16, T=130, N=1, H=72)), "hopper")
+    check(with_means(draw(jnp.bfloat16, T=130, N=1, H=72), 32), "hopper")

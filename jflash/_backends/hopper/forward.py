@@ -63,6 +63,7 @@ class _Softmax(NamedTuple):
     weights: jax.Array  # Of the latest tile, relative to `maximum`. Not yet in the output.
     maximum: jax.Array
     totals: jax.Array  # [64, 8]. Each thread sums its own weights, and they meet once, at the end.
+    applied: jax.Array | None  # Likewise for the rounded weights in the output, for the remainder.
 
 
 def forward(problem: Problem, multiprocessors: int) -> Result:
@@ -160,7 +161,7 @@ class _Kernel:
             return item.walk.count, index + 1, n + item.walk.count, *state
 
         weights = zeros(self.config.keys, self.inputs.value.dtype)
-        nothing = zeros(shared.values.columns), _Softmax(weights, row_constant(0.0), zeros(8))
+        nothing = zeros(shared.values.columns), self.empty_softmax(weights, 0.0)
         shared.keys.wait(0)
         start: Any = (np.int32(1), np.int32(0), np.int32(0), *nothing)
         lax.while_loop(lambda carry: carry[0] > 0, one_item, start)
@@ -179,26 +180,26 @@ class _Kernel:
         """Starts an item's softmax, and finishes the item before it."""
         shared, overlap = self.shared, self.config.prefetches_queries
 
-        def finish_previous(product: ptx.InFlight) -> None:
+        def finish_previous(product: ptx.InFlight, end: _Softmax) -> None:
             out = ptx.wait(product)
             shared.values.release(n)
-            pl.when(index > 0)(lambda: self.finish(warpgroup, index - 1, out, previous))
+            pl.when(index > 0)(lambda: self.finish(warpgroup, index - 1, out, end))
 
         if not overlap:  # The queries are still on their way, which leaves time for this.
-            finish_previous(self.add_values(n, previous, out))
+            finish_previous(*self.add_values(n, previous, out))
         query = self.receive_queries(warpgroup, index)
         self.await_turn(warpgroup)
         scores = ptx.mma(query, shared.keys[n].T)
         if overlap:
-            product = self.add_values(n, previous, out)
+            product, previous = self.add_values(n, previous, out)
         self.pass_turn(warpgroup)
         first = ptx.wait(scores, pending=int(overlap))
         shared.keys.release(n)
-        start = _Softmax(previous.weights, row_constant(-jnp.inf), zeros(8))
+        start = self.empty_softmax(previous.weights, -math.inf)
         softmax, _ = self.update(start, first, item, ranges, 0)
         pl.when(item.is_real)(lambda: shared.keys.wait(n + 1))
         if overlap:
-            finish_previous(product)
+            finish_previous(product, previous)
         return query, self.rounded(softmax)
 
     def step(
@@ -214,7 +215,7 @@ class _Kernel:
         shared, n, (out, softmax) = self.shared, first + j, state
         self.await_turn(warpgroup)
         scores = ptx.mma(query, shared.keys[n].T)
-        product = self.add_values(n, softmax, out)
+        product, softmax = self.add_values(n, softmax, out)
         self.pass_turn(warpgroup)
         current = ptx.wait(scores, pending=1)
         shared.keys.release(n)
@@ -224,6 +225,10 @@ class _Kernel:
         out = ptx.wait(product)
         shared.values.release(n)
         return out * along_rows(shrink, out), self.rounded(softmax)
+
+    def empty_softmax(self, weights: jax.Array, maximum: float) -> _Softmax:
+        applied = None if self.outputs.remainder is None else zeros(8)
+        return _Softmax(weights, row_constant(maximum), zeros(8), applied)
 
     def update(
         self, old: _Softmax, scores: jax.Array, item: work.Item, ranges: RowRanges, j: Numeric
@@ -240,14 +245,20 @@ class _Kernel:
         weights = jnp.exp2(scores * scale - along_rows(base, scores))
         totals = old.totals * along_rows(shrink, old.totals)
         totals += functools.reduce(lax.add, strips(weights))
-        return _Softmax(ptx.pin(weights), maximum, ptx.pin(totals)), shrink
+        applied = jax.tree.map(lambda x: x * along_rows(shrink, x), old.applied)
+        return _Softmax(ptx.pin(weights), maximum, ptx.pin(totals), applied), shrink
 
     def rounded(self, softmax: _Softmax) -> _Softmax:
         return softmax._replace(weights=softmax.weights.astype(self.inputs.value.dtype))
 
-    def add_values(self, n: jax.Array, softmax: _Softmax, out: jax.Array) -> ptx.InFlight:
+    def add_values(
+        self, n: jax.Array, softmax: _Softmax, out: jax.Array
+    ) -> tuple[ptx.InFlight, _Softmax]:
+        if softmax.applied is not None:  # The tensor cores are busy with the scores meanwhile.
+            added = functools.reduce(lax.add, strips(softmax.weights.astype(jnp.float32)))
+            softmax = softmax._replace(applied=ptx.pin(softmax.applied + added))
         self.shared.values.wait(n)
-        return ptx.mma(softmax.weights, self.shared.values[n], into=out)
+        return ptx.mma(softmax.weights, self.shared.values[n], into=out), softmax
 
     def receive_queries(self, warpgroup: jax.Array, index: jax.Array) -> Tile | jax.Array:
         self.shared.queries.wait(index)
@@ -268,9 +279,11 @@ class _Kernel:
         self.outputs.lse[item.batch, item.head, pl.ds(row, 64)] = lse
         out *= along_rows(jnp.where(total == 0, 0.0, 1 / total), out)
         staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
-        write_out(
-            out, staging, self.outputs.out, item.batch, row, item.head, self.outputs.remainder
-        )
+        correction = None
+        if end.applied is not None:
+            correction = jnp.where(total == 0, 0.0, total / end.applied.sum(axis=1))
+        place = item.batch, row, item.head
+        write_out(out, staging, self.outputs.out, *place, self.outputs.remainder, correction)
 
     def row(self, warpgroup: jax.Array, item: work.Item) -> jax.Array:
         return item.tile * self.config.tile.queries + warpgroup * 64

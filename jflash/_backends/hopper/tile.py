@@ -71,11 +71,18 @@ class Tile(NamedTuple):
 
 
 def write_out(
-    x: jax.Array, staging: Tile, array: Ref, batch: Any, row: Any, head: Any, remainder: Ref = None
+    x: jax.Array,
+    staging: Tile,
+    array: Ref,
+    batch: Any,
+    row: Any,
+    head: Any,
+    remainder: Ref = None,
+    correction: Any = None,
 ) -> None:
     """Rounds `x` and stores it, through `staging`, as 64 rows of one head of `array`.
 
-    `remainder`, if given, gets what the rounding took.
+    `remainder`, if given, gets the difference from `x` times each row's `correction`.
     """
     targets = [array] if remainder is None else [array, remainder]
     pieces = [(start, target) for start in range(0, x.shape[1], CHUNK) for target in targets]
@@ -85,7 +92,8 @@ def write_out(
         for c, (start, target) in staged:
             part = x[:, start : min(start + CHUNK, x.shape[1])]
             if target is remainder:
-                part -= part.astype(array.dtype).astype(part.dtype)
+                rounded = part.astype(array.dtype).astype(part.dtype)
+                part = part * along_rows(correction, part) - rounded
             staging.store(part.astype(array.dtype), first_chunk=c)
         plgpu.commit_smem()
         for c, (start, target) in staged:

@@ -1,0 +1,79 @@
+"""Keys and values with a large mean, which biased projections and similar tokens give.
+
+A row of dS must have the right sum, because dQ gets what it misses times the keys' mean. So delta
+must not magnify a rounding by the values' mean.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jflash
+from jflash import _backends
+from jflash._backends import xla
+from jflash._backends.base import Device
+from jflash._reference import reference
+from jflash._timing import forward_and_backward
+from tests.cases import CASES
+from tests.oracle import check, draw, with_means
+
+
+@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(("H", "Hv"), [(64, 64), (128, 128), (256, 256), (192, 72)])
+def test_in_16_bits(H, Hv, kind, implementation):
+    for mean in (4, 32):
+        check(with_means(draw(kind, T=300, H=H, Hv=Hv), mean), implementation)
+
+
+def assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon):
+    """On this device. A GPU rounds dS for dQ's product, and the oracle's CPU does not."""
+    want = reference(*inputs, is_causal=True).d_query
+
+    def error(attend):
+        both = jax.jit(forward_and_backward(functools.partial(attend, is_causal=True)))
+        return np.abs(np.asarray(both(*inputs[:4])[1], np.float64) - want).max()
+
+    ours = error(functools.partial(jflash.attention, implementation=implementation))
+    assert ours <= 2 * error(jax.nn.dot_product_attention) + epsilon * np.abs(want).max(initial=1)
+
+
+def test_keys_alone(implementation):
+    inputs = draw(jnp.bfloat16, T=2100, N=1, H=64)
+    inputs = with_means(inputs, 64)._replace(value=inputs.value)
+    assert_dq_is_as_good_as_jax_nns(inputs, implementation, float(jnp.finfo(jnp.bfloat16).eps))
+
+
+def test_float32_at_the_default_precision():
+    inputs = with_means(draw(jnp.float32, T=300, H=64), 32)
+    with jax.default_matmul_precision("default"):
+        assert_dq_is_as_good_as_jax_nns(inputs, "xla", float(jnp.finfo(jnp.float16).eps))
+
+
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    """The XLA back end on any machine, with products that round their operands as a GPU's do."""
+    product = xla._product
+
+    def rounding(equation, *operands):
+        bits = min(jnp.finfo(x.dtype).nmant for x in operands)
+        if bits > 10:
+            return product(equation, *operands)
+        wide = (lax.reduce_precision(x.astype(jnp.float32), 8, bits) for x in operands)
+        return product(equation, *wide)
+
+    monkeypatch.setattr(xla, "_product", rounding)
+    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "one that rounds"))
+
+
+def test_products_that_round(as_on_an_accelerator):
+    check(with_means(draw(jnp.bfloat16, T=300, H=64), 32), "xla")
+
+
+@pytest.mark.parametrize("name", ["ragged_lengths_64", "bottom_right_empty_rows", "ragged_long_64"])
+def test_an_accelerators_delta(name, as_on_an_accelerator):
+    shape, options = CASES[name]
+    check(draw(jnp.float32, **shape), "xla", **options)
