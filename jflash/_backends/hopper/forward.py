@@ -254,7 +254,7 @@ class _Kernel:
     def add_values(
         self, n: jax.Array, softmax: _Softmax, out: jax.Array
     ) -> tuple[ptx.InFlight, _Softmax]:
-        if softmax.applied is not None:  # The tensor cores are busy with the scores meanwhile.
+        if softmax.applied is not None:
             added = functools.reduce(lax.add, strips(softmax.weights.astype(jnp.float32)))
             softmax = softmax._replace(applied=ptx.pin(softmax.applied + added))
         self.shared.values.wait(n)
