@@ -73,9 +73,9 @@ class Result(NamedTuple):
     Attributes:
       out: [..., T, N, Hv].
       lse: float32 [..., N, T], or float64 for float64 inputs. Natural log; -inf for an empty row.
-      remainder: What to add to `out` for delta, or None. The sum is an unrounded average of the
-        values, whose weights add up to 1. Without it the rows of dS miss their sum, an error in
-        dQ that grows with the keys' mean. A back end that finds delta otherwise need not read it.
+      remainder: What to add to `out` to undo the roundings that would spoil delta, or None. Without
+        it the rows of dS miss their sum, an error in dQ that grows with the keys' mean. On an
+        accelerator the XLA back end finds delta otherwise, and does not read it.
     """
 
     out: Any

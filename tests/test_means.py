@@ -19,7 +19,7 @@ from jflash._backends.base import Device
 from jflash._reference import reference
 from jflash._timing import forward_and_backward
 from tests.cases import CASES
-from tests.oracle import check, draw, with_means
+from tests.oracle import check, draw, run, with_means
 
 
 @pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
@@ -55,22 +55,36 @@ def test_float32_at_the_default_precision():
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    """The XLA back end on any machine, with products that round their operands as a GPU's do."""
+    """The XLA back end takes an accelerator's path, on any machine."""
+    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "an accelerator"))
+
+
+@pytest.fixture
+def products_that_round(as_on_an_accelerator, monkeypatch):
+    """Operands are rounded as a GPU's are: to the narrower one's dtype, or to TF32."""
     product = xla._product
 
     def rounding(equation, *operands):
-        bits = min(jnp.finfo(x.dtype).nmant for x in operands)
-        if bits > 10:
-            return product(equation, *operands)
+        bits = min(10, *(jnp.finfo(x.dtype).nmant for x in operands))
         wide = (lax.reduce_precision(x.astype(jnp.float32), 8, bits) for x in operands)
         return product(equation, *wide)
 
     monkeypatch.setattr(xla, "_product", rounding)
-    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "one that rounds"))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
-def test_products_that_round(as_on_an_accelerator):
+def test_products_in_bfloat16(products_that_round):
     check(with_means(draw(jnp.bfloat16, T=300, H=64), 32), "xla")
+
+
+def test_products_in_tf32(products_that_round):
+    """Rounding dS costs an epsilon times one mean. A wrong delta costs it times both."""
+    mean = 32
+    inputs = with_means(draw(jnp.float32, T=300, H=64), mean)
+    error = np.abs(run(inputs, implementation="xla")[2] - reference(*inputs).d_query).max()
+    assert error <= mean * float(jnp.finfo(jnp.float16).eps)
 
 
 @pytest.mark.parametrize("name", ["ragged_lengths_64", "bottom_right_empty_rows", "ragged_long_64"])

@@ -82,7 +82,7 @@ def write_out(
 ) -> None:
     """Rounds `x` and stores it, through `staging`, as 64 rows of one head of `array`.
 
-    `remainder`, if given, gets the difference from `x` times each row's `correction`.
+    `remainder`, if given, gets `x * correction - rounded`, and needs a `correction` for each row.
     """
     targets = [array] if remainder is None else [array, remainder]
     pieces = [(start, target) for start in range(0, x.shape[1], CHUNK) for target in targets]
