@@ -11,7 +11,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 import jax
 
-from benchmarks import contenders, dense, report
+from benchmarks import contenders, dense, harness, report
 
 _PACKAGES = ("jax", "nvidia-cudnn-cu13", "tokamax", "flash-attn3-jax", "torch")
 
@@ -35,7 +35,8 @@ def main() -> int:
 
     cells, records = dense.grid(device.platform), []
     print(f"Compiling {len(cells)} cells for jflash, {', '.join(options.peers)}", file=sys.stderr)
-    for record in dense.measure(cells, ["jflash", *options.peers], options.rounds, options.at_once):
+    entrants = [(cell, ["jflash", *options.peers]) for cell in cells]
+    for record in harness.measure(entrants, options.rounds, options.at_once):
         records.append(record)
         print(f"\rTimed {len(records)} of {len(cells)}", end="", file=sys.stderr)
     print(file=sys.stderr)
@@ -52,7 +53,9 @@ def main() -> int:
     (options.out / "dense.md").write_text(table := report.markdown(run))
     report.chart(run, options.out / "dense.png")
     print(f"{table}\nWrote dense.md, dense.png and dense.json to {options.out}")
-    return int(not all(report.rate(r, "jflash", which) for r in records for which in dense.PASSES))
+    return int(
+        not all(report.rate(r, "jflash", which) for r in records for which in harness.PASSES)
+    )
 
 
 if __name__ == "__main__":

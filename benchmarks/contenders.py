@@ -48,17 +48,25 @@ def _flash_attention_3(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
     return _from_jax(flash_attn3_jax.flash_mha, inputs, causal)
 
 
-def _flex_attention(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
+def flex_attention(
+    inputs: Sequence[jax.Array], sees: Callable[..., Any] | None, by_row: bool = False
+) -> Prepared:
+    """`sees` is its mask function. The block mask is built once, and not timed."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # The cells fill the cores.
     import torch
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention import flex_attention as flex
 
     if not torch.cuda.is_available():
         raise Unsupported("torch was built without CUDA")
     *operands, d_out = (torch.from_dlpack(x).transpose(1, 2).contiguous() for x in inputs)
-    T = d_out.shape[2]
-    mask = create_block_mask(lambda b, n, i, j: j <= i, None, None, T, T) if causal else None
-    attend = functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=mask)
+    B, N, T, _ = d_out.shape
+    mask = None if sees is None else flex.create_block_mask(sees, B if by_row else None, None, T, T)
+    torch.cuda.empty_cache()
+    attend = functools.partial(
+        torch.compile(flex.flex_attention, dynamic=False),
+        block_mask=mask,
+        enable_gqa=operands[1].shape[1] < N,
+    )
     leaves = [x.detach().requires_grad_() for x in operands]
 
     def both() -> list[Any]:
@@ -68,6 +76,10 @@ def _flex_attention(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
     prepared = Prepared(lambda: attend(*operands).transpose(1, 2), both)
     wait([call() for call in prepared])  # It compiles at the first call.
     return prepared
+
+
+def _dense_flex_attention(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
+    return flex_attention(inputs, (lambda b, n, i, j: j <= i) if causal else None)
 
 
 def _jax_nn(implementation: Any) -> Callable[..., Prepared]:
@@ -87,7 +99,7 @@ CONTENDERS = {
     "cuDNN": Contender(_jax_nn("cudnn"), "jax"),
     "tokamax": Contender(_tokamax, "tokamax"),
     "FlashAttention-3": Contender(_flash_attention_3, "flash_attn3_jax"),
-    "FlexAttention": Contender(_flex_attention, "torch"),
+    "FlexAttention": Contender(_dense_flex_attention, "torch"),
 }
 
 
@@ -107,9 +119,9 @@ def wait(result: Any) -> None:
         importlib.import_module("torch").cuda.synchronize()
 
 
-def last_head(x: Any) -> np.ndarray:
-    """The last head of the last batch row, as float32 [1, T, 1, H]."""
-    part = x[-1:, :, -1:]
+def last_heads(x: Any, K: int) -> np.ndarray:
+    """The last of K groups of heads in the last batch row, as float32 [1, T, heads / K, H]."""
+    part = x[-1:, :, -(x.shape[2] // K) :]
     return np.asarray(
         part if isinstance(part, jax.Array) else part.detach().float().cpu(), np.float32
     )

@@ -5,7 +5,8 @@ import pathlib
 import statistics
 from typing import Any
 
-from benchmarks.dense import PASSES, Cell
+from benchmarks.dense import Cell
+from benchmarks.harness import PASSES
 
 TITLES = {"forward": "Forward", "both": "Forward + backward"}
 #: The peers that the summary takes together.
@@ -38,14 +39,14 @@ def markdown(run: Any) -> str:
     groups: list[tuple[str, ...]] = [(name,) for name in peers]
     if set(_IN_JAX) <= set(peers):
         groups.insert(0, _IN_JAX)
-    lines += _table(
+    lines += table(
         [
             "jflash's speed against",
             *(f"{TITLES[which]}: geometric mean (worst cell)" for which in PASSES),
         ],
         [
             ["the faster of " * (len(group) > 1) + " and ".join(group)]
-            + [_summary([lead(record, group, which) for record in records]) for which in PASSES]
+            + [summary([lead(record, group, which) for record in records]) for which in PASSES]
             for group in groups
         ],
     )
@@ -57,7 +58,7 @@ def markdown(run: Any) -> str:
             for record in records
         ]
         lines += ["", f"{TITLES[which]}, {unit}:", ""]
-        lines += _table(["Head size, length", *names, "jflash / best peer"], rows)
+        lines += table(["Head size, length", *names, "jflash / best peer"], rows)
     failures = {
         f"- {name}: {entry['failure']}"
         for record in records
@@ -106,7 +107,7 @@ def _entry(record: Any, name: str, which: str, size: float) -> str:
     return "wrong" if which in record["contenders"][name] else "-"
 
 
-def _summary(leads: list[float | None]) -> str:
+def summary(leads: list[float | None]) -> str:
     known = [ratio for ratio in leads if ratio]
     if not known:
         return "-"
@@ -114,5 +115,5 @@ def _summary(leads: list[float | None]) -> str:
     return f"{statistics.geometric_mean(known):.2f}x ({min(known):.2f}x){note}"
 
 
-def _table(header: list[str], rows: list[list[str]]) -> list[str]:
+def table(header: list[str], rows: list[list[str]]) -> list[str]:
     return ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)]

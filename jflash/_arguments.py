@@ -9,18 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jflash import _checks, _masks
 from jflash._backends.base import accumulator_dtype
-from jflash._masks import Intersection, Mask, Visibility, Window
+from jflash._checks import ARRAY_TYPES, check_float_array, check_per_row, flag, is_concrete
+from jflash._masks import Mask
 from jflash._problem import Sizes
-from jflash._static import INT32_MAX, Numeric, StaticFloat, StaticInt
-
-_ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+from jflash._static import INT32_MAX, Numeric, StaticFloat, ceil_div
+from jflash._visibility import Visibility
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """Valid arguments. The arrays in `visibility` are scalars or have the batch's shape."""
+    """Valid arguments. The arrays in `visibility` may lack batch axes."""
 
     query: Any
     key: Any
@@ -45,46 +46,93 @@ def parse(
     local_window_size: Any,
     query_seq_lengths: Any,
     key_value_seq_lengths: Any,
+    segment_ids: Any,
     query_offset: Any,
+    boundaries: tuple[Any, Any] | None = None,
 ) -> Call:
-    for name, argument in (("bias", bias), ("mask", mask)):
-        if argument is not None:
-            raise NotImplementedError(
-                f"{name} must be None: jflash masks with is_causal, local_window_size and lengths"
-            )
+    """Takes `attention`'s arguments, and `attention_varlen`'s two `cu_seqlens` as `boundaries`."""
+    if bias is not None:
+        raise NotImplementedError("bias must be None. To hide scores, pass a boolean mask")
     _check_operands(query, key, value)
-    batch, (T, _, H), S = query.shape[:-3], query.shape[-3:], key.shape[-3]
+    sizes, batch = Sizes.of(query, key, value), query.shape[:-3]
 
     parts: list[Mask] = []
     if flag("is_causal", is_causal):
-        parts.append(Window(None, StaticInt(0)))
+        parts.append(_masks.Causal())
     if local_window_size is not None:
         parts.append(_window(local_window_size))
-    offset = _integers("query_offset", query_offset, -INT32_MAX, INT32_MAX, batch)
+    if segment_ids is not None:
+        parts.append(_segments(segment_ids, batch, sizes))
+    if mask is not None:
+        parts.append(_masks.as_mask("mask", mask))
+        check_mask(parts[-1], batch, sizes, is_packed=boundaries is not None)
+    offset = _checks.integers("query_offset", query_offset, -INT32_MAX, INT32_MAX)
+    check_per_row("query_offset", offset, batch)
     if isinstance(offset, int) and offset and not isinstance(query, jax.core.Tracer):
         offset = np.int32(offset)  # A decoding loop outside jax.jit must not compile at each step.
-    visibility = Visibility(
-        Intersection(tuple(parts)),
-        offset,
-        _lengths("query_seq_lengths", query_seq_lengths, T, batch),
-        _lengths("key_value_seq_lengths", key_value_seq_lengths, S, batch),
+    lengths = (
+        _lengths("query_seq_lengths", query_seq_lengths, sizes.T, batch),
+        _lengths("key_value_seq_lengths", key_value_seq_lengths, sizes.S, batch),
     )
-    return Call(query, key, value, _scale(scale, H, query.dtype), visibility)
+    visibility = Visibility(_masks.Intersection.of(*parts), offset, lengths, boundaries)
+    return Call(query, key, value, _scale(scale, sizes.H, query.dtype), visibility)
 
 
-def flag(name: str, value: Any) -> bool:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{name} must be static under jax.jit: name it in static_argnames")
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be a bool, got {value!r}")
-    return bool(value)
+def check_mask(mask: Mask, batch: tuple[int, ...], sizes: Sizes, is_packed: bool = False) -> None:
+    """Checks that the mask's arrays fit the call."""
+    _, T, S, N, *_ = sizes
+    for part in _masks.atoms(mask):
+        name = f"mask {part}"
+        match part:
+            case _masks.Segments() | _masks.Booleans() if is_packed:
+                raise ValueError(f"{name} has a token axis, which packed sequences do not take")
+            case _masks.Window(left, right):
+                check_per_row(f"the left side of {name}", left, None)
+                check_per_row(f"the right side of {name}", right, None)
+            case _masks.Prefix(length):
+                check_per_row(f"the length of {name}", length, batch)
+            case _masks.Segments():
+                _check_ids(name, part, batch, sizes)
+            case _masks.Booleans(array):
+                _check_broadcasts(name, array.shape, batch, (N, T, S))
+            case _masks.Blocks(layout, (height, width)):
+                blocks = ceil_div(T, height), ceil_div(S, width)
+                if layout.shape[-2:] != blocks and not is_packed:
+                    raise ValueError(
+                        f"{name} is made for another length: {T} queries and {S} keys need a "
+                        f"layout that ends in {blocks}"
+                    )
+                _check_broadcasts(name, layout.shape, batch, (N, *layout.shape[-2:]))
 
 
-def check_float_array(name: str, x: Any) -> None:
-    if not isinstance(x, _ARRAY_TYPES):
-        raise TypeError(f"{name} must be a JAX or NumPy array, got {type(x).__name__}")
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
+def _check_broadcasts(
+    name: str, shape: tuple[int, ...], batch: tuple[int, ...], rest: tuple[int, ...]
+) -> None:
+    target = (batch or (1,)) + rest  # jax.nn takes a batch axis of 1 for unbatched input.
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    if len(shape) > len(target) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(f"{name} must broadcast to {batch + rest}, got shape {shape}")
+
+
+def _check_ids(name: str, mask: _masks.Segments, batch: tuple[int, ...], sizes: Sizes) -> None:
+    for ids, count, what in zip(mask._sides, sizes[1:3], ("queries", "keys"), strict=True):
+        if ids.shape[-1] != count:
+            advice = ": give the keys ids of their own" * (ids is mask.ids and what == "keys")
+            raise ValueError(f"{name} has {ids.shape[-1]} ids for {count} {what}{advice}")
+        _check_broadcasts(name, ids.shape, batch, (count,))
+
+
+def _segments(ids: Any, batch: tuple[int, ...], sizes: Sizes) -> Mask:
+    # A list of two may also be the rows of a batch of two.
+    is_pair = isinstance(ids, tuple) or (
+        isinstance(ids, list) and len(ids) == 2 and getattr(ids[0], "ndim", 0) > len(batch)
+    )
+    if is_pair and len(ids) != 2:
+        raise ValueError(f"segment_ids must be an array or a pair, got a tuple of {len(ids)}")
+    sides = ids if is_pair else [ids]
+    mask = _masks.Segments(*(_checks.segment_ids("segment_ids", x) for x in sides))
+    _check_ids("segment_ids", mask, batch, sizes)
+    return mask
 
 
 def _check_operands(query: Any, key: Any, value: Any) -> None:
@@ -112,7 +160,7 @@ def _check_operands(query: Any, key: Any, value: Any) -> None:
 def _scale(scale: Any, H: int, dtype: Any) -> Numeric:
     if scale is None:
         return StaticFloat(1 / math.sqrt(max(H, 1)))
-    is_real_array = isinstance(scale, (*_ARRAY_TYPES, np.generic)) and (
+    is_real_array = isinstance(scale, (*ARRAY_TYPES, np.generic)) and (
         jnp.issubdtype(scale.dtype, jnp.floating) or jnp.issubdtype(scale.dtype, jnp.integer)
     )
     if isinstance(scale, bool) or not (is_real_array or isinstance(scale, numbers.Real)):
@@ -125,57 +173,19 @@ def _scale(scale: Any, H: int, dtype: Any) -> Numeric:
     return scale if isinstance(scale, jax.Array | jax.ShapeDtypeStruct) else StaticFloat(scale)
 
 
-def _window(size: Any) -> Window:
+def _window(size: Any) -> Mask:
     is_pair = isinstance(size, tuple | list) or np.ndim(size) > 0
     if is_pair and len(size) != 2:
         raise ValueError(f"local_window_size must be an int or (left, right), got {size!r}")
-
-    def side(reach: Any) -> Numeric | None:
-        if reach is None or (isinstance(reach, int) and reach > INT32_MAX):
-            return None
-        if isinstance(reach, int) and reach < 0:
-            raise ValueError(f"local_window_size cannot be negative (None is no limit): {size!r}")
-        return _integers("local_window_size", reach, 0, INT32_MAX, batch=None)
-
-    return Window(*map(side, size if is_pair else (size, size)))
+    sides = [_checks.reach("local_window_size", x) for x in (size if is_pair else (size, size))]
+    for side in sides:
+        check_per_row("local_window_size", side, None)
+    return _masks.Window(*sides)
 
 
 def _lengths(name: str, lengths: Any, most: int, batch: tuple[int, ...]) -> Numeric | None:
     if lengths is None:
         return None
-    lengths = _integers(name, lengths, 0, most, batch)
+    lengths = _checks.integers(name, lengths, 0, most)
+    check_per_row(name, lengths, batch)
     return np.int32(lengths) if isinstance(lengths, int) else lengths  # So that none recompiles.
-
-
-def _integers(name: str, x: Any, least: int, most: int, batch: tuple[int, ...] | None) -> Numeric:
-    """A static int, or an array that is a scalar or has one value per batch row."""
-    if isinstance(x, list | tuple):
-        leaves = jax.tree.leaves(x)
-        try:
-            x = (np if all(map(is_concrete, leaves)) else jnp).asarray(x, None if leaves else int)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{name} must be a regular array of integers, got {x!r}") from error
-    elif isinstance(x, np.integer):
-        x = np.asarray(x)
-    is_int = isinstance(x, int) and not isinstance(x, bool)
-    if not is_int and not (isinstance(x, _ARRAY_TYPES) and jnp.issubdtype(x.dtype, jnp.integer)):
-        found = x.dtype if isinstance(x, _ARRAY_TYPES) else repr(x)
-        raise TypeError(f"{name} must be an int or an integer array, got {found}")
-    # jax.nn takes [1] for unbatched input.
-    shapes = [()] if batch is None else [(), batch or (1,)]
-    if np.shape(x) not in shapes:
-        wanted = "a scalar" if batch is None else f"a scalar or of the batch's shape, {batch}"
-        raise ValueError(f"{name} must be {wanted}, got shape {np.shape(x)}")
-    if is_concrete(x):
-        values = np.asarray(x)
-        outside = values[(values < least) | (values > most)]
-        if outside.size:
-            raise ValueError(f"{name} must lie between {least} and {most}, got {outside[0]}")
-    return StaticInt(x) if is_int else x
-
-
-def is_concrete(x: Any) -> bool:
-    """Whether this process can read all of `x` now."""
-    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
-        return False
-    return not isinstance(x, jax.Array) or x.is_fully_addressable

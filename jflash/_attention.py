@@ -1,6 +1,8 @@
 """`attention`: from the user's arguments to a Problem, and back."""
 
+import dataclasses
 import functools
+import inspect
 import math
 import warnings
 from typing import Any, Literal, overload
@@ -11,13 +13,15 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jflash._arguments import Call, flag, parse
+from jflash._arguments import Call, parse
 from jflash._autodiff import attend
 from jflash._backends import choose
 from jflash._backends.base import Backend, accumulator_dtype
+from jflash._checks import flag
+from jflash._masks import Mask
 from jflash._problem import Problem
 from jflash._sharding import vary_alike
-from jflash._static import StaticFloat, as_int32
+from jflash._static import StaticFloat
 
 WindowSize = ArrayLike | tuple[ArrayLike | None, ArrayLike | None]
 
@@ -28,7 +32,7 @@ def attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: None = ...,
-    mask: None = ...,
+    mask: ArrayLike | Mask | None = ...,
     *,
     return_residual: Literal[False] = ...,
     **options: Any,
@@ -41,7 +45,7 @@ def attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: None = ...,
-    mask: None = ...,
+    mask: ArrayLike | Mask | None = ...,
     *,
     return_residual: Literal[True],
     **options: Any,
@@ -53,7 +57,7 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
     key: ArrayLike,
     value: ArrayLike,
     bias: None = None,
-    mask: None = None,
+    mask: ArrayLike | Mask | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
@@ -62,6 +66,7 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
     key_value_seq_lengths: ArrayLike | None = None,
     implementation: str | None = None,
     return_residual: bool = False,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     query_offset: ArrayLike = 0,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Exact attention, softmax(scale * Q K^T) V, in memory linear in the lengths.
@@ -74,7 +79,8 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
       key: [..., S, K, H]. K divides N, and query head n uses key/value head n // (N / K).
       value: [..., S, K, Hv].
       bias: Must be None.
-      mask: Must be None.
+      mask: One of `jflash.masks`, or booleans that broadcast to [..., N, T, S]. A query sees a
+        key only if this and every other masking argument let it.
       scale: Multiplies the logits. It may be traced and differentiated. The default is H ** -0.5.
       is_causal: Whether the query at position i sees only the keys j <= i.
       local_window_size: (left, right), or one int for both: the query at position i sees only
@@ -83,6 +89,8 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
       key_value_seq_lengths: An int for each batch row. Later keys and values are padding.
       implementation: "hopper", "xla", or None for the fastest that can serve.
       return_residual: Whether to return the logits' log-sum-exp too.
+      segment_ids: Integers [..., T], or a pair for queries and keys. A query sees the keys that
+        have its id. Tokens with a negative id are padding.
       query_offset: The position of query 0 among the keys: an int, or one for each batch row.
         0 aligns a causal mask at the top left, and S - T at the bottom right.
 
@@ -93,7 +101,7 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
 
     Raises:
       ValueError, TypeError: An argument is wrong, or the named implementation cannot serve.
-      NotImplementedError: `bias` or `mask` is given.
+      NotImplementedError: `bias` is given.
 
     Example:
       >>> import jax.numpy as jnp, jflash
@@ -112,8 +120,22 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
         local_window_size=local_window_size,
         query_seq_lengths=query_seq_lengths,
         key_value_seq_lengths=key_value_seq_lengths,
+        segment_ids=segment_ids,
         query_offset=query_offset,
     )
+    return serve(call, implementation, return_residual)
+
+
+def bind(*args: Any, **options: Any) -> tuple[dict[str, Any], Any, Any]:
+    """`attention`'s arguments for `parse`, then its `implementation` and its `return_residual`."""
+    bound = inspect.signature(attention).bind(*args, **options)
+    bound.apply_defaults()
+    arguments = bound.arguments
+    return arguments, arguments.pop("implementation"), arguments.pop("return_residual")
+
+
+def serve(call: Call, implementation: str | None, return_residual: bool) -> Any:
+    """Runs a call for a public function."""
     return_residual = flag("return_residual", return_residual)
     backend, rejected, device = choose(implementation, call.query, call.key, call.value)
     if device.platform == "gpu" and backend.name == "xla" and rejected:
@@ -122,7 +144,7 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
             _warned_about.add(reasons)
             advice = "Pass implementation='xla' to accept that."
             warnings.warn(
-                f"jflash runs its slow XLA back end, as {reasons}. {advice}", stacklevel=2
+                f"jflash runs its slow XLA back end, as {reasons}. {advice}", stacklevel=3
             )
     return _run(call, backend, return_residual)
 
@@ -132,24 +154,21 @@ _warned_about: set[str] = set()
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _run(call: Call, backend: Backend, return_residual: bool) -> Any:
-    out, lse, _ = attend(backend, _problem(vary_alike(call)))
+    out, lse, _ = attend(backend, as_problem(vary_alike(call)))
     return (out, lse.swapaxes(-1, -2).astype(jnp.float32)) if return_residual else out
 
 
-def _problem(call: Call) -> Problem:
+def as_problem(call: Call) -> Problem:
     batch, N = call.query.shape[:-3], call.sizes.N
     ones = (1,) * len(batch)
-
-    def with_batch_axes(x: jax.Array) -> jax.Array:
-        return x if x.shape == batch else x.reshape(ones)
-
+    call = dataclasses.replace(call, visibility=call.visibility.with_batch_axes(len(batch)))
     query, scale = _with_positive_scale(call)
     return Problem(
         query,
         call.key,
         call.value,
-        jax.tree.map(with_batch_axes, scale),
-        jax.tree.map(lambda x: with_batch_axes(as_int32(x)), call.visibility),
+        jax.tree.map(lambda x: x.reshape(ones), scale),
+        call.visibility,
         batch_ids=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
         head_ids=jnp.arange(N, dtype=jnp.int32).reshape(*ones, N),
     )
@@ -162,11 +181,9 @@ def _with_positive_scale(call: Call) -> tuple[jax.Array, Any]:
         if abs(scale) < np.finfo(wide).tiny:
             return query * 0, StaticFloat(1)
         return query if scale > 0 else -query, StaticFloat(abs(scale))
-    if (lengths := call.visibility.query_lengths) is not None:
+    if (padding := call.visibility.padding(0, call.sizes.T)) is not None:
         # NaN in padding must not reach the scale's gradient, which sums over all queries.
-        lengths = as_int32(lengths).reshape((*query.shape[:-3], 1) if np.ndim(lengths) else ())
-        is_token = lax.broadcasted_iota(jnp.int32, query.shape[:-2], query.ndim - 3) < lengths
-        query = jnp.where(is_token[..., None, None], query, 0)
+        query = jnp.where(padding[..., None, None], 0, query)
     fixed = lax.stop_gradient(scale).astype(wide)
     magnitude = jnp.where(fixed == 0, 1, jnp.abs(fixed))
     # Equal to the sign, but with the derivative that carries the scale's gradient.

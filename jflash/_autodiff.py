@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jflash._backends.base import Backend, result_shapes
 from jflash._problem import GRADIENT_AXES, Gradients, Problem, Result
-from jflash._schedule import round_up
+from jflash._static import round_up
 from jflash._transforms import call_kernel
 
 #: The names of the output and of lse, for `jax.checkpoint_policies.save_only_these_names`.

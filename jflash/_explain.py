@@ -1,18 +1,23 @@
 """`explain`: what `attention` would do with the same arguments."""
 
 import dataclasses
-import inspect
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jflash._arguments import Call, flag, is_concrete, parse
-from jflash._attention import attention
+from jflash._arguments import Call, parse
+from jflash._attention import as_problem, bind
 from jflash._backends import choose
 from jflash._backends.base import Backend
-from jflash._schedule import ceil_div
-from jflash._static import StaticInt
+from jflash._checks import flag, is_concrete
+from jflash._problem import Problem, Sizes
+from jflash._schedule import by_query
+from jflash._sharding import fold
+from jflash._static import StaticFloat, ceil_div
+from jflash._visibility import Visibility
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +27,8 @@ class Explanation:
     Attributes:
       implementation: The back end.
       rejected: Why each faster back end cannot serve.
-      tiles_visited: The tiles of scores that hold a visible score, or lie between two that do.
-        None if that depends on an array whose values are not known yet.
+      tiles_visited: The tiles of scores that are computed. None if that depends on an array
+        whose values are not known yet.
       tiles_total: The tiles of scores.
     """
 
@@ -52,11 +57,8 @@ def explain(query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Exp
       >>> report.tiles_visited < report.tiles_total
       True
     """
-    bound = inspect.signature(attention).bind(query, key, value, *args, **options)
-    bound.apply_defaults()
-    arguments = bound.arguments
-    flag("return_residual", arguments.pop("return_residual"))
-    implementation = arguments.pop("implementation")
+    arguments, implementation, return_residual = bind(query, key, value, *args, **options)
+    flag("return_residual", return_residual)
     call = parse(**arguments)
     backend, rejected, _ = choose(implementation, call.query, call.key, call.value)
     return Explanation(backend.name, rejected, *_count_tiles(backend, call))
@@ -66,10 +68,29 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
     B, T, S, N, *_ = sizes = call.sizes
     if 0 in (B, T, S, N):
         return 0, 0
-    is_known = all(map(is_concrete, jax.tree.leaves(call.visibility)))
-    visibility = jax.tree.map(np.asarray if is_known else lambda _: StaticInt(0), call.visibility)
-    schedule = backend.schedule(sizes, visibility)
-    tile, counts = schedule.tile, schedule.walks.count.sum(1, dtype=np.int64)
-    visited = counts[np.arange(B) // tile.batch].sum() if len(counts) > 1 else B * counts[0]
+    batch = call.query.shape[:-3]
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call.visibility)
+    tile = backend.tile(jax.eval_shape(functools.partial(stand_in, batch, sizes), shapes))
     total = B * N * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
-    return N * int(visited) if is_known else None, total
+    if not all(map(is_concrete, jax.tree.leaves(call.visibility))):
+        return None, total
+    with jax.core.eval_context():  # Under a user's `jax.jit` too.
+        visibility = jax.tree.map(np.asarray, call.visibility)
+        counts = np.asarray(_counts(backend, batch, sizes, visibility)).sum(2, dtype=np.int64)
+    rows = np.minimum(np.arange(B) // tile.batch, len(counts) - 1)
+    return int(counts[rows].sum()) * (N // counts.shape[1]), total
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _counts(backend: Backend, batch: tuple[int, ...], sizes: Sizes, visibility: Visibility) -> Any:
+    problem = stand_in(batch, sizes, visibility)
+    return by_query(problem, backend.tile(problem)).walks.count
+
+
+def stand_in(batch: tuple[int, ...], sizes: Sizes, visibility: Visibility) -> Problem:
+    """What a back end would get, for making schedules under `jax.jit`. Its tensors are zeros."""
+    _, T, S, N, K, H, Hv = sizes
+    shapes = (T, N, H), (S, K, H), (S, K, Hv)
+    query, key, value = (jnp.zeros(batch + shape) for shape in shapes)
+    problem = as_problem(Call(query, key, value, StaticFloat(1), visibility))
+    return jax.tree.map(lambda x: fold(x, batch), problem)

@@ -1,136 +1,227 @@
-"""Which keys each query sees.
+"""The mask objects: what a user says about which keys each query sees.
 
-A mask is a rule about positions. It answers in both directions, because the forward pass walks
-along a query's keys and the backward pass along a key's queries. `Visibility` adds what belongs
-to one call: where its queries stand, and which of its tokens are padding.
+They only hold data. `_visibility` applies them to a call.
 """
 
 import dataclasses
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jflash._static import INT32_MAX, Numeric, array_module, column, saturating_add
-
-
-class Range(NamedTuple):
-    """Row r sees the columns from `lo[..., r]` up to, but without, `hi[..., r]`."""
-
-    lo: Numeric
-    hi: Numeric
-
-    def intersect(self, other: "Range") -> "Range":
-        xp = array_module(self, other)
-        return Range(xp.maximum(self.lo, other.lo), xp.minimum(self.hi, other.hi))
+from jflash import _checks
+from jflash._hoist import Hoisted, hoist
+from jflash._static import INT32_MAX
 
 
-class Mask(Protocol):
-    """A pytree whose arrays have one value per batch row. Positions are int32, [1 or B, rows]."""
+class Mask:
+    """A pytree. Arrays are its leaves; Python ints and functions are static."""
 
-    def keys_of(self, positions: Numeric) -> Range:
-        """The keys that the queries at these positions see."""
+    __array_ufunc__ = None  # So that `numpy_array & mask` comes here.
 
-    def queries_of(self, keys: Numeric) -> Range:
-        """The positions of the queries that see these keys."""
+    def __init_subclass__(cls) -> None:
+        def flatten(mask: Mask) -> Any:
+            names = tuple(vars(mask))
+            return [(jax.tree_util.GetAttrKey(name), vars(mask)[name]) for name in names], names
 
+        def unflatten(names: tuple[str, ...], children: Any) -> Mask:
+            # JAX puts all sorts of things in a pytree, so the constructor's checks must not run.
+            return object.__new__(cls)._with(**dict(zip(names, children, strict=True)))
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Window:
-    """Query i sees key j if i - left <= j <= i + right. None is unbounded: causal is (None, 0)."""
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
-    left: Numeric | None
-    right: Numeric | None
+    def _with(self, **fields: Any) -> Self:
+        vars(self).update(fields)
+        return self
 
-    def keys_of(self, positions: Numeric) -> Range:
-        return _around(positions, before=self.left, after=self.right)
+    def __and__(self, other: "Mask | ArrayLike") -> "Mask":
+        return Intersection.of(self, as_mask("the other side of &", other))
 
-    def queries_of(self, keys: Numeric) -> Range:
-        return _around(keys, before=self.right, after=self.left)
+    def __rand__(self, other: ArrayLike) -> "Mask":
+        return as_mask("the other side of &", other) & self
 
+    def __or__(self, other: "Mask | ArrayLike") -> "Mask":
+        return Union.of(self, as_mask("the other side of |", other))
 
-def _around(centres: Numeric, before: Numeric | None, after: Numeric | None) -> Range:
-    lo, hi = column(-INT32_MAX), column(INT32_MAX)
-    if before is not None:
-        lo = saturating_add(centres, -column(before).clip(-INT32_MAX))
-    if after is not None:
-        hi = saturating_add(saturating_add(centres, column(after)), column(1))
-    return Range(lo, hi)
+    def __ror__(self, other: ArrayLike) -> "Mask":
+        return as_mask("the other side of |", other) | self
 
+    def __bool__(self) -> bool:
+        raise TypeError("a mask has no truth value: join masks with & and |, not 'and' and 'or'")
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Intersection:
-    """A query sees a key if it does under every part. With no parts it sees them all."""
-
-    parts: tuple[Mask, ...]
-
-    def keys_of(self, positions: Numeric) -> Range:
-        return _intersect([part.keys_of(positions) for part in self.parts])
-
-    def queries_of(self, keys: Numeric) -> Range:
-        return _intersect([part.queries_of(keys) for part in self.parts])
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={_brief(x)}" for name, x in vars(self).items())
+        return f"{type(self).__name__}({fields.removesuffix(', key_ids=None')})"
 
 
-def _intersect(ranges: list[Range]) -> Range:
-    common = Range(column(-INT32_MAX), column(INT32_MAX))
-    for other in ranges:
-        common = common.intersect(other)
-    return common
+def _brief(x: Any) -> str:
+    is_array = isinstance(x, _checks.ARRAY_TYPES)
+    return f"{x.dtype}[{','.join(map(str, x.shape))}]" if is_array else repr(x)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Visibility:
-    """A mask applied to one call. Each array has one value per batch row, or one for all rows.
+@dataclasses.dataclass(frozen=True, repr=False)
+class Causal(Mask):
+    """The query at position i sees the keys j <= i."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Window(Mask):
+    """The query at position i sees the keys from i - left to i + right.
 
     Attributes:
-      mask: The rule. It sees query i at position i + query_offset.
-      query_offset: The position of query 0 among the keys.
-      query_lengths: Queries from here on are padding. None if there is none.
-      key_lengths: Keys from here on are padding. None if there is none.
+      left, right: Each a scalar that is not negative, or None for no limit.
     """
 
-    mask: Mask
-    query_offset: Numeric
-    query_lengths: Numeric | None
-    key_lengths: Numeric | None
+    left: Any
+    right: Any
 
-    def lengths(self, T: int, S: int) -> tuple[Numeric, Numeric]:
-        """How many queries and how many keys are not padding, each [1 or B, 1]."""
-        return _length(self.query_lengths, T), _length(self.key_lengths, S)
-
-    def key_ranges(self, T: int, S: int) -> Range:
-        """The keys of each query, as [1 or B, T]."""
-        index = self._indices(T)
-        queries, keys = self.lengths(T, S)
-        seen = self.mask.keys_of(saturating_add(index, column(self.query_offset)))
-        return _confine(seen, index < queries, keys)
-
-    def query_ranges(self, T: int, S: int) -> Range:
-        """The queries of each key, as [1 or B, S]."""
-        index = self._indices(S)
-        queries, keys = self.lengths(T, S)
-        back = -column(self.query_offset).clip(-INT32_MAX)
-        lo, hi = self.mask.queries_of(index)
-        # An unbounded side stays unbounded wherever the queries stand.
-        xp = array_module(self)
-        lo = xp.where(lo <= -INT32_MAX, lo, saturating_add(lo, back))
-        hi = xp.where(hi == INT32_MAX, hi, saturating_add(hi, back))
-        return _confine(Range(lo, hi), index < keys, queries)
-
-    def _indices(self, rows: int) -> Numeric:
-        return array_module(self).arange(rows, dtype=np.int32)[None]
+    def __post_init__(self) -> None:
+        left = _checks.reach("Window's left", self.left)
+        self._with(left=left, right=_checks.reach("Window's right", self.right))
 
 
-def _length(lengths: Numeric | None, size: int) -> Numeric:
-    return column(size) if lengths is None else column(lengths).clip(0, size)
+@dataclasses.dataclass(frozen=True, repr=False)
+class Prefix(Mask):
+    """Every query sees the keys j < length. A prefix language model is `Causal() | Prefix(n)`.
+
+    Attributes:
+      length: An int, or one for each batch row.
+    """
+
+    length: Any
+
+    def __post_init__(self) -> None:
+        self._with(length=_checks.integers("Prefix's length", self.length, 0, INT32_MAX))
 
 
-def _confine(seen: Range, is_token: Numeric, columns: Numeric) -> Range:
-    """Cuts the ranges to [0, columns), and makes every empty one [0, 0)."""
-    lo, hi = seen.intersect(Range(column(0), columns))
-    sees_any = is_token & (lo < hi)
-    xp = array_module(sees_any)
-    return Range(xp.where(sees_any, lo, 0), xp.where(sees_any, hi, 0))
+@dataclasses.dataclass(frozen=True, repr=False)
+class Segments(Mask):
+    """A query sees the keys that have its id, wherever they stand.
+
+    A negative id matches nothing. Its token is padding, unless a union shows it by another part.
+
+    Attributes:
+      ids: Integers, [B, T], or [T] for all batch rows.
+      key_ids: Integers, [B, S] or [S]. The default is `ids`.
+    """
+
+    ids: Any
+    key_ids: Any = None
+
+    def __post_init__(self) -> None:
+        self._with(ids=_checks.segment_ids("Segments' ids", self.ids))
+        if self.key_ids is not None:
+            self._with(key_ids=_checks.segment_ids("Segments' key_ids", self.key_ids))
+
+    @property
+    def _sides(self) -> tuple[Any, Any]:
+        return self.ids, self.ids if self.key_ids is None else self.key_ids
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Blocks(Mask):
+    """Query i sees key j if `layout[..., i // block_size[0], j // block_size[1]]` is set.
+
+    Attributes:
+      layout: Booleans or integers, [R, C], [N, R, C] or [B, N, R, C]. B and N may be 1. R and C
+        are the numbers of blocks in T and S, rounded up.
+      block_size: The queries and the keys in a block, or one int for both.
+    """
+
+    layout: Any
+    block_size: Any
+
+    def __post_init__(self) -> None:
+        what = "a boolean or integer array"
+        layout = _checks.array_of("Blocks' layout", self.layout, what, jnp.bool_, jnp.integer)
+        if layout.ndim < 2:
+            raise ValueError(f"Blocks' layout must be [..., R, C], got shape {layout.shape}")
+        self._with(
+            layout=layout != 0 if isinstance(layout, np.ndarray) else layout,
+            block_size=_checks.pair("Blocks' block_size", self.block_size),
+        )
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class FromFunction(Mask):
+    """In batch row b and head n, the query at position i sees key j if `fn(b, n, i, j)`.
+
+    Attributes:
+      fn: A JAX function from four int32 scalars to a boolean. It is traced here, once, and the
+        arrays that it captures, traced ones too, become the mask's leaves.
+    """
+
+    fn: Any
+
+    def __post_init__(self) -> None:
+        self._with(fn=_hoisted(self.fn))
+
+
+def _hoisted(fn: Callable[..., Any]) -> Hoisted:
+    wanted = "FromFunction's fn must be a JAX function from the scalars (b, n, i, j) to a boolean"
+    try:
+        hoisted, result = hoist(fn, *[jax.ShapeDtypeStruct((), jnp.int32)] * 4)
+    except jax.errors.JAXTypeError as error:
+        advice = "Index JAX arrays, not NumPy's, and write &, | and jnp.where, not and, or and if"
+        raise TypeError(f"{wanted}. {advice}.") from error
+    except TypeError as error:
+        raise TypeError(f"{wanted}, but calling it failed: {error}") from error
+    if not isinstance(result, jax.ShapeDtypeStruct) or result.shape or result.dtype != bool:
+        raise TypeError(f"{wanted}, but it returns {_brief(result)}")
+    return hoisted
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Booleans(Mask):
+    """An array that broadcasts to [B, N, T, S]."""
+
+    array: Any
+
+    def __repr__(self) -> str:
+        return _brief(self.array)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Joined(Mask):
+    parts: tuple[Mask, ...]
+    operator: ClassVar[str]
+
+    @classmethod
+    def of(cls, *masks: Mask) -> Self:
+        lists = (mask.parts if isinstance(mask, cls) else (mask,) for mask in masks)
+        return cls(tuple(part for parts in lists for part in parts))
+
+    def __repr__(self) -> str:
+        texts = (f"({part})" if isinstance(part, Joined) else repr(part) for part in self.parts)
+        return f" {self.operator} ".join(texts)
+
+
+class Intersection(Joined):
+    """A query sees a key if it does under every part. With no parts it sees them all."""
+
+    operator = "&"
+
+
+class Union(Joined):
+    """A query sees a key if it does under any part."""
+
+    operator = "|"
+
+
+def as_mask(name: str, x: Any) -> Mask:
+    if isinstance(x, Mask):
+        return x
+    x = np.asarray(x) if isinstance(x, bool) else x
+    return Booleans(_checks.array_of(name, x, "a boolean array or one of jflash.masks", jnp.bool_))
+
+
+def atoms(mask: Mask) -> Iterator[Mask]:
+    """The masks that `mask` is joined from."""
+    if isinstance(mask, Joined):
+        for part in mask.parts:
+            yield from atoms(part)
+    else:
+        yield mask

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash._arguments import check_float_array
 from jflash._backends.base import accumulator_dtype
+from jflash._checks import check_float_array
 
 
 def merge(

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jflash._masks import Visibility
 from jflash._static import Numeric
+from jflash._visibility import Visibility
 
 
 class Sizes(NamedTuple):
@@ -61,10 +61,17 @@ class Problem:
     def sizes(self) -> Sizes:
         return Sizes.of(self.query, self.key, self.value)
 
+    def padding(self) -> tuple[jax.Array | None, jax.Array | None]:
+        """Which queries and which keys are padding, [..., T] and [..., S]. None if none can be."""
+        return self.visibility.padding(0, self.sizes.T), self.visibility.padding(1, self.sizes.S)
+
     def axes(self) -> Any:
         """This pytree with each array replaced by the names of its axes after the batch."""
         per_row = jax.tree.map(lambda _: "", self)
-        return dataclasses.replace(per_row, query="t n h", key="s k h", value="s k v", head_ids="n")
+        tensors = GRADIENT_AXES._asdict()
+        return dataclasses.replace(
+            per_row, **tensors, visibility=self.visibility.axes(), head_ids="n"
+        )
 
 
 class Result(NamedTuple):

@@ -4,105 +4,185 @@ Every back end runs one forward and one backward kernel for all masks. Only the 
 Its rows are queries in the forward pass and keys in the backward pass.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jflash._masks import Range, Visibility
-from jflash._static import INT32_MAX, Numeric, array_module
+from jflash._conditions import Bits, Condition, Grid, Range, Rows, all_of, factors, tests
+from jflash._problem import Problem
+from jflash._static import Numeric, array_module, ceil_div, round_up
+from jflash._translate import Translator
+
+#: A list of tiles grows with the square of the length. Masks that promise linear memory get one
+#: only up to this many tiles a row. It is faster to read, and skips between scattered ids.
+MOST_LISTED = 1024
+
+#: The kinds of tile, in the order of a walk.
+_IRREGULAR, _MASKED, _FULL, _SKIPPED = map(np.int32, range(4))
 
 
 class TileShape(NamedTuple):
-    """How many queries and keys one tile of scores has, and how many batch rows share a walk."""
+    """A tile's queries and keys, and how many batch rows and heads share a walk."""
 
     queries: int
     keys: int
     batch: int = 1
+    heads: int = 1
 
 
 class Walk(NamedTuple):
-    """The tiles that one row of tiles visits: `count` of them, ending before `stop`.
+    """How many tiles one row of tiles visits.
 
-    The walk begins at `first` and wraps around. That puts the `masked` tiles, which lie at the
-    two ends of the range, before all the full ones, so a kernel runs two plain loops.
+    The `masked` ones come first, so a kernel runs two plain loops. Of those, the `irregular` ones
+    come first: they need more tests than the schedule's ranges.
     """
 
-    first: Numeric
-    stop: Numeric
     count: Numeric
     masked: Numeric
+    irregular: Numeric
 
-    def tile(self, step: Numeric) -> Numeric:
-        """The column of tiles that the walk visits at this step."""
-        tile = self.first + step
-        return array_module(tile).where(tile < self.stop, tile, tile - self.count)
+
+class Route(NamedTuple):
+    """How to read the words that say which tiles a walk visits.
+
+    They list each step's tile, or else describe `runs` of neighbouring tiles: first the step at
+    which each run starts, then what each adds to a step to get its tile.
+    """
+
+    runs: int | None
+
+    def tile(self, word: Callable[[Numeric], Numeric], step: Numeric) -> Numeric:
+        if self.runs is None:
+            return word(step)
+        run: Numeric = np.int32(0)
+        left = self.runs
+        while left > 1:  # A binary search.
+            later = run + np.int32(left // 2)
+            run = jnp.where(step >= word(later), later, run)
+            left -= left // 2
+        return step + word(run + np.int32(self.runs))
 
 
 class Schedule(NamedTuple):
-    """The walks of a kernel. A leading axis has size 1 if all batch rows are alike.
+    """The walks of a kernel. Arrays begin with [B, N], of size 1 where that makes no difference.
 
     Attributes:
       tile: The shape of the tiles.
-      ranges: The columns of each row, [B, rows], with both rounded up to whole tiles.
-      walks: The tiles of each row of tiles, [B / tile.batch, rows of tiles].
+      ranges: The columns of each row, which every masked tile tests.
+      rest: What irregular tiles test besides. None if there are none.
+      walks: [B / tile.batch, N / tile.heads, rows of tiles].
+      words: For each walk, the words of its route. An empty walk's first step is tile 0.
+      route: How to read them.
       tests_lo: Whether a masked tile must test `ranges.lo`.
       tests_hi: Whether a masked tile must test `ranges.hi`.
     """
 
     tile: TileShape
     ranges: Range
+    rest: Condition | None
     walks: Walk
+    words: Numeric
+    route: Route
     tests_lo: bool
     tests_hi: bool
 
     @property
     def has_masked_tiles(self) -> bool:
-        return self.tests_lo or self.tests_hi
+        return self.tests_lo or self.tests_hi or self.rest is not None
 
     @property
     def has_full_tiles(self) -> bool:
         walks = self.walks
         return array_module(walks) is not np or bool((walks.masked < walks.count).any())
 
-
-def ceil_div(a: Numeric, b: int) -> Numeric:
-    return (a + (b - 1)) // b
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
+    def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
+        """Which columns of one tile these rows see, [batch rows, heads, rows, width]."""
+        seen = self.ranges.sees(rows, tile, width)
+        return seen if self.rest is None else seen & self.rest.sees(rows, tile, width)
 
 
-def by_query(visibility: Visibility, T: int, S: int, tile: TileShape) -> Schedule:
+def by_query(problem: Problem, tile: TileShape) -> Schedule:
     """The forward schedule: the key tiles of each tile of queries."""
-    # Results past the last query are dropped. Repeating its range there keeps full tiles full.
-    ranges = _extend(visibility.key_ranges(T, S), 1, tile.queries, "edge")
-    return _schedule(tile, ranges, tile.queries, tile.keys, S)
+    return _schedule(problem, tile, side=0)
 
 
-def by_key(visibility: Visibility, T: int, S: int, tile: TileShape) -> Schedule:
+def by_key(problem: Problem, tile: TileShape) -> Schedule:
     """The backward schedule: the query tiles of each tile of keys."""
-    # Rows past the last key would add to dQ, so their ranges are empty.
-    ranges = _extend(visibility.query_ranges(T, S), 1, tile.keys, "constant")
-    return _schedule(tile, ranges, tile.keys, tile.queries, T)
+    return _schedule(problem, tile, side=1)
 
 
-def _extend(ranges: Range, axis: int, multiple: int, mode: str) -> Range:
-    widths = [(0, 0), (0, 0)]
-    widths[axis] = (0, -ranges.lo.shape[axis] % multiple)
-    return Range(*(array_module(x).pad(x, widths, mode) for x in ranges))
+def _schedule(problem: Problem, tile: TileShape, side: int) -> Schedule:
+    visibility, counts = problem.visibility, problem.sizes[1:3]
+    rows, columns = (
+        visibility.tokens(i, counts, round_up(counts[i], tile[i])) for i in (side, 1 - side)
+    )
+    width = tile[1 - side]
+    grid = Grid(tile[side], width, ceil_div(columns.count, width), tile.batch, tile.heads)
+    translator = Translator(rows, columns, bool(side), grid, problem.batch_ids, problem.head_ids)
+    # XLA would take minutes to fold the schedule of a large mask that is a constant.
+    ranges, *others = factors(translator.whole(lax.optimization_barrier(visibility.mask)))
+    assert isinstance(ranges, Range)
+    rest = all_of(*others) if others else None
+
+    if rest is None:
+        walks, words, route = _one_range(ranges, grid)
+    elif grid.columns <= MOST_LISTED or any(isinstance(test, Bits) for test in tests(rest)):
+        walks, words, route = _listed(ranges, rest, grid)
+    else:
+        walks, words, route = _runs(ranges, rest, grid)
+    xp = array_module(walks, words)
+    words = xp.where(walks.count[..., None] > 0, words, 0)
+    tested = True, True
+    if array_module(ranges) is np:
+        tested = bool(ranges.lo.any()), bool(ranges.hi.min() < grid.columns * width)
+    return Schedule(tile, ranges, rest, walks, words, route, *tested)
 
 
-def _schedule(tile: TileShape, ranges: Range, height: int, width: int, columns: int) -> Schedule:
-    batch = tile.batch if len(ranges.lo) > 1 else 1
-    ranges = _extend(ranges, 0, batch, "edge")
-    lo, hi = (x.reshape(len(x) // batch, batch, -1, height) for x in ranges)
-    xp, within = array_module(ranges), (1, 3)
-    stop = ceil_div(hi.max(within), width)
-    start = xp.minimum(xp.where(lo < hi, lo, INT32_MAX).min(within) // width, stop)
-    full_stop = hi.min(within) // width
-    full = xp.maximum(full_stop - ceil_div(lo.max(within), width), 0)
-    walks = Walk(xp.where(full > 0, full_stop, start), stop, stop - start, stop - start - full)
-    if xp is not np:
-        return Schedule(tile, ranges, walks, tests_lo=True, tests_hi=True)
-    return Schedule(tile, ranges, walks, bool(lo.any()), bool(hi.min() < round_up(columns, width)))
+def _one_range(ranges: Range, grid: Grid) -> tuple[Walk, Numeric, Route]:
+    """Starts after the last full tile and wraps around, which puts both masked ends first."""
+    xp = array_module(ranges)
+    start, stop, full_start, full_stop = ranges.edges(grid)
+    count, full = stop - start, xp.maximum(full_stop - full_start, 0)
+    first = xp.where(full > 0, full_stop, start)
+    zero = xp.zeros_like(count)
+    words = xp.stack([zero, stop - first, first, first - count], -1)
+    return Walk(count, count - full, zero), words, Route(2)
+
+
+def _runs(ranges: Range, rest: Condition, grid: Grid) -> tuple[Walk, Numeric, Route]:
+    """Cuts each row of tiles at the edges of all ranges. Between two cuts, tiles are of a kind."""
+    xp = array_module(ranges, rest)
+    every = [ranges, *(test for test in tests(rest) if isinstance(test, Range))]
+    edges = xp.broadcast_arrays(*(edge for each in every for edge in each.edges(grid)))
+    cuts = xp.sort(xp.stack(edges, -1), axis=-1)
+    starts, lengths = cuts[..., :-1], xp.diff(cuts, axis=-1)
+    kinds = _kinds(ranges, rest, grid, starts)
+    order = xp.argsort(kinds, axis=-1, stable=True)
+    kinds, starts, lengths = (xp.take_along_axis(x, order, -1) for x in (kinds, starts, lengths))
+    steps = xp.cumsum(lengths, axis=-1, dtype=np.int32) - lengths
+    words = xp.concatenate([steps, starts - steps], -1)
+    return _walks(kinds, lengths), words, Route(steps.shape[-1])
+
+
+def _listed(ranges: Range, rest: Condition, grid: Grid) -> tuple[Walk, Numeric, Route]:
+    kinds = _kinds(ranges, rest, grid, None)
+    xp = array_module(kinds)
+    keys = kinds * grid.columns + xp.arange(grid.columns, dtype=np.int32)[None, None, None]
+    return _walks(kinds, 1), xp.sort(keys, axis=-1, stable=False) % grid.columns, Route(None)
+
+
+def _kinds(ranges: Range, rest: Condition, grid: Grid, tiles: Numeric | None) -> Numeric:
+    by_range, by_rest = ranges.cover(grid, tiles), rest.cover(grid, tiles)
+    xp = array_module(by_range, by_rest)
+    kinds = xp.where(by_rest.fills, xp.where(by_range.fills, _FULL, _MASKED), _IRREGULAR)
+    return xp.where(by_range.touches & by_rest.touches, kinds, _SKIPPED)
+
+
+def _walks(kinds: Numeric, lengths: Numeric) -> Walk:
+    xp = array_module(kinds, lengths)
+    counted = (xp.where(kinds <= last, lengths, 0) for last in (_FULL, _MASKED, _IRREGULAR))
+    return Walk(*(x.sum(-1, dtype=np.int32) for x in counted))

@@ -19,8 +19,8 @@ Axes = tuple[str, ...]
 class Kernel(NamedTuple):
     """A function of arrays with one batch axis, and the names of their other axes.
 
-    "n" names the query heads, "k" the key/value heads, and "t" and "s" the tokens. The first input
-    is the query, whose batch axes are whole.
+    "n" names the query heads, "k" the key/value heads, and "t" and "s" the tokens. Each "_" is
+    an axis of its own. The first input is the query, whose batch axes are whole.
     """
 
     run: Callable[..., Arrays]
@@ -37,14 +37,16 @@ class Kernel(NamedTuple):
     def locally(self, *arrays: jax.Array) -> Arrays:
         """Runs on one device's arrays, with their batch axes folded into one."""
         batch = self.batch_shape(arrays)
+        results = self.run(*(fold(x, batch) for x in arrays))
+        return tuple(y.reshape(batch + y.shape[1:]) for y in results)
 
-        def fold(x: jax.Array) -> jax.Array:
-            own, rest = x.shape[: len(batch)], x.shape[len(batch) :]
-            if math.prod(own) == 1:
-                return x.reshape(1, *rest)
-            return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
 
-        return tuple(y.reshape(batch + y.shape[1:]) for y in self.run(*map(fold, arrays)))
+def fold(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    """Makes one axis of the batch axes. It has size 1 if they all do."""
+    own, rest = x.shape[: len(batch)], x.shape[len(batch) :]
+    if math.prod(own) == 1:
+        return x.reshape(1, *rest)
+    return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
 
 
 def call_sharded(kernel: Kernel, *arrays: jax.Array) -> Arrays:
@@ -122,7 +124,8 @@ def _partitioned(kernel: Kernel, arrays: Arrays) -> Callable[..., Arrays]:
 
     def factors(axes: Axes, shape: tuple[int, ...] = batch, index: int = 0) -> str:
         rows = [f"b{i}" if shape[i] == size else f"one{index}x{i}" for i, size in enumerate(batch)]
-        return " ".join(rows + ["n" if name == "k" and K == N else name for name in axes])
+        names = (f"own{index}x{i}" if name == "_" else name for i, name in enumerate(axes))
+        return " ".join(rows + ["n" if name == "k" and K == N else name for name in names])
 
     inputs = ", ".join(map(factors, kernel.inputs, shapes, range(len(shapes))))
     partitioned = custom_partitioning(lambda *arrays: kernel.locally(*arrays))

@@ -49,3 +49,11 @@ def as_int32(x: Numeric) -> jax.Array:
     limits = jnp.iinfo(x.dtype)
     least, most = max(limits.min, INT32_MIN), min(limits.max, INT32_MAX)
     return x if x.dtype == jnp.int32 else x.clip(least, most).astype(jnp.int32)
+
+
+def ceil_div(a: Numeric, b: Numeric) -> Numeric:
+    return (a + (b - 1)) // b
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple

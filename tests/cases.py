@@ -4,6 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.twins import (
+    array,
+    bare,
+    blocks,
+    causal,
+    chance,
+    function,
+    prefix,
+    runs,
+    segments,
+    window,
+)
+
 
 class Case(NamedTuple):
     shape: dict
@@ -90,6 +103,112 @@ CASES = {
     "scale_traced": Case(dict(T=200), CAUSAL | {"scale": np.array(-0.3, np.float32)}),
     **{
         f"logits_of_ten_thousand_{H}": Case(dict(T=300, H=H, spread=50), CAUSAL)
+        for H in (64, 128, 256)
+    },
+}
+
+DOCUMENTS = runs((5, 300, 2, 1, 9, 290, -1, 109), (0, 130, -1, 40, 7, 530))
+SCATTERED = np.random.default_rng(0).integers(-1, 4, (2, 300), np.int32)
+WITH_GAPS = chance(0.6, 4, 5, 5) & (np.arange(5) != 1) & (np.arange(5) != 3)[:, None]
+
+CASES |= {
+    **{
+        f"ragged_documents_{H}": Case(
+            dict(B=2, T=700, K=1, H=H), CAUSAL | {"segment_ids": DOCUMENTS}
+        )
+        for H in (64, 128, 256)
+    },
+    "ragged_documents_long_64": Case(
+        dict(T=2101, N=1, H=64), {"segment_ids": runs((0, 900, 1, 1100, 0, 90, -3, 11))}
+    ),
+    "documents_that_return": Case(
+        dict(T=1536, N=1), {"segment_ids": runs((0, 512, 1, 512, 0, 512))[0]}
+    ),
+    "ragged_scattered_ids": Case(dict(B=2, T=300, H=128), {"segment_ids": SCATTERED}),
+    "ids_of_keys": Case(
+        dict(B=2, T=300, S=700), {"segment_ids": (SCATTERED * 7, DOCUMENTS), "query_offset": 9}
+    ),
+    "ids_in_one_bucket": Case(  # For 200 tokens, the table has 401 buckets.
+        dict(T=200), {"segment_ids": (runs((0, 70, 401, 70, 802, 60)), runs((802, 90, 0, 110)))}
+    ),
+    "ids_past_int32": Case(
+        dict(T=200), {"segment_ids": runs((1, 70, 2, 60, 3, 70)).astype(np.uint32) + 2**31}
+    ),
+    "all_padding": Case(dict(T=140), {"segment_ids": runs((-1, 140))}),
+    "prefix_language_model": Case(dict(B=2, T=600), {"mask": causal() | prefix(ints(290, 0))}),
+    "ragged_window_and_first_keys": Case(
+        dict(T=1201, N=1, H=128), CAUSAL | {"mask": window(300, None) | prefix(4)}
+    ),
+    "images_in_text": Case(
+        dict(T=600), {"mask": causal() | segments(runs((-1, 100, 0, 300, -1, 50, 1, 150)))}
+    ),
+    "ragged_blocks_by_head": Case(
+        dict(B=2, T=601, N=4, K=2, H=128), {"mask": blocks(WITH_GAPS, 128)}
+    ),
+    "blocks_and_causal": Case(dict(T=512, H=64), CAUSAL | {"mask": blocks(chance(0.7, 4, 4), 128)}),
+    "blocks_or_window": Case(dict(T=512), {"mask": blocks(chance(0.3, 4, 4), 128) | window(9, 9)}),
+    "blocks_by_row": Case(
+        dict(B=3, T=250, K=1, H=256), {"mask": blocks(chance(0.5, 3, 1, 4, 4).astype(int), 64)}
+    ),
+    "ragged_blocks_16_by_256": Case(
+        dict(B=2, T=300, S=600, H=64), {"mask": blocks(chance(0.5, 2, 2, 19, 3), (16, 256))}
+    ),
+    "ragged_blocks_of_384": Case(
+        dict(T=2200, S=1000, N=1, H=64),
+        {"mask": blocks(chance(0.5, 6, 3), 384)} | lengths(keys=[900]),
+    ),
+    **{
+        f"ragged_blocks_{h}_by_{w}": Case(
+            dict(T=211, S=299), {"mask": blocks(chance(0.4, -(-211 // h), -(-299 // w)), (h, w))}
+        )
+        for h, w in [(1, 1), (2, 4), (7, 100), (24, 2), (1000, 33)]
+    },
+    "blocks_none": Case(dict(T=256), {"mask": blocks(np.zeros((2, 2), bool), 128)}),
+    **{
+        f"ragged_booleans_{'x'.join(map(str, shape))}": Case(
+            dict(B=2, T=290, S=270, N=4, K=2), {"mask": bare(chance(0.5, *shape))}
+        )
+        for shape in [
+            (290, 270),
+            (2, 4, 290, 270),
+            (2, 1, 1, 270),
+            (4, 1, 270),
+            (290, 1),
+            (2, 4, 1, 1),
+        ]
+    },
+    "key_mask": Case(dict(B=4, T=32, N=4, H=16), {"mask": bare(chance(0.7, 4, 1, 1, 32))}),
+    "booleans_with_empty_tiles": Case(
+        dict(T=700, H=128), {"mask": bare(np.triu(np.tri(700, k=300, dtype=bool), -290))}
+    ),
+    "function_of_positions": Case(
+        dict(B=2, T=300),
+        {
+            "mask": function(lambda b, n, i, j: ((i - j) % 3 == 0) & (j <= i)),
+            "query_offset": ints(-20, 100),
+        },
+    ),
+    "ragged_function_of_everything": Case(
+        dict(B=2, T=300, N=4, K=2, H=128),
+        {
+            "mask": function(
+                lambda b, n, i, j, ids, reach: (ids[b, i] == ids[b, j]) | (abs(i - j) < reach[n]),
+                SCATTERED,
+                ints(0, 5, 140, 300),
+            )
+        },
+    ),
+    **{
+        f"ragged_every_mask_{H}": Case(
+            dict(B=2, T=700, K=1, H=H),
+            {
+                "mask": (causal() & blocks(chance(0.6, 2, 15, 7), (48, 100)))
+                | (window(20, 140) & array(chance(0.8, 2, 1, 1, 700)))
+                | (prefix(200) & function(lambda b, n, i, j: (i + j + n) % 5 == b)),
+                "segment_ids": np.minimum(DOCUMENTS, 5),
+            }
+            | lengths(queries=(700, 650)),
+        )
         for H in (64, 128, 256)
     },
 }

@@ -36,17 +36,21 @@ def with_means(inputs, mean):
     return inputs._replace(key=key, value=value, d_lse=0 * inputs.d_lse)
 
 
-def with_padding(inputs, filler, query_seq_lengths=None, key_value_seq_lengths=None, **_):
+def with_padding(
+    inputs, filler, query_seq_lengths=None, key_value_seq_lengths=None, segment_ids=None, **_
+):
     """The inputs with `filler` in all their padding."""
 
-    def fill(x, lengths):
-        x = x.copy()
+    def fill(x, side):
+        x, lengths = x.copy(), (query_seq_lengths, key_value_seq_lengths)[side]
         if lengths is not None:
             x[np.arange(x.shape[1]) >= np.broadcast_to(lengths, len(x))[:, None]] = filler
+        if segment_ids is not None:
+            ids = segment_ids[side] if isinstance(segment_ids, tuple) else segment_ids
+            x[np.broadcast_to(ids < 0, x.shape[:2])] = filler
         return x
 
-    rows, keys = query_seq_lengths, key_value_seq_lengths
-    return Inputs(*map(fill, inputs, (rows, keys, keys, rows, rows)))
+    return Inputs(*map(fill, inputs, (0, 1, 1, 0, 0)))
 
 
 def with_gradients(attend, inputs):
@@ -57,7 +61,12 @@ def with_gradients(attend, inputs):
 
 def run(inputs, **options):
     """jflash's out, lse, dq, dk and dv under jit, with all array options traced."""
-    arrays = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
+    options = options | ({"mask": options["mask"].mask} if "mask" in options else {})
+    arrays = {
+        name: x
+        for name, x in options.items()
+        if isinstance(x, np.ndarray) or name in ("mask", "segment_ids")
+    }
 
     @jax.jit
     def everything(inputs, arrays):
@@ -75,8 +84,8 @@ def _plain_formula(inputs, seen, scale):
         k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
         wide = jnp.float64 if q.dtype == jnp.float64 else jnp.float32
         logits = jnp.einsum("btnh,bsnh->bnts", q, k, preferred_element_type=wide) * scale
-        logits = jnp.where(seen[:, None], logits, -1e30).astype(jnp.float32)
-        sees_any = seen.any(-1)[..., None]
+        logits = jnp.where(seen, logits, -1e30).astype(jnp.float32)
+        sees_any = seen.any(-1).swapaxes(1, 2)
         out = jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(logits).astype(v.dtype), v)
         lse = jax.nn.logsumexp(logits, -1).swapaxes(1, 2)
         return jnp.where(sees_any[..., None], out, 0), jnp.where(sees_any, lse, -jnp.inf)
@@ -87,8 +96,8 @@ def _plain_formula(inputs, seen, scale):
 def assert_accurate(results, inputs, scale=None, epsilon=None, **masking):
     """The largest error is at most twice the plain formula's, plus a floor."""
     *exact, largest_logit = reference(*inputs, scale=scale, **masking)
-    (B, T, _, H), S, dtype = inputs.query.shape, inputs.key.shape[1], inputs.query.dtype
-    seen = visible(B, T, S, **masking)
+    (B, T, N, H), (_, S, K, _), dtype = inputs.query.shape, inputs.key.shape, inputs.query.dtype
+    seen = visible(B, T, S, N, **masking)
     with jax.default_device(jax.devices("cpu")[0]):
         clean = with_padding(inputs, 0, **masking)
         plain = _plain_formula(clean, seen, H**-0.5 if scale is None else float(scale))
@@ -97,7 +106,8 @@ def assert_accurate(results, inputs, scale=None, epsilon=None, **masking):
     if epsilon is None:
         epsilon = 32 * single if dtype == np.float32 else float(jnp.finfo(dtype).eps)
     floor = epsilon + 4 * single * largest_logit
-    rows, keys = seen.any(2), seen.any(1)
+    seen = np.broadcast_to(seen, (B, N, T, S))
+    rows, keys = (x.swapaxes(1, 2) for x in (seen.any(3), seen.reshape(B, K, -1, S).any(2)))
     takes_part = {"out": rows, "lse": rows, "dq": rows, "dk": keys, "dv": keys}
     for name, got, want, usual in zip(takes_part, results, exact, plain, strict=True):
         assert got.shape == want.shape, name

@@ -31,7 +31,6 @@ BAD = [
     ("value", ones(2, 6, 2, 8), ValueError),
     ("value", ones(2, 7, 4, 8), ValueError),
     ("bias", ones(1, 1, 5, 7), NotImplementedError),
-    ("mask", ones(1, 1, 5, 7, dtype=bool), NotImplementedError),
     ("scale", "large", TypeError),
     ("scale", True, TypeError),
     ("scale", 1j, TypeError),
@@ -57,7 +56,7 @@ BAD = [
     ("query_offset", 2**70, ValueError),
     ("implementation", "cudnn", ValueError),
     ("implementation", "hopper", ValueError),
-    *[(name, None, TypeError) for name in ("segment_ids", "dropout_rate", "logits_soft_cap")],
+    *[(name, None, TypeError) for name in ("dropout_rate", "logits_soft_cap")],
 ]
 
 

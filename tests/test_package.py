@@ -13,16 +13,24 @@ ROOT = pathlib.Path(__file__).parents[1]
 #: A module may import only those before it.
 LAYERS = [
     "_static",
+    "_checks",
     "_sharding",
     "_transforms",
+    "_hoist",
     "_masks",
-    "_schedule",
+    "_visibility",
+    "_conditions",
+    "_translate",
     "_problem",
+    "_schedule",
     "_backends",
     "_autodiff",
     "_arguments",
     "_attention",
+    "_varlen",
     "_explain",
+    "_plot",
+    "masks",
     "_merge",
 ]
 
@@ -53,7 +61,9 @@ print(*(set(sys.modules) - before))
 
 def test_public_names():
     public = [name for name in vars(jflash) if not name.startswith("_")]
-    assert sorted(public) == jflash.__all__ == ["RESIDUAL_NAMES", "attention", "explain", "merge"]
+    functions = ["attention", "attention_varlen", "explain", "masks", "merge"]
+    assert sorted(public) == jflash.__all__ == ["RESIDUAL_NAMES", *functions]
+    assert sorted(name for name in vars(jflash.masks) if name[0] != "_") == jflash.masks.__all__
 
 
 @pytest.mark.parametrize("folder", ["jflash", "benchmarks", "examples"])

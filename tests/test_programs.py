@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import jflash.__main__
-from benchmarks import contenders, dense, report
+from benchmarks import contenders, dense, harness, report
 
 
 @pytest.fixture
@@ -62,9 +62,9 @@ def test_demo_refuses_a_bad_text(content, demo, command, tmp_path, capsys):
 def test_benchmark_checks_and_times_each_contender():
     names = contenders.installed(jax.default_backend())[:2]
     cell = dense.Cell(B=1, T=256, N=2, H=64, causal=True, dtype="bfloat16")
-    (record,) = dense.measure([cell], names, rounds=1, at_once=1)
+    (record,) = harness.measure([(cell, names)], rounds=1, at_once=1)
     assert len(names) == 2
-    assert all(report.rate(record, name, which) for name in names for which in dense.PASSES)
+    assert all(report.rate(record, name, which) for name in names for which in harness.PASSES)
 
 
 def test_report_counts_only_right_results(tmp_path):
@@ -72,7 +72,7 @@ def test_report_counts_only_right_results(tmp_path):
         def entry(time):
             if time is None:
                 return {"failure": "ValueError: no such kernel"}
-            return {which: {"seconds": abs(time), "correct": time > 0} for which in dense.PASSES}
+            return {which: {"seconds": abs(time), "correct": time > 0} for which in harness.PASSES}
 
         cell = dense.Cell(1, T, 1024, 64, causal=False, dtype="bfloat16")
         return {"cell": cell._asdict(), "contenders": {n: entry(t) for n, t in seconds.items()}}

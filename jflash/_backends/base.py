@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash._masks import Visibility
 from jflash._problem import Gradients, Problem, Result, Sizes
-from jflash._schedule import Schedule
+from jflash._schedule import TileShape
 from jflash._static import Numeric, column
 
 
@@ -43,8 +42,8 @@ class Backend(Protocol):
     def unsupported(self, sizes: Sizes, dtype: Any) -> str | None:
         """Why it cannot serve, or None if it can."""
 
-    def schedule(self, sizes: Sizes, visibility: Visibility) -> Schedule:
-        """The schedule that `forward` follows."""
+    def tile(self, problem: Problem) -> TileShape:
+        """The tiles of `forward`."""
 
     def forward(self, problem: Problem) -> Result: ...
 
@@ -84,6 +83,15 @@ def row_terms(
         jnp.pad(jnp.where(empty, jnp.inf, lse), tail, constant_values=jnp.inf),
         jnp.pad(jnp.where(empty, 0, delta), tail),
     )
+
+
+def sum_heads(gradient: jax.Array, K: int) -> jax.Array:
+    """Adds up the parts of each key/value head's gradient, which lie side by side."""
+    B, S, heads, size = gradient.shape
+    if heads == K:
+        return gradient
+    wide = accumulator_dtype(gradient.dtype)
+    return gradient.reshape(B, S, K, -1, size).sum(3, dtype=wide).astype(gradient.dtype)
 
 
 def finish_gradient(accumulated: jax.Array, like: jax.Array, scale: Numeric) -> jax.Array:

@@ -1,6 +1,7 @@
 """The XLA back end: the tiled algorithm as `lax` loops over the schedule. It runs anywhere.
 
 One step takes a tile of scores for all heads of a few batch rows, which therefore share a walk.
+On a CPU, those whose masks differ go one by one.
 """
 
 import dataclasses
@@ -13,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash._backends.base import Device, accumulator_dtype, finish_gradient, row_terms
-from jflash._masks import Visibility
+from jflash._backends.base import Device, accumulator_dtype, finish_gradient, row_terms, sum_heads
+from jflash._conditions import Rows
 from jflash._problem import Gradients, Problem, Result, Sizes
-from jflash._schedule import Schedule, TileShape, by_key, by_query, ceil_div, round_up
-from jflash._static import Numeric, column
+from jflash._schedule import Schedule, TileShape, by_key, by_query
+from jflash._static import Numeric, ceil_div, column, round_up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,25 +30,35 @@ class Xla:
     def unsupported(self, sizes: Sizes, dtype: Any) -> str | None:
         return None
 
-    def schedule(self, sizes: Sizes, visibility: Visibility) -> Schedule:
-        return by_query(visibility, sizes.T, sizes.S, self._tile(sizes))
-
     def forward(self, problem: Problem) -> Result:
-        return _forward(problem, self._tile(problem.sizes))
+        return _forward(problem, self.tile(problem))
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         products_round = self.device.platform != "cpu"
-        return _backward(problem, result, d_result, self._tile(problem.sizes), products_round)
+        return _backward(problem, result, d_result, self.tile(problem), products_round)
 
-    def _tile(self, sizes: Sizes) -> TileShape:
+    def tile(self, problem: Problem) -> TileShape:
+        B, T, S, N, *_ = problem.sizes
         # A CPU wants a step's scores in its cache. An accelerator wants few, large steps.
-        side, scores = 1024, 2**26
-        if self.device.platform == "cpu":
-            side, scores = 512 if min(sizes.T, sizes.S) > 2048 else 256, 2**19
-        queries = _even_share(sizes.T, side)
-        keys = _even_share(sizes.S, side * min(side // queries, 8))
-        batch = _even_share(sizes.B, max(scores // (sizes.N * queries * keys), 1))
-        return TileShape(queries, keys, batch)
+        on_cpu, side, scores = self.device.platform == "cpu", 1024, 2**26
+        if on_cpu:
+            side, scores = 512 if min(T, S) > 2048 else 256, 2**19
+        queries = _even_share(T, side)
+        keys = _even_share(S, side * min(side // queries, 8))
+        if on_cpu and (block := problem.visibility.block_size()):
+            queries, keys = min(_fitting(block[0], side), T), min(_fitting(block[1], side), S)
+        can_skip = on_cpu and (queries < T or keys < S)
+        by_row, by_head = (can_skip and each for each in problem.visibility.varies())
+        heads = 1 if by_head else N
+        batch = 1 if by_row else _even_share(B, max(scores // (heads * queries * keys), 1))
+        return TileShape(queries, keys, batch, heads)
+
+
+def _fitting(block: int, most: int) -> int:
+    """A tile's side that lines up with blocks. Below 64, steps cost more than skipping saves."""
+    if block < 64:
+        return round_up(64, block)
+    return next((side for side in range(most, 63, -1) if block % side == 0), most)
 
 
 def _even_share(total: int, most: int) -> int:
@@ -56,42 +67,63 @@ def _even_share(total: int, most: int) -> int:
 
 
 class _Tiled(NamedTuple):
-    """[B, length, heads, size] as [groups of batch rows, tiles, batch rows, K, rows, size].
+    """[B, length, heads, size] as [groups, tiles, batch rows, key/value heads, rows, size].
 
-    The query heads that share a key/value head lie one after the other along `rows`.
+    A group is a few batch rows, with all heads or with one. The query heads that share a key/value
+    head lie one after the other along `rows`.
     """
 
-    batch: int
+    sizes: Sizes
+    tile: TileShape
     length: int
-    K: int
 
-    def split(self, x: jax.Array, lengths: Numeric | None = None) -> jax.Array:
-        """Also zeroes the padding past `lengths`, which may hold NaN."""
-        if lengths is not None:
-            x = jnp.where((np.arange(x.shape[1])[None] < column(lengths))[..., None, None], x, 0)
+    @classmethod
+    def both(cls, problem: Problem, tile: TileShape) -> tuple["_Tiled", "_Tiled"]:
+        return cls(problem.sizes, tile, tile.queries), cls(problem.sizes, tile, tile.keys)
+
+    def split(self, x: jax.Array, padding: jax.Array | None = None) -> jax.Array:
+        """Also zeroes the padding, which may hold NaN."""
+        N, K, batch = self.sizes.N, self.sizes.K, self.tile.batch
+        if padding is not None:
+            x = jnp.where(padding[..., None, None], 0, x)
+        if (apart := N // self.tile.heads) > 1:
+            x, K = jnp.repeat(x, N // x.shape[2], axis=2), 1
         B, length, heads, size = x.shape
-        x = jnp.pad(x, ((0, -B % self.batch), (0, -length % self.length), (0, 0), (0, 0)))
-        x = x.reshape(len(x) // self.batch, self.batch, -1, self.length, heads, size)
-        x = x.transpose(0, 2, 1, 4, 3, 5)
-        return x.reshape(*x.shape[:3], self.K, -1, size)
+        x = jnp.pad(x, ((0, -B % batch), (0, -length % self.length), (0, 0), (0, 0)))
+        x = x.reshape(len(x) // batch, batch, -1, self.length, apart, heads // apart, size)
+        x = x.transpose(0, 4, 2, 1, 5, 3, 6)
+        return x.reshape(len(x) * apart, *x.shape[2:4], K, -1, size)
 
     def join(self, x: jax.Array) -> jax.Array:
-        """The inverse of `split`, but with whole tiles."""
-        groups, tiles, *_, size = x.shape
-        x = x.reshape(groups, tiles, self.batch, -1, self.length, size).transpose(0, 2, 1, 4, 3, 5)
-        return x.reshape(groups * self.batch, tiles * self.length, -1, size)
+        """The inverse of `split`, but with whole tiles, and with the heads that it repeated."""
+        (groups, tiles, batch, *_, size), apart = x.shape, self.sizes.N // self.tile.heads
+        x = x.reshape(groups // apart, apart, tiles, batch, -1, self.length, size)
+        x = x.transpose(0, 3, 2, 5, 1, 4, 6)
+        return x.reshape(len(x) * batch, tiles * self.length, -1, size)
+
+    def rows(self, group: jax.Array, row: jax.Array) -> Rows:
+        """The batch rows, heads and tokens of one tile."""
+        batch, heads = self.tile.batch, self.tile.heads
+        places = *jnp.divmod(group, self.sizes.N // heads), row
+        sizes = batch, heads, self.length
+        indices = (
+            at * size + jnp.arange(size, dtype=jnp.int32)
+            for at, size in zip(places, sizes, strict=True)
+        )
+        return Rows(*jnp.ix_(*indices))
 
 
 def _forward(problem: Problem, tile: TileShape) -> Result:
-    B, T, S, _, K, _, Hv = problem.sizes
-    queries, keys = _Tiled(tile.batch, tile.queries, K), _Tiled(tile.batch, tile.keys, K)
+    B, T, *_, Hv = problem.sizes
+    queries, keys = _Tiled.both(problem, tile)
     q, k = queries.split(problem.query), keys.split(problem.key)
-    v = keys.split(problem.value, problem.visibility.key_lengths)
-    schedule = by_query(problem.visibility, T, S, tile)
+    v = keys.split(problem.value, problem.padding()[1])
+    schedule = by_query(problem, tile)
     wide = accumulator_dtype(q.dtype)
 
     def row_of_tiles(group: jax.Array, row: jax.Array) -> Result:
-        query, scale = q[group, row], _scale(problem, tile, group)
+        rows = queries.rows(group, row)
+        query, scale = q[group, row], _scale(problem, rows)
 
         def step(at: jax.Array, seen: jax.Array | None, state: Any) -> Any:
             out, maximum, total = state
@@ -104,7 +136,7 @@ def _forward(problem: Problem, tile: TileShape) -> Result:
 
         total = jnp.zeros_like(query, wide, shape=(*query.shape[:-1], 1))
         start = jnp.zeros_like(query, wide, shape=(*query.shape[:-1], Hv)), total - jnp.inf, total
-        out, maximum, total = _walk(schedule, group, row, tile.keys, step, start)
+        out, maximum, total = _walk(schedule, rows, row, tile.keys, step, start)
         out /= jnp.where(total == 0, 1, total)
         remainder = _remainder(out, q.dtype) if problem.wants_remainder else None
         return Result(out.astype(q.dtype), maximum + jnp.log(total), remainder)
@@ -122,12 +154,15 @@ def _remainder(x: jax.Array, dtype: Any) -> jax.Array:
 def _backward(
     problem: Problem, result: Result, d_result: Result, tile: TileShape, products_round: bool
 ) -> Gradients:
-    B, T, S, _, K, _, _ = problem.sizes
-    visibility, wide = problem.visibility, accumulator_dtype(problem.query.dtype)
-    queries, keys = _Tiled(tile.batch, tile.queries, K), _Tiled(tile.batch, tile.keys, K)
-    q, do = (queries.split(x, visibility.query_lengths) for x in (problem.query, d_result.out))
-    k, v = (keys.split(x, visibility.key_lengths) for x in (problem.key, problem.value))
-    schedule = by_key(visibility, T, S, tile)
+    B, T, _, _, K, _, _ = problem.sizes
+    padding, wide = problem.padding(), accumulator_dtype(problem.query.dtype)
+    queries, keys = _Tiled.both(problem, tile)
+    q, do = (queries.split(x, padding[0]) for x in (problem.query, d_result.out))
+    k, v = (keys.split(x, padding[1]) for x in (problem.key, problem.value))
+    schedule = by_key(problem, tile)
+
+    def walk(group: jax.Array, row: jax.Array, step: Callable[..., Any], state: Any) -> Any:
+        return _walk(schedule, keys.rows(group, row), row, tile.queries, step, state)
 
     def tiled_row_terms(row_sums: jax.Array | None = None) -> list[jax.Array]:
         terms = row_terms(result, d_result, round_up(T, tile.queries), row_sums)
@@ -137,7 +172,7 @@ def _backward(
 
     def recompute(group: jax.Array, row: jax.Array) -> Callable[..., tuple[jax.Array, jax.Array]]:
         """Gives the weights P and their gradient dP, for the tiles along a row of keys."""
-        key, value, scale = k[group, row], v[group, row], _scale(problem, tile, group)
+        key, value, scale = k[group, row], v[group, row], _scale(problem, keys.rows(group, row))
 
         def of_tile(at: jax.Array, seen: jax.Array | None) -> tuple[jax.Array, jax.Array]:
             # Keys are rows here, and dQ is transposed. A CPU multiplies that way faster.
@@ -155,7 +190,7 @@ def _backward(
             added = jnp.stack([(weights * d_weights).sum(2), weights.sum(2)], 2)
             return _add_to_tile(sums, group, at, added)
 
-        return _walk(schedule, group, row, tile.queries, step, state), None
+        return walk(group, row, step, state), None
 
     if products_round:
         # Then dP holds roundings that O and dO do not show, so delta comes from dP itself.
@@ -180,14 +215,15 @@ def _backward(
             )
 
         start = state, jnp.zeros_like(key, wide), jnp.zeros_like(value, wide)
-        dq, dk, dv = _walk(schedule, group, row, tile.queries, step, start)
+        dq, dk, dv = walk(group, row, step, start)
         return dq, (dk, dv)
 
     dq, (dk, dv) = _each_row(row_of_tiles, k.shape[:2], jnp.zeros_like(q.mT, wide))
+    dk, dv = (sum_heads(keys.join(x), K) for x in (dk, dv))
     return Gradients(
         finish_gradient(queries.join(dq.mT), problem.query, problem.scale),
-        finish_gradient(keys.join(dk), problem.key, problem.scale),
-        finish_gradient(keys.join(dv), problem.value, 1),
+        finish_gradient(dk, problem.key, problem.scale),
+        finish_gradient(dv, problem.value, 1),
     )
 
 
@@ -208,20 +244,16 @@ def _each_row(visit: Callable[..., Any], shape: tuple[int, ...], state: Any) -> 
 
 
 def _walk(
-    schedule: Schedule, group: Any, row: Any, columns: int, step: Callable[..., Any], state: Any
+    schedule: Schedule, rows: Rows, row: Any, width: int, step: Callable[..., Any], state: Any
 ) -> Any:
     """Calls `step(tile, seen, state)` along a walk. `seen` is None for a full tile."""
-    walk = jax.tree.map(lambda x: _of_group(x, group)[row], schedule.walks)
-    groups, rows = schedule.walks.count.shape
-    lo, hi = (
-        _of_group(x.reshape(groups, len(x) // groups, rows, -1, 1), group)[:, row]
-        for x in schedule.ranges
-    )
+    tile = schedule.tile
+    shared = Rows(rows.batch[:1] // tile.batch, rows.head[:, :1] // tile.heads, row)
+    walk = jax.tree.map(lambda x: shared.pick(x, row).reshape(()), schedule.walks)
 
     def visit(masked: bool, j: jax.Array, state: Any) -> Any:
-        at = walk.tile(j)
-        index = at * columns + jnp.arange(columns, dtype=jnp.int32)[None, None]
-        return step(at, (lo <= index) & (index < hi) if masked else None, state)
+        at = schedule.route.tile(lambda i: shared.pick(schedule.words, row, i).reshape(()), j)
+        return step(at, schedule.sees(rows, at, width) if masked else None, state)
 
     if schedule.has_masked_tiles:
         state = lax.fori_loop(0, walk.masked, functools.partial(visit, True), state)
@@ -230,23 +262,17 @@ def _walk(
     return state
 
 
-def _of_group(x: Numeric, group: jax.Array) -> jax.Array:
-    return jnp.asarray(x)[group if len(x) > 1 else 0]
-
-
-def _scale(problem: Problem, tile: TileShape, group: jax.Array) -> Numeric:
+def _scale(problem: Problem, rows: Rows) -> Numeric:
     scale = column(problem.scale, accumulator_dtype(problem.query.dtype))
-    if len(scale) == 1:
-        return scale.reshape(())
-    whole = jnp.pad(scale[:, 0], (0, -len(scale) % tile.batch))
-    return whole.reshape(-1, tile.batch, 1, 1, 1)[group]
+    return scale.reshape(()) if len(scale) == 1 else scale[rows.batch]
 
 
 def _hide(logits: jax.Array, seen: jax.Array | None, group_axis: int) -> jax.Array:
     """Masks [batch rows, K, rows, columns], whose `group_axis` runs over heads and then queries."""
     if seen is None:
         return logits
-    seen = jnp.expand_dims(seen, (1, group_axis))
+    batch, heads, *sides = seen.shape
+    seen = jnp.moveaxis(seen.reshape(batch, min(heads, logits.shape[1]), -1, *sides), 2, group_axis)
     shape = [*logits.shape[:2], *seen.shape[2:]]
     shape[group_axis] = -1
     return jnp.where(seen, logits.reshape(shape), -jnp.inf).reshape(logits.shape)

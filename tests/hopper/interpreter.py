@@ -48,9 +48,14 @@ def wait(product, pending=0):
     return (product.at_start + at_end) / 2
 
 
-def zero_rows(tile, start):
+def zero_rows(tile, which):
     matrix = tile.load()
-    tile.store(jnp.where(jnp.arange(len(matrix))[:, None] < start, matrix, 0))
+    bit, word = jnp.divmod(jnp.arange(len(matrix), dtype=jnp.uint32), which.shape[0])
+    tile.store(jnp.where((which[...][word] >> bit)[:, None] & 1 == 1, 0, matrix))
+
+
+def gather(table, row, column):
+    return table[...].at[row, column].get(mode="fill", fill_value=0).astype(jnp.int32)
 
 
 def take_ticket(counter, mailbox):
@@ -91,6 +96,7 @@ def interpreted():
         "give_turn": lambda _: None,
         "fence": plgpu.commit_smem,
         "zero_rows": zero_rows,
+        "gather": gather,
         "take_ticket": take_ticket,
         "start_add": start_add,
         "add_to_global": add_to_global,

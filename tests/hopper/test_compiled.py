@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jflash
+from jflash import masks
 from jflash._backends.hopper import lowering
 from tests.oracle import Inputs, with_gradients
 from tests.test_sharding import BY_BATCH_AND_HEAD, collectives, mesh_of
@@ -56,6 +57,13 @@ def ptxas_report(compiler, nothing_cached, monkeypatch, capfd):
     return lambda: "".join(capfd.readouterr())
 
 
+def assert_fast(report, kernels):
+    spills = [int(size) for size in re.findall(r"stack frame, (\d+) bytes spill stores", report)]
+    assert len(spills) == kernels, report
+    assert max(spills) <= MOST_SPILLED_BYTES, report
+    assert "Potential Performance Loss" not in report  # Serialised wgmma, or ignored setmaxnreg.
+
+
 @pytest.mark.parametrize("masking", ["none", "causal", "everything"])
 @pytest.mark.parametrize(
     ("T", "H", "Hv"),
@@ -71,11 +79,26 @@ def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
     assert len(kernels(jax.jit(function).lower(*operands).compile())) == 2
     inference = functools.partial(jflash.attention, **function.keywords)
     assert len(kernels(jax.jit(inference).lower(*operands[0][:3]).compile())) == 1
-    report = ptxas_report()
-    spills = [int(size) for size in re.findall(r"stack frame, (\d+) bytes spill stores", report)]
-    assert len(spills) == 3, report
-    assert max(spills) <= MOST_SPILLED_BYTES, report
-    assert "Potential Performance Loss" not in report  # Serialised wgmma, or ignored setmaxnreg.
+    assert_fast(ptxas_report(), kernels=3)
+
+
+@pytest.mark.parametrize("kind", ["documents", "blocks", "every kind"])
+@pytest.mark.parametrize("H", [64, 128, 256])
+def test_machine_code_with_masks_is_fast(H, kind, ptxas_report):
+    def masked(inputs, _):
+        ids, layout = (
+            inputs.d_lse[..., 0].astype(int),
+            inputs.d_lse[0, :32, :1] > jnp.arange(32)[None],
+        )
+        mask = (
+            masks.Blocks(layout, 128) if kind == "blocks" else masks.Causal() & masks.Segments(ids)
+        )
+        if kind == "every kind":
+            mask |= masks.Prefix(4) & masks.FromFunction(lambda b, n, i, j: (i + j) % 3 == 0)
+        return everything(inputs, mask=mask)
+
+    assert len(kernels(jax.jit(masked).lower(*arguments(K=4, H=H)).compile())) == 2
+    assert_fast(ptxas_report(), kernels=2)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2)])

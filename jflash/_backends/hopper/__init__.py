@@ -11,9 +11,8 @@ from jflash._backends.base import Device, result_shapes
 from jflash._backends.hopper import tuning
 from jflash._backends.hopper.lowering import Launch
 from jflash._backends.xla import Xla
-from jflash._masks import Visibility
 from jflash._problem import Gradients, Problem, Result, Sizes
-from jflash._schedule import Schedule, by_query
+from jflash._schedule import TileShape
 
 _OLDEST_JAX = (0, 11, 2)
 _ON_CPU = Xla(Device("cpu", "cpu"))
@@ -42,8 +41,8 @@ class Hopper:
             return f"it takes head sizes up to 256, and query has {sizes.H} and value {sizes.Hv}"
         return None
 
-    def schedule(self, sizes: Sizes, visibility: Visibility) -> Schedule:
-        return by_query(visibility, sizes.T, sizes.S, tuning.forward(sizes).tile)
+    def tile(self, problem: Problem) -> TileShape:
+        return tuning.forward(problem).tile
 
     def forward(self, problem: Problem) -> Result:
         # Imported here, so that `import jflash` does not load Pallas.

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.base import finish_gradient, row_terms
+from jflash._backends.base import finish_gradient, row_terms, sum_heads
 from jflash._backends.hopper import tuning, work
 from jflash._backends.hopper.backward_kernel import Inputs, Kernel, Shared
 from jflash._backends.hopper.launch import Role, launch
-from jflash._backends.hopper.masking import tested_ranges
-from jflash._backends.hopper.ring import Ring, landing_barrier
+from jflash._backends.hopper.masking import Tests
+from jflash._backends.hopper.ring import Ring, Tensor, landing_barrier
 from jflash._backends.hopper.tile import CHUNK, Tile
 from jflash._problem import Gradients, Problem, Result, Sizes
-from jflash._schedule import by_key, ceil_div, round_up
+from jflash._schedule import by_key
+from jflash._static import ceil_div, round_up
 
 #: A group of query heads is split until there are this many items for each multiprocessor.
 _ENOUGH_ITEMS = 3
@@ -25,8 +26,10 @@ _ENOUGH_ITEMS = 3
 def backward(problem: Problem, result: Result, d_result: Result, multiprocessors: int) -> Gradients:
     B, T, S, N, K, H, Hv = sizes = problem.sizes
     config, dtype = tuning.backward(sizes), problem.query.dtype
-    schedule = by_key(problem.visibility, T, S, config.tile)
-    parts = _parts_of_a_group(sizes, config, multiprocessors)
+    schedule = by_key(problem, config.tile)
+    # Heads that walk different tiles cannot share an item.
+    by_head = schedule.walks.count.shape[1] > 1
+    parts = N // K if by_head else _parts_of_a_group(sizes, config, multiprocessors)
     queue = work.Queue.of(schedule, B, K * parts, multiprocessors)
     lse, delta = row_terms(result, d_result, round_up(T, 64))
     # Blocks of 64 queries in strips of 8 columns: a warp adds to 256 bytes in a row.
@@ -37,18 +40,19 @@ def backward(problem: Problem, result: Result, d_result: Result, multiprocessors
         d_query, counter = updated
         return Kernel(config, queue, counter, inputs, Gradients(d_query, *outputs), shared).roles()
 
+    query_padding, key_padding = problem.padding()
     (d_key, d_value), (d_query, _) = launch(
         "jflash_backward",
         roles,
         Inputs(
-            problem.query,
-            problem.key,
-            problem.value,
-            d_result.out,
+            Tensor.of(problem.query, query_padding, 64),
+            Tensor.of(problem.key, key_padding, config.keys),
+            Tensor.of(problem.value, key_padding, config.keys),
+            Tensor.of(d_result.out, query_padding, 64),
             lse * np.float32(math.log2(math.e)),
             delta,
-            tested_ranges(schedule),
-            work.Tables.of(problem, schedule),
+            Tests.of(schedule),
+            queue.tables(problem, schedule),
         ),
         tuple(jax.ShapeDtypeStruct((B, S, K * parts, size), dtype) for size in (H, Hv)),
         _shared_memory(config, H, Hv, dtype),
@@ -59,8 +63,8 @@ def backward(problem: Problem, result: Result, d_result: Result, multiprocessors
     accumulated = d_query.transpose(0, 2, 4, 1, 3, 5).reshape(B, -1, N, strips * 8)
     return Gradients(
         finish_gradient(accumulated, problem.query, problem.scale),
-        _sum_parts(d_key, K),
-        _sum_parts(d_value, K),
+        sum_heads(d_key, K),
+        sum_heads(d_value, K),
     )
 
 
@@ -69,13 +73,6 @@ def _parts_of_a_group(sizes: Sizes, config: tuning.Backward, multiprocessors: in
     group, items = sizes.N // sizes.K, sizes.B * sizes.K * ceil_div(sizes.S, config.keys)
     divisors = (parts for parts in range(1, group) if group % parts == 0)
     return next((p for p in divisors if items * p >= _ENOUGH_ITEMS * multiprocessors), group)
-
-
-def _sum_parts(gradient: jax.Array, K: int) -> jax.Array:
-    B, S, heads, size = gradient.shape
-    if heads == K:
-        return gradient
-    return gradient.reshape(B, S, K, -1, size).sum(3, dtype=jnp.float32).astype(gradient.dtype)
 
 
 def _shared_memory(config: tuning.Backward, H: int, Hv: int, dtype: np.dtype) -> Shared:

@@ -21,8 +21,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.hopper import ptx, tuning, work
 from jflash._backends.hopper.launch import Role
-from jflash._backends.hopper.masking import RowRanges
-from jflash._backends.hopper.ring import Ring, Source
+from jflash._backends.hopper.masking import Masking, Place, Tests
+from jflash._backends.hopper.ring import Ring, Source, Tensor
 from jflash._backends.hopper.tile import (
     CHUNK,
     PER_COLUMN,
@@ -33,7 +33,6 @@ from jflash._backends.hopper.tile import (
     write_out,
     zeros,
 )
-from jflash._masks import Range
 from jflash._problem import Gradients
 from jflash._static import Numeric
 
@@ -45,13 +44,13 @@ _WIDEST = 128
 
 
 class Inputs(NamedTuple):
-    query: Ref
-    key: Ref
-    value: Ref
-    d_out: Ref
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    d_out: Tensor
     lse: Ref  # In base 2.
     delta: Ref
-    ranges: Range
+    tests: Tests
     tables: work.Tables
 
 
@@ -88,34 +87,29 @@ class Kernel:
 
     def produce(self, _: jax.Array) -> None:
         inputs, shared = self.inputs, self.shared
-        parts = np.int32(self.queue.heads // inputs.key.shape[2])
+        parts = np.int32(self.queue.heads // inputs.key.array.shape[2])
         streams = {
             _LSE: (shared.queries, inputs.query, inputs.lse),
             _DELTA: (shared.d_outs, inputs.d_out, inputs.delta),
         }
 
         def load_item(index: jax.Array, item: work.Item, n: Numeric) -> Numeric:
-            length = work.of_row(inputs.tables.query_lengths, item.batch)
-
             def load_keys_and_values() -> None:
-                row, head = item.tile * self.config.keys, lax.div(item.head, parts)
-                length = work.of_row(inputs.tables.key_lengths, item.batch)
-                for ring, array in ((shared.values, inputs.value), (shared.keys, inputs.key)):
-                    ring.acquire(index)
-                    ring.load(index, array, Source(item.batch, row, head, length), shared.landed)
+                source = Source(item.batch, item.tile, lax.div(item.head, parts))
+                shared.values.load(index, inputs.value, source, shared.landed)
+                shared.keys.load(index, inputs.key, source, shared.landed)
 
             def load_step(j: jax.Array, _: None) -> None:
-                row, head = self.place(item, j)
-                for which, (ring, array, terms) in streams.items():
+                tile, head = self.place(item, j)
+                for which, (ring, tensor, terms) in streams.items():
                     slot = ring.slot(n + j)
-                    ring.acquire(n + j)
+                    ring.load(n + j, tensor, Source(item.batch, tile, head), shared.landed)
                     plgpu.copy_gmem_to_smem(
-                        terms.at[item.batch, head, pl.ds(row, 64)],
+                        terms.at[item.batch, head, pl.ds(tile * 64, 64)],
                         shared.per_query.at[which, slot],
                         ring.full.at[slot],
                         oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
                     )
-                    ring.load(n + j, array, Source(item.batch, row, head, length), shared.landed)
                 # These wait for the previous item to end, so the first queries go ahead of them.
                 pl.when(j == 0)(load_keys_and_values)
 
@@ -154,7 +148,7 @@ class Kernel:
                 if self.config.roomy:
                     held.append(lax.optimization_barrier(ring[index].rows_of(half).load()))
             start = zeros(shared.keys.columns), zeros(shared.values.columns)
-            d_key, d_value = self.sweep(item, half, first, step, start)
+            d_key, d_value = self.sweep(index, half, first, step, start)
             shared.values.release(index)
             shared.keys.release(index)
             self.store(index, half, half, d_value, self.outputs.value)
@@ -166,7 +160,7 @@ class Kernel:
         self, n: jax.Array, key: Any, value: Any, softmax: _Softmax, d_value: jax.Array
     ) -> tuple[jax.Array, ptx.InFlight]:
         """Makes dS and starts dV's product, with the scores and dP in registers together."""
-        shared, dtype = self.shared, self.inputs.query.dtype
+        shared, dtype = self.shared, self.outputs.key.dtype
         shared.queries.wait(n)
         scores = ptx.mma(key, shared.queries[n].T)
         shared.d_outs.wait(n)
@@ -179,7 +173,7 @@ class Kernel:
         self, n: jax.Array, key: Any, value: Any, softmax: _Softmax, d_value: jax.Array
     ) -> tuple[jax.Array, ptx.InFlight]:
         """The same in 16 fewer registers: the weights are rounded before dP begins."""
-        shared, dtype = self.shared, self.inputs.query.dtype
+        shared, dtype = self.shared, self.outputs.key.dtype
         shared.queries.wait(n)
         weights = softmax(ptx.wait(ptx.mma(key, shared.queries[n].T))).astype(dtype)
         shared.d_outs.wait(n)
@@ -189,7 +183,7 @@ class Kernel:
         return self.d_scores(n, lax.optimization_barrier(weights), d_weights), for_value
 
     def make_dv(self, _: jax.Array) -> None:
-        shared, dtype = self.shared, self.inputs.query.dtype
+        shared, dtype = self.shared, self.outputs.key.dtype
 
         def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
             def step(n: jax.Array, softmax: _Softmax, d_value: jax.Array) -> jax.Array:
@@ -206,7 +200,7 @@ class Kernel:
                 return d_value
 
             shared.keys.wait(index)
-            d_value = self.sweep(item, 0, first, step, zeros(shared.values.columns))
+            d_value = self.sweep(index, 0, first, step, zeros(shared.values.columns))
             shared.keys.release(index)
             self.store(index, 0, 0, d_value, self.outputs.value)
 
@@ -255,8 +249,8 @@ class Kernel:
                 shared.d_scores.release(n, when=is_last)
                 shared.keys.release(index, when=is_last & (j == steps - 1))
                 here = work.read(shared.items, index)
-                row, head = self.place(here, j)
-                where = (here.batch, head, row >> 6, pl.ds(piece * (columns // 8), columns // 8))
+                tile, head = self.place(here, j)
+                where = (here.batch, head, tile, pl.ds(piece * (columns // 8), columns // 8))
                 self.accumulate(d_query, self.outputs.query.at[where], n * pieces + piece)
 
             def step(j: jax.Array, _: None) -> None:
@@ -295,29 +289,42 @@ class Kernel:
         plgpu.wait_smem_to_gmem(0)
 
     def sweep(
-        self, item: work.Item, half: Numeric, first: jax.Array, step: Callable[..., Any], state: Any
+        self,
+        index: jax.Array,
+        half: Numeric,
+        first: jax.Array,
+        step: Callable[..., Any],
+        state: Any,
     ) -> Any:
         """Calls `step(n, softmax, state)` on each of an item's tiles, the masked ones first."""
-        ranges = RowRanges.load(self.inputs.ranges, item.batch, self.row(item, half))
+
+        def place(j: Numeric) -> Place:
+            item = work.read(self.shared.items, index)
+            is_irregular = j < item.walk.irregular * self.group
+            return Place(
+                item.batch, item.head, self.row(item, half), self.place(item, j)[0], is_irregular
+            )
+
+        item, masking = work.read(self.shared.items, index), Masking.start(self.inputs.tests, place)
         scale = item.scale * math.log2(math.e)
 
         def one(masked: bool, n: jax.Array, state: Any) -> Any:
             def softmax(scores: jax.Array) -> jax.Array:
                 if masked:
-                    scores = ranges.mask(scores, self.place(item, n - first)[0])
+                    scores = masking.apply(scores, n - first)
                 return jnp.exp2(scores * scale - self.per_query(_LSE, n, scores))
 
             return step(n, softmax, state)
 
         start = first
-        if ranges.can_hide:
+        if masking.can_hide:
             start += item.walk.masked * self.group
             state = lax.fori_loop(first, start, functools.partial(one, True), state)
         return lax.fori_loop(start, first + self.steps(item), functools.partial(one, False), state)
 
     def d_scores(self, n: jax.Array, weights: jax.Array, d_weights: jax.Array) -> jax.Array:
         centred = d_weights - self.per_query(_DELTA, n, d_weights)
-        return (weights.astype(jnp.float32) * centred).astype(self.inputs.query.dtype)
+        return (weights.astype(jnp.float32) * centred).astype(self.outputs.key.dtype)
 
     def per_query(self, which: int, n: jax.Array, like: jax.Array) -> jax.Array:
         terms = self.shared.per_query.at[which, self.shared.queries.slot(n)]
@@ -331,15 +338,15 @@ class Kernel:
     @property
     def group(self) -> np.int32:
         """How many query heads an item serves."""
-        return np.int32(self.inputs.query.shape[2] // self.queue.heads)
+        return np.int32(self.inputs.query.array.shape[2] // self.queue.heads)
 
     def steps(self, item: work.Item) -> Numeric:
         return item.walk.count * self.group
 
     def place(self, item: work.Item, j: Numeric) -> tuple[Numeric, Numeric]:
-        """The first query and the query head of an item's step j."""
-        tile, member = lax.div(j, self.group), lax.rem(j, self.group)
-        return item.walk.tile(tile) * 64, item.head * self.group + member
+        """The tile of queries and the query head of an item's step j."""
+        step, member = lax.div(j, self.group), lax.rem(j, self.group)
+        return self.queue.tile(self.inputs.tables, item, step), item.head * self.group + member
 
     def row(self, item: work.Item, half: Numeric) -> Numeric:
         return item.tile * self.config.keys + half * 64

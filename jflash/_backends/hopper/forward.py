@@ -23,8 +23,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jflash._backends.base import result_shapes
 from jflash._backends.hopper import ptx, tuning, work
 from jflash._backends.hopper.launch import Role, launch
-from jflash._backends.hopper.masking import RowRanges, tested_ranges
-from jflash._backends.hopper.ring import Ring, Source, landing_barrier
+from jflash._backends.hopper.masking import Masking, Place, Tests
+from jflash._backends.hopper.ring import Ring, Source, Tensor, landing_barrier
 from jflash._backends.hopper.tile import (
     Ref,
     Tile,
@@ -34,17 +34,16 @@ from jflash._backends.hopper.tile import (
     write_out,
     zeros,
 )
-from jflash._masks import Range
 from jflash._problem import Problem, Result
-from jflash._schedule import by_query, round_up
-from jflash._static import Numeric
+from jflash._schedule import by_query
+from jflash._static import Numeric, round_up
 
 
 class _Inputs(NamedTuple):
-    query: Ref
-    key: Ref
-    value: Ref
-    ranges: Range
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    tests: Tests
     tables: work.Tables
 
 
@@ -67,10 +66,10 @@ class _Softmax(NamedTuple):
 
 
 def forward(problem: Problem, multiprocessors: int) -> Result:
-    B, T, S, N, _, H, Hv = sizes = problem.sizes
-    config, dtype = tuning.forward(sizes), problem.query.dtype
+    B, T, _, N, _, H, Hv = problem.sizes
+    config, dtype = tuning.forward(problem), problem.query.dtype
     tile, readers = config.tile, config.warpgroups
-    schedule = by_query(problem.visibility, T, S, tile)
+    schedule = by_query(problem, tile)
     queue = work.Queue.of(schedule, B, N, multiprocessors)
 
     def roles(inputs: _Inputs, outputs: Result, shared: _Shared, counter: Ref) -> list[Role]:
@@ -78,12 +77,18 @@ def forward(problem: Problem, multiprocessors: int) -> Result:
         busy, idle = config.registers
         return [Role(kernel.attend, readers, busy), Role(kernel.produce, 1, idle)]
 
-    tables = work.Tables.of(problem, schedule)
     lse = jax.ShapeDtypeStruct((B, N, round_up(T, tile.queries)), jnp.float32)
     result, _ = launch(
         "jflash_forward",
         roles,
-        _Inputs(problem.query, problem.key, problem.value, tested_ranges(schedule), tables),
+        _Inputs(
+            # Padding among queries and keys gives scores that the mask replaces. Values need care.
+            Tensor(problem.query, None),
+            Tensor(problem.key, None),
+            Tensor.of(problem.value, problem.padding()[1], tile.keys),
+            Tests.of(schedule),
+            queue.tables(problem, schedule),
+        ),
         result_shapes(problem)._replace(lse=lse),
         _Shared(
             Ring.of_loads(config.query_stages, tile.queries, H, dtype, readers=readers),
@@ -110,36 +115,30 @@ class _Kernel:
     shared: _Shared
 
     def produce(self, _: jax.Array) -> None:
-        inputs, shared, tile = self.inputs, self.shared, self.config.tile
-        group = np.int32(inputs.query.shape[2] // inputs.key.shape[2])
-
-        def load(ring: Ring, n: Numeric, array: Ref, source: Source) -> None:
-            ring.acquire(n)
-            ring.load(n, array, source, shared.landed)
+        inputs, shared = self.inputs, self.shared
+        group = np.int32(self.queue.heads // inputs.key.array.shape[2])
 
         def load_item(index: jax.Array, item: work.Item, state: Any) -> Any:
-            # Padding among queries and keys gives scores that the mask replaces. Values need care.
-            length = work.of_row(inputs.tables.key_lengths, item.batch)
             head = lax.div(item.head, group)
 
             def load_step(j: Numeric, state: tuple[Numeric, Source]) -> tuple[Numeric, Source]:
                 n, previous = state
-                source = Source(item.batch, item.walk.tile(j) * tile.keys, head, length)
-                load(shared.keys, n, inputs.key, source._replace(length=None))
-                load(shared.values, n, inputs.value, previous)
+                source = Source(item.batch, self.queue.tile(inputs.tables, item, j), head)
+                shared.keys.load(n, inputs.key, source, shared.landed)
+                shared.values.load(n, inputs.value, previous, shared.landed)
                 return n + 1, source
 
-            queries = Source(item.batch, item.tile * tile.queries, item.head, None)
+            queries = Source(item.batch, item.tile, item.head)
             if self.config.prefetches_queries:
-                load(shared.queries, index, inputs.query, queries)
-            state = load_step(0, state)
+                shared.queries.load(index, inputs.query, queries, shared.landed)
+            state = load_step(np.int32(0), state)
             if not self.config.prefetches_queries:
-                load(shared.queries, index, inputs.query, queries)
+                shared.queries.load(index, inputs.query, queries, shared.landed)
             return lax.fori_loop(1, item.walk.count, load_step, state)
 
         zero = np.int32(0)
-        nothing = Source(zero, zero, zero, None if inputs.tables.key_lengths is None else zero)
-        self.queue.produce(inputs.tables, self.counter, shared.items, load_item, (zero, nothing))
+        start = zero, Source(zero, zero, zero)
+        self.queue.produce(inputs.tables, self.counter, shared.items, load_item, start)
 
     def attend(self, warpgroup: jax.Array) -> None:
         shared = self.shared
@@ -148,19 +147,26 @@ class _Kernel:
         if self.config.take_turns:
             pl.when(warpgroup == self.config.warpgroups - 1)(lambda: self.pass_turn(warpgroup))
 
+        def place(index: jax.Array, j: Numeric) -> Place:
+            item = work.read(shared.items, index)
+            tile = self.queue.tile(self.inputs.tables, item, j)
+            return Place(
+                item.batch, item.head, self.row(warpgroup, item), tile, j < item.walk.irregular
+            )
+
         def one_item(carry: Any) -> Any:
             _, index, n, *previous = carry
             shared.items.wait(index)
             item = work.read(shared.items, index)
-            ranges = RowRanges.load(self.inputs.ranges, item.batch, self.row(warpgroup, item))
-            query, softmax = self.first_step(warpgroup, index, item, ranges, n, *previous)
-            step = functools.partial(self.step, warpgroup, item, ranges, query, n)
+            masking = Masking.start(self.inputs.tests, functools.partial(place, index))
+            query, softmax = self.first_step(warpgroup, index, item, masking, n, *previous)
+            step = functools.partial(self.step, warpgroup, item, masking, query, n)
             state = lax.fori_loop(1, item.walk.count, step, (zeros(shared.values.columns), softmax))
             if not self.config.query_in_registers:
                 shared.queries.release(index)
             return item.walk.count, index + 1, n + item.walk.count, *state
 
-        weights = zeros(self.config.keys, self.inputs.value.dtype)
+        weights = zeros(self.config.keys, self.outputs.out.dtype)
         nothing = zeros(shared.values.columns), self.empty_softmax(weights, 0.0)
         shared.keys.wait(0)
         start: Any = (np.int32(1), np.int32(0), np.int32(0), *nothing)
@@ -172,7 +178,7 @@ class _Kernel:
         warpgroup: jax.Array,
         index: jax.Array,
         item: work.Item,
-        ranges: RowRanges,
+        masking: Masking,
         n: jax.Array,
         out: jax.Array,
         previous: _Softmax,
@@ -196,7 +202,7 @@ class _Kernel:
         first = ptx.wait(scores, pending=int(overlap))
         shared.keys.release(n)
         start = self.empty_softmax(previous.weights, -math.inf)
-        softmax, _ = self.update(start, first, item, ranges, 0)
+        softmax, _ = self.update(start, first, item, masking, np.int32(0))
         pl.when(item.is_real)(lambda: shared.keys.wait(n + 1))
         if overlap:
             finish_previous(product, previous)
@@ -206,7 +212,7 @@ class _Kernel:
         self,
         warpgroup: jax.Array,
         item: work.Item,
-        ranges: RowRanges,
+        masking: Masking,
         query: Tile | jax.Array,
         first: jax.Array,
         j: jax.Array,
@@ -219,7 +225,7 @@ class _Kernel:
         self.pass_turn(warpgroup)
         current = ptx.wait(scores, pending=1)
         shared.keys.release(n)
-        softmax, shrink = self.update(softmax, current, item, ranges, j)
+        softmax, shrink = self.update(softmax, current, item, masking, j)
         # This wait's branch also keeps ptxas from moving the next wait above the softmax.
         shared.keys.wait(n + 1)
         out = ptx.wait(product)
@@ -231,15 +237,16 @@ class _Kernel:
         return _Softmax(weights, row_constant(maximum), zeros(8), applied)
 
     def update(
-        self, old: _Softmax, scores: jax.Array, item: work.Item, ranges: RowRanges, j: Numeric
+        self, old: _Softmax, scores: jax.Array, item: work.Item, masking: Masking, j: Numeric
     ) -> tuple[_Softmax, jax.Array]:
         """Takes in the scores of step j. Also returns how far earlier weights shrink."""
-        if ranges.can_hide:
-            mask = functools.partial(ranges.mask, scores, item.walk.tile(j) * self.config.keys)
-            scores = lax.cond(j < item.walk.masked, mask, lambda: scores)
+        if masking.can_hide:
+            scores = lax.cond(
+                j < item.walk.masked, lambda: masking.apply(scores, j), lambda: scores
+            )
         scale = item.scale * math.log2(math.e)
         maximum = base = jnp.maximum(old.maximum, scores.max(axis=1) * scale)
-        if ranges.can_hide:
+        if masking.can_hide:
             base = jnp.where(maximum == -jnp.inf, 0.0, maximum)
         shrink = jnp.exp2(old.maximum - base)
         weights = jnp.exp2(scores * scale - along_rows(base, scores))
@@ -249,7 +256,7 @@ class _Kernel:
         return _Softmax(ptx.pin(weights), maximum, ptx.pin(totals), applied), shrink
 
     def rounded(self, softmax: _Softmax) -> _Softmax:
-        return softmax._replace(weights=softmax.weights.astype(self.inputs.value.dtype))
+        return softmax._replace(weights=softmax.weights.astype(self.outputs.out.dtype))
 
     def add_values(
         self, n: jax.Array, softmax: _Softmax, out: jax.Array

@@ -1,6 +1,11 @@
-"""The tests that a masked tile runs on its scores."""
+"""The tests that a masked tile runs on its scores.
 
-from typing import NamedTuple
+A thread holds the same places in each strip of 8 columns. So a test's answer is one strip of words,
+whose bit s is for strip s, and joining tests or carrying them through a branch is nearly free.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,47 +14,134 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.hopper.tile import MMA, PER_ROW, Ref, along_rows, side_by_side, strips
-from jflash._masks import Range
+from jflash._backends.hopper import ptx
+from jflash._backends.hopper.tile import (
+    MMA,
+    PER_COLUMN,
+    PER_ROW,
+    Ref,
+    along_columns,
+    along_rows,
+    side_by_side,
+    strips,
+)
+from jflash._conditions import Bits, Condition, Range, SameId
 from jflash._schedule import Schedule
 from jflash._static import Numeric
 
 
-def tested_ranges(schedule: Schedule) -> Range:
-    """The schedule's ranges as kernel operands. A side that hides nothing is None."""
-    lo, hi = schedule.ranges
-    return Range(lo if schedule.tests_lo else None, hi if schedule.tests_hi else None)
+class Tests(NamedTuple):
+    """A schedule's conditions as operands. A side of `ranges` that hides nothing is None."""
 
-
-class RowRanges(NamedTuple):
-    """The columns that a warpgroup's 64 rows see. A side that needs no test is None."""
-
-    lo: jax.Array | None
-    hi: jax.Array | None
+    ranges: Range
+    rest: Condition | None
 
     @classmethod
-    def load(cls, refs: Range, batch: Numeric, row: Numeric) -> "RowRanges":
-        def side(ref: Ref) -> jax.Array:
-            mine = ref.at[batch if ref.shape[0] > 1 else 0, pl.ds(row, 64)]
-            return plgpu.load(mine, layout=PER_ROW, optimized=False)
+    def of(cls, schedule: Schedule) -> "Tests":
+        def without_summaries(test: Any) -> Any:
+            return test._replace(scattered=None) if isinstance(test, SameId) else test
 
-        return cls(*(None if ref is None else side(ref) for ref in refs))
+        lo, hi = schedule.ranges
+        return cls(
+            Range(lo if schedule.tests_lo else None, hi if schedule.tests_hi else None),
+            jax.tree.map(without_summaries, schedule.rest, is_leaf=lambda x: isinstance(x, SameId)),
+        )
+
+
+class Place(NamedTuple):
+    """A warpgroup's 64 rows of one tile, and whether that needs more tests than the ranges."""
+
+    batch: Numeric
+    head: Numeric
+    row: Numeric
+    tile: Numeric
+    is_irregular: Numeric
+
+    def of(self, table: Ref) -> Ref:
+        """This batch row's and head's share of a table."""
+        B, N, *_ = table.shape
+        return table.at[self.batch if B > 1 else 0, self.head if N > 1 else 0]
+
+    def per_row(self, table: Ref) -> jax.Array:
+        return plgpu.load(self.of(table).at[pl.ds(self.row, 64)], layout=PER_ROW, optimized=False)
+
+
+class Masking(NamedTuple):
+    """Masks the tiles of one item. Only its ranges stay in registers from step to step."""
+
+    ranges: Range
+    rest: Condition | None
+    place: Callable[[Numeric], Place]
+
+    @classmethod
+    def start(cls, tests: Tests, place: Callable[[Numeric], Place]) -> "Masking":
+        """`place(j)` says where step j is."""
+        return cls(jax.tree.map(place(np.int32(0)).per_row, tests.ranges), tests.rest, place)
 
     @property
     def can_hide(self) -> bool:
-        return self.lo is not None or self.hi is not None
+        return bool(jax.tree.leaves((self.ranges, self.rest)))
 
-    def mask(self, scores: jax.Array, first_column: Numeric) -> jax.Array:
-        """Sets to -inf the scores outside each row's range."""
-        # With the bounds relative to a thread's columns in a strip, each test is against a literal.
-        column = plgpu.broadcasted_iota(jnp.int32, (64, 8), 1, layout=MMA) + first_column
-        lo, hi = (None if side is None else along_rows(side, column) - column for side in self)
-        hidden = plgpu.layout_cast(jnp.full((64, 8), -jnp.inf, jnp.float32), MMA)
-        masked = []
-        for index, strip in enumerate(strips(scores)):
-            if lo is not None:
-                strip = lax.select(lax.le(lo, np.int32(8 * index)), strip, hidden)
-            if hi is not None:
-                strip = lax.select(lax.gt(hi, np.int32(8 * index)), strip, hidden)
-            masked.append(strip)
-        return side_by_side(masked)
+    def apply(self, scores: jax.Array, j: Numeric) -> jax.Array:
+        """Sets the hidden scores of step j to -inf."""
+        place, width, rest = self.place(j), scores.shape[1], self.rest
+        seen = _in_range(self.ranges, place, width)
+        if rest is not None:
+            seen = lax.cond(
+                place.is_irregular, lambda: seen & _test(rest, place, width), lambda: seen
+            )
+        hidden = _strip_of(np.float32(-np.inf))
+        return side_by_side(
+            [lax.select(seen & (1 << s) != 0, x, hidden) for s, x in enumerate(strips(scores))]
+        )
+
+
+def _test(condition: Condition, place: Place, width: int) -> jax.Array:
+    match condition:
+        case Range():
+            return _in_range(jax.tree.map(place.per_row, condition), place, width)
+        case SameId():
+            return _same_id(condition, place, width)
+        case Bits():
+            return _look_up(condition, place)
+    return condition.join([_test(part, place, width) for part in condition.parts])
+
+
+def _in_range(ranges: Range, place: Place, width: int) -> jax.Array:
+    column, everything = _columns() + place.tile * width, _strip_of(np.int32(-1))
+
+    def from_column(start: jax.Array) -> jax.Array:
+        return everything << jnp.clip((along_rows(start, column) - column + 7) >> 3, 0, width // 8)
+
+    seen = everything if ranges.lo is None else from_column(ranges.lo)
+    return seen if ranges.hi is None else seen & ~from_column(ranges.hi)
+
+
+def _same_id(ids: SameId, place: Place, width: int) -> jax.Array:
+    nothing = _strip_of(np.int32(0))
+    rows = along_rows(place.per_row(ids.rows), nothing)
+
+    def compare(group: jax.Array, seen: jax.Array) -> jax.Array:
+        found = nothing
+        for s in range(8):
+            strip = place.of(ids.columns).at[pl.ds(place.tile * width + 64 * group + 8 * s, 8)]
+            columns = along_columns(plgpu.load(strip, layout=PER_COLUMN, optimized=False), rows)
+            found = lax.select(rows == columns, found | (1 << s), found)
+        return seen | (found << 8 * group)
+
+    # The shift gives 0. Unrolled, ptxas would load all ids at once and spill.
+    return lax.fori_loop(0, width // 64 + (place.tile >> 30), compare, nothing)
+
+
+def _look_up(bits: Bits, place: Place) -> jax.Array:
+    word = _columns() >> (bits.cell.bit_length() - 1)
+    table = place.of(bits.words).at[:, place.tile]
+    return ptx.gather(table, along_rows(place.per_row(bits.classes), word), word)
+
+
+def _columns() -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, (64, 8), 1, layout=MMA)
+
+
+def _strip_of(value: np.number) -> jax.Array:
+    return plgpu.layout_cast(jnp.full((64, 8), value), MMA)

@@ -56,7 +56,7 @@ def mma(a: Tile | jax.Array, b: Tile, into: jax.Array | None = None, widest: int
 
     @plgpu.inline_mgpu(arg_types=types, return_type=_product_type((64, n)))
     def issue(_: Any, a: Any, b: Any, into: Any = None) -> mgpu.FragmentedArray:
-        inputs = [] if into is None else _floats(into)
+        inputs = [] if into is None else _elements(into)
         constraints = ["=f"] * (n // 2) + [str(i) for i in range(len(inputs))]
 
         def operand(value: ir.Value) -> str:
@@ -118,27 +118,51 @@ def give_turn(warpgroup: jax.Array) -> None:
     _named_barrier("arrive", warpgroup)
 
 
-def zero_rows(tile: Tile, start: jax.Array) -> None:
-    """Zeroes the rows of `tile` from `start` on, with hardly any registers."""
+def zero_rows(tile: Tile, which: Ref) -> None:
+    """Zeroes the rows of `tile` whose bits are set, with hardly any registers.
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), _SCALAR))
-    def clear(_: Any, ref: ir.Value, start: mgpu.FragmentedArray) -> None:
+    `which` is in global memory. Of its n words, row r has bit r // n of word r % n.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), plgpu.RefType()))
+    def clear(_: Any, ref: ir.Value, which: ir.Value) -> None:
         chunks, rows, _ = ir.MemRefType(ref.type).shape
         stores = "".join(
-            f"st.shared.v4.b32 [at + {chunk * _chunk_bytes(ref)}], {{0, 0, 0, 0}};"
+            f"@set st.shared.v4.b32 [at + {chunk * _chunk_bytes(ref)}], {{0, 0, 0, 0}};"
             for chunk in range(chunks)
         )
-        # The swizzle moves bytes only within a row. Each thread clears 16 bytes at a time.
+        words = rows // 32
+        # The swizzle moves bytes only within a row. A thread clears 16 bytes of every 16th row.
         code = f"""{{
-            .reg .b32 at, end; .reg .pred done;
-            mov.u32 at, %tid.x; and.b32 at, at, 127; mad.lo.s32 at, at, 16, $0;
-            mad.lo.s32 at, $1, {_ROW_BYTES}, at; add.s32 end, $0, {rows * _ROW_BYTES};
-            AGAIN: setp.ge.s32 done, at, end; @done bra DONE;
-            {stores} add.s32 at, at, 2048; bra AGAIN;
-            DONE: }}"""
-        _statement(code, [_address(ref, 32), start.registers.item()], "r,r")
+            .reg .b32 at, row, bits, bit; .reg .b64 word; .reg .pred set, more;
+            mov.u32 at, %tid.x; and.b32 at, at, 127; shr.u32 row, at, 3; mad.lo.s32 at, at, 16, $0;
+            rem.u32 bit, row, {words}; mad.wide.u32 word, bit, 4, $1; ld.u32 bits, [word];
+            div.u32 bit, row, {words}; shr.u32 bits, bits, bit;
+            AGAIN: and.b32 bit, bits, 1; setp.ne.u32 set, bit, 0; {stores}
+            add.s32 at, at, {16 * _ROW_BYTES}; shr.u32 bits, bits, {16 // words};
+            setp.ne.u32 more, bits, 0; @more bra AGAIN; }}"""
+        _statement(code, [_address(ref, 32), _address(which, 64)], "r,l")
 
-    clear(tile.ref, start)
+    clear(tile.ref, which)
+
+
+def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
+    """`table[row, column]` as int32, for unsigned integers in global memory.
+
+    Pallas gathers only through TMA, and only on later GPUs.
+    """
+    result = plgpu.ShapeDtypeStruct(row.shape, jnp.int32, layout=MMA)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MMA, MMA), return_type=result)
+    def load(_: Any, table: ir.Value, *indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        def one(*index: ir.Value) -> ir.Value:
+            value = memref.load(table, [arith.index_cast(ir.IndexType.get(), i) for i in index])
+            return arith.extui(ir.IntegerType.get_signless(32), value)
+
+        values = list(map(one, *map(_elements, indices)))
+        return _matrix(values, result.shape, is_signed=True)
+
+    return load(table, row, column)
 
 
 def take_ticket(counter: Ref, mailbox: Ref) -> jax.Array:
@@ -188,7 +212,7 @@ def add_to_global(target: Ref, x: jax.Array) -> None:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MMA))
     def add(_: Any, target: ir.Value, x: mgpu.FragmentedArray) -> None:
-        values = _floats(x)
+        values = _elements(x)
         lines = [
             ".reg .b32 lane, warp; .reg .b64 at;",
             "mov.u32 warp, %tid.x; and.b32 lane, warp, 31; and.b32 warp, warp, 96;",
@@ -209,7 +233,7 @@ def _through(code: str, x: jax.Array) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=(MMA,), return_type=_product_type(shape))
     def run(_: Any, registers: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        inputs = _floats(registers)
+        inputs = _elements(registers)
         constraints = ["=f"] * len(inputs) + [str(i) for i in range(len(inputs))]
         return _matrix_asm(code, inputs, constraints, shape)
 
@@ -259,7 +283,7 @@ def _address(ref: ir.Value, bits: int) -> ir.Value:
     return arith.index_cast(integer, arith.addi(base, offset))
 
 
-def _floats(x: mgpu.FragmentedArray) -> list[ir.Value]:
+def _elements(x: mgpu.FragmentedArray) -> list[ir.Value]:
     return [vector.extract(pair, [], [i]) for pair in x.registers.flat for i in (0, 1)]
 
 
@@ -283,9 +307,16 @@ def _matrix_asm(
         ",".join(constraints),
         has_side_effects=True,
     )
-    floats = [llvm.extractvalue(f32, struct, [i]) for i in range(count)]
-    pairs = np.empty(count // 2, object)
-    for i in range(count // 2):
-        pairs[i] = vector.from_elements(ir.VectorType.get((2,), f32), floats[2 * i : 2 * i + 2])
-    registers = pairs.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+    return _matrix([llvm.extractvalue(f32, struct, [i]) for i in range(count)], shape)
+
+
+def _matrix(
+    elements: list[ir.Value], shape: tuple[int, ...], is_signed: bool | None = None
+) -> mgpu.FragmentedArray:
+    """The inverse of `_elements`."""
+    pair, pairs = ir.VectorType.get((2,), elements[0].type), np.empty(len(elements) // 2, object)
+    for i in range(len(pairs)):
+        pairs[i] = vector.from_elements(pair, elements[2 * i : 2 * i + 2])
+    layout = mgpu.WGMMA_LAYOUT
+    registers = pairs.reshape(layout.registers_shape(shape))
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)

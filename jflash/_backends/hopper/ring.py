@@ -1,17 +1,17 @@
 """Ring buffers in shared memory, between the warpgroups that fill them and those that read them."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.hopper import ptx
 from jflash._backends.hopper.tile import CHUNK, Ref, Tile, start_read
-from jflash._schedule import ceil_div, round_up
-from jflash._static import Numeric
+from jflash._conditions import pack
+from jflash._static import Numeric, ceil_div, round_up
 
 _MOST_CHUNKS = 4
 
@@ -71,40 +71,59 @@ class Ring:
     def publish(self, n: Numeric) -> None:
         plgpu.barrier_arrive(self.full.at[self.slot(n)])
 
-    def load(self, n: Numeric, array: Ref, source: "Source", landed: Ref) -> None:
-        """Fills entry n, once acquired, from `array`.
+    def load(self, n: Numeric, tensor: "Tensor", source: "Source", landed: Ref) -> None:
+        """Acquires entry n and fills it.
 
         Readers find the rows of padding zeroed: their weight is zero, but they may hold NaN,
         which a product would spread. `landed` is the writer's own `landing_barrier`.
         """
-        tile, (batch, row, head, length) = self[n], source
+        tile, (array, padding), (batch, index, head) = self[n], tensor, source
+        row, full = index * tile.shape[0], self.full.at[self.slot(n)]
+        if padding is not None:
+            padding = padding.at[batch if padding.shape[0] > 1 else 0, index]
+            words = (padding[i] for i in range(padding.shape[0]))
+            has_padding = functools.reduce(lax.bitwise_or, words) != 0
 
         def direct() -> None:
-            start_read(tile, array, batch, row, head, self.full.at[self.slot(n)])
+            start_read(tile, array, batch, row, head, full)
 
         def cleaned() -> None:
             start_read(tile, array, batch, row, head, landed)
             for _ in range(_MOST_CHUNKS - tile.chunks):
                 plgpu.barrier_arrive(landed)
             plgpu.barrier_wait(landed)
-            ptx.zero_rows(tile, lax.max(length - row, np.int32(0)))
+            ptx.zero_rows(tile, padding)
             ptx.fence()
             for _ in range(tile.chunks):
                 self.publish(n)
 
-        if length is None:
+        self.acquire(n)
+        if padding is None:
             direct()
         else:
-            lax.cond(row + tile.shape[0] > length, cleaned, direct)
+            lax.cond(has_padding, cleaned, direct)
+
+
+class Tensor(NamedTuple):
+    """[B, length, heads, size] in global memory, and which rows are padding if any can be."""
+
+    array: Ref
+    padding: Ref | None  # [B or 1, tiles, words]. Bits, as `pack` lays them out.
+
+    @classmethod
+    def of(cls, array: jax.Array, padding: jax.Array | None, rows: int) -> "Tensor":
+        """For tiles of this many rows."""
+        if padding is None:
+            return cls(array, None)
+        return cls(array, pack(padding, rows, bits=32))
 
 
 class Source(NamedTuple):
-    """Where a tile comes from. Rows from `length` on are padding, unless it is None."""
+    """Which tile of a tensor to load."""
 
     batch: Numeric
-    row: Numeric
+    tile: Numeric
     head: Numeric
-    length: Numeric | None
 
 
 def landing_barrier() -> Any:

@@ -8,8 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._schedule import ceil_div
-from jflash._static import Numeric
+from jflash._static import Numeric, ceil_div
 
 #: A Pallas reference. JAX has no public type that covers transformed ones.
 Ref: TypeAlias = Any

@@ -6,8 +6,9 @@ ptxas keeps 26 of a warpgroup's registers from its accumulators. docs/design.md 
 
 from typing import NamedTuple
 
-from jflash._problem import Sizes
-from jflash._schedule import TileShape, round_up
+from jflash._problem import Problem, Sizes
+from jflash._schedule import TileShape
+from jflash._static import round_up
 
 
 class Forward(NamedTuple):
@@ -79,7 +80,8 @@ class Backward(NamedTuple):
         return TileShape(64, self.keys)
 
 
-def forward(sizes: Sizes) -> Forward:
+def forward(problem: Problem) -> Forward:
+    sizes, block = problem.sizes, problem.visibility.block_size()
     if sizes.Hv > 128 or sizes.H > 192:
         return Forward(2, keys=64, take_turns=True)
     if sizes.H > 128:
@@ -87,8 +89,8 @@ def forward(sizes: Sizes) -> Forward:
     if max(sizes.H, sizes.Hv) > 64:
         return Forward(2, keys=128, query_in_registers=True, staging_columns=256)
     # Small heads are bound by the softmax, which a third warpgroup hides better. Its taller
-    # tiles waste more at the end of a short sequence and along the diagonal.
-    if sizes.T > 2048:
+    # tiles waste more at the end of a short sequence, along the diagonal, and across blocks.
+    if sizes.T > 2048 and (block is None or block[0] % 192 == 0):
         return Forward(3, keys=128, query_stages=2)
     return Forward(2, keys=128, query_in_registers=True, take_turns=True)
 

@@ -6,6 +6,7 @@ producer warpgroup takes the next number, looks the item up, and announces it to
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,8 +21,8 @@ from jflash._backends.hopper import ptx
 from jflash._backends.hopper.ring import Ring
 from jflash._backends.hopper.tile import Ref
 from jflash._problem import Problem
-from jflash._schedule import Schedule, Walk, ceil_div
-from jflash._static import Numeric, array_module, column
+from jflash._schedule import Route, Schedule, Walk
+from jflash._static import Numeric, array_module, ceil_div, column
 
 State = TypeVar("State")
 
@@ -30,6 +31,8 @@ _RECORD_WORDS = 16
 #: The last heads are served together, longest item first, so that all blocks end at about the
 #: same time. This is how many items per block those heads hold.
 _CLOSING_ITEMS = 3
+#: An entry in the table of items is the tile and its walk, and then the words of its route.
+_HEADER = 4
 
 
 class Item(NamedTuple):
@@ -39,6 +42,7 @@ class Item(NamedTuple):
     head: Numeric
     tile: Numeric
     scale: Numeric
+    entry: Numeric
     walk: Walk
 
     @property
@@ -47,34 +51,11 @@ class Item(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """The operands that describe the work, each with a leading axis of B or of 1."""
+    """The operands that describe the work."""
 
-    items: Ref  # [_, rows of tiles, 5]: the tile and its walk, longest first.
-    scale: Ref
-    query_lengths: Ref | None
-    key_lengths: Ref | None
-
-    @classmethod
-    def of(cls, problem: Problem, schedule: Schedule) -> "Tables":
-        walks, sizes, visibility = schedule.walks, problem.sizes, problem.visibility
-        xp = array_module(walks)
-        # An empty row of tiles still has results to write. It visits tile 0, which hides all.
-        empty = (walks.count == 0).astype(np.int32)
-        walks = Walk(walks.first, walks.stop + empty, walks.count + empty, walks.masked + empty)
-        order = xp.argsort(-walks.count, axis=1, stable=True).astype(np.int32)
-        items = xp.take_along_axis(xp.stack(walks, -1), order[..., None], axis=1)
-        query_lengths, key_lengths = visibility.lengths(sizes.T, sizes.S)
-        return cls(
-            xp.concatenate([order[..., None], items], -1),
-            column(problem.scale, np.float32),
-            None if visibility.query_lengths is None else query_lengths,
-            None if visibility.key_lengths is None else key_lengths,
-        )
-
-
-def of_row(table: Ref | None, batch: Numeric) -> Numeric | None:
-    """A batch row's entry in a [1 or B, 1] table."""
-    return None if table is None else table[batch if table.shape[0] > 1 else 0, 0]
+    items: Ref  # [entries, _]. For each batch row and head that differs, its items, longest first.
+    scale: Ref  # [B or 1, 1].
+    phases: Ref | None  # See `Queue.locate`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,25 +63,84 @@ class Queue:
     """The items of one launch.
 
     Attributes:
-      blocks: How many blocks share them.
+      shape: The batch rows, heads and rows of tiles.
+      distinct: The same for the schedule, which has size 1 along an axis that makes no difference.
+      route: The schedule's.
+      blocks: How many blocks share the items.
       on_demand: Whether a counter hands out the items as blocks become free. Where all items
         are equally long, or are no more than the blocks, they simply go round.
     """
 
-    batch: int
-    heads: int
-    tiles: int
+    shape: tuple[int, int, int]
+    distinct: tuple[int, int, int]
+    route: Route
     blocks: int
     on_demand: bool
 
     @classmethod
     def of(cls, schedule: Schedule, batch: int, heads: int, multiprocessors: int) -> "Queue":
         counts = schedule.walks.count
-        tiles = counts.shape[1]
-        items = batch * heads * tiles
+        shape = batch, heads, counts.shape[2]
+        items = math.prod(shape)
         even = isinstance(counts, np.ndarray) and counts.min() == counts.max()
         on_demand = not even and items > multiprocessors
-        return cls(batch, heads, tiles, min(multiprocessors, items), on_demand)
+        return cls(shape, counts.shape, schedule.route, min(multiprocessors, items), on_demand)
+
+    @property
+    def heads(self) -> int:
+        return self.shape[1]
+
+    def tables(self, problem: Problem, schedule: Schedule) -> Tables:
+        xp = array_module(schedule.walks, schedule.words)
+        # An empty row of tiles still has results to write. It visits tile 0, which hides all.
+        empty = (schedule.walks.count == 0).astype(np.int32)
+        walks = Walk(*(x + empty for x in schedule.walks))
+        order = xp.argsort(-walks.count, axis=2, stable=True).astype(np.int32)[..., None]
+        fields = (
+            xp.take_along_axis(x, order, axis=2) for x in (xp.stack(walks, -1), schedule.words)
+        )
+        items = xp.concatenate([order, *fields], -1)
+        return Tables(
+            items.reshape(-1, items.shape[-1]),
+            column(problem.scale, np.float32),
+            self.phases(walks.count) if self.on_demand else None,
+        )
+
+    def phases(self, counts: Numeric) -> Numeric:
+        """How many of a head's items are heavy, and how many heads close each phase."""
+        xp, (batch, heads, tiles) = array_module(counts), self.shape
+        lengths = counts.astype(np.float32)
+        heavy = (lengths > _CLOSING_ITEMS * lengths.mean()).sum(2, dtype=np.int32).max()
+        sizes = xp.maximum(xp.stack([heavy, tiles - heavy]), 1)
+        closing = xp.minimum(ceil_div(_CLOSING_ITEMS * self.blocks, sizes), batch * heads)
+        return xp.concatenate([heavy[None], closing])
+
+    def locate(self, phases: Ref | None, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """An item's head, counted over the whole batch, and its rank in that head.
+
+        A heavy item would outlast the closing heads' other items. So all heads' heavy items make a
+        first phase, and the rest a second.
+        """
+        heads = np.int32(self.shape[0] * self.heads)
+        tiles: Numeric = np.int32(self.shape[2])
+        if phases is None:
+            return _divide(number, tiles)
+        heavy = phases[0]
+        is_light = number >= heavy * heads
+        before = lax.select(is_light, heavy, np.int32(0))
+        number, tiles = number - before * heads, lax.select(is_light, tiles - heavy, heavy)
+        closing = lax.select(is_light, phases[2], phases[1])
+        late = number - (heads - closing) * tiles
+        is_late = late >= 0
+        quotient, rest = _divide(
+            lax.select(is_late, late, number), lax.select(is_late, closing, tiles)
+        )
+        head = lax.select(is_late, heads - closing + rest, quotient)
+        return head, before + lax.select(is_late, quotient, rest)
+
+    def tile(self, tables: Tables, item: Item, step: Numeric) -> jax.Array:
+        """The column of tiles that an item visits at this step."""
+        return self.route.tile(lambda word: tables.items[item.entry, _HEADER + word], step)
 
     def new_counter(self) -> jax.Array | None:
         return jnp.zeros(1, jnp.int32) if self.on_demand else None
@@ -117,7 +157,7 @@ class Queue:
 
         The last item is the one that is not real. Its other fields are those of a real one.
         """
-        items = np.int32(self.batch * self.heads * self.tiles)
+        items = np.int32(math.prod(self.shape))
 
         def step(carry: tuple[Any, Any, Any, State]) -> tuple[Any, Any, Any, State]:
             _, n, number, state = carry
@@ -137,27 +177,19 @@ class Queue:
         lax.while_loop(lambda carry: carry[0] > 0, step, start)
 
     def _look_up(self, tables: Tables, number: jax.Array, is_real: jax.Array) -> Item:
-        head, rank = self._locate(number)
-        batch, head = _divide(head, self.heads)
-        row = batch if tables.items.shape[0] > 1 else 0
-        tile, first, stop, count, masked = (tables.items[row, rank, i] for i in range(5))
-        walk = Walk(first, stop, count * is_real.astype(jnp.int32), masked)
-        return Item(batch, head, tile, of_row(tables.scale, batch), walk)
-
-    def _locate(self, number: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """An item's head, counted over the whole batch, and its rank in that head."""
-        head, rank = _divide(number, self.tiles)
-        if not self.on_demand:
-            return head, rank
-        closing = min(ceil_div(_CLOSING_ITEMS * self.blocks, self.tiles), self.batch * self.heads)
-        opening = self.batch * self.heads - closing
-        late_rank, late_head = _divide(number - opening * self.tiles, closing)
-        is_late = head >= opening
-        return lax.select(is_late, opening + late_head, head), lax.select(is_late, late_rank, rank)
+        head, rank = self.locate(tables.phases, number)
+        batch, head = _divide(head, np.int32(self.heads))
+        rows, heads, tiles = self.distinct
+        entry = ((batch if rows > 1 else 0) * heads + (head if heads > 1 else 0)) * tiles + rank
+        tile, count, masked, irregular = (tables.items[entry, i] for i in range(_HEADER))
+        walk = Walk(count * is_real.astype(jnp.int32), masked, irregular)
+        scale = tables.scale[batch if tables.scale.shape[0] > 1 else 0, 0]
+        return Item(batch, head, tile, scale, entry, walk)
 
 
-def _divide(a: jax.Array, b: int) -> tuple[jax.Array, jax.Array]:
-    return lax.div(a, np.int32(b)), lax.rem(a, np.int32(b))
+def _divide(a: jax.Array, b: Numeric) -> tuple[jax.Array, jax.Array]:
+    quotient = lax.div(a, b)
+    return quotient, a - quotient * b
 
 
 def announcements(readers: int) -> Ring:
@@ -168,8 +200,8 @@ def announcements(readers: int) -> Ring:
 
 def read(ring: Ring, n: Numeric) -> Item:
     """Announcement n. Reading a field again where it is needed costs less than a register."""
-    batch, head, tile, scale, *walk = (ring.data[ring.slot(n), place] for place in range(8))
-    return Item(batch, head, tile, lax.bitcast_convert_type(scale, jnp.float32), Walk(*walk))
+    batch, head, tile, bits, entry, *walk = (ring.data[ring.slot(n), place] for place in range(8))
+    return Item(batch, head, tile, lax.bitcast_convert_type(bits, jnp.float32), entry, Walk(*walk))
 
 
 def consume(ring: Ring, work: Callable[[jax.Array, State], State], state: State) -> None:

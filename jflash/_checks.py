@@ -1,0 +1,108 @@
+"""Checks of single arguments. Each error names the argument."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jflash._static import INT32_MAX, Numeric, StaticInt
+
+ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+
+
+def is_concrete(x: Any) -> bool:
+    """Whether this process can read all of `x` now."""
+    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return False
+    return not isinstance(x, jax.Array) or x.is_fully_addressable
+
+
+def flag(name: str, value: Any) -> bool:
+    _check_static(name, value)
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return bool(value)
+
+
+def static_int(name: str, value: Any, least: int, most: int = INT32_MAX) -> StaticInt:
+    _check_static(name, value)
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    return integers(name, int(value), least, most)
+
+
+def pair(name: str, size: Any) -> tuple[StaticInt, StaticInt]:
+    """A height and a width, which one int may stand for."""
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2:
+        raise ValueError(f"{name} must be an int or a pair, got {size!r}")
+    return static_int(name, sides[0], 1), static_int(name, sides[1], 1)
+
+
+def _check_static(name: str, value: Any) -> None:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be static under jax.jit: name it in static_argnames")
+
+
+def check_float_array(name: str, x: Any) -> None:
+    if not isinstance(x, ARRAY_TYPES):
+        raise TypeError(f"{name} must be a JAX or NumPy array, got {type(x).__name__}")
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
+
+
+def array_of(name: str, x: Any, what: str, *dtypes: Any) -> Any:
+    """`x`, or the array that it lists, if its dtype is one of `dtypes`. `what` describes those."""
+    if isinstance(x, list | tuple):
+        leaves = jax.tree.leaves(x)
+        try:
+            x = (np if all(map(is_concrete, leaves)) else jnp).asarray(x, None if leaves else int)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a regular array, got {x!r}") from error
+    elif isinstance(x, np.generic):
+        x = np.asarray(x)
+    if not isinstance(x, ARRAY_TYPES):
+        raise TypeError(f"{name} must be {what}, got {x!r}")
+    if not any(jnp.issubdtype(x.dtype, dtype) for dtype in dtypes):
+        raise TypeError(f"{name} must be {what}, got {x.dtype}")
+    return x
+
+
+def integers(name: str, x: Any, least: int, most: int) -> Numeric:
+    """A static int, or an integer array. Its values are checked if they are known."""
+    is_int = isinstance(x, int) and not isinstance(x, bool)
+    if not is_int:
+        x = array_of(name, x, "an int or an integer array", jnp.integer)
+    if is_concrete(x):
+        values = np.asarray(x)
+        outside = values[(values < least) | (values > most)]
+        if outside.size:
+            raise ValueError(f"{name} must lie between {least} and {most}, got {outside[0]}")
+    return StaticInt(x) if is_int else x
+
+
+def reach(name: str, x: Any) -> Numeric | None:
+    """One side of a window. None is unbounded."""
+    if x is None or (isinstance(x, int) and x > INT32_MAX):
+        return None
+    if isinstance(x, int) and x < 0:
+        raise ValueError(f"{name} cannot be negative (None is no limit), got {x}")
+    return integers(name, x, 0, INT32_MAX)
+
+
+def segment_ids(name: str, x: Any) -> Any:
+    x = array_of(name, x, "an integer array", jnp.integer)
+    if not x.ndim:
+        raise ValueError(f"{name} must have an id for each token, got a scalar")
+    kept = jnp.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
+    # JAX would drop the upper bits, which could make two ids equal.
+    return x if kept.dtype == x.dtype else integers(name, x, kept.min, kept.max)
+
+
+def check_per_row(name: str, x: Any, batch: tuple[int, ...] | None) -> None:
+    """`x` must be a scalar, or have one value per batch row unless `batch` is None."""
+    # jax.nn takes [1] for unbatched input.
+    if np.shape(x) not in ([()] if batch is None else [(), batch or (1,)]):
+        wanted = "a scalar" if batch is None else f"a scalar or of the batch's shape, {batch}"
+        raise ValueError(f"{name} must be {wanted}, got shape {np.shape(x)}")

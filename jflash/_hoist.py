@@ -1,0 +1,93 @@
+"""Turns a function that captures arrays into a pytree whose leaves are those arrays.
+
+A closure would leak its tracers into the kernels' own traces, and recompile for each new array.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A traced function of its captured arrays and then its arguments.
+
+    Two traces of the same computation are equal, so that the second compiles nothing.
+    """
+
+    name: str = dataclasses.field(compare=False)
+    jaxpr: core.Jaxpr = dataclasses.field(compare=False)
+    fingerprint: Hashable
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Hoisted:
+    """A function with one result. Calling it replays its trace."""
+
+    captured: tuple[Any, ...]
+    program: Program = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *arguments: Any) -> Any:
+        (result,) = jax.core.eval_jaxpr(self.program.jaxpr, [], *self.captured, *arguments)
+        return result
+
+    def __repr__(self) -> str:
+        return self.program.name
+
+    @property
+    def captured_ranks(self) -> list[int]:
+        """How many axes each captured array had when the function was traced."""
+        inputs: Any = self.program.jaxpr.invars
+        return [each.aval.ndim for each in inputs[: len(self.captured)]]
+
+    def reads(self, argument: int) -> bool:
+        jaxpr = self.program.jaxpr
+        variable = jaxpr.invars[len(self.captured) + argument]
+        used = itertools.chain(jaxpr.outvars, *(each.invars for each in jaxpr.eqns))
+        return any(each is variable for each in used)
+
+
+def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Hoisted, Any]:
+    """Also returns the shapes and dtypes of the function's results."""
+    # JAX caches the trace of a function that it has seen, and what that captures may have changed.
+    closed, results = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
+    traced = closed.jaxpr
+    jaxpr = core.Jaxpr(
+        [],
+        [*traced.constvars, *traced.invars],
+        traced.outvars,
+        traced.eqns,
+        traced.effects,
+        debug_info=traced.debug_info.with_unknown_names(),
+    )
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    captured = (x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts)
+    return Hoisted(tuple(captured), Program(name, jaxpr, _fingerprint(jaxpr))), results
+
+
+def _fingerprint(x: Any) -> Hashable:
+    """Equal for jaxprs that differ only in their variables' identity."""
+    if isinstance(x, tuple | list):
+        return tuple(map(_fingerprint, x))
+    if not isinstance(x, core.Jaxpr | core.ClosedJaxpr) or getattr(x, "consts", None):
+        return x
+    jaxpr: Any = x.jaxpr if isinstance(x, core.ClosedJaxpr) else x
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, core.Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return atom.aval, numbers.setdefault(atom, len(numbers))
+
+    def equation(each: Any) -> Hashable:
+        atoms = tuple(map(name, [*each.invars, *each.outvars]))
+        return each.primitive, atoms, _fingerprint(list(each.params.items()))
+
+    inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
+    return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))

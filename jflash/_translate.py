@@ -1,0 +1,163 @@
+"""Translates a call's mask into the conditions that one kernel tests."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash import _masks
+from jflash._conditions import Bits, Condition, Grid, Junction, Range, all_of, same_id
+from jflash._hoist import Hoisted
+from jflash._masks import Mask
+from jflash._static import INT32_MAX, Numeric, array_module, ceil_div, saturating_add
+from jflash._visibility import Tokens, per_row
+
+#: A mask function's intermediate values may have one element per score. It gets this many at once.
+_SCORES_AT_ONCE = 2**26
+
+
+@dataclasses.dataclass(frozen=True)
+class Translator:
+    """One kernel's view of the scores.
+
+    Attributes:
+      rows, columns: The tokens along each side.
+      rows_are_keys: As in the backward pass.
+      grid: The kernel's tiles.
+      batch_ids, head_ids: The user's numbers of the batch rows and heads, [B or 1] and [1, N].
+    """
+
+    rows: Tokens
+    columns: Tokens
+    rows_are_keys: bool
+    grid: Grid
+    batch_ids: Numeric
+    head_ids: Numeric
+
+    def whole(self, mask: Mask) -> Condition:
+        """The mask, confined to each row's own sequence."""
+        rows, stop = self.rows, self.rows.extent
+        # Results past the last query are dropped, and repeating its range keeps full tiles full.
+        # But rows past the last key would add to dQ.
+        if self.rows_are_keys:
+            xp = array_module(stop)
+            exists = xp.arange(rows.index.shape[-1], dtype=np.int32)[None, None] < rows.count
+            stop = xp.where(exists, stop, 0)
+        return all_of(self._range(per_row(0), stop), self._condition(mask))
+
+    def _condition(self, mask: Mask) -> Condition:
+        match mask:
+            case _masks.Intersection(parts):
+                everything = self._range(per_row(0), per_row(INT32_MAX))
+                return all_of(*map(self._condition, parts)) if parts else everything
+            case _masks.Union(parts):
+                return Junction(tuple(map(self._condition, parts)), is_union=True)
+            case _masks.Causal():
+                return self._window(None, 0)
+            case _masks.Window(left, right):
+                return self._window(left, right)
+            case _masks.Prefix(length):
+                return self._prefix(per_row(length))
+            case _masks.Segments():
+                return self._same_id(*(x[:, None] for x in _as_ids(*mask._sides)))
+            case _masks.Blocks(layout, block_size):
+                return self._blocks(layout.astype(bool), block_size)
+            case _masks.Booleans(array):
+                return self._booleans(array)
+            case _masks.FromFunction(fn):
+                return self._function(fn)
+        raise TypeError(f"mask must be one of jflash.masks, got {type(mask).__name__}")
+
+    def _range(self, lo: Numeric, hi: Numeric) -> Range:
+        """From indices within each row's sequence."""
+        xp, rows = array_module(lo, hi, self.rows.extent), self.rows
+        return Range.of(*(rows.origin + xp.clip(x, 0, rows.extent) for x in (lo, hi)))
+
+    def _window(self, left: Numeric | None, right: Numeric | None) -> Range:
+        before, after, offset = left, right, self.rows.offset.clip(-INT32_MAX)
+        if self.rows_are_keys:
+            before, after, offset = right, left, -offset
+        lo, hi = per_row(0), per_row(INT32_MAX)
+        if before is not None:
+            lo = saturating_add(offset, -per_row(before).clip(-INT32_MAX))
+            lo = saturating_add(lo, self.rows.index)
+        if after is not None:
+            hi = saturating_add(saturating_add(offset, per_row(after)), self.rows.index + 1)
+        return self._range(lo, hi)
+
+    def _prefix(self, length: Numeric) -> Range:
+        if self.rows_are_keys:
+            length = (self.rows.index < length).astype(np.int32) * np.int32(INT32_MAX)
+        return self._range(per_row(0), length)
+
+    def _same_id(self, query_ids: jax.Array, key_ids: jax.Array) -> Condition:
+        rows, columns = (key_ids, query_ids) if self.rows_are_keys else (query_ids, key_ids)
+        return same_id(self.rows.fill(rows), self.columns.fill(columns), self.columns.count)
+
+    def _booleans(self, array: jax.Array) -> Condition:
+        # One that only says which keys, or which queries, take part is a single segment.
+        ids, everyone = array.astype(jnp.int32) - 1, jnp.zeros((1, 1, 1), jnp.int32)
+        if array.shape[2] == 1:
+            return self._same_id(everyone, ids[:, :, 0])
+        if array.shape[3] == 1:
+            return self._same_id(ids[..., 0], everyone)
+        words = Bits.words_of(array.mT if self.rows_are_keys else array, self.grid.width, cell=1)
+        return Bits(words, self.rows.index, alike=1, cell=1)
+
+    def _blocks(self, layout: jax.Array, block_size: tuple[int, int]) -> Bits:
+        height, width = block_size[::-1] if self.rows_are_keys else block_size
+        alike, cell = math.gcd(height, self.grid.height), math.gcd(width, self.grid.width, 8)
+        if self.rows.sequence is not None:  # Packed sequences start anywhere in a tile.
+            alike = cell = 1
+        # One more row and column, both empty, stand for whatever lies beyond the layout.
+        layout = layout.mT if self.rows_are_keys else layout
+        layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 1)))
+        blocks = self.columns.index[:, :, None, ::cell] // width
+        cells = jnp.take_along_axis(layout, blocks, axis=3, mode="clip")
+        classes = (self.rows.index // height).clip(0, layout.shape[2] - 1)
+        return Bits(Bits.words_of(cells, self.grid.width, cell), classes, alike, cell)
+
+    def _function(self, fn: Hoisted) -> Bits:
+        rows, columns, filled = self.rows, self.columns, self.rows.index.shape[-1]
+        heads = self.head_ids[0] if fn.reads(1) else np.zeros(1, np.int32)
+        batch = self.batch_ids if rows.sequence is None else rows.sequence
+        batch = per_row(batch if fn.reads(0) else 0) if np.ndim(batch) < 3 else batch
+
+        def position(tokens: Tokens, are_keys: bool) -> Numeric:
+            return tokens.index if are_keys else saturating_add(tokens.index, tokens.offset)
+
+        def one_batch_row(fn: Hoisted, b: Numeric, row: Numeric, column: Numeric) -> jax.Array:
+            def one_row(b: jax.Array, row: jax.Array) -> jax.Array:
+                def one(n: Numeric, column: jax.Array) -> jax.Array:
+                    return fn(b, n, *((column, row) if self.rows_are_keys else (row, column)))
+
+                seen = jax.vmap(jax.vmap(one, (None, 0)), (0, None))(heads, column[0])
+                return Bits.words_of(seen, self.grid.width, cell=1)
+
+            per_row = jnp.broadcast_arrays(b[0], row[0])
+            strips = ceil_div(B * len(heads) * filled * column.size, _SCORES_AT_ONCE)
+            words = lax.map(lambda x: one_row(*x), per_row, batch_size=ceil_div(filled, strips))
+            return words.swapaxes(0, 1)
+
+        sides = position(rows, self.rows_are_keys), position(columns, not self.rows_are_keys)
+        operands = fn, batch, *sides
+        B = max(map(len, jax.tree.leaves(operands)))
+        mapped = jax.tree.map(lambda x: 0 if len(x) == B else None, operands)
+        operands = jax.tree.map(lambda x: jnp.asarray(x if len(x) == B else x[0]), operands)
+        words = jax.vmap(one_batch_row, mapped)(*operands)
+        classes = jnp.arange(filled, dtype=jnp.int32)[None, None]
+        return Bits(words, classes, alike=1, cell=1)
+
+
+def _as_ids(*sides: jax.Array) -> list[jax.Array]:
+    """Ids as int32. Those of a dtype that it cannot hold are replaced by their ranks."""
+    if all(np.can_cast(x.dtype, np.int32) for x in sides):
+        return [x.astype(jnp.int32) for x in sides]
+    wide, B = jax.dtypes.canonicalize_dtype(np.uint64), max(map(len, sides))
+    unsigned = [jnp.broadcast_to(x.astype(wide), (B, x.shape[1])) for x in sides]
+    rank = functools.partial(jax.vmap(jnp.searchsorted), jnp.concatenate(unsigned, 1).sort(1))
+    return [jnp.where(x < 0, -1, rank(y)) for x, y in zip(sides, unsigned, strict=True)]

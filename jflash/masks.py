@@ -1,0 +1,12 @@
+"""Masks for `jflash.attention`. Join them with `&` and `|`, with each other or with boolean arrays.
+
+Example:
+  >>> from jflash import masks
+  >>> masks.Causal() & (masks.Window(128, None) | masks.Prefix(4))
+  Causal() & (Window(left=128, right=None) | Prefix(length=4))
+"""
+
+from jflash._masks import Blocks, Causal, FromFunction, Prefix, Segments, Window
+from jflash._plot import plot
+
+__all__ = ["Blocks", "Causal", "FromFunction", "Prefix", "Segments", "Window", "plot"]

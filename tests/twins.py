@@ -1,0 +1,94 @@
+"""Each mask object beside its meaning in plain NumPy, which is what the reference gets."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jflash import masks
+
+
+@dataclasses.dataclass(frozen=True)
+class Twin:
+    mask: Any
+    rule: Callable  # Of batch row, head, query row, query position and key.
+
+    def __call__(self, *indices):
+        return self.rule(*indices)
+
+    def __and__(self, other):
+        return Twin(self.mask & other.mask, lambda *at: self(*at) & other(*at))
+
+    def __or__(self, other):
+        return Twin(self.mask | other.mask, lambda *at: self(*at) | other(*at))
+
+    def __repr__(self):
+        return repr(self.mask)
+
+
+def _look_up(table, *index):
+    table = np.reshape(table, (1,) * (len(index) - np.ndim(table)) + np.shape(table))
+    return table[
+        tuple(i if size > 1 else 0 * i for i, size in zip(index, table.shape, strict=True))
+    ]
+
+
+def causal():
+    return Twin(masks.Causal(), lambda b, n, row, i, j: j <= i)
+
+
+def window(left, right):
+    before, after = (np.inf if side is None else side for side in (left, right))
+    return Twin(
+        masks.Window(left, right), lambda b, n, _, i, j: (i - j <= before) & (j - i <= after)
+    )
+
+
+def prefix(length):
+    return Twin(masks.Prefix(length), lambda b, n, row, i, j: j < _look_up(length, b))
+
+
+def segments(ids, key_ids=None):
+    def rule(b, n, row, i, j):
+        own = _look_up(ids, b, row)
+        return (own >= 0) & (own == _look_up(ids if key_ids is None else key_ids, b, j))
+
+    return Twin(masks.Segments(ids, key_ids), rule)
+
+
+def blocks(layout, size):
+    (height, width), (R, C) = np.broadcast_to(size, 2), layout.shape[-2:]
+
+    def rule(b, n, row, i, j):
+        r, c = row // height, j // width
+        return (r < R) & (c < C) & (_look_up(layout, b, n, r % R, c % C) != 0)
+
+    return Twin(masks.Blocks(layout, size), rule)
+
+
+def array(booleans):
+    # A mask object on the left lets two arrays be joined too.
+    return Twin(masks.Window(None, None) & booleans, bare(booleans).rule)
+
+
+def bare(booleans):
+    return Twin(booleans, lambda b, n, row, i, j: _look_up(booleans, b, n, row, j))
+
+
+def function(fn, *arrays):
+    """`fn(b, n, i, j, *arrays)` must work on NumPy's arrays and on JAX's."""
+    captured = jax.tree.map(jnp.asarray, arrays)
+    mask = masks.FromFunction(lambda *at: fn(*at, *captured))
+    return Twin(mask, lambda b, n, row, i, j: fn(b, n, i, j, *arrays))
+
+
+def chance(share, *shape, seed=0):
+    return np.random.default_rng(seed).random(shape) < share
+
+
+def runs(*rows):
+    """Ids from each row's pairs of an id and how often it repeats."""
+    return np.array([np.repeat(row[::2], row[1::2]) for row in rows], np.int32)
