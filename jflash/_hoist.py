@@ -4,13 +4,22 @@ A closure would leak its tracers into the kernels' own traces, and recompile for
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.sharding import NamedSharding
+
+from jflash._sharding import vary_alike
+
+#: Primitives that only say where an array lives, and those that only call a jaxpr.
+_PLACEMENTS = {"pvary", "reshard", "sharding_constraint", "device_put"}
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +33,9 @@ class Program:
     jaxpr: core.Jaxpr = dataclasses.field(compare=False)
     fingerprint: Hashable
 
+    def __deepcopy__(self, _: Any) -> "Program":
+        return self
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,7 +46,7 @@ class Hoisted:
     program: Program = dataclasses.field(metadata={"static": True})
 
     def __call__(self, *arguments: Any) -> Any:
-        (result,) = jax.core.eval_jaxpr(self.program.jaxpr, [], *self.captured, *arguments)
+        (result,) = _replay(self.program.jaxpr, *self.captured, *arguments)
         return result
 
     def __repr__(self) -> str:
@@ -69,6 +81,46 @@ def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Hoisted, Any]:
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     captured = (x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts)
     return Hoisted(tuple(captured), Program(name, jaxpr, _fingerprint(jaxpr))), results
+
+
+def _replay(program: Any, *arguments: Any) -> list[Any]:
+    """Evaluates a jaxpr on the arguments' mesh. JAX's own evaluation keeps that of the trace."""
+    jaxpr = getattr(program, "jaxpr", program)
+    inputs = [*getattr(program, "consts", ()), *arguments]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atoms: Any) -> list[Any]:
+        found = [
+            np.asarray(x.val, x.aval.dtype) if isinstance(x, core.Literal) else values[x]
+            for x in atoms
+        ]
+        return vary_alike((found, arguments))[0]
+
+    def retraced(parameter: Any, is_control_flow: bool) -> Any:
+        if isinstance(parameter, NamedSharding):
+            return None
+        if is_control_flow and type(parameter) is tuple:
+            return tuple(retraced(each, True) for each in parameter)
+        if is_control_flow and isinstance(parameter, core.ClosedJaxpr):
+            types: Any = parameter.in_avals
+            examples = [jnp.zeros(x.shape, x.dtype) for x in types]
+            function = functools.partial(_replay, parameter)
+            return jax.make_jaxpr(function)(*vary_alike((examples, arguments))[0])
+        return parameter
+
+    for equation in jaxpr.eqns:
+        primitive, results = equation.primitive, read(equation.invars)
+        if primitive.name in _CALLS:
+            results = _replay(
+                equation.params.get("call_jaxpr", equation.params.get("jaxpr")), *results
+            )
+        elif primitive.name not in _PLACEMENTS:
+            is_control_flow = primitive.name in ("cond", "while", "scan")
+            parameters = {name: retraced(x, is_control_flow) for name, x in equation.params.items()}
+            results = primitive.bind(*results, **parameters)
+        results = results if isinstance(results, list | tuple) else [results]
+        values.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
 
 
 def _fingerprint(x: Any) -> Hashable:

@@ -116,8 +116,8 @@ def _implied_sizes(mask: _masks.Mask) -> list[Any]:
     return [next((each[axis] for each in sizes if each[axis] != 1), None) for axis in range(4)]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _picture(visibility: Visibility, sizes: Sizes, tile: TileShape, batch: Any, head: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _picture(visibility: Visibility, sizes: Sizes, tile: TileShape, batch: int, head: int) -> Any:
     """Each pixel's colour, and the walks."""
     schedule = by_query(stand_in((sizes.B,), sizes, visibility), tile)
     queries, keys = (
@@ -125,7 +125,7 @@ def _picture(visibility: Visibility, sizes: Sizes, tile: TileShape, batch: Any, 
         for length in sizes[1:3]
         for count in [min(length, _PIXELS)]
     )
-    rows = Rows(*jnp.ix_(batch[None], head[None], queries))
+    rows = Rows(*jnp.ix_(np.array([batch]), np.array([head]), queries))
     walks, words = jax.tree.map(lambda x: rows.pick(x)[0, 0, 0], (schedule.walks, schedule.words))
     steps = jnp.arange(len(range(0, sizes.S, tile.keys)), dtype=jnp.int32)
 

@@ -58,6 +58,8 @@ class Route(NamedTuple):
     def tile(self, word: Callable[[Numeric], Numeric], step: Numeric) -> Numeric:
         if self.runs is None:
             return word(step)
+        if self.runs == 2:  # Three reads at once take less time than two in a row.
+            return step + jnp.where(step >= word(1), word(3), word(2))
         run: Numeric = np.int32(0)
         left = self.runs
         while left > 1:  # A binary search.

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,7 @@ from jflash._static import INT32_MAX, Numeric, array_module, ceil_div, saturatin
 from jflash._visibility import Tokens, per_row
 
 #: A mask function's intermediate values may have one element per score. It gets this many at once.
-_SCORES_AT_ONCE = 2**26
+_SCORES_AT_ONCE = 2**25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,35 +124,51 @@ class Translator:
         return Bits(Bits.words_of(cells, self.grid.width, cell), classes, alike, cell)
 
     def _function(self, fn: Hoisted) -> Bits:
-        rows, columns, filled = self.rows, self.columns, self.rows.index.shape[-1]
-        heads = self.head_ids[0] if fn.reads(1) else np.zeros(1, np.int32)
-        batch = self.batch_ids if rows.sequence is None else rows.sequence
-        batch = per_row(batch if fn.reads(0) else 0) if np.ndim(batch) < 3 else batch
+        rows, filled = self.rows, self.rows.index.shape[-1]
+        # A table has one batch row or one head unless the function tells them apart.
+        b = per_row(self.batch_ids) if rows.sequence is None else rows.sequence
+        b, n = (
+            x if fn.reads(i) else per_row(0) for i, x in enumerate((b, self.head_ids[..., None]))
+        )
+        queries, keys = (self.columns, rows) if self.rows_are_keys else (rows, self.columns)
+        positions = saturating_add(queries.index, queries.offset), keys.index
+        row, column = positions[::-1] if self.rows_are_keys else positions
 
-        def position(tokens: Tokens, are_keys: bool) -> Numeric:
-            return tokens.index if are_keys else saturating_add(tokens.index, tokens.offset)
+        def one(fn: Hoisted, b: Numeric, n: Numeric, row: Numeric, column: Numeric) -> jax.Array:
+            return fn(b, n, *((column, row) if self.rows_are_keys else (row, column)))
 
-        def one_batch_row(fn: Hoisted, b: Numeric, row: Numeric, column: Numeric) -> jax.Array:
-            def one_row(b: jax.Array, row: jax.Array) -> jax.Array:
-                def one(n: Numeric, column: jax.Array) -> jax.Array:
-                    return fn(b, n, *((column, row) if self.rows_are_keys else (row, column)))
+        def strip(start: Numeric) -> jax.Array:
+            b_here, row_here = (
+                x if x.shape[2] == 1 else lax.dynamic_slice_in_dim(x, start, height, 2)
+                for x in (b, row)
+            )
+            places = b_here[..., None], n[..., None], row_here[..., None], column[:, :, None]
+            over_scores = _broadcasting(_broadcasting(_broadcasting(one, shared=1), 1), 1)
+            return Bits.words_of(_broadcasting(over_scores)(fn, *places), self.grid.width, cell=1)
 
-                seen = jax.vmap(jax.vmap(one, (None, 0)), (0, None))(heads, column[0])
-                return Bits.words_of(seen, self.grid.width, cell=1)
+        B = max(map(len, jax.tree.leaves((fn, b, row, column))))
+        height = min(max(_SCORES_AT_ONCE // (B * n.size * column.shape[2]), 1), filled)
+        words = jnp.pad(strip(0), ((0, 0), (0, 0), (0, filled - height), (0, 0), (0, 0)))
 
-            per_row = jnp.broadcast_arrays(b[0], row[0])
-            strips = ceil_div(B * len(heads) * filled * column.size, _SCORES_AT_ONCE)
-            words = lax.map(lambda x: one_row(*x), per_row, batch_size=ceil_div(filled, strips))
-            return words.swapaxes(0, 1)
+        def add_strip(i: jax.Array, words: jax.Array) -> jax.Array:
+            # Both slices move the last strip back to fit.
+            return lax.dynamic_update_slice_in_dim(words, strip(i * height), i * height, 2)
 
-        sides = position(rows, self.rows_are_keys), position(columns, not self.rows_are_keys)
-        operands = fn, batch, *sides
-        B = max(map(len, jax.tree.leaves(operands)))
-        mapped = jax.tree.map(lambda x: 0 if len(x) == B else None, operands)
-        operands = jax.tree.map(lambda x: jnp.asarray(x if len(x) == B else x[0]), operands)
-        words = jax.vmap(one_batch_row, mapped)(*operands)
-        classes = jnp.arange(filled, dtype=jnp.int32)[None, None]
-        return Bits(words, classes, alike=1, cell=1)
+        if height < filled:
+            words = lax.fori_loop(1, ceil_div(filled, height), add_strip, words)
+        return Bits(words, jnp.arange(filled, dtype=jnp.int32)[None, None], alike=1, cell=1)
+
+
+def _broadcasting(function: Callable[..., jax.Array], shared: int = 0) -> Callable[..., jax.Array]:
+    """`jax.vmap` of all but the first `shared` arguments, where an axis may have size 1."""
+
+    def mapped(*arguments: Any) -> jax.Array:
+        size = max(map(len, jax.tree.leaves(own := arguments[shared:])))
+        axes = jax.tree.map(lambda x: 0 if len(x) == size else None, own)
+        own = jax.tree.map(lambda x: jnp.asarray(x if len(x) == size else x[0]), own)
+        return jax.vmap(functools.partial(function, *arguments[:shared]), axes)(*own)
+
+    return mapped
 
 
 def _as_ids(*sides: jax.Array) -> list[jax.Array]:

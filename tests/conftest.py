@@ -27,6 +27,24 @@ def implementation(request):
     return request.param
 
 
+@pytest.fixture
+def compiles():
+    """Calls a function, and says whether JAX traced or compiled anything for it."""
+    events = []
+
+    def listener(event, _, **kwargs):
+        events.append(event)
+
+    def during(function):
+        events.clear()
+        jax.block_until_ready(function())
+        return any("compile" in event for event in events)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield during
+    jax.monitoring.unregister_event_duration_listener(listener)
+
+
 @pytest.fixture(scope="session")
 def dtype(implementation):
     """The most exact dtype that the back end takes, which shows mistakes best."""

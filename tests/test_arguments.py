@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jflash
-from jflash import _attention, _backends
+from jflash import _attention, _backends, masks
 from jflash._backends.base import Device
 
 
@@ -31,6 +31,28 @@ BAD = [
     ("value", ones(2, 6, 2, 8), ValueError),
     ("value", ones(2, 7, 4, 8), ValueError),
     ("bias", ones(1, 1, 5, 7), NotImplementedError),
+    ("mask", ones(5, 7), TypeError),
+    ("mask", ones(5, 7, dtype=int), TypeError),
+    ("mask", lambda b, n, i, j: j <= i, TypeError),
+    ("mask", masks.Causal, TypeError),
+    ("mask", ones(7, 5, dtype=bool), ValueError),
+    ("mask", ones(2, 5, 7, dtype=bool), ValueError),
+    ("mask", ones(1, 1, 1, 5, 7, dtype=bool), ValueError),
+    ("mask", masks.Causal() | ones(6, dtype=bool), ValueError),
+    ("mask", masks.Window(np.array([1, 2]), 0), ValueError),
+    ("mask", masks.Prefix([1, 2, 3]), ValueError),
+    ("mask", masks.Segments(ones(2, 5, dtype=int)), ValueError),
+    ("mask", masks.Blocks(ones(2, 3, dtype=bool), 4), ValueError),
+    ("mask", masks.Blocks(ones(1, 1, dtype=bool), 4), ValueError),
+    ("mask", masks.Blocks(ones(2, 2, 2, dtype=bool), 4), ValueError),
+    ("mask", masks.Blocks(ones(3, 4, 2, 2, dtype=bool), 4), ValueError),
+    ("segment_ids", 0, TypeError),
+    ("segment_ids", ones(2, 5), TypeError),
+    ("segment_ids", ones(2, 5, dtype=int), ValueError),
+    ("segment_ids", (ones(2, 5, dtype=int), None), TypeError),
+    ("segment_ids", (ones(2, 5, dtype=int),) * 3, ValueError),
+    ("segment_ids", (ones(3, 5, dtype=int), ones(3, 7, dtype=int)), ValueError),
+    ("segment_ids", (ones(5, dtype=int), ones(7, dtype=np.int64) << 40), ValueError),
     ("scale", "large", TypeError),
     ("scale", True, TypeError),
     ("scale", 1j, TypeError),

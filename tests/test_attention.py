@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jflash
+from jflash import _schedule
 from jflash._reference import reference
+from tests import twins
 from tests.cases import CASES, ints
 from tests.oracle import assert_accurate, assert_close, check, draw, run, with_padding
 
@@ -23,7 +25,11 @@ def test_case(name, implementation, dtype):
 
 @pytest.mark.parametrize(
     "name",
-    [name for name in CASES if name.startswith(("ragged_lengths", "logits", "whole", "grouped"))],
+    [
+        name
+        for name in CASES
+        if name.startswith(("ragged_lengths", "ragged_documents_1", "logits", "whole", "grouped"))
+    ],
 )
 def test_bfloat16(name, implementation):
     shape, options = CASES[name]
@@ -36,8 +42,9 @@ def test_xla_takes_16_bits_with_several_rows_and_heads(B, T, N, H, kind):
     check(draw(kind, B=B, T=T, N=N, H=H), "xla")
 
 
-def test_under_jaxs_strict_settings(implementation):
-    shape, options = CASES["ragged_lengths_64"]
+@pytest.mark.parametrize("name", ["ragged_lengths_64", "ragged_every_mask_64"])
+def test_under_jaxs_strict_settings(name, implementation):
+    shape, options = CASES[name]
     inputs, options = draw(jnp.bfloat16, **shape), options | {"scale": np.array(0.1, np.float32)}
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         results = run(inputs, implementation=implementation, **options)
@@ -79,6 +86,9 @@ def test_with_x64_enabled(implementation, dtype):
             is_causal=True,
             query_offset=np.array([3, -9], np.int64),
             key_value_seq_lengths=np.array([200, 77], np.uint8),
+            segment_ids=np.arange(-10, 190) // 80 * 2**32,
+            mask=twins.blocks(twins.chance(0.8, 7, 7), 32)
+            | twins.function(lambda b, n, i, j: j < 9),
         )
 
 
@@ -108,6 +118,25 @@ def calls(draw_from):
 def test_random_calls(call, implementation, dtype):
     shape, options = call
     check(draw(dtype, **shape), implementation, **options)
+
+
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@given(call=calls(), seed=st.integers(0, 2**32))
+def test_random_masks(call, seed, implementation, dtype):
+    (shape, options), random = call, np.random.default_rng(seed)
+    B, N, T, S = (shape[size] for size in "BNTS")
+    options["mask"] = twins.random_mask(random, B, N, T, S)
+    if seed % 3 == 0:
+        ids = (np.sort(random.integers(-1, 3, (B, length), np.int32)) for length in (T, S))
+        options["segment_ids"] = tuple(ids)
+    check(draw(dtype, **shape), implementation, **options)
+
+
+def test_unions_without_a_list_of_tiles(implementation, dtype, monkeypatch):
+    monkeypatch.setattr(_schedule, "MOST_LISTED", 0)
+    ids = twins.runs((4, 300, 1, 500, 4, 100, -1, 111))
+    mask = twins.causal() & (twins.window(150, 0) | twins.prefix(ints(140)) | twins.segments(ids))
+    check(draw(dtype, T=1011, N=1), implementation, mask=mask)
 
 
 @pytest.mark.parametrize(
@@ -141,10 +170,32 @@ def test_any_batch_axes(batch, implementation, dtype):
     assert_accurate(flat, inputs, key_value_seq_lengths=lengths)
 
 
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+def test_masks_broadcast_over_any_batch_axes(batch, implementation, dtype):
+    B, ids = int(np.prod(batch)), np.arange(40, dtype=np.int32) // np.array([[7], [9], [40]])
+    layout, keys = twins.chance(0.7, 2, 5, 5), twins.chance(0.8, 2, 1, 1, 1, 40)
+    inputs, ids, keys = draw(dtype, B=B, T=40), ids if batch else ids[0], keys if batch else keys[0]
+    nested = jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), inputs)
+
+    def mask(keys):
+        return twins.array(keys) & twins.blocks(layout, 8) | twins.function(
+            lambda b, n, i, j: i - j == b
+        )
+
+    results = run(nested, implementation=implementation, segment_ids=ids, mask=mask(keys))
+    flat = [x.reshape(B, *x.shape[len(batch) :]) for x in results]
+    if batch:
+        ids, keys = np.tile(ids, (2, 1)), np.repeat(keys[:, 0], 3, axis=0)
+    assert_accurate(flat, inputs, segment_ids=ids, mask=mask(keys))
+
+
 @pytest.mark.parametrize("size", ["B", "T", "S", "N", "H", "Hv"])
 def test_zero_sizes(size, implementation, dtype):
     inputs = draw(dtype, **{"B": 2, "T": 5, "S": 7, "Hv": 8, size: 0})
     options = {"scale": 1.0, "key_value_seq_lengths": np.full(len(inputs.key), inputs.key.shape[1])}
+    (B, T, N, _), S = inputs.query.shape, inputs.key.shape[1]
+    options["segment_ids"] = np.zeros((B, T), int), np.zeros((B, S), int)
+    options["mask"] = twins.bare(np.ones((B, N, T, S), bool))
     results = run(inputs, implementation=implementation, **options)
     assert_close(results, reference(*inputs, **options)[:5], dtype)
 
@@ -192,7 +243,11 @@ def test_loss_on_lse_alone(implementation, dtype):
 
 @pytest.mark.parametrize("scale", [0.25, -0.25, 0.0])
 def test_gradient_of_scale(scale, implementation, dtype):
-    options = {"is_causal": True, "query_seq_lengths": ints(50)}
+    options = {
+        "is_causal": True,
+        "query_seq_lengths": ints(50),
+        "segment_ids": np.arange(60) % 7 - 1,
+    }
     inputs = draw(dtype, T=60)
     q, k, v, d_out, _ = with_padding(inputs, np.nan, **options)
 

@@ -21,9 +21,12 @@ def test_code_blocks(page):
     exec("\n".join(blocks), {})
 
 
-@pytest.mark.parametrize("function", [jflash.attention, jflash.explain, jflash.merge])
+@pytest.mark.parametrize(
+    "function",
+    [jflash.attention, jflash.attention_varlen, jflash.explain, jflash.masks, jflash.merge],
+)
 def test_docstring(function):
-    (example,) = doctest.DocTestFinder().find(function, globs={})
+    (example,) = doctest.DocTestFinder(recurse=False).find(function, globs={})
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted > failed == 0
 

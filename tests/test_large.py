@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jflash
+from jflash import masks
 from jflash._reference import reference
 from jflash._timing import forward_and_backward
 from tests.oracle import Inputs, assert_accurate, with_gradients
@@ -63,24 +64,86 @@ def test_a_million_tokens(implementation, big_gpu):
     inputs = on_device(B=1, T=T, S=T, N=1, H=128)
     results = everything(implementation, is_causal=True)(inputs)
     assert all(jnp.isfinite(x).all() for x in results)
-    # The last queries see every key, and only they see the last keys.
+    assert_last_tokens_right(results, inputs, tail, is_causal=True)
+
+
+@one_at_a_time
+def test_documents_and_a_window_in_a_million_tokens(implementation, big_gpu):
+    T, tail = 2**20, 1576  # The last two documents.
+    inputs, ids = on_device(B=1, T=T, S=T, N=1, H=128), np.arange(T, dtype=np.int32) // 1000
+    options = {"is_causal": True, "local_window_size": 700}
+    results = everything(implementation, segment_ids=ids, **options)(inputs)
+    last = jax.tree.map(lambda x: np.asarray(x[:, -tail:]), (results, inputs))
+    assert_accurate(*last, segment_ids=ids[-tail:], **options)
+
+
+@one_at_a_time
+def test_a_boolean_mask_of_more_than_2_to_the_31_elements(implementation, big_gpu):
+    def sees(b, n, row, i, j):
+        return (j <= i) & ((7 * i + 3 * j) % 11 < 6)
+
+    T, tail = 46_464, 64
+    inputs, index = on_device(B=1, T=T, S=T, N=1, H=64), jnp.arange(T)
+    mask = jax.jit(sees)(0, 0, 0, index[:, None], index)
+    results = jax.jit(lambda x, mask: everything(implementation, mask=mask)(x))(inputs, mask)
+    assert_last_tokens_right(results, inputs, tail, mask=sees)
+
+
+def assert_last_tokens_right(results, inputs, tail, **masking):
+    """For causal masks, under which only the last queries see the last keys."""
     inputs, results = jax.tree.map(np.asarray, (inputs, results))
     last = {name: getattr(inputs, name)[:, -tail:] for name in ("query", "d_out", "d_lse")}
-    exact = reference(*inputs._replace(**last), is_causal=True, query_offset=T - tail)
+    exact = reference(*inputs._replace(**last), query_offset=inputs.key.shape[1] - tail, **masking)
     for got, want in zip(results, exact[:5], strict=True):
         difference = got[:, -tail:].astype(np.float64) - want[:, -tail:]
         assert np.linalg.norm(difference) < 2**-7 * np.linalg.norm(want[:, -tail:])
 
 
-@pytest.mark.parametrize("options", [{"is_causal": True}, {"local_window_size": 512}], ids=str)
-def test_memory_is_linear(options, implementation, dtype):
-    def temporary_bytes(T):
-        x = jax.ShapeDtypeStruct((1, T, 4, 64), dtype)
-        inputs = Inputs(x, x, x, x, jax.ShapeDtypeStruct((1, T, 4), jnp.float32))
-        compiled = everything(implementation, **options).lower(inputs).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
+def temporary_bytes(implementation, dtype, T, mask):
+    x = jax.ShapeDtypeStruct((1, T, 4, 64), dtype)
+    inputs = Inputs(x, x, x, x, jax.ShapeDtypeStruct((1, T, 4), jnp.float32))
+    function = jax.jit(lambda x, mask: everything(implementation, mask=mask)(x))
+    return function.lower(inputs, mask).compile().memory_analysis().temp_size_in_bytes
 
-    assert temporary_bytes(2**17) <= 8.5 * temporary_bytes(2**14)
+
+def booleans(*shape):
+    return jax.ShapeDtypeStruct(shape, bool)
+
+
+def documents(T):
+    return masks.Segments(jax.ShapeDtypeStruct((1, T), jnp.int32))
+
+
+LINEAR = {
+    "causal": lambda T: masks.Causal(),
+    "window": lambda T: masks.Window(512, 512),
+    "segments": lambda T: documents(T) & masks.Window(512, 0),
+    "unions": lambda T: masks.Causal() & (masks.Window(512, 0) | masks.Prefix(4)) | documents(T),
+    "keys": lambda T: booleans(1, 1, 1, T),
+}
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_memory_is_linear(name, implementation, dtype):
+    small, large = (
+        temporary_bytes(implementation, dtype, T, LINEAR[name](T)) for T in (2**14, 2**20)
+    )
+    assert large <= 1.06 * 64 * small
+
+
+@pytest.mark.parametrize(
+    ("mask", "bits"),
+    [
+        (booleans(2**15, 2**15), 2.1),
+        (masks.FromFunction(lambda b, n, i, j: (i - j) % 3 == 0), 2.2),
+        (masks.Blocks(booleans(256, 256), 128), 0.05),
+        (masks.Blocks(booleans(2048, 128), (16, 256)), 0.15),
+    ],
+    ids=str,
+)
+def test_bits_a_score_of_both_passes(mask, bits, implementation, dtype):
+    plain, masked = (temporary_bytes(implementation, dtype, 2**15, x) for x in (None, mask))
+    assert 8 * (masked - plain) <= bits * 2**30
 
 
 def test_memory_on_a_cpu_is_under_a_200th_of_jax_nns():

@@ -16,6 +16,7 @@ from jflash import _attention
 from jflash._backends import Choice
 from jflash._backends.base import Device
 from jflash._backends.xla import Xla
+from tests import twins
 from tests.cases import ints
 from tests.oracle import Inputs, assert_accurate, assert_close, draw, with_gradients
 
@@ -125,6 +126,60 @@ def test_plain_arrays_beside_an_explicit_mesh(sharded):
 
     arrays, gradient = {name: named[name] for name in sharded}, jax.jit(jax.grad(loss))
     assert_close(gradient(jax.device_put(arrays, sharding)), gradient(arrays), jnp.float32)
+
+
+def is_near(b, n, i, j, table):
+    """Has a call, a loop and a branch, whose jaxprs each know their mesh."""
+    if not isinstance(i, jax.Array):
+        return np.where(i > j, i - j, 9) < table[n] + b + np.searchsorted(ints(20, 50), j)
+    distance = jax.lax.cond(i > j, lambda: i - j, lambda: jnp.where(i <= j, 9, 0) + 0 * i * j)
+    return distance < jax.nn.relu(table[n]) + b + jnp.searchsorted(jnp.asarray(ints(20, 50)), j)
+
+
+def every_mask(ids, layout, near):
+    return twins.segments(ids) & (twins.blocks(layout, (16, 9)) | near)
+
+
+IDS = np.arange(70, dtype=np.int32) // ints(70, 9, 30, 20)[:, None] - ints(0, 1, 0, 0)[:, None]
+LAYOUT, TABLE = twins.chance(0.5, 4, 4, 5, 8), ints(0, 3, 5, 1)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_masks_need_no_collective(kind):
+    def masked(inputs, ids, layout, table):
+        mask = every_mask(ids, layout, twins.function(is_near, table)).mask
+        return with_gradients(
+            functools.partial(jflash.attention, mask=mask, return_residual=True), inputs
+        )
+
+    inputs, mesh = draw(jnp.float32, B=4, T=70, N=4, K=2), mesh_of(kind)
+    specs = BY_BATCH_AND_HEAD, P("data"), P("data", "model"), P()
+    placed = jax.device_put(
+        (inputs, IDS, LAYOUT, TABLE), tuple(NamedSharding(mesh, x) for x in specs)
+    )
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(masked).lower(*placed).compile()
+    want = every_mask(IDS, LAYOUT, twins.function(is_near, TABLE))
+    assert_accurate(compiled(*placed), inputs, mask=want)
+    assert not collectives(compiled)
+
+
+@pytest.mark.parametrize("made", ["inside", "outside"])
+def test_masks_inside_shard_map(made):
+    """There b and n count a shard's own rows and heads."""
+
+    def masked(inputs, ids, layout, table):
+        near = twins.function(is_near, table) if made == "inside" else outside
+        mask = every_mask(ids, layout, near).mask
+        options = {"mask": mask, "query_offset": 0 * ids[:, 0], "return_residual": True}
+        return with_gradients(functools.partial(jflash.attention, **options), inputs)
+
+    inputs, outside = draw(jnp.float32, B=4, T=70, N=4, K=2), twins.function(is_near, TABLE[:2])
+    specs = BY_BATCH_AND_HEAD, P("data"), P("data", "model"), P("model")
+    mapped = jax.shard_map(masked, mesh=mesh_of(), in_specs=specs, out_specs=BY_BATCH_AND_HEAD)
+    table = np.tile(TABLE[:2], 2)
+    want = every_mask(IDS, LAYOUT, twins.function(lambda b, *at: is_near(b % 2, *at), table))
+    assert_accurate(jax.jit(mapped)(inputs, IDS, LAYOUT, table), inputs, mask=want)
 
 
 def test_outside_jit():

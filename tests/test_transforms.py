@@ -107,27 +107,16 @@ def test_named_residuals_save_a_forward_pass(policy, forwards, attend, dtype):
 
 
 @pytest.mark.parametrize("kind", [int, np.int32, lambda n: ints(n, 2 * n)])
-def test_new_values_do_not_recompile(kind, attend, dtype):
+def test_new_values_do_not_recompile(kind, attend, dtype, compiles):
     q, k, v, *_ = map(jnp.asarray, draw(dtype, B=2, T=33))
-    compiles = []
 
     def call(n):
         options = {"query_offset": kind(n), "key_value_seq_lengths": kind(n)}
-        attend(q, k, v, local_window_size=ints(n, n), **options).block_until_ready()
-
-    def listener(event, _, **kwargs):
-        compiles.extend([event] if "compile" in event else [])
+        attend(q, k, v, local_window_size=ints(n, n), **options)
 
     call(1)
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        call(2)
-        call(3)
-        assert not compiles
-        jax.jit(lambda q: -q)(q)
-        assert compiles
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
+    assert not compiles(lambda: (call(2), call(3)))
+    assert compiles(lambda: jax.jit(lambda q: -q)(q))
 
 
 def test_inside_a_while_loop(attend, dtype):

@@ -85,6 +85,37 @@ def function(fn, *arrays):
     return Twin(mask, lambda b, n, row, i, j: fn(b, n, i, j, *arrays))
 
 
+def random_mask(random, B, N, T, S, linear=False, depth=2):
+    """Any of the masks, or up to four of them joined. `linear` leaves out the tables."""
+    if depth and random.random() < 0.75:
+        a, b = (random_mask(random, B, N, T, S, linear, depth - 1) for _ in range(2))
+        return a & b if random.random() < 0.5 else a | b
+
+    def some_axes(*shape):
+        return [random.choice([1, size]) for size in shape]
+
+    def ids(length):
+        cuts = random.random((B, length)) < random.choice([0.01, 0.05, 1])
+        return random.integers(-1, 5, length + 1, np.int32)[cuts.cumsum(1)]
+
+    def reach():
+        return None if random.random() < 0.2 else int(random.integers(S))
+
+    height, width = map(int, random.choice([1, 5, 16, 48, 64, 128, 200], 2))
+    layout = *some_axes(B, N), -(-T // height), -(-S // width)
+    kinds = [
+        causal,
+        lambda: window(reach(), reach()),
+        lambda: prefix(random.integers(0, S + 2, B, np.int32)),
+        lambda: segments(ids(T), ids(S)),
+        lambda: array(random.random(some_axes(B, N, 1, S)) < 0.7),
+        lambda: blocks(random.random(layout) < 0.5, (height, width)),
+        lambda: array(random.random(some_axes(B, N, T, S)) < 0.5),
+        lambda: function(lambda b, n, i, j, x: (i + x[j] + b) % 7 > n, ids(S)[0]),
+    ]
+    return random.choice(kinds[:5] if linear else kinds)()
+
+
 def chance(share, *shape, seed=0):
     return np.random.default_rng(seed).random(shape) < share
 

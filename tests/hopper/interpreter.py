@@ -58,6 +58,11 @@ def gather(table, row, column):
     return table[...].at[row, column].get(mode="fill", fill_value=0).astype(jnp.int32)
 
 
+def hide(scores, seen):
+    masked = [jnp.where(seen >> s & 1 == 1, x, -jnp.inf) for s, x in enumerate(strips(scores))]
+    return jnp.concatenate(masked, 1)
+
+
 def take_ticket(counter, mailbox):
     ticket = counter[0]
     counter[0] = ticket + 1
@@ -97,6 +102,7 @@ def interpreted():
         "fence": plgpu.commit_smem,
         "zero_rows": zero_rows,
         "gather": gather,
+        "hide": hide,
         "take_ticket": take_ticket,
         "start_add": start_add,
         "add_to_global": add_to_global,

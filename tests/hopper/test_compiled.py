@@ -116,6 +116,27 @@ def test_layers_of_one_shape_compile_once(shape, ptxas_report):
     assert ptxas_report().count("Compiling entry function 'jflash") == 2
 
 
+def test_layers_share_a_schedule_and_an_accumulator(compiler):
+    def compiled(layers):
+        def model(inputs, _):
+            ids = inputs.d_lse[..., 0].astype(int)
+
+            def stack(q, k, v):
+                for _ in range(layers):
+                    q, lse = jflash.attention(q, k, v, segment_ids=ids, return_residual=True)
+                return q, lse
+
+            return with_gradients(stack, inputs)
+
+        return jax.jit(model).lower(*arguments(K=1)).compile()
+
+    two, six = compiled(2), compiled(6)
+    assert two.as_text().count(" sort(") == six.as_text().count(" sort(") > 0
+    added = six.memory_analysis().temp_size_in_bytes - two.memory_analysis().temp_size_in_bytes
+    output_bytes = 4 * 4096 * 16 * 128 * 2
+    assert added < 4 * 2.5 * output_bytes  # A layer keeps its output and the remainder.
+
+
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_four_gpus_need_no_collective(how, compiler):
     operands = arguments((2, 2), AxisType.Explicit if how == "explicit" else AxisType.Auto, K=4)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.base import finish_gradient, row_terms, sum_heads
@@ -34,7 +35,9 @@ def backward(problem: Problem, result: Result, d_result: Result, multiprocessors
     lse, delta = row_terms(result, d_result, round_up(T, 64))
     # Blocks of 64 queries in strips of 8 columns: a warp adds to 256 bytes in a row.
     strips = round_up(H, CHUNK) // 8
-    d_query = jnp.zeros((B, N, ceil_div(T, 64), strips, 64, 8), jnp.float32)
+    # Without the barrier, XLA zeroes the accumulators of all layers at once, and holds them all.
+    delta, zero = lax.optimization_barrier((delta, np.float32(0)))
+    d_query = jnp.full((B, N, ceil_div(T, 64), strips, 64, 8), zero)
 
     def roles(inputs: Inputs, outputs: Any, shared: Shared, updated: Any) -> list[Role]:
         d_query, counter = updated

@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.hopper import ptx, tuning, work
 from jflash._backends.hopper.launch import Role
-from jflash._backends.hopper.masking import Masking, Place, Tests
+from jflash._backends.hopper.masking import Place, Tests
 from jflash._backends.hopper.ring import Ring, Source, Tensor
 from jflash._backends.hopper.tile import (
     CHUNK,
@@ -36,8 +36,8 @@ from jflash._backends.hopper.tile import (
 from jflash._problem import Gradients
 from jflash._static import Numeric
 
-#: Turns the scores of step n into weights.
-_Softmax: TypeAlias = Callable[[jax.Array], jax.Array]
+#: Waits for the scores of step n, while some later products run on, and turns them into weights.
+_Softmax: TypeAlias = Callable[[ptx.InFlight, int], jax.Array]
 _LSE, _DELTA = 0, 1
 #: ptxas refuses a wider instruction in a block of four warpgroups.
 _WIDEST = 128
@@ -165,7 +165,7 @@ class Kernel:
         scores = ptx.mma(key, shared.queries[n].T)
         shared.d_outs.wait(n)
         d_weights = ptx.mma(value, shared.d_outs[n].T)
-        weights = ptx.pin(softmax(ptx.wait(scores, pending=1)))
+        weights = ptx.pin(softmax(scores, 1))
         d_scores = self.d_scores(n, weights, ptx.wait(d_weights))
         return d_scores, ptx.mma(weights.astype(dtype), shared.d_outs[n], into=d_value)
 
@@ -175,7 +175,7 @@ class Kernel:
         """The same in 16 fewer registers: the weights are rounded before dP begins."""
         shared, dtype = self.shared, self.outputs.key.dtype
         shared.queries.wait(n)
-        weights = softmax(ptx.wait(ptx.mma(key, shared.queries[n].T))).astype(dtype)
+        weights = softmax(ptx.mma(key, shared.queries[n].T), 0).astype(dtype)
         shared.d_outs.wait(n)
         for_value = ptx.mma(weights, shared.d_outs[n], into=d_value)
         d_weights = ptx.wait(ptx.mma(value, shared.d_outs[n].T))
@@ -188,8 +188,7 @@ class Kernel:
         def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
             def step(n: jax.Array, softmax: _Softmax, d_value: jax.Array) -> jax.Array:
                 shared.queries.wait(n)
-                scores = ptx.wait(ptx.mma(shared.keys[index], shared.queries[n].T))
-                weights = softmax(scores).astype(dtype)
+                weights = softmax(ptx.mma(shared.keys[index], shared.queries[n].T), 0).astype(dtype)
                 shared.weights.acquire(n)
                 shared.weights[n].store(weights)
                 shared.weights.publish(n)
@@ -305,19 +304,21 @@ class Kernel:
                 item.batch, item.head, self.row(item, half), self.place(item, j)[0], is_irregular
             )
 
-        item, masking = work.read(self.shared.items, index), Masking.start(self.inputs.tests, place)
+        item, tests = work.read(self.shared.items, index), self.inputs.tests
         scale = item.scale * math.log2(math.e)
 
         def one(masked: bool, n: jax.Array, state: Any) -> Any:
-            def softmax(scores: jax.Array) -> jax.Array:
-                if masked:
-                    scores = masking.apply(scores, n - first)
+            def softmax(product: ptx.InFlight, pending: int) -> jax.Array:
+                seen = tests.seen(place(n - first), 64) if masked else None
+                scores = ptx.wait(product, pending)
+                if seen is not None:
+                    scores = ptx.hide(scores, seen)
                 return jnp.exp2(scores * scale - self.per_query(_LSE, n, scores))
 
             return step(n, softmax, state)
 
         start = first
-        if masking.can_hide:
+        if tests.can_hide:
             start += item.walk.masked * self.group
             state = lax.fori_loop(first, start, functools.partial(one, True), state)
         return lax.fori_loop(start, first + self.steps(item), functools.partial(one, False), state)

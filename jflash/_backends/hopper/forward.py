@@ -23,7 +23,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jflash._backends.base import result_shapes
 from jflash._backends.hopper import ptx, tuning, work
 from jflash._backends.hopper.launch import Role, launch
-from jflash._backends.hopper.masking import Masking, Place, Tests
+from jflash._backends.hopper.masking import Place, Tests, everything
 from jflash._backends.hopper.ring import Ring, Source, Tensor, landing_barrier
 from jflash._backends.hopper.tile import (
     Ref,
@@ -147,20 +147,12 @@ class _Kernel:
         if self.config.take_turns:
             pl.when(warpgroup == self.config.warpgroups - 1)(lambda: self.pass_turn(warpgroup))
 
-        def place(index: jax.Array, j: Numeric) -> Place:
-            item = work.read(shared.items, index)
-            tile = self.queue.tile(self.inputs.tables, item, j)
-            return Place(
-                item.batch, item.head, self.row(warpgroup, item), tile, j < item.walk.irregular
-            )
-
         def one_item(carry: Any) -> Any:
             _, index, n, *previous = carry
             shared.items.wait(index)
             item = work.read(shared.items, index)
-            masking = Masking.start(self.inputs.tests, functools.partial(place, index))
-            query, softmax = self.first_step(warpgroup, index, item, masking, n, *previous)
-            step = functools.partial(self.step, warpgroup, item, masking, query, n)
+            query, softmax = self.first_step(warpgroup, index, item, n, *previous)
+            step = functools.partial(self.step, warpgroup, index, item, query, n)
             state = lax.fori_loop(1, item.walk.count, step, (zeros(shared.values.columns), softmax))
             if not self.config.query_in_registers:
                 shared.queries.release(index)
@@ -178,7 +170,6 @@ class _Kernel:
         warpgroup: jax.Array,
         index: jax.Array,
         item: work.Item,
-        masking: Masking,
         n: jax.Array,
         out: jax.Array,
         previous: _Softmax,
@@ -199,10 +190,9 @@ class _Kernel:
         if overlap:
             product, previous = self.add_values(n, previous, out)
         self.pass_turn(warpgroup)
-        first = ptx.wait(scores, pending=int(overlap))
-        shared.keys.release(n)
+        first = self.receive_scores(warpgroup, index, item, np.int32(0), n, scores, int(overlap))
         start = self.empty_softmax(previous.weights, -math.inf)
-        softmax, _ = self.update(start, first, item, masking, np.int32(0))
+        softmax, _ = self.update(start, first, item)
         pl.when(item.is_real)(lambda: shared.keys.wait(n + 1))
         if overlap:
             finish_previous(product, previous)
@@ -211,8 +201,8 @@ class _Kernel:
     def step(
         self,
         warpgroup: jax.Array,
+        index: jax.Array,
         item: work.Item,
-        masking: Masking,
         query: Tile | jax.Array,
         first: jax.Array,
         j: jax.Array,
@@ -223,9 +213,8 @@ class _Kernel:
         scores = ptx.mma(query, shared.keys[n].T)
         product, softmax = self.add_values(n, softmax, out)
         self.pass_turn(warpgroup)
-        current = ptx.wait(scores, pending=1)
-        shared.keys.release(n)
-        softmax, shrink = self.update(softmax, current, item, masking, j)
+        current = self.receive_scores(warpgroup, index, item, j, n, scores, pending=1)
+        softmax, shrink = self.update(softmax, current, item)
         # This wait's branch also keeps ptxas from moving the next wait above the softmax.
         shared.keys.wait(n + 1)
         out = ptx.wait(product)
@@ -236,17 +225,39 @@ class _Kernel:
         applied = None if self.outputs.remainder is None else zeros(8)
         return _Softmax(weights, row_constant(maximum), zeros(8), applied)
 
+    def receive_scores(
+        self,
+        warpgroup: jax.Array,
+        index: jax.Array,
+        item: work.Item,
+        j: Numeric,
+        n: jax.Array,
+        product: ptx.InFlight,
+        pending: int,
+    ) -> jax.Array:
+        """Waits for the scores of an item's step j, which is the block's step n, and masks them."""
+        tests, is_masked = self.inputs.tests, j < item.walk.masked
+
+        def look() -> jax.Array:
+            item = work.read(self.shared.items, index)
+            row, tile = self.row(warpgroup, item), self.queue.tile(self.inputs.tables, item, j)
+            place = Place(item.batch, item.head, row, tile, j < item.walk.irregular)
+            return tests.seen(place, self.config.keys)
+
+        seen = lax.cond(is_masked, look, everything) if tests.can_hide else None
+        scores = ptx.wait(product, pending)
+        self.shared.keys.release(n)
+        if seen is None:
+            return scores
+        return lax.cond(is_masked, lambda: ptx.hide(scores, seen), lambda: scores)
+
     def update(
-        self, old: _Softmax, scores: jax.Array, item: work.Item, masking: Masking, j: Numeric
+        self, old: _Softmax, scores: jax.Array, item: work.Item
     ) -> tuple[_Softmax, jax.Array]:
-        """Takes in the scores of step j. Also returns how far earlier weights shrink."""
-        if masking.can_hide:
-            scores = lax.cond(
-                j < item.walk.masked, lambda: masking.apply(scores, j), lambda: scores
-            )
+        """Takes in a tile's scores. Also returns how far earlier weights shrink."""
         scale = item.scale * math.log2(math.e)
         maximum = base = jnp.maximum(old.maximum, scores.max(axis=1) * scale)
-        if masking.can_hide:
+        if self.inputs.tests.can_hide:
             base = jnp.where(maximum == -jnp.inf, 0.0, maximum)
         shrink = jnp.exp2(old.maximum - base)
         weights = jnp.exp2(scores * scale - along_rows(base, scores))
@@ -286,11 +297,11 @@ class _Kernel:
         self.outputs.lse[item.batch, item.head, pl.ds(row, 64)] = lse
         out *= along_rows(jnp.where(total == 0, 0.0, 1 / total), out)
         staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
-        correction = None
+        remainder = None
         if end.applied is not None:
             correction = jnp.where(total == 0, 0.0, total / end.applied.sum(axis=1))
-        place = item.batch, row, item.head
-        write_out(out, staging, self.outputs.out, *place, self.outputs.remainder, correction)
+            remainder = self.outputs.remainder, correction
+        write_out(out, staging, self.outputs.out, item.batch, row, item.head, remainder)
 
     def row(self, warpgroup: jax.Array, item: work.Item) -> jax.Array:
         return item.tile * self.config.tile.queries + warpgroup * 64

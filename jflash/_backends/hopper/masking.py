@@ -4,7 +4,6 @@ A thread holds the same places in each strip of 8 columns. So a test's answer is
 whose bit s is for strip s, and joining tests or carrying them through a branch is nearly free.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,9 +19,7 @@ from jflash._backends.hopper.tile import (
     PER_COLUMN,
     PER_ROW,
     Ref,
-    along_columns,
     along_rows,
-    side_by_side,
     strips,
 )
 from jflash._conditions import Bits, Condition, Range, SameId
@@ -38,14 +35,31 @@ class Tests(NamedTuple):
 
     @classmethod
     def of(cls, schedule: Schedule) -> "Tests":
-        def without_summaries(test: Any) -> Any:
-            return test._replace(scattered=None) if isinstance(test, SameId) else test
+        def by_warpgroup(test: Any) -> Any:
+            if not isinstance(test, SameId):
+                return test
+            scattered = test.scattered.reshape(*test.scattered.shape[:2], -1, 64).any(-1)
+            return test._replace(scattered=scattered.astype(jnp.int32))
 
         lo, hi = schedule.ranges
         return cls(
             Range(lo if schedule.tests_lo else None, hi if schedule.tests_hi else None),
-            jax.tree.map(without_summaries, schedule.rest, is_leaf=lambda x: isinstance(x, SameId)),
+            jax.tree.map(by_warpgroup, schedule.rest, is_leaf=lambda x: isinstance(x, SameId)),
         )
+
+    @property
+    def can_hide(self) -> bool:
+        return bool(jax.tree.leaves(self))
+
+    def seen(self, place: "Place", width: int) -> jax.Array:
+        """Which scores of a masked tile are visible, for `ptx.hide`.
+
+        It waits for memory and needs no scores, so it belongs under their product.
+        """
+        seen, rest = _test(self.ranges, place, width), self.rest
+        if rest is None:
+            return seen
+        return lax.cond(place.is_irregular, lambda: seen & _test(rest, place, width), lambda: seen)
 
 
 class Place(NamedTuple):
@@ -66,34 +80,8 @@ class Place(NamedTuple):
         return plgpu.load(self.of(table).at[pl.ds(self.row, 64)], layout=PER_ROW, optimized=False)
 
 
-class Masking(NamedTuple):
-    """Masks the tiles of one item. Only its ranges stay in registers from step to step."""
-
-    ranges: Range
-    rest: Condition | None
-    place: Callable[[Numeric], Place]
-
-    @classmethod
-    def start(cls, tests: Tests, place: Callable[[Numeric], Place]) -> "Masking":
-        """`place(j)` says where step j is."""
-        return cls(jax.tree.map(place(np.int32(0)).per_row, tests.ranges), tests.rest, place)
-
-    @property
-    def can_hide(self) -> bool:
-        return bool(jax.tree.leaves((self.ranges, self.rest)))
-
-    def apply(self, scores: jax.Array, j: Numeric) -> jax.Array:
-        """Sets the hidden scores of step j to -inf."""
-        place, width, rest = self.place(j), scores.shape[1], self.rest
-        seen = _in_range(self.ranges, place, width)
-        if rest is not None:
-            seen = lax.cond(
-                place.is_irregular, lambda: seen & _test(rest, place, width), lambda: seen
-            )
-        hidden = _strip_of(np.float32(-np.inf))
-        return side_by_side(
-            [lax.select(seen & (1 << s) != 0, x, hidden) for s, x in enumerate(strips(scores))]
-        )
+def everything() -> jax.Array:
+    return _strip_of(np.int32(-1))
 
 
 def _test(condition: Condition, place: Place, width: int) -> jax.Array:
@@ -108,12 +96,14 @@ def _test(condition: Condition, place: Place, width: int) -> jax.Array:
 
 
 def _in_range(ranges: Range, place: Place, width: int) -> jax.Array:
-    column, everything = _columns() + place.tile * width, _strip_of(np.int32(-1))
+    column = _columns() + place.tile * width
 
     def from_column(start: jax.Array) -> jax.Array:
-        return everything << jnp.clip((along_rows(start, column) - column + 7) >> 3, 0, width // 8)
+        return everything() << jnp.clip(
+            (along_rows(start, column) - column + 7) >> 3, 0, width // 8
+        )
 
-    seen = everything if ranges.lo is None else from_column(ranges.lo)
+    seen = everything() if ranges.lo is None else from_column(ranges.lo)
     return seen if ranges.hi is None else seen & ~from_column(ranges.hi)
 
 
@@ -122,15 +112,16 @@ def _same_id(ids: SameId, place: Place, width: int) -> jax.Array:
     rows = along_rows(place.per_row(ids.rows), nothing)
 
     def compare(group: jax.Array, seen: jax.Array) -> jax.Array:
+        ref = place.of(ids.columns).at[pl.ds(place.tile * width + 32 * group, 32)]
+        columns = plgpu.load(ref, layout=PER_COLUMN, optimized=False)
         found = nothing
-        for s in range(8):
-            strip = place.of(ids.columns).at[pl.ds(place.tile * width + 64 * group + 8 * s, 8)]
-            columns = along_columns(plgpu.load(strip, layout=PER_COLUMN, optimized=False), rows)
-            found = lax.select(rows == columns, found | (1 << s), found)
-        return seen | (found << 8 * group)
+        for s, strip in enumerate(strips(lax.broadcast_in_dim(columns, (64, 32), [1]))):
+            found = lax.select(rows == strip, found | (1 << s), found)
+        return seen | (found << 4 * group)
 
-    # The shift gives 0. Unrolled, ptxas would load all ids at once and spill.
-    return lax.fori_loop(0, width // 64 + (place.tile >> 30), compare, nothing)
+    # The loop also keeps ptxas from loading all ids at once, which would spill.
+    scattered = place.of(ids.scattered)[place.row >> 6]
+    return lax.fori_loop(0, scattered * (width // 32), compare, nothing + (scattered - 1))
 
 
 def _look_up(bits: Bits, place: Place) -> jax.Array:

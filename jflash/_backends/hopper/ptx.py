@@ -165,6 +165,29 @@ def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
     return load(table, row, column)
 
 
+def hide(scores: jax.Array, seen: jax.Array) -> jax.Array:
+    """Sets `scores[row, 8 * s + c]` to -inf unless `seen[row, c]` has bit s.
+
+    In this order, word by word, ptxas turns seven bits into predicates with one instruction.
+    """
+    shape = scores.shape
+
+    @plgpu.inline_mgpu(arg_types=(MMA, MMA), return_type=_product_type(shape))
+    def select(_: Any, x: mgpu.FragmentedArray, seen: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        values = _elements(x)
+        count = len(values)
+        lines = [
+            f"and.b32 bit, ${2 * count + word}, {1 << s}; setp.ne.u32 set, bit, 0; "
+            f"selp.f32 ${4 * s + word}, ${4 * s + word}, 0fFF800000, set;"
+            for word, s in itertools.product(range(4), range(count // 4))
+        ]
+        code = "{ .reg .b32 bit; .reg .pred set;\n" + "\n".join(lines) + "\n}"
+        constraints = ["=f"] * count + [str(i) for i in range(count)] + ["r"] * 4
+        return _matrix_asm(code, values + _elements(seen), constraints, shape)
+
+    return select(scores, seen)
+
+
 def take_ticket(counter: Ref, mailbox: Ref) -> jax.Array:
     """Increments a global `counter` once for the warpgroup, and returns its old value.
 

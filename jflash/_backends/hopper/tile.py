@@ -76,23 +76,23 @@ def write_out(
     batch: Any,
     row: Any,
     head: Any,
-    remainder: Ref = None,
-    correction: Any = None,
+    remainder: tuple[Ref, jax.Array] | None = None,
 ) -> None:
     """Rounds `x` and stores it, through `staging`, as 64 rows of one head of `array`.
 
-    `remainder`, if given, gets `x * correction - rounded`, and needs a `correction` for each row.
+    `remainder` is a second array and a correction for each row. It gets `x * correction - rounded`.
     """
-    targets = [array] if remainder is None else [array, remainder]
+    targets = [array] if remainder is None else [array, remainder[0]]
     pieces = [(start, target) for start in range(0, x.shape[1], CHUNK) for target in targets]
     for first in range(0, len(pieces), staging.chunks):
         staged = list(enumerate(pieces[first : first + staging.chunks]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for c, (start, target) in staged:
             part = x[:, start : min(start + CHUNK, x.shape[1])]
-            if target is remainder:
-                rounded = part.astype(array.dtype).astype(part.dtype)
-                part = part * along_rows(correction, part) - rounded
+            if remainder is not None and target is not array:
+                # Without the barrier, LLVM rounds one by one, at a quarter of the speed of pairs.
+                rounded = lax.optimization_barrier(part.astype(array.dtype)).astype(part.dtype)
+                part = part * along_rows(remainder[1], part) - rounded
             staging.store(part.astype(array.dtype), first_chunk=c)
         plgpu.commit_smem()
         for c, (start, target) in staged:

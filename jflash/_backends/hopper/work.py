@@ -7,7 +7,7 @@ producer warpgroup takes the next number, looks the item up, and announces it to
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -55,7 +55,7 @@ class Tables(NamedTuple):
 
     items: Ref  # [entries, _]. For each batch row and head that differs, its items, longest first.
     scale: Ref  # [B or 1, 1].
-    phases: Ref | None  # See `Queue.locate`.
+    phases: Ref | None  # Unless `Queue.phases` has them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Queue:
       blocks: How many blocks share the items.
       on_demand: Whether a counter hands out the items as blocks become free. Where all items
         are equally long, or are no more than the blocks, they simply go round.
+      phases: See `locate`. None if a traced mask decides them.
     """
 
     shape: tuple[int, int, int]
@@ -76,6 +77,7 @@ class Queue:
     route: Route
     blocks: int
     on_demand: bool
+    phases: Sequence[int] | None = None
 
     @classmethod
     def of(cls, schedule: Schedule, batch: int, heads: int, multiprocessors: int) -> "Queue":
@@ -84,7 +86,11 @@ class Queue:
         items = math.prod(shape)
         even = isinstance(counts, np.ndarray) and counts.min() == counts.max()
         on_demand = not even and items > multiprocessors
-        return cls(shape, counts.shape, schedule.route, min(multiprocessors, items), on_demand)
+        queue = cls(shape, counts.shape, schedule.route, min(multiprocessors, items), on_demand)
+        is_static = on_demand and isinstance(counts, np.ndarray)
+        return (
+            dataclasses.replace(queue, phases=queue.plan(counts).tolist()) if is_static else queue
+        )
 
     @property
     def heads(self) -> int:
@@ -103,10 +109,10 @@ class Queue:
         return Tables(
             items.reshape(-1, items.shape[-1]),
             column(problem.scale, np.float32),
-            self.phases(walks.count) if self.on_demand else None,
+            self.plan(walks.count) if self.on_demand and self.phases is None else None,
         )
 
-    def phases(self, counts: Numeric) -> Numeric:
+    def plan(self, counts: Numeric) -> Numeric:
         """How many of a head's items are heavy, and how many heads close each phase."""
         xp, (batch, heads, tiles) = array_module(counts), self.shape
         lengths = counts.astype(np.float32)
@@ -115,28 +121,29 @@ class Queue:
         closing = xp.minimum(ceil_div(_CLOSING_ITEMS * self.blocks, sizes), batch * heads)
         return xp.concatenate([heavy[None], closing])
 
-    def locate(self, phases: Ref | None, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def locate(self, phases: Ref, number: jax.Array) -> tuple[jax.Array, jax.Array]:
         """An item's head, counted over the whole batch, and its rank in that head.
 
         A heavy item would outlast the closing heads' other items. So all heads' heavy items make a
         first phase, and the rest a second.
         """
-        heads = np.int32(self.shape[0] * self.heads)
-        tiles: Numeric = np.int32(self.shape[2])
-        if phases is None:
+        heads, tiles = self.shape[0] * self.heads, self.shape[2]
+        if not self.on_demand:
             return _divide(number, tiles)
-        heavy = phases[0]
+        heavy, *closing = self.phases or [phases[i] for i in range(3)]
         is_light = number >= heavy * heads
-        before = lax.select(is_light, heavy, np.int32(0))
-        number, tiles = number - before * heads, lax.select(is_light, tiles - heavy, heavy)
-        closing = lax.select(is_light, phases[2], phases[1])
-        late = number - (heads - closing) * tiles
-        is_late = late >= 0
-        quotient, rest = _divide(
-            lax.select(is_late, late, number), lax.select(is_late, closing, tiles)
-        )
-        head = lax.select(is_late, heads - closing + rest, quotient)
-        return head, before + lax.select(is_late, quotient, rest)
+
+        def by_phase(first: Numeric, second: Numeric) -> Numeric:
+            has_first = self.phases is None or heavy > 0  # Without, all divisors are literals.
+            return jnp.where(is_light, second, first) if has_first else second
+
+        before, ranks, last = by_phase(0, heavy), by_phase(heavy, tiles - heavy), by_phase(*closing)
+        number -= before * heads
+        head, rank = _divide(number, ranks)
+        late_rank, late_head = _divide(number - (heads - last) * ranks, last)
+        is_late = head >= heads - last
+        head = lax.select(is_late, heads - last + late_head, head)
+        return head, before + lax.select(is_late, late_rank, rank)
 
     def tile(self, tables: Tables, item: Item, step: Numeric) -> jax.Array:
         """The column of tiles that an item visits at this step."""
@@ -178,7 +185,7 @@ class Queue:
 
     def _look_up(self, tables: Tables, number: jax.Array, is_real: jax.Array) -> Item:
         head, rank = self.locate(tables.phases, number)
-        batch, head = _divide(head, np.int32(self.heads))
+        batch, head = _divide(head, self.heads)
         rows, heads, tiles = self.distinct
         entry = ((batch if rows > 1 else 0) * heads + (head if heads > 1 else 0)) * tiles + rank
         tile, count, masked, irregular = (tables.items[entry, i] for i in range(_HEADER))
@@ -188,7 +195,7 @@ class Queue:
 
 
 def _divide(a: jax.Array, b: Numeric) -> tuple[jax.Array, jax.Array]:
-    quotient = lax.div(a, b)
+    quotient = lax.div(a, jnp.asarray(b, jnp.int32))
     return quotient, a - quotient * b
 
 
