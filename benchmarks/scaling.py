@@ -1,4 +1,4 @@
-"""How compile time grows with layers, and temporary memory with length, for causal attention."""
+"""How compile time grows with layers, and temporary memory with length."""
 
 import functools
 import time
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jflash
+from jflash import masks
 from jflash._timing import forward_and_backward, take_turns
 
 
@@ -42,6 +43,18 @@ def on_gpu() -> None:
         inputs = [jax.random.normal(jax.random.key(i), shape, jnp.bfloat16) for i in range(4)]
         (seconds,) = take_turns({T: functools.partial(function, *inputs)}, rounds=1).values()
         print(f"{shape}: {mebibytes(function)} of temporaries, {seconds:.3f} s", flush=True)
+    for T in (2**17, 2**20):
+        shape, ids = (1, T, 1, 128), jnp.arange(T) // 1000
+        inputs = [jax.random.normal(jax.random.key(i), shape, jnp.bfloat16) for i in range(4)]
+        documents, window = masks.Segments(ids), masks.Window(1023, 0)
+        for mask in (documents & masks.Causal(), window, documents & (window | masks.Prefix(4))):
+            function = jax.jit(masked).lower(mask, *inputs).compile()
+            (seconds,) = take_turns({T: functools.partial(function, mask, *inputs)}, 3).values()
+            print(f"{shape}, {mask}: {mebibytes(function)}, {1e3 * seconds:.1f} ms", flush=True)
+
+
+def masked(mask: Any, *inputs: jax.Array) -> Any:
+    return forward_and_backward(functools.partial(jflash.attention, mask=mask))(*inputs)
 
 
 def on_cpu() -> None:

@@ -91,8 +91,7 @@ def _replay(program: Any, *arguments: Any) -> list[Any]:
 
     def read(atoms: Any) -> list[Any]:
         found = [
-            np.asarray(x.val, x.aval.dtype) if isinstance(x, core.Literal) else values[x]
-            for x in atoms
+            values[x] if isinstance(x, core.Var) else np.asarray(x.val, x.aval.dtype) for x in atoms
         ]
         return vary_alike((found, arguments))[0]
 

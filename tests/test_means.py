@@ -62,14 +62,14 @@ def as_on_an_accelerator(monkeypatch):
 @pytest.fixture
 def products_that_round(as_on_an_accelerator, monkeypatch):
     """Operands are rounded as a GPU's are: to the narrower one's dtype, or to TF32."""
-    product = xla._product
+    product = xla.tiles.product
 
     def rounding(equation, *operands):
         bits = min(10, *(jnp.finfo(x.dtype).nmant for x in operands))
         wide = (lax.reduce_precision(x.astype(jnp.float32), 8, bits) for x in operands)
         return product(equation, *wide)
 
-    monkeypatch.setattr(xla, "_product", rounding)
+    monkeypatch.setattr(xla.tiles, "product", rounding)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -87,7 +87,10 @@ def test_products_in_tf32(products_that_round):
     assert error <= mean * float(jnp.finfo(jnp.float16).eps)
 
 
-@pytest.mark.parametrize("name", ["ragged_lengths_64", "bottom_right_empty_rows", "ragged_long_64"])
+@pytest.mark.parametrize(
+    "name",
+    ["ragged_lengths_64", "bottom_right_empty_rows", "ragged_long_64", "ragged_blocks_16_by_256"],
+)
 def test_an_accelerators_delta(name, as_on_an_accelerator):
     shape, options = CASES[name]
     check(draw(jnp.float32, **shape), "xla", **options)

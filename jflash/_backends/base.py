@@ -62,13 +62,22 @@ def result_shapes(problem: Problem) -> Result:
     return Result(out, lse, out if problem.wants_remainder else None)
 
 
-def row_terms(
-    result: Result, d_result: Result, rows: int, row_sums: jax.Array | None = None
-) -> tuple[jax.Array, jax.Array]:
-    """lse, and delta = rowsum(O * dO) - dlse, each as [B, N, rows] with `rows` at least T.
+def safe_lse(result: Result, rows: int) -> jax.Array:
+    """lse as [B, N, rows], with `rows` at least T.
 
-    Rows that see no key, or lie past T, get an lse of +inf and a delta of 0. Their weights,
-    exp(score - lse), are then 0 and not NaN. `row_sums`, if given, is rowsum(O * dO).
+    Rows that see no key, or lie past T, get +inf. Their weights, exp(score - lse), are then 0 and
+    not NaN.
+    """
+    lse = jnp.where(result.lse == -jnp.inf, jnp.inf, result.lse)
+    return jnp.pad(lse, ((0, 0), (0, 0), (0, rows - lse.shape[2])), constant_values=jnp.inf)
+
+
+def delta_of(
+    result: Result, d_result: Result, rows: int, row_sums: jax.Array | None = None
+) -> jax.Array:
+    """rowsum(O * dO) - dlse as [B, N, rows], and 0 where `safe_lse` is +inf.
+
+    `row_sums`, if given, stands for rowsum(O * dO).
     """
     lse = result.lse
     if row_sums is None:
@@ -76,13 +85,8 @@ def row_terms(
         if result.remainder is not None:
             out += result.remainder.astype(lse.dtype)
         row_sums = (out * d_result.out.astype(lse.dtype)).sum(-1).swapaxes(1, 2)
-    delta = row_sums - d_result.lse
-    empty = lse == -jnp.inf
-    tail = ((0, 0), (0, 0), (0, rows - lse.shape[2]))
-    return (
-        jnp.pad(jnp.where(empty, jnp.inf, lse), tail, constant_values=jnp.inf),
-        jnp.pad(jnp.where(empty, 0, delta), tail),
-    )
+    delta = jnp.where(lse == -jnp.inf, 0, row_sums - d_result.lse)
+    return jnp.pad(delta, ((0, 0), (0, 0), (0, rows - lse.shape[2])))
 
 
 def sum_heads(gradient: jax.Array, K: int) -> jax.Array:

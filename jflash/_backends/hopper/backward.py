@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.base import finish_gradient, row_terms, sum_heads
+from jflash._backends.base import delta_of, finish_gradient, safe_lse, sum_heads
 from jflash._backends.hopper import tuning, work
 from jflash._backends.hopper.backward_kernel import Inputs, Kernel, Shared
 from jflash._backends.hopper.launch import Role, launch
@@ -32,7 +32,7 @@ def backward(problem: Problem, result: Result, d_result: Result, multiprocessors
     by_head = schedule.walks.count.shape[1] > 1
     parts = N // K if by_head else _parts_of_a_group(sizes, config, multiprocessors)
     queue = work.Queue.of(schedule, B, K * parts, multiprocessors)
-    lse, delta = row_terms(result, d_result, round_up(T, 64))
+    lse, delta = safe_lse(result, round_up(T, 64)), delta_of(result, d_result, round_up(T, 64))
     # Blocks of 64 queries in strips of 8 columns: a warp adds to 256 bytes in a row.
     strips = round_up(H, CHUNK) // 8
     # Without the barrier, XLA zeroes the accumulators of all layers at once, and holds them all.

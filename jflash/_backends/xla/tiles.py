@@ -1,0 +1,123 @@
+"""What both passes of the XLA back end are made of: arrays in tiles, and loops over them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jflash._backends.base import accumulator_dtype
+from jflash._conditions import Rows
+from jflash._problem import Problem, Sizes
+from jflash._schedule import Schedule, TileShape
+from jflash._static import Numeric, column
+
+
+class Tiled(NamedTuple):
+    """[B, length, heads, size] as [groups, tiles, batch rows, key/value heads, rows, size].
+
+    A group is a few batch rows, with all heads or with one. The query heads that share a key/value
+    head lie one after the other along `rows`.
+    """
+
+    sizes: Sizes
+    tile: TileShape
+    length: int
+
+    @classmethod
+    def both(cls, problem: Problem, tile: TileShape) -> tuple["Tiled", "Tiled"]:
+        return cls(problem.sizes, tile, tile.queries), cls(problem.sizes, tile, tile.keys)
+
+    def split(self, x: jax.Array, padding: jax.Array | None = None) -> jax.Array:
+        """Also zeroes the padding, which may hold NaN."""
+        N, K, batch = self.sizes.N, self.sizes.K, self.tile.batch
+        if padding is not None:
+            x = jnp.where(padding[..., None, None], 0, x)
+        if (apart := N // self.tile.heads) > 1:
+            x, K = jnp.repeat(x, N // x.shape[2], axis=2), 1
+        B, length, heads, size = x.shape
+        x = jnp.pad(x, ((0, -B % batch), (0, -length % self.length), (0, 0), (0, 0)))
+        x = x.reshape(len(x) // batch, batch, -1, self.length, apart, heads // apart, size)
+        x = x.transpose(0, 4, 2, 1, 5, 3, 6)
+        return x.reshape(len(x) * apart, *x.shape[2:4], K, -1, size)
+
+    def join(self, x: jax.Array) -> jax.Array:
+        """The inverse of `split`, but with whole tiles, and with the heads that it repeated."""
+        (groups, tiles, batch, *_, size), apart = x.shape, self.sizes.N // self.tile.heads
+        x = x.reshape(groups // apart, apart, tiles, batch, -1, self.length, size)
+        x = x.transpose(0, 3, 2, 5, 1, 4, 6)
+        return x.reshape(len(x) * batch, tiles * self.length, -1, size)
+
+    def rows(self, group: jax.Array, row: jax.Array) -> Rows:
+        """The batch rows, heads and tokens of one tile."""
+        batch, heads = self.tile.batch, self.tile.heads
+        places = *jnp.divmod(group, self.sizes.N // heads), row
+        sizes = batch, heads, self.length
+        indices = (
+            at * size + jnp.arange(size, dtype=jnp.int32)
+            for at, size in zip(places, sizes, strict=True)
+        )
+        return Rows(*jnp.ix_(*indices))
+
+
+def each_row(visit: Callable[..., Any], shape: tuple[int, ...], state: Any) -> Any:
+    """Scans `visit(group, row, state=state)` over the rows of tiles of each group."""
+    groups, rows = shape
+
+    def step(state: Any, index: jax.Array) -> Any:
+        return visit(index // rows, index % rows, state=state)
+
+    state, results = lax.scan(step, state, jnp.arange(groups * rows, dtype=jnp.int32))
+    return state, jax.tree.map(lambda x: x.reshape(groups, rows, *x.shape[1:]), results)
+
+
+def walk(
+    schedule: Schedule, rows: Rows, row: Any, width: int, step: Callable[..., Any], state: Any
+) -> Any:
+    """Calls `step(tile, seen, state)` along a walk. `seen` is None for a full tile."""
+    tile = schedule.tile
+    shared = Rows(rows.batch[:1] // tile.batch, rows.head[:, :1] // tile.heads, row)
+    steps = jax.tree.map(lambda x: shared.pick(x, row).reshape(()), schedule.walks)
+
+    def visit(masked: bool, j: jax.Array, state: Any) -> Any:
+        at = schedule.route.tile(lambda i: shared.pick(schedule.words, row, i).reshape(()), j)
+        return step(at, schedule.sees(rows, at, width) if masked else None, state)
+
+    if schedule.has_masked_tiles:
+        state = lax.fori_loop(0, steps.masked, functools.partial(visit, True), state)
+    if schedule.has_full_tiles:
+        state = lax.fori_loop(steps.masked, steps.count, functools.partial(visit, False), state)
+    return state
+
+
+def scale_of(problem: Problem, rows: Rows) -> Numeric:
+    scale = column(problem.scale, accumulator_dtype(problem.query.dtype))
+    return scale.reshape(()) if len(scale) == 1 else scale[rows.batch]
+
+
+def hide(logits: jax.Array, seen: jax.Array | None, group_axis: int) -> jax.Array:
+    """Masks [batch rows, K, rows, columns], whose `group_axis` runs over heads and then queries."""
+    if seen is None:
+        return logits
+    batch, heads, *sides = seen.shape
+    seen = jnp.moveaxis(seen.reshape(batch, min(heads, logits.shape[1]), -1, *sides), 2, group_axis)
+    shape = [*logits.shape[:2], *seen.shape[2:]]
+    shape[group_axis] = -1
+    return jnp.where(seen, logits.reshape(shape), -jnp.inf).reshape(logits.shape)
+
+
+def product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """A product that accumulates in float32 or better. The narrower dtype is the input's."""
+    dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+    wide = accumulator_dtype(dtype)
+
+    def in_dtype(dtype: Any, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.einsum(equation, a.astype(dtype), b.astype(dtype), preferred_element_type=wide)
+
+    if dtype.itemsize != 2:
+        return in_dtype(wide, a, b)
+    # For some shapes, XLA's CPU runtime has no product of 16-bit numbers into float32.
+    cpu, default = (functools.partial(in_dtype, each) for each in (wide, dtype))
+    return lax.platform_dependent(a, b, cpu=cpu, default=default)
