@@ -168,8 +168,10 @@ class Bits:
     def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
         words = rows.pick(self.words, rows.pick(self.classes, rows.row), tile)
         shifts = lax.broadcasted_iota(words.dtype, (1, 1, 1, _word_bits(width), 1), 3)
-        cells = ((words[..., None, :] >> shifts) & 1).reshape(*words.shape[:-1], -1)
-        return jnp.repeat(cells[..., : width // self.cell] != 0, self.cell, axis=-1)
+        # Without the barrier, XLA unpacks the bits again for each head and each use.
+        is_set = lax.optimization_barrier((words[..., None, :] >> shifts) & 1 != 0)
+        cells = is_set.reshape(*words.shape[:-1], -1)
+        return jnp.repeat(cells[..., : width // self.cell], self.cell, axis=-1)
 
     @staticmethod
     def words_of(seen: jax.Array, width: int, cell: int) -> jax.Array:

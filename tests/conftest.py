@@ -1,8 +1,15 @@
 import os
+import shutil
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+# The tests spend most of their time compiling.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_gpu_autotune_level=0"
+    if shutil.which("nvidia-smi")
+    else "--xla_backend_optimization_level=0",
+)
 # JAX's interpreter blocks a thread of XLA's pool for each warpgroup, and hangs if they run out.
 os.environ.setdefault("NPROC", "8")
 os.environ.setdefault("OMP_NUM_THREADS", "1")

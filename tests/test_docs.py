@@ -14,8 +14,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
-def test_code_blocks(page):
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/masks.md"])
+def test_code_blocks(page, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})

@@ -51,7 +51,7 @@ class Xla:
 def _fitting(block: int, most: int) -> int:
     """A tile's side that lines up with blocks. Below 64, steps cost more than skipping saves."""
     if block < 64:
-        return round_up(64, block)
+        return round_up(128, block)
     return next((side for side in range(most, 63, -1) if block % side == 0), most)
 
 
