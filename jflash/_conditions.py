@@ -37,6 +37,9 @@ class Grid(NamedTuple):
     def most(self, x: Numeric, rows: int | None = None) -> Numeric:
         return self._by_tile(x, rows).max((1, 3, 5))
 
+    def set_bits(self, x: jax.Array, rows: int) -> jax.Array:
+        return lax.reduce_or(self._by_tile(x, rows), (1, 3, 5))
+
     def _by_tile(self, x: Numeric, rows: int | None) -> Numeric:
         B, N, length, *rest = x.shape
         batch, heads, rows = min(self.batch, B), min(self.heads, N), rows or self.height
@@ -125,14 +128,17 @@ class SameId(NamedTuple):
             return Cover(np.ones((1,) * 4, bool), needless)
 
         def summary(ids: jax.Array, size: int, axis: int) -> list[jax.Array]:
-            first = grid.least(jnp.where(ids < 0, INT32_MAX, ids), size)
-            ends = first, grid.most(ids, size), grid.least(ids, size) >= 0
-            return [jnp.expand_dims(x, axis) for x in ends]
+            """Each tile's least and greatest id, a bit for each id modulo 31, and if all count."""
+            least = grid.least(jnp.where(ids < 0, INT32_MAX, ids), size)
+            residues = grid.set_bits(jnp.where(ids < 0, 0, 1 << ids % 31), size)
+            fields = least, grid.most(ids, size), residues, grid.least(ids, size) >= 0
+            return [jnp.expand_dims(x, axis) for x in fields]
 
-        row_first, row_last, rows_count = summary(self.rows, grid.height, 3)
-        first, last, columns_count = summary(self.columns, grid.width, 2)
-        all_alike = rows_count & columns_count & (row_first == last) & (first == row_last)
-        return Cover((row_first <= last) & (first <= row_last), needless | all_alike)
+        row_least, row_most, row_residues, rows_count = summary(self.rows, grid.height, 3)
+        least, most, residues, columns_count = summary(self.columns, grid.width, 2)
+        may_meet = (row_least <= most) & (least <= row_most) & (row_residues & residues != 0)
+        all_alike = rows_count & columns_count & (row_least == most) & (least == row_most)
+        return Cover(may_meet, needless | all_alike)
 
     def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
         columns = self.columns.reshape(*self.columns.shape[:2], -1, width)
@@ -245,13 +251,13 @@ def tests(condition: Condition) -> Iterator[Range | SameId | Bits]:
         yield condition
 
 
-def same_id(rows: jax.Array, columns: jax.Array, count: int) -> Condition:
+def same_id(rows: jax.Array, columns: jax.Array, count: int, buckets: int) -> Condition:
     """Rows see those of the first `count` columns that have their id, unless it is negative.
 
     A hash table tells each row its id's first and last column. That takes linear time, where a
     sort would not. Ids that share a bucket only widen each other's ranges.
     """
-    (B, N, _), buckets, ids = columns.shape, 2 * count + 1, columns[..., :count]
+    (B, N, _), ids = columns.shape, columns[..., :count]
     b, n, j = (lax.broadcasted_iota(jnp.int32, ids.shape, axis) for axis in range(3))
     fenced = jnp.pad(ids, ((0, 0), (0, 0), (1, 1)), constant_values=-1)
     starts, ends = ids != fenced[..., :-2], ids != fenced[..., 2:]

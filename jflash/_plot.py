@@ -71,7 +71,7 @@ def plot(
 
     ax = pyplot.subplots(layout="constrained")[1] if ax is None else ax
     palette = colors.ListedColormap(list(_COLOURS.values()))
-    ax.imshow(pixels, palette, vmin=0, vmax=3, extent=(0, S, T, 0), interpolation="nearest")
+    ax.imshow(pixels, palette, vmin=0, vmax=3, extent=(0, S, T, 0), interpolation_stage="rgba")
     if max(T // shape.queries, S // shape.keys) <= 64:
         ax.hlines(range(0, T, shape.queries), 0, S, "grey", linewidths=0.3)
         ax.vlines(range(0, S, shape.keys), 0, T, "grey", linewidths=0.3)

@@ -18,7 +18,7 @@ from jflash._masks import Mask
 from jflash._static import INT32_MAX, Numeric, array_module, ceil_div, saturating_add
 from jflash._visibility import Tokens, per_row
 
-#: A mask function's intermediate values may have one element per score. It gets this many at once.
+#: XLA may spend several bytes a score on the way to a table. It gets this many scores at once.
 _SCORES_AT_ONCE = 2**25
 
 
@@ -65,7 +65,8 @@ class Translator:
             case _masks.Prefix(length):
                 return self._prefix(per_row(length))
             case _masks.Segments():
-                return self._same_id(*(x[:, None] for x in _as_ids(*mask._sides)))
+                query_ids, key_ids = (x[:, None] for x in _as_ids(*mask._sides))
+                return self._same_id(query_ids, key_ids, buckets=2 * self.columns.count + 1)
             case _masks.Blocks(layout, block_size):
                 return self._blocks(layout.astype(bool), block_size)
             case _masks.Booleans(array):
@@ -96,19 +97,26 @@ class Translator:
             length = (self.rows.index < length).astype(np.int32) * np.int32(INT32_MAX)
         return self._range(per_row(0), length)
 
-    def _same_id(self, query_ids: jax.Array, key_ids: jax.Array) -> Condition:
+    def _same_id(self, query_ids: jax.Array, key_ids: jax.Array, buckets: int) -> Condition:
         rows, columns = (key_ids, query_ids) if self.rows_are_keys else (query_ids, key_ids)
-        return same_id(self.rows.fill(rows), self.columns.fill(columns), self.columns.count)
+        return same_id(
+            self.rows.fill(rows), self.columns.fill(columns), self.columns.count, buckets
+        )
 
     def _booleans(self, array: jax.Array) -> Condition:
         # One that only says which keys, or which queries, take part is a single segment.
         ids, everyone = array.astype(jnp.int32) - 1, jnp.zeros((1, 1, 1), jnp.int32)
         if array.shape[2] == 1:
-            return self._same_id(everyone, ids[:, :, 0])
+            return self._same_id(everyone, ids[:, :, 0], buckets=1)
         if array.shape[3] == 1:
-            return self._same_id(ids[..., 0], everyone)
-        words = Bits.words_of(array.mT if self.rows_are_keys else array, self.grid.width, cell=1)
-        return Bits(words, self.rows.index, alike=1, cell=1)
+            return self._same_id(ids[..., 0], everyone, buckets=1)
+        axis = 3 if self.rows_are_keys else 2
+
+        def strip(start: Numeric, height: int) -> jax.Array:
+            part = lax.dynamic_slice_in_dim(array, start, height, axis)
+            return part.mT if self.rows_are_keys else part
+
+        return Bits(self._in_strips(strip, self.rows.count), self.rows.index, alike=1, cell=1)
 
     def _blocks(self, layout: jax.Array, block_size: tuple[int, int]) -> Bits:
         height, width = block_size[::-1] if self.rows_are_keys else block_size
@@ -119,9 +127,13 @@ class Translator:
         layout = layout.mT if self.rows_are_keys else layout
         layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 1)))
         blocks = self.columns.index[:, :, None, ::cell] // width
-        cells = jnp.take_along_axis(layout, blocks, axis=3, mode="clip")
-        classes = (self.rows.index // height).clip(0, layout.shape[2] - 1)
-        return Bits(Bits.words_of(cells, self.grid.width, cell), classes, alike, cell)
+
+        def strip(start: Numeric, count: int) -> jax.Array:
+            part = lax.dynamic_slice_in_dim(layout, start, count, 2)
+            return jnp.take_along_axis(part, blocks, axis=3, mode="clip")
+
+        words = self._in_strips(strip, layout.shape[2], cell)
+        return Bits(words, (self.rows.index // height).clip(0, layout.shape[2] - 1), alike, cell)
 
     def _function(self, fn: Hoisted) -> Bits:
         rows, filled = self.rows, self.rows.index.shape[-1]
@@ -137,26 +149,34 @@ class Translator:
         def one(fn: Hoisted, b: Numeric, n: Numeric, row: Numeric, column: Numeric) -> jax.Array:
             return fn(b, n, *((column, row) if self.rows_are_keys else (row, column)))
 
-        def strip(start: Numeric) -> jax.Array:
+        def strip(start: Numeric, height: int) -> jax.Array:
             b_here, row_here = (
                 x if x.shape[2] == 1 else lax.dynamic_slice_in_dim(x, start, height, 2)
                 for x in (b, row)
             )
             places = b_here[..., None], n[..., None], row_here[..., None], column[:, :, None]
             over_scores = _broadcasting(_broadcasting(_broadcasting(one, shared=1), 1), 1)
-            return Bits.words_of(_broadcasting(over_scores)(fn, *places), self.grid.width, cell=1)
+            return _broadcasting(over_scores)(fn, *places)
 
-        B = max(map(len, jax.tree.leaves((fn, b, row, column))))
-        height = min(max(_SCORES_AT_ONCE // (B * n.size * column.shape[2]), 1), filled)
-        words = jnp.pad(strip(0), ((0, 0), (0, 0), (0, filled - height), (0, 0), (0, 0)))
+        words = self._in_strips(strip, filled)
+        return Bits(words, jnp.arange(filled, dtype=jnp.int32)[None, None], alike=1, cell=1)
+
+    def _in_strips(self, strip: Callable[..., jax.Array], rows: int, cell: int = 1) -> jax.Array:
+        """The words of a table, from `strip(first row, height)`, which gives booleans."""
+        row_size = jax.eval_shape(lambda: strip(0, 1)).size
+        height = min(max(_SCORES_AT_ONCE // row_size, 1), rows)
+
+        def packed(start: Numeric) -> jax.Array:
+            return Bits.words_of(strip(start, height), self.grid.width, cell)
 
         def add_strip(i: jax.Array, words: jax.Array) -> jax.Array:
-            # Both slices move the last strip back to fit.
-            return lax.dynamic_update_slice_in_dim(words, strip(i * height), i * height, 2)
+            # Dynamic slices move the last strip back to fit.
+            return lax.dynamic_update_slice_in_dim(words, packed(i * height), i * height, 2)
 
-        if height < filled:
-            words = lax.fori_loop(1, ceil_div(filled, height), add_strip, words)
-        return Bits(words, jnp.arange(filled, dtype=jnp.int32)[None, None], alike=1, cell=1)
+        words = jnp.pad(packed(0), ((0, 0), (0, 0), (0, rows - height), (0, 0), (0, 0)))
+        return (
+            words if height == rows else lax.fori_loop(1, ceil_div(rows, height), add_strip, words)
+        )
 
 
 def _broadcasting(function: Callable[..., jax.Array], shared: int = 0) -> Callable[..., jax.Array]:

@@ -225,9 +225,12 @@ def test_a_function_captures_tracers(wrap, attend, dtype):
     assert_accurate(with_gradients(wrap(layer), inputs), inputs, mask=want)
 
 
-def test_a_function_in_several_strips(implementation, dtype, monkeypatch):
+def test_tables_in_several_strips(implementation, dtype, monkeypatch):
     monkeypatch.setattr("jflash._translate._SCORES_AT_ONCE", 20_000)
-    check(draw(dtype, T=203), implementation, mask=twins.function(lambda b, n, i, j: i % 9 > j % 8))
+    mask = twins.function(lambda b, n, i, j: i % 9 > j % 8) | twins.array(chance(0.2, 2, 203, 203))
+    check(
+        draw(dtype, T=203), implementation, mask=mask | twins.blocks(chance(0.2, 203, 68), (1, 3))
+    )
 
 
 def test_packed_training_compiles_once(attend, dtype, compiles):

@@ -123,6 +123,7 @@ SHUFFLED = runs((70, 21, 3, 40, 99, 9, 0, 33, 41, 25))
         (causal() & segments(SHUFFLED), 0),
         (causal() & segments(SHUFFLED), 99),
         (segments(runs((0, 32, 1, 32, 0, 16, 2, 16, 1, 32))), 99),
+        (segments(np.arange(128) // 25 % 3), 99),
         (causal() & (window(10, None) | prefix(3)), 0),
         (
             window(4, 4)
