@@ -85,7 +85,9 @@ def check_mask(mask: Mask, batch: tuple[int, ...], sizes: Sizes, is_packed: bool
         name = f"mask {part}"
         match part:
             case _masks.Segments() | _masks.Booleans() if is_packed:
-                raise ValueError(f"{name} has a token axis, which packed sequences do not take")
+                raise ValueError(
+                    f"attention_varlen takes no boolean arrays or segments, got {name}"
+                )
             case _masks.Window(left, right):
                 check_per_row(f"the left side of {name}", left, None)
                 check_per_row(f"the right side of {name}", right, None)
@@ -95,6 +97,11 @@ def check_mask(mask: Mask, batch: tuple[int, ...], sizes: Sizes, is_packed: bool
                 _check_ids(name, part, batch, sizes)
             case _masks.Booleans(array):
                 _check_broadcasts(name, array.shape, batch, (N, T, S))
+            case _masks.FromFunction(fn) if [x.shape for x in fn.captured] != fn.captured_shapes:
+                raise ValueError(
+                    f"{name} captured arrays of the shapes {fn.captured_shapes}, and has others. "
+                    "Map over a stack of masks with jax.vmap"
+                )
             case _masks.Blocks(layout, (height, width)):
                 blocks = ceil_div(T, height), ceil_div(S, width)
                 if layout.shape[-2:] != blocks and not is_packed:
@@ -123,10 +130,10 @@ def _check_ids(name: str, mask: _masks.Segments, batch: tuple[int, ...], sizes: 
 
 
 def _segments(ids: Any, batch: tuple[int, ...], sizes: Sizes) -> Mask:
-    # A list of two may also be the rows of a batch of two.
-    is_pair = isinstance(ids, tuple) or (
-        isinstance(ids, list) and len(ids) == 2 and getattr(ids[0], "ndim", 0) > len(batch)
-    )
+    is_two_arrays = isinstance(ids, list) and len(ids) == 2 and isinstance(ids[0], ARRAY_TYPES)
+    if is_two_arrays and batch[:1] == (2,) and ids[0].ndim == len(batch):
+        raise ValueError("segment_ids could be a pair or two batch rows: pass a tuple or an array")
+    is_pair = is_two_arrays or isinstance(ids, tuple)
     if is_pair and len(ids) != 2:
         raise ValueError(f"segment_ids must be an array or a pair, got a tuple of {len(ids)}")
     sides = ids if is_pair else [ids]

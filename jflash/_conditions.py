@@ -18,6 +18,9 @@ from jax import lax
 
 from jflash._static import INT32_MAX, Numeric, array_module, ceil_div
 
+#: A list of tiles grows with the square of the length. Masks that promise linear memory get one
+#: only up to this many tiles a row. It is faster to read, and skips between scattered ids.
+MOST_LISTED = 1024
 _STATIC = {"static": True}
 
 
@@ -29,6 +32,10 @@ class Grid(NamedTuple):
     columns: int
     batch: int = 1
     heads: int = 1
+
+    @property
+    def is_short(self) -> bool:
+        return self.columns <= MOST_LISTED
 
     def least(self, x: Numeric, rows: int | None = None) -> Numeric:
         """The minimum over each tile's batch rows, heads, and `rows` entries along axis 2."""
@@ -153,23 +160,31 @@ class Bits:
     Attributes:
       words: [B, N, classes, columns of tiles, words], from `pack`.
       classes: The class of each row.
-      alike: Rows come in groups of this many with one class. It divides a tile's height.
+      span: The most classes that one sequence has in a tile. Within a sequence, they count up.
+      restarts: Whether a tile may hold several sequences.
       cell: How many columns share a bit. It divides a tile's width, and 8.
     """
 
     words: jax.Array
     classes: Numeric
-    alike: int = dataclasses.field(metadata=_STATIC)
-    cell: int = dataclasses.field(metadata=_STATIC)
+    span: int = dataclasses.field(metadata=_STATIC)
+    restarts: bool = dataclasses.field(default=False, metadata=_STATIC)
+    cell: int = dataclasses.field(default=1, metadata=_STATIC)
 
     def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:
         assert tiles is None
         counts = lax.population_count(self.words).sum(-1, dtype=jnp.int32)
-        classes = self.classes[..., :: self.alike, None]
-        counts = jnp.take_along_axis(counts, classes, axis=2, mode="clip")
-        rows = grid.height // self.alike
-        least, most = grid.least(counts, rows), grid.most(counts, rows)
-        return Cover(most > 0, least == grid.width // self.cell)
+        classes = self.classes.reshape(len(self.classes), 1, -1, grid.height)
+        firsts = [classes[..., :1], *[classes.min(3, keepdims=True)] * self.restarts]
+        steps = np.arange(self.span, dtype=np.int32)[None, None, None]
+        present = jnp.concatenate([first + steps for first in firsts], 3)
+        present = jnp.minimum(present, classes.max(3, keepdims=True))
+
+        def in_any_row(is_so: jax.Array) -> jax.Array:
+            found = jnp.take_along_axis(is_so, present.reshape(len(present), 1, -1, 1), 2, "clip")
+            return grid.most(found, present.shape[3])
+
+        return Cover(in_any_row(counts > 0), ~in_any_row(counts < grid.width // self.cell))
 
     def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
         words = rows.pick(self.words, rows.pick(self.classes, rows.row), tile)

@@ -75,7 +75,7 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
     if not all(map(is_concrete, jax.tree.leaves(call.visibility))):
         return None, total
     with jax.core.eval_context():  # Under a user's `jax.jit` too.
-        visibility = jax.tree.map(np.asarray, call.visibility)
+        visibility = jax.device_get(call.visibility)
         counts = np.asarray(_counts(backend, batch, sizes, visibility)).sum(2, dtype=np.int64)
     rows = np.minimum(np.arange(B) // tile.batch, len(counts) - 1)
     return int(counts[rows].sum()) * (N // counts.shape[1]), total

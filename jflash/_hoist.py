@@ -53,10 +53,10 @@ class Hoisted:
         return self.program.name
 
     @property
-    def captured_ranks(self) -> list[int]:
-        """How many axes each captured array had when the function was traced."""
+    def captured_shapes(self) -> list[tuple[int, ...]]:
+        """As they were when the function was traced."""
         inputs: Any = self.program.jaxpr.invars
-        return [each.aval.ndim for each in inputs[: len(self.captured)]]
+        return [each.aval.shape for each in inputs[: len(self.captured)]]
 
     def reads(self, argument: int) -> bool:
         jaxpr = self.program.jaxpr
@@ -69,6 +69,8 @@ def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Hoisted, Any]:
     """Also returns the shapes and dtypes of the function's results."""
     # JAX caches the trace of a function that it has seen, and what that captures may have changed.
     closed, results = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
+    # With its calls inlined, the trace shows all that it captures and which arguments it reads.
+    closed = jax.make_jaxpr(functools.partial(_replay, closed))(*examples)
     traced = closed.jaxpr
     jaxpr = core.Jaxpr(
         [],
@@ -93,7 +95,7 @@ def _replay(program: Any, *arguments: Any) -> list[Any]:
         found = [
             values[x] if isinstance(x, core.Var) else np.asarray(x.val, x.aval.dtype) for x in atoms
         ]
-        return vary_alike((found, arguments))[0]
+        return vary_alike((found, inputs))[0]
 
     def retraced(parameter: Any, is_control_flow: bool) -> Any:
         if isinstance(parameter, NamedSharding):
@@ -104,7 +106,7 @@ def _replay(program: Any, *arguments: Any) -> list[Any]:
             types: Any = parameter.in_avals
             examples = [jnp.zeros(x.shape, x.dtype) for x in types]
             function = functools.partial(_replay, parameter)
-            return jax.make_jaxpr(function)(*vary_alike((examples, arguments))[0])
+            return jax.make_jaxpr(function)(*vary_alike((examples, inputs))[0])
         return parameter
 
     for equation in jaxpr.eqns:
@@ -113,6 +115,8 @@ def _replay(program: Any, *arguments: Any) -> list[Any]:
             results = _replay(
                 equation.params.get("call_jaxpr", equation.params.get("jaxpr")), *results
             )
+        elif primitive.name == "call_hi_primitive":  # As `jnp.searchsorted` is. It holds types.
+            results = primitive.to_lojax(*results, **equation.params)
         elif primitive.name not in _PLACEMENTS:
             is_control_flow = primitive.name in ("cond", "while", "scan")
             parameters = {name: retraced(x, is_control_flow) for name, x in equation.params.items()}

@@ -59,13 +59,16 @@ def plot(
     B, N, T, S = _implied_sizes(mask)
     if query_length is None and T is None:
         raise ValueError(f"query_length must be given, as {mask} fits any length")
+    S = None if S == T else S  # A square mask stays square at the length that is given.
     T = _checks.static_int("query_length", T if query_length is None else query_length, 1)
     S = _checks.static_int("key_length", (S or T) if key_length is None else key_length, 1)
     batch = _checks.static_int("batch", batch, 0, B - 1 if B else INT32_MAX)
     head = _checks.static_int("head", head, 0, N - 1 if N else INT32_MAX)
     sizes = Sizes(B or batch + 1, T, S, N or head + 1, 1, 1, 1)
     check_mask(mask, (sizes.B,), sizes)
-    visibility = Visibility(mask, _checks.static_int("query_offset", query_offset, -INT32_MAX))
+    visibility = Visibility(
+        jax.device_get(mask), _checks.static_int("query_offset", query_offset, -INT32_MAX)
+    )
     shape = TileShape(*_checks.pair("tile", tile))
     pixels, walks = jax.device_get(_picture(visibility, sizes, shape, batch, head))
 

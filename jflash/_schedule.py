@@ -17,10 +17,6 @@ from jflash._problem import Problem
 from jflash._static import Numeric, array_module, ceil_div, round_up
 from jflash._translate import Translator
 
-#: A list of tiles grows with the square of the length. Masks that promise linear memory get one
-#: only up to this many tiles a row. It is faster to read, and skips between scattered ids.
-MOST_LISTED = 1024
-
 #: The kinds of tile, in the order of a walk.
 _IRREGULAR, _MASKED, _FULL, _SKIPPED = map(np.int32, range(4))
 
@@ -132,7 +128,7 @@ def _schedule(problem: Problem, tile: TileShape, side: int) -> Schedule:
 
     if rest is None:
         walks, words, route = _one_range(ranges, grid)
-    elif grid.columns <= MOST_LISTED or any(isinstance(test, Bits) for test in tests(rest)):
+    elif grid.is_short or any(isinstance(test, Bits) for test in tests(rest)):
         walks, words, route = _listed(ranges, rest, grid)
     else:
         walks, words, route = _runs(ranges, rest, grid)

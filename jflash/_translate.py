@@ -65,8 +65,8 @@ class Translator:
             case _masks.Prefix(length):
                 return self._prefix(per_row(length))
             case _masks.Segments():
-                query_ids, key_ids = (x[:, None] for x in _as_ids(*mask._sides))
-                return self._same_id(query_ids, key_ids, buckets=2 * self.columns.count + 1)
+                sides = (x[:, None] for x in _as_ids(mask._sides, ranked=not self.grid.is_short))
+                return self._same_id(*sides, buckets=self.rows.count + self.columns.count + 1)
             case _masks.Blocks(layout, block_size):
                 return self._blocks(layout.astype(bool), block_size)
             case _masks.Booleans(array):
@@ -97,8 +97,8 @@ class Translator:
             length = (self.rows.index < length).astype(np.int32) * np.int32(INT32_MAX)
         return self._range(per_row(0), length)
 
-    def _same_id(self, query_ids: jax.Array, key_ids: jax.Array, buckets: int) -> Condition:
-        rows, columns = (key_ids, query_ids) if self.rows_are_keys else (query_ids, key_ids)
+    def _same_id(self, *sides: jax.Array, buckets: int) -> Condition:
+        rows, columns = sides[::-1] if self.rows_are_keys else sides
         return same_id(
             self.rows.fill(rows), self.columns.fill(columns), self.columns.count, buckets
         )
@@ -116,13 +116,16 @@ class Translator:
             part = lax.dynamic_slice_in_dim(array, start, height, axis)
             return part.mT if self.rows_are_keys else part
 
-        return Bits(self._in_strips(strip, self.rows.count), self.rows.index, alike=1, cell=1)
+        return Bits(self._in_strips(strip, self.rows.count), self.rows.index, self.grid.height)
 
     def _blocks(self, layout: jax.Array, block_size: tuple[int, int]) -> Bits:
         height, width = block_size[::-1] if self.rows_are_keys else block_size
-        alike, cell = math.gcd(height, self.grid.height), math.gcd(width, self.grid.width, 8)
-        if self.rows.sequence is not None:  # Packed sequences start anywhere in a tile.
-            alike = cell = 1
+        is_packed, tile = self.rows.sequence is not None, self.grid.height
+        # Within a tile, blocks start at multiples of these. Packed sequences start anywhere.
+        step, cell = (
+            (1, 1) if is_packed else (math.gcd(height, tile), math.gcd(width, self.grid.width, 8))
+        )
+        span = (height - step + tile - 1) // height + 1
         # One more row and column, both empty, stand for whatever lies beyond the layout.
         layout = layout.mT if self.rows_are_keys else layout
         layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 1)))
@@ -133,7 +136,9 @@ class Translator:
             return jnp.take_along_axis(part, blocks, axis=3, mode="clip")
 
         words = self._in_strips(strip, layout.shape[2], cell)
-        return Bits(words, (self.rows.index // height).clip(0, layout.shape[2] - 1), alike, cell)
+        return Bits(
+            words, (self.rows.index // height).clip(0, layout.shape[2] - 1), span, is_packed, cell
+        )
 
     def _function(self, fn: Hoisted) -> Bits:
         rows, filled = self.rows, self.rows.index.shape[-1]
@@ -159,7 +164,7 @@ class Translator:
             return _broadcasting(over_scores)(fn, *places)
 
         words = self._in_strips(strip, filled)
-        return Bits(words, jnp.arange(filled, dtype=jnp.int32)[None, None], alike=1, cell=1)
+        return Bits(words, jnp.arange(filled, dtype=jnp.int32)[None, None], self.grid.height)
 
     def _in_strips(self, strip: Callable[..., jax.Array], rows: int, cell: int = 1) -> jax.Array:
         """The words of a table, from `strip(first row, height)`, which gives booleans."""
@@ -191,9 +196,12 @@ def _broadcasting(function: Callable[..., jax.Array], shared: int = 0) -> Callab
     return mapped
 
 
-def _as_ids(*sides: jax.Array) -> list[jax.Array]:
-    """Ids as int32. Those of a dtype that it cannot hold are replaced by their ranks."""
-    if all(np.can_cast(x.dtype, np.int32) for x in sides):
+def _as_ids(sides: tuple[jax.Array, jax.Array], ranked: bool) -> list[jax.Array]:
+    """Ids as int32, replaced by their ranks if `ranked` or if int32 cannot hold their dtype.
+
+    No two ranks share a bucket. That is worth a sort where no list skips the tiles between them.
+    """
+    if not ranked and all(np.can_cast(x.dtype, np.int32) for x in sides):
         return [x.astype(jnp.int32) for x in sides]
     wide, B = jax.dtypes.canonicalize_dtype(np.uint64), max(map(len, sides))
     unsigned = [jnp.broadcast_to(x.astype(wide), (B, x.shape[1])) for x in sides]

@@ -177,6 +177,6 @@ def _mask_axes(mask: Mask) -> Any:
         case _masks.Blocks(table) | _masks.Booleans(table):
             return _named("n _ _" if table.shape[-3:-2] not in [(), (1,)] else "_ _ _", mask)
         case _masks.FromFunction(fn):
-            names = ["_ " * rank for rank in fn.captured_ranks]
+            names = ["_ " * len(shape) for shape in fn.captured_shapes]
             return jax.tree.unflatten(jax.tree.structure(mask), names)
     return _named("_" if isinstance(mask, _masks.Segments) else "", mask)

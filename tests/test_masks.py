@@ -118,8 +118,29 @@ def test_lists_of_ids(attend, dtype):
     q, k, v, *_ = draw(dtype, B=2, T=3)
     ids = ints(0, 0, 1), ints(0, 1, 1)
     want = attend(q, k, v, segment_ids=np.stack(ids))
-    for given in ([x.tolist() for x in ids], list(ids), [np.stack(ids)] * 2):
+    for given in ([x.tolist() for x in ids], [np.stack(ids)] * 2):
         np.testing.assert_array_equal(attend(q, k, v, segment_ids=given), want)
+
+
+def test_a_list_of_ids_that_could_mean_two_things():
+    with pytest.raises(ValueError, match="segment_ids could be a pair or two batch rows"):
+        jflash.attention(*draw(jnp.float32, B=2, T=8)[:3], segment_ids=list(IDS))
+
+
+def test_a_stack_of_functions_needs_vmap():
+    stack = jax.vmap(lambda w: FromFunction(lambda b, n, i, j: i - j < w))(ints(2, 5))
+    with pytest.raises(ValueError, match=r"mask FromFunction.*vmap"):
+        jflash.attention(*draw(jnp.float32, B=2, T=8)[:3], mask=stack)
+
+
+def test_calls_inside_a_function_hide_nothing():
+    def made(width):
+        table = jnp.arange(8) // width
+        return FromFunction(jax.jit(lambda b, n, i, j: jax.nn.relu(table[i] - table[j]) == 0))
+
+    assert len(jax.tree.leaves(made(2))) == 1
+    assert jax.tree.structure(made(2)) == jax.tree.structure(made(3))
+    assert [made(2).fn.reads(argument) for argument in range(4)] == [False, False, True, True]
 
 
 def test_agrees_with_jax_nn_on_a_boolean_mask(attend, dtype):
@@ -266,6 +287,13 @@ def test_plot(axes):
     np.testing.assert_array_equal(pixels >= 2, twin(1, 1, row, row, key))
     np.testing.assert_array_equal(pixels[::128, 127::128], [[1, 0, 0], [2, 1, 0], [0, 3, 1]])
     assert [x.get_text() for x in axes.get_legend().texts] == ["1 full", "4 masked", "4 skipped"]
+
+
+def test_plot_keeps_a_square_layout_square(axes):
+    assert plot(Blocks(np.eye(3, dtype=bool), 4), 10, ax=axes).images[0].get_array().shape == (
+        10,
+        10,
+    )
 
 
 def test_plot_samples_a_long_mask(axes):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jflash
-from jflash import _schedule, masks
+from jflash import _conditions, _schedule, masks
 from jflash._conditions import Rows
 from jflash._problem import Problem
 from jflash._reference import visible
@@ -87,7 +87,7 @@ def checked_routes(twin, T, S, tile, by, most_listed):
         return schedule._replace(route=None, rest=None), seen
 
     static, dense = [], by_tile(visible(1, T, S, mask=twin)[0, 0], by, tile)
-    with mock.patch.object(_schedule, "MOST_LISTED", most_listed):
+    with mock.patch.object(_conditions, "MOST_LISTED", most_listed):
         schedule, seen = jax.device_get(made(twin.mask))
     np.testing.assert_array_equal(seen.reshape(dense.shape), dense)
     lo, hi = (x[0, 0, :, None] for x in schedule.ranges)
@@ -122,6 +122,8 @@ SHUFFLED = runs((70, 21, 3, 40, 99, 9, 0, 33, 41, 25))
     [
         (causal() & segments(SHUFFLED), 0),
         (causal() & segments(SHUFFLED), 99),
+        (segments(SHUFFLED * 257), 0),  # They would all share a bucket.
+        (blocks(chance(0.3, 7, 8), (19, 17)), 0),
         (segments(runs((0, 32, 1, 32, 0, 16, 2, 16, 1, 32))), 99),
         (segments(np.arange(128) // 25 % 3), 99),
         (causal() & (window(10, None) | prefix(3)), 0),
@@ -168,6 +170,9 @@ def test_explain_counts_the_tiles_of_each_row_and_head(implementation):
     assert report.tiles_visited == total * layout.mean()
     ids = runs((0, 4096, 1, 4096), (1, 4096, 0, 4096))
     assert 2 * explain(implementation, segment_ids=ids).tiles_visited == total
+    key = jax.random.key(0)
+    never = masks.FromFunction(lambda b, n, i, j: jax.random.uniform(key) > 1)
+    assert explain(implementation, mask=never).tiles_visited == 0
     reports = []
     jax.jit(lambda: reports.append(explain(implementation, segment_ids=ids)))()
     assert 2 * reports[0].tiles_visited == total

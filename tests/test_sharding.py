@@ -132,8 +132,9 @@ def is_near(b, n, i, j, table):
     """Has a call, a loop and a branch, whose jaxprs each know their mesh."""
     if not isinstance(i, jax.Array):
         return np.where(i > j, i - j, 9) < table[n] + b + np.searchsorted(ints(20, 50), j)
-    distance = jax.lax.cond(i > j, lambda: i - j, lambda: jnp.where(i <= j, 9, 0) + 0 * i * j)
-    return distance < jax.nn.relu(table[n]) + b + jnp.searchsorted(jnp.asarray(ints(20, 50)), j)
+    ends, zero = jnp.asarray(ints(20, 50)), 0 * i * j * table[n] * b
+    reach = jax.lax.cond(i >= 0, lambda: jnp.searchsorted(ends, j + zero), lambda: zero)
+    return jnp.where(i > j, i - j, 9) < jax.nn.relu(table[n]) + b + reach
 
 
 def every_mask(ids, layout, near):
@@ -180,6 +181,16 @@ def test_masks_inside_shard_map(made):
     table = np.tile(TABLE[:2], 2)
     want = every_mask(IDS, LAYOUT, twins.function(lambda b, *at: is_near(b % 2, *at), table))
     assert_accurate(jax.jit(mapped)(inputs, IDS, LAYOUT, table), inputs, mask=want)
+
+
+def test_plot_of_sharded_ids():
+    axes, mesh = (
+        pytest.importorskip("matplotlib.figure").Figure().subplots(),
+        mesh_of(AxisType.Explicit),
+    )
+    with jax.set_mesh(mesh):
+        jflash.masks.plot(jflash.masks.Segments(jax.device_put(IDS, P("data"))), batch=2, ax=axes)
+    np.testing.assert_array_equal(axes.images[0].get_array() >= 2, IDS[2] == IDS[2, :, None])
 
 
 def test_outside_jit():
