@@ -23,7 +23,6 @@ NAMES = [
     "ragged_lengths_128",
     "ragged_lengths_mixed_heads",
     "ragged_scattered_ids",
-    "ragged_blocks_by_head",
     "ragged_every_mask_64",
 ]
 

@@ -65,6 +65,18 @@ class _Softmax(NamedTuple):
     applied: jax.Array | None  # Likewise for the rounded weights in the output, for the remainder.
 
 
+class _Ending(NamedTuple):
+    """A finished softmax, in fewer registers: its sums are whole rows'."""
+
+    maximum: jax.Array
+    total: jax.Array
+    applied: jax.Array | None
+
+    @classmethod
+    def of(cls, end: _Softmax) -> "_Ending":
+        return cls(end.maximum, *jax.tree.map(lambda x: x.sum(axis=1), (end.totals, end.applied)))
+
+
 def forward(problem: Problem, multiprocessors: int) -> Result:
     B, T, _, N, _, H, Hv = problem.sizes
     config, dtype = tuning.forward(problem), problem.query.dtype
@@ -177,25 +189,27 @@ class _Kernel:
         """Starts an item's softmax, and finishes the item before it."""
         shared, overlap = self.shared, self.config.prefetches_queries
 
-        def finish_previous(product: ptx.InFlight, end: _Softmax) -> None:
+        def finish_previous(product: ptx.InFlight, end: _Ending) -> None:
             out = ptx.wait(product)
             shared.values.release(n)
             pl.when(index > 0)(lambda: self.finish(warpgroup, index - 1, out, end))
 
         if not overlap:  # The queries are still on their way, which leaves time for this.
-            finish_previous(*self.add_values(n, previous, out))
+            product, end = self.add_values(n, previous, out)
+            finish_previous(product, _Ending.of(end))
         query = self.receive_queries(warpgroup, index)
         self.await_turn(warpgroup)
         scores = ptx.mma(query, shared.keys[n].T)
         if overlap:
-            product, previous = self.add_values(n, previous, out)
+            product, end = self.add_values(n, previous, out)
         self.pass_turn(warpgroup)
+        ending = _Ending.of(end)
         first = self.receive_scores(warpgroup, index, item, np.int32(0), n, scores, int(overlap))
         start = self.empty_softmax(previous.weights, -math.inf)
         softmax, _ = self.update(start, first, item)
         pl.when(item.is_real)(lambda: shared.keys.wait(n + 1))
         if overlap:
-            finish_previous(product, previous)
+            finish_previous(product, ending)
         return query, self.rounded(softmax)
 
     def step(
@@ -288,18 +302,18 @@ class _Kernel:
         self.shared.queries.release(index)
         return query
 
-    def finish(self, warpgroup: jax.Array, index: Numeric, out: jax.Array, end: _Softmax) -> None:
+    def finish(self, warpgroup: jax.Array, index: Numeric, out: jax.Array, end: _Ending) -> None:
         """Normalises and stores an item's output, with its lse."""
         item = work.read(self.shared.items, index)
         self.shared.items.release(index)
-        row, total = self.row(warpgroup, item), end.totals.sum(axis=1)
+        row, total = self.row(warpgroup, item), end.total
         lse = end.maximum * math.log(2) + jnp.log(total)
         self.outputs.lse[item.batch, item.head, pl.ds(row, 64)] = lse
         out *= along_rows(jnp.where(total == 0, 0.0, 1 / total), out)
         staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
         remainder = None
         if end.applied is not None:
-            correction = jnp.where(total == 0, 0.0, total / end.applied.sum(axis=1))
+            correction = jnp.where(total == 0, 0.0, total / end.applied)
             remainder = self.outputs.remainder, correction
         write_out(out, staging, self.outputs.out, item.batch, row, item.head, remainder)
 

@@ -22,7 +22,7 @@ from jflash._backends.hopper.tile import (
     along_rows,
     strips,
 )
-from jflash._conditions import Bits, Condition, Range, SameId
+from jflash._conditions import Bits, Condition, Range, SameId, tests
 from jflash._schedule import Schedule
 from jflash._static import Numeric
 
@@ -56,10 +56,10 @@ class Tests(NamedTuple):
 
         It waits for memory and needs no scores, so it belongs under their product.
         """
-        seen, rest = _test(self.ranges, place, width), self.rest
-        if rest is None:
-            return seen
-        return lax.cond(place.is_irregular, lambda: seen & _test(rest, place, width), lambda: seen)
+        if (rest := self.rest) is None:
+            return _test(self.ranges, place, width)
+        seen = lax.cond(place.is_irregular, lambda: _test(rest, place, width), everything)
+        return seen & _test(self.ranges, place, width)
 
 
 class Place(NamedTuple):
@@ -92,7 +92,9 @@ def _test(condition: Condition, place: Place, width: int) -> jax.Array:
             return _same_id(condition, place, width)
         case Bits():
             return _look_up(condition, place)
-    return condition.join([_test(part, place, width) for part in condition.parts])
+    # Comparing ids takes the most registers, so it goes before other answers hold any.
+    parts = sorted(condition.parts, key=lambda part: SameId not in map(type, tests(part)))
+    return condition.join([_test(part, place, width) for part in parts])
 
 
 def _in_range(ranges: Range, place: Place, width: int) -> jax.Array:

@@ -27,6 +27,8 @@ _ROW_BYTES = 2 * CHUNK
 _DESCRIPTOR_HI = (1 << 30) | (8 * _ROW_BYTES >> 4)
 #: Mosaic names one barrier for the block and one for each warpgroup.
 _FIRST_FREE_BARRIER = 8
+#: JAX 0.12 assumes that inline code writes to its references, and refuses that for an input.
+_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
@@ -124,7 +126,7 @@ def zero_rows(tile: Tile, which: Ref) -> None:
     `which` is in global memory. Of its n words, row r has bit r // n of word r % n.
     """
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), plgpu.RefType()))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), _READ_ONLY))
     def clear(_: Any, ref: ir.Value, which: ir.Value) -> None:
         chunks, rows, _ = ir.MemRefType(ref.type).shape
         stores = "".join(
@@ -153,7 +155,7 @@ def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
     """
     result = plgpu.ShapeDtypeStruct(row.shape, jnp.int32, layout=MMA)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MMA, MMA), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, MMA, MMA), return_type=result)
     def load(_: Any, table: ir.Value, *indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         def one(*index: ir.Value) -> ir.Value:
             value = memref.load(table, [arith.index_cast(ir.IndexType.get(), i) for i in index])
