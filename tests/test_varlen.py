@@ -83,7 +83,8 @@ def test_causal_aligns_at_the_bottom_right(implementation, dtype):
 def test_ragged_traced_boundaries_that_are_wrong(implementation, dtype):
     inputs, wild = draw(dtype, T=300), ints(10, 200, 50, -(2**31), 2**31 - 1, 7)
     forced = ints(10, 200, 200, 200, 300, 300)
-    results = run(inputs, wild, None, implementation, is_causal=True)
+    with jax.disable_jit(False):  # Concrete boundaries would be refused.
+        results = run(inputs, wild, None, implementation, is_causal=True)
     assert_accurate(results, inputs, **packed(300, 300, 2, forced, forced, is_causal=True))
 
 
