@@ -12,6 +12,8 @@ import jflash
 from jflash import masks
 
 T = 16384
+#: The way that leaves the mask out, for comparison. Its results are not the mask's.
+UNMASKED = "no mask"
 
 
 class Shape(NamedTuple):
@@ -169,7 +171,7 @@ VIDEO = Case(
     lambda b, n, i, j, layout: (
         layout[n, i // 384, j // 384] & (i < _VIDEO_TOKENS) & (j < _VIDEO_TOKENS)
     ),
-    {"jflash": _with(_video), "no mask": _with(lambda _: {})},
+    {"jflash": _with(_video), UNMASKED: _with(lambda _: {})},
     video_layout,
     Shape(T=115_456, N=24, K=24),
     layers=1,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from benchmarks import contenders, harness, report
 from benchmarks.harness import PASSES
-from benchmarks.mask_cases import CASES, MASK_SET, VIDEO
+from benchmarks.mask_cases import CASES, MASK_SET, UNMASKED, VIDEO
 from jflash._timing import forward_and_backward
 
 _FLEX = "FlexAttention"
@@ -62,15 +62,19 @@ def _repeated(call: Callable[[], Any], count: int) -> Callable[[], Any]:
     return lambda: [call() for _ in range(count)][-1]
 
 
-def milliseconds(record: Any, name: str, which: str, checked: bool = True) -> float | None:
+def milliseconds(record: Any, name: str, which: str) -> float | None:
     """A layer's time, or None unless the contender ran and was right."""
     entry = record["contenders"].get(name, {}).get(which)
     layers = CASES[record["cell"]["name"]].layers
-    return 1e3 * entry["seconds"] / layers if entry and (entry["correct"] or not checked) else None
+    return (
+        1e3 * entry["seconds"] / layers
+        if entry and (entry["correct"] or name == UNMASKED)
+        else None
+    )
 
 
 def _ratio(record: Any, slower: str, faster: str, which: str) -> float | None:
-    a, b = (milliseconds(record, name, which, name != "no mask") for name in (slower, faster))
+    a, b = (milliseconds(record, name, which) for name in (slower, faster))
     return a / b if a and b else None
 
 
@@ -80,7 +84,7 @@ def _both(figure: Callable[[str], float | None], digits: int) -> str:
 
 def markdown(records: list[Any]) -> str:
     def times(record: Any, name: str) -> str:
-        return _both(lambda which: milliseconds(record, name, which, name != "no mask"), 3)
+        return _both(lambda which: milliseconds(record, name, which), 3)
 
     def ratios(record: Any, slower: str, faster: str) -> str:
         return _both(lambda which: _ratio(record, slower, faster, which), 2)

@@ -14,7 +14,7 @@ from jflash._conditions import Rows
 from jflash._explain import stand_in
 from jflash._problem import Sizes
 from jflash._schedule import TileShape, by_query
-from jflash._static import INT32_MAX
+from jflash._static import INT32_MAX, ceil_div
 from jflash._visibility import Visibility
 
 #: A longer side is sampled at this many evenly spaced tokens.
@@ -79,7 +79,7 @@ def plot(
         ax.hlines(range(0, T, shape.queries), 0, S, "grey", linewidths=0.3)
         ax.vlines(range(0, S, shape.keys), 0, T, "grey", linewidths=0.3)
     visited, masked = walks.count.sum(dtype=np.int64), walks.masked.sum(dtype=np.int64)
-    total = len(walks.count) * len(range(0, S, shape.keys))
+    total = len(walks.count) * ceil_div(S, shape.keys)
     legend = {
         _FULL: f"{visited - masked:,} full",
         _VISIBLE: f"{masked:,} masked",
@@ -130,7 +130,7 @@ def _picture(visibility: Visibility, sizes: Sizes, tile: TileShape, batch: int, 
     )
     rows = Rows(*jnp.ix_(np.array([batch]), np.array([head]), queries))
     walks, words = jax.tree.map(lambda x: rows.pick(x)[0, 0, 0], (schedule.walks, schedule.words))
-    steps = jnp.arange(len(range(0, sizes.S, tile.keys)), dtype=jnp.int32)
+    steps = jnp.arange(ceil_div(sizes.S, tile.keys), dtype=jnp.int32)
 
     def kinds(row: Any) -> jax.Array:
         visited = schedule.route.tile(lambda i: words[row, i], steps)

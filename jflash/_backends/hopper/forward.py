@@ -203,7 +203,8 @@ class _Kernel:
         if overlap:
             product, end = self.add_values(n, previous, out)
         self.pass_turn(warpgroup)
-        ending = _Ending.of(end)
+        if overlap:
+            ending = _Ending.of(end)
         first = self.receive_scores(warpgroup, index, item, np.int32(0), n, scores, int(overlap))
         start = self.empty_softmax(previous.weights, -math.inf)
         softmax, _ = self.update(start, first, item)
