@@ -11,23 +11,35 @@ import numpy as np
 
 from jflash import _checks, _masks
 from jflash._backends.base import accumulator_dtype
-from jflash._checks import ARRAY_TYPES, check_float_array, check_per_row, flag, is_concrete
+from jflash._checks import (
+    ARRAY_TYPES,
+    check_broadcasts,
+    check_float_array,
+    check_per_row,
+    flag,
+    is_concrete,
+)
 from jflash._masks import Mask
 from jflash._problem import Sizes
 from jflash._static import INT32_MAX, Numeric, StaticFloat, ceil_div
+from jflash._term_arguments import parse_terms
+from jflash._terms import Terms
 from jflash._visibility import Visibility
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """Valid arguments. The arrays in `visibility` may lack batch axes."""
+    """Valid arguments. The arrays in `visibility` and `terms` may lack batch axes."""
 
     query: Any
     key: Any
     value: Any
     scale: Numeric
     visibility: Visibility
+    terms: Terms = dataclasses.field(default_factory=Terms)
+    reproducible: bool = dataclasses.field(default=False, metadata={"static": True})
+    forward_mode: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def sizes(self) -> Sizes:
@@ -38,9 +50,8 @@ def parse(
     query: Any,
     key: Any,
     value: Any,
-    bias: Any,
-    mask: Any,
     *,
+    mask: Any,
     scale: Any,
     is_causal: Any,
     local_window_size: Any,
@@ -48,11 +59,12 @@ def parse(
     key_value_seq_lengths: Any,
     segment_ids: Any,
     query_offset: Any,
+    reproducible: Any,
+    forward_mode: Any,
     boundaries: tuple[Any, Any] | None = None,
+    **terms: Any,
 ) -> Call:
     """Takes `attention`'s arguments, and `attention_varlen`'s two `cu_seqlens` as `boundaries`."""
-    if bias is not None:
-        raise NotImplementedError("bias must be None. To hide scores, pass a boolean mask")
     _check_operands(query, key, value)
     sizes, batch = Sizes.of(query, key, value), query.shape[:-3]
 
@@ -75,7 +87,16 @@ def parse(
         _lengths("key_value_seq_lengths", key_value_seq_lengths, sizes.S, batch),
     )
     visibility = Visibility(_masks.Intersection.of(*parts), offset, lengths, boundaries)
-    return Call(query, key, value, _scale(scale, sizes.H, query.dtype), visibility)
+    return Call(
+        query,
+        key,
+        value,
+        _scale(scale, sizes.H, query.dtype),
+        visibility,
+        parse_terms(batch, sizes, query.dtype, **terms),
+        flag("reproducible", reproducible),
+        flag("forward_mode", forward_mode),
+    )
 
 
 def check_mask(mask: Mask, batch: tuple[int, ...], sizes: Sizes, is_packed: bool = False) -> None:
@@ -96,7 +117,7 @@ def check_mask(mask: Mask, batch: tuple[int, ...], sizes: Sizes, is_packed: bool
             case _masks.Segments():
                 _check_ids(name, part, batch, sizes)
             case _masks.Booleans(array):
-                _check_broadcasts(name, array.shape, batch, (N, T, S))
+                check_broadcasts(name, array.shape, batch, (N, T, S))
             case _masks.FromFunction(fn) if [x.shape for x in fn.captured] != fn.captured_shapes:
                 raise ValueError(
                     f"{name} captured arrays of the shapes {fn.captured_shapes}, and has others. "
@@ -109,16 +130,7 @@ def check_mask(mask: Mask, batch: tuple[int, ...], sizes: Sizes, is_packed: bool
                         f"{name} is made for another length: {T} queries and {S} keys need a "
                         f"layout that ends in {blocks}"
                     )
-                _check_broadcasts(name, layout.shape, batch, (N, *layout.shape[-2:]))
-
-
-def _check_broadcasts(
-    name: str, shape: tuple[int, ...], batch: tuple[int, ...], rest: tuple[int, ...]
-) -> None:
-    target = (batch or (1,)) + rest  # jax.nn takes a batch axis of 1 for unbatched input.
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    if len(shape) > len(target) or any(size not in (1, wanted) for size, wanted in pairs):
-        raise ValueError(f"{name} must broadcast to {batch + rest}, got shape {shape}")
+                check_broadcasts(name, layout.shape, batch, (N, *layout.shape[-2:]))
 
 
 def _check_ids(name: str, mask: _masks.Segments, batch: tuple[int, ...], sizes: Sizes) -> None:
@@ -126,7 +138,7 @@ def _check_ids(name: str, mask: _masks.Segments, batch: tuple[int, ...], sizes: 
         if ids.shape[-1] != count:
             advice = ": give the keys ids of their own" * (ids is mask.ids and what == "keys")
             raise ValueError(f"{name} has {ids.shape[-1]} ids for {count} {what}{advice}")
-        _check_broadcasts(name, ids.shape, batch, (count,))
+        check_broadcasts(name, ids.shape, batch, (count,))
 
 
 def _segments(ids: Any, batch: tuple[int, ...], sizes: Sizes) -> Mask:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import jax
@@ -20,7 +21,7 @@ from jflash._backends.base import Backend, accumulator_dtype
 from jflash._checks import flag
 from jflash._masks import Mask
 from jflash._problem import Problem
-from jflash._sharding import vary_alike
+from jflash._sharding import vary_alike, with_batch_axes
 from jflash._static import StaticFloat
 
 WindowSize = ArrayLike | tuple[ArrayLike | None, ArrayLike | None]
@@ -31,7 +32,7 @@ def attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    bias: None = ...,
+    bias: ArrayLike | None = ...,
     mask: ArrayLike | Mask | None = ...,
     *,
     return_residual: Literal[False] = ...,
@@ -44,7 +45,7 @@ def attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    bias: None = ...,
+    bias: ArrayLike | None = ...,
     mask: ArrayLike | Mask | None = ...,
     *,
     return_residual: Literal[True],
@@ -56,7 +57,7 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    bias: None = None,
+    bias: ArrayLike | None = None,
     mask: ArrayLike | Mask | None = None,
     *,
     scale: ArrayLike | None = None,
@@ -68,17 +69,28 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
     return_residual: bool = False,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     query_offset: ArrayLike = 0,
+    logits_soft_cap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    score_mod: Callable[..., ArrayLike] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    reproducible: bool = False,
+    forward_mode: bool = False,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Exact attention, softmax(scale * Q K^T) V, in memory linear in the lengths.
 
     A drop-in for `jax.nn.dot_product_attention`. It works under `jax.jit`, `jax.grad`,
     `jax.vmap` and `jax.checkpoint`, and on arrays that are sharded by batch or by head.
 
+    A logit is made in this order: scale, soft cap, bias and ALiBi, `score_mod`, mask. The bias, the
+    slopes, the sinks and all that `score_mod` captures get gradients.
+
     Args:
       query: [..., T, N, H], of any floating-point dtype, with any number of batch axes.
       key: [..., S, K, H]. K divides N, and query head n uses key/value head n // (N / K).
       value: [..., S, K, Hv].
-      bias: Must be None.
+      bias: Floats that broadcast to [..., N, T, S], added to the logits. -inf hides a key.
       mask: One of `jflash.masks`, or booleans that broadcast to [..., N, T, S]. A query sees a
         key only if this and every other masking argument let it.
       scale: Multiplies the logits. It may be traced and differentiated. The default is H ** -0.5.
@@ -93,15 +105,23 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
         have its id. Tokens with a negative id are padding.
       query_offset: The position of query 0 among the keys: an int, or one for each batch row.
         0 aligns a causal mask at the top left, and S - T at the bottom right.
+      logits_soft_cap: A positive c, which turns each scaled score s into c * tanh(s / c).
+      alibi_slopes: [N]. Adds -slope * |i - j| to the logit of the query at position i and key j.
+      sinks: [N]. Each query gets one more logit, whose value is zero. It counts in lse.
+      score_mod: A JAX function from the scalars (score, b, n, i, j) to a new score, for batch row
+        b, head n, the query at position i and key j. It may capture arrays.
+      dropout_rate: The share of the weights to drop after the softmax, from 0 up to but without 1.
+      dropout_key: A JAX random key. With (b, n, i, j), it alone decides which weights are dropped.
+      reproducible: Whether gradients must be the same from run to run, bit for bit.
+      forward_mode: Whether `jax.jvp` is allowed.
 
     Returns:
       The output, [..., T, N, Hv]. With `return_residual`, also lse: float32 [..., T, N], in
-      natural logarithms, and differentiable. A query that sees no key has output 0 and lse -inf.
-      Padding may hold anything, NaN included, and its outputs and gradients are exactly 0.
+      natural logarithms, and differentiable. A query that sees no key has output 0, and lse -inf
+      or its sink. Padding may hold anything, NaN included. Its outputs and gradients are exactly 0.
 
     Raises:
       ValueError, TypeError: An argument is wrong, or the named implementation cannot serve.
-      NotImplementedError: `bias` is given.
 
     Example:
       >>> import jax.numpy as jnp, jflash
@@ -113,8 +133,8 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
         query,
         key,
         value,
-        bias,
-        mask,
+        bias=bias,
+        mask=mask,
         scale=scale,
         is_causal=is_causal,
         local_window_size=local_window_size,
@@ -122,6 +142,14 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
         key_value_seq_lengths=key_value_seq_lengths,
         segment_ids=segment_ids,
         query_offset=query_offset,
+        logits_soft_cap=logits_soft_cap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        score_mod=score_mod,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        reproducible=reproducible,
+        forward_mode=forward_mode,
     )
     return serve(call, implementation, return_residual)
 
@@ -137,7 +165,7 @@ def bind(*args: Any, **options: Any) -> tuple[dict[str, Any], Any, Any]:
 def serve(call: Call, implementation: str | None, return_residual: bool) -> Any:
     """Runs a call for a public function."""
     return_residual = flag("return_residual", return_residual)
-    backend, rejected, device = choose(implementation, call.query, call.key, call.value)
+    backend, rejected, device = choose(implementation, call.query, call.key, call.value, call.terms)
     if device.platform == "gpu" and backend.name == "xla" and rejected:
         reasons = "; ".join(f"{name} cannot serve: {why}" for name, why in rejected.items())
         if reasons not in _warned_about:
@@ -154,14 +182,16 @@ _warned_about: set[str] = set()
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _run(call: Call, backend: Backend, return_residual: bool) -> Any:
-    out, lse, _ = attend(backend, as_problem(vary_alike(call)))
+    out, lse, _ = attend(backend, as_problem(call), call.forward_mode)
     return (out, lse.swapaxes(-1, -2).astype(jnp.float32)) if return_residual else out
 
 
 def as_problem(call: Call) -> Problem:
     batch, N = call.query.shape[:-3], call.sizes.N
     ones = (1,) * len(batch)
-    call = dataclasses.replace(call, visibility=call.visibility.with_batch_axes(len(batch)))
+    terms = dataclasses.replace(call.terms, dropout=(x := call.terms.dropout) and x.with_words())
+    visibility, terms = (with_batch_axes(each, len(batch)) for each in (call.visibility, terms))
+    call = vary_alike(dataclasses.replace(call, visibility=visibility, terms=terms))
     query, scale = _with_positive_scale(call)
     return Problem(
         query,
@@ -171,6 +201,8 @@ def as_problem(call: Call) -> Problem:
         call.visibility,
         batch_ids=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
         head_ids=jnp.arange(N, dtype=jnp.int32).reshape(*ones, N),
+        terms=call.terms,
+        reproducible=call.reproducible,
     )
 
 

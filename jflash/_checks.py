@@ -1,12 +1,14 @@
 """Checks of single arguments. Each error names the argument."""
 
+import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jflash._static import INT32_MAX, Numeric, StaticInt
+from jflash._hoist import Hoisted, hoist
+from jflash._static import INT32_MAX, Numeric, StaticFloat, StaticInt
 
 ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
@@ -30,6 +32,15 @@ def static_int(name: str, value: Any, least: int, most: int = INT32_MAX) -> Stat
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an int, got {value!r}")
     return integers(name, int(value), least, most)
+
+
+def static_float(name: str, value: Any) -> StaticFloat:
+    _check_static(name, value)
+    if isinstance(value, jax.Array | np.ndarray) and not value.shape:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a float, got {brief(value)}")
+    return StaticFloat(value)
 
 
 def pair(name: str, size: Any) -> tuple[StaticInt, StaticInt]:
@@ -98,6 +109,36 @@ def segment_ids(name: str, x: Any) -> Any:
     kept = jnp.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
     # JAX would drop the upper bits, which could make two ids equal.
     return x if kept.dtype == x.dtype else integers(name, x, kept.min, kept.max)
+
+
+def function(name: str, fn: Any, wanted: str, takes: list[Any], returns: Any) -> Hoisted:
+    """Traces a function on scalars of the dtypes `takes`. `wanted` describes it."""
+    wanted, examples = f"{name} must be {wanted}", [jax.ShapeDtypeStruct((), x) for x in takes]
+    try:
+        hoisted, result = hoist(fn, *examples, keeps_rules=returns is jnp.floating)
+    except jax.errors.JAXTypeError as error:
+        advice = "Index JAX arrays, not NumPy's, and write &, | and jnp.where, not and, or and if"
+        raise TypeError(f"{wanted}. {advice}.") from error
+    except TypeError as error:
+        raise TypeError(f"{wanted}, but calling it failed: {error}") from error
+    is_scalar = isinstance(result, jax.ShapeDtypeStruct) and not result.shape
+    if not is_scalar or not jnp.issubdtype(result.dtype, returns):
+        raise TypeError(f"{wanted}, but it returns {brief(result)}")
+    return hoisted
+
+
+def brief(x: Any) -> str:
+    is_array = isinstance(x, ARRAY_TYPES)
+    return f"{x.dtype}[{','.join(map(str, x.shape))}]" if is_array else repr(x)
+
+
+def check_broadcasts(
+    name: str, shape: tuple[int, ...], batch: tuple[int, ...], rest: tuple[int, ...]
+) -> None:
+    target = (batch or (1,)) + rest  # jax.nn takes a batch axis of 1 for unbatched input.
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    if len(shape) > len(target) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(f"{name} must broadcast to {batch + rest}, got shape {shape}")
 
 
 def check_per_row(name: str, x: Any, batch: tuple[int, ...] | None) -> None:

@@ -14,8 +14,7 @@ from jflash._backends import choose
 from jflash._backends.base import Backend
 from jflash._checks import flag, is_concrete
 from jflash._problem import Problem, Sizes
-from jflash._schedule import by_query
-from jflash._sharding import fold
+from jflash._schedule import TileShape, by_query
 from jflash._static import StaticFloat, ceil_div
 from jflash._visibility import Visibility
 
@@ -60,7 +59,7 @@ def explain(query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Exp
     arguments, implementation, return_residual = bind(query, key, value, *args, **options)
     flag("return_residual", return_residual)
     call = parse(**arguments)
-    backend, rejected, _ = choose(implementation, call.query, call.key, call.value)
+    backend, rejected, _ = choose(implementation, call.query, call.key, call.value, call.terms)
     return Explanation(backend.name, rejected, *_count_tiles(backend, call))
 
 
@@ -69,22 +68,21 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
     if 0 in (B, T, S, N):
         return 0, 0
     batch = call.query.shape[:-3]
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call.visibility)
-    tile = backend.tile(jax.eval_shape(functools.partial(stand_in, batch, sizes), shapes))
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call)
+    tile = backend.tile(jax.eval_shape(lambda call: as_problem(call).folded(), shapes))
     total = B * N * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
     if not all(map(is_concrete, jax.tree.leaves(call.visibility))):
         return None, total
     with jax.core.eval_context():  # Under a user's `jax.jit` too.
         visibility = jax.device_get(call.visibility)
-        counts = np.asarray(_counts(backend, batch, sizes, visibility)).sum(2, dtype=np.int64)
+        counts = np.asarray(_counts(tile, batch, sizes, visibility)).sum(2, dtype=np.int64)
     rows = np.minimum(np.arange(B) // tile.batch, len(counts) - 1)
     return int(counts[rows].sum()) * (N // counts.shape[1]), total
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _counts(backend: Backend, batch: tuple[int, ...], sizes: Sizes, visibility: Visibility) -> Any:
-    problem = stand_in(batch, sizes, visibility)
-    return by_query(problem, backend.tile(problem)).walks.count
+def _counts(tile: TileShape, batch: tuple[int, ...], sizes: Sizes, visibility: Visibility) -> Any:
+    return by_query(stand_in(batch, sizes, visibility), tile).walks.count
 
 
 def stand_in(batch: tuple[int, ...], sizes: Sizes, visibility: Visibility) -> Problem:
@@ -92,5 +90,4 @@ def stand_in(batch: tuple[int, ...], sizes: Sizes, visibility: Visibility) -> Pr
     _, T, S, N, K, H, Hv = sizes
     shapes = (T, N, H), (S, K, H), (S, K, Hv)
     query, key, value = (jnp.zeros(batch + shape) for shape in shapes)
-    problem = as_problem(Call(query, key, value, StaticFloat(1), visibility))
-    return jax.tree.map(lambda x: fold(x, batch), problem)
+    return as_problem(Call(query, key, value, StaticFloat(1), visibility)).folded()

@@ -6,20 +6,19 @@ A closure would leak its tracers into the kernels' own traces, and recompile for
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
-from jax.sharding import NamedSharding
 
-from jflash._sharding import vary_alike
+from jflash._replay import floats, is_float, replay, ruled_p, with_floats
 
-#: Primitives that only say where an array lives, and those that only call a jaxpr.
-_PLACEMENTS = {"pvary", "reshard", "sharding_constraint", "device_put"}
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+#: Primitives that may have a derivative other than that of their body.
+_WITH_RULES = {"custom_jvp_call", "custom_vjp_call", "call_hi_primitive"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Hoisted:
     program: Program = dataclasses.field(metadata={"static": True})
 
     def __call__(self, *arguments: Any) -> Any:
-        (result,) = _replay(self.program.jaxpr, *self.captured, *arguments)
+        (result,) = replay(self.program, *self.captured, *arguments)
         return result
 
     def __repr__(self) -> str:
@@ -58,6 +57,10 @@ class Hoisted:
         inputs: Any = self.program.jaxpr.invars
         return [each.aval.shape for each in inputs[: len(self.captured)]]
 
+    def axes(self) -> "Hoisted":
+        """This pytree with each array replaced by the names of its axes after the batch."""
+        return Hoisted(tuple("_ " * len(shape) for shape in self.captured_shapes), self.program)
+
     def reads(self, argument: int) -> bool:
         jaxpr = self.program.jaxpr
         variable = jaxpr.invars[len(self.captured) + argument]
@@ -65,65 +68,115 @@ class Hoisted:
         return any(each is variable for each in used)
 
 
-def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Hoisted, Any]:
-    """Also returns the shapes and dtypes of the function's results."""
+def hoist(
+    function: Callable[..., Any], *examples: Any, keeps_rules: bool = False
+) -> tuple[Hoisted, Any]:
+    """Also returns the shapes and dtypes of the function's results.
+
+    With `keeps_rules`, the derivatives that `jax.custom_jvp` and `jax.custom_vjp` give still hold.
+    """
     # JAX caches the trace of a function that it has seen, and what that captures may have changed.
     closed, results = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
     # With its calls inlined, the trace shows all that it captures and which arguments it reads.
-    closed = jax.make_jaxpr(functools.partial(_replay, closed))(*examples)
+    step = _with_its_rule if keeps_rules else None
+    closed = jax.make_jaxpr(functools.partial(replay, closed, step=step))(*examples)
     traced = closed.jaxpr
-    jaxpr = core.Jaxpr(
-        [],
-        [*traced.constvars, *traced.invars],
-        traced.outvars,
-        traced.eqns,
-        traced.effects,
-        debug_info=traced.debug_info.with_unknown_names(),
-    )
+    jaxpr = rewired(traced, [*traced.constvars, *traced.invars], traced.outvars, traced.eqns)
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     captured = (x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts)
     return Hoisted(tuple(captured), Program(name, jaxpr, _fingerprint(jaxpr))), results
 
 
-def _replay(program: Any, *arguments: Any) -> list[Any]:
-    """Evaluates a jaxpr on the arguments' mesh. JAX's own evaluation keeps that of the trace."""
-    jaxpr = getattr(program, "jaxpr", program)
-    inputs = [*getattr(program, "consts", ()), *arguments]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+def rewired(jaxpr: Any, inputs: Sequence[Any], outputs: Sequence[Any], equations: Any) -> Any:
+    """A jaxpr from parts of another."""
+    debug_info = jaxpr.debug_info.with_unknown_names()
+    return core.Jaxpr([], inputs, outputs, equations, jaxpr.effects, debug_info=debug_info)
 
-    def read(atoms: Any) -> list[Any]:
-        found = [
-            values[x] if isinstance(x, core.Var) else np.asarray(x.val, x.aval.dtype) for x in atoms
-        ]
-        return vary_alike((found, inputs))[0]
 
-    def retraced(parameter: Any, is_control_flow: bool) -> Any:
-        if isinstance(parameter, NamedSharding):
-            return None
-        if is_control_flow and type(parameter) is tuple:
-            return tuple(retraced(each, True) for each in parameter)
-        if is_control_flow and isinstance(parameter, core.ClosedJaxpr):
-            types: Any = parameter.in_avals
-            examples = [jnp.zeros(x.shape, x.dtype) for x in types]
-            function = functools.partial(_replay, parameter)
-            return jax.make_jaxpr(function)(*vary_alike((examples, inputs))[0])
-        return parameter
+def only_where(matters: jax.Array, program: Any, *arguments: Any) -> list[Any]:
+    """Runs a program of scalars, whose gradients are exactly 0 unless it `matters`.
 
-    for equation in jaxpr.eqns:
-        primitive, results = equation.primitive, read(equation.invars)
-        if primitive.name in _CALLS:
-            results = _replay(
-                equation.params.get("call_jaxpr", equation.params.get("jaxpr")), *results
-            )
-        elif primitive.name == "call_hi_primitive":  # As `jnp.searchsorted` is. It holds types.
-            results = primitive.to_lojax(*results, **equation.params)
-        elif primitive.name not in _PLACEMENTS:
-            is_control_flow = primitive.name in ("cond", "while", "scan")
-            parameters = {name: retraced(x, is_control_flow) for name, x in equation.params.items()}
-            results = primitive.bind(*results, **parameters)
-        results = results if isinstance(results, list | tuple) else [results]
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    Where its result is hidden it may hold NaN, which a cotangent of 0 would not cancel.
+    """
+
+    def guarded(x: Any) -> Any:
+        is_traced_float = isinstance(x, jax.Array) and is_float(x) and not x.shape
+        return jnp.where(matters, x, lax.stop_gradient(x)) if is_traced_float else x
+
+    def step(_: Any, operands: list[Any], usual: Callable[..., list[Any]]) -> list[Any]:
+        return usual(list(map(guarded, operands)))
+
+    return replay(program, *arguments, step=step, deep=False)
+
+
+def over_axes(function: Callable[..., Any], axes: int, shared: int = 0) -> Callable[..., Any]:
+    """`jax.vmap` over the first `axes` axes, where any may have size 1.
+
+    The first `shared` arguments have only the first of those axes.
+    """
+
+    def one_axis(function: Callable[..., Any], shared: int) -> Callable[..., Any]:
+        def mapped(*arguments: Any) -> Any:
+            size = max(map(len, jax.tree.leaves(own := arguments[shared:])))
+            axes = jax.tree.map(lambda x: 0 if len(x) == size else None, own)
+            own = jax.tree.map(lambda x: jnp.asarray(x if len(x) == size else x[0]), own)
+            return jax.vmap(functools.partial(function, *arguments[:shared]), axes)(*own)
+
+        return mapped
+
+    for _ in range(axes - 1):
+        function = one_axis(function, shared)
+    return one_axis(function, 0)
+
+
+def _with_its_rule(equation: Any, operands: list[Any], usual: Callable[..., Any]) -> list[Any]:
+    """Traces an equation's rule now, so that it is compared and replayed like the rest."""
+    types = tuple(x.aval for x in equation.outvars)
+    if equation.primitive.name not in _WITH_RULES or not (floats(operands) and floats(types)):
+        return usual(operands)
+    pulls_back, count = equation.primitive.name != "custom_jvp_call", len(operands)
+
+    def derivative(*arguments: Any) -> list[Any]:
+        inputs, linear = arguments[:count], list(arguments[count:])
+
+        def of_floats(*varied: Any) -> list[Any]:
+            return floats(_evaluated(equation, with_floats(inputs, varied)))
+
+        if pulls_back:
+            return list(jax.vjp(of_floats, *floats(inputs))[1](linear))
+        return jax.jvp(of_floats, floats(inputs), linear)[1]
+
+    linear = floats([*map(jax.typeof, operands)] if not pulls_back else types)
+    parts = hoist(lambda *x: usual(list(x)), *operands)[0], hoist(derivative, *operands, *linear)[0]
+    # What the two traces capture becomes more operands, whose derivative is zero.
+    captured = [x for part in parts for x in part.captured]
+    known, own = len(captured), len(parts[0].captured)
+
+    def primal(*x: Any) -> list[Any]:
+        return replay(parts[0].program, *x[:own], *x[known:])
+
+    def rule(*x: Any) -> list[Any]:
+        inputs, linear, extra = x[own : known + count], x[known + count :], floats(x[:known])
+        if pulls_back:
+            return [*map(jnp.zeros_like, extra), *replay(parts[1].program, *inputs, *linear)]
+        return replay(parts[1].program, *inputs, *linear[len(extra) :])
+
+    operands = [*captured, *operands]
+    return ruled_p.bind(
+        *operands,
+        primal=hoist(primal, *operands)[0].program,
+        rule=hoist(rule, *operands, *([] if pulls_back else floats(captured)), *linear)[0].program,
+        pulls_back=pulls_back,
+        types=types,
+    )
+
+
+def _evaluated(equation: Any, operands: list[Any]) -> list[Any]:
+    """An equation's results by JAX's own evaluation, which keeps its rule."""
+    inputs = [core.Var(jax.typeof(x)) for x in operands]
+    body = jax.make_jaxpr(lambda: None)().jaxpr
+    alone = rewired(body, inputs, equation.outvars, [equation.replace(invars=inputs)])
+    return jax.core.eval_jaxpr(alone, [], *operands)
 
 
 def _fingerprint(x: Any) -> Hashable:

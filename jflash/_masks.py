@@ -4,7 +4,7 @@ They only hold data. `_visibility` applies them to a call.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import jax
@@ -13,7 +13,6 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash._hoist import Hoisted, hoist
 from jflash._static import INT32_MAX
 
 
@@ -53,13 +52,8 @@ class Mask:
         raise TypeError("a mask has no truth value: join masks with & and |, not 'and' and 'or'")
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={_brief(x)}" for name, x in vars(self).items())
+        fields = ", ".join(f"{name}={_checks.brief(x)}" for name, x in vars(self).items())
         return f"{type(self).__name__}({fields.removesuffix(', key_ids=None')})"
-
-
-def _brief(x: Any) -> str:
-    is_array = isinstance(x, _checks.ARRAY_TYPES)
-    return f"{x.dtype}[{','.join(map(str, x.shape))}]" if is_array else repr(x)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -157,21 +151,9 @@ class FromFunction(Mask):
     fn: Any
 
     def __post_init__(self) -> None:
-        self._with(fn=_hoisted(self.fn))
-
-
-def _hoisted(fn: Callable[..., Any]) -> Hoisted:
-    wanted = "FromFunction's fn must be a JAX function from the scalars (b, n, i, j) to a boolean"
-    try:
-        hoisted, result = hoist(fn, *[jax.ShapeDtypeStruct((), jnp.int32)] * 4)
-    except jax.errors.JAXTypeError as error:
-        advice = "Index JAX arrays, not NumPy's, and write &, | and jnp.where, not and, or and if"
-        raise TypeError(f"{wanted}. {advice}.") from error
-    except TypeError as error:
-        raise TypeError(f"{wanted}, but calling it failed: {error}") from error
-    if not isinstance(result, jax.ShapeDtypeStruct) or result.shape or result.dtype != bool:
-        raise TypeError(f"{wanted}, but it returns {_brief(result)}")
-    return hoisted
+        wanted = "a JAX function from the scalars (b, n, i, j) to a boolean"
+        name = "FromFunction's fn"
+        self._with(fn=_checks.function(name, self.fn, wanted, [jnp.int32] * 4, jnp.bool_))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -181,7 +163,7 @@ class Booleans(Mask):
     array: Any
 
     def __repr__(self) -> str:
-        return _brief(self.array)
+        return _checks.brief(self.array)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

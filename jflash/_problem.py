@@ -7,8 +7,16 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jflash._static import Numeric
-from jflash._visibility import Visibility
+from jflash._sharding import fold
+from jflash._static import Numeric, saturating_add
+from jflash._terms import Terms
+from jflash._visibility import Visibility, per_row
+
+#: Of "query", "key" and "value", and of those among `Terms.arrays` that are wanted.
+Gradients = dict[str, Any]
+
+_STATIC = {"static": True}
+_TENSOR_AXES = {"query": "t n h", "key": "s k h", "value": "s k v"}
 
 
 class Sizes(NamedTuple):
@@ -45,7 +53,10 @@ class Problem:
       visibility: Which keys each query sees.
       batch_ids: [...]. Each row's index in the user's batch, which sharding and vmap hide.
       head_ids: [..., N]. Each head's index among the user's heads.
+      terms: What else happens to the logits and the weights.
+      reproducible: Whether every sum must have a fixed order.
       wants_remainder: Whether `Result.remainder` is to be made.
+      wanted: The names of the terms' arrays whose gradients are to be made.
     """
 
     query: jax.Array
@@ -55,7 +66,14 @@ class Problem:
     visibility: Visibility
     batch_ids: jax.Array
     head_ids: jax.Array
-    wants_remainder: bool = dataclasses.field(default=False, metadata={"static": True})
+    terms: Terms = dataclasses.field(default_factory=Terms)
+    reproducible: bool = dataclasses.field(default=False, metadata=_STATIC)
+    wants_remainder: bool = dataclasses.field(default=False, metadata=_STATIC)
+    wanted: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.query.shape[:-3]
 
     @property
     def sizes(self) -> Sizes:
@@ -65,12 +83,37 @@ class Problem:
         """Which queries and which keys are padding, [..., T] and [..., S]. None if none can be."""
         return self.visibility.padding(0, self.sizes.T), self.visibility.padding(1, self.sizes.S)
 
+    def coordinates(self, side: int, filled: int) -> tuple[Numeric, Numeric, Numeric]:
+        """b, n and the position that rules see, for `filled` queries (side 0) or keys (1).
+
+        They broadcast to [B, N, filled].
+        """
+        tokens = self.visibility.tokens(side, self.sizes[1:3], filled)
+        b = per_row(self.batch_ids) if tokens.sequence is None else tokens.sequence
+        position = tokens.index if side else saturating_add(tokens.index, tokens.offset)
+        return b, self.head_ids[..., None], position
+
+    def arrays(self) -> Gradients:
+        """Those that get gradients."""
+        terms = self.terms.arrays()
+        return {x: getattr(self, x) for x in _TENSOR_AXES} | {x: terms[x] for x in self.wanted}
+
+    def with_arrays(self, arrays: Gradients) -> "Problem":
+        tensors = {name: x for name, x in arrays.items() if name in _TENSOR_AXES}
+        return dataclasses.replace(self, **tensors, terms=self.terms.with_arrays(arrays))
+
+    def folded(self) -> "Problem":
+        """With one batch axis."""
+        batch = self.batch_shape
+        rest = jax.tree.map(lambda x: fold(x, batch), dataclasses.replace(self, terms=Terms()))
+        return dataclasses.replace(rest, terms=self.terms.folded(batch))
+
     def axes(self) -> Any:
         """This pytree with each array replaced by the names of its axes after the batch."""
+        named: Any = _TENSOR_AXES | {"head_ids": "n"}
         per_row = jax.tree.map(lambda _: "", self)
-        tensors = GRADIENT_AXES._asdict()
         return dataclasses.replace(
-            per_row, **tensors, visibility=self.visibility.axes(), head_ids="n"
+            per_row, **named, visibility=self.visibility.axes(), terms=self.terms.axes()
         )
 
 
@@ -96,12 +139,3 @@ class Result(NamedTuple):
     def map_outputs(self, function: Callable[[Any], Any]) -> "Result":
         """Applies `function` to `out` and `remainder`."""
         return Result(function(self.out), self.lse, jax.tree.map(function, self.remainder))
-
-
-class Gradients(NamedTuple):
-    query: Any
-    key: Any
-    value: Any
-
-
-GRADIENT_AXES = Gradients(query="t n h", key="s k h", value="s k v")

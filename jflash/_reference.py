@@ -3,6 +3,7 @@
 It shares no code with them: not the masks, not the schedule, not JAX's differentiation.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,19 @@ class Reference(NamedTuple):
     d_query: np.ndarray
     d_key: np.ndarray
     d_value: np.ndarray
+    d_terms: dict[str, np.ndarray]
     largest_logit: float
+
+
+class ScoreMod(NamedTuple):
+    """`function(score, b, n, i, j, *values)`, with a value from each of `arrays`.
+
+    `places` has a function of (b, n, i, j) for each array, which says where to read it.
+    """
+
+    function: Callable[..., Any]
+    arrays: dict[str, Any]
+    places: dict[str, Callable[..., Any]]
 
 
 def visible(
@@ -64,14 +77,35 @@ def visible(
 
 
 def reference(
-    query: Any, key: Any, value: Any, d_out: Any, d_lse: Any = 0, scale: Any = None, **masking: Any
+    query: Any,
+    key: Any,
+    value: Any,
+    d_out: Any,
+    d_lse: Any = 0,
+    scale: Any = None,
+    *,
+    bias: Any = None,
+    logits_soft_cap: float | None = None,
+    alibi_slopes: Any = None,
+    score_mod: ScoreMod | None = None,
+    sinks: Any = None,
+    dropout: Any = 1,
+    **masking: Any,
 ) -> Reference:
-    """Attention on [B, T, N, H] arrays, and the gradients for the cotangents of out and lse."""
-    q, k, v, do = (np.asarray(x).astype(np.float64) for x in (query, key, value, d_out))
+    """Attention on [B, T, N, H] arrays, and the gradients for the cotangents of out and lse.
+
+    `dropout` multiplies the weights, [B, N, T, S].
+    """
+    q, k, v, do = map(_wide, (query, key, value, d_out))
     (B, T, N, H), (_, S, K, _) = q.shape, k.shape
-    d_lse = np.broadcast_to(np.asarray(d_lse, np.float64), (B, T, N))
+    d_lse = np.broadcast_to(_wide(d_lse), (B, T, N))
     scale = 1 / np.sqrt(H) if scale is None else float(scale)
-    seen = np.broadcast_to(visible(B, T, S, N, **masking), (B, N, T, S))
+    seen, dropout = (
+        np.broadcast_to(x, (B, N, T, S)) for x in (visible(B, T, S, N, **masking), dropout)
+    )
+    offsets = np.broadcast_to(masking.get("query_offset", 0), B).astype(np.int64)
+    terms = _Terms(logits_soft_cap, score_mod, bias=bias, alibi_slopes=alibi_slopes, sinks=sinks)
+    is_real = _real_queries(B, T, **masking)
 
     out, lse = np.zeros_like(do), np.full((B, T, N), -np.inf)
     dq, dk, dv = np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
@@ -79,20 +113,95 @@ def reference(
     for b, n in np.ndindex(B, N):
         # Tokens that take no part are never read, so they may hold anything.
         i, j = np.flatnonzero(seen[b, n].any(1)), np.flatnonzero(seen[b, n].any(0))
-        if not len(i):
-            continue
+        sink = -np.inf if sinks is None else terms.arrays["sinks"][n]
+        lse[b, is_real[b], n] = sink
         rows, keys, mask = (b, i, n), (b, j, n // (N // K)), seen[b, n][np.ix_(i, j)]
-        logits = scale * q[rows] @ k[keys].T
-        largest = max(largest, np.abs(logits).max(where=mask, initial=0))
-        logits[~mask] = -np.inf
-        top = logits.max(1, keepdims=True)
-        p = np.exp(logits - top)
-        total = p.sum(1, keepdims=True)
-        p /= total
-        out[rows], lse[rows] = p @ v[keys], (top + np.log(total))[:, 0]
-        dp = do[rows] @ v[keys].T
-        ds = scale * p * (dp - (p * dp).sum(1, keepdims=True) + d_lse[rows][:, None])
+        scores, gains = scale * q[rows] @ k[keys].T, dropout[b, n][np.ix_(i, j)]
+        with np.errstate(all="ignore"):
+            logits, pull_back = terms.logits(scores, b, n, i[:, None], offsets[b], j[None])
+            logits = np.where(mask, logits, -np.inf)
+            top = logits.max(1, keepdims=True, initial=sink)
+            top[top == -np.inf] = 0
+            total = np.exp(logits - top).sum(1, keepdims=True) + np.exp(sink - top)
+            p = np.exp(logits - top) / np.where(total == 0, 1, total)
+            out[rows], lse[rows] = (p * gains) @ v[keys], (top + np.log(total))[:, 0]
+            dp = gains * (do[rows] @ v[keys].T)
+            delta = (p * dp).sum(1, keepdims=True) - d_lse[rows][:, None]
+            ds = scale * pull_back(p * (dp - delta))
+        largest = max(largest, np.abs(scores).max(where=mask, initial=np.abs(top).max(initial=0)))
         dq[rows] = ds @ k[keys]
         dk[keys] += ds.T @ q[rows]
-        dv[keys] += p.T @ do[rows]
-    return Reference(out, lse, dq, dk, dv, float(largest))
+        dv[keys] += (p * gains).T @ do[rows]
+        if sink > -np.inf:
+            real = b, is_real[b], n
+            d_sink = d_lse[real] - (out[real] * do[real]).sum(1)
+            terms.gradients["sinks"][n] += np.exp(sink - lse[real]) @ d_sink
+    return Reference(out, lse, dq, dk, dv, terms.gradients, float(largest))
+
+
+def _wide(x: Any) -> np.ndarray:
+    return np.asarray(x).astype(np.float64)
+
+
+def _real_queries(
+    B: int, T: int, query_seq_lengths: Any = None, segment_ids: Any = None, **_: Any
+) -> np.ndarray:
+    ids = segment_ids[0] if isinstance(segment_ids, tuple) else segment_ids
+    length = np.reshape(T if query_seq_lengths is None else query_seq_lengths, (-1, 1))
+    return np.broadcast_to((np.arange(T) < length) & (ids is None or ids >= 0), (B, T))
+
+
+class _Terms:
+    """Turns one head's scores into logits, and sums the gradients of the arrays that it reads."""
+
+    def __init__(self, cap: float | None, score_mod: ScoreMod | None, **arrays: Any) -> None:
+        self.cap, self.score_mod = cap, score_mod
+        arrays |= score_mod.arrays if score_mod else {}
+        self.arrays = {name: _wide(x) for name, x in arrays.items() if x is not None}
+        self.gradients = {name: np.zeros_like(x) for name, x in self.arrays.items()}
+
+    def logits(self, scores: np.ndarray, b: int, n: int, row: Any, offset: int, j: Any) -> Any:
+        """Also returns a function from the logits' cotangent to the scores'."""
+        i, logits, by_score = row + offset, scores, 1.0
+        reads: dict[str, tuple[Any, Any]] = {}  # Where each array is read, and the derivative.
+        if self.cap is not None:
+            logits, by_score = (
+                self.cap * np.tanh(scores / self.cap),
+                np.cosh(scores / self.cap) ** -2,
+            )
+        if (bias := self.arrays.get("bias")) is not None:
+            pairs = zip((b, n, row, j)[::-1], bias.shape[::-1], strict=False)
+            reads["bias"] = tuple(at * (size > 1) for at, size in pairs)[::-1], 1.0
+        if "alibi_slopes" in self.arrays:
+            reads["alibi_slopes"] = (n,), -np.abs(i - j)
+        logits = logits + sum(self.arrays[name][at] * slope for name, (at, slope) in reads.items())
+        if self.score_mod is not None:
+            function, _, places = self.score_mod
+            where = {name: place(b, n, i, j) for name, place in places.items()}
+            inputs = [logits, *(self.arrays[name][at] for name, at in where.items())]
+            logits, by_logit, *by_value = _differenced(
+                lambda logit, *values: function(logit, b, n, i, j, *values), inputs
+            )
+            by_score = by_score * by_logit
+            reads = {name: (at, slope * by_logit) for name, (at, slope) in reads.items()}
+            reads |= dict(zip(where, zip(where.values(), by_value, strict=True), strict=True))
+
+        def pull_back(d_logits: np.ndarray) -> np.ndarray:
+            for name, (at, slope) in reads.items():
+                total, part = self.gradients[name], np.where(d_logits == 0, 0, d_logits * slope)
+                flat = np.broadcast_to(np.arange(total.size).reshape(total.shape)[at], part.shape)
+                total += np.bincount(flat.ravel(), part.ravel(), total.size).reshape(total.shape)
+            return np.where(d_logits == 0, 0, d_logits * by_score)
+
+        return logits, pull_back
+
+
+def _differenced(function: Callable[..., Any], inputs: list[Any]) -> list[Any]:
+    """An elementwise function's value, and then its central differences in each input."""
+    step, results = 1e-7, [function(*inputs)]
+    for place, x in enumerate(inputs):
+        ahead, behind = (
+            function(*inputs[:place], x + h, *inputs[place + 1 :]) for h in (step, -step)
+        )
+        results.append((ahead - behind) / (2 * step))
+    return results

@@ -113,6 +113,24 @@ def by_key(problem: Problem, tile: TileShape) -> Schedule:
     return _schedule(problem, tile, side=1)
 
 
+def by_tile(problem: Problem, tile: TileShape, groups: np.ndarray) -> Schedule:
+    """A walk for each group of heads and each tile, along the heads in which the tile is visible.
+
+    `groups` is [_, _, members]. A member is b * N + n, or else -1, and so are the route's words.
+    """
+    schedule, (B, _, S, N, *_) = by_query(problem, tile), problem.sizes
+    grid = Grid(tile.queries, tile.keys, ceil_div(S, tile.keys))
+    rest = schedule.ranges if schedule.rest is None else schedule.rest
+    kinds = jnp.asarray(_kinds(schedule.ranges, rest, grid, None))
+    kinds = kinds.reshape(*kinds.shape[:2], -1)
+    members = jnp.asarray(groups)[:, :, None]
+    rows = Rows(members // N, members % N, jnp.arange(kinds.shape[2])[None, None, :, None])
+    index = (i.clip(0, size - 1) for i, size in zip(rows, kinds.shape, strict=True))
+    kinds = jnp.where(members < 0, _SKIPPED + 1, kinds[tuple(index)])
+    words = jnp.sort(kinds * (B * N) + members.clip(0), axis=-1, stable=False) % (B * N)
+    return schedule._replace(walks=_walks(kinds, 1), words=words, route=Route(None))
+
+
 def _schedule(problem: Problem, tile: TileShape, side: int) -> Schedule:
     visibility, counts = problem.visibility, problem.sizes[1:3]
     rows, columns = (

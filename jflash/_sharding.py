@@ -17,15 +17,19 @@ Axes = tuple[str, ...]
 
 
 class Kernel(NamedTuple):
-    """A function of arrays with one batch axis, and the names of their other axes.
+    """A function of arrays that begin with batch axes, and the names of their other axes.
 
     "n" names the query heads, "k" the key/value heads, and "t" and "s" the tokens. Each "_" is
-    an axis of its own. The first input is the query, whose batch axes are whole.
+    an axis of its own. The first input is the query, whose batch axes are whole. A number among
+    the outputs stands for the gradient of that input, summed over the rows and heads that share it.
     """
 
     run: Callable[..., Arrays]
     inputs: list[Axes]
-    outputs: list[Axes]
+    outputs: list[Axes | int]
+
+    def axes(self, output: Axes | int) -> Axes:
+        return self.inputs[output] if isinstance(output, int) else output
 
     def batch_shape(self, arrays: Arrays) -> tuple[int, ...]:
         return arrays[0].shape[: arrays[0].ndim - len(self.inputs[0])]
@@ -34,11 +38,16 @@ class Kernel(NamedTuple):
         pairs = zip(arrays, self.inputs, strict=True)
         return next(x.shape[axes.index(name) - len(axes)] for x, axes in pairs if name in axes)
 
-    def locally(self, *arrays: jax.Array) -> Arrays:
-        """Runs on one device's arrays, with their batch axes folded into one."""
-        batch = self.batch_shape(arrays)
-        results = self.run(*(fold(x, batch) for x in arrays))
-        return tuple(y.reshape(batch + y.shape[1:]) for y in results)
+
+def with_batch_axes(tree: Any, rank: int) -> Any:
+    """Gives `rank` batch axes to each array of a pytree that has an `axes` method."""
+
+    def arranged(x: Any, axes: str) -> jax.Array:
+        x = x if isinstance(x, jax.Array) else jnp.asarray(x)
+        ndim = rank + len(axes.split())
+        return x.reshape(((1,) * ndim + x.shape)[x.ndim :])
+
+    return jax.tree.map(arranged, tree, tree.axes())
 
 
 def fold(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
@@ -53,7 +62,7 @@ def call_sharded(kernel: Kernel, *arrays: jax.Array) -> Arrays:
     meshes = [jax.typeof(x).sharding.mesh for x in arrays]
     mesh = next((each for each in meshes if not each.empty), meshes[0])
     if mesh.manual_axes:
-        run: Any = kernel.locally
+        run: Any = kernel.run
         # JAX has no partitioning rules inside a shard_map, so any other mesh axes are gathered.
         if rest := set(mesh.axis_names) - set(mesh.manual_axes):
             whole = PartitionSpec()
@@ -68,7 +77,7 @@ def call_sharded(kernel: Kernel, *arrays: jax.Array) -> Arrays:
         return auto_axes(partitioned, axes=mesh.explicit_axes, out_sharding=shardings)(*arrays)
     # A partitioning rule keeps a program out of JAX's persistent cache. One device goes without.
     if mesh.size <= 1 and jax.device_count() == 1:
-        return kernel.locally(*arrays)
+        return tuple(kernel.run(*arrays))
     return _partitioned(kernel, arrays)(*arrays)
 
 
@@ -87,10 +96,11 @@ def _vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def _explicit_spec(kernel: Kernel, arrays: Arrays, axes: Axes) -> PartitionSpec:
-    """An output is sharded as the input with its axes is, or else as the query is."""
-    if axes in kernel.inputs:
-        return jax.typeof(arrays[kernel.inputs.index(axes)]).sharding.spec
+def _explicit_spec(kernel: Kernel, arrays: Arrays, axes: Axes | int) -> PartitionSpec:
+    """An output is sharded as its input is, or as one with its axes is, or else as the query is."""
+    if isinstance(axes, int) or axes in kernel.inputs:
+        like = axes if isinstance(axes, int) else kernel.inputs.index(axes)
+        return jax.typeof(arrays[like]).sharding.spec
     spec, rank = tuple(jax.typeof(arrays[0]).sharding.spec), len(kernel.batch_shape(arrays))
     by_name = dict(zip(kernel.inputs[0], spec[rank:], strict=True))
     return PartitionSpec(*spec[:rank], *map(by_name.get, axes))
@@ -105,7 +115,7 @@ def _partitioned(kernel: Kernel, arrays: Arrays) -> Callable[..., Arrays]:
         offered = _mesh_axes(mesh, operands[0])
         heads = offered[len(batch) + kernel.inputs[0].index("n")]
         shards = math.prod(mesh.shape[name] for name in heads)
-        run: Callable[..., Arrays] = kernel.locally
+        run = kernel.run
         by_name = {"n": heads, "k": heads} if K % shards == 0 else {}
         if not by_name and shards % K == 0:
             by_name = {"n": heads}
@@ -115,23 +125,31 @@ def _partitioned(kernel: Kernel, arrays: Arrays) -> Callable[..., Arrays]:
             rows = (offered[i] if shape[i] > 1 else None for i in range(len(batch)))
             return NamedSharding(mesh, PartitionSpec(*rows, *map(by_name.get, axes)))
 
+        inputs = tuple(map(sharding, kernel.inputs, shapes))
+        outputs = tuple(inputs[x] if isinstance(x, int) else sharding(x) for x in kernel.outputs)
+
+        def summed(y: jax.Array, sharding: NamedSharding) -> jax.Array:
+            own = jax.tree.leaves(tuple(sharding.spec))
+            sharers = tuple(x for x in jax.tree.leaves(tuple(inputs[0].spec)) if x not in own)
+            return lax.psum(y, sharers) if sharers else y
+
         def local(*arrays: jax.Array) -> Arrays:
             with use_abstract_mesh(AbstractMesh((), ())):
-                return run(*arrays)
+                return tuple(map(summed, run(*arrays), outputs))
 
-        inputs = tuple(map(sharding, kernel.inputs, shapes))
-        return mesh, local, tuple(map(sharding, kernel.outputs)), inputs
+        return mesh, local, outputs, inputs
 
     def factors(axes: Axes, shape: tuple[int, ...] = batch, index: int = 0) -> str:
         rows = [f"b{i}" if shape[i] == size else f"one{index}x{i}" for i, size in enumerate(batch)]
         names = (f"own{index}x{i}" if name == "_" else name for i, name in enumerate(axes))
         return " ".join(rows + ["n" if name == "k" and K == N else name for name in names])
 
-    inputs = ", ".join(map(factors, kernel.inputs, shapes, range(len(shapes))))
-    partitioned = custom_partitioning(lambda *arrays: kernel.locally(*arrays))
+    inputs = list(map(factors, kernel.inputs, shapes, range(len(shapes))))
+    outputs = [inputs[x] if isinstance(x, int) else factors(x) for x in kernel.outputs]
+    partitioned = custom_partitioning(lambda *arrays: tuple(kernel.run(*arrays)))
     partitioned.def_partition(
         partition,
-        sharding_rule=f"{inputs} -> {', '.join(map(factors, kernel.outputs))}",
+        sharding_rule=f"{', '.join(inputs)} -> {', '.join(outputs)}",
         decode_shardings=False,
     )
     return partitioned
@@ -162,7 +180,7 @@ def _mesh_axes(mesh: Any, operand: Any) -> list[Axes]:
 def _with_one_key_head(kernel: Kernel, mesh_axes: Any, sharers: int, *arrays: jax.Array) -> Arrays:
     """Runs a shard of query heads that shares its key/value head with other shards.
 
-    Keys and values are replicated, so their gradients need a sum over the shards.
+    Keys and values are replicated, so their gradients are left for a sum over the shards.
     """
     head, K = lax.axis_index(mesh_axes) // sharers, kernel.size("k", arrays)
 
@@ -171,10 +189,11 @@ def _with_one_key_head(kernel: Kernel, mesh_axes: Any, sharers: int, *arrays: ja
             return x
         return lax.dynamic_slice_in_dim(x, head, 1, x.ndim - len(axes) + axes.index("k"))
 
-    def summed(y: jax.Array, axes: Axes) -> jax.Array:
+    def in_place(y: jax.Array, axes: Axes) -> jax.Array:
         if "k" not in axes:
             return y
         is_mine = (jnp.arange(K) == head).reshape(K, *[1] * (len(axes) - 1 - axes.index("k")))
-        return lax.psum(jnp.where(is_mine, y, 0), mesh_axes)
+        return jnp.where(is_mine, y, 0)
 
-    return tuple(map(summed, kernel.locally(*map(mine, arrays, kernel.inputs)), kernel.outputs))
+    results = kernel.run(*map(mine, arrays, kernel.inputs))
+    return tuple(map(in_place, results, map(kernel.axes, kernel.outputs)))

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jax import lax
 
 from jflash import _masks
 from jflash._conditions import Bits, Condition, Grid, Junction, Range, all_of, same_id
-from jflash._hoist import Hoisted
+from jflash._hoist import Hoisted, over_axes
 from jflash._masks import Mask
 from jflash._static import INT32_MAX, Numeric, array_module, ceil_div, saturating_add
 from jflash._visibility import Tokens, per_row
@@ -160,8 +159,7 @@ class Translator:
                 for x in (b, row)
             )
             places = b_here[..., None], n[..., None], row_here[..., None], column[:, :, None]
-            over_scores = _broadcasting(_broadcasting(_broadcasting(one, shared=1), 1), 1)
-            return _broadcasting(over_scores)(fn, *places)
+            return over_axes(one, 4, shared=1)(fn, *places)
 
         words = self._in_strips(strip, filled)
         return Bits(words, jnp.arange(filled, dtype=jnp.int32)[None, None], self.grid.height)
@@ -182,18 +180,6 @@ class Translator:
         return (
             words if height == rows else lax.fori_loop(1, ceil_div(rows, height), add_strip, words)
         )
-
-
-def _broadcasting(function: Callable[..., jax.Array], shared: int = 0) -> Callable[..., jax.Array]:
-    """`jax.vmap` of all but the first `shared` arguments, where an axis may have size 1."""
-
-    def mapped(*arguments: Any) -> jax.Array:
-        size = max(map(len, jax.tree.leaves(own := arguments[shared:])))
-        axes = jax.tree.map(lambda x: 0 if len(x) == size else None, own)
-        own = jax.tree.map(lambda x: jnp.asarray(x if len(x) == size else x[0]), own)
-        return jax.vmap(functools.partial(function, *arguments[:shared]), axes)(*own)
-
-    return mapped
 
 
 def _as_ids(sides: tuple[jax.Array, jax.Array], ranked: bool) -> list[jax.Array]:

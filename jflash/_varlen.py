@@ -23,8 +23,8 @@ def attention_varlen(
 ) -> Any:
     """`attention` within each of several sequences of different lengths, packed end to end.
 
-    Positions restart in each sequence. Causal masks and windows align at the bottom right, as in
-    FlashAttention: a sequence's last query stands at its last key.
+    Positions restart in each sequence. Causal masks, windows and ALiBi align at the bottom right,
+    as in FlashAttention: a sequence's last query stands at its last key.
 
     Args:
       query: [total queries, N, H].
@@ -34,7 +34,8 @@ def attention_varlen(
         `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, which may be none. Later ones are padding.
       cu_seqlens_k: The same for the keys. The default is `cu_seqlens_q`.
       **options: Those of `attention` that have no batch or token axis. `Blocks` applies within each
-        sequence, and hides what lies beyond its layout. A mask function's b is the sequence.
+        sequence, and hides what lies beyond its layout. For a mask function, `score_mod` and
+        dropout, b is the sequence.
 
     Returns:
       The output, [total queries, N, Hv]. With `return_residual`, also lse, [total queries, N].

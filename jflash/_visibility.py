@@ -67,16 +67,6 @@ class Visibility:
             _named("", self), mask=_mask_axes(self.mask), boundaries=_named("_", self.boundaries)
         )
 
-    def with_batch_axes(self, rank: int) -> "Visibility":
-        """Gives every array `rank` batch axes."""
-
-        def arranged(x: Numeric, axes: str) -> jax.Array:
-            x = x if isinstance(x, jax.Array) else jnp.asarray(x)
-            ndim = rank + len(axes.split())
-            return x.reshape(((1,) * ndim + x.shape)[x.ndim :])
-
-        return jax.tree.map(arranged, self, self.axes())
-
     def varies(self) -> tuple[bool, bool]:
         """Whether the mask differs between batch rows, and between heads."""
         functions = [x.fn for x in _masks.atoms(self.mask) if isinstance(x, _masks.FromFunction)]
@@ -177,6 +167,5 @@ def _mask_axes(mask: Mask) -> Any:
         case _masks.Blocks(table) | _masks.Booleans(table):
             return _named("n _ _" if table.shape[-3:-2] not in [(), (1,)] else "_ _ _", mask)
         case _masks.FromFunction(fn):
-            names = ["_ " * len(shape) for shape in fn.captured_shapes]
-            return jax.tree.unflatten(jax.tree.structure(mask), names)
+            return jax.tree.unflatten(jax.tree.structure(mask), fn.axes().captured)
     return _named("_" if isinstance(mask, _masks.Segments) else "", mask)

@@ -9,6 +9,9 @@ import numpy as np
 
 import jflash
 from jflash._reference import reference, visible
+from tests import twins
+
+TERMS = "bias", "logits_soft_cap", "alibi_slopes", "score_mod", "sinks", "dropout"
 
 
 class Inputs(NamedTuple):
@@ -53,14 +56,29 @@ def with_padding(
     return Inputs(*map(fill, inputs, (0, 1, 1, 0, 0)))
 
 
-def with_gradients(attend, inputs):
-    """out, lse, dq, dk and dv of a function that returns out and lse."""
-    results, pull_back = jax.vjp(attend, *inputs[:3])
+def with_gradients(attend, inputs, *more):
+    """out, lse, dq, dk and dv of a function that returns out and lse, and those of `more`."""
+    results, pull_back = jax.vjp(attend, *inputs[:3], *more)
     return *results, *pull_back((inputs.d_out, inputs.d_lse))
 
 
+def learned(options):
+    """The terms' arrays, as the last argument of `with_gradients` if there are any."""
+    arrays = {name: options[name] for name in ("bias", "alibi_slopes", "sinks") if name in options}
+    arrays |= options["score_mod"].arrays if "score_mod" in options else {}
+    return [arrays] if arrays else []
+
+
+def attend(query, key, value, arrays=(), **options):
+    """`jflash.attention` on twins, with its terms' arrays replaced by those of `learned`."""
+    options |= {name: arrays[name] for name in options if name in arrays}
+    if "score_mod" in options:
+        options["score_mod"] = twins.closure(options["score_mod"], arrays)
+    return jflash.attention(query, key, value, return_residual=True, **options)
+
+
 def run(inputs, **options):
-    """jflash's out, lse, dq, dk and dv under jit, with all array options traced."""
+    """jflash's out, lse and gradients under jit, with all array options traced."""
     options = options | ({"mask": options["mask"].mask} if "mask" in options else {})
     arrays = {
         name: x
@@ -69,59 +87,98 @@ def run(inputs, **options):
     }
 
     @jax.jit
-    def everything(inputs, arrays):
-        attend = functools.partial(jflash.attention, return_residual=True, **(options | arrays))
-        return with_gradients(attend, inputs)
+    def everything(inputs, arrays, more):
+        return with_gradients(functools.partial(attend, **(options | arrays)), inputs, *more)
 
-    return everything(inputs, arrays)
-
-
-@jax.jit
-def _plain_formula(inputs, seen, scale):
-    """What `jax.nn` computes: the inputs' dtype with a float32 softmax."""
-
-    def attend(q, k, v):
-        k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
-        wide = jnp.float64 if q.dtype == jnp.float64 else jnp.float32
-        logits = jnp.einsum("btnh,bsnh->bnts", q, k, preferred_element_type=wide) * scale
-        logits = jnp.where(seen, logits, -1e30).astype(jnp.float32)
-        sees_any = seen.any(-1).swapaxes(1, 2)
-        out = jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(logits).astype(v.dtype), v)
-        lse = jax.nn.logsumexp(logits, -1).swapaxes(1, 2)
-        return jnp.where(sees_any[..., None], out, 0), jnp.where(sees_any, lse, -jnp.inf)
-
-    return with_gradients(attend, inputs)
+    return everything(inputs, arrays, learned(options))
 
 
-def assert_accurate(results, inputs, scale=None, epsilon=None, **masking):
+def plain_formula(q, k, v, arrays=(), *, seen, scale, offset=0, dropout=1, cap=None, mod=None):
+    """What `jax.nn` computes, in the inputs' dtype with a float32 softmax, and the score terms."""
+    k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
+    wide = jnp.float64 if q.dtype == jnp.float64 else jnp.float32
+    logits = jnp.einsum("btnh,bsnh->bnts", q, k, preferred_element_type=wide) * scale
+    b, n, i, j = jnp.indices(logits.shape, jnp.int32, sparse=True)
+    i += jnp.reshape(offset, (-1, 1, 1, 1))
+    if cap is not None:
+        logits = cap * jnp.tanh(logits / cap)
+    if "bias" in arrays:
+        logits += arrays["bias"].astype(wide)
+    if "alibi_slopes" in arrays:
+        logits -= arrays["alibi_slopes"].astype(wide)[n] * jnp.abs(i - j)
+    if mod is not None:
+        function, places = mod
+        values = [logits, *(arrays[name][place(b, n, i, j)] for name, place in places)]
+        seen &= function(logits, b, n, i, j, *values[1:]) > -jnp.inf
+        logits, *values = (jnp.where(seen, x, jax.lax.stop_gradient(x)) for x in values)
+        logits = function(logits, b, n, i, j, *values)
+    seen = jnp.broadcast_to(seen, logits.shape) & (logits > -jnp.inf)
+    if "sinks" in arrays:
+        sinks = jnp.broadcast_to(arrays["sinks"].astype(wide)[n], (*logits.shape[:3], 1))
+        logits, seen = jnp.append(logits, sinks, 3), jnp.append(seen, sinks > -jnp.inf, 3)
+    logits, sees_any = jnp.where(seen, logits, -jnp.finfo(wide).max), seen.any(-1).swapaxes(1, 2)
+    weights = jax.nn.softmax(logits)[..., : k.shape[1]] * dropout
+    out = jnp.einsum("bnts,bsnh->btnh", weights.astype(v.dtype), v)
+    lse = jax.nn.logsumexp(logits, -1).swapaxes(1, 2)
+    return jnp.where(sees_any[..., None], out, 0), jnp.where(sees_any, lse, -jnp.inf)
+
+
+@functools.partial(jax.jit, static_argnames=("cap", "mod"))
+def _plain_gradients(inputs, more, **options):
+    return with_gradients(functools.partial(plain_formula, **options), inputs, *more)
+
+
+def meaning(inputs, dropout_rate=0, dropout_key=None, reproducible=False, **options):
+    """`attention`'s options as the reference takes them, and as the plain formula does."""
+    (B, T, N, H), S = inputs.query.shape, inputs.key.shape[1]
+    offset, scale, mod = (
+        options.get("query_offset", 0),
+        options.get("scale"),
+        options.get("score_mod"),
+    )
+    if dropout_rate:
+        kept = twins.kept(dropout_key, dropout_rate, B, N, T, S, offset)
+        options["dropout"] = kept / (1 - dropout_rate)
+    masking = {name: x for name, x in options.items() if name not in (*TERMS, "scale")}
+    return options, {
+        "seen": visible(B, T, S, N, **masking),
+        "scale": H**-0.5 if scale is None else float(scale),
+        "offset": offset,
+        "dropout": options.get("dropout", 1),
+        "cap": options.get("logits_soft_cap"),
+        "mod": mod and (mod.function, tuple(mod.places.items())),
+    }
+
+
+def assert_accurate(results, inputs, epsilon=None, **options):
     """The largest error is at most twice the plain formula's, plus a floor."""
-    *exact, largest_logit = reference(*inputs, scale=scale, **masking)
-    (B, T, N, H), (_, S, K, _), dtype = inputs.query.shape, inputs.key.shape, inputs.query.dtype
-    seen = visible(B, T, S, N, **masking)
+    (B, T, N, _), (_, S, K, _), dtype = inputs.query.shape, inputs.key.shape, inputs.query.dtype
+    exact_options, plain_options = meaning(inputs, **options)
+    exact = reference(*inputs, **exact_options)
     with jax.default_device(jax.devices("cpu")[0]):
-        clean = with_padding(inputs, 0, **masking)
-        plain = _plain_formula(clean, seen, H**-0.5 if scale is None else float(scale))
+        clean = with_padding(inputs, 0, **options)
+        plain = _plain_gradients(clean, learned(options), **plain_options)
 
     single = float(np.finfo(np.float32).eps)
     if epsilon is None:
         epsilon = 32 * single if dtype == np.float32 else float(jnp.finfo(dtype).eps)
-    floor = epsilon + 4 * single * largest_logit
-    seen = np.broadcast_to(seen, (B, N, T, S))
+    seen = np.broadcast_to(plain_options["seen"], (B, N, T, S))
     rows, keys = (x.swapaxes(1, 2) for x in (seen.any(3), seen.reshape(B, K, -1, S).any(2)))
-    takes_part = {"out": rows, "lse": rows, "dq": rows, "dk": keys, "dv": keys}
-    for name, got, want, usual in zip(takes_part, results, exact, plain, strict=True):
-        assert got.shape == want.shape, name
-        assert got.dtype == (np.float32 if name == "lse" else dtype), name
-        got, usual, part = (
-            np.asarray(got, np.float64),
-            np.asarray(usual, np.float64),
-            takes_part[name],
-        )
+    takes_part = {"out": rows, "lse": exact.lse > -np.inf, "dq": rows, "dk": keys, "dv": keys}
+    entries = list(zip(takes_part, results, exact, plain, strict=False))
+    assert len(results) == len(plain)
+    for name, want in exact.d_terms.items():
+        entries.append((name, results[5][name], want, plain[5][name]))
+    for name, got, want, usual in entries:
+        assert (got.shape, got.dtype) == (want.shape, usual.dtype), name
+        # lse is float32 whatever the inputs are, and is held to that.
+        floor = 32 * single if name == "lse" else max(epsilon, float(jnp.finfo(got.dtype).eps))
+        floor += 4 * single * exact.largest_logit
+        got, usual = np.asarray(got).astype(np.float64), np.asarray(usual).astype(np.float64)
+        part = takes_part.get(name, np.ones(want.shape, bool))
         np.testing.assert_array_equal(got[~part], -np.inf if name == "lse" else 0, err_msg=name)
         error, usual_error = (np.abs(x[part] - want[part]).max(initial=0) for x in (got, usual))
-        # lse is float32 whatever the inputs are, and is held to that.
-        own_floor = (32 + 4 * largest_logit) * single if name == "lse" else floor
-        assert error <= 2 * usual_error + own_floor * np.abs(want[part]).max(initial=1), name
+        assert error <= 2 * usual_error + floor * np.abs(want[part]).max(initial=1), name
 
 
 def check(inputs, implementation, **options):

@@ -16,6 +16,7 @@ from jflash._conditions import Rows
 from jflash._problem import Problem
 from jflash._reference import visible
 from jflash._schedule import TileShape, by_key, by_query
+from jflash._sharding import with_batch_axes
 from jflash._static import StaticInt
 from jflash._visibility import Visibility
 from tests import twins
@@ -30,7 +31,7 @@ OFFSETS = st.integers(-40, 40) | st.sampled_from([-(2**30), 2**30])
 def build(by, visibility, T, S, tile):
     query, key = (np.zeros((1, length, 1, 1)) for length in (T, S))
     ids = np.zeros(1, np.int32), np.zeros((1, 1), np.int32)
-    return by(Problem(query, key, key, 1.0, visibility.with_batch_axes(1), *ids), TileShape(*tile))
+    return by(Problem(query, key, key, 1.0, with_batch_axes(visibility, 1), *ids), TileShape(*tile))
 
 
 def by_tile(seen, by, tile):

@@ -1,4 +1,4 @@
-"""Each mask object beside its meaning in plain NumPy, which is what the reference gets."""
+"""Masks, `score_mod` and dropout beside their meaning in NumPy, which the reference gets."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.random import threefry_2x32
 
 from jflash import masks
+from jflash._reference import ScoreMod
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +116,46 @@ def random_mask(random, B, N, T, S, linear=False, depth=2):
         lambda: function(lambda b, n, i, j, x: (i + x[j] + b) % 7 > n, ids(S)[0]),
     ]
     return random.choice(kinds[:5] if linear else kinds)()
+
+
+def modifier(fn, **reads):
+    """`fn(xp, score, b, n, i, j, *values)`. Each of `reads` is an array and where to read it."""
+
+    def function(score, *rest):
+        return fn(jnp if isinstance(score, jax.Array) else np, score, *rest)
+
+    return ScoreMod(function, *({name: x[i] for name, x in reads.items()} for i in range(2)))
+
+
+def closure(twin, arrays):
+    """The `score_mod` that a user would write, which captures these arrays."""
+    captured = {name: jnp.asarray(arrays[name]) for name in twin.places}
+
+    def score_mod(score, *at):
+        values = (x[twin.places[name](*at)] for name, x in captured.items())
+        return twin.function(score, *at, *values)
+
+    return score_mod
+
+
+def kept(key, rate, B, N, T, S, query_offset=0):
+    """Which weights dropout keeps, [B, N, T, S], by its definition in docs/design.md."""
+
+    def threefry(key, *counter):
+        counter = np.stack(np.broadcast_arrays(*counter)).astype(np.uint32)
+        with jax.default_device(jax.devices("cpu")[0]):
+            return np.asarray(threefry_2x32(key, counter))
+
+    def head(b, n):
+        words, i = threefry(key, b, n), np.arange(T) + np.broadcast_to(query_offset, B)[b]
+        (w, x), (y, z) = threefry(words, 0, i)[..., None], threefry(words, 1, np.arange(S))
+        return (w | 1) * y + x * (z | 1) >= round(rate * 2**32)
+
+    return np.array([[head(b, n) for n in range(N)] for b in range(B)])
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
 def chance(share, *shape, seed=0):

@@ -11,6 +11,7 @@ from jflash._backends.base import Backend, Device
 from jflash._backends.hopper import Hopper
 from jflash._backends.xla import Xla
 from jflash._problem import Sizes
+from jflash._terms import Terms
 
 
 class Choice(NamedTuple):
@@ -21,7 +22,7 @@ class Choice(NamedTuple):
     device: Device
 
 
-def choose(implementation: str | None, query: Any, key: Any, value: Any) -> Choice:
+def choose(implementation: str | None, query: Any, key: Any, value: Any, terms: Terms) -> Choice:
     device, sizes = device_of((query, key, value)), Sizes.of(query, key, value)
     rejected: dict[str, str] = {}
     fastest_first: list[Backend] = [Hopper(device, implementation is not None), Xla(device)]
@@ -29,7 +30,7 @@ def choose(implementation: str | None, query: Any, key: Any, value: Any) -> Choi
     if implementation is not None and implementation not in names:
         raise ValueError(f"implementation must be None or one of {names}, got {implementation!r}")
     for backend in (each for each in fastest_first if implementation in (None, each.name)):
-        reason = backend.unsupported(sizes, query.dtype)
+        reason = backend.unsupported(sizes, query.dtype, terms)
         if reason is None:
             return Choice(backend, rejected, device)
         rejected[backend.name] = reason

@@ -10,6 +10,7 @@ from jax import lax
 from jflash._problem import Gradients, Problem, Result, Sizes
 from jflash._schedule import TileShape
 from jflash._static import Numeric, column
+from jflash._terms import Terms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +37,13 @@ class Backend(Protocol):
     def name(self) -> str: ...
 
     @property
+    def device(self) -> Device: ...
+
+    @property
     def head_multiple(self) -> int:
         """Its problems' head sizes are padded to a multiple of this."""
 
-    def unsupported(self, sizes: Sizes, dtype: Any) -> str | None:
+    def unsupported(self, sizes: Sizes, dtype: Any, terms: Terms) -> str | None:
         """Why it cannot serve, or None if it can."""
 
     def tile(self, problem: Problem) -> TileShape:
@@ -87,6 +91,26 @@ def delta_of(
         row_sums = (out * d_result.out.astype(lse.dtype)).sum(-1).swapaxes(1, 2)
     delta = jnp.where(lse == -jnp.inf, 0, row_sums - d_result.lse)
     return jnp.pad(delta, ((0, 0), (0, 0), (0, rows - lse.shape[2])))
+
+
+def sink_weights(problem: Problem, result: Result, rows: int) -> jax.Array:
+    """The share of each query's softmax that its sink takes, [B, N, rows]."""
+    lse = safe_lse(result, rows)
+    return jnp.exp(problem.terms.sinks[..., None].astype(lse.dtype) - lse)
+
+
+def sink_gradient(problem: Problem, result: Result, delta: jax.Array) -> Gradients:
+    """The sinks' entry in the gradients, if it is wanted."""
+    if "sinks" not in problem.wanted:
+        return {}
+    per_row = -(sink_weights(problem, result, delta.shape[2]) * delta).sum(2)
+    return {"sinks": sum_like(per_row, problem.terms.sinks)}
+
+
+def sum_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """The gradient of `like`, from that of its broadcast to `x`'s shape."""
+    axes = [axis for axis, size in enumerate(like.shape) if size != x.shape[axis]]
+    return x.sum(axes, keepdims=True).astype(like.dtype)
 
 
 def sum_heads(gradient: jax.Array, K: int) -> jax.Array:

@@ -58,9 +58,14 @@ def gather(table, row, column):
     return table[...].at[row, column].get(mode="fill", fill_value=0).astype(jnp.int32)
 
 
-def hide(scores, seen):
-    masked = [jnp.where(seen >> s & 1 == 1, x, -jnp.inf) for s, x in enumerate(strips(scores))]
+def hide(scores, seen, fill=-jnp.inf):
+    masked = [jnp.where(seen >> s & 1 == 1, x, fill) for s, x in enumerate(strips(scores))]
     return jnp.concatenate(masked, 1)
+
+
+def load_tile(tile, warpgroup, transposed):
+    matrix = jnp.concatenate([tile[c] for c in range(tile.shape[0])], 1).astype(jnp.float32)
+    return jax.lax.dynamic_slice_in_dim(matrix.T if transposed else matrix, 64 * warpgroup, 64)
 
 
 def take_ticket(counter, mailbox):
@@ -103,6 +108,8 @@ def interpreted():
         "zero_rows": zero_rows,
         "gather": gather,
         "hide": hide,
+        "load_tile": load_tile,
+        "function": lambda name, *operands: getattr(jax.lax, name)(*operands),
         "take_ticket": take_ticket,
         "start_add": start_add,
         "add_to_global": add_to_global,
@@ -111,8 +118,8 @@ def interpreted():
         mock.patch.multiple(ptx, **stand_ins),
         mock.patch.object(pl, "run_state", run_state),
         mock.patch.object(Launch, "__call__", traced_in_place),
-        # The references in `run_state` above cannot pass through `jax.custom_jvp`.
-        mock.patch.object(_transforms, "_opaque", lambda function: function),
+        # The interpreter's callbacks and references cannot pass through the kernels' primitive.
+        mock.patch.object(_transforms._Call, "__call__", lambda call, *x: call.kernel.run(*x)),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield

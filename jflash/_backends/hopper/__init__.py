@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jflash._backends.base import Device, result_shapes
-from jflash._backends.hopper import tuning
+from jflash._backends.hopper import score_mod, tuning
 from jflash._backends.hopper.lowering import Launch
 from jflash._backends.xla import Xla
 from jflash._problem import Gradients, Problem, Result, Sizes
 from jflash._schedule import TileShape
+from jflash._terms import Terms
 
 _OLDEST_JAX = (0, 11, 2)
 _ON_CPU = Xla(Device("cpu", "cpu"))
@@ -25,7 +26,7 @@ class Hopper:
     name = "hopper"
     head_multiple = 8  # TMA needs each head to start on 16 bytes.
 
-    def unsupported(self, sizes: Sizes, dtype: Any) -> str | None:
+    def unsupported(self, sizes: Sizes, dtype: Any, terms: Terms) -> str | None:
         if not self.device.is_hopper:
             return f"it needs a GPU of compute capability 9.0 (H100, H200), not {self.device.kind}"
         if jax.__version_info__ < _OLDEST_JAX:
@@ -39,6 +40,13 @@ class Hopper:
             return f"it takes bfloat16 and float16, and query is {dtype}"
         if max(sizes.H, sizes.Hv) > 256:
             return f"it takes head sizes up to 256, and query has {sizes.H} and value {sizes.Hv}"
+        if terms.slopes is not None and sizes.S > 2**24:
+            return f"it takes ALiBi on up to 2**24 keys, and key has {sizes.S}"
+        try:
+            if terms.score_mod is not None:
+                score_mod.split(terms.score_mod.program)
+        except score_mod.Unsupported as reason:
+            return str(reason)
         return None
 
     def tile(self, problem: Problem) -> TileShape:
@@ -53,7 +61,7 @@ class Hopper:
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         from jflash._backends.hopper.backward import backward
 
-        like = Gradients(problem.query, problem.key, problem.value)
+        like = problem.arrays()
         return self._launch(backward, _ON_CPU.backward)((problem, result, d_result), like)
 
     def _launch(self, kernel: Any, fallback: Any) -> Launch:

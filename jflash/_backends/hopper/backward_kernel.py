@@ -8,7 +8,6 @@ warpgroup that only makes dQ, so the other two never wait for each other or for 
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.hopper import ptx, tuning, work
+from jflash._backends.hopper import ptx, terms, tuning, work
 from jflash._backends.hopper.launch import Role
 from jflash._backends.hopper.masking import Place, Tests
 from jflash._backends.hopper.ring import Ring, Source, Tensor
@@ -33,14 +32,42 @@ from jflash._backends.hopper.tile import (
     write_out,
     zeros,
 )
-from jflash._problem import Gradients
 from jflash._static import Numeric
 
-#: Waits for the scores of step n, while some later products run on, and turns them into weights.
-_Softmax: TypeAlias = Callable[[ptx.InFlight, int], jax.Array]
 _LSE, _DELTA = 0, 1
 #: ptxas refuses a wider instruction in a block of four warpgroups.
 _WIDEST = 128
+
+
+class _Weights(NamedTuple):
+    """One tile's.
+
+    Attributes:
+      applied: P after dropout, for dV.
+      sloped: P times the logits' derivative by the scores, for dS. None if that is `applied`.
+      kept: `Reader.kept_bits`.
+    """
+
+    applied: jax.Array
+    sloped: jax.Array | None
+    kept: jax.Array | None
+
+    def rounded(self, dtype: Any) -> "_Weights":
+        return _Weights(*jax.tree.map(lambda x: x.astype(dtype), self[:2]), self.kept)
+
+    @property
+    def for_d_scores(self) -> jax.Array:
+        return self.applied if self.sloped is None else self.sloped
+
+
+#: Waits for the scores of step n, while some later products run on, and turns them into weights.
+_Softmax: TypeAlias = Callable[[ptx.InFlight, int], _Weights]
+
+
+class Outputs(NamedTuple):
+    query: Ref | None
+    key: Ref
+    value: Ref
 
 
 class Inputs(NamedTuple):
@@ -48,9 +75,10 @@ class Inputs(NamedTuple):
     key: Tensor
     value: Tensor
     d_out: Tensor
-    lse: Ref  # In base 2.
-    delta: Ref
+    lse: Ref  # In `Plan.log_unit`.
+    delta: Ref  # Over dropout's gain, which only the finished gradients get.
     tests: Tests
+    terms: terms.Operands
     tables: work.Tables
 
 
@@ -61,7 +89,8 @@ class Shared(NamedTuple):
     d_outs: Ring
     per_query: Ref  # lse, which arrives with the queries, and delta, which arrives with dO.
     weights: Any  # A ring from dV's warpgroup to dK's, where those differ.
-    d_scores: Ring
+    d_scores: Any  # A ring to dQ's warpgroup, if there is one.
+    terms: terms.Rings
     d_query: Ref | None
     staging: Ref
     items: Ring
@@ -74,7 +103,7 @@ class Kernel:
     queue: work.Queue
     counter: Ref | None
     inputs: Inputs
-    outputs: Gradients
+    outputs: Outputs
     shared: Shared
 
     def roles(self) -> list[Role]:
@@ -83,7 +112,9 @@ class Kernel:
             makers = [Role(self.make_dk_and_dv, 2, busy)]
         else:
             makers = [Role(self.make_dv, 1, busy), Role(self.make_dk, 1, busy)]
-        return [*makers, Role(self.make_dq, 1, dq), Role(self.produce, 1, idle)]
+        if self.config.makes_dq:
+            makers.append(Role(self.make_dq, 1, dq))
+        return [*makers, Role(self.produce, 1, idle)]
 
     def produce(self, _: jax.Array) -> None:
         inputs, shared = self.inputs, self.shared
@@ -101,15 +132,18 @@ class Kernel:
 
             def load_step(j: jax.Array, _: None) -> None:
                 tile, head = self.place(item, j)
-                for which, (ring, tensor, terms) in streams.items():
+                for which, (ring, tensor, per_query) in streams.items():
                     slot = ring.slot(n + j)
                     ring.load(n + j, tensor, Source(item.batch, tile, head), shared.landed)
                     plgpu.copy_gmem_to_smem(
-                        terms.at[item.batch, head, pl.ds(tile * 64, 64)],
+                        per_query.at[item.batch, head, pl.ds(tile * 64, 64)],
                         shared.per_query.at[which, slot],
                         ring.full.at[slot],
                         oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
                     )
+                where = terms.Where(item.batch, head, item.tile, tile)
+                terms.load_words(inputs.terms, shared.terms, n + j, where)
+                terms.load_bias(inputs.terms, shared.terms, n + j, where)
                 # These wait for the previous item to end, so the first queries go ahead of them.
                 pl.when(j == 0)(load_keys_and_values)
 
@@ -129,13 +163,9 @@ class Kernel:
             def step(n: jax.Array, softmax: _Softmax, state: Any) -> Any:
                 d_key, d_value = state
                 key, value = held or (mine(shared.keys, n), mine(shared.values, n))
-                make = self.overlapped if self.config.roomy else self.one_at_a_time
+                make = self.overlapped if self.config.overlaps else self.one_at_a_time
                 d_scores, for_value = make(n, key, value, softmax, d_value)
-                shared.d_scores.acquire(n)
-                shared.d_scores[n].rows_of(half + (n >> 30)).store(d_scores)
-                for_key = ptx.mma(d_scores, shared.queries[n], into=d_key)
-                ptx.fence()
-                shared.d_scores.publish(n)
+                for_key = self.add_to_dk(n, d_scores, d_key, half + (n >> 30))
                 d_value = ptx.wait(for_value, pending=1)
                 shared.d_outs.release(n)
                 d_key = ptx.wait(for_key)
@@ -145,16 +175,31 @@ class Kernel:
             held = []
             for ring in (shared.keys, shared.values):
                 ring.wait(index)
-                if self.config.roomy:
+                if self.config.holds_keys:
                     held.append(lax.optimization_barrier(ring[index].rows_of(half).load()))
             start = zeros(shared.keys.columns), zeros(shared.values.columns)
             d_key, d_value = self.sweep(index, half, first, step, start)
             shared.values.release(index)
             shared.keys.release(index)
-            self.store(index, half, half, d_value, self.outputs.value)
-            self.store(index, half, half, d_key * item.scale, self.outputs.key)
+            self.store(index, half, half, d_value * self.gain, self.outputs.value)
+            self.store(index, half, half, d_key * (item.scale * self.gain), self.outputs.key)
 
-        self.consume(one_item, shared.keys, shared.values, shared.queries, shared.d_outs)
+        rings = shared.keys, shared.values, shared.queries, shared.d_outs
+        self.consume(one_item, *rings, *shared.terms)
+
+    def add_to_dk(
+        self, n: jax.Array, d_scores: jax.Array, d_key: jax.Array, half: Numeric
+    ) -> ptx.InFlight:
+        """Starts dK's product, and hands dS to dQ's warpgroup."""
+        ring, widest = self.shared.d_scores, _WIDEST
+        if ring is None:
+            return ptx.mma(d_scores, self.shared.queries[n], into=d_key, widest=widest)
+        ring.acquire(n)
+        ring[n].rows_of(half).store(d_scores)
+        product = ptx.mma(d_scores, self.shared.queries[n], into=d_key, widest=widest)
+        ptx.fence()
+        ring.publish(n)
+        return product
 
     def overlapped(
         self, n: jax.Array, key: Any, value: Any, softmax: _Softmax, d_value: jax.Array
@@ -165,9 +210,13 @@ class Kernel:
         scores = ptx.mma(key, shared.queries[n].T)
         shared.d_outs.wait(n)
         d_weights = ptx.mma(value, shared.d_outs[n].T)
-        weights = ptx.pin(softmax(scores, 1))
-        d_scores = self.d_scores(n, weights, ptx.wait(d_weights))
-        return d_scores, ptx.mma(weights.astype(dtype), shared.d_outs[n], into=d_value)
+        applied, sloped, kept = softmax(scores, 1)
+        if sloped is None:
+            d_scores = self.d_scores(n, ptx.pin(applied), ptx.wait(d_weights), kept)
+        else:
+            applied = lax.optimization_barrier(applied.astype(dtype))
+            d_scores = self.d_scores(n, ptx.pin(sloped), ptx.wait(d_weights), kept)
+        return d_scores, ptx.mma(applied.astype(dtype), shared.d_outs[n], into=d_value)
 
     def one_at_a_time(
         self, n: jax.Array, key: Any, value: Any, softmax: _Softmax, d_value: jax.Array
@@ -175,12 +224,18 @@ class Kernel:
         """The same in 16 fewer registers: the weights are rounded before dP begins."""
         shared, dtype = self.shared, self.outputs.key.dtype
         shared.queries.wait(n)
-        weights = softmax(ptx.mma(key, shared.queries[n].T), 0).astype(dtype)
+        weights = softmax(ptx.mma(key, shared.queries[n].T), 0).rounded(dtype)
         shared.d_outs.wait(n)
-        for_value = ptx.mma(weights, shared.d_outs[n], into=d_value)
+        if weights.sloped is not None:
+            weights = weights._replace(sloped=lax.optimization_barrier(weights.sloped))
+        for_value = ptx.mma(weights.applied, shared.d_outs[n], into=d_value)
+        if weights.sloped is not None:  # Both kinds of weights do not fit beside dP.
+            for_value = ptx.InFlight(ptx.wait(for_value))
         d_weights = ptx.wait(ptx.mma(value, shared.d_outs[n].T))
-        for_value = ptx.InFlight(ptx.wait(for_value))
-        return self.d_scores(n, lax.optimization_barrier(weights), d_weights), for_value
+        if weights.sloped is None:
+            for_value = ptx.InFlight(ptx.wait(for_value))
+        held = lax.optimization_barrier(weights.for_d_scores)
+        return self.d_scores(n, held, d_weights, weights.kept), for_value
 
     def make_dv(self, _: jax.Array) -> None:
         shared, dtype = self.shared, self.outputs.key.dtype
@@ -188,38 +243,41 @@ class Kernel:
         def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
             def step(n: jax.Array, softmax: _Softmax, d_value: jax.Array) -> jax.Array:
                 shared.queries.wait(n)
-                weights = softmax(ptx.mma(shared.keys[index], shared.queries[n].T), 0).astype(dtype)
+                weights = softmax(ptx.mma(shared.keys[index], shared.queries[n].T), 0).rounded(
+                    dtype
+                )
                 shared.weights.acquire(n)
-                shared.weights[n].store(weights)
+                shared.weights[n].store(weights.for_d_scores)
                 shared.weights.publish(n)
                 shared.queries.release(n)
                 shared.d_outs.wait(n)
-                d_value = ptx.wait(ptx.mma(weights, shared.d_outs[n], into=d_value, widest=_WIDEST))
+                product = ptx.mma(weights.applied, shared.d_outs[n], into=d_value, widest=_WIDEST)
+                d_value = ptx.wait(product)
                 shared.d_outs.release(n)
                 return d_value
 
             shared.keys.wait(index)
             d_value = self.sweep(index, 0, first, step, zeros(shared.values.columns))
             shared.keys.release(index)
-            self.store(index, 0, 0, d_value, self.outputs.value)
+            self.store(index, 0, 0, d_value * self.gain, self.outputs.value)
 
-        self.consume(one_item, shared.keys, shared.queries, shared.d_outs)
+        self.consume(one_item, shared.keys, shared.queries, shared.d_outs, *shared.terms)
 
     def make_dk(self, _: jax.Array) -> None:
-        shared = self.shared
+        shared, drops = self.shared, self.inputs.terms.plan.dropout is not None
 
         def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
             def step(n: jax.Array, d_key: jax.Array) -> jax.Array:
                 shared.d_outs.wait(n)
                 d_weights = ptx.mma(shared.values[index], shared.d_outs[n].T)
+                reader = self.reader(n, 0)
+                reader.wait(words=drops, bias=False)
+                kept = reader.kept_bits()
+                reader.release(words=drops, bias=False)
                 shared.weights.wait(n)
-                d_scores = self.d_scores(n, shared.weights[n].load(), ptx.wait(d_weights))
-                shared.d_scores.acquire(n)
-                shared.d_scores[n].store(d_scores)
+                d_scores = self.d_scores(n, shared.weights[n].load(), ptx.wait(d_weights), kept)
                 shared.queries.wait(n)
-                for_key = ptx.mma(d_scores, shared.queries[n], into=d_key, widest=_WIDEST)
-                ptx.fence()
-                shared.d_scores.publish(n)
+                for_key = self.add_to_dk(n, d_scores, d_key, 0)
                 shared.weights.release(n)
                 shared.d_outs.release(n)
                 d_key = ptx.wait(for_key)
@@ -228,10 +286,14 @@ class Kernel:
 
             shared.values.wait(index)
             d_key = lax.fori_loop(first, first + self.steps(item), step, zeros(shared.keys.columns))
+            # The values have served, and no other warpgroup reads them.
+            d_key *= item.scale * self.gain
+            self.store(index, 0, 0, d_key, self.outputs.key, staging=shared.values[index])
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             shared.values.release(index)
-            self.store(index, 1, 0, d_key * item.scale, self.outputs.key)
 
-        self.consume(one_item, shared.values, shared.queries, shared.d_outs, shared.weights)
+        rings = shared.values, shared.queries, shared.d_outs, shared.weights
+        self.consume(one_item, *rings, shared.terms.words if drops else None)
 
     def make_dq(self, _: jax.Array) -> None:
         shared, columns = self.shared, self.config.dq_columns
@@ -274,7 +336,7 @@ class Kernel:
         plgpu.commit_smem()
         ptx.start_add(stage, target)
 
-    def consume(self, one_item: Callable[[Any, work.Item, Any], None], *rings: Ring) -> None:
+    def consume(self, one_item: Callable[[Any, work.Item, Any], None], *rings: Ring | None) -> None:
         """Calls `one_item(index, item, its first step)` on each item, as a reader of `rings`."""
 
         def counting_steps(index: jax.Array, n: Numeric) -> Numeric:
@@ -282,7 +344,7 @@ class Kernel:
             one_item(index, item, n)
             return n + self.steps(work.read(self.shared.items, index))
 
-        for ring in rings:
+        for ring in filter(None, rings):
             ring.open()
         work.consume(self.shared.items, counting_steps, np.int32(0))
         plgpu.wait_smem_to_gmem(0)
@@ -305,15 +367,25 @@ class Kernel:
             )
 
         item, tests = work.read(self.shared.items, index), self.inputs.tests
-        scale = item.scale * math.log2(math.e)
 
         def one(masked: bool, n: jax.Array, state: Any) -> Any:
-            def softmax(product: ptx.InFlight, pending: int) -> jax.Array:
-                seen = tests.seen(place(n - first), 64) if masked else None
+            def softmax(product: ptx.InFlight, pending: int) -> _Weights:
+                seen, reader = (
+                    tests.seen(place(n - first), 64) if masked else None,
+                    self.reader(n, half),
+                )
+                reader.wait()
+                kept = reader.kept_bits()
                 scores = ptx.wait(product, pending)
+                values, factor, slopes = reader.logits(scores, item.scale, [terms.SCORE])
                 if seen is not None:
-                    scores = ptx.hide(scores, seen)
-                return jnp.exp2(scores * scale - self.per_query(_LSE, n, scores))
+                    values = ptx.hide(values, seen)
+                weights = reader.plan.exp(values * factor - self.per_query(_LSE, n, values))
+                reader.release()
+                if kept is None and slopes[terms.SCORE] is None:
+                    return _Weights(weights, None, None)
+                sloped = reader.chained(weights, slopes[terms.SCORE])
+                return _Weights(terms.dropped(weights, kept), sloped, kept)
 
             return step(n, softmax, state)
 
@@ -323,18 +395,35 @@ class Kernel:
             state = lax.fori_loop(first, start, functools.partial(one, True), state)
         return lax.fori_loop(start, first + self.steps(item), functools.partial(one, False), state)
 
-    def d_scores(self, n: jax.Array, weights: jax.Array, d_weights: jax.Array) -> jax.Array:
-        centred = d_weights - self.per_query(_DELTA, n, d_weights)
+    def reader(self, n: jax.Array, half: Numeric) -> terms.Reader:
+        return terms.Reader(self.inputs.terms, self.shared.terms, n, n, half)
+
+    def d_scores(
+        self, n: jax.Array, weights: jax.Array, d_weights: jax.Array, kept: jax.Array | None
+    ) -> jax.Array:
+        centred = terms.dropped(d_weights, kept) - self.per_query(_DELTA, n, d_weights)
         return (weights.astype(jnp.float32) * centred).astype(self.outputs.key.dtype)
 
     def per_query(self, which: int, n: jax.Array, like: jax.Array) -> jax.Array:
-        terms = self.shared.per_query.at[which, self.shared.queries.slot(n)]
-        return along_columns(plgpu.load(terms, layout=PER_COLUMN), like)
+        values = self.shared.per_query.at[which, self.shared.queries.slot(n)]
+        return along_columns(plgpu.load(values, layout=PER_COLUMN), like)
 
-    def store(self, index: Any, warpgroup: Any, half: Any, x: jax.Array, target: Ref) -> None:
+    def store(
+        self,
+        index: Any,
+        warpgroup: Any,
+        half: Any,
+        x: jax.Array,
+        target: Ref,
+        staging: Tile | None = None,
+    ) -> None:
         item = work.read(self.shared.items, index)
-        staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
+        staging = staging or Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
         write_out(x, staging, target, item.batch, self.row(item, half), item.head)
+
+    @property
+    def gain(self) -> float:
+        return self.inputs.terms.plan.gain
 
     @property
     def group(self) -> np.int32:

@@ -21,7 +21,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.base import result_shapes
-from jflash._backends.hopper import ptx, tuning, work
+from jflash._backends.hopper import ptx, terms, tuning, work
 from jflash._backends.hopper.launch import Role, launch
 from jflash._backends.hopper.masking import Place, Tests, everything
 from jflash._backends.hopper.ring import Ring, Source, Tensor, landing_barrier
@@ -44,6 +44,7 @@ class _Inputs(NamedTuple):
     key: Tensor
     value: Tensor
     tests: Tests
+    terms: terms.Operands
     tables: work.Tables
 
 
@@ -52,12 +53,13 @@ class _Shared(NamedTuple):
     keys: Ring
     values: Ring
     staging: Ref
+    terms: terms.Rings
     items: Ring
     landed: Ref
 
 
 class _Softmax(NamedTuple):
-    """The running softmax of 64 queries, with logits in base 2."""
+    """The running softmax of 64 queries, with logits in `Plan.log_unit`."""
 
     weights: jax.Array  # Of the latest tile, relative to `maximum`. Not yet in the output.
     maximum: jax.Array
@@ -83,6 +85,10 @@ def forward(problem: Problem, multiprocessors: int) -> Result:
     tile, readers = config.tile, config.warpgroups
     schedule = by_query(problem, tile)
     queue = work.Queue.of(schedule, B, N, multiprocessors)
+    operands, tables = terms.Operands.of(problem, tile, side=0), queue.tables(problem, schedule)
+    if (sinks := problem.terms.sinks) is not None:
+        sinks = sinks[..., None].astype(jnp.float32) * operands.plan.log_unit
+        tables = tables._replace(sinks=lax.bitcast_convert_type(sinks, jnp.int32))
 
     def roles(inputs: _Inputs, outputs: Result, shared: _Shared, counter: Ref) -> list[Role]:
         kernel = _Kernel(config, queue, counter, inputs, outputs, shared)
@@ -99,7 +105,8 @@ def forward(problem: Problem, multiprocessors: int) -> Result:
             Tensor(problem.key, None),
             Tensor.of(problem.value, problem.padding()[1], tile.keys),
             Tests.of(schedule),
-            queue.tables(problem, schedule),
+            operands,
+            tables,
         ),
         result_shapes(problem)._replace(lse=lse),
         _Shared(
@@ -107,6 +114,7 @@ def forward(problem: Problem, multiprocessors: int) -> Result:
             Ring.of_loads(config.stages, tile.keys, H, dtype, readers=readers),
             Ring.of_loads(config.stages, tile.keys, Hv, dtype, readers=readers),
             Tile.buffer(readers, 64, config.staging_columns, dtype),
+            operands.rings(config.stages, config.bias_stages, readers, readers),
             work.announcements(readers),
             landing_barrier(),
         ),
@@ -138,6 +146,9 @@ class _Kernel:
                 source = Source(item.batch, self.queue.tile(inputs.tables, item, j), head)
                 shared.keys.load(n, inputs.key, source, shared.landed)
                 shared.values.load(n, inputs.value, previous, shared.landed)
+                where = terms.Where(item.batch, item.head, item.tile, source.tile)
+                terms.load_words(inputs.terms, shared.terms, n, where)
+                terms.load_bias(inputs.terms, shared.terms, n, where)
                 return n + 1, source
 
             queries = Source(item.batch, item.tile, item.head)
@@ -154,8 +165,9 @@ class _Kernel:
 
     def attend(self, warpgroup: jax.Array) -> None:
         shared = self.shared
-        for ring in (shared.queries, shared.keys, shared.values, shared.items):
-            ring.open()
+        for ring in (shared.queries, shared.keys, shared.values, shared.items, *shared.terms):
+            if ring is not None:
+                ring.open()
         if self.config.take_turns:
             pl.when(warpgroup == self.config.warpgroups - 1)(lambda: self.pass_turn(warpgroup))
 
@@ -207,7 +219,7 @@ class _Kernel:
             ending = _Ending.of(end)
         first = self.receive_scores(warpgroup, index, item, np.int32(0), n, scores, int(overlap))
         start = self.empty_softmax(previous.weights, -math.inf)
-        softmax, _ = self.update(start, first, item)
+        softmax, _ = self.update(start, first, self.reader(warpgroup, n))
         pl.when(item.is_real)(lambda: shared.keys.wait(n + 1))
         if overlap:
             finish_previous(product, ending)
@@ -229,12 +241,15 @@ class _Kernel:
         product, softmax = self.add_values(n, softmax, out)
         self.pass_turn(warpgroup)
         current = self.receive_scores(warpgroup, index, item, j, n, scores, pending=1)
-        softmax, shrink = self.update(softmax, current, item)
+        softmax, shrink = self.update(softmax, current, self.reader(warpgroup, n))
         # This wait's branch also keeps ptxas from moving the next wait above the softmax.
         shared.keys.wait(n + 1)
         out = ptx.wait(product)
         shared.values.release(n)
         return out * along_rows(shrink, out), self.rounded(softmax)
+
+    def reader(self, warpgroup: jax.Array, n: jax.Array) -> terms.Reader:
+        return terms.Reader(self.inputs.terms, self.shared.terms, n, n, warpgroup)
 
     def empty_softmax(self, weights: jax.Array, maximum: float) -> _Softmax:
         applied = None if self.outputs.remainder is None else zeros(8)
@@ -249,8 +264,8 @@ class _Kernel:
         n: jax.Array,
         product: ptx.InFlight,
         pending: int,
-    ) -> jax.Array:
-        """Waits for the scores of an item's step j, which is the block's step n, and masks them."""
+    ) -> terms.Logits:
+        """Waits for the scores of an item's step j, the block's step n, and makes their logits."""
         tests, is_masked = self.inputs.tests, j < item.walk.masked
 
         def look() -> jax.Array:
@@ -260,26 +275,35 @@ class _Kernel:
             return tests.seen(place, self.config.keys)
 
         seen = lax.cond(is_masked, look, everything) if tests.can_hide else None
+        reader = self.reader(warpgroup, n)
+        reader.wait()
         scores = ptx.wait(product, pending)
         self.shared.keys.release(n)
+        logits = reader.logits(scores, item.scale)
         if seen is None:
-            return scores
-        return lax.cond(is_masked, lambda: ptx.hide(scores, seen), lambda: scores)
+            return logits
+        values = lax.cond(is_masked, lambda: ptx.hide(logits.values, seen), lambda: logits.values)
+        return logits._replace(values=values)
 
     def update(
-        self, old: _Softmax, scores: jax.Array, item: work.Item
+        self, old: _Softmax, logits: terms.Logits, reader: terms.Reader
     ) -> tuple[_Softmax, jax.Array]:
-        """Takes in a tile's scores. Also returns how far earlier weights shrink."""
-        scale = item.scale * math.log2(math.e)
-        maximum = base = jnp.maximum(old.maximum, scores.max(axis=1) * scale)
-        if self.inputs.tests.can_hide:
+        """Takes in a tile's logits. Also returns how far earlier weights shrink."""
+        plan, (values, factor, _) = reader.plan, logits
+        maximum = base = jnp.maximum(old.maximum, values.max(axis=1) * factor)
+        if self.inputs.tests.can_hide or plan.are_unbounded:
             base = jnp.where(maximum == -jnp.inf, 0.0, maximum)
-        shrink = jnp.exp2(old.maximum - base)
-        weights = jnp.exp2(scores * scale - along_rows(base, scores))
+        shrink = plan.exp(old.maximum - base)
+        weights = plan.exp(values * factor - along_rows(base, values))
         totals = old.totals * along_rows(shrink, old.totals)
         totals += functools.reduce(lax.add, strips(weights))
         applied = jax.tree.map(lambda x: x * along_rows(shrink, x), old.applied)
-        return _Softmax(ptx.pin(weights), maximum, ptx.pin(totals), applied), shrink
+        if plan.dropout is not None:  # `applied` counts dropped weights too. Their sign marks them.
+            dropped = jnp.zeros_like(weights) if applied is None else -weights
+            weights = lax.select(reader.kept(), weights, dropped)
+        new = _Softmax(ptx.pin(weights), maximum, ptx.pin(totals), applied)
+        reader.release()
+        return new, shrink
 
     def rounded(self, softmax: _Softmax) -> _Softmax:
         return softmax._replace(weights=softmax.weights.astype(self.outputs.out.dtype))
@@ -287,11 +311,15 @@ class _Kernel:
     def add_values(
         self, n: jax.Array, softmax: _Softmax, out: jax.Array
     ) -> tuple[ptx.InFlight, _Softmax]:
+        weights = softmax.weights
         if softmax.applied is not None:
-            added = functools.reduce(lax.add, strips(softmax.weights.astype(jnp.float32)))
+            rounded = weights.astype(jnp.float32)
+            if self.inputs.terms.plan.dropout is not None:
+                rounded, weights = jnp.abs(rounded), jnp.maximum(weights, 0)
+            added = functools.reduce(lax.add, strips(rounded))
             softmax = softmax._replace(applied=ptx.pin(softmax.applied + added))
         self.shared.values.wait(n)
-        return ptx.mma(softmax.weights, self.shared.values[n], into=out), softmax
+        return ptx.mma(weights, self.shared.values[n], into=out), softmax
 
     def receive_queries(self, warpgroup: jax.Array, index: jax.Array) -> Tile | jax.Array:
         self.shared.queries.wait(index)
@@ -305,18 +333,30 @@ class _Kernel:
 
     def finish(self, warpgroup: jax.Array, index: Numeric, out: jax.Array, end: _Ending) -> None:
         """Normalises and stores an item's output, with its lse."""
-        item = work.read(self.shared.items, index)
+        item, plan = work.read(self.shared.items, index), self.inputs.terms.plan
+        gain: Numeric = plan.gain
+        if self.inputs.tables.sinks is not None:
+            end, shrink = self.with_sink(end, work.read_sink(self.shared.items, index))
+            gain *= shrink
         self.shared.items.release(index)
         row, total = self.row(warpgroup, item), end.total
-        lse = end.maximum * math.log(2) + jnp.log(total)
+        lse = end.maximum * (1 / plan.log_unit) + jnp.log(total)
         self.outputs.lse[item.batch, item.head, pl.ds(row, 64)] = lse
-        out *= along_rows(jnp.where(total == 0, 0.0, 1 / total), out)
+        out *= along_rows(jnp.where(total == 0, 0.0, 1 / total * gain), out)
         staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
         remainder = None
         if end.applied is not None:
             correction = jnp.where(total == 0, 0.0, total / end.applied)
             remainder = self.outputs.remainder, correction
         write_out(out, staging, self.outputs.out, item.batch, row, item.head, remainder)
+
+    def with_sink(self, end: _Ending, sink: jax.Array) -> tuple[_Ending, jax.Array]:
+        """Also returns how far the keys' weights shrink."""
+        maximum, exp = jnp.maximum(end.maximum, sink), self.inputs.terms.plan.exp
+        base = jnp.where(maximum == -jnp.inf, 0.0, maximum)
+        shrink, weight = exp(end.maximum - base), exp(sink - base)
+        sums = jax.tree.map(lambda x: x * shrink + weight, (end.total, end.applied))
+        return _Ending(maximum, *sums), shrink
 
     def row(self, warpgroup: jax.Array, item: work.Item) -> jax.Array:
         return item.tile * self.config.tile.queries + warpgroup * 64

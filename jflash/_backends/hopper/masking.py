@@ -20,6 +20,7 @@ from jflash._backends.hopper.tile import (
     PER_ROW,
     Ref,
     along_rows,
+    share_of,
     strips,
 )
 from jflash._conditions import Bits, Condition, Range, SameId, tests
@@ -73,8 +74,7 @@ class Place(NamedTuple):
 
     def of(self, table: Ref) -> Ref:
         """This batch row's and head's share of a table."""
-        B, N, *_ = table.shape
-        return table.at[self.batch if B > 1 else 0, self.head if N > 1 else 0]
+        return share_of(table, self.batch, self.head)
 
     def per_row(self, table: Ref) -> jax.Array:
         return plgpu.load(self.of(table).at[pl.ds(self.row, 64)], layout=PER_ROW, optimized=False)

@@ -9,7 +9,7 @@ JAX's interpreter cannot run PTX: the tests replace each public function here by
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref, vector
+from jaxlib.mlir.dialects import math as math_dialect
 
 from jflash._backends.hopper.tile import CHUNK, MMA, SWIZZLED, Ref, Tile
 
@@ -167,12 +168,12 @@ def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
     return load(table, row, column)
 
 
-def hide(scores: jax.Array, seen: jax.Array) -> jax.Array:
-    """Sets `scores[row, 8 * s + c]` to -inf unless `seen[row, c]` has bit s.
+def hide(scores: jax.Array, seen: jax.Array, fill: float = -math.inf) -> jax.Array:
+    """Sets `scores[row, 8 * s + c]` to `fill` unless `seen[row, c]` has bit s.
 
     In this order, word by word, ptxas turns seven bits into predicates with one instruction.
     """
-    shape = scores.shape
+    shape, bits = scores.shape, np.float32(fill).view(np.uint32)
 
     @plgpu.inline_mgpu(arg_types=(MMA, MMA), return_type=_product_type(shape))
     def select(_: Any, x: mgpu.FragmentedArray, seen: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
@@ -180,7 +181,7 @@ def hide(scores: jax.Array, seen: jax.Array) -> jax.Array:
         count = len(values)
         lines = [
             f"and.b32 bit, ${2 * count + word}, {1 << s}; setp.ne.u32 set, bit, 0; "
-            f"selp.f32 ${4 * s + word}, ${4 * s + word}, 0fFF800000, set;"
+            f"selp.f32 ${4 * s + word}, ${4 * s + word}, 0f{bits:08X}, set;"
             for word, s in itertools.product(range(4), range(count // 4))
         ]
         code = "{ .reg .b32 bit; .reg .pred set;\n" + "\n".join(lines) + "\n}"
@@ -188,6 +189,98 @@ def hide(scores: jax.Array, seen: jax.Array) -> jax.Array:
         return _matrix_asm(code, values + _elements(seen), constraints, shape)
 
     return select(scores, seen)
+
+
+def load_tile(tile: Ref, warpgroup: jax.Array | int, transposed: bool) -> jax.Array:
+    """A warpgroup's 64 rows of a tile in shared memory, or of its transpose, as float32.
+
+    `tile` is swizzled chunks of 128 bytes, [chunks, rows, columns]. Pallas cannot transpose those.
+    """
+    (chunks, rows, chunk), is_wide = tile.shape, tile.dtype.itemsize == 4
+    kind, stride = tile.dtype.name, rows * _ROW_BYTES
+    shape = (64, rows if transposed else chunks * chunk)
+
+    def first_piece(warpgroup: Any, warp: Any, lane: Any) -> Any:
+        """Where a thread's first load starts, in bytes."""
+        match is_wide, transposed:
+            case False, False:
+                row, unit, rest = 64 * warpgroup + 16 * warp + lane % 16, lane // 16, 0
+            case False, True:
+                row, unit, rest = lane // 16 * 8 + lane % 8, 2 * warp + lane // 8 % 2, 0
+            case True, False:
+                row, unit, rest = (
+                    64 * warpgroup + 16 * warp + lane // 4,
+                    lane % 4 // 2,
+                    lane % 2 * 8,
+                )
+            case True, True:
+                row, unit, rest = lane % 4 * 2, warp % 2 * 4 + lane // 16, lane // 4 % 4 * 4
+        if transposed:
+            rest += (2 * warpgroup + warp // 2 if is_wide else warpgroup) * stride
+        return row * _ROW_BYTES + (unit ^ (row % 8)) * 16 + rest
+
+    def pieces() -> Iterator[tuple[int, int]]:
+        """For each load: which bits of the first one's address to flip, and what to add."""
+        for strip, half in itertools.product(range(shape[1] // 8), range(2)):
+            if not is_wide and (strip % 2, half) == (0, 0):
+                yield (0, strip * 1024) if transposed else (strip % 8 * 16, strip // 8 * stride)
+            elif is_wide and transposed:
+                yield from ((32 * half + 16 * i, strip * 1024 + i * _ROW_BYTES) for i in range(2))
+            elif is_wide:
+                yield strip % 4 * 32, strip // 4 * stride + half * 1024
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(SWIZZLED), _SCALAR), return_type=_product_type(shape)
+    )
+    def load(_: Any, tile: ir.Value, warpgroup: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        def number(value: ir.Value) -> mgpu.FragmentedArray:
+            return mgpu.FragmentedArray.splat(value, (), is_signed=False)
+
+        thread = number(mgpu.thread_idx()) % 128
+        first = first_piece(number(warpgroup.registers.item()), thread // 32, thread % 32)
+        start, values = number(_address(tile, 32)) + first, []
+        count = 8 if not is_wide else 1 if transposed else 2
+        results = _braces([f"${i}" for i in range(count)])
+        code = f"ld.shared{'.v2' * (count == 2)}.f32 {results}, [${count} + OFFSET];"
+        if not is_wide:
+            widen = {
+                "bfloat16": "shl.b32 $A, R, 16; and.b32 $B, R, 0xFFFF0000;",
+                "float16": "mov.b32 {a, b}, R; cvt.f32.f16 $A, a; cvt.f32.f16 $B, b;",
+            }[kind]
+            code = (
+                "{ .reg .b32 r<4>; .reg .b16 a, b; ldmatrix.sync.aligned.m8n8.x4"
+                f"{'.trans' * transposed}.shared.b16 {{r0, r1, r2, r3}}, [$8 + OFFSET];"
+            )
+            for i in range(4):
+                code += (
+                    widen.replace("A", f"{2 * i}")
+                    .replace("B", f"{2 * i + 1}")
+                    .replace("R", f"r{i}")
+                )
+            code += "}"
+        for flipped, offset in pieces():
+            address = (start ^ flipped).registers.item()
+            text = code.replace("OFFSET", str(offset))
+            values += _floats_asm(text, [address], ["=f"] * count + ["r"], count)
+        return _matrix(values, shape)
+
+    return load(tile, jnp.asarray(warpgroup, jnp.int32))
+
+
+def function(name: str, *operands: jax.Array) -> jax.Array:
+    """A function of float32 matrices to within a few roundings. Pallas's own are far rougher."""
+    shape = operands[0].shape
+
+    def divide(a: ir.Value, b: ir.Value) -> ir.Value:
+        # An exact quotient calls a subroutine, which would stall the products in flight.
+        return llvm.inline_asm(a.type, [a, b], "div.full.f32 $0, $1, $2;", "=f,f,f")
+
+    @plgpu.inline_mgpu(arg_types=(MMA,) * len(operands), return_type=_product_type(shape))
+    def run(_: Any, *matrices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        one = divide if name == "div" else getattr(math_dialect, "powf" if name == "pow" else name)
+        return _matrix(list(map(one, *map(_elements, matrices))), shape)
+
+    return run(*operands)
 
 
 def take_ticket(counter: Ref, mailbox: Ref) -> jax.Array:
@@ -324,15 +417,16 @@ def _matrix_asm(
     code: str, inputs: list[ir.Value], constraints: list[str], shape: tuple[int, ...]
 ) -> mgpu.FragmentedArray:
     """Runs PTX whose outputs are the registers of a float32 matrix."""
-    f32, count = ir.F32Type.get(), math.prod(shape) // 128
-    struct = llvm.inline_asm(
-        llvm.StructType.get_literal([f32] * count),
-        inputs,
-        code,
-        ",".join(constraints),
-        has_side_effects=True,
-    )
-    return _matrix([llvm.extractvalue(f32, struct, [i]) for i in range(count)], shape)
+    return _matrix(_floats_asm(code, inputs, constraints, math.prod(shape) // 128), shape)
+
+
+def _floats_asm(
+    code: str, inputs: list[ir.Value], constraints: list[str], count: int
+) -> list[ir.Value]:
+    f32 = ir.F32Type.get()
+    kind = llvm.StructType.get_literal([f32] * count) if count > 1 else f32
+    result = llvm.inline_asm(kind, inputs, code, ",".join(constraints), has_side_effects=True)
+    return [llvm.extractvalue(f32, result, [i]) for i in range(count)] if count > 1 else [result]
 
 
 def _matrix(

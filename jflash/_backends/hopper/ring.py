@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.hopper import ptx
-from jflash._backends.hopper.tile import CHUNK, Ref, Tile, start_read
+from jflash._backends.hopper.tile import CHUNK, Ref, Tile, share_of, start_read
 from jflash._conditions import pack
 from jflash._static import Numeric, ceil_div, round_up
 
@@ -80,7 +80,7 @@ class Ring:
         tile, (array, padding), (batch, index, head) = self[n], tensor, source
         row, full = index * tile.shape[0], self.full.at[self.slot(n)]
         if padding is not None:
-            padding = padding.at[batch if padding.shape[0] > 1 else 0, index]
+            padding = share_of(padding, batch, index)
             words = (padding[i] for i in range(padding.shape[0]))
             has_padding = functools.reduce(lax.bitwise_or, words) != 0
 

@@ -112,6 +112,12 @@ def _box(array: Ref, batch: Any, rows: Any, head: Any, column: int) -> Ref:
     return array.at[batch, rows, head, pl.ds(0 * batch + column, CHUNK)]
 
 
+def share_of(table: Ref, batch: Numeric, head: Numeric) -> Ref:
+    """`table[batch, head]`, where an axis of size 1 serves every index."""
+    B, N, *_ = table.shape
+    return table.at[batch if B > 1 else 0, head if N > 1 else 0]
+
+
 def zeros(columns: int, dtype: Any = jnp.float32) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros((64, columns), dtype), MMA)
 

@@ -4,11 +4,18 @@ A block has 227 KiB of shared memory, and 512 registers a thread to share among 
 ptxas keeps 26 of a warpgroup's registers from its accumulators. docs/design.md gives the reasons.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
 
+import jax.numpy as jnp
+
+from jflash._backends.hopper import tables
 from jflash._problem import Problem, Sizes
 from jflash._schedule import TileShape
 from jflash._static import round_up
+
+#: What is left beside the barriers and the announcements of items.
+_SHARED_BYTES = 225 * 1024
 
 
 class Forward(NamedTuple):
@@ -24,6 +31,7 @@ class Forward(NamedTuple):
       staging_columns: Of the buffer through which a warpgroup stores its output and
         the output's remainder.
       stages: How many tiles of keys and of values shared memory holds.
+      bias_stages: How many tiles of a bias.
     """
 
     warpgroups: int
@@ -33,10 +41,16 @@ class Forward(NamedTuple):
     take_turns: bool = False
     staging_columns: int = 128
     stages: int = 2
+    bias_stages: int = 2
 
     @property
     def tile(self) -> TileShape:
         return TileShape(64 * self.warpgroups, self.keys)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        (H, Hv), queries = _row_bytes(problem.sizes), self.tile.queries
+        own = queries * (self.query_stages * H + 2 * self.staging_columns)
+        return own + self.stages * self.keys * (H + Hv) + _term_bytes(problem, self, self.tile)
 
     @property
     def prefetches_queries(self) -> bool:
@@ -55,8 +69,11 @@ class Backward(NamedTuple):
     Attributes:
       keys: In a tile. With 128, each of two warpgroups makes dK and dV for 64 of them. With 64,
         one makes dV and the other dK.
-      roomy: Whether a warpgroup's registers hold its keys, its values and two tiles of scores.
+      makes_dq: If not, there is no warpgroup for that, and the others have its registers.
+      overlaps: Whether a warpgroup's registers hold the scores and dP together.
+      holds_keys: Whether they also hold its keys and values.
       stages: How many tiles of queries and of dO shared memory holds.
+      bias_stages: How many tiles of a bias.
       key_stages: How many items' keys and values it holds.
       exchange_stages: How many tiles of dS it holds.
       dq_stages: How many pieces of dQ it holds for TMA to add. With none, the threads add them.
@@ -66,8 +83,11 @@ class Backward(NamedTuple):
     """
 
     keys: int
-    roomy: bool = False
+    makes_dq: bool = True
+    overlaps: bool = False
+    holds_keys: bool = False
     stages: int = 2
+    bias_stages: int = 2
     key_stages: int = 1
     exchange_stages: int = 2
     dq_stages: int = 2
@@ -79,32 +99,119 @@ class Backward(NamedTuple):
     def tile(self) -> TileShape:
         return TileShape(64, self.keys)
 
+    def shared_bytes(self, problem: Problem) -> int:
+        rows = self.key_stages * self.keys + self.stages * 64
+        own = self.keys * 2 * self.staging_columns + round_up(self.stages * 512, 1024)
+        own += 64 * 128 * (self.keys == 64)
+        if self.makes_dq:
+            own += self.exchange_stages * self.keys * 128 + self.dq_stages * self.dq_columns * 256
+        return own + rows * sum(_row_bytes(problem.sizes)) + _term_bytes(problem, self, self.tile)
+
+
+class Sweep(NamedTuple):
+    """The sweep kernel's shape. A tile has 128 rows.
+
+    Attributes:
+      by_tile: Whether an item is a tile of the bias, and not a row of tiles.
+      columns: In a tile.
+      stages: How many tiles of the columns' two tensors shared memory holds.
+      row_stages: The same for the rows'.
+      bias_stages: How many tiles of a bias.
+    """
+
+    by_tile: bool
+    columns: int
+    stages: int
+    row_stages: int
+    bias_stages: int
+
+    def tile(self, side: int) -> TileShape:
+        """With queries (side 0) or keys (side 1) as its rows."""
+        return TileShape(self.columns, 128) if side else TileShape(128, self.columns)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        rows = self.row_stages * 128 + self.stages * self.columns
+        terms = _term_bytes(problem, self, self.tile(0), more_tables=3)
+        return rows * sum(_row_bytes(problem.sizes)) + terms
+
+
+Config = TypeVar("Config", Forward, Backward, Sweep)
+
 
 def forward(problem: Problem) -> Forward:
     sizes, block = problem.sizes, problem.visibility.block_size()
+    is_plain = not problem.terms.change_logits and problem.terms.dropout is None
     if sizes.Hv > 128 or sizes.H > 192:
-        return Forward(2, keys=64, take_turns=True)
-    if sizes.H > 128:
-        return Forward(2, keys=128, take_turns=True, staging_columns=64)
-    if max(sizes.H, sizes.Hv) > 64:
-        return Forward(2, keys=128, query_in_registers=True, staging_columns=256)
+        best = Forward(2, keys=64, take_turns=True)
+    elif sizes.H > 128:
+        best = Forward(2, keys=128, take_turns=True, staging_columns=64)
+    elif max(sizes.H, sizes.Hv) > 64 and is_plain:
+        best = Forward(2, keys=128, query_in_registers=True, staging_columns=256)
+    elif max(sizes.H, sizes.Hv) > 64:
+        best = Forward(2, keys=128, query_stages=2, take_turns=True)
     # Small heads are bound by the softmax, which a third warpgroup hides better. Its taller
     # tiles waste more at the end of a short sequence, along the diagonal, and across blocks.
-    if sizes.T > 2048 and (block is None or block[0] % 192 == 0):
-        return Forward(3, keys=128, query_stages=2)
-    return Forward(2, keys=128, query_in_registers=True, take_turns=True)
+    elif is_plain and sizes.T > 2048 and (block is None or block[0] % 192 == 0):
+        best = Forward(3, keys=128, query_stages=2)
+    else:
+        best = Forward(2, keys=128, query_in_registers=True, take_turns=True)
+    savings = {"staging_columns": 64, "query_stages": 1, "keys": 64, "bias_stages": 1, "stages": 1}
+    return _fitted(problem, best, savings.items())
 
 
-def backward(sizes: Sizes) -> Backward:
-    widest = max(sizes.H, sizes.Hv)
-    if widest <= 64:
-        return Backward(keys=128, roomy=True, stages=4, key_stages=2)
-    if widest <= 128:
-        return Backward(keys=128, staging_columns=128)
-    return Backward(
-        keys=64,
-        exchange_stages=1,
-        dq_stages=0,
-        dq_columns=64 if round_up(sizes.H, 64) % 128 else 128,
-        registers=(192, 104, 24),
+def backward(problem: Problem, makes_dq: bool) -> Backward:
+    sizes = problem.sizes
+    if max(sizes.H, sizes.Hv) <= 64:
+        best = Backward(keys=128, overlaps=True, holds_keys=True, stages=4, key_stages=2)
+    elif max(sizes.H, sizes.Hv) <= 128:
+        best = Backward(keys=128, overlaps=not makes_dq, staging_columns=128)
+    else:
+        best = Backward(
+            keys=64,
+            exchange_stages=1,
+            dq_stages=0,
+            dq_columns=64 if round_up(sizes.H, 64) % 128 else 128,
+            registers=(192, 104, 24),
+        )
+    if not makes_dq:
+        best = best._replace(makes_dq=False, registers=(240, 0, 24))
+    savings = {"staging_columns": 64, "key_stages": 1, "bias_stages": 1, "exchange_stages": 1}
+    return _fitted(problem, best, [*savings.items(), ("dq_stages", 1), ("stages", 1)])
+
+
+def sweep(problem: Problem, by_tile: bool) -> Sweep:
+    sizes, terms = problem.sizes, problem.terms
+    # A tile of 128 columns leaves no registers for derivatives, or for a wide dQ.
+    is_wide = terms.soft_cap is None and terms.score_mod is None and "slopes" not in problem.wanted
+    columns = 128 if is_wide and (by_tile or sizes.H <= 128) else 64
+    best = Sweep(by_tile, columns, stages=2, row_stages=2, bias_stages=1 if by_tile else 2)
+    order = ("columns", "row_stages") if by_tile else ("row_stages", "columns")
+    savings = [(name, 64 if name == "columns" else 1) for name in (*order, "bias_stages", "stages")]
+    return _fitted(problem, best, savings)
+
+
+def bias_dtype(dtype: Any) -> Any:
+    """As the kernels read it."""
+    return (
+        dtype if dtype.itemsize == 2 else jnp.dtype("bfloat16" if dtype.itemsize < 2 else "float32")
     )
+
+
+def _fitted(problem: Problem, config: Config, savings: Iterable[tuple[str, int]]) -> Config:
+    """Lowers one field after another until the terms fit into shared memory."""
+    for name, most in savings:
+        if config.shared_bytes(problem) > _SHARED_BYTES:
+            config = config._replace(**{name: min(getattr(config, name), most)})
+    return config
+
+
+def _row_bytes(sizes: Sizes) -> tuple[int, int]:
+    return 2 * round_up(sizes.H, 64), 2 * round_up(sizes.Hv, 64)
+
+
+def _term_bytes(problem: Problem, config: Any, tile: TileShape, more_tables: int = 0) -> int:
+    terms = problem.terms
+    words = config.stages * (len(tables.of(terms)) + more_tables) * max(tile.queries, tile.keys)
+    scores = config.bias_stages * tile.queries * tile.keys
+    bias = scores * bias_dtype(terms.bias.dtype).itemsize if terms.has_matrix_bias else 0
+    return round_up(4 * words, 1024) + bias

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.hopper import ptx
 from jflash._backends.hopper.ring import Ring
-from jflash._backends.hopper.tile import Ref
+from jflash._backends.hopper.tile import Ref, share_of
 from jflash._problem import Problem
 from jflash._schedule import Route, Schedule, Walk
 from jflash._static import Numeric, array_module, ceil_div, column
@@ -27,7 +27,8 @@ from jflash._static import Numeric, array_module, ceil_div, column
 State = TypeVar("State")
 
 _STAGES = 4
-_RECORD_WORDS = 16
+#: An announcement is an item, then its sink, and at the end a place for the next ticket.
+_RECORD_WORDS, _SINK = 16, 8
 #: The last heads are served together, longest item first, so that all blocks end at about the
 #: same time. This is how many items per block those heads hold.
 _CLOSING_ITEMS = 3
@@ -56,6 +57,7 @@ class Tables(NamedTuple):
     items: Ref  # [entries, _]. For each batch row and head that differs, its items, longest first.
     scale: Ref  # [B or 1, 1].
     phases: Ref | None  # Unless `Queue.phases` has them.
+    sinks: Ref | None = None  # [B or 1, N, 1]. The bits of float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +131,7 @@ class Queue:
         """
         heads, tiles = self.shape[0] * self.heads, self.shape[2]
         if not self.on_demand:
-            return _divide(number, tiles)
+            return divide(number, tiles)
         heavy, *closing = self.phases or [phases[i] for i in range(3)]
         is_light = number >= heavy * heads
 
@@ -139,8 +141,8 @@ class Queue:
 
         before, ranks, last = by_phase(0, heavy), by_phase(heavy, tiles - heavy), by_phase(*closing)
         number -= before * heads
-        head, rank = _divide(number, ranks)
-        late_rank, late_head = _divide(number - (heads - last) * ranks, last)
+        head, rank = divide(number, ranks)
+        late_rank, late_head = divide(number - (heads - last) * ranks, last)
         is_late = head >= heads - last
         head = lax.select(is_late, heads - last + late_head, head)
         return head, before + lax.select(is_late, late_rank, rank)
@@ -174,6 +176,8 @@ class Queue:
             words = item._replace(scale=lax.bitcast_convert_type(item.scale, jnp.int32))
             for place, word in enumerate(jax.tree.leaves(words)):
                 record[place] = word
+            if tables.sinks is not None:
+                record[_SINK] = share_of(tables.sinks, item.batch, item.head)[0]
             ring.publish(n)
             state = load(n, item, state)
             if self.on_demand:
@@ -185,7 +189,7 @@ class Queue:
 
     def _look_up(self, tables: Tables, number: jax.Array, is_real: jax.Array) -> Item:
         head, rank = self.locate(tables.phases, number)
-        batch, head = _divide(head, self.heads)
+        batch, head = divide(head, self.heads)
         rows, heads, tiles = self.distinct
         entry = ((batch if rows > 1 else 0) * heads + (head if heads > 1 else 0)) * tiles + rank
         tile, count, masked, irregular = (tables.items[entry, i] for i in range(_HEADER))
@@ -194,7 +198,7 @@ class Queue:
         return Item(batch, head, tile, scale, entry, walk)
 
 
-def _divide(a: jax.Array, b: Numeric) -> tuple[jax.Array, jax.Array]:
+def divide(a: jax.Array, b: Numeric) -> tuple[jax.Array, jax.Array]:
     quotient = lax.div(a, jnp.asarray(b, jnp.int32))
     return quotient, a - quotient * b
 
@@ -209,6 +213,10 @@ def read(ring: Ring, n: Numeric) -> Item:
     """Announcement n. Reading a field again where it is needed costs less than a register."""
     batch, head, tile, bits, entry, *walk = (ring.data[ring.slot(n), place] for place in range(8))
     return Item(batch, head, tile, lax.bitcast_convert_type(bits, jnp.float32), entry, Walk(*walk))
+
+
+def read_sink(ring: Ring, n: Numeric) -> jax.Array:
+    return lax.bitcast_convert_type(ring.data[ring.slot(n), _SINK], jnp.float32)
 
 
 def consume(ring: Ring, work: Callable[[jax.Array, State], State], state: State) -> None:

@@ -13,23 +13,30 @@ from jflash._backends.xla.forward import forward
 from jflash._problem import Gradients, Problem, Result, Sizes
 from jflash._schedule import TileShape
 from jflash._static import ceil_div, round_up
+from jflash._terms import Terms
 
 
 @dataclasses.dataclass(frozen=True)
 class Xla:
+    """Attributes:
+    device: Decides the tiles.
+    is_differentiable: Whether JAX can differentiate both passes, in either mode, at some cost.
+    """
+
     device: Device
+    is_differentiable: bool = False
     name = "xla"
     head_multiple = 1
 
-    def unsupported(self, sizes: Sizes, dtype: Any) -> str | None:
+    def unsupported(self, sizes: Sizes, dtype: Any, terms: Terms) -> str | None:
         return None
 
     def forward(self, problem: Problem) -> Result:
-        return forward(problem, self.tile(problem))
+        return forward(problem, self.tile(problem), self.is_differentiable)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        products_round = self.device.platform != "cpu"
-        return backward(problem, result, d_result, self.tile(problem), products_round)
+        tile, products_round = self.tile(problem), self.device.platform != "cpu"
+        return backward(problem, result, d_result, tile, self.is_differentiable, products_round)
 
     def tile(self, problem: Problem) -> TileShape:
         B, T, S, N, *_ = problem.sizes
@@ -45,6 +52,10 @@ class Xla:
         by_row, by_head = (can_skip and each for each in problem.visibility.varies())
         heads = 1 if by_head else N
         batch = 1 if by_row else _even_share(B, max(scores // (heads * queries * keys), 1))
+        if (bias := problem.terms.bias) is not None and 1 < len(bias) < B:
+            # A step's batch rows must share one row of the bias, or have neighbouring ones.
+            run, _ = problem.terms.bias_batch[-1]
+            batch = next(size for size in range(batch, 0, -1) if run % size == 0)
         return TileShape(queries, keys, batch, heads)
 
 

@@ -1,7 +1,7 @@
 """The backward pass: along each tile of keys, with dQ added up in place."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +12,49 @@ from jflash._backends.base import (
     delta_of,
     finish_gradient,
     safe_lse,
+    sink_gradient,
+    sink_weights,
     sum_heads,
 )
 from jflash._backends.xla import tiles
-from jflash._backends.xla.tiles import Tiled
+from jflash._backends.xla.terms import TiledTerms, TileTerms
+from jflash._backends.xla.tiles import Loops, Tiled
 from jflash._problem import Gradients, Problem, Result
 from jflash._schedule import TileShape, by_key
 from jflash._static import round_up
 
 
 def backward(
-    problem: Problem, result: Result, d_result: Result, tile: TileShape, products_round: bool
+    problem: Problem,
+    result: Result,
+    d_result: Result,
+    tile: TileShape,
+    differentiable: bool,
+    products_round: bool,
 ) -> Gradients:
-    sweep = _Sweep(problem, result, d_result, tile)
+    sweep, K = _Sweep(problem, result, d_result, tile, differentiable), problem.sizes.K
     # If the products round, dP holds roundings that O and dO do not show.
-    row_sums = sweep.row_sums() if products_round else None
-    dq, dk, dv = sweep.gradients(delta_of(result, d_result, sweep.length, row_sums))
-    return Gradients(
-        finish_gradient(dq, problem.query, problem.scale),
-        finish_gradient(sum_heads(dk, problem.sizes.K), problem.key, problem.scale),
-        finish_gradient(sum_heads(dv, problem.sizes.K), problem.value, 1),
-    )
+    row_sums = sweep.row_sums(result) if products_round else None
+    delta = delta_of(result, d_result, sweep.length, row_sums)
+    dq, dk, dv, sums = sweep.gradients(delta)
+    arrays = problem.arrays()
+    return {
+        "query": finish_gradient(dq, problem.query, problem.scale),
+        "key": finish_gradient(sum_heads(dk, K), problem.key, problem.scale),
+        "value": finish_gradient(sum_heads(dv, K), problem.value, 1),
+        **{name: x.astype(arrays[name].dtype) for name, x in sums.items()},
+        **sink_gradient(problem, result, delta),
+    }
+
+
+class _Recomputed(NamedTuple):
+    """One tile: its place, its terms, P, dP, and `TileTerms.with_pull_back`'s function."""
+
+    at: jax.Array
+    terms: TileTerms
+    weights: jax.Array
+    d_weights: jax.Array
+    pull_back: Callable[..., Any]
 
 
 class _Sweep:
@@ -41,68 +63,84 @@ class _Sweep:
     Keys are rows here, and dQ is transposed. A CPU multiplies that way faster.
     """
 
-    def __init__(self, problem: Problem, result: Result, d_result: Result, tile: TileShape) -> None:
-        self.problem, self.schedule = problem, by_key(problem, tile)
+    def __init__(
+        self,
+        problem: Problem,
+        result: Result,
+        d_result: Result,
+        tile: TileShape,
+        differentiable: bool,
+    ) -> None:
+        self.problem, self.terms = problem, TiledTerms(problem, tile, side=1)
         self.queries, self.keys = Tiled.both(problem, tile)
         self.length, padding = round_up(problem.sizes.T, tile.queries), problem.padding()
         self.q, self.do = (self.queries.split(x, padding[0]) for x in (problem.query, d_result.out))
         self.k, self.v = (self.keys.split(x, padding[1]) for x in (problem.key, problem.value))
         self.lse = self._per_query(safe_lse(result, self.length))
+        self.loops = Loops(by_key(problem, tile), tile.queries, self.q.shape[1], differentiable)
 
-    def row_sums(self) -> jax.Array:
-        """rowsum(P * dP) / rowsum(P), as [B, N, T]."""
+    def row_sums(self, result: Result) -> jax.Array:
+        """rowsum(P * dP) / rowsum(P), as [B, N, T]. The second sum counts the sink."""
 
-        def row_of_tiles(group: jax.Array, row: jax.Array, state: jax.Array) -> Any:
-            def step(at: jax.Array, weights: jax.Array, d_weights: jax.Array, sums: Any) -> Any:
-                added = jnp.stack([(weights * d_weights).sum(2), weights.sum(2)], 2)
-                return _add_to_tile(sums, group, at, added)
+        def row_of_tiles(group: jax.Array, row: jax.Array, state: Any) -> Any:
+            def step(tile: _Recomputed, sums: jax.Array) -> Any:
+                added = jnp.stack([(tile.weights * tile.d_weights).sum(2), tile.weights.sum(2)], 2)
+                return _add_to_tile(sums, group, tile.at, added), {}
 
             return self._walk(group, row, step, state), None
 
-        sums, _ = tiles.each_row(
-            row_of_tiles, self.k.shape[:2], jnp.zeros_like(self.lse).repeat(2, 4)
-        )
+        start = jnp.zeros_like(self.lse).repeat(2, 4), {}
+        (sums, _), _ = self.loops.each_row(row_of_tiles, self.k.shape[:2], start)
         B, T, *_ = self.problem.sizes
         weighted, total = self.queries.join(sums.mT)[:B, :T].transpose(3, 0, 2, 1)
+        if self.problem.terms.sinks is not None:
+            total += sink_weights(self.problem, result, T)
         return weighted / jnp.where(total == 0, 1, total)
 
-    def gradients(self, delta: jax.Array) -> Gradients:
-        """Not yet scaled or rounded, and in whole tiles."""
+    def gradients(self, delta: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, Gradients]:
+        """dQ, dK and dV, not yet scaled or rounded and in whole tiles, and the terms' gradients."""
         delta, wide = self._per_query(delta), self.lse.dtype
 
-        def row_of_tiles(group: jax.Array, row: jax.Array, state: jax.Array) -> Any:
+        def row_of_tiles(group: jax.Array, row: jax.Array, state: Any) -> Any:
             key, value = self.k[group, row], self.v[group, row]
             transposed = key.mT
 
-            def step(at: jax.Array, weights: jax.Array, d_weights: jax.Array, state: Any) -> Any:
-                (dq, dk, dv), d_scores = state, weights * (d_weights - delta[group, at])
+            def step(tile: _Recomputed, state: Any) -> Any:
+                (dq, dk, dv), at = state, tile.at
+                d_scores, sums = tile.pull_back(tile.weights * (tile.d_weights - delta[group, at]))
                 added = tiles.product("bkhs,bkst->bkht", transposed, d_scores)
+                applied = tile.terms.dropped(tile.weights)
                 return (
                     _add_to_tile(dq, group, at, added),
                     dk + tiles.product("bkst,bkth->bksh", d_scores, self.q[group, at]),
-                    dv + tiles.product("bkst,bktv->bksv", weights, self.do[group, at]),
-                )
+                    dv + tiles.product("bkst,bktv->bksv", applied, self.do[group, at]),
+                ), sums
 
-            start = state, jnp.zeros_like(key, wide), jnp.zeros_like(value, wide)
-            dq, dk, dv = self._walk(group, row, step, start)
-            return dq, (dk, dv)
+            start = state[0], jnp.zeros_like(key, wide), jnp.zeros_like(value, wide)
+            (dq, dk, dv), sums = self._walk(group, row, step, (start, state[1]))
+            return (dq, sums), (dk, dv)
 
-        start = jnp.zeros_like(self.q.mT, wide)
-        dq, (dk, dv) = tiles.each_row(row_of_tiles, self.k.shape[:2], start)
-        return Gradients(self.queries.join(dq.mT), self.keys.join(dk), self.keys.join(dv))
+        start = jnp.zeros_like(self.q.mT, wide), self.terms.no_gradients()
+        (dq, sums), (dk, dv) = self.loops.each_row(row_of_tiles, self.k.shape[:2], start)
+        return self.queries.join(dq.mT), self.keys.join(dk), self.keys.join(dv), sums
 
-    def _walk(self, group: jax.Array, row: jax.Array, step: Callable[..., Any], state: Any) -> Any:
-        """Calls `step(tile, P, dP, state)` along one row of tiles."""
+    def _walk(self, group: jax.Array, row: jax.Array, step: Callable[..., Any], start: Any) -> Any:
+        """Calls `step(tile, state)` along one row of tiles.
+
+        It returns a new state and the sums of the terms' gradients. `start` is such a pair.
+        """
         rows, key, value = self.keys.rows(group, row), self.k[group, row], self.v[group, row]
         scale = tiles.scale_of(self.problem, rows)
 
-        def visit(at: jax.Array, seen: jax.Array | None, state: Any) -> Any:
-            logits = tiles.product("bksh,bkth->bkst", key, self.q[group, at]) * scale
-            weights = jnp.exp(tiles.hide(logits, seen, group_axis=3) - self.lse[group, at])
-            d_weights = tiles.product("bksv,bktv->bkst", value, self.do[group, at])
-            return step(at, weights, d_weights, state)
+        def visit(at: jax.Array, seen: jax.Array | None, carry: Any) -> Any:
+            (state, sums), terms = carry, self.terms.at(self.queries.rows(group, at), rows)
+            scores = tiles.product("bksh,bkth->bkst", key, self.q[group, at]) * scale
+            logits, pull_back = terms.with_pull_back(scores, seen, sums)
+            weights = jnp.exp(logits - self.lse[group, at])
+            d_weights = terms.dropped(tiles.product("bksv,bktv->bkst", value, self.do[group, at]))
+            return step(_Recomputed(at, terms, weights, d_weights, pull_back), state)
 
-        return tiles.walk(self.schedule, rows, row, self.queries.length, visit, state)
+        return self.loops.walk(rows, row, visit, start)
 
     def _per_query(self, x: jax.Array) -> jax.Array:
         return self.queries.split(x.swapaxes(1, 2)[..., None]).mT

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jflash._backends.base import accumulator_dtype
@@ -62,50 +63,60 @@ class Tiled(NamedTuple):
         return Rows(*jnp.ix_(*indices))
 
 
-def each_row(visit: Callable[..., Any], shape: tuple[int, ...], state: Any) -> Any:
-    """Scans `visit(group, row, state=state)` over the rows of tiles of each group."""
-    groups, rows = shape
+class Loops(NamedTuple):
+    """The loops over a schedule.
 
-    def step(state: Any, index: jax.Array) -> Any:
-        return visit(index // rows, index % rows, state=state)
+    JAX can transpose only loops of a static length. So those that are `differentiable` take as
+    many steps as the longest walk could, skip the spare ones, and recompute rather than store.
+    """
 
-    state, results = lax.scan(step, state, jnp.arange(groups * rows, dtype=jnp.int32))
-    return state, jax.tree.map(lambda x: x.reshape(groups, rows, *x.shape[1:]), results)
+    schedule: Schedule
+    width: int
+    column_count: int
+    differentiable: bool
 
+    def each_row(self, visit: Callable[..., Any], shape: tuple[int, ...], state: Any) -> Any:
+        """Scans `visit(group, row, state)` over the rows of tiles of each group."""
+        groups, rows = shape
 
-def walk(
-    schedule: Schedule, rows: Rows, row: Any, width: int, step: Callable[..., Any], state: Any
-) -> Any:
-    """Calls `step(tile, seen, state)` along a walk. `seen` is None for a full tile."""
-    tile = schedule.tile
-    shared = Rows(rows.batch[:1] // tile.batch, rows.head[:, :1] // tile.heads, row)
-    steps = jax.tree.map(lambda x: shared.pick(x, row).reshape(()), schedule.walks)
+        def step(state: Any, index: jax.Array) -> Any:
+            return visit(index // rows, index % rows, state)
 
-    def visit(masked: bool, j: jax.Array, state: Any) -> Any:
-        at = schedule.route.tile(lambda i: shared.pick(schedule.words, row, i).reshape(()), j)
-        return step(at, schedule.sees(rows, at, width) if masked else None, state)
+        state, results = self._scan(step, state, groups * rows)
+        return state, jax.tree.map(lambda x: x.reshape(groups, rows, *x.shape[1:]), results)
 
-    if schedule.has_masked_tiles:
-        state = lax.fori_loop(0, steps.masked, functools.partial(visit, True), state)
-    if schedule.has_full_tiles:
-        state = lax.fori_loop(steps.masked, steps.count, functools.partial(visit, False), state)
-    return state
+    def walk(self, rows: Rows, row: Any, step: Callable[..., Any], state: Any) -> Any:
+        """Calls `step(tile, seen, state)` along a walk. `seen` is None for a full tile."""
+        schedule, tile = self.schedule, self.schedule.tile
+        shared = Rows(rows.batch[:1] // tile.batch, rows.head[:, :1] // tile.heads, row)
+        steps = jax.tree.map(lambda x: shared.pick(x, row).reshape(()), schedule.walks)
+
+        def visit(masked: bool, j: jax.Array, state: Any) -> Any:
+            at = schedule.route.tile(lambda i: shared.pick(schedule.words, row, i).reshape(()), j)
+            return step(at, schedule.sees(rows, at, self.width) if masked else None, state)
+
+        def visit_or_skip(state: Any, j: jax.Array) -> Any:
+            one = functools.partial(visit, schedule.has_masked_tiles, j)
+            return lax.cond(j < steps.count, one, lambda state: state, state), None
+
+        if self.differentiable:
+            counts = schedule.walks.count
+            most = int(counts.max()) if isinstance(counts, np.ndarray) else self.column_count
+            return self._scan(visit_or_skip, state, most)[0]
+        if schedule.has_masked_tiles:
+            state = lax.fori_loop(0, steps.masked, functools.partial(visit, True), state)
+        if schedule.has_full_tiles:
+            state = lax.fori_loop(steps.masked, steps.count, functools.partial(visit, False), state)
+        return state
+
+    def _scan(self, step: Callable[..., Any], state: Any, length: int) -> Any:
+        step = jax.checkpoint(step, prevent_cse=False) if self.differentiable else step
+        return lax.scan(step, state, jnp.arange(length, dtype=jnp.int32))
 
 
 def scale_of(problem: Problem, rows: Rows) -> Numeric:
     scale = column(problem.scale, accumulator_dtype(problem.query.dtype))
     return scale.reshape(()) if len(scale) == 1 else scale[rows.batch]
-
-
-def hide(logits: jax.Array, seen: jax.Array | None, group_axis: int) -> jax.Array:
-    """Masks [batch rows, K, rows, columns], whose `group_axis` runs over heads and then queries."""
-    if seen is None:
-        return logits
-    batch, heads, *sides = seen.shape
-    seen = jnp.moveaxis(seen.reshape(batch, min(heads, logits.shape[1]), -1, *sides), 2, group_axis)
-    shape = [*logits.shape[:2], *seen.shape[2:]]
-    shape[group_axis] = -1
-    return jnp.where(seen, logits.reshape(shape), -jnp.inf).reshape(logits.shape)
 
 
 def product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
