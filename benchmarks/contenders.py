@@ -31,13 +31,16 @@ def _from_jax(attend: Callable[..., Any], inputs: Sequence[jax.Array], causal: b
     return Prepared(functools.partial(forward, *inputs[:3]), functools.partial(both, *inputs))
 
 
-def _tokamax(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
+def tokamax_attention(implementation: str) -> Callable[..., jax.Array]:
     import tokamax
     from absl import flags
 
     flags.FLAGS(["benchmark"])
-    attend = functools.partial(tokamax.dot_product_attention, implementation="mosaic")
-    return _from_jax(attend, inputs, causal)
+    return functools.partial(tokamax.dot_product_attention, implementation=implementation)
+
+
+def _tokamax(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
+    return _from_jax(tokamax_attention("mosaic"), inputs, causal)
 
 
 def _flash_attention_3(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
@@ -49,24 +52,52 @@ def _flash_attention_3(inputs: Sequence[jax.Array], causal: bool) -> Prepared:
 
 
 def flex_attention(
-    inputs: Sequence[jax.Array], sees: Callable[..., Any] | None, by_row: bool = False
+    inputs: Sequence[jax.Array],
+    sees: Callable[..., Any] | None,
+    by_row: bool = False,
+    score_mod: Callable[..., Any] | None = None,
 ) -> Prepared:
     """`sees` is its mask function. The block mask is built once, and not timed."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # The cells fill the cores.
-    import torch
+    torch = _torch()
     from torch.nn.attention import flex_attention as flex
 
-    if not torch.cuda.is_available():
-        raise Unsupported("torch was built without CUDA")
-    *operands, d_out = (torch.from_dlpack(x).transpose(1, 2).contiguous() for x in inputs)
-    B, N, T, _ = d_out.shape
+    B, T, N, _ = inputs[0].shape
     mask = None if sees is None else flex.create_block_mask(sees, B if by_row else None, None, T, T)
     torch.cuda.empty_cache()
     attend = functools.partial(
         torch.compile(flex.flex_attention, dynamic=False),
+        score_mod=score_mod,
         block_mask=mask,
-        enable_gqa=operands[1].shape[1] < N,
+        enable_gqa=inputs[1].shape[2] < N,
     )
+    return _from_torch(attend, inputs)
+
+
+def cudnn_with_dropout(inputs: Sequence[jax.Array], rate: float) -> Prepared:
+    """Causal. It goes through torch, as `jax.nn` has no dropout."""
+    torch = _torch()
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    def attend(*operands: Any) -> Any:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            function = torch.nn.functional.scaled_dot_product_attention
+            return function(*operands, dropout_p=rate, is_causal=True)
+
+    return _from_torch(attend, inputs)
+
+
+def _torch() -> Any:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise Unsupported("torch was built without CUDA")
+    return torch
+
+
+def _from_torch(attend: Callable[..., Any], inputs: Sequence[jax.Array]) -> Prepared:
+    torch = _torch()
+    *operands, d_out = (torch.from_dlpack(x).transpose(1, 2).contiguous() for x in inputs)
     leaves = [x.detach().requires_grad_() for x in operands]
 
     def both() -> list[Any]:
@@ -109,6 +140,11 @@ def installed(platform: str) -> list[str]:
         for name, contender in CONTENDERS.items()
         if platform in contender.platforms and importlib.util.find_spec(contender.module)
     ]
+
+
+def has_hopper() -> bool:
+    x = jax.ShapeDtypeStruct((1, 1, 1, 64), "bfloat16")
+    return jflash.explain(x, x, x).implementation == "hopper"
 
 
 def wait(result: Any) -> None:

@@ -1,11 +1,12 @@
 """The dense grid."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import numpy as np
 
-from benchmarks import contenders
+from benchmarks import contenders, harness
 
 
 class Cell(NamedTuple):
@@ -24,8 +25,8 @@ class Cell(NamedTuple):
     def K(self) -> int:
         return self.N
 
-    def sees(self, b: Any, n: Any, i: Any, j: Any) -> Any:
-        return (j <= i) | (not self.causal)
+    def exact(self, inputs: Sequence[jax.Array]) -> list[np.ndarray]:
+        return harness.plain_formula(inputs, self, lambda b, n, i, j: (j <= i) | (not self.causal))
 
     def prepare(self, name: str, inputs: Sequence[jax.Array]) -> contenders.Prepared:
         return contenders.CONTENDERS[name].prepare(inputs, self.causal)

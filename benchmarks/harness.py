@@ -3,7 +3,7 @@
 import math
 import multiprocessing
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
@@ -20,8 +20,8 @@ PASSES = ("forward", "both")
 class Cell(Protocol):
     """A named tuple with B, T, N, K, H and dtype among its attributes."""
 
-    def sees(self, b: Any, n: Any, i: Any, j: Any) -> Any:
-        """Whether query i sees key j."""
+    def exact(self, inputs: Sequence[jax.Array]) -> list[np.ndarray]:
+        """What `plain_formula` gives, and then the last head's dBias if the cell has one."""
 
     def prepare(self, name: str, inputs: Sequence[jax.Array]) -> contenders.Prepared: ...
 
@@ -59,7 +59,7 @@ def _worker(pipe: Connection, cell: Any, names: list[str], rounds: int) -> None:
         jnp.asarray(random.standard_normal((cell.B, cell.T, heads, cell.H), np.float32), dtype)
         for heads in (cell.N, cell.K, cell.K, cell.N)
     ]
-    exact = _exact(inputs, cell)
+    exact = cell.exact(inputs)
     entries: dict[str, dict[str, Any]] = {}
     calls = {}
     for name in names:
@@ -86,16 +86,27 @@ def _worker(pipe: Connection, cell: Any, names: list[str], rounds: int) -> None:
     pipe.recv()
 
 
-def _exact(inputs: list[jax.Array], cell: Any) -> list[np.ndarray]:
-    """The plain formula on the last group of heads, in float32, and in strips to save memory."""
+def plain_formula(
+    inputs: Sequence[jax.Array],
+    cell: Any,
+    sees: Callable[..., Any],
+    logit: Callable[..., Any] | None = None,
+    sinks: np.ndarray | None = None,
+) -> list[np.ndarray]:
+    """out, dQ, dK and dV of the last group of heads, in float32, and in strips to save memory."""
     heads, tokens = jnp.arange(cell.N - cell.N // cell.K, cell.N), jnp.arange(cell.T)
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         @jax.checkpoint
         def strip(rows: jax.Array) -> jax.Array:
-            seen = cell.sees(cell.B - 1, heads[:, None, None], rows[:, None], tokens)
-            out = jax.nn.dot_product_attention(query[:, rows], key, value, mask=seen)
-            return jnp.where(jnp.atleast_2d(seen.any(-1)).T[..., None], out, 0)
+            at = cell.B - 1, heads[:, None, None], rows[:, None], tokens
+            logits = jnp.einsum("tnh,sh->nts", query[0, rows], key[0, :, 0]) * cell.H**-0.5
+            logits = jnp.where(sees(*at), logit(logits, *at) if logit else logits, -1e30)
+            weights = jnp.where(sees(*at), jax.nn.softmax(logits), 0)
+            if sinks is not None:
+                lse = jax.nn.logsumexp(logits, -1, keepdims=True)
+                weights *= jax.nn.sigmoid(lse - jnp.asarray(sinks)[at[1]])
+            return jnp.einsum("nts,sh->tnh", weights, value[0, :, 0])
 
         return jax.lax.map(strip, tokens.reshape(-1, math.gcd(1024, cell.T))).reshape(query.shape)
 
@@ -107,5 +118,7 @@ def _exact(inputs: list[jax.Array], cell: Any) -> list[np.ndarray]:
 
 
 def _errors(results: list[Any], exact: list[np.ndarray], K: int) -> list[Any]:
-    pairs = zip((contenders.last_heads(x, K) for x in results), exact, strict=True)
+    parts = [contenders.last_heads(x, K) for x in results[:5]]
+    parts += [np.asarray(x[:, -1:], np.float32) for x in results[5 : len(exact)]]
+    pairs = zip(parts, exact, strict=True)
     return [np.linalg.norm(got - want) / np.linalg.norm(want) for got, want in pairs]

@@ -11,6 +11,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchmarks import contenders, harness, report
 from benchmarks.harness import PASSES
@@ -29,9 +30,11 @@ class Cell(NamedTuple):
     H: int
     dtype: str = "bfloat16"
 
-    def sees(self, *at: Any) -> Any:
+    def exact(self, inputs: Sequence[jax.Array]) -> list[np.ndarray]:
         case = CASES[self.name]
-        return case.sees(*at, jnp.asarray(case.data()))
+        return harness.plain_formula(
+            inputs, self, lambda *at: case.sees(*at, jnp.asarray(case.data()))
+        )
 
     def prepare(self, name: str, inputs: Sequence[jax.Array]) -> contenders.Prepared:
         """Each call runs all layers, and returns the last one's results."""
@@ -78,16 +81,12 @@ def _ratio(record: Any, slower: str, faster: str, which: str) -> float | None:
     return a / b if a and b else None
 
 
-def _both(figure: Callable[[str], float | None], digits: int) -> str:
-    return " / ".join(f"{x:.{digits}f}" if (x := figure(which)) else "-" for which in PASSES)
-
-
 def markdown(records: list[Any]) -> str:
     def times(record: Any, name: str) -> str:
-        return _both(lambda which: milliseconds(record, name, which), 3)
+        return report.both_passes(lambda which: milliseconds(record, name, which), 3)
 
     def ratios(record: Any, slower: str, faster: str) -> str:
-        return _both(lambda which: _ratio(record, slower, faster, which), 2)
+        return report.both_passes(lambda which: _ratio(record, slower, faster, which), 2)
 
     lines = report.table(
         ["Mask", "jflash, ms", "FlexAttention, ms", "jflash's speed"],
@@ -114,13 +113,7 @@ def markdown(records: list[Any]) -> str:
         ],
     )
     lines += ["", f"The video layout has a density of {VIDEO.data().mean():.4f}."]
-    lines += [
-        f"{name} failed on {r['cell']['name']}: {entry['failure']}"
-        for r in records
-        for name, entry in r["contenders"].items()
-        if "failure" in entry
-    ]
-    return "\n".join(lines)
+    return "\n".join(lines + report.faults(records))
 
 
 def main() -> int:

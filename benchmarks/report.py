@@ -3,6 +3,7 @@
 import math
 import pathlib
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 from benchmarks.dense import Cell
@@ -28,6 +29,20 @@ def lead(record: Any, peers: tuple[str, ...], which: str) -> float | None:
     rates = [rate(record, name, which) for name in peers if name in record["contenders"]]
     ours, best = rate(record, "jflash", which), max(filter(None, rates), default=None)
     return ours / best if ours and best else None
+
+
+def both_passes(figure: Callable[..., float | None], digits: int) -> str:
+    return " / ".join(f"{x:.{digits}f}" if (x := figure(which)) else "-" for which in PASSES)
+
+
+def faults(records: list[Any]) -> list[str]:
+    """Which contenders failed in cells that have a name, and why."""
+    return [
+        f"{name} failed on {record['cell']['name']}: {entry['failure']}"
+        for record in records
+        for name, entry in record["contenders"].items()
+        if "failure" in entry
+    ]
 
 
 def markdown(run: Any) -> str:

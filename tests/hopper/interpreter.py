@@ -95,6 +95,10 @@ def traced_in_place(launch, operands, results):
     return launch.kernel(*operands, launch.multiprocessors)
 
 
+def called_in_place(call, *arrays, usual=_transforms._Call.__call__):
+    return usual(call, *arrays) if call.transpose else call.kernel.run(*arrays)
+
+
 @contextlib.contextmanager
 def interpreted():
     stand_ins = {
@@ -119,7 +123,7 @@ def interpreted():
         mock.patch.object(pl, "run_state", run_state),
         mock.patch.object(Launch, "__call__", traced_in_place),
         # The interpreter's callbacks and references cannot pass through the kernels' primitive.
-        mock.patch.object(_transforms._Call, "__call__", lambda call, *x: call.kernel.run(*x)),
+        mock.patch.object(_transforms._Call, "__call__", called_in_place),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield

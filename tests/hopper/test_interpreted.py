@@ -8,6 +8,7 @@ from jflash import _backends
 from jflash._backends.base import Device
 from tests.cases import CASES
 from tests.oracle import check, draw, with_means
+from tests.term_cases import TERM_CASES
 
 #: Between them these reach every tuning, and every path through the kernels.
 NAMES = [
@@ -24,6 +25,14 @@ NAMES = [
     "ragged_lengths_mixed_heads",
     "ragged_scattered_ids",
     "ragged_every_mask_64",
+    "bias_by_head",
+    "ragged_sinks",
+    "ragged_dropout_128",
+    "ragged_dropout_256",
+    "ragged_score_mod_of_vectors",
+    "score_mod_of_many_operations",
+    "reproducible_blocks_by_head",
+    "ragged_every_term_64",
 ]
 
 
@@ -41,7 +50,7 @@ def in_the_interpreter(interpreter, monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_case(name, in_the_interpreter):
-    shape, options = CASES[name]
+    shape, options = (CASES | TERM_CASES)[name]
     check(draw(jnp.bfloat16, **shape), "hopper", **options)
 
 

@@ -268,12 +268,12 @@ class Kernel:
 
         def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
             def step(n: jax.Array, d_key: jax.Array) -> jax.Array:
-                shared.d_outs.wait(n)
-                d_weights = ptx.mma(shared.values[index], shared.d_outs[n].T)
                 reader = self.reader(n, 0)
                 reader.wait(words=drops, bias=False)
                 kept = reader.kept_bits()
                 reader.release(words=drops, bias=False)
+                shared.d_outs.wait(n)
+                d_weights = ptx.mma(shared.values[index], shared.d_outs[n].T)
                 shared.weights.wait(n)
                 d_scores = self.d_scores(n, shared.weights[n].load(), ptx.wait(d_weights), kept)
                 shared.queries.wait(n)
@@ -385,7 +385,7 @@ class Kernel:
                 if kept is None and slopes[terms.SCORE] is None:
                     return _Weights(weights, None, None)
                 sloped = reader.chained(weights, slopes[terms.SCORE])
-                return _Weights(terms.dropped(weights, kept), sloped, kept)
+                return _Weights(reader.dropped(weights, kept), sloped, kept)
 
             return step(n, softmax, state)
 
@@ -401,7 +401,8 @@ class Kernel:
     def d_scores(
         self, n: jax.Array, weights: jax.Array, d_weights: jax.Array, kept: jax.Array | None
     ) -> jax.Array:
-        centred = terms.dropped(d_weights, kept) - self.per_query(_DELTA, n, d_weights)
+        d_weights = self.reader(n, 0).dropped(d_weights, kept, again=True)
+        centred = d_weights - self.per_query(_DELTA, n, d_weights)
         return (weights.astype(jnp.float32) * centred).astype(self.outputs.key.dtype)
 
     def per_query(self, which: int, n: jax.Array, like: jax.Array) -> jax.Array:

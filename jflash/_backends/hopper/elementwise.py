@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.hopper import ptx
 from jflash._backends.hopper.score_mod import COPIES, FROM_LIBRARY, needed
-from jflash._backends.hopper.tile import MMA
+from jflash._backends.hopper.tile import MMA, side_by_side, strips
 from jflash._hoist import rewired
 from jflash._replay import is_float, replay
 
@@ -20,6 +20,17 @@ from jflash._replay import is_float, replay
 def evaluate(jaxpr: Any, results: Sequence[int], *tiles: jax.Array) -> list[jax.Array]:
     """The results in these places. Floats of 16 bits are held as float32, rounded at each step."""
 
+    outputs = [jaxpr.outvars[place] for place in results]
+    part = rewired(jaxpr, jaxpr.invars, outputs, needed(jaxpr.eqns, outputs))
+    if not any(equation.primitive.name in FROM_LIBRARY for equation in part.eqns):
+        return _evaluate(part, *tiles)
+    # The library's functions branch, so ptxas cannot reorder them to save registers.
+    inputs = zip(*map(strips, tiles), strict=True)
+    pieces = [lax.optimization_barrier(_evaluate(part, *each)) for each in inputs]
+    return [side_by_side(list(each)) for each in zip(*pieces, strict=True)]
+
+
+def _evaluate(jaxpr: Any, *tiles: jax.Array) -> list[jax.Array]:
     def spread(x: Any) -> jax.Array:
         if x.shape:
             return x
@@ -37,9 +48,7 @@ def evaluate(jaxpr: Any, results: Sequence[int], *tiles: jax.Array) -> list[jax.
         is_narrow = is_float(result) and result.dtype.itemsize < 4
         return [value.astype(result.dtype).astype(jnp.float32) if is_narrow else value]
 
-    outputs = [jaxpr.outvars[place] for place in results]
-    part = rewired(jaxpr, jaxpr.invars, outputs, needed(jaxpr.eqns, outputs))
-    return list(map(spread, replay(part, *tiles, step=step)))
+    return list(map(spread, replay(jaxpr, *tiles, step=step)))
 
 
 def _apply(name: str, x: list[jax.Array], parameters: Any, result: Any, usual: Any) -> jax.Array:

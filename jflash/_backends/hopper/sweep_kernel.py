@@ -140,7 +140,7 @@ class Kernel:
         values, factor, slopes = reader.logits(ptx.wait(products[0], 1), None, list(sums))
         values = values if seen is None else ptx.hide(values, seen)
         weights = ptx.pin(reader.plan.exp(values * factor - reader.table("lse")))
-        d_weights = terms.dropped(ptx.wait(products[1]), kept)
+        d_weights = reader.dropped(ptx.wait(products[1]), kept)
         for ring in (*shared.rows * by_tile, *shared.columns[SCORE in sums :]):
             ring.release(n)
         d_logits = weights * (d_weights - reader.table("delta"))

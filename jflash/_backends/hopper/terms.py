@@ -206,7 +206,9 @@ class Reader(NamedTuple):
             ring.wait(n)
 
     def release(self, words: bool = True, bias: bool = True) -> None:
-        for ring, n in self._entries(words, bias):
+        if entries := self._entries(words, bias):
+            ptx.fence()
+        for ring, n in entries:
             ring.release(n)
 
     def _entries(self, *chosen: bool) -> list[tuple[Ring, Numeric]]:
@@ -234,7 +236,10 @@ class Reader(NamedTuple):
                 entry.at[pl.ds(plan.length(0) + start, plan.size[1])], layout=PER_COLUMN
             )
         words = (along_columns if axis else along_rows)(words, zeros(plan.size[1]))
-        return words != 0 if dtype == jnp.bool_ else lax.bitcast_convert_type(words, dtype)
+        if dtype == jnp.float32:
+            return lax.bitcast_convert_type(words, dtype)
+        # Mosaic's bitcast between integers would keep the sign.
+        return words != 0 if dtype == jnp.bool_ else words.astype(dtype)
 
     def logits(self, scores: jax.Array, scale: Numeric, wanted: Sequence[str] = ()) -> Logits:
         """`wanted` names tables, "bias" or `SCORE`."""
@@ -298,6 +303,12 @@ class Reader(NamedTuple):
             bits = lax.select(strip, bits | (1 << s), bits)
         return lax.optimization_barrier(bits)
 
+    def dropped(self, x: jax.Array, kept_bits: jax.Array | None, again: bool = False) -> jax.Array:
+        if kept_bits is None:
+            return x
+        # n >> 30 is 0. Without it, ptxas would store the first use's predicates, one by one.
+        return ptx.hide(x, kept_bits >> (self.n >> 30) if again else kept_bits, 0.0)
+
 
 def load_words(operands: Operands, rings: Rings, n: Numeric, where: Where) -> None:
     """The producer fills entry n."""
@@ -326,7 +337,3 @@ def load_bias(operands: Operands, rings: Rings, n: Numeric, where: Where) -> Non
     for c in range(chunks):
         box = bias.at[pl.ds(row * queries, queries), pl.ds((column * chunks + c) * chunk, chunk)]
         plgpu.copy_gmem_to_smem(box, ring.data.at[slot, c], ring.full.at[slot])
-
-
-def dropped(x: jax.Array, kept_bits: jax.Array | None) -> jax.Array:
-    return x if kept_bits is None else ptx.hide(x, kept_bits, 0.0)

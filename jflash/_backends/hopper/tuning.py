@@ -187,7 +187,7 @@ def sweep(problem: Problem, by_tile: bool) -> Sweep:
     best = Sweep(by_tile, columns, stages=2, row_stages=2, bias_stages=1 if by_tile else 2)
     order = ("columns", "row_stages") if by_tile else ("row_stages", "columns")
     savings = [(name, 64 if name == "columns" else 1) for name in (*order, "bias_stages", "stages")]
-    return _fitted(problem, best, savings)
+    return _fitted(problem, best, [*savings, ("columns", 32)])
 
 
 def bias_dtype(dtype: Any) -> Any:
