@@ -117,8 +117,14 @@ def _triangle(residues: int, real: int) -> Case:
         "tokamax, Triton": functools.partial(tokamax, "triton"),
     }
     mask = sees(b, 0, 0, j)[:, None, None]
+
+    def way(attend: Callable[..., jax.Array], inputs: Sequence[jax.Array]) -> Prepared:
+        # No loss reads the rows of padding, whose outputs differ between the contenders.
+        d_out = inputs[3].at[: residues - real].set(0)
+        return _in_jax(attend, bias, mask, learned=1)([*inputs[:3], d_out])
+
     return Case(
-        {name: _in_jax(attend, bias, mask, learned=1) for name, attend in functions.items()},
+        {name: functools.partial(way, attend) for name, attend in functions.items()},
         Shape(residues, residues, 4, 4, 32),
         sees,
         lambda score, b, n, i, j: score + bias()[0, n, i, j],

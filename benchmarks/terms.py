@@ -36,9 +36,9 @@ class Cell(NamedTuple):
         query, key, value, d_out = (x[:, :, -1:].astype(jnp.float32) for x in inputs)
         seen = CASES[self.name].sees(*jnp.ogrid[: self.B, :1, :1, : self.T])
 
-        def loss(bias: jax.Array, *operands: jax.Array) -> jax.Array:
-            out = jax.nn.dot_product_attention(*operands[:3], bias, seen)
-            return jnp.where(seen.any(-1, keepdims=True), out * operands[3], 0).sum()
+        def loss(bias: jax.Array, query: Any, key: Any, value: Any, d_out: Any) -> jax.Array:
+            out = jax.nn.dot_product_attention(query, key, value, bias, seen)
+            return jnp.where(seen.any(-1, keepdims=True), out * d_out, 0).sum()
 
         gradient = jax.jit(jax.grad(loss), compiler_options={"xla_gpu_autotune_level": 0})
         with jax.default_matmul_precision("highest"):

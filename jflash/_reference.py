@@ -118,7 +118,7 @@ def reference(
         rows, keys, mask = (b, i, n), (b, j, n // (N // K)), seen[b, n][np.ix_(i, j)]
         scores, gains = scale * q[rows] @ k[keys].T, dropout[b, n][np.ix_(i, j)]
         with np.errstate(all="ignore"):
-            logits, pull_back = terms.logits(scores, b, n, i[:, None], offsets[b], j[None])
+            logits, pull_back = terms.logits(scores, b, n, i[:, None], int(offsets[b]), j[None])
             logits = np.where(mask, logits, -np.inf)
             top = logits.max(1, keepdims=True, initial=sink)
             top[top == -np.inf] = 0

@@ -67,7 +67,12 @@ def call_sharded(kernel: Kernel, *arrays: jax.Array) -> Arrays:
         if rest := set(mesh.axis_names) - set(mesh.manual_axes):
             whole = PartitionSpec()
             run = jax.shard_map(
-                run, in_specs=whole, out_specs=whole, axis_names=rest, check_vma=False
+                # Unchecked results do not vary. A derivative needs the same of the operands.
+                lambda *arrays: kernel.run(*(x[None][0] for x in arrays)),
+                in_specs=whole,
+                out_specs=whole,
+                axis_names=rest,
+                check_vma=False,
             )
         return tuple(_vary(y, _varying(arrays[0])) for y in run(*arrays))
     if mesh.explicit_axes:

@@ -80,9 +80,10 @@ class Terms:
         """This pytree with each array replaced by the names of its axes after the batch."""
         has_heads = self.bias is not None and self.bias.shape[-3:-2] not in [(), (1,)]
         names = {"bias": "n _ _" if has_heads else "_ _ _", "slopes": "n", "sinks": "n"}
+        present: Any = {name: x for name, x in names.items() if getattr(self, name) is not None}
         return dataclasses.replace(
             self,
-            **{name: x for name, x in names.items() if getattr(self, name) is not None},
+            **present,
             score_mod=self.score_mod and self.score_mod.axes(),
             dropout=jax.tree.map(lambda _: "_", self.dropout),
         )

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import use_abstract_mesh
 
 from jflash._sharding import Arrays, Kernel, call_sharded
 
@@ -49,8 +50,8 @@ class _Call:
 
 def numbered(arguments: Any) -> Any:
     """`arguments` with each array replaced by its place among them."""
-    structure = jax.tree.structure(arguments)
-    return jax.tree.unflatten(structure, range(structure.num_leaves))
+    arrays, structure = jax.tree.flatten(arguments)
+    return jax.tree.unflatten(structure, range(len(arrays)))
 
 
 def call_kernel(
@@ -130,10 +131,12 @@ def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _Call, program
     kernel, count = call.kernel, len(primals)
     places = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
 
+    @jax.jit
     def jvp(*arrays: jax.Array) -> Arrays:
         # A later vmap may have widened one of a pair alone.
         pairs = map(jnp.broadcast_arrays, [arrays[i] for i in places], arrays[count:])
-        return jax.jvp(_of_some(call.twin, arrays[:count], places), *zip(*pairs, strict=True))[1]
+        start, step = zip(*pairs, strict=True)
+        return jax.jvp(_of_some(call.twin, arrays[:count], places), start, step)[1]
 
     inputs = kernel.inputs + [kernel.inputs[i] for i in places]
     derivative = _Call(Kernel(jvp, inputs, kernel.outputs), jvp, call.whole, refusal=call.refusal)
@@ -147,8 +150,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any)
     if all(isinstance(x, ad.Zero) for x in cotangents):
         return [None] * count
     cotangents = list(map(ad.instantiate_zeros, cotangents))
-    known = [ad.zeros_like_aval(x.aval) if i in places else x for i, x in enumerate(operands)]
+    known = [_zeros(x.aval) if i in places else x for i, x in enumerate(operands)]
 
+    @jax.jit  # A partitioning rule takes no function that holds constants.
     def vjp(*arrays: jax.Array) -> Arrays:
         function = _of_some(call.twin, arrays[:count], places)
         results, pull_back = jax.vjp(function, *(arrays[i] for i in places))
@@ -163,6 +167,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any)
         transposed = _Call(Kernel(vjp, inputs, [*places]), vjp, call.needs_whole)
         found = dict(zip(places, transposed(*known, *cotangents), strict=True))
     return [found[i] if i in places else None for i in range(count)]
+
+
+def _zeros(like: Any) -> jax.Array:
+    with use_abstract_mesh(like.sharding.mesh):  # Without, they would lose an Explicit sharding.
+        return ad.zeros_like_aval(like)
 
 
 def _evaluate(*arrays: jax.Array, call: _Call, program: Any) -> Arrays:

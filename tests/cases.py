@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from hypothesis import strategies as st
 
 from tests.twins import (
     array,
@@ -212,3 +213,24 @@ CASES |= {
         for H in (64, 128, 256)
     },
 }
+
+
+@st.composite
+def calls(draw_from):
+    def some(low, high):
+        return draw_from(st.integers(low, high))
+
+    def per_row(low, high):
+        return ints(*(some(low, high) for _ in range(B)))
+
+    B, T, S, K = some(1, 3), some(1, 600), some(1, 600), some(1, 2)
+    H, Hv = (draw_from(st.sampled_from([8, 40, 64, 128, 200])) for _ in range(2))
+    options = {
+        "is_causal": True,
+        "local_window_size": (some(0, 400), some(0, 400)),
+        "query_offset": per_row(-300, 600),
+        "query_seq_lengths": per_row(0, T),
+        "key_value_seq_lengths": per_row(0, S),
+    }
+    options = {name: value for name, value in options.items() if draw_from(st.booleans())}
+    return dict(B=B, T=T, S=S, N=K * some(1, 3), K=K, H=H, Hv=Hv), options

@@ -41,7 +41,16 @@ def vectors(B, N, T, S):
     )
 
 
+def relative_bias(N):
+    """As in T5: a gather by the distance."""
+    return modifier(
+        lambda xp, s, b, n, i, j, bias: s + bias,
+        table=(normal(N, 32), lambda b, n, i, j: (n, ((i - j) // 4).clip(-16, 15) + 16)),
+    )
+
+
 def _many_operations(xp, s, b, n, i, j):
+    s = s + 0.01 * xp.sign(i - j) * xp.expm1(-(s**2)) + (1.5 + xp.square(s)) ** -2
     near = xp.where((i - j) % 3 == 0, xp.tanh(s) ** 3, xp.log1p(s * s) / (2 + xp.cos(s)))
     far = xp.sqrt(1.0 + xp.abs(i - j)) ** (0.3 + 0.1 * xp.sin(s)) + xp.floor((i + j) / 64)
     return near + xp.minimum(far, 9) + 1 / (1 + xp.exp(-s)) + ((i > j) ^ (j // 5 > b + n))

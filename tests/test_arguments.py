@@ -10,6 +10,7 @@ import pytest
 import jflash
 from jflash import _attention, _backends, masks
 from jflash._backends.base import Device
+from tests.hopper.conftest import needs
 
 
 def ones(*shape, dtype=np.float32):
@@ -30,7 +31,11 @@ BAD = [
     ("key", ones(2, 7, 2, 9), ValueError),
     ("value", ones(2, 6, 2, 8), ValueError),
     ("value", ones(2, 7, 4, 8), ValueError),
-    ("bias", ones(1, 1, 5, 7), NotImplementedError),
+    ("bias", ones(5, 7, dtype=bool), TypeError),
+    ("bias", ones(5, 7, dtype=int), TypeError),
+    ("bias", ones(7, 5), ValueError),
+    ("bias", ones(2, 5, 7), ValueError),
+    ("bias", ones(1, 1, 1, 5, 7), ValueError),
     ("mask", ones(5, 7), TypeError),
     ("mask", ones(5, 7, dtype=int), TypeError),
     ("mask", lambda b, n, i, j: j <= i, TypeError),
@@ -78,7 +83,33 @@ BAD = [
     ("query_offset", 2**70, ValueError),
     ("implementation", "cudnn", ValueError),
     ("implementation", "hopper", ValueError),
-    *[(name, None, TypeError) for name in ("dropout_rate", "logits_soft_cap")],
+    *[("logits_soft_cap", x, ValueError) for x in (0, -30.0, np.inf, np.nan)],
+    *[("logits_soft_cap", x, TypeError) for x in (True, "50", ones(4))],
+    *[
+        (name, ones(*x), ValueError)
+        for name in ("alibi_slopes", "sinks")
+        for x in [(), (2,), (2, 4)]
+    ],
+    *[
+        (name, x, TypeError)
+        for name in ("alibi_slopes", "sinks")
+        for x in (True, ones(4, dtype=int))
+    ],
+    ("score_mod", 2.0, TypeError),
+    ("score_mod", lambda b, n, i, j: 0.0, TypeError),
+    ("score_mod", lambda s, b, n, i, j: i >= j, TypeError),
+    ("score_mod", lambda s, b, n, i, j: (s, s), TypeError),
+    ("score_mod", lambda s, b, n, i, j: s + ones(3), TypeError),
+    ("score_mod", lambda s, b, n, i, j: s + ones(4)[n], TypeError),
+    ("score_mod", lambda s, b, n, i, j: s if i > j else 0.0, TypeError),
+    *[("dropout_rate", x, ValueError) for x in (-0.1, 1, np.nan, 0.1)],
+    ("dropout_rate", None, TypeError),
+    ("dropout_key", 0, TypeError),
+    ("dropout_key", ones(2), TypeError),
+    ("dropout_key", ones(3, 2, dtype=np.uint32), ValueError),
+    ("dropout_key", jax.random.split(jax.random.key(0)), ValueError),
+    ("reproducible", 1, TypeError),
+    ("forward_mode", None, TypeError),
 ]
 
 
@@ -89,9 +120,18 @@ def test_bad_argument(function, name, value, error):
         function(**GOOD | {name: value})
 
 
-def test_traced_flag():
-    with pytest.raises(TypeError, match="is_causal must be static"):
-        jax.jit(jflash.attention)(**GOOD, is_causal=True)
+@pytest.mark.parametrize(
+    ("name", "value"), [("is_causal", True), ("dropout_rate", 0.1), ("logits_soft_cap", 30.0)]
+)
+def test_traced_static_argument(name, value):
+    with pytest.raises(TypeError, match=f"{name} must be static"):
+        jax.jit(jflash.attention)(**GOOD, **{name: value})
+
+
+def test_explain_takes_shapes_for_the_terms():
+    arrays = {"bias": ones(4, 5, 7), "sinks": ones(4), "dropout_key": jax.random.key(0)}
+    shapes = jax.eval_shape(lambda: arrays)
+    assert jflash.explain(**GOOD, **shapes, dropout_rate=0.1) == jflash.explain(**GOOD)
 
 
 def test_concrete_values_are_checked_under_jit():
@@ -114,6 +154,18 @@ def test_falling_to_xla_on_a_gpu_warns_once(pretend):
     with pytest.warns(UserWarning, match="compute capability 9.0.*A100") as caught:
         jflash.attention(**GOOD), jflash.attention(**GOOD)
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_general_gather_warns_with_its_reason(pretend):
+    needs((0, 11, 2), "absl")
+    pretend("NVIDIA H100", is_hopper=True)
+    x, table = ones(1, 8, 1, 8, dtype=jnp.bfloat16), jnp.zeros(16)
+    options = {"score_mod": lambda s, b, n, i, j: s + table[i - j]}
+    with pytest.warns(UserWarning, match="score_mod does a general gather") as caught:
+        jflash.attention(x, x, x, **options), jflash.attention(x, x, x, **options)
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match="score_mod does a general gather"):
+        jflash.attention(x, x, x, implementation="hopper", **options)
 
 
 def test_asking_for_xla_does_not_warn(pretend):

@@ -13,7 +13,7 @@ import jflash
 from jflash import _conditions
 from jflash._reference import reference
 from tests import twins
-from tests.cases import CASES, ints
+from tests.cases import CASES, calls, ints
 from tests.oracle import assert_accurate, assert_close, check, draw, run, with_padding
 
 
@@ -90,27 +90,6 @@ def test_with_x64_enabled(implementation, dtype):
             mask=twins.blocks(twins.chance(0.8, 7, 7), 32)
             | twins.function(lambda b, n, i, j: j < 9),
         )
-
-
-@st.composite
-def calls(draw_from):
-    def some(low, high):
-        return draw_from(st.integers(low, high))
-
-    def per_row(low, high):
-        return ints(*(some(low, high) for _ in range(B)))
-
-    B, T, S, K = some(1, 3), some(1, 600), some(1, 600), some(1, 2)
-    H, Hv = (draw_from(st.sampled_from([8, 40, 64, 128, 200])) for _ in range(2))
-    options = {
-        "is_causal": True,
-        "local_window_size": (some(0, 400), some(0, 400)),
-        "query_offset": per_row(-300, 600),
-        "query_seq_lengths": per_row(0, T),
-        "key_value_seq_lengths": per_row(0, S),
-    }
-    options = {name: value for name, value in options.items() if draw_from(st.booleans())}
-    return dict(B=B, T=T, S=S, N=K * some(1, 3), K=K, H=H, Hv=Hv), options
 
 
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)

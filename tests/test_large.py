@@ -11,7 +11,8 @@ import jflash
 from jflash import masks
 from jflash._reference import reference
 from jflash._timing import forward_and_backward
-from tests.oracle import Inputs, assert_accurate, with_gradients
+from tests import twins
+from tests.oracle import Inputs, assert_accurate, draw, run, with_gradients, with_padding
 
 one_at_a_time = pytest.mark.xdist_group("tens of gigabytes")
 
@@ -87,6 +88,54 @@ def test_a_boolean_mask_of_more_than_2_to_the_31_elements(implementation, big_gp
     mask = jax.jit(sees)(0, 0, 0, index[:, None], index)
     results = jax.jit(lambda x, mask: everything(implementation, mask=mask)(x))(inputs, mask)
     assert_last_tokens_right(results, inputs, tail, mask=sees)
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "term"),
+    [
+        (dict(N=64, K=8, H=64), 128, {"sinks": twins.normal(64) + 2}),
+        (dict(N=16, K=8, H=256, spread=3), 4096, {"logits_soft_cap": 50.0}),
+    ],
+    ids=["gpt-oss", "Gemma-2"],
+)
+def test_a_packed_layer_of_a_real_model(shape, window, term, implementation, big_gpu):
+    """The reference takes the first and the last group of heads, one at a time."""
+    inputs, group = draw(jnp.bfloat16, T=8192, **shape), shape["N"] // 8
+    ids = twins.runs((0, 4500, *(x for n in range(1, 12) for x in (n, 50 * n)), -1, 392))
+    masking = {"segment_ids": ids, "local_window_size": (window - 1, 0)}
+    inputs = with_padding(inputs, np.nan, **masking)
+    results = jax.device_get(run(inputs, implementation=implementation, **masking, **term))
+    for k in (0, 7):
+
+        def part(x, k=k):
+            if x.ndim == 1:
+                return x[k * group : (k + 1) * group]
+            return np.split(x, 8, axis=2)[k]
+
+        own = {name: part(x) if np.ndim(x) else x for name, x in term.items()}
+        assert_accurate(*jax.tree.map(part, (results, inputs)), **masking, **own)
+
+
+@one_at_a_time
+def test_a_bias_of_more_than_2_to_the_31_elements(implementation, big_gpu):
+    T, tail = 46_464, 64
+    inputs, index = on_device(B=1, T=T, S=T, N=1, H=64), jnp.arange(T)
+    bias = jax.jit(lambda i, j: ((7 * i + 3 * j) % 11 / 4).astype(jnp.bfloat16))(
+        index[:, None], index
+    )
+    attend = functools.partial(
+        jflash.attention, return_residual=True, implementation=implementation
+    )
+    out, _, dq, _, _, d_bias = jax.jit(functools.partial(with_gradients, attend))(inputs, bias)
+    last = {name: getattr(inputs, name)[:, -tail:] for name in ("query", "d_out", "d_lse")}
+    exact = reference(*inputs._replace(**last), bias=bias[-tail:])
+    pairs = (
+        (out[:, -tail:], exact.out),
+        (dq[:, -tail:], exact.d_query),
+        (d_bias[-tail:], exact.d_terms["bias"]),
+    )
+    for got, want in pairs:
+        assert np.linalg.norm(np.asarray(got, np.float64) - want) < 2**-7 * np.linalg.norm(want)
 
 
 def assert_last_tokens_right(results, inputs, tail, **masking):

@@ -20,6 +20,7 @@ from jflash._reference import reference
 from jflash._timing import forward_and_backward
 from tests.cases import CASES
 from tests.oracle import check, draw, run, with_means
+from tests.term_cases import TERM_CASES, dropout
 
 
 @pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
@@ -27,6 +28,11 @@ from tests.oracle import check, draw, run, with_means
 def test_in_16_bits(H, Hv, kind, implementation):
     for mean in (4, 32):
         check(with_means(draw(kind, T=300, H=H, Hv=Hv), mean), implementation)
+
+
+@pytest.mark.parametrize("options", [dropout(1e-4), {"sinks": np.float32([-4, -9])}])
+def test_with_a_term_that_changes_the_sum_of_the_weights(options, implementation):
+    check(with_means(draw(jnp.bfloat16, T=300, H=64), 16), implementation, **options)
 
 
 def assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon):
@@ -89,8 +95,15 @@ def test_products_in_tf32(products_that_round):
 
 @pytest.mark.parametrize(
     "name",
-    ["ragged_lengths_64", "bottom_right_empty_rows", "ragged_long_64", "ragged_blocks_16_by_256"],
+    [
+        "ragged_lengths_64",
+        "bottom_right_empty_rows",
+        "ragged_long_64",
+        "ragged_blocks_16_by_256",
+        "ragged_sinks",
+        "ragged_dropout_64",
+    ],
 )
 def test_an_accelerators_delta(name, as_on_an_accelerator):
-    shape, options = CASES[name]
+    shape, options = (CASES | TERM_CASES)[name]
     check(draw(jnp.float32, **shape), "xla", **options)

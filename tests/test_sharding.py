@@ -16,7 +16,7 @@ from jflash import _attention
 from jflash._backends import Choice
 from jflash._backends.base import Device
 from jflash._backends.xla import Xla
-from tests import twins
+from tests import oracle, term_cases, twins
 from tests.cases import ints
 from tests.oracle import Inputs, assert_accurate, assert_close, draw, with_gradients
 
@@ -181,6 +181,77 @@ def test_masks_inside_shard_map(made):
     table = np.tile(TABLE[:2], 2)
     want = every_mask(IDS, LAYOUT, twins.function(lambda b, *at: is_near(b % 2, *at), table))
     assert_accurate(jax.jit(mapped)(inputs, IDS, LAYOUT, table), inputs, mask=want)
+
+
+def collective_sizes(compiled):
+    """The shapes that collectives return."""
+    lines = re.findall(
+        r"= (.*?) (?:all-\w+|all-to-all|collective-permute)(?:-start)?\(", compiled.as_text()
+    )
+    return {shape for line in lines for shape in re.findall(r"\[([\d,]*)\]", line)}
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("learns", [False, True])
+def test_terms_only_sum_their_own_gradients(kind, learns):
+    inputs, mesh = draw(jnp.float32, B=4, T=70, N=4, K=2), mesh_of(kind)
+    options = term_cases.everything(4, 4, 70, 70) | {"score_mod": term_cases.alibi(4)}
+    (arrays,), attend = oracle.learned(options), functools.partial(oracle.attend, **options)
+
+    def function(inputs, arrays):
+        if learns:
+            return with_gradients(attend, inputs, arrays)
+        return with_gradients(functools.partial(attend, arrays=arrays), inputs)
+
+    specs = {"bias": P(None, "model"), "sinks": P("model"), "alibi_slopes": P(), "slope": P()}
+    shardings = jax.tree.map(lambda x: NamedSharding(mesh, x), (BY_BATCH_AND_HEAD, specs))
+    placed = jax.device_put((inputs, arrays), shardings)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(function).lower(*placed).compile()
+    if learns:
+        assert_accurate(compiled(*placed), inputs, **options)
+        assert collective_sizes(compiled) <= {"1,2,70,70", "1,2", "1,4", "2", "4"}
+    else:
+        assert not collectives(compiled)
+
+
+def test_terms_inside_shard_map():
+    inputs, terms = draw(jnp.float32, B=4, T=70, N=4, K=2), {"bias": twins.normal(70, 70)}
+    terms["sinks"], specs = twins.normal(4), {"bias": P(), "sinks": P("model")}
+    mapped = jax.shard_map(
+        functools.partial(oracle.attend, **terms),
+        mesh=mesh_of(),
+        in_specs=(*[BY_BATCH_AND_HEAD] * 3, specs),
+        out_specs=BY_BATCH_AND_HEAD,
+    )
+    results = jax.jit(functools.partial(with_gradients, mapped))(inputs, terms)
+    assert_accurate(results, inputs, **terms)
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map", "shard_map of one axis"])
+def test_higher_derivatives_need_no_collective(how):
+    def derivatives(q, k, v):
+        def attend(q):
+            return jflash.attention(
+                q, k, v, is_causal=True, forward_mode=True, implementation="xla"
+            )
+
+        def gradient(q):
+            return jax.vjp(attend, q)[1](q)[0]
+
+        return jax.jvp(attend, [q], [q])[1], jax.vjp(gradient, q)[1](q)[0]
+
+    mesh = mesh_of(AxisType.Explicit if how == "explicit" else AxisType.Auto)
+    qkv, function, spec = draw(jnp.float32, B=4, T=20, N=4, K=2)[:3], derivatives, BY_BATCH_AND_HEAD
+    if "shard_map" in how:
+        spec, names = (P("data"), {"data"}) if "one" in how else (spec, {"data", "model"})
+        function = jax.shard_map(
+            function, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=names
+        )
+    placed = jax.device_put(qkv, NamedSharding(mesh, spec))
+    compiled = jax.jit(function).lower(*placed).compile()
+    assert not collectives(compiled)
+    assert_close(compiled(*placed), jax.jit(derivatives)(*qkv), jnp.float32)
 
 
 def test_plot_of_sharded_ids():

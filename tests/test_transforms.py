@@ -10,8 +10,11 @@ import pytest
 from jax import lax
 
 import jflash
+from tests import oracle
 from tests.cases import ints
 from tests.oracle import assert_accurate, assert_close, draw, with_gradients
+from tests.term_cases import slopes
+from tests.twins import normal
 
 
 @pytest.fixture
@@ -103,7 +106,7 @@ def test_named_residuals_save_a_forward_pass(policy, forwards, attend, dtype):
     q, k, v, *_ = draw(dtype, B=3, T=140)
     loss = loss_of(functools.partial(layers, attend, POLICIES[policy]))
     program = str(jax.make_jaxpr(jax.grad(loss))(k, v, q[0]))
-    assert len(re.findall(r"custom_vmap_call\[", program)) == forwards + 1
+    assert len(re.findall(r"jflash_kernel\[", program)) == forwards + 1
 
 
 @pytest.mark.parametrize("kind", [int, np.int32, lambda n: ints(n, 2 * n)])
@@ -143,9 +146,14 @@ def test_cpu_arrays_under_jit_on_any_machine():
     assert_accurate(jax.jit(functools.partial(with_gradients, attend))(on_cpu), inputs)
 
 
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
-def test_second_derivatives_are_refused(outer, implementation, dtype):
-    q, k, v, *_ = draw(dtype, T=4, H=8)
-    gradient = jax.grad(lambda q: jflash.attention(q, k, v, implementation=implementation).sum())
-    with pytest.raises(NotImplementedError, match="no second derivatives"):
-        outer(gradient)(q)
+@pytest.mark.parametrize("order", ["vmap of grad", "grad of vmap"])
+def test_vmap_with_shared_terms(order, implementation, dtype):
+    inputs = draw(dtype, B=3, T=70)
+    terms = {"bias": normal(2, 70, 70), "sinks": normal(2), "alibi_slopes": slopes(2)}
+    one = functools.partial(oracle.attend, implementation=implementation, **terms)
+    if order == "grad of vmap":
+        results = with_gradients(jax.vmap(one, (0, 0, 0, None)), inputs, terms)
+    else:
+        *results, each = jax.vmap(functools.partial(with_gradients, one), (0, None))(inputs, terms)
+        results.append({name: x.sum(0) for name, x in each.items()})
+    assert_accurate(results, inputs, **terms)

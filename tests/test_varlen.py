@@ -10,9 +10,10 @@ import pytest
 import jflash
 from jflash import masks
 from jflash._reference import visible
-from tests import twins
-from tests.cases import CAUSAL, ints
+from tests import oracle, twins
+from tests.cases import CAUSAL, ints, lengths
 from tests.oracle import assert_accurate, assert_close, draw, with_gradients, with_padding
+from tests.term_cases import everything
 
 
 def packed(T, S, N, cu_q, cu_k, mask=None, query_offset=0, **options):
@@ -30,7 +31,7 @@ def packed(T, S, N, cu_q, cu_k, mask=None, query_offset=0, **options):
 
 def run(inputs, cu_q, cu_k, implementation, mask=None, **options):
     @jax.jit
-    def everything(inputs, cu_q, cu_k, mask):
+    def both(inputs, cu_q, cu_k, mask):
         attend = functools.partial(
             jflash.attention_varlen,
             cu_seqlens_q=cu_q,
@@ -42,7 +43,7 @@ def run(inputs, cu_q, cu_k, implementation, mask=None, **options):
         )
         return [x[None] for x in with_gradients(attend, jax.tree.map(lambda x: x[0], inputs))]
 
-    return everything(inputs, cu_q, cu_k, mask and mask.mask)
+    return both(inputs, cu_q, cu_k, mask and mask.mask)
 
 
 UNEQUAL = (
@@ -131,3 +132,41 @@ def test_bad_argument(name, value, error):
         jflash.attention_varlen(
             **dict(query=X, key=X, value=X, cu_seqlens_q=[0, 4, 9]) | {name: value}
         )
+
+
+def test_terms_restart_in_each_sequence(implementation, dtype):
+    """Each sequence equals a batch row of its own, aligned at the bottom right."""
+    cu_q, cu_k, inputs = ints(0, 100, 100, 240), ints(0, 130, 140, 280), draw(dtype, T=250, S=290)
+    terms = everything(3, 2, 140, 140) | CAUSAL
+    del terms["bias"]
+    (arrays,) = oracle.learned(terms)
+
+    def in_rows(x, ends):
+        return jnp.stack([jnp.roll(x[0], -start, 0)[:140] for start in ends[:-1]])
+
+    def packed(q, k, v, arrays):
+        options = terms | {name: arrays[name] for name in ("alibi_slopes", "sinks")}
+        options["score_mod"] = twins.closure(terms["score_mod"], arrays)
+        results = jflash.attention_varlen(
+            q[0],
+            k[0],
+            v[0],
+            cu_q,
+            cu_k,
+            return_residual=True,
+            implementation=implementation,
+            **options,
+        )
+        return [x[None] for x in results]
+
+    def batched(q, k, v, arrays):
+        t, s = np.diff(cu_q), np.diff(cu_k)
+        rows = in_rows(q, cu_q), in_rows(k, cu_k), in_rows(v, cu_k)
+        options = terms | lengths(t, s) | {"query_offset": s - t, "implementation": "xla"}
+        results = oracle.attend(*rows, arrays, **options)
+        return [jnp.concatenate([x[0, :100], x[2], x[1, :10]])[None] for x in results]
+
+    def gradients(f):
+        return jax.jit(functools.partial(with_gradients, lambda *x: tuple(f(*x))))(inputs, arrays)
+
+    assert_close(gradients(packed), gradients(batched), dtype)

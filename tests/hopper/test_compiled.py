@@ -14,8 +14,10 @@ from jax.sharding import PartitionSpec as P
 import jflash
 from jflash import masks
 from jflash._backends.hopper import lowering
+from tests import oracle, term_cases
 from tests.oracle import Inputs, with_gradients
 from tests.test_sharding import BY_BATCH_AND_HEAD, collectives, mesh_of
+from tests.twins import modifier, normal
 
 #: A few spilled words stay outside the inner loops. A spilled tile is 128 bytes at least.
 MOST_SPILLED_BYTES = 64
@@ -100,6 +102,47 @@ def test_machine_code_with_masks_is_fast(H, kind, ptxas_report):
     assert len(kernels(jax.jit(masked).lower(*arguments(K=4, H=H)).compile())) == 2
     # Four tests do not quite fit the 160 registers of three warpgroups, but no tile may spill.
     assert_fast(ptxas_report(), 2, 127 if (H, kind) == (64, "every kind") else MOST_SPILLED_BYTES)
+
+
+def with_term(name, inputs, _):
+    """Takes its arrays from the inputs, so that they are traced. Only a bias is learned."""
+    per_head, bias = inputs.d_lse[0, 0], inputs.d_lse[0, :, 0, None] * inputs.d_lse[0, None, :, 1]
+    options = {
+        "dropout": {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)},
+        "soft cap and sinks": {"logits_soft_cap": 50, "sinks": per_head},
+        "score_mod": {"score_mod": lambda s, b, n, i, j: s - per_head[n] * abs(i - j)},
+        "reproducible": {"reproducible": True},
+    }.get(name, {})
+    attend = functools.partial(jflash.attention, is_causal=True, return_residual=True, **options)
+    return with_gradients(attend, inputs, *[bias.astype(jnp.bfloat16)] * (name == "bias"))
+
+
+@pytest.mark.parametrize(
+    "name", ["dropout", "soft cap and sinks", "score_mod", "reproducible", "bias"]
+)
+@pytest.mark.parametrize("H", [64, 128, 256])
+def test_machine_code_with_terms_is_fast(H, name, ptxas_report):
+    count = 2 + (name in ("reproducible", "bias"))
+    compiled = jax.jit(functools.partial(with_term, name)).lower(*arguments(K=4, H=H)).compile()
+    assert len(kernels(compiled)) == count
+    assert_fast(ptxas_report(), count)
+
+
+@pytest.mark.parametrize("H", [128, 256])
+def test_every_term_fits_into_shared_memory(H, compiler):
+    def many_tables(s, b, n, i, j):
+        return sum((s * (i % m) + j % m for m in range(3, 7)), s)
+
+    def function(inputs, arrays):
+        options = term_cases.everything(4, 16, 256, 256) | {"reproducible": True}
+        options |= {
+            "score_mod": modifier(lambda _, *at: many_tables(*at)),
+            "scale": arrays["sinks"][0],
+        }
+        return with_gradients(functools.partial(oracle.attend, **options), inputs, arrays)
+
+    arrays = {"bias": normal(256, 256), "sinks": normal(16)}
+    assert len(kernels(jax.jit(function).lower(arguments(T=256, H=H)[0], arrays).compile())) == 4
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2)])

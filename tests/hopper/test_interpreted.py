@@ -8,7 +8,7 @@ from jflash import _backends
 from jflash._backends.base import Device
 from tests.cases import CASES
 from tests.oracle import check, draw, with_means
-from tests.term_cases import TERM_CASES
+from tests.term_cases import TERM_CASES, everything
 
 #: Between them these reach every tuning, and every path through the kernels.
 NAMES = [
@@ -27,12 +27,9 @@ NAMES = [
     "ragged_every_mask_64",
     "bias_by_head",
     "ragged_sinks",
-    "ragged_dropout_128",
     "ragged_dropout_256",
-    "ragged_score_mod_of_vectors",
     "score_mod_of_many_operations",
     "reproducible_blocks_by_head",
-    "ragged_every_term_64",
 ]
 
 
@@ -52,6 +49,11 @@ def in_the_interpreter(interpreter, monkeypatch):
 def test_case(name, in_the_interpreter):
     shape, options = (CASES | TERM_CASES)[name]
     check(draw(jnp.bfloat16, **shape), "hopper", **options)
+
+
+def test_every_term(in_the_interpreter):
+    options = everything(2, 1, 140, 70) | {"is_causal": True}
+    check(draw(jnp.bfloat16, B=2, T=140, S=70, N=1, H=72), "hopper", **options)
 
 
 def test_keys_and_values_with_a_mean(in_the_interpreter):

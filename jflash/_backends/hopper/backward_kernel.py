@@ -65,7 +65,7 @@ _Softmax: TypeAlias = Callable[[ptx.InFlight, int], _Weights]
 
 
 class Outputs(NamedTuple):
-    query: Ref | None
+    query: Ref  # None if the kernel makes no dQ.
     key: Ref
     value: Ref
 

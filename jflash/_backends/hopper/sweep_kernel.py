@@ -92,7 +92,7 @@ class Kernel:
 
         def one_item(index: jax.Array, first: Numeric) -> Numeric:
             walk = work.read(shared.items, index).walk
-            once = [shared.terms.bias] if by_tile else shared.rows
+            once: Any = [shared.terms.bias] if by_tile else shared.rows
             for ring in once:
                 ring.wait(index)
             step = functools.partial(self.step, warpgroup, index, first)

@@ -100,7 +100,7 @@ def pull_back(problem: Problem, sums: dict[str, jax.Array]) -> Gradients:
         found["slopes"] = sum_like(sums["slopes"].sum(2), terms.slopes)
 
     def made(captured: Gradients) -> dict[str, jax.Array]:
-        tables = {}
+        tables: dict[str, jax.Array] = {}
         for kind in KINDS:
             own = [x.name for x in wanted(problem) if x.kind == kind and x.sources]
             if own:

@@ -118,7 +118,7 @@ class Operands:
             cap and float(cap),
             has_rough_tanh=cap is not None and cap * _TANH_ERROR <= _TANH_EPSILONS * epsilon,
             bias_batch=terms.bias_batch,
-            score_mod=terms.score_mod and split(terms.score_mod.program),
+            score_mod=split(terms.score_mod.program) if terms.score_mod else None,
             dropout=terms.dropout and Dropout(terms.dropout.rate, None),
             are_unbounded=terms.are_unbounded,
             log_unit=log_unit(terms),

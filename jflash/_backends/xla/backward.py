@@ -89,7 +89,7 @@ class _Sweep:
 
             return self._walk(group, row, step, state), None
 
-        start = jnp.zeros_like(self.lse).repeat(2, 4), {}
+        start: Any = jnp.zeros_like(self.lse).repeat(2, 4), {}
         (sums, _), _ = self.loops.each_row(row_of_tiles, self.k.shape[:2], start)
         B, T, *_ = self.problem.sizes
         weighted, total = self.queries.join(sums.mT)[:B, :T].transpose(3, 0, 2, 1)
