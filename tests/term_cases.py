@@ -122,6 +122,16 @@ TERM_CASES = {
             "scale": np.array(-0.2, "f"),
         },
     ),
+    "score_mod_that_is_alike_along_a_row": Case(  # Its gradients hang on each row's sum of dS.
+        dict(T=300, N=4),
+        {
+            "score_mod": modifier(
+                lambda xp, s, b, n, i, j, slope, shift: s + slope * (j + 3000) + shift,
+                slope=(slopes(4) / 16, lambda b, n, i, j: n),
+                shift=(normal(), lambda b, n, i, j: ()),
+            )
+        },
+    ),
     "score_mod_of_many_operations": Case(
         dict(B=2, T=140), {"score_mod": modifier(_many_operations)}
     ),

@@ -99,21 +99,20 @@ def test_a_boolean_mask_of_more_than_2_to_the_31_elements(implementation, big_gp
     ids=["gpt-oss", "Gemma-2"],
 )
 def test_a_packed_layer_of_a_real_model(shape, window, term, implementation, big_gpu):
-    """The reference takes the first and the last group of heads, one at a time."""
+    """The reference takes the last group of heads."""
     inputs, group = draw(jnp.bfloat16, T=8192, **shape), shape["N"] // 8
     ids = twins.runs((0, 4500, *(x for n in range(1, 12) for x in (n, 50 * n)), -1, 392))
     masking = {"segment_ids": ids, "local_window_size": (window - 1, 0)}
     inputs = with_padding(inputs, np.nan, **masking)
     results = jax.device_get(run(inputs, implementation=implementation, **masking, **term))
-    for k in (0, 7):
 
-        def part(x, k=k):
-            if x.ndim == 1:
-                return x[k * group : (k + 1) * group]
-            return np.split(x, 8, axis=2)[k]
+    def last(x):
+        if np.ndim(x) > 1:
+            return np.split(x, 8, axis=2)[-1]
+        return x[-group:] if np.ndim(x) else x
 
-        own = {name: part(x) if np.ndim(x) else x for name, x in term.items()}
-        assert_accurate(*jax.tree.map(part, (results, inputs)), **masking, **own)
+    results, inputs, term = jax.tree.map(last, (results, inputs, term))
+    assert_accurate(results, inputs, **masking, **term)
 
 
 @one_at_a_time

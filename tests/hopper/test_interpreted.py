@@ -29,6 +29,7 @@ NAMES = [
     "ragged_sinks",
     "ragged_dropout_256",
     "score_mod_of_many_operations",
+    "score_mod_that_is_alike_along_a_row",
     "reproducible_blocks_by_head",
 ]
 

@@ -29,8 +29,9 @@ def backward(problem: Problem, result: Result, d_result: Result, multiprocessors
     delta = delta_of(result, d_result, length)
     found = sink_gradient(problem, result, delta)
     lse = safe_lse(result, length) * np.float32(terms.log_unit(problem.terms))
-    arguments = problem, d_result.out, lse, delta / gain, multiprocessors
-    return found | _by_key(*arguments, makes_dq) | sweep.Sweeps(*arguments).gradients()
+    found |= _by_key(problem, d_result.out, lse, delta / gain, multiprocessors, makes_dq)
+    sweeps = sweep.Sweeps(problem, result, d_result, lse, delta / gain, multiprocessors)
+    return found | sweeps.gradients()
 
 
 def _by_key(

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jflash._backends.base import sink_weights
 from jflash._backends.hopper import tables, terms, tuning, work
 from jflash._backends.hopper.launch import Role, launch
 from jflash._backends.hopper.masking import Tests
 from jflash._backends.hopper.ring import Ring, Tensor, landing_barrier
 from jflash._backends.hopper.score_mod import KEY
-from jflash._backends.hopper.sweep_kernel import Inputs, Kernel, Shared
+from jflash._backends.hopper.sweep_kernel import TOTAL, WEIGHTED, Inputs, Kernel, Shared
 from jflash._backends.hopper.terms import SCORE
-from jflash._problem import Gradients, Problem
+from jflash._problem import Gradients, Problem, Result
 from jflash._schedule import Schedule, by_key, by_query, by_tile
 from jflash._static import StaticFloat, ceil_div, round_up
 
@@ -27,7 +28,7 @@ _FEWEST_STEPS = 16
 
 def makes_d_query(problem: Problem) -> bool:
     """Whether it must, or visits the queries anyway."""
-    return problem.reproducible or any(table.kind != KEY for table in tables.wanted(problem))
+    return problem.reproducible or bool(tables.wanted(problem))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,30 +36,49 @@ class Sweeps:
     """`lse` and `delta` are [B, N, T in whole tiles of 128], as the backward kernel takes them."""
 
     problem: Problem
-    d_out: jax.Array
+    result: Result
+    d_result: Result
     lse: jax.Array
     delta: jax.Array
     multiprocessors: int
 
     def gradients(self) -> Gradients:
         problem, found = self.problem, {}
-        sums = self._along_rows(0, makes_d_query(problem)) | self._along_rows(1, False)
-        if SCORE in sums:
-            found["query"] = sums.pop(SCORE)
+        wanted = tables.wanted(problem)
+        of_queries, of_keys = (
+            [x.name for x in wanted if (x.kind == KEY) == side] for side in (0, 1)
+        )
+        if makes_d_query(problem):
+            extra = [TOTAL, *(WEIGHTED + name for name in of_queries)] if wanted else []
+            sums = self._along_rows(0, of_queries + extra)
+            found["query"] = sums[SCORE]
+        if wanted:
+            # A table's gradient sums many rows of dS, each of which misses its true sum by the
+            # roundings in delta. That error is now known.
+            missed = self._missed(sums[TOTAL]) / problem.terms.gain
+            sums = {name: sums[name] - missed * sums[WEIGHTED + name] for name in of_queries}
+            if of_keys:
+                exact = self.delta.at[..., : problem.sizes.T].add(missed)
+                sums |= dataclasses.replace(self, delta=exact)._along_rows(1, of_keys)
         if "bias" in problem.wanted and problem.terms.has_matrix_bias:
             found["bias"] = self._of_bias()
-        return found | tables.pull_back(problem, sums)
+        return found | tables.pull_back(problem, sums if wanted else {})
 
-    def _along_rows(self, side: int, makes_d_query: bool) -> dict[str, jax.Array]:
-        problem = self.problem
+    def _missed(self, totals: jax.Array) -> jax.Array:
+        """What delta lacks. With the sink's cotangent, those of a row's logits add up to lse's."""
+        problem, T = self.problem, self.problem.sizes.T
+        if problem.terms.sinks is not None:
+            delta = self.delta[..., :T] * problem.terms.gain
+            totals -= sink_weights(problem, self.result, T) * delta
+        return jnp.where(self.result.lse == -jnp.inf, 0, totals - self.d_result.lse)
+
+    def _along_rows(self, side: int, names: list[str]) -> dict[str, jax.Array]:
+        """These sums for each query (side 0), and then dQ too, or for each key."""
+        problem, config = self.problem, tuning.sweep(self.problem, by_tile=False)
         B, N, length = problem.sizes.B, problem.sizes.N, problem.sizes[1 + side]
-        names = [x.name for x in tables.wanted(problem) if (x.kind == KEY) == side]
-        if not (names or makes_d_query):
-            return {}
-        config = tuning.sweep(problem, by_tile=False)
         per_row = jax.ShapeDtypeStruct((B, N, round_up(length, 128)), jnp.float32)
         outputs: dict[str, Any] = dict.fromkeys(names, per_row)
-        if makes_d_query:
+        if side == 0:
             outputs[SCORE] = jax.ShapeDtypeStruct(problem.query.shape, problem.query.dtype)
         schedule = (by_key if side else by_query)(problem, config.tile(side))
         sums = self._run(config, side, schedule, (B, N), outputs)
@@ -89,7 +109,7 @@ class Sweeps:
         length = round_up(problem.sizes.T, tile.queries)
         per_query = {"lse": self.lse[..., :length], "delta": self.delta[..., :length]}
         operands = terms.Operands.of(problem, tile, side, **per_query)
-        tensors = (problem.query, self.d_out), (problem.key, problem.value)
+        tensors = (problem.query, self.d_result.out), (problem.key, problem.value)
         pairs = [
             (Tensor.of(first, padding, size), Tensor.of(second, padding, size))
             for (first, second), padding, size in zip(

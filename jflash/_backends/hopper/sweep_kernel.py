@@ -25,6 +25,11 @@ from jflash._backends.hopper.terms import SCORE, Where
 from jflash._backends.hopper.tile import Ref, strips, write_out, zeros
 from jflash._static import Numeric
 
+#: The name of the sum of the logits' cotangents.
+TOTAL = "total"
+#: Before a table's name: the sum of the weights times the logits' derivative by that table.
+WEIGHTED = "weighted "
+
 
 class Inputs(NamedTuple):
     """The pairs are the queries and dO, and the keys and the values."""
@@ -47,8 +52,8 @@ class Shared(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """Attributes:
-    outputs: By what they are the gradient of. `SCORE` stands for dQ, [B, T, N, H]. A table's is
-      [B, N, rows], and that of a matrix of bias [items' batch rows, heads, rows, columns].
+    outputs: By what they are the gradient of. `SCORE` stands for dQ, [B, T, N, H]. That of a
+      matrix of bias is [items' batch rows, heads, rows, columns]. All others are [B, N, rows].
     """
 
     config: tuning.Sweep
@@ -137,7 +142,8 @@ class Kernel:
         reader.wait(bias=not by_tile)
         kept = reader.kept_bits()
 
-        values, factor, slopes = reader.logits(ptx.wait(products[0], 1), None, list(sums))
+        wanted = [name for name in sums if name != TOTAL and not name.startswith(WEIGHTED)]
+        values, factor, slopes = reader.logits(ptx.wait(products[0], 1), None, wanted)
         values = values if seen is None else ptx.hide(values, seen)
         weights = ptx.pin(reader.plan.exp(values * factor - reader.table("lse")))
         d_weights = reader.dropped(ptx.wait(products[1]), kept)
@@ -146,7 +152,10 @@ class Kernel:
         d_logits = weights * (d_weights - reader.table("delta"))
 
         added = {name: reader.chained(d_logits, slope) for name, slope in slopes.items()}
-        for name in sums.keys() - {SCORE}:
+        if TOTAL in sums:
+            added[TOTAL] = d_logits
+            added |= {WEIGHTED + name: reader.chained(weights, x) for name, x in slopes.items()}
+        for name in sorted(sums.keys() - {SCORE}):
             parts = [added[name]] if by_tile else strips(added[name])
             sums = sums | {name: ptx.pin(functools.reduce(lax.add, parts, sums[name]))}
         if SCORE in sums:

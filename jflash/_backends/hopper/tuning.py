@@ -140,7 +140,7 @@ Config = TypeVar("Config", Forward, Backward, Sweep)
 
 def forward(problem: Problem) -> Forward:
     sizes, block = problem.sizes, problem.visibility.block_size()
-    is_plain = not problem.terms.change_logits and problem.terms.dropout is None
+    is_plain = _is_plain(problem)
     if sizes.Hv > 128 or sizes.H > 192:
         best = Forward(2, keys=64, take_turns=True)
     elif sizes.H > 128:
@@ -166,13 +166,10 @@ def backward(problem: Problem, makes_dq: bool) -> Backward:
     elif max(sizes.H, sizes.Hv) <= 128:
         best = Backward(keys=128, overlaps=not makes_dq, staging_columns=128)
     else:
-        best = Backward(
-            keys=64,
-            exchange_stages=1,
-            dq_stages=0,
-            dq_columns=64 if round_up(sizes.H, 64) % 128 else 128,
-            registers=(192, 104, 24),
-        )
+        best = Backward(keys=64, exchange_stages=1, dq_stages=0, registers=(208, 72, 24))
+        if _is_plain(problem):  # The terms need the registers that a wider dQ takes.
+            columns = 64 if round_up(sizes.H, 64) % 128 else 128
+            best = best._replace(dq_columns=columns, registers=(192, 104, 24))
     if not makes_dq:
         best = best._replace(makes_dq=False, registers=(240, 0, 24))
     savings = {"staging_columns": 64, "key_stages": 1, "bias_stages": 1, "exchange_stages": 1}
@@ -182,7 +179,7 @@ def backward(problem: Problem, makes_dq: bool) -> Backward:
 def sweep(problem: Problem, by_tile: bool) -> Sweep:
     sizes, terms = problem.sizes, problem.terms
     # A tile of 128 columns leaves no registers for derivatives, or for a wide dQ.
-    is_wide = terms.soft_cap is None and terms.score_mod is None and "slopes" not in problem.wanted
+    is_wide = terms.soft_cap is None and terms.score_mod is None and not tables.wanted(problem)
     columns = 128 if is_wide and (by_tile or sizes.H <= 128) else 64
     best = Sweep(by_tile, columns, stages=2, row_stages=2, bias_stages=1 if by_tile else 2)
     order = ("columns", "row_stages") if by_tile else ("row_stages", "columns")
@@ -195,6 +192,10 @@ def bias_dtype(dtype: Any) -> Any:
     return (
         dtype if dtype.itemsize == 2 else jnp.dtype("bfloat16" if dtype.itemsize < 2 else "float32")
     )
+
+
+def _is_plain(problem: Problem) -> bool:
+    return not problem.terms.change_logits and problem.terms.dropout is None
 
 
 def _fitted(problem: Problem, config: Config, savings: Iterable[tuple[str, int]]) -> Config:
