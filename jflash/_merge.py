@@ -15,6 +15,8 @@ def merge(
 ) -> tuple[jax.Array, jax.Array]:
     """Joins the results of the same queries on disjoint sets of keys. It is differentiable.
 
+    Give `sinks` to one part only.
+
     Args:
       outs: Each part's output, [..., T, N, Hv], in a sequence or stacked along a first axis.
         A single array always counts as a stack, so its first axis is merged.

@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/masks.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/masks.md", "docs/terms.md"])
 def test_code_blocks(page, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
