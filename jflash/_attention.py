@@ -182,7 +182,7 @@ _warned_about: set[str] = set()
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _run(call: Call, backend: Backend, return_residual: bool) -> Any:
-    out, lse, _ = attend(backend, as_problem(call), call.forward_mode)
+    out, lse, *_ = attend(backend, as_problem(call), call.forward_mode)
     return (out, lse.swapaxes(-1, -2).astype(jnp.float32)) if return_residual else out
 
 

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.interpreters import ad
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
 from jflash import _local
-from jflash._backends.base import Backend
+from jflash._backends.base import Backend, result_shapes
 from jflash._backends.xla import Xla
 from jflash._problem import Gradients, Problem, Result
 from jflash._transforms import call_kernel, numbered
@@ -26,10 +26,11 @@ _NO_FORWARD_MODE = "jflash.attention needs forward_mode=True for forward-mode au
 
 def attend(backend: Backend, problem: Problem, forward_mode: bool) -> Result:
     """Differentiable in query, key, value and the terms' arrays, to any order."""
-    # Under the gradient of a vmap, `custom_vjp` would make a shared bias's once for each element.
-    if forward_mode or problem.terms.has_matrix_bias:
+    # `custom_vjp` cannot serve the terms. Calls of one shape share its record of which arrays are
+    # learned, and under the gradient of a vmap it makes a shared one's once for each element.
+    if forward_mode or problem.terms.arrays():
         return _with_tangent(backend, forward_mode, problem)
-    return _with_cotangent(backend, problem)
+    return _with_cotangent(backend, problem.with_arrays(_in_reverse_only(problem.arrays())))
 
 
 def _twin(backend: Backend) -> Backend:
@@ -38,25 +39,20 @@ def _twin(backend: Backend) -> Backend:
 
 def _forward(backend: Backend, problem: Problem) -> Result:
     kernel, twin = (functools.partial(_local.forward, each) for each in (backend, _twin(backend)))
-    axes = Result.axes(problem.wants_remainder)
-    return call_kernel(kernel, twin, (problem,), (problem.axes(),), axes)
+    return call_kernel(kernel, twin, (problem,), (problem.axes(),), result_shapes(problem).axes())
 
 
 def _backward(backend: Backend, problem: Problem, result: Result, d_result: Result) -> Gradients:
     kernel, twin = (functools.partial(_local.backward, each) for each in (backend, _twin(backend)))
-    axes = (problem.axes(), Result.axes(result.remainder is not None), Result.axes())
+    axes = problem.axes(), result.axes(), d_result.axes()
     return call_kernel(kernel, twin, (problem, result, d_result), axes, numbered(problem).arrays())
 
 
-def _for_backward(run: Any, problem: Problem, perturbed: Iterable[str]) -> tuple[Problem, Result]:
+def _for_backward(run: Any, problem: Problem) -> Result:
     """Runs the forward pass, and returns all that the backward pass needs."""
-    wants_remainder = problem.query.dtype.itemsize < 4
-    out, lse, remainder = run(dataclasses.replace(problem, wants_remainder=wants_remainder))
-    out, remainder = checkpoint_name((out, remainder), RESIDUAL_NAMES[0])
-    lse = checkpoint_name(lse, RESIDUAL_NAMES[1])
-    return dataclasses.replace(problem, wanted=tuple(sorted(perturbed))), Result(
-        out, lse, remainder
-    )
+    result = run(dataclasses.replace(problem, is_for_backward=True))
+    result = result.map_outputs(lambda x: checkpoint_name(x, RESIDUAL_NAMES[0]))
+    return result.map_rows(lambda x: checkpoint_name(x, RESIDUAL_NAMES[1]))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -64,25 +60,43 @@ def _with_cotangent(backend: Backend, problem: Problem) -> Result:
     return _forward(backend, problem)
 
 
-def _attend_and_keep(backend: Backend, marked: Problem) -> tuple[Result, tuple[Problem, Result]]:
-    perturbed = (name for name, x in marked.terms.arrays().items() if x.perturbed)
-    run = functools.partial(_forward, backend)
-    problem, result = _for_backward(run, custom_vjp_primal_tree_values(marked), perturbed)
+def _attend_and_keep(backend: Backend, problem: Problem) -> tuple[Result, tuple[Problem, Result]]:
+    result = _for_backward(functools.partial(_forward, backend), problem)
     return Result(result.out, result.lse), (problem, result)
 
 
 def _pull_back(backend: Backend, kept: tuple[Problem, Result], d_result: Result) -> tuple[Problem]:
-    problem, result = kept
-    gradients = _backward(backend, problem, result, jax.tree.map(_instantiated, d_result))
-    nothing = jax.tree.map(lambda _: None, dataclasses.replace(problem, wanted=()))
-    return (nothing.with_arrays(gradients),)
+    nothing = jax.tree.map(lambda _: None, kept[0])
+    return (nothing.with_arrays(_backward(backend, *kept, d_result)),)
 
 
-def _instantiated(x: Any) -> jax.Array:
-    return ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x
+_with_cotangent.defvjp(_attend_and_keep, _pull_back)
 
 
-_with_cotangent.defvjp(_attend_and_keep, _pull_back, symbolic_zeros=True)
+@jax.custom_jvp
+def _in_reverse_only(arrays: Gradients) -> Gradients:
+    """The identity. A `jax.jvp` fails here, with advice, before it would in `custom_vjp`."""
+    return arrays
+
+
+@functools.partial(_in_reverse_only.defjvp, symbolic_zeros=True)
+def _mark_tangents(primals: Any, tangents: Any) -> Any:
+    def marked(x: Any) -> Any:
+        return x if isinstance(x, SymbolicZero) else _refusal_p.bind(x)
+
+    return primals[0], {name: marked(x) for name, x in tangents[0].items()}
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise TypeError(_NO_FORWARD_MODE)
+
+
+_refusal_p = core.Primitive("jflash_refusal")
+_refusal_p.def_impl(_refuse)
+_refusal_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_refusal_p, _refuse)
+batching.defvectorized(_refusal_p)
+ad.deflinear2(_refusal_p, lambda cotangent, _: [cotangent])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -98,9 +112,9 @@ def _push_forward(backend: Backend, forward_mode: bool, primals: Any, tangents: 
     given = {name: x for name, x in every.items() if not isinstance(x, SymbolicZero)}
     run = functools.partial(_with_tangent, backend, True)
     run = run if forward_mode else functools.partial(_forward, backend)
-    has_remainder = problem.wants_remainder
-    problem, result = _for_backward(run, problem, given.keys() & problem.terms.arrays())
-    problem = dataclasses.replace(problem, wants_remainder=False)
+    is_for_backward, result = problem.is_for_backward, _for_backward(run, problem)
+    wanted = tuple(sorted(given.keys() & problem.terms.arrays()))
+    problem = dataclasses.replace(problem, is_for_backward=False, wanted=wanted)
 
     def tangent(problem: Problem, result: Result, given: Gradients) -> Result:
         if not forward_mode:
@@ -116,21 +130,22 @@ def _push_forward(backend: Backend, forward_mode: bool, primals: Any, tangents: 
         _, narrow = jax.vjp(lambda given: _alike(problem, given)[1], given)
         return narrow({name: gradients[name] for name in given})[0]
 
-    names = problem.axes()
-    axes = names, Result.axes(result.remainder is not None), {x: names.arrays()[x] for x in given}
+    names, plain = problem.axes(), Result(result.out, result.lse)
+    axes = names, result.axes(), {x: names.arrays()[x] for x in given}
     d_result = call_kernel(
         tangent,
         tangent,
         (problem, result, given),
         axes,
-        Result.axes(),
+        plain.axes(),
         transpose,
         None if forward_mode else _NO_FORWARD_MODE,
     )
-    if has_remainder:  # Only delta reads it, in a sum with the output, whose tangent is the sum's.
-        zero = jax.custom_derivatives.zero_from_primal(result.remainder, symbolic_zeros=True)
-        return result, d_result._replace(remainder=zero)
-    return result._replace(remainder=None), d_result
+    if not is_for_backward:
+        return plain, d_result
+    # The rest only undo roundings in the output and in lse, whose tangents are the exact values'.
+    zeros = jax.tree.map(lambda x: zero_from_primal(x, symbolic_zeros=True), result[2:])
+    return result, Result(*d_result[:2], *zeros)
 
 
 def _alike(problem: Problem, tangents: Gradients) -> tuple[Gradients, Gradients]:

@@ -119,7 +119,7 @@ def function(name: str, fn: Any, wanted: str, takes: list[Any], returns: Any) ->
     except jax.errors.JAXTypeError as error:
         advice = "Index JAX arrays, not NumPy's, and write &, | and jnp.where, not and, or and if"
         raise TypeError(f"{wanted}. {advice}.") from error
-    except TypeError as error:
+    except (TypeError, IndexError) as error:
         raise TypeError(f"{wanted}, but calling it failed: {error}") from error
     is_scalar = isinstance(result, jax.ShapeDtypeStruct) and not result.shape
     if not is_scalar or not jnp.issubdtype(result.dtype, returns):

@@ -19,6 +19,8 @@ from jflash._replay import floats, is_float, replay, ruled_p, with_floats
 
 #: Primitives that may have a derivative other than that of their body.
 _WITH_RULES = {"custom_jvp_call", "custom_vjp_call", "call_hi_primitive"}
+#: Primitives that only pick or rearrange the elements of their first operand.
+_MOVES = {"gather", "dynamic_slice", "slice", "squeeze", "reshape", "transpose", "broadcast_in_dim"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,20 +95,44 @@ def rewired(jaxpr: Any, inputs: Sequence[Any], outputs: Sequence[Any], equations
     return core.Jaxpr([], inputs, outputs, equations, jaxpr.effects, debug_info=debug_info)
 
 
-def only_where(matters: jax.Array, program: Any, *arguments: Any) -> list[Any]:
+def only_where(
+    matters: jax.Array, program: Any, *arguments: Any, along: Sequence[str]
+) -> list[Any]:
     """Runs a program of scalars, whose gradients are exactly 0 unless it `matters`.
 
     Where its result is hidden it may hold NaN, which a cotangent of 0 would not cancel.
+
+    Args:
+      matters: A boolean.
+      program: A jaxpr.
+      arguments: They may be `widened`, so that gathers sum their gradients in float32.
+      along: For the last arguments, a letter for each axis of tokens that they are mapped over.
     """
+    inputs = getattr(program, "jaxpr", program).invars
+    axes = dict(zip(inputs[-len(along) :], map(frozenset, along), strict=True))
 
-    def guarded(x: Any) -> Any:
-        is_traced_float = isinstance(x, jax.Array) and is_float(x) and not x.shape
-        return jnp.where(matters, x, lax.stop_gradient(x)) if is_traced_float else x
+    def axes_of(atom: Any) -> frozenset[str]:
+        return axes.get(atom, frozenset()) if isinstance(atom, core.Var) else frozenset()
 
-    def step(_: Any, operands: list[Any], usual: Callable[..., list[Any]]) -> list[Any]:
-        return usual(list(map(guarded, operands)))
+    def guarded(x: Any, atom: Any, is_moved: bool) -> Any:
+        if not (isinstance(x, jax.Array) and is_float(x)):
+            return x
+        # Any other array would be repeated for each score.
+        if not x.shape or axes_of(atom) == set("".join(along)):
+            x = jnp.where(matters, x, 1)
+        return x if is_moved else x.astype(atom.aval.dtype)
+
+    def step(equation: Any, operands: list[Any], usual: Callable[..., list[Any]]) -> list[Any]:
+        atoms, is_moved = equation.invars, equation.primitive.name in _MOVES
+        axes.update(dict.fromkeys(equation.outvars, frozenset().union(*map(axes_of, atoms))))
+        return usual([guarded(*each, is_moved) for each in zip(operands, atoms, strict=True)])
 
     return replay(program, *arguments, step=step, deep=False)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """In a dtype that can sum its gradient."""
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 and is_float(x) else x
 
 
 def over_axes(function: Callable[..., Any], axes: int, shared: int = 0) -> Callable[..., Any]:
@@ -135,12 +161,19 @@ def _with_its_rule(equation: Any, operands: list[Any], usual: Callable[..., Any]
     if equation.primitive.name not in _WITH_RULES or not (floats(operands) and floats(types)):
         return usual(operands)
     pulls_back, count = equation.primitive.name != "custom_jvp_call", len(operands)
+    closed = equation.params.get("num_consts", 0)
 
     def derivative(*arguments: Any) -> list[Any]:
         inputs, linear = arguments[:count], list(arguments[count:])
 
         def of_floats(*varied: Any) -> list[Any]:
-            return floats(_evaluated(equation, with_floats(inputs, varied)))
+            every = with_floats(inputs, varied)
+            fixed = lax.stop_gradient(every)
+            results = floats(_evaluated(equation, fixed[:closed] + every[closed:]))
+            if closed:  # A rule says nothing of what its function closes over, so the body decides.
+                rest = floats(usual(every[:closed] + fixed[closed:]))
+                results = list(map(lax.add, results, rest))
+            return results
 
         if pulls_back:
             return list(jax.vjp(of_floats, *floats(inputs))[1](linear))

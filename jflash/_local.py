@@ -21,7 +21,9 @@ def forward(backend: Backend, problem: Problem) -> Result:
         shapes = result_shapes(problem)
         result = jax.tree.map(lambda x: jnp.zeros_like(problem.query, x.dtype, x.shape), shapes)
         lse = -jnp.inf if sinks is None else sinks[..., None].astype(result.lse.dtype)
-        result = result._replace(lse=result.lse + lse)
+        result = result._replace(
+            lse=result.lse + lse, rescale=jax.tree.map(jnp.ones_like, result.rescale)
+        )
     else:
         result = backend.forward(_with_columns(problem, backend)).map_outputs(lambda x: x[..., :Hv])
     if sinks is not None and (padding := problem.padding()[0]) is not None:
@@ -32,6 +34,9 @@ def forward(backend: Backend, problem: Problem) -> Result:
 @functools.partial(jax.jit, static_argnums=0)
 def backward(backend: Backend, problem: Problem, result: Result, d_result: Result) -> Gradients:
     batch, arrays = problem.batch_shape, problem.arrays()
+    if (rescale := result.rescale) is not None:  # A row's gradients are linear in its cotangents.
+        d_out = d_result.out.astype(rescale.dtype) * rescale.mT[..., None]
+        d_result = Result(d_out.astype(result.out.dtype), d_result.lse * rescale)
     problem, results = problem.folded(), jax.tree.map(lambda x: fold(x, batch), (result, d_result))
     B, T, S, N, _, H, Hv = problem.sizes
     if 0 in (B, T, S, N):

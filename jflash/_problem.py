@@ -55,7 +55,7 @@ class Problem:
       head_ids: [..., N]. Each head's index among the user's heads.
       terms: What else happens to the logits and the weights.
       reproducible: Whether every sum must have a fixed order.
-      wants_remainder: Whether `Result.remainder` is to be made.
+      is_for_backward: Whether the forward pass must also make what only the backward pass reads.
       wanted: The names of the terms' arrays whose gradients are to be made.
     """
 
@@ -68,7 +68,7 @@ class Problem:
     head_ids: jax.Array
     terms: Terms = dataclasses.field(default_factory=Terms)
     reproducible: bool = dataclasses.field(default=False, metadata=_STATIC)
-    wants_remainder: bool = dataclasses.field(default=False, metadata=_STATIC)
+    is_for_backward: bool = dataclasses.field(default=False, metadata=_STATIC)
     wanted: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
 
     @property
@@ -78,6 +78,14 @@ class Problem:
     @property
     def sizes(self) -> Sizes:
         return Sizes.of(self.query, self.key, self.value)
+
+    @property
+    def wants_remainder(self) -> bool:
+        return self.is_for_backward and self.query.dtype.itemsize < 4
+
+    @property
+    def wants_rescale(self) -> bool:
+        return self.is_for_backward and self.terms.are_unbounded
 
     def padding(self) -> tuple[jax.Array | None, jax.Array | None]:
         """Which queries and which keys are padding, [..., T] and [..., S]. None if none can be."""
@@ -126,16 +134,26 @@ class Result(NamedTuple):
       remainder: What to add to `out` to undo the roundings that would spoil delta, or None. Without
         it the rows of dS miss their sum, an error in dQ that grows with the keys' mean. On an
         accelerator the XLA back end finds delta otherwise, and does not read it.
+      rescale: Like lse, or None. The weights are exp(logit - lse) times this. It is 1 but for lse's
+        rounding, which takes all of log(sum) where a bias of -1e9 covers a row.
     """
 
     out: Any
     lse: Any
     remainder: Any = None
+    rescale: Any = None
 
-    @classmethod
-    def axes(cls, has_remainder: bool = False) -> "Result":
-        return cls("t n v", "n t", "t n v" if has_remainder else None)
+    def axes(self) -> "Result":
+        """This pytree with each array replaced by the names of its axes after the batch."""
+        names = zip(self, ("t n v", "n t", "t n v", "n t"), strict=True)
+        return Result(*(None if x is None else axes for x, axes in names))
 
     def map_outputs(self, function: Callable[[Any], Any]) -> "Result":
         """Applies `function` to `out` and `remainder`."""
-        return Result(function(self.out), self.lse, jax.tree.map(function, self.remainder))
+        return self._replace(
+            out=function(self.out), remainder=jax.tree.map(function, self.remainder)
+        )
+
+    def map_rows(self, function: Callable[[Any], Any]) -> "Result":
+        """Applies `function` to `lse` and `rescale`."""
+        return self._replace(lse=function(self.lse), rescale=jax.tree.map(function, self.rescale))

@@ -76,7 +76,8 @@ def replay(program: Any, *arguments: Any, step: Step | None = None, deep: bool =
 
 
 def is_float(x: Any) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+    """Whether it can have a gradient. Complex numbers count."""
+    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
 def floats(values: Sequence[Any]) -> list[Any]:

@@ -33,7 +33,7 @@ def parse_terms(
         _bias(bias, batch, sizes),
         _per_head("alibi_slopes", alibi_slopes, sizes.N),
         _score_mod(score_mod, dtype),
-        _per_head("sinks", sinks, sizes.N),
+        _per_head("sinks", sinks, sizes.N, may_hide=True),
         _dropout(dropout_rate, dropout_key),
     )
 
@@ -57,12 +57,16 @@ def _bias(bias: Any, batch: tuple[int, ...], sizes: Sizes) -> Any:
     return bias
 
 
-def _per_head(name: str, x: Any, N: int) -> Any:
+def _per_head(name: str, x: Any, N: int, may_hide: bool = False) -> Any:
     if x is None:
         return None
     x = _checks.array_of(name, x, "a floating-point array", jnp.floating)
     if x.shape != (N,):
         raise ValueError(f"{name} must have one value for each of {N} heads, got shape {x.shape}")
+    if _checks.is_concrete(x):
+        values = np.asarray(x, np.float64)
+        if (bad := values[~np.isfinite(values) & ~(may_hide & (values == -np.inf))]).size:
+            raise ValueError(f"{name} must be finite{' or -inf' * may_hide}, got {bad[0]}")
     return x
 
 

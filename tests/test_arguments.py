@@ -95,6 +95,9 @@ BAD = [
         for name in ("alibi_slopes", "sinks")
         for x in (True, ones(4, dtype=int))
     ],
+    *[("alibi_slopes", x * ones(4), ValueError) for x in (np.inf, -np.inf, np.nan)],
+    *[("sinks", x * ones(4), ValueError) for x in (np.inf, np.nan)],
+    ("score_mod", lambda s, b, n, i, j: s + jnp.ones(4)[n, i], TypeError),
     ("score_mod", 2.0, TypeError),
     ("score_mod", lambda b, n, i, j: 0.0, TypeError),
     ("score_mod", lambda s, b, n, i, j: i >= j, TypeError),

@@ -119,7 +119,7 @@ def test_whole_matrices_by_a_shared_bias(matrix, implementation, dtype):
 @pytest.mark.parametrize("bias", [None, normal(4, 4)], ids=["plain", "bias"])
 def test_jvp_needs_forward_mode(bias, implementation, dtype):
     q, k, v, *_ = draw(dtype, T=4, H=8)
-    with pytest.raises(TypeError, match=r"forward.mode"):
+    with pytest.raises(TypeError, match="forward_mode=True"):
         jax.jvp(lambda q: jflash.attention(q, k, v, bias, implementation=implementation), [q], [q])
 
 

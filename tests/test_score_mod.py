@@ -79,6 +79,72 @@ def test_derivatives_of_the_users_own(name, implementation, dtype):
     assert_close(jax.jit(gradients, static_argnums=0)(ours, *arguments), want, dtype)
 
 
+@pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp])
+def test_a_rule_that_closes_over_a_learned_array(kind):
+    q, k, v, *_ = draw(jnp.float32, T=8)
+
+    def loss(has_rule, w):
+        def shifted(s):
+            return s + jnp.sin(w * s)
+
+        if has_rule:
+            shifted = kind(shifted)
+            if kind is jax.custom_jvp:
+                shifted.defjvp(lambda s, ds: (shifted(*s), ds[0]))
+            else:
+                shifted.defvjp(lambda s: (shifted(s), None), lambda _, g: (g,))
+        return jflash.attention(
+            q, k, v, score_mod=lambda s, *_: shifted(s), implementation="xla"
+        ).sum()
+
+    assert_close(*(jax.grad(loss, 1)(x, 0.5) for x in (True, False)), jnp.float32)
+
+
+def _with_a_network(w, s, n, i, j):
+    features = jnp.log(1.0 + i - j) * w[n]  # NaN where it is hidden.
+    return s + (jnp.tanh(features) @ w.T).mean()
+
+
+def _with_a_rotation(w, s, n, i, j):
+    return s + (w[n, i % 8] * w[n, j % 8].conj()).real
+
+
+@pytest.mark.parametrize(
+    ("function", "captured"),
+    [(_with_a_network, lambda w: w), (_with_a_rotation, lambda w: jnp.exp(1j * w))],
+    ids=["vectors", "complex"],
+)
+def test_gradients_through_more_than_real_scalars(function, captured):
+    q, k, v, *_ = draw(jnp.float32, T=20)
+
+    def loss(as_bias, w):
+        one = functools.partial(function, captured(w))
+        n, i, j = jnp.indices((2, 20, 20))
+        term = {"score_mod": lambda s, b, n, i, j: one(s, n, i, j)}
+        if as_bias:
+            term = {"bias": jnp.vectorize(one)(0.0, n, i, jnp.minimum(i, j))}
+        return jnp.sin(
+            jflash.attention(q, k, v, is_causal=True, implementation="xla", **term)
+        ).sum()
+
+    got, want = (jax.jit(jax.grad(functools.partial(loss, x)))(normal(2, 8)) for x in (False, True))
+    assert_close(got, want, jnp.float32)
+
+
+def test_a_narrow_table_sums_its_gradient_in_float32(implementation):
+    q, k, v, d_out, _ = draw(jnp.bfloat16, T=512)
+
+    def loss(table):
+        def mod(s, b, n, i, j):
+            return s + table[n, j // 3 % 4].astype("f")
+
+        out = jflash.attention(q, k, v, score_mod=mod, implementation=implementation)
+        return (out.astype("f") * d_out.astype("f")).sum()
+
+    table = normal(2, 4, dtype=jnp.bfloat16)
+    assert_close(*(jax.jit(jax.grad(loss))(x) for x in (table, table.astype("f"))), jnp.bfloat16)
+
+
 def test_new_captured_values_do_not_recompile(implementation, dtype):
     q, k, v, *_ = map(jnp.asarray, draw(dtype, T=33))
     first, second = jnp.asarray(normal(2, 2))

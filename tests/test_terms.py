@@ -14,7 +14,15 @@ import jflash
 from jflash._reference import reference, visible
 from tests import twins
 from tests.cases import calls, lengths
-from tests.oracle import assert_accurate, assert_close, check, draw, run
+from tests.oracle import (
+    assert_accurate,
+    assert_close,
+    check,
+    draw,
+    plain_formula,
+    run,
+    with_gradients,
+)
 from tests.term_cases import TERM_CASES, alibi, dropout, everything, hidden
 from tests.twins import normal
 
@@ -78,13 +86,30 @@ def test_a_row_that_the_bias_hides_is_empty(implementation, dtype):
     assert not any(x.any() for x in (out[:, 1], dq[:, 1], terms["bias"][bias == -np.inf]))
 
 
-def test_a_row_of_huge_bias_stays_finite(implementation, dtype):
-    """float32 absorbs the scores there, as in `jax.nn`."""
-    inputs, bias = draw(dtype, T=150), np.zeros((150, 150), np.float32)
-    bias[:3] = [[-1e9], [-1e30], [np.finfo(np.float32).min]]
-    results = run(inputs, implementation=implementation, bias=bias)
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))
-    assert_close(results[0][0, 2], inputs.value[0].astype(np.float32).mean(0), dtype)
+@pytest.mark.parametrize("shape", [(150, 150), (150, 1)], ids=str)
+def test_a_row_of_huge_bias_has_even_weights(shape, implementation, dtype):
+    """float32 absorbs the scores there, as in `jax.nn`, and lse cannot hold the weights' sum."""
+    inputs, arrays = draw(dtype, T=150), {"bias": normal(*shape), "sinks": np.float32([-np.inf, 0])}
+    arrays["bias"][:4] = [[-1e9], [-1e30], [-3e38], [1e9]]
+    arrays["alibi_slopes"] = np.zeros(2, np.float32)
+    inputs = inputs._replace(d_lse=0 * inputs.d_lse)
+    plain = functools.partial(plain_formula, seen=True, scale=32**-0.5)
+    want = with_gradients(plain, jax.tree.map(np.float32, inputs), arrays)
+    assert_close(run(inputs, implementation=implementation, **arrays), want, dtype)
+
+
+@pytest.mark.parametrize("name", ["bias", "alibi_slopes", "sinks", "score_mod"])
+def test_a_learned_layer_beside_a_frozen_one(name, implementation, dtype):
+    (q, k, v, *_), fixed = draw(dtype, T=2, H=8), normal(2)
+
+    def layer(q, x):
+        term = (lambda s, b, n, i, j: s * jnp.asarray(x)[n]) if name == "score_mod" else x
+        return jflash.attention(q, k, v, implementation=implementation, **{name: term}).sum()
+
+    want = jax.grad(layer, 1)(q, fixed)
+    both = jax.grad(lambda q, x: layer(q, x) + layer(q, fixed), (0, 1))
+    assert want.any()
+    assert_close(jax.jit(both)(q, fixed)[1], want, dtype)
 
 
 def test_the_terms_may_hold_nan_in_padding(implementation, dtype):

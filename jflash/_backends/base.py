@@ -51,7 +51,8 @@ class Backend(Protocol):
 
     def forward(self, problem: Problem) -> Result: ...
 
-    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients: ...
+    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        """`d_result` is already multiplied by `result.rescale`, in place of the weights."""
 
 
 def accumulator_dtype(dtype: Any) -> Any:
@@ -63,7 +64,9 @@ def result_shapes(problem: Problem) -> Result:
     B, T, _, N, _, _, Hv = problem.sizes
     out = jax.ShapeDtypeStruct((B, T, N, Hv), problem.query.dtype)
     lse = jax.ShapeDtypeStruct((B, N, T), accumulator_dtype(out.dtype))
-    return Result(out, lse, out if problem.wants_remainder else None)
+    return Result(
+        out, lse, out if problem.wants_remainder else None, lse if problem.wants_rescale else None
+    )
 
 
 def safe_lse(result: Result, rows: int) -> jax.Array:

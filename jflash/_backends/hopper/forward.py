@@ -95,7 +95,7 @@ def forward(problem: Problem, multiprocessors: int) -> Result:
         busy, idle = config.registers
         return [Role(kernel.attend, readers, busy), Role(kernel.produce, 1, idle)]
 
-    lse = jax.ShapeDtypeStruct((B, N, round_up(T, tile.queries)), jnp.float32)
+    per_row = jax.ShapeDtypeStruct((B, N, round_up(T, tile.queries)), jnp.float32)
     result, _ = launch(
         "jflash_forward",
         roles,
@@ -108,7 +108,7 @@ def forward(problem: Problem, multiprocessors: int) -> Result:
             operands,
             tables,
         ),
-        result_shapes(problem)._replace(lse=lse),
+        result_shapes(problem).map_rows(lambda _: per_row),
         _Shared(
             Ring.of_loads(config.query_stages, tile.queries, H, dtype, readers=readers),
             Ring.of_loads(config.stages, tile.keys, H, dtype, readers=readers),
@@ -122,7 +122,7 @@ def forward(problem: Problem, multiprocessors: int) -> Result:
         warpgroups=readers + 1,
         blocks=queue.blocks,
     )
-    return result._replace(lse=result.lse[..., :T])
+    return result.map_rows(lambda x: x[..., :T])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -341,7 +341,11 @@ class _Kernel:
         self.shared.items.release(index)
         row, total = self.row(warpgroup, item), end.total
         lse = end.maximum * (1 / plan.log_unit) + jnp.log(total)
-        self.outputs.lse[item.batch, item.head, pl.ds(row, 64)] = lse
+        rows = item.batch, item.head, pl.ds(row, 64)
+        self.outputs.lse[rows] = lse
+        if self.outputs.rescale is not None:
+            rescale = plan.exp(lse - end.maximum) / total
+            self.outputs.rescale[rows] = jnp.where(total == 0, 1.0, rescale)
         out *= along_rows(jnp.where(total == 0, 0.0, 1 / total * gain), out)
         staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
         remainder = None

@@ -70,6 +70,7 @@ class Sweeps:
         if problem.terms.sinks is not None:
             delta = self.delta[..., :T] * problem.terms.gain
             totals -= sink_weights(problem, self.result, T) * delta
+        totals *= self.result.rescale
         return jnp.where(self.result.lse == -jnp.inf, 0, totals - self.d_result.lse)
 
     def _along_rows(self, side: int, names: list[str]) -> dict[str, jax.Array]:

@@ -10,7 +10,7 @@ import numpy as np
 from jflash._backends.base import sum_like
 from jflash._backends.hopper.score_mod import HEAD, KEY, KINDS, QUERY, Table, split
 from jflash._deterministic import in_fixed_order
-from jflash._hoist import only_where, over_axes
+from jflash._hoist import only_where, over_axes, widened
 from jflash._problem import Gradients, Problem
 from jflash._replay import is_float, replay
 from jflash._terms import Terms, captured_name
@@ -71,7 +71,7 @@ def _made(terms: Terms, kind: str, at: Any, matters: Any = None) -> dict[str, ja
     def one(captured: Any, matters: Any, *at: jax.Array) -> list[jax.Array]:
         if matters is None:
             return replay(maker, *captured, *at)
-        return only_where(matters, maker, *captured, *at)
+        return only_where(matters, maker, *captured, *at, along=("", "", "t"))
 
     # A table has one batch row, head or token unless the function tells them apart.
     used = {id(x) for x in (*maker.outvars, *(x for each in maker.eqns for x in each.invars))}
@@ -106,7 +106,7 @@ def pull_back(problem: Problem, sums: dict[str, jax.Array]) -> Gradients:
             if own:
                 side, matters = int(kind == KEY), jnp.stack([sums[x] != 0 for x in own]).any(0)
                 at = problem.coordinates(side, problem.sizes[1 + side])
-                every = _made(terms.with_arrays(captured), kind, at, matters)
+                every = _made(terms.with_arrays(jax.tree.map(widened, captured)), kind, at, matters)
                 tables |= {name: every[name].astype(jnp.float32) for name in own}
         return tables
 

@@ -52,11 +52,16 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
         total = jnp.where(total == 0, 1, total)
         out /= total
         remainder = _remainder(out, q.dtype) if problem.wants_remainder else None
-        return Result(out.astype(q.dtype), maximum + jnp.log(total), remainder)
+        lse, rescale = maximum + jnp.log(total), None
+        if problem.wants_rescale:
+            rescale = lax.stop_gradient(
+                jnp.where(lse == -jnp.inf, 1, jnp.exp(lse - maximum) / total)
+            )
+        return Result(out.astype(q.dtype), lse, remainder, rescale)
 
     _, tiled = loops.each_row(lambda *at: (None, row_of_tiles(*at[:2])), q.shape[:2], None)
     result = jax.tree.map(lambda x: queries.join(x)[:B, :T], tiled)
-    return result._replace(lse=result.lse[..., 0].swapaxes(1, 2))
+    return result.map_rows(lambda x: x[..., 0].swapaxes(1, 2))
 
 
 def _weigh(logits: jax.Array, maximum: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -12,7 +12,7 @@ from jax import lax
 from jflash._backends.base import accumulator_dtype
 from jflash._conditions import Rows
 from jflash._deterministic import in_fixed_order
-from jflash._hoist import Hoisted, only_where, over_axes
+from jflash._hoist import Hoisted, only_where, over_axes, widened
 from jflash._problem import Gradients, Problem
 from jflash._schedule import TileShape
 from jflash._static import round_up
@@ -108,9 +108,13 @@ class TileTerms:
 
     def _modified(self, function: Hoisted, logits: jax.Array, counts: jax.Array) -> Any:
         def one(function: Hoisted, counts: jax.Array, logit: jax.Array, *at: jax.Array) -> Any:
-            plain = lax.stop_gradient(function)(lax.stop_gradient(logit), *at)
-            counts &= plain != -jnp.inf
-            (result,) = only_where(counts, function.program, *function.captured, logit, *at)
+            def run(where: jax.Array, *arguments: jax.Array) -> list[jax.Array]:
+                along = "ij", "", "", "i", "j"
+                return only_where(where, function.program, *arguments, *at, along=along)
+
+            arguments = *function.captured, logit
+            counts &= run(counts, *lax.stop_gradient(arguments))[0] != -jnp.inf
+            (result,) = run(counts, *arguments)
             return jnp.asarray(result, logit.dtype), counts
 
         of_queries, (*_, j) = self.tiled.coordinates
@@ -133,9 +137,7 @@ class TileTerms:
 
     def _part(self, name: str, x: jax.Array) -> jax.Array:
         """What this tile needs of an array, and in a dtype that can sum its gradient."""
-        if name == "bias":
-            return self._window().cut(x)
-        return x.astype(jnp.float32) if name == "slopes" and x.dtype.itemsize < 4 else x
+        return widened(self._window().cut(x) if name == "bias" else x)
 
     def _added(self, name: str, total: jax.Array, part: jax.Array) -> jax.Array:
         part = part.astype(total.dtype)
