@@ -74,6 +74,10 @@ def take_ticket(counter, mailbox):
     return ticket
 
 
+def store(target, x):
+    target[...] = x
+
+
 def add_to_global(target, x):
     target[...] += jnp.stack(strips(x))
 
@@ -116,6 +120,7 @@ def interpreted():
         "function": lambda name, *operands: getattr(jax.lax, name)(*operands),
         "take_ticket": take_ticket,
         "start_add": start_add,
+        "store": store,
         "add_to_global": add_to_global,
     }
     with (

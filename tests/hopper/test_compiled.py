@@ -128,6 +128,21 @@ def test_machine_code_with_terms_is_fast(H, name, ptxas_report):
     assert_fast(ptxas_report(), count)
 
 
+@pytest.mark.parametrize("name", term_cases.TERM_CASES)
+def test_every_case_of_the_terms_lowers(name, compiler):
+    """Each release of JAX refuses other operations, and a GPU may have only one of them."""
+    shape, options = term_cases.TERM_CASES[name]
+    on_the_gpu = NamedSharding(arguments()[1].sharding.mesh, P())
+    function = functools.partial(oracle.run, implementation="hopper", **options)
+    lowered = jax.jit(function).lower(
+        jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_the_gpu),
+            oracle.draw(jnp.bfloat16, **shape),
+        )
+    )
+    assert lowered.as_text().count("@mosaic_gpu") >= 2
+
+
 @pytest.mark.parametrize("H", [128, 256])
 def test_every_term_fits_into_shared_memory(H, compiler):
     def many_tables(s, b, n, i, j):

@@ -322,6 +322,19 @@ def start_add(source: Ref, target: Ref) -> None:
     add(source, target)
 
 
+def store(target: Ref, x: jax.Array) -> None:
+    """Writes `x`, [64, n], to global memory.
+
+    JAX 0.12 refuses an assignment of 16-bit values, as each instruction fills half of a sector.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MMA))
+    def write(_: Any, target: ir.Value, x: mgpu.FragmentedArray) -> None:
+        x.store_untiled(target, optimized=False)
+
+    write(target, x)
+
+
 def add_to_global(target: Ref, x: jax.Array) -> None:
     """Atomically adds float32 `x`, [64, n], to `target`, which is in strips: [n / 8, 64, 8].
 

@@ -185,7 +185,7 @@ class Kernel:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             elif self.config.by_tile:
                 place = item.batch, item.head, pl.ds(row, 64), pl.ds(column * width, width)
-                target[place] = (x * gain).astype(target.dtype)
+                ptx.store(target.at[place], (x * gain).astype(target.dtype))
             else:
                 target[item.batch, item.head, pl.ds(row, 64)] = x.sum(axis=1) * gain
 
