@@ -1,15 +1,17 @@
+import importlib.metadata
 import os
 import shutil
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The tests spend most of their time compiling.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_gpu_autotune_level=0"
-    if shutil.which("nvidia-smi")
-    else "--xla_backend_optimization_level=0",
-)
+if shutil.which("nvidia-smi"):
+    flags = "--xla_gpu_autotune_level=0"
+else:
+    flags = "--xla_backend_optimization_level=0"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack this flag.
+        flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", flags)
 # JAX's interpreter blocks a thread of XLA's pool for each warpgroup, and hangs if they run out.
 os.environ.setdefault("NPROC", "8")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
