@@ -185,7 +185,13 @@ def _eagerly(*arrays: jax.Array, **parameters: Any) -> Arrays:
         return jax.jit(functools.partial(_kernel_p.bind, **parameters))(*arrays)
 
 
-_kernel_p = core.Primitive("jflash_kernel")
+class _KernelPrimitive(core.Primitive):
+    def is_high(self, *_: Any, **__: Any) -> bool:
+        """JAX need not expand a program's high-level primitives early. Its lowering does that."""
+        return False
+
+
+_kernel_p = _KernelPrimitive("jflash_kernel")
 _kernel_p.multiple_results = True
 _kernel_p.def_impl(_eagerly)
 _kernel_p.def_abstract_eval(lambda *_, call, program: program.out_avals)
