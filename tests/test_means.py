@@ -35,12 +35,12 @@ def test_with_a_term_that_changes_the_sum_of_the_weights(options, implementation
     check(with_means(draw(jnp.bfloat16, T=300, H=64), 16), implementation, **options)
 
 
-def assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon):
+def assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon, is_causal=True):
     """On this device. A GPU rounds dS for dQ's product, and the oracle's CPU does not."""
-    want = reference(*inputs, is_causal=True).d_query
+    want = reference(*inputs, is_causal=is_causal).d_query
 
     def error(attend):
-        both = jax.jit(forward_and_backward(functools.partial(attend, is_causal=True)))
+        both = jax.jit(forward_and_backward(functools.partial(attend, is_causal=is_causal)))
         return np.abs(np.asarray(both(*inputs[:4])[1], np.float64) - want).max()
 
     ours = error(functools.partial(jflash.attention, implementation=implementation))
@@ -57,6 +57,15 @@ def test_float32_at_the_default_precision():
     inputs = with_means(draw(jnp.float32, T=300, H=64), 32)
     with jax.default_matmul_precision("default"):
         assert_dq_is_as_good_as_jax_nns(inputs, "xla", float(jnp.finfo(jnp.float16).eps))
+
+
+@pytest.mark.parametrize(("T", "S", "H"), [(70, 261, 64), (16, 2048, 64), (200, 40, 256)])
+def test_large_scores_on_oblong_tiles(T, S, H):
+    """In such shapes, a CPU may round Q·Kᵀ and K·Qᵀ differently."""
+    inputs = draw(jnp.float32, T=T, S=S, H=H)
+    inputs = inputs._replace(query=inputs.query - 6, key=inputs.key + 6, d_lse=0 * inputs.d_lse)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_dq_is_as_good_as_jax_nns(inputs, "xla", 32 * np.finfo(np.float32).eps, False)
 
 
 @pytest.fixture

@@ -32,7 +32,10 @@ def backward(
     differentiable: bool,
     products_round: bool,
 ) -> Gradients:
-    sweep, K = _Sweep(problem, result, d_result, tile, differentiable), problem.sizes.K
+    # A CPU picks the order of a product's sums by its shape. Scores that differ from the forward
+    # pass's in the last bits do not match delta, unless it comes from them.
+    replays = not products_round and tile.queries != tile.keys
+    sweep, K = _Sweep(problem, result, d_result, tile, differentiable, replays), problem.sizes.K
     # If the products round, dP holds roundings that O and dO do not show.
     row_sums = sweep.row_sums(result) if products_round else None
     delta = delta_of(result, d_result, sweep.length, row_sums)
@@ -60,7 +63,8 @@ class _Recomputed(NamedTuple):
 class _Sweep:
     """Recomputes the weights P and their gradient dP, tile by tile.
 
-    Keys are rows here, and dQ is transposed. A CPU multiplies that way faster.
+    Keys are rows here, and dQ is transposed. A CPU multiplies that way faster. With `replays`, the
+    scores come from the forward pass's own product, transposed.
     """
 
     def __init__(
@@ -70,8 +74,9 @@ class _Sweep:
         d_result: Result,
         tile: TileShape,
         differentiable: bool,
+        replays: bool,
     ) -> None:
-        self.problem, self.terms = problem, TiledTerms(problem, tile, side=1)
+        self.problem, self.terms, self.replays = problem, TiledTerms(problem, tile, side=1), replays
         self.queries, self.keys = Tiled.both(problem, tile)
         self.length, padding = round_up(problem.sizes.T, tile.queries), problem.padding()
         self.q, self.do = (self.queries.split(x, padding[0]) for x in (problem.query, d_result.out))
@@ -134,13 +139,19 @@ class _Sweep:
 
         def visit(at: jax.Array, seen: jax.Array | None, carry: Any) -> Any:
             (state, sums), terms = carry, self.terms.at(self.queries.rows(group, at), rows)
-            scores = tiles.product("bksh,bkth->bkst", key, self.q[group, at]) * scale
+            scores = self._scores(self.q[group, at], key) * scale
             logits, pull_back = terms.with_pull_back(scores, seen, sums)
             weights = jnp.exp(logits - self.lse[group, at])
             d_weights = terms.dropped(tiles.product("bksv,bktv->bkst", value, self.do[group, at]))
             return step(_Recomputed(at, terms, weights, d_weights, pull_back), state)
 
         return self.loops.walk(rows, row, visit, start)
+
+    def _scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
+        if not self.replays:
+            return tiles.product("bksh,bkth->bkst", key, query)
+        # Without the barrier, XLA would fold the transpose into the product.
+        return lax.optimization_barrier(tiles.product("bkth,bksh->bkts", query, key)).mT
 
     def _per_query(self, x: jax.Array) -> jax.Array:
         return self.queries.split(x.swapaxes(1, 2)[..., None]).mT
