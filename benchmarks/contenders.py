@@ -76,13 +76,17 @@ def flex_attention(
 
 def cudnn_with_dropout(inputs: Sequence[jax.Array], rate: float) -> Prepared:
     """Causal. It goes through torch, as `jax.nn` has no dropout."""
+    return _sdpa("CUDNN_ATTENTION", inputs, True, dropout_p=rate)
+
+
+def _sdpa(backend: str, inputs: Sequence[jax.Array], causal: bool, **options: Any) -> Prepared:
     torch = _torch()
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     def attend(*operands: Any) -> Any:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(getattr(SDPBackend, backend)):
             function = torch.nn.functional.scaled_dot_product_attention
-            return function(*operands, dropout_p=rate, is_causal=True)
+            return function(*operands, is_causal=causal, **options)
 
     return _from_torch(attend, inputs)
 
@@ -118,6 +122,11 @@ def _jax_nn(implementation: Any) -> Callable[..., Prepared]:
     return functools.partial(_from_jax, attend)
 
 
+def _jflash(implementation: str | None) -> Callable[..., Prepared]:
+    attend = functools.partial(jflash.attention, implementation=implementation)
+    return functools.partial(_from_jax, attend)
+
+
 class Contender(NamedTuple):
     prepare: Callable[[Sequence[jax.Array], bool], Prepared]
     module: str
@@ -125,12 +134,16 @@ class Contender(NamedTuple):
 
 
 CONTENDERS = {
-    "jflash": Contender(functools.partial(_from_jax, jflash.attention), "jflash", ("cpu", "gpu")),
+    "jflash": Contender(_jflash(None), "jflash", ("cpu", "gpu")),
     "jax.nn": Contender(_jax_nn("xla"), "jax", ("cpu",)),
     "cuDNN": Contender(_jax_nn("cudnn"), "jax"),
     "tokamax": Contender(_tokamax, "tokamax"),
     "FlashAttention-3": Contender(_flash_attention_3, "flash_attn3_jax"),
     "FlexAttention": Contender(_dense_flex_attention, "torch"),
+    # Those for no platform run only where a benchmark names them.
+    "FlashAttention-2": Contender(functools.partial(_sdpa, "FLASH_ATTENTION"), "torch", ()),
+    "Hopper": Contender(_jflash("hopper"), "jflash", ()),
+    "Triton": Contender(_jflash("triton"), "jflash", ()),
 }
 
 

@@ -16,6 +16,7 @@ class Cell(NamedTuple):
     H: int
     causal: bool
     dtype: str
+    precision: str = "highest"
 
     def flops(self, which: str) -> float:
         forward = 4 * self.B * self.N * self.T**2 * self.H / (2 if self.causal else 1)
@@ -29,7 +30,8 @@ class Cell(NamedTuple):
         return harness.plain_formula(inputs, self, lambda b, n, i, j: (j <= i) | (not self.causal))
 
     def prepare(self, name: str, inputs: Sequence[jax.Array]) -> contenders.Prepared:
-        return contenders.CONTENDERS[name].prepare(inputs, self.causal)
+        with jax.default_matmul_precision(self.precision if self.dtype == "float32" else None):
+            return contenders.CONTENDERS[name].prepare(inputs, self.causal)
 
 
 def grid(platform: str) -> list[Cell]:

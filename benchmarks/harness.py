@@ -18,7 +18,7 @@ PASSES = ("forward", "both")
 
 
 class Cell(Protocol):
-    """A named tuple with B, T, N, K, H and dtype among its attributes."""
+    """A named tuple with B, T, N, K, H and dtype among its fields, and precision for float32."""
 
     def exact(self, inputs: Sequence[jax.Array]) -> list[np.ndarray]:
         """What `plain_formula` gives, and then the last head's dBias if the cell has one."""
@@ -60,6 +60,7 @@ def _worker(pipe: Connection, cell: Any, names: list[str], rounds: int) -> None:
         for heads in (cell.N, cell.K, cell.K, cell.N)
     ]
     exact = cell.exact(inputs)
+    limit = 0.01 if dtype == "bfloat16" else 1e-5 if cell.precision == "highest" else 1e-3
     entries: dict[str, dict[str, Any]] = {}
     calls = {}
     for name in names:
@@ -71,7 +72,6 @@ def _worker(pipe: Connection, cell: Any, names: list[str], rounds: int) -> None:
                 "failure": f"{type(failure).__name__}: {failure}".splitlines()[0][:200]
             }
             continue
-        limit = 0.01 if cell.dtype == "bfloat16" else 1e-5
         entries[name] = {}
         for which, error in zip(PASSES, (errors[0], np.max(errors[1:])), strict=True):
             entries[name][which] = {"error": float(error), "correct": bool(error < limit)}

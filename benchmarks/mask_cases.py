@@ -43,7 +43,10 @@ class Case:
 
 
 def _with(options: Callable[[Any], dict[str, Any]]) -> Callable[..., jax.Array]:
-    return lambda query, key, value, data: jflash.attention(query, key, value, **options(data))
+    def way(query: Any, key: Any, value: Any, data: Any, **more: Any) -> jax.Array:
+        return jflash.attention(query, key, value, **options(data), **more)
+
+    return way
 
 
 def _with_mask(mask: Callable[[Any], Any]) -> Callable[..., jax.Array]:

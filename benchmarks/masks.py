@@ -1,6 +1,7 @@
 """Times masked attention on a GPU, beside FlexAttention if torch is installed."""
 
 import argparse
+import functools
 import importlib
 import os
 import sys
@@ -37,7 +38,7 @@ class Cell(NamedTuple):
         )
 
     def prepare(self, name: str, inputs: Sequence[jax.Array]) -> contenders.Prepared:
-        """Each call runs all layers, and returns the last one's results."""
+        """A call runs all layers, and returns the last one's results. `name` may be a back end."""
         case = CASES[self.name]
         data = jnp.asarray(case.data())
         if name == _FLEX:
@@ -47,9 +48,13 @@ class Cell(NamedTuple):
             )
             return contenders.Prepared(*(_repeated(call, case.layers) for call in one))
 
+        way = case.ways.get(name) or functools.partial(
+            case.ways["jflash"], implementation=name.lower()
+        )
+
         def compiled(transform: Callable[..., Any], operands: Sequence[jax.Array]) -> Any:
             def model(layers: list[Any], data: jax.Array) -> list[Any]:
-                layer = transform(lambda *qkv: case.ways[name](*qkv, data))
+                layer = transform(lambda *qkv: way(*qkv, data))
                 return [layer(*each) for each in layers]
 
             arguments = [operands] * case.layers, data

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import Precision
 
 from jflash import _checks, _masks
 from jflash._backends.base import accumulator_dtype
@@ -20,6 +21,7 @@ from jflash._checks import (
     is_concrete,
 )
 from jflash._masks import Mask
+from jflash._precision import parse_precision
 from jflash._problem import Sizes
 from jflash._static import INT32_MAX, Numeric, StaticFloat, ceil_div
 from jflash._term_arguments import parse_terms
@@ -38,6 +40,7 @@ class Call:
     scale: Numeric
     visibility: Visibility
     terms: Terms = dataclasses.field(default_factory=Terms)
+    precision: Precision = dataclasses.field(default=Precision.DEFAULT, metadata={"static": True})
     reproducible: bool = dataclasses.field(default=False, metadata={"static": True})
     forward_mode: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -59,6 +62,7 @@ def parse(
     key_value_seq_lengths: Any,
     segment_ids: Any,
     query_offset: Any,
+    precision: Any,
     reproducible: Any,
     forward_mode: Any,
     boundaries: tuple[Any, Any] | None = None,
@@ -94,6 +98,7 @@ def parse(
         _scale(scale, sizes.H, query.dtype),
         visibility,
         parse_terms(batch, sizes, query.dtype, **terms),
+        parse_precision(precision, query.dtype),
         flag("reproducible", reproducible),
         flag("forward_mode", forward_mode),
     )

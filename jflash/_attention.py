@@ -75,6 +75,7 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
     score_mod: Callable[..., ArrayLike] | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
+    precision: lax.PrecisionLike = None,
     reproducible: bool = False,
     forward_mode: bool = False,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
@@ -99,7 +100,7 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
         the keys from i - left to i + right. None leaves a side unbounded.
       query_seq_lengths: An int for each batch row. Later queries are padding.
       key_value_seq_lengths: An int for each batch row. Later keys and values are padding.
-      implementation: "hopper", "xla", or None for the fastest that can serve.
+      implementation: "hopper", "triton", "xla", or None for the fastest that can serve.
       return_residual: Whether to return the logits' log-sum-exp too.
       segment_ids: Integers [..., T], or a pair for queries and keys. A query sees the keys that
         have its id. Tokens with a negative id are padding.
@@ -112,6 +113,8 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
         b, head n, the query at position i and key j. It may capture arrays.
       dropout_rate: The share of the weights to drop after the softmax, from 0 up to but without 1.
       dropout_key: A JAX random key. With (b, n, i, j), it alone decides which weights are dropped.
+      precision: As in `jnp.dot`. On a GPU, float32 products use TF32 unless it is "highest". The
+        default follows `jax.default_matmul_precision`.
       reproducible: Whether gradients must be the same from run to run, bit for bit.
       forward_mode: Whether `jax.jvp` is allowed.
 
@@ -148,6 +151,7 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
         score_mod=score_mod,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
+        precision=precision,
         reproducible=reproducible,
         forward_mode=forward_mode,
     )
@@ -202,6 +206,7 @@ def as_problem(call: Call) -> Problem:
         batch_ids=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
         head_ids=jnp.arange(N, dtype=jnp.int32).reshape(*ones, N),
         terms=call.terms,
+        precision=call.precision,
         reproducible=call.reproducible,
     )
 

@@ -21,21 +21,21 @@ def is_concrete(x: Any) -> bool:
 
 
 def flag(name: str, value: Any) -> bool:
-    _check_static(name, value)
+    check_static(name, value)
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be a bool, got {value!r}")
     return bool(value)
 
 
 def static_int(name: str, value: Any, least: int, most: int = INT32_MAX) -> StaticInt:
-    _check_static(name, value)
+    check_static(name, value)
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an int, got {value!r}")
     return integers(name, int(value), least, most)
 
 
 def static_float(name: str, value: Any) -> StaticFloat:
-    _check_static(name, value)
+    check_static(name, value)
     if isinstance(value, jax.Array | np.ndarray) and not value.shape:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -51,7 +51,7 @@ def pair(name: str, size: Any) -> tuple[StaticInt, StaticInt]:
     return static_int(name, sides[0], 1), static_int(name, sides[1], 1)
 
 
-def _check_static(name: str, value: Any) -> None:
+def check_static(name: str, value: Any) -> None:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} must be static under jax.jit: name it in static_argnames")
 

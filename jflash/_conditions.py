@@ -32,6 +32,12 @@ class Grid(NamedTuple):
     columns: int
     batch: int = 1
     heads: int = 1
+    least_bits: int = 1
+
+    @property
+    def word_bits(self) -> int:
+        """A bit for each 8 columns: a GPU thread's scores in a row then share words."""
+        return min(max(ceil_div(self.width, 8), self.least_bits), 32)
 
     @property
     def is_short(self) -> bool:
@@ -160,6 +166,7 @@ class Bits:
     Attributes:
       words: [B, N, classes, columns of tiles, words], from `pack`.
       classes: The class of each row.
+      bits: How many a word holds.
       span: The most classes that one sequence has in a tile. Within a sequence, they count up.
       restarts: Whether a tile may hold several sequences.
       cell: How many columns share a bit. It divides a tile's width, and 8.
@@ -167,6 +174,7 @@ class Bits:
 
     words: jax.Array
     classes: Numeric
+    bits: int = dataclasses.field(metadata=_STATIC)
     span: int = dataclasses.field(metadata=_STATIC)
     restarts: bool = dataclasses.field(default=False, metadata=_STATIC)
     cell: int = dataclasses.field(default=1, metadata=_STATIC)
@@ -188,21 +196,11 @@ class Bits:
 
     def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
         words = rows.pick(self.words, rows.pick(self.classes, rows.row), tile)
-        shifts = lax.broadcasted_iota(words.dtype, (1, 1, 1, _word_bits(width), 1), 3)
+        shifts = lax.broadcasted_iota(words.dtype, (1, 1, 1, self.bits, 1), 3)
         # Without the barrier, XLA unpacks the bits again for each head and each use.
         is_set = lax.optimization_barrier((words[..., None, :] >> shifts) & 1 != 0)
         cells = is_set.reshape(*words.shape[:-1], -1)
         return jnp.repeat(cells[..., : width // self.cell], self.cell, axis=-1)
-
-    @staticmethod
-    def words_of(seen: jax.Array, width: int, cell: int) -> jax.Array:
-        """From booleans [..., cells]."""
-        return pack(seen, width // cell, _word_bits(width))
-
-
-def _word_bits(width: int) -> int:
-    """A bit for each 8 columns: the scores that a GPU thread holds in a row then share words."""
-    return min(ceil_div(width, 8), 32)
 
 
 def pack(seen: jax.Array, cells: int, bits: int) -> jax.Array:

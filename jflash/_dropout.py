@@ -33,6 +33,11 @@ class Dropout:
         """What the kept weights are multiplied by."""
         return 1 / (1 - self.rate)
 
+    @property
+    def threshold(self) -> int:
+        """The least number that keeps a weight."""
+        return min(round(self.rate * 2**32), 2**32 - 1)
+
     def with_words(self) -> "Dropout":
         is_typed = jnp.issubdtype(self.key.dtype, jax.dtypes.prng_key)
         return Dropout(self.rate, jax.random.key_data(self.key) if is_typed else self.key)
@@ -49,5 +54,5 @@ class Dropout:
         return [x | np.uint32(i == side) for i, x in enumerate(words)]
 
     def keeps(self, of_queries: list[Any], of_keys: list[Any]) -> jax.Array:
-        threshold = np.uint32(min(round(self.rate * 2**32), 2**32 - 1))
+        threshold = np.uint32(self.threshold)
         return of_queries[0] * of_keys[0] + of_queries[1] * of_keys[1] >= threshold

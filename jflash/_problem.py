@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax.lax import Precision
 
 from jflash._sharding import fold
 from jflash._static import Numeric, saturating_add
@@ -54,6 +55,7 @@ class Problem:
       batch_ids: [...]. Each row's index in the user's batch, which sharding and vmap hide.
       head_ids: [..., N]. Each head's index among the user's heads.
       terms: What else happens to the logits and the weights.
+      precision: Of float32 products.
       reproducible: Whether every sum must have a fixed order.
       is_for_backward: Whether the forward pass must also make what only the backward pass reads.
       wanted: The names of the terms' arrays whose gradients are to be made.
@@ -67,6 +69,7 @@ class Problem:
     batch_ids: jax.Array
     head_ids: jax.Array
     terms: Terms = dataclasses.field(default_factory=Terms)
+    precision: Precision = dataclasses.field(default=Precision.DEFAULT, metadata=_STATIC)
     reproducible: bool = dataclasses.field(default=False, metadata=_STATIC)
     is_for_backward: bool = dataclasses.field(default=False, metadata=_STATIC)
     wanted: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)

@@ -19,15 +19,21 @@ from jflash._translate import Translator
 
 #: The kinds of tile, in the order of a walk.
 _IRREGULAR, _MASKED, _FULL, _SKIPPED = map(np.int32, range(4))
+#: How many words come before the route's in an entry of `Schedule.longest_first`.
+HEADER = 4
 
 
 class TileShape(NamedTuple):
-    """A tile's queries and keys, and how many batch rows and heads share a walk."""
+    """A tile's queries and keys, and how many batch rows and heads share a walk.
+
+    A word in a table of bits holds at least `word_bits`, however narrow the tile is.
+    """
 
     queries: int
     keys: int
     batch: int = 1
     heads: int = 1
+    word_bits: int = 1
 
 
 class Walk(NamedTuple):
@@ -97,6 +103,13 @@ class Schedule(NamedTuple):
         walks = self.walks
         return array_module(walks) is not np or bool((walks.masked < walks.count).any())
 
+    def longest_first(self) -> Numeric:
+        """[B, N, rows of tiles, _]. An entry is a row, its walk, and then its route's words."""
+        xp = array_module(self.walks, self.words)
+        order = xp.argsort(-self.walks.count, axis=2, stable=True).astype(np.int32)[..., None]
+        fields = xp.stack(self.walks, -1), self.words
+        return xp.concatenate([order, *(xp.take_along_axis(x, order, axis=2) for x in fields)], -1)
+
     def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
         """Which columns of one tile these rows see, [batch rows, heads, rows, width]."""
         seen = self.ranges.sees(rows, tile, width)
@@ -137,7 +150,7 @@ def _schedule(problem: Problem, tile: TileShape, side: int) -> Schedule:
         visibility.tokens(i, counts, round_up(counts[i], tile[i])) for i in (side, 1 - side)
     )
     width = tile[1 - side]
-    grid = Grid(tile[side], width, ceil_div(columns.count, width), tile.batch, tile.heads)
+    grid = Grid(tile[side], width, ceil_div(columns.count, width), *tile[2:])
     translator = Translator(rows, columns, bool(side), grid, problem.batch_ids, problem.head_ids)
     # XLA would take minutes to fold the schedule of a large mask that is a constant.
     ranges, *others = factors(translator.whole(lax.optimization_barrier(visibility.mask)))

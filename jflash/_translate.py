@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jflash import _masks
-from jflash._conditions import Bits, Condition, Grid, Junction, Range, all_of, same_id
+from jflash._conditions import Bits, Condition, Grid, Junction, Range, all_of, pack, same_id
 from jflash._hoist import Hoisted, over_axes
 from jflash._masks import Mask
 from jflash._static import INT32_MAX, Numeric, array_module, ceil_div, saturating_add
@@ -115,7 +115,8 @@ class Translator:
             part = lax.dynamic_slice_in_dim(array, start, height, axis)
             return part.mT if self.rows_are_keys else part
 
-        return Bits(self._in_strips(strip, self.rows.count), self.rows.index, self.grid.height)
+        words = self._in_strips(strip, self.rows.count)
+        return Bits(words, self.rows.index, self.grid.word_bits, self.grid.height)
 
     def _blocks(self, layout: jax.Array, block_size: tuple[int, int]) -> Bits:
         height, width = block_size[::-1] if self.rows_are_keys else block_size
@@ -135,9 +136,8 @@ class Translator:
             return jnp.take_along_axis(part, blocks, axis=3, mode="clip")
 
         words = self._in_strips(strip, layout.shape[2], cell)
-        return Bits(
-            words, (self.rows.index // height).clip(0, layout.shape[2] - 1), span, is_packed, cell
-        )
+        classes = (self.rows.index // height).clip(0, layout.shape[2] - 1)
+        return Bits(words, classes, self.grid.word_bits, span, is_packed, cell)
 
     def _function(self, fn: Hoisted) -> Bits:
         rows, filled = self.rows, self.rows.index.shape[-1]
@@ -162,7 +162,8 @@ class Translator:
             return over_axes(one, 4, shared=1)(fn, *places)
 
         words = self._in_strips(strip, filled)
-        return Bits(words, jnp.arange(filled, dtype=jnp.int32)[None, None], self.grid.height)
+        classes = jnp.arange(filled, dtype=jnp.int32)[None, None]
+        return Bits(words, classes, self.grid.word_bits, self.grid.height)
 
     def _in_strips(self, strip: Callable[..., jax.Array], rows: int, cell: int = 1) -> jax.Array:
         """The words of a table, from `strip(first row, height)`, which gives booleans."""
@@ -170,7 +171,7 @@ class Translator:
         height = min(max(_SCORES_AT_ONCE // row_size, 1), rows)
 
         def packed(start: Numeric) -> jax.Array:
-            return Bits.words_of(strip(start, height), self.grid.width, cell)
+            return pack(strip(start, height), self.grid.width // cell, self.grid.word_bits)
 
         def add_strip(i: jax.Array, words: jax.Array) -> jax.Array:
             # Dynamic slices move the last strip back to fit.

@@ -27,13 +27,14 @@ jax.config.update("jax_default_matmul_precision", "highest")
 pytest.register_assert_rewrite("tests.oracle")
 
 
-@pytest.fixture(params=["xla", "hopper"], scope="session")
+@pytest.fixture(params=["xla", "hopper", "triton"], scope="session")
 def implementation(request):
     """Each back end in turn."""
     x = jax.ShapeDtypeStruct((1, 8, 1, 8), jnp.bfloat16)
-    if reason := jflash.explain(x, x, x).rejected.get(request.param):
-        pytest.skip(f"{request.param}: {reason}")
-    return request.param
+    try:
+        return jflash.explain(x, x, x, implementation=request.param).implementation
+    except ValueError as reason:
+        pytest.skip(str(reason))
 
 
 @pytest.fixture
@@ -57,4 +58,4 @@ def compiles():
 @pytest.fixture(scope="session")
 def dtype(implementation):
     """The most exact dtype that the back end takes, which shows mistakes best."""
-    return jnp.float32 if implementation == "xla" else jnp.float16
+    return jnp.float16 if implementation == "hopper" else jnp.float32

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jflash
 from jflash._reference import reference, visible
@@ -54,6 +55,16 @@ def with_padding(
         return x
 
     return Inputs(*map(fill, inputs, (0, 1, 1, 0, 0)))
+
+
+def taken_by(implementation, options):
+    """The options without a `score_mod`, if the back end takes none."""
+    return {k: x for k, x in options.items() if (implementation, k) != ("triton", "score_mod")}
+
+
+def needs_score_mod(implementation):
+    if implementation == "triton":
+        pytest.skip("the Triton back end takes no score_mod")
 
 
 def with_gradients(attend, inputs, *more):
@@ -150,13 +161,19 @@ def meaning(inputs, dropout_rate=0, dropout_key=None, reproducible=False, **opti
     }
 
 
-def assert_accurate(results, inputs, epsilon=None, **options):
-    """The largest error is at most twice the plain formula's, plus a floor."""
+def assert_accurate(results, inputs, epsilon=None, precision=None, **options):
+    """The largest error is at most twice the plain formula's, plus a floor.
+
+    With `precision="default"` that formula gets its inputs in TF32, though a GPU would round more.
+    """
     (B, T, N, _), (_, S, K, _), dtype = inputs.query.shape, inputs.key.shape, inputs.query.dtype
     exact_options, plain_options = meaning(inputs, **options)
     exact = reference(*inputs, **exact_options)
     with jax.default_device(jax.devices("cpu")[0]):
         clean = with_padding(inputs, 0, **options)
+        if precision == "default":
+            clean = Inputs(*(jax.lax.reduce_precision(x, 8, 10) for x in clean[:4]), clean.d_lse)
+            epsilon = float(np.finfo(np.float16).eps)
         plain = _plain_gradients(clean, learned(options), **plain_options)
 
     single = float(np.finfo(np.float32).eps)

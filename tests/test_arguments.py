@@ -1,16 +1,12 @@
 """Bad input gets an error that names the argument, and the back end is chosen openly."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jflash
-from jflash import _attention, _backends, masks
-from jflash._backends.base import Device
-from tests.hopper.conftest import needs
+from jflash import masks
 
 
 def ones(*shape, dtype=np.float32):
@@ -82,7 +78,8 @@ BAD = [
     ("query_offset", 0.5, TypeError),
     ("query_offset", 2**70, ValueError),
     ("implementation", "cudnn", ValueError),
-    ("implementation", "hopper", ValueError),
+    *[("precision", x, ValueError) for x in ("best", "F64_F64_F64", ("high", "low"))],
+    *[("precision", x, TypeError) for x in (2, jnp.float32, ("high",) * 3)],
     *[("logits_soft_cap", x, ValueError) for x in (0, -30.0, np.inf, np.nan)],
     *[("logits_soft_cap", x, TypeError) for x in (True, "50", ones(4))],
     *[
@@ -141,50 +138,3 @@ def test_concrete_values_are_checked_under_jit():
     lengths = jnp.array([1, 99])
     with pytest.raises(ValueError, match="query_seq_lengths must lie between 0 and 5, got 99"):
         jax.jit(lambda: jflash.attention(**GOOD, query_seq_lengths=lengths))()
-
-
-@pytest.fixture
-def pretend(monkeypatch):
-    def device(kind, is_hopper):
-        monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", kind, is_hopper, 132))
-        monkeypatch.setattr(_attention, "_warned_about", set())
-
-    return device
-
-
-def test_falling_to_xla_on_a_gpu_warns_once(pretend):
-    pretend("NVIDIA A100", is_hopper=False)
-    with pytest.warns(UserWarning, match="compute capability 9.0.*A100") as caught:
-        jflash.attention(**GOOD), jflash.attention(**GOOD)
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_a_general_gather_warns_with_its_reason(pretend):
-    needs((0, 11, 2), "absl")
-    pretend("NVIDIA H100", is_hopper=True)
-    x, table = ones(1, 8, 1, 8, dtype=jnp.bfloat16), jnp.zeros(16)
-    options = {"score_mod": lambda s, b, n, i, j: s + table[i - j]}
-    with pytest.warns(UserWarning, match="score_mod does a general gather") as caught:
-        jflash.attention(x, x, x, **options), jflash.attention(x, x, x, **options)
-    assert len(caught) == 1
-    with pytest.raises(ValueError, match="score_mod does a general gather"):
-        jflash.attention(x, x, x, implementation="hopper", **options)
-
-
-def test_asking_for_xla_does_not_warn(pretend):
-    pretend("NVIDIA A100", is_hopper=False)
-    with warnings.catch_warnings(action="error"):
-        assert jflash.attention(**GOOD, implementation="xla").shape == (2, 5, 4, 8)
-
-
-@pytest.mark.parametrize(
-    ("kind", "H", "reason"), [("float32", 64, "float32"), ("bfloat16", 264, "up to 256")]
-)
-def test_hopper_says_why_it_cannot_serve(kind, H, reason, pretend):
-    pretend("NVIDIA H100", is_hopper=True)
-    if jax.__version_info__ < (0, 11, 2):
-        reason = "needs JAX"
-    x = jax.ShapeDtypeStruct((1, 8, 1, H), kind)
-    assert reason in jflash.explain(x, x, x).rejected["hopper"]
-    with pytest.raises(ValueError, match=reason):
-        jflash.explain(x, x, x, implementation="hopper")

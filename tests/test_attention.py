@@ -69,15 +69,6 @@ def test_xla_takes_head_size_512():
     check(draw(jnp.float32, T=70, H=512), "xla", is_causal=True)
 
 
-def test_default_precision_of_float32():
-    inputs = draw(jnp.float32, T=300, H=64)
-    with jax.default_matmul_precision("default"):
-        results = run(inputs, implementation="xla")
-    tf32 = float(np.finfo(np.float16).eps)
-    for got, want in zip(results, reference(*inputs), strict=False):
-        assert np.abs(got - want).max() <= tf32 * max(1, np.abs(want).max())
-
-
 def test_with_x64_enabled(implementation, dtype):
     with jax.enable_x64():
         check(

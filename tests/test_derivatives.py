@@ -11,7 +11,7 @@ from jax import lax
 
 import jflash
 from tests.cases import CAUSAL, ints, lengths
-from tests.oracle import attend, draw, learned, meaning, plain_formula, with_padding
+from tests.oracle import attend, draw, learned, meaning, plain_formula, taken_by, with_padding
 from tests.term_cases import everything
 from tests.twins import normal, runs
 
@@ -91,7 +91,9 @@ def test_forward_mode(derivative, implementation, dtype):
 
 @pytest.mark.parametrize("derivative", [jvp, forward_over_reverse, reverse_over_reverse])
 def test_with_every_term(derivative, implementation, dtype):
-    options = everything(2, 2, 40, 40) | CAUSAL | {"query_offset": ints(-3, 0)}
+    options = (
+        taken_by(implementation, everything(2, 2, 40, 40)) | CAUSAL | {"query_offset": ints(-3, 0)}
+    )
     inputs = draw(dtype, B=2, T=40)
     assert_right(derivative, inputs, implementation, forward_mode=derivative is jvp, **options)
 

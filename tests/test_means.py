@@ -53,10 +53,12 @@ def test_keys_alone(implementation):
     assert_dq_is_as_good_as_jax_nns(inputs, implementation, float(jnp.finfo(jnp.bfloat16).eps))
 
 
-def test_float32_at_the_default_precision():
+def test_float32_at_the_default_precision(implementation, dtype):
+    if dtype != jnp.float32:
+        pytest.skip(f"the {implementation} back end takes no float32")
     inputs = with_means(draw(jnp.float32, T=300, H=64), 32)
     with jax.default_matmul_precision("default"):
-        assert_dq_is_as_good_as_jax_nns(inputs, "xla", float(jnp.finfo(jnp.float16).eps))
+        assert_dq_is_as_good_as_jax_nns(inputs, implementation, float(jnp.finfo(jnp.float16).eps))
 
 
 @pytest.mark.parametrize(("T", "S", "H"), [(70, 261, 64), (16, 2048, 64), (200, 40, 256)])
@@ -94,12 +96,17 @@ def test_products_in_bfloat16(products_that_round):
     check(with_means(draw(jnp.bfloat16, T=300, H=64), 32), "xla")
 
 
-def test_products_in_tf32(products_that_round):
+def assert_tf32_costs_one_mean(implementation):
     """Rounding dS costs an epsilon times one mean. A wrong delta costs it times both."""
     mean = 32
     inputs = with_means(draw(jnp.float32, T=300, H=64), mean)
-    error = np.abs(run(inputs, implementation="xla")[2] - reference(*inputs).d_query).max()
+    d_query = run(inputs, implementation=implementation, precision="default")[2]
+    error = np.abs(d_query - reference(*inputs).d_query).max()
     assert error <= mean * float(jnp.finfo(jnp.float16).eps)
+
+
+def test_products_in_tf32(products_that_round):
+    assert_tf32_costs_one_mean("xla")
 
 
 @pytest.mark.parametrize(

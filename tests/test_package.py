@@ -19,6 +19,7 @@ LAYERS = [
     "_deterministic",
     "_hoist",
     "_checks",
+    "_precision",
     "_dropout",
     "_terms",
     "_masks",

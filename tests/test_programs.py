@@ -30,7 +30,7 @@ def demo():
 def test_self_check(command):
     status, text = command(jflash.__main__.main)
     assert status == 0
-    assert re.search("implementation: (xla|hopper)", text)
+    assert re.search("implementation: (xla|hopper|triton)", text)
     assert len(re.findall(r"^(jflash|jax\.nn) +[\d.]+ ms +[\d.]+ MiB", text, re.MULTILINE)) == 2
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from jflash._deterministic import in_fixed_order
 from tests import twins
-from tests.oracle import attend, check, draw, learned, with_gradients
+from tests.oracle import attend, check, draw, learned, taken_by, with_gradients
 from tests.term_cases import everything, relative_bias
 from tests.twins import chance, normal, runs
 
@@ -49,7 +49,8 @@ def test_grouped_heads_and_a_bias(mask, implementation):
 
 def test_every_term(implementation):
     inputs = draw(jnp.bfloat16, B=40, T=512, N=4, K=1, H=64)
-    assert_repeats(inputs, implementation=implementation, **everything(40, 4, 512, 512))
+    options = taken_by(implementation, everything(40, 4, 512, 512))
+    assert_repeats(inputs, implementation=implementation, **options)
 
 
 def test_a_general_gather():

@@ -9,11 +9,17 @@ import pytest
 from jax import lax
 
 import jflash
-from jflash._backends.hopper import score_mod as splitter
+from jflash._backends.gpu import score_mod as splitter
 from jflash._hoist import hoist
-from tests.oracle import assert_close, check, draw, plain_formula
+from tests.oracle import assert_close, check, draw, needs_score_mod, plain_formula
 from tests.term_cases import relative_bias
 from tests.twins import modifier, normal
+
+
+@pytest.fixture(autouse=True)
+def only_where_it_is_taken(request):
+    if "implementation" in request.fixturenames:
+        needs_score_mod(request.getfixturevalue("implementation"))
 
 
 def test_a_general_gather():

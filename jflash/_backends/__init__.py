@@ -9,9 +9,21 @@ from jax.extend.backend import get_default_device
 
 from jflash._backends.base import Backend, Device
 from jflash._backends.hopper import Hopper
+from jflash._backends.triton import Triton
 from jflash._backends.xla import Xla
 from jflash._problem import Sizes
 from jflash._terms import Terms
+
+#: The models of each compute capability. The first that matches counts.
+_MODELS = {
+    120: r"RTX 50[5-9]0|RTX PRO \w+ Blackwell",
+    103: r"\bG?B300\b",
+    100: r"\bG?B[12]00\b",
+    90: r"\bG?H(100|200|800|20)\b",
+    89: r"\bL(4|20|40S?)\b|RTX 40[5-9]0|\bAda\b",
+    86: r"\bA(2|10G?|16|40)\b|RTX (30[5-9]0|A\d+)",
+    80: r"\bA(30|100|800)\b",
+}
 
 
 class Choice(NamedTuple):
@@ -25,7 +37,8 @@ class Choice(NamedTuple):
 def choose(implementation: str | None, query: Any, key: Any, value: Any, terms: Terms) -> Choice:
     device, sizes = device_of((query, key, value)), Sizes.of(query, key, value)
     rejected: dict[str, str] = {}
-    fastest_first: list[Backend] = [Hopper(device, implementation is not None), Xla(device)]
+    is_named = implementation is not None
+    fastest_first: list[Backend] = [Hopper(device, is_named), Triton(device, is_named), Xla(device)]
     names = [backend.name for backend in fastest_first]
     if implementation is not None and implementation not in names:
         raise ValueError(f"implementation must be None or one of {names}, got {implementation!r}")
@@ -49,11 +62,13 @@ def device_of(arrays: Sequence[Any]) -> Device:
         return default
     # A mesh tells only the model, as when compiling ahead of time for another machine.
     kind = abstract.device_kind
-    is_hopper = re.search(r"\bG?H(100|200|800|20)\b", kind) is not None
+    capability = next((x for x, models in _MODELS.items() if re.search(models, kind)), 0)
     platform = "gpu" if "NVIDIA" in kind else abstract.platform
-    return Device(platform, kind, is_hopper, abstract.num_cores or 132)
+    return Device(platform, kind, capability, abstract.num_cores or 132)
 
 
 def _describe(device: Any) -> Device:
-    is_hopper = device.platform == "gpu" and getattr(device, "compute_capability", "") == "9.0"
-    return Device(device.platform, device.device_kind, is_hopper, getattr(device, "core_count", 1))
+    # AMD's GPUs give a name such as "gfx942".
+    digits = re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", ""))
+    capability = int("".join(digits.groups())) if digits else 0
+    return Device(device.platform, device.device_kind, capability, getattr(device, "core_count", 1))

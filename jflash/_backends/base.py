@@ -20,13 +20,13 @@ class Device:
     Attributes:
       platform: JAX's name for it: "cpu", "gpu" or "tpu".
       kind: Its model.
-      is_hopper: Whether it is an NVIDIA GPU of compute capability 9.0.
+      capability: An NVIDIA GPU's compute capability, as 86 for 8.6. 0 for any other device.
       cores: A GPU's multiprocessors.
     """
 
     platform: str
     kind: str
-    is_hopper: bool = False
+    capability: int = 0
     cores: int = 1
 
 

@@ -14,9 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash import _transforms
+from jflash._backends import hopper
 from jflash._backends.hopper import ptx
-from jflash._backends.hopper.lowering import Launch
 from jflash._backends.hopper.tile import Tile, strips
+from tests.gpu import called_in_place, traced_in_place
 
 
 class Deferred(NamedTuple):
@@ -95,14 +96,6 @@ def run_state(function):
     return run
 
 
-def traced_in_place(launch, operands, results):
-    return launch.kernel(*operands, launch.multiprocessors)
-
-
-def called_in_place(call, *arrays, usual=_transforms._Call.__call__):
-    return usual(call, *arrays) if call.transpose else call.kernel.run(*arrays)
-
-
 @contextlib.contextmanager
 def interpreted():
     stand_ins = {
@@ -126,7 +119,8 @@ def interpreted():
     with (
         mock.patch.multiple(ptx, **stand_ins),
         mock.patch.object(pl, "run_state", run_state),
-        mock.patch.object(Launch, "__call__", traced_in_place),
+        mock.patch.object(hopper.Hopper, "_launch", traced_in_place),
+        mock.patch.object(hopper, "lowered_once", lambda kernel, *arguments: kernel(*arguments)),
         # The interpreter's callbacks and references cannot pass through the kernels' primitive.
         mock.patch.object(_transforms._Call, "__call__", called_in_place),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),

@@ -196,14 +196,18 @@ def test_layers_share_a_schedule_and_an_accumulator(compiler):
     assert added < 4 * 2.5 * output_bytes  # A layer keeps its output and the remainder.
 
 
-@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
-def test_four_gpus_need_no_collective(how, compiler):
+def on_four_gpus(how, **options):
     operands = arguments((2, 2), AxisType.Explicit if how == "explicit" else AxisType.Auto, K=4)
-    function = functools.partial(everything, is_causal=True)
+    function = functools.partial(everything, **options)
     if how == "shard_map":
         mesh, spec = operands[1].sharding.mesh, BY_BATCH_AND_HEAD
         function = jax.shard_map(function, mesh=mesh, in_specs=(spec, P("data")), out_specs=spec)
-    compiled = jax.jit(function).lower(*operands).compile()
+    return jax.jit(function).lower(*operands).compile()
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_four_gpus_need_no_collective(how, compiler):
+    compiled = on_four_gpus(how, is_causal=True)
     assert len(kernels(compiled)) == 2
     assert not collectives(compiled)
 

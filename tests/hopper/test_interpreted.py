@@ -39,7 +39,7 @@ def in_the_interpreter(interpreter, monkeypatch):
     from tests.hopper.interpreter import interpreted
 
     # One block: the interpreter would take the atomics of several for races.
-    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", True, 1))
+    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", 90, 1))
     # Its callbacks cannot pass through a partitioning rule.
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     with jax.default_device(jax.devices("cpu")[0]), interpreted():

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jflash
 from jflash import _backends
 from jflash._backends.base import Device
-from tests.hopper.conftest import needs
+from tests.gpu import needs
 from tests.oracle import check, draw
 from tests.test_sharding import BY_BATCH_AND_HEAD, check_sharded, everything, mesh_of
 
@@ -18,7 +18,7 @@ from tests.test_sharding import BY_BATCH_AND_HEAD, check_sharded, everything, me
 @pytest.fixture(autouse=True)
 def beside_a_gpu(monkeypatch):
     needs((0, 11, 2), "absl")
-    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "NVIDIA H100", True, 132))
+    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "NVIDIA H100", 90, 132))
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 

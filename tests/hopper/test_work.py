@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jflash._schedule import Walk
-from tests.hopper.conftest import needs
+from tests.gpu import needs
 
 BLOCKS, HEADS = 132, 16
 TILES = np.arange(128)

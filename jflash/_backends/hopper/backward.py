@@ -1,5 +1,6 @@
-"""The backward pass: delta, one kernel that is parallel over key tiles, and dQ's post-process."""
+"""Launches the backward pass's kernels."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,93 +9,116 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.base import delta_of, finish_gradient, safe_lse, sink_gradient, sum_heads
-from jflash._backends.hopper import sweep, terms, tuning, work
+from jflash._backends.gpu import backward
+from jflash._backends.hopper import sweep_kernel, terms, tuning, work
 from jflash._backends.hopper.backward_kernel import Inputs, Kernel, Outputs, Shared
 from jflash._backends.hopper.launch import Role, launch
 from jflash._backends.hopper.masking import Tests
 from jflash._backends.hopper.ring import Ring, Tensor, landing_barrier
 from jflash._backends.hopper.tile import CHUNK, Tile
-from jflash._problem import Gradients, Problem, Result, Sizes
-from jflash._schedule import by_key
-from jflash._static import ceil_div, round_up
-
-#: A group of query heads is split until there are this many items for each multiprocessor.
-_ENOUGH_ITEMS = 3
+from jflash._schedule import Schedule, TileShape
+from jflash._static import StaticFloat, ceil_div, round_up
 
 
-def backward(problem: Problem, result: Result, d_result: Result, multiprocessors: int) -> Gradients:
-    makes_dq, gain = not sweep.makes_d_query(problem), problem.terms.gain
-    length = round_up(problem.sizes.T, 128)
-    delta = delta_of(result, d_result, length)
-    found = sink_gradient(problem, result, delta)
-    lse = safe_lse(result, length) * np.float32(terms.log_unit(problem.terms))
-    found |= _by_key(problem, d_result.out, lse, delta / gain, multiprocessors, makes_dq)
-    sweeps = sweep.Sweeps(problem, result, d_result, lse, delta / gain, multiprocessors)
-    return found | sweeps.gradients()
+class Backward(backward.Backward):
+    def key_tile(self) -> TileShape:
+        return tuning.backward(self.problem, not self.sweeps_d_query).tile
 
+    def along_keys(self, schedule: Schedule, heads: int) -> tuple[Any, Any, Any]:
+        problem, delta, makes_dq = self.problem, self.delta, not self.sweeps_d_query
+        B, T, S, N, _, H, Hv = problem.sizes
+        config, dtype = tuning.backward(problem, makes_dq), problem.query.dtype
+        queue = work.Queue.of(schedule, B, heads, self.device.cores)
+        operands, d_query = terms.Operands.of(problem, config.tile, side=1), None
+        # Blocks of 64 queries in strips of 8 columns: a warp adds to 256 bytes in a row.
+        strips = round_up(H, CHUNK) // 8
+        if makes_dq:
+            # Without the barrier, XLA zeroes all layers' accumulators at once, and holds them.
+            delta, zero = lax.optimization_barrier((delta, np.float32(0)))
+            d_query = jnp.full((B, N, ceil_div(T, 64), strips, 64, 8), zero)
 
-def _by_key(
-    problem: Problem,
-    d_out: jax.Array,
-    lse: jax.Array,
-    delta: jax.Array,
-    multiprocessors: int,
-    makes_dq: bool,
-) -> Gradients:
-    B, T, S, N, K, H, Hv = sizes = problem.sizes
-    config, dtype = tuning.backward(problem, makes_dq), problem.query.dtype
-    schedule = by_key(problem, config.tile)
-    # Heads that walk different tiles cannot share an item.
-    by_head = schedule.walks.count.shape[1] > 1
-    parts = N // K if by_head else _parts_of_a_group(sizes, config, multiprocessors)
-    queue = work.Queue.of(schedule, B, K * parts, multiprocessors)
-    operands, d_query = terms.Operands.of(problem, config.tile, side=1), None
-    # Blocks of 64 queries in strips of 8 columns: a warp adds to 256 bytes in a row.
-    strips = round_up(H, CHUNK) // 8
-    if makes_dq:
-        # Without the barrier, XLA zeroes the accumulators of all layers at once, and holds them.
-        delta, zero = lax.optimization_barrier((delta, np.float32(0)))
-        d_query = jnp.full((B, N, ceil_div(T, 64), strips, 64, 8), zero)
+        def roles(inputs: Inputs, outputs: Any, shared: Shared, updated: Any) -> list[Role]:
+            d_query, counter = updated
+            return Kernel(
+                config, queue, counter, inputs, Outputs(d_query, *outputs), shared
+            ).roles()
 
-    def roles(inputs: Inputs, outputs: Any, shared: Shared, updated: Any) -> list[Role]:
-        d_query, counter = updated
-        return Kernel(config, queue, counter, inputs, Outputs(d_query, *outputs), shared).roles()
+        query_padding, key_padding = problem.padding()
+        (d_key, d_value), (d_query, _) = launch(
+            "jflash_backward",
+            roles,
+            Inputs(
+                Tensor.of(problem.query, query_padding, 64),
+                Tensor.of(problem.key, key_padding, config.keys),
+                Tensor.of(problem.value, key_padding, config.keys),
+                Tensor.of(self.d_result.out, query_padding, 64),
+                self.lse,
+                delta,
+                Tests.of(schedule),
+                operands,
+                queue.tables(problem, schedule),
+            ),
+            tuple(jax.ShapeDtypeStruct((B, S, heads, size), dtype) for size in (H, Hv)),
+            _shared_memory(config, operands, H, Hv, dtype),
+            updated=(d_query, queue.new_counter()),
+            warpgroups=3 + makes_dq,
+            blocks=queue.blocks,
+        )
+        if d_query is not None:
+            d_query = d_query.transpose(0, 2, 4, 1, 3, 5).reshape(B, -1, N, strips * 8)
+        return d_query, d_key, d_value
 
-    query_padding, key_padding = problem.padding()
-    (d_key, d_value), (d_query, _) = launch(
-        "jflash_backward",
-        roles,
-        Inputs(
-            Tensor.of(problem.query, query_padding, 64),
-            Tensor.of(problem.key, key_padding, config.keys),
-            Tensor.of(problem.value, key_padding, config.keys),
-            Tensor.of(d_out, query_padding, 64),
-            lse,
-            delta,
-            Tests.of(schedule),
-            operands,
-            queue.tables(problem, schedule),
-        ),
-        tuple(jax.ShapeDtypeStruct((B, S, K * parts, size), dtype) for size in (H, Hv)),
-        _shared_memory(config, operands, H, Hv, dtype),
-        updated=(d_query, queue.new_counter()),
-        warpgroups=3 + makes_dq,
-        blocks=queue.blocks,
-    )
-    found = {"key": sum_heads(d_key, K), "value": sum_heads(d_value, K)}
-    if d_query is not None:
-        accumulated = d_query.transpose(0, 2, 4, 1, 3, 5).reshape(B, -1, N, strips * 8)
-        scale = problem.scale * problem.terms.gain
-        found["query"] = finish_gradient(accumulated, problem.query, scale)
-    return found
+    def sweep_tile(self, side: int, by_tile: bool) -> TileShape:
+        return tuning.sweep(self.problem, by_tile).tile(side)
 
+    def sweep(
+        self, side: int, by_tile: bool, schedule: Schedule, items: Any, outputs: dict[str, Any]
+    ) -> dict[str, jax.Array]:
+        problem, tile, config = self.problem, schedule.tile, tuning.sweep(self.problem, by_tile)
+        queue = work.Queue.of(schedule, items[0], items[1], self.device.cores)
+        length = round_up(problem.sizes.T, tile.queries)
+        per_query = {"lse": self.lse[..., :length], "delta": self.delta[..., :length]}
+        operands = terms.Operands.of(problem, tile, side, **per_query)
+        tensors = (problem.query, self.d_result.out), (problem.key, problem.value)
+        pairs = [
+            (Tensor.of(first, padding, size), Tensor.of(second, padding, size))
+            for (first, second), padding, size in zip(
+                tensors, problem.padding(), tile, strict=False
+            )
+        ]
 
-def _parts_of_a_group(sizes: Sizes, config: tuning.Backward, multiprocessors: int) -> int:
-    """An item sums dK and dV over a whole group of query heads, if that keeps the GPU busy."""
-    group, items = sizes.N // sizes.K, sizes.B * sizes.K * ceil_div(sizes.S, config.keys)
-    divisors = (parts for parts in range(1, group) if group % parts == 0)
-    return next((p for p in divisors if items * p >= _ENOUGH_ITEMS * multiprocessors), group)
+        def rings(stages: int, rows: int) -> tuple[Ring, ...]:
+            sizes, dtype = problem.sizes[-2:], problem.query.dtype
+            return tuple(Ring.of_loads(stages, rows, size, dtype, readers=2) for size in sizes)
+
+        def roles(inputs: Any, outputs: Any, shared: Any, counter: Any) -> list[Role]:
+            return sweep_kernel.Kernel(config, queue, counter, inputs, outputs, shared).roles()
+
+        # Only dQ takes an item's scale, and the items of a bias are not the batch's.
+        scaled = dataclasses.replace(problem, scale=StaticFloat(1)) if by_tile else problem
+        sums, _ = launch(
+            "jflash_bias" if by_tile else "jflash_sweep",
+            roles,
+            sweep_kernel.Inputs(
+                pairs[side],
+                pairs[1 - side],
+                Tests.of(schedule),
+                operands,
+                queue.tables(scaled, schedule),
+            ),
+            outputs,
+            sweep_kernel.Shared(
+                rings(config.row_stages, 128),
+                rings(config.stages, config.columns),
+                operands.rings(config.stages, config.bias_stages, readers=2, bias_readers=2),
+                work.announcements(readers=2),
+                landing_barrier(),
+            ),
+            updated=queue.new_counter(),
+            warpgroups=3,
+            blocks=queue.blocks,
+        )
+        return sums
 
 
 def _shared_memory(

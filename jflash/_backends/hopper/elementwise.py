@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jflash._backends.gpu.score_mod import COPIES, FROM_LIBRARY, needed
 from jflash._backends.hopper import ptx
-from jflash._backends.hopper.score_mod import COPIES, FROM_LIBRARY, needed
 from jflash._backends.hopper.tile import MMA, side_by_side, strips
 from jflash._hoist import rewired
 from jflash._replay import is_float, replay

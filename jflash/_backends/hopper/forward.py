@@ -20,7 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.base import result_shapes
+from jflash._backends.base import Device, result_shapes
 from jflash._backends.hopper import ptx, terms, tuning, work
 from jflash._backends.hopper.launch import Role, launch
 from jflash._backends.hopper.masking import Place, Tests, everything
@@ -79,12 +79,12 @@ class _Ending(NamedTuple):
         return cls(end.maximum, *jax.tree.map(lambda x: x.sum(axis=1), (end.totals, end.applied)))
 
 
-def forward(problem: Problem, multiprocessors: int) -> Result:
+def forward(problem: Problem, device: Device) -> Result:
     B, T, _, N, _, H, Hv = problem.sizes
     config, dtype = tuning.forward(problem), problem.query.dtype
     tile, readers = config.tile, config.warpgroups
     schedule = by_query(problem, tile)
-    queue = work.Queue.of(schedule, B, N, multiprocessors)
+    queue = work.Queue.of(schedule, B, N, device.cores)
     operands, tables = terms.Operands.of(problem, tile, side=0), queue.tables(problem, schedule)
     if (sinks := problem.terms.sinks) is not None:
         sinks = sinks[..., None].astype(jnp.float32) * operands.plan.log_unit

@@ -1,10 +1,7 @@
 """A kernel that recomputes dS and adds it up in registers, so in a fixed order.
 
 It makes what the backward kernel cannot, or not reproducibly. One producer warpgroup loads, and
-each of two others owns 64 rows. An item is either of two things:
-
-- A row of tiles, whose rows may be queries or keys. It gives dQ, and the gradients of tables.
-- One tile of a bias, whose steps are the batch rows and heads that share it. It gives dBias.
+each of two others owns 64 rows.
 """
 
 import dataclasses
@@ -17,18 +14,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jflash._backends.gpu.backward import SCORE, TOTAL, WEIGHTED
 from jflash._backends.hopper import ptx, terms, tuning, work
 from jflash._backends.hopper.launch import Role
 from jflash._backends.hopper.masking import Place, Tests
 from jflash._backends.hopper.ring import Ring, Source, Tensor
-from jflash._backends.hopper.terms import SCORE, Where
+from jflash._backends.hopper.terms import Where
 from jflash._backends.hopper.tile import Ref, strips, write_out, zeros
 from jflash._static import Numeric
-
-#: The name of the sum of the logits' cotangents.
-TOTAL = "total"
-#: Before a table's name: the sum of the weights times the logits' derivative by that table.
-WEIGHTED = "weighted "
 
 
 class Inputs(NamedTuple):
@@ -51,10 +44,7 @@ class Shared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """Attributes:
-    outputs: By what they are the gradient of. `SCORE` stands for dQ, [B, T, N, H]. That of a
-      matrix of bias is [items' batch rows, heads, rows, columns]. All others are [B, N, rows].
-    """
+    """`outputs` are as `Backward.sweep` describes them."""
 
     config: tuning.Sweep
     queue: work.Queue

@@ -6,7 +6,6 @@ of the bias. So a computing warpgroup holds nothing for them from one step to th
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +17,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Literal
 
-from jflash._backends.hopper import elementwise, ptx, tables, tuning
+from jflash._backends.gpu import rules, tables
+from jflash._backends.gpu.backward import SCORE
+from jflash._backends.gpu.rules import LOG2_E
+from jflash._backends.gpu.score_mod import HEAD, QUERY, Split, Table, split
+from jflash._backends.hopper import elementwise, ptx
 from jflash._backends.hopper.ring import Ring
-from jflash._backends.hopper.score_mod import HEAD, QUERY, Split, Table, split
 from jflash._backends.hopper.tile import (
     PER_COLUMN,
     PER_ROW,
@@ -37,23 +39,7 @@ from jflash._problem import Problem
 from jflash._replay import is_float
 from jflash._schedule import TileShape
 from jflash._static import Numeric, round_up
-from jflash._terms import Terms, bias_row
-
-LOG2_E = math.log2(math.e)
-#: The name of the derivative by the scaled score.
-SCORE = "score"
-#: The GPU's own tanh is off by up to 1e-5, and the cap multiplies that. Up to this many of the
-#: inputs' epsilons are left to it.
-_TANH_ERROR, _TANH_EPSILONS = 1e-5, 0.66
-
-
-def log_unit(terms: Terms) -> float:
-    """A logit times this is in the unit of `Plan.exp`, and of a kernel's maxima and lse.
-
-    Base 2 lets one fused instruction scale and subtract. But then a huge logit would miss its own
-    maximum by enough to overflow.
-    """
-    return 1.0 if terms.are_unbounded else LOG2_E
+from jflash._terms import bias_row
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -109,25 +95,24 @@ class Operands:
             values["scale"] = problem.scale.reshape(-1, 1, 1)
         kinds = (HEAD, tables.SIDES[side]), (tables.SIDES[1 - side],)
         by_axis = tuple(tuple(x for x in listed if x.kind in each) for each in kinds)
-        epsilon, cap = float(jnp.finfo(problem.query.dtype).eps), terms.soft_cap
         plan = Plan(
             side,
             (tile[side], tile[1 - side]),
             by_axis,
             float(problem.scale) if is_static and per_query else None,
-            cap and float(cap),
-            has_rough_tanh=cap is not None and cap * _TANH_ERROR <= _TANH_EPSILONS * epsilon,
+            terms.soft_cap and float(terms.soft_cap),
+            has_rough_tanh=rules.has_rough_tanh(problem),
             bias_batch=terms.bias_batch,
             score_mod=split(terms.score_mod.program) if terms.score_mod else None,
             dropout=terms.dropout and Dropout(terms.dropout.rate, None),
             are_unbounded=terms.are_unbounded,
-            log_unit=log_unit(terms),
+            log_unit=rules.log_unit(terms),
         )
         words = tuple(
             _stacked([values[x.name] for x in own], lengths[i], tile[i])
             for own, i in zip(by_axis, sides, strict=True)
         )
-        return cls(plan, words, _loadable(terms.bias) if terms.has_matrix_bias else None)
+        return cls(plan, words, rules.loadable(terms.bias) if terms.has_matrix_bias else None)
 
     def rings(self, stages: int, bias_stages: int, readers: int, bias_readers: int) -> "Rings":
         plan, words, bias = self.plan, None, None
@@ -148,19 +133,10 @@ def _stacked(values: list[jax.Array], length: int, size: int) -> jax.Array | Non
         return None
 
     def words(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, ((0, 0), (0, 0), (0, length - x.shape[2])), "edge")
-        x = x.astype(jnp.int32) if x.dtype == bool else lax.bitcast_convert_type(x, jnp.int32)
-        return x.reshape(*x.shape[:2], -1, size)
+        return tables.as_words(x, length).reshape(*x.shape[:2], -1, size)
 
     stacked = jnp.stack(jnp.broadcast_arrays(*map(words, values)), 3)
     return stacked.reshape(*stacked.shape[:2], -1)
-
-
-def _loadable(bias: jax.Array) -> jax.Array:
-    """TMA needs each row to start on 16 bytes."""
-    bias = bias.astype(tuning.bias_dtype(bias.dtype))
-    spare = -bias.shape[3] % (16 // bias.dtype.itemsize)
-    return jnp.pad(bias, ((0, 0), (0, 0), (0, 0), (0, spare))) if spare else bias
 
 
 class Rings(NamedTuple):

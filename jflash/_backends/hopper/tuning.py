@@ -7,9 +7,8 @@ ptxas keeps 26 of a warpgroup's registers from its accumulators. docs/design.md 
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
-import jax.numpy as jnp
-
-from jflash._backends.hopper import tables
+from jflash._backends.gpu import tables
+from jflash._backends.gpu.rules import bias_dtype
 from jflash._problem import Problem, Sizes
 from jflash._schedule import TileShape
 from jflash._static import round_up
@@ -185,13 +184,6 @@ def sweep(problem: Problem, by_tile: bool) -> Sweep:
     order = ("columns", "row_stages") if by_tile else ("row_stages", "columns")
     savings = [(name, 64 if name == "columns" else 1) for name in (*order, "bias_stages", "stages")]
     return _fitted(problem, best, [*savings, ("columns", 32)])
-
-
-def bias_dtype(dtype: Any) -> Any:
-    """As the kernels read it."""
-    return (
-        dtype if dtype.itemsize == 2 else jnp.dtype("bfloat16" if dtype.itemsize < 2 else "float32")
-    )
 
 
 def _is_plain(problem: Problem) -> bool:

@@ -21,7 +21,7 @@ from jflash._backends.hopper import ptx
 from jflash._backends.hopper.ring import Ring
 from jflash._backends.hopper.tile import Ref, share_of
 from jflash._problem import Problem
-from jflash._schedule import Route, Schedule, Walk
+from jflash._schedule import HEADER, Route, Schedule, Walk
 from jflash._static import Numeric, array_module, ceil_div, column
 
 State = TypeVar("State")
@@ -32,8 +32,6 @@ _RECORD_WORDS, _SINK = 16, 8
 #: The last heads are served together, longest item first, so that all blocks end at about the
 #: same time. This is how many items per block those heads hold.
 _CLOSING_ITEMS = 3
-#: An entry in the table of items is the tile and its walk, and then the words of its route.
-_HEADER = 4
 
 
 class Item(NamedTuple):
@@ -99,15 +97,10 @@ class Queue:
         return self.shape[1]
 
     def tables(self, problem: Problem, schedule: Schedule) -> Tables:
-        xp = array_module(schedule.walks, schedule.words)
         # An empty row of tiles still has results to write. It visits tile 0, which hides all.
         empty = (schedule.walks.count == 0).astype(np.int32)
         walks = Walk(*(x + empty for x in schedule.walks))
-        order = xp.argsort(-walks.count, axis=2, stable=True).astype(np.int32)[..., None]
-        fields = (
-            xp.take_along_axis(x, order, axis=2) for x in (xp.stack(walks, -1), schedule.words)
-        )
-        items = xp.concatenate([order, *fields], -1)
+        items = schedule._replace(walks=walks).longest_first()
         return Tables(
             items.reshape(-1, items.shape[-1]),
             column(problem.scale, np.float32),
@@ -149,7 +142,7 @@ class Queue:
 
     def tile(self, tables: Tables, item: Item, step: Numeric) -> jax.Array:
         """The column of tiles that an item visits at this step."""
-        return self.route.tile(lambda word: tables.items[item.entry, _HEADER + word], step)
+        return self.route.tile(lambda word: tables.items[item.entry, HEADER + word], step)
 
     def new_counter(self) -> jax.Array | None:
         return jnp.zeros(1, jnp.int32) if self.on_demand else None
@@ -192,7 +185,7 @@ class Queue:
         batch, head = divide(head, self.heads)
         rows, heads, tiles = self.distinct
         entry = ((batch if rows > 1 else 0) * heads + (head if heads > 1 else 0)) * tiles + rank
-        tile, count, masked, irregular = (tables.items[entry, i] for i in range(_HEADER))
+        tile, count, masked, irregular = (tables.items[entry, i] for i in range(HEADER))
         walk = Walk(count * is_real.astype(jnp.int32), masked, irregular)
         scale = tables.scale[batch if tables.scale.shape[0] > 1 else 0, 0]
         return Item(batch, head, tile, scale, entry, walk)

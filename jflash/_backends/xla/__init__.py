@@ -7,6 +7,8 @@ On a CPU, those whose masks differ go one by one.
 import dataclasses
 from typing import Any
 
+import jax
+
 from jflash._backends.base import Device
 from jflash._backends.xla.backward import backward
 from jflash._backends.xla.forward import forward
@@ -32,11 +34,13 @@ class Xla:
         return None
 
     def forward(self, problem: Problem) -> Result:
-        return forward(problem, self.tile(problem), self.is_differentiable)
+        with _precision_of(problem):
+            return forward(problem, self.tile(problem), self.is_differentiable)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         tile, products_round = self.tile(problem), self.device.platform != "cpu"
-        return backward(problem, result, d_result, tile, self.is_differentiable, products_round)
+        with _precision_of(problem):
+            return backward(problem, result, d_result, tile, self.is_differentiable, products_round)
 
     def tile(self, problem: Problem) -> TileShape:
         B, T, S, N, *_ = problem.sizes
@@ -57,6 +61,10 @@ class Xla:
             run, _ = problem.terms.bias_batch[-1]
             batch = next(size for size in range(batch, 0, -1) if run % size == 0)
         return TileShape(queries, keys, batch, heads)
+
+
+def _precision_of(problem: Problem) -> Any:
+    return jax.default_matmul_precision(problem.precision.name.lower())
 
 
 def _fitting(block: int, most: int) -> int:

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jflash._backends.base import sum_like
-from jflash._backends.hopper.score_mod import HEAD, KEY, KINDS, QUERY, Table, split
+from jflash._backends.gpu.score_mod import HEAD, KEY, KINDS, QUERY, Table, split
 from jflash._deterministic import in_fixed_order
 from jflash._hoist import only_where, over_axes, widened
 from jflash._problem import Gradients, Problem
@@ -60,6 +61,12 @@ def values(problem: Problem, side: int, lengths: tuple[int, int]) -> dict[str, j
         for i, names in enumerate(WORDS):
             found |= dict(zip(names, terms.dropout.words(i, *at[i]), strict=True))
     return {table.name: jnp.asarray(found[table.name], table.dtype) for table in of(terms)}
+
+
+def as_words(table: jax.Array, length: int) -> jax.Array:
+    """Its bits as int32, with its last token's repeated up to `length`."""
+    x = jnp.pad(table, ((0, 0), (0, 0), (0, length - table.shape[2])), "edge")
+    return x.astype(jnp.int32) if x.dtype == bool else lax.bitcast_convert_type(x, jnp.int32)
 
 
 def _made(terms: Terms, kind: str, at: Any, matters: Any = None) -> dict[str, jax.Array]:

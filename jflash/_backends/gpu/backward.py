@@ -1,0 +1,186 @@
+"""The backward pass around its kernels: delta, which kernel makes what, and the terms' sums.
+
+One kernel is parallel over key tiles. It makes dK and dV, and may add dQ into an accumulator. A
+sweep recomputes dS and adds it up in registers, so in a fixed order. Its items are either of:
+
+- Rows of tiles, whose rows may be queries or keys. They give dQ, and the gradients of tables.
+- Tiles of a bias, whose steps are the batch rows and heads that share it. They give dBias.
+"""
+
+import abc
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jflash._backends.base import (
+    Device,
+    delta_of,
+    finish_gradient,
+    safe_lse,
+    sink_gradient,
+    sink_weights,
+    sum_heads,
+)
+from jflash._backends.gpu import rules, tables
+from jflash._backends.gpu.score_mod import KEY
+from jflash._problem import Gradients, Problem, Result
+from jflash._schedule import Schedule, TileShape, by_key, by_query, by_tile
+from jflash._static import ceil_div, round_up
+
+#: The name of the derivative by the scaled score. Among a sweep's sums it stands for dQ.
+SCORE = "score"
+#: The name of the sum of the logits' cotangents.
+TOTAL = "total"
+#: Before a table's name: the sum of the weights times the logits' derivative by that table.
+WEIGHTED = "weighted "
+
+#: A group of query heads is split until there are this many items for each multiprocessor.
+_ENOUGH_GROUPS = 3
+#: The rows that share a tile of the bias are split until each multiprocessor has this many items,
+_ENOUGH_ITEMS = 8
+#: but into parts of no fewer than this, as each part's sum takes memory.
+_FEWEST_STEPS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward(abc.ABC):
+    """A back end adds the kernels.
+
+    Attributes:
+      lse: In `rules.log_unit`, [B, N, T in whole tiles of 128].
+      delta: Of the same shape, and divided by dropout's gain.
+    """
+
+    problem: Problem
+    result: Result
+    d_result: Result
+    lse: jax.Array
+    delta: jax.Array
+    device: Device
+
+    @classmethod
+    def run(cls, problem: Problem, result: Result, d_result: Result, device: Device) -> Gradients:
+        length = round_up(problem.sizes.T, 128)
+        delta = delta_of(result, d_result, length)
+        lse = safe_lse(result, length) * np.float32(rules.log_unit(problem.terms))
+        kernels = cls(problem, result, d_result, lse, delta / problem.terms.gain, device)
+        return sink_gradient(problem, result, delta) | kernels._of_keys() | kernels._swept()
+
+    @property
+    def sweeps_d_query(self) -> bool:
+        """Whether a sweep must make dQ, or visits the queries anyway."""
+        return self.problem.reproducible or bool(tables.wanted(self.problem))
+
+    @abc.abstractmethod
+    def key_tile(self) -> TileShape:
+        """The tiles of `along_keys`."""
+
+    @abc.abstractmethod
+    def along_keys(self, schedule: Schedule, heads: int) -> tuple[Any, Any, Any]:
+        """dQ's accumulator, or None if a sweep makes dQ, and then dK and dV for `heads` heads."""
+
+    @abc.abstractmethod
+    def sweep_tile(self, side: int, by_tile: bool) -> TileShape:
+        """The tiles of `sweep`."""
+
+    @abc.abstractmethod
+    def sweep(
+        self, side: int, by_tile: bool, schedule: Schedule, items: Any, outputs: dict[str, Any]
+    ) -> dict[str, jax.Array]:
+        """Sums of these shapes, by what they are the gradient of.
+
+        `items` are its batch rows and heads. dQ is [B, T, N, H], the gradient of a matrix of bias
+        is [*items, rows, columns], and all others are [B, N, rows].
+        """
+
+    def _of_keys(self) -> Gradients:
+        problem, (B, _, S, N, K, *_) = self.problem, self.problem.sizes
+        schedule, parts = by_key(problem, self.key_tile()), N // K
+        # An item sums dK and dV over a whole group of query heads, if they walk the same tiles and
+        # that keeps the GPU busy.
+        if schedule.walks.count.shape[1] == 1:
+            items = B * K * ceil_div(S, schedule.tile.keys)
+            divisors = (p for p in range(1, parts) if parts % p == 0)
+            parts = next(
+                (p for p in divisors if items * p >= _ENOUGH_GROUPS * self.device.cores), parts
+            )
+        d_query, d_key, d_value = self.along_keys(schedule, K * parts)
+        found = {"key": sum_heads(d_key, K), "value": sum_heads(d_value, K)}
+        if d_query is not None:
+            scale = problem.scale * problem.terms.gain
+            found["query"] = finish_gradient(d_query, problem.query, scale)
+        return found
+
+    def _swept(self) -> Gradients:
+        problem, found = self.problem, {}
+        wanted = tables.wanted(problem)
+        of_queries, of_keys = (
+            [x.name for x in wanted if (x.kind == KEY) == side] for side in (0, 1)
+        )
+        if self.sweeps_d_query:
+            extra = [TOTAL, *(WEIGHTED + name for name in of_queries)] if wanted else []
+            sums = self._along_rows(0, of_queries + extra)
+            found["query"] = sums[SCORE]
+        if wanted:
+            # A table's gradient sums many rows of dS, each of which misses its true sum by the
+            # roundings in delta. That error is now known.
+            missed = self._missed(sums[TOTAL]) / problem.terms.gain
+            sums = {name: sums[name] - missed * sums[WEIGHTED + name] for name in of_queries}
+            if of_keys:
+                exact = self.delta.at[..., : problem.sizes.T].add(missed)
+                sums |= dataclasses.replace(self, delta=exact)._along_rows(1, of_keys)
+        if "bias" in problem.wanted and problem.terms.has_matrix_bias:
+            found["bias"] = self._of_bias()
+        return found | tables.pull_back(problem, sums if wanted else {})
+
+    def _missed(self, totals: jax.Array) -> jax.Array:
+        """What delta lacks. With the sink's cotangent, those of a row's logits add up to lse's."""
+        problem, T = self.problem, self.problem.sizes.T
+        if problem.terms.sinks is not None:
+            delta = self.delta[..., :T] * problem.terms.gain
+            totals -= sink_weights(problem, self.result, T) * delta
+        totals *= self.result.rescale
+        return jnp.where(self.result.lse == -jnp.inf, 0, totals - self.d_result.lse)
+
+    def _along_rows(self, side: int, names: list[str]) -> dict[str, jax.Array]:
+        """These sums for each query (side 0), and then dQ too, or for each key."""
+        problem, tile = self.problem, self.sweep_tile(side, by_tile=False)
+        B, N, length = problem.sizes.B, problem.sizes.N, problem.sizes[1 + side]
+        per_row = jax.ShapeDtypeStruct((B, N, round_up(length, 128)), jnp.float32)
+        outputs: dict[str, Any] = dict.fromkeys(names, per_row)
+        if side == 0:
+            outputs[SCORE] = jax.ShapeDtypeStruct(problem.query.shape, problem.query.dtype)
+        schedule = (by_key if side else by_query)(problem, tile)
+        sums = self.sweep(side, False, schedule, (B, N), outputs)
+        return sums | {name: sums[name][..., :length] for name in names}
+
+    def _of_bias(self) -> jax.Array:
+        problem, tile = self.problem, self.sweep_tile(0, by_tile=True)
+        bias = problem.terms.bias
+        (rows, heads, T, S), sharers = bias.shape, _sharers(problem)
+        filled = round_up(T, tile.queries), round_up(S, tile.keys)
+        items = rows * heads * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
+        count = sharers.shape[2]
+        wished = ceil_div(_ENOUGH_ITEMS * self.device.cores, items)
+        steps = ceil_div(count, max(min(wished, count // _FEWEST_STEPS), 1))
+        parts = ceil_div(count, steps)
+        sharers = np.pad(sharers, ((0, 0), (0, 0), (0, parts * steps - count)), constant_values=-1)
+        sharers = np.concatenate(np.split(sharers, parts, axis=2))
+        dtype = jnp.float32 if parts > 1 else rules.bias_dtype(bias.dtype)
+        outputs = {"bias": jax.ShapeDtypeStruct((parts * rows, heads, *filled), dtype)}
+        schedule = by_tile(problem, tile, sharers)
+        sums = self.sweep(0, True, schedule, (parts * rows, heads), outputs)["bias"]
+        return sums.reshape(parts, rows, heads, *filled)[..., :T, :S].sum(0).astype(bias.dtype)
+
+
+def _sharers(problem: Problem) -> np.ndarray:
+    """For each row and head of the bias, b * N + n of all that share it."""
+    (rows, heads, *_), N = problem.terms.bias.shape, problem.sizes.N
+    sizes, own = zip(*problem.terms.bias_batch, (N, heads), strict=True)
+    order = np.argsort([size == 1 for size in own], kind="stable")
+    numbers = np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes)
+    return numbers.transpose(order).reshape(rows, heads, -1)

@@ -1,0 +1,81 @@
+"""Makes a pass of GPU kernels one JAX primitive, which the XLA back end replaces on a CPU.
+
+Tracers do not say where they live: on a machine with a GPU they may still be on the CPU.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jflash._backends.base import Device, result_shapes
+from jflash._backends.xla import Xla
+from jflash._problem import Gradients, Problem, Result
+
+_ON_CPU = Xla(Device("cpu", "cpu"))
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuBackend:
+    """Attributes:
+    device: Decides the tiles and the machine code.
+    is_required: Whether the user named it, so that nothing may replace it.
+    """
+
+    device: Device
+    is_required: bool
+    name: ClassVar[str]
+    head_multiple = 8  # Each head must start on 16 bytes.
+
+    def on_gpu(self, which: str) -> Callable[..., Any]:
+        """The pass "forward" or "backward". It takes the device after the usual arguments."""
+        raise NotImplementedError
+
+    def forward(self, problem: Problem) -> Result:
+        return self._launch("forward", (problem,), result_shapes(problem))
+
+    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        return self._launch("backward", (problem, result, d_result), problem.arrays())
+
+    def _launch(self, which: str, operands: tuple[Any, ...], results: Any) -> Any:
+        """`results` has the shapes and dtypes of what the pass returns."""
+        arrays, structure = jax.tree.flatten(operands)
+        shapes = shapes_of(tuple(jax.tree.leaves(results)))
+        outputs = _launch_p.bind(
+            *arrays, backend=self, which=which, structure=structure, results=shapes
+        )
+        return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+
+def shapes_of(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def _on_gpu(*arrays: jax.Array, backend: GpuBackend, which: str, structure: Any, **_: Any) -> Any:
+    operands = jax.tree.unflatten(structure, arrays)
+    return jax.tree.leaves(backend.on_gpu(which)(*operands, backend.device))
+
+
+def _elsewhere(
+    *arrays: jax.Array, backend: GpuBackend, which: str, structure: Any, **_: Any
+) -> Any:
+    if backend.is_required:
+        raise ValueError(
+            f"implementation={backend.name!r} needs its arrays on a GPU, and they are not"
+        )
+    return jax.tree.leaves(getattr(_ON_CPU, which)(*jax.tree.unflatten(structure, arrays)))
+
+
+def _types(*_: Any, results: Any, **__: Any) -> list[jax.core.ShapedArray]:
+    return [jax.core.ShapedArray(x.shape, x.dtype) for x in results]
+
+
+# It needs no eager rule: a back end only runs under `jax.jit`, even where that is disabled.
+_launch_p = Primitive("jflash_gpu")
+_launch_p.multiple_results = True
+_launch_p.def_abstract_eval(_types)
+mlir.register_lowering(_launch_p, mlir.lower_fun(_on_gpu), platform="cuda")
+mlir.register_lowering(_launch_p, mlir.lower_fun(_elsewhere))

@@ -1,0 +1,71 @@
+"""Calls a kernel through jax-triton."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import triton.language as tl
+from jax import lax
+
+from jflash._backends.base import Device
+from jflash._backends.triton import tuning
+from jflash._backends.triton.plan import Plan
+from jflash._problem import Problem
+
+_CACHE = "TRITON_CACHE_DIR"
+_ABSENT = jax.ShapeDtypeStruct((0,), np.int32)
+
+
+def launch(
+    kernel: Any,
+    inputs: list[Any],
+    outputs: list[Any],
+    plan: Plan,
+    config: tuning.Config,
+    device: Device,
+    zeroed: tuple[int, ...] = (),
+    **constants: Any,
+) -> list[Any]:
+    """Runs a block for each item. `outputs` are shapes, and None stands for an absent array."""
+    items = plan.items
+    results = bridge().triton_call(
+        *(jnp.zeros_like(_ABSENT) if x is None else jnp.asarray(x) for x in inputs),
+        kernel=kernel,
+        out_shape=[_ABSENT if x is None else x for x in outputs],
+        grid=(items.batch * items.heads * items.tiles,),  # Other axes end at 65,535.
+        name=kernel.__name__,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        compute_capability=device.capability,
+        zeroed_outputs=zeroed,
+        **{name: constant(x) for name, x in (constants | {"plan": plan}).items()},
+    )
+    return [None if like is None else x for x, like in zip(results, outputs, strict=True)]
+
+
+def constant(x: Any) -> Any:
+    """Triton passes a tuple's fields on to other functions only if each is marked as constant."""
+    if isinstance(x, tuple):
+        x = getattr(x, "_make", tuple)(map(constant, x))
+    return tl.constexpr(x)
+
+
+@functools.cache
+def bridge() -> Any:
+    """jax-triton. Importing it empties TRITON_CACHE_DIR, which would break `torch.compile`."""
+    before = os.environ.get(_CACHE)
+    import jax_triton
+
+    if before is None:
+        os.environ.pop(_CACHE, None)
+    else:
+        os.environ[_CACHE] = before
+    return jax_triton
+
+
+def for_products(x: jax.Array, problem: Problem) -> jax.Array:
+    """An operand as the products should see it. For TF32 the tensor cores would cut, not round."""
+    return lax.reduce_precision(x, 8, 10) if tuning.products(problem) == "tf32" else x

@@ -1,0 +1,237 @@
+"""What a kernel knows at compile time, and the tables that XLA packs for it.
+
+A kernel has a fixed list of pointers, and a mask may have any number of parts. So tables of one
+dtype lie end to end in one buffer, and the plan says where.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jflash._backends.base import Device
+from jflash._backends.gpu import rules, tables
+from jflash._backends.triton import tuning
+from jflash._conditions import Bits, Condition, Range, SameId
+from jflash._problem import Problem
+from jflash._schedule import Schedule
+from jflash._static import Numeric, array_module, ceil_div, column, round_up
+
+#: Unequal items go longest first, for so many heads at a time that each multiprocessor gets this
+#: many items. All then end together, and the keys of those few heads stay in L2.
+_ITEMS_TOGETHER = 4
+
+
+class Table(NamedTuple):
+    """Where a table starts in its buffer, and how far apart its batch rows and heads lie."""
+
+    start: int
+    batch: int
+    head: int
+    is_scalar: bool
+
+
+class Tensor(NamedTuple):
+    """[B, length, heads, size], in tiles of [rows, width].
+
+    Attributes:
+      group: How many query heads share one of its heads.
+      is_real: A table that is 0 for padding and past the end, if there can be padding.
+    """
+
+    length: int
+    heads: int
+    size: int
+    rows: int
+    width: int
+    group: int
+    is_real: Table | None = None
+
+
+class Test(NamedTuple):
+    """One of the conditions, as tables.
+
+    Attributes:
+      kind: "range", "ids", "bits", "and" or "or".
+      first, second: `lo` and `hi`, the rows' and the columns' ids, the classes and the words, or
+        two more tests. A side of a range that hides nothing is None.
+      cell, words, tiles: For bits: the columns that share one, a tile's words, and a class's tiles.
+    """
+
+    kind: str
+    first: Any
+    second: Any
+    cell: int = 1
+    words: int = 1
+    tiles: int = 1
+
+
+class Items(NamedTuple):
+    """One block serves one item.
+
+    Attributes:
+      entries: From `Schedule.longest_first`, each `length` words long.
+      runs: The schedule's `Route`.
+      batch, heads, tiles: How many there are of each.
+      together: How many heads' items are ordered by length together.
+    """
+
+    entries: Table
+    length: int
+    runs: int | None
+    batch: int
+    heads: int
+    tiles: int
+    together: int
+
+
+class Matrix(NamedTuple):
+    """A bias [rows, heads, T, S]. `batch` is `Terms.bias_batch`."""
+
+    batch: tuple[tuple[int, int], ...]
+    heads: int
+    T: int
+    S: int
+
+
+class Plan(NamedTuple):
+    """For a kernel whose rows are queries (side 0) or keys (side 1). Absent parts are None."""
+
+    side: int
+    rows: int
+    columns: int
+    products: str
+    items: Items
+    queries: Tensor
+    outs: Tensor
+    keys: Tensor
+    values: Tensor
+    ranges: Test | None
+    rest: Test | None
+
+    scale: Table
+    soft_cap: float | None
+    has_rough_tanh: bool
+    are_unbounded: bool
+    matrix: Matrix | None
+    bias: Table | None
+    bias_side: int
+    slopes: Table | None
+    positions: tuple[Table, ...]  # Of queries, and of keys.
+    sinks: Table | None
+    dropout: tuple[Table, ...]  # Two words for queries, and two for keys.
+    threshold: int
+    gain: float
+
+
+class _Buffer:
+    def __init__(self) -> None:
+        self.parts: list[Numeric] = []
+
+    def add(self, table: Numeric) -> Table:
+        """From [B or 1, N or 1, ...]."""
+        B, N = table.shape[:2]
+        size = table.size // (B * N)
+        start = sum(part.size for part in self.parts)
+        if spare := -start % 16:  # Aligned tables load in vectors.
+            self.parts.append(np.zeros(spare, table.dtype))
+        self.parts.append(table.reshape(-1))
+        return Table(start + spare, N * size * (B > 1), size * (N > 1), size == 1)
+
+    def joined(self) -> Numeric | None:
+        return array_module(self.parts).concatenate(self.parts) if self.parts else None
+
+
+def make(
+    problem: Problem,
+    schedule: Schedule,
+    side: int,
+    items: tuple[int, int],
+    device: Device,
+    in_chunks: bool = False,
+) -> tuple[Plan, list[Any]]:
+    """The plan, and the operands that `tile.Tables` names. `items` are batch rows and heads."""
+    (_, T, S, N, K, H, Hv), terms, tile = problem.sizes, problem.terms, schedule.tile
+    lengths = round_up(T, tile.queries), round_up(S, tile.keys)
+    masks, bits, flags, words = (_Buffer() for _ in range(4))
+
+    def width(size: int) -> int:
+        return tuning.width(min(size, tuning.CHUNK) if in_chunks else size)
+
+    def is_real(padding: jax.Array | None, length: int) -> Table | None:
+        if padding is None:
+            return None
+        return flags.add(
+            jnp.pad(~padding, ((0, 0), (0, length - padding.shape[1])))[:, None].astype(np.int8)
+        )
+
+    def word_table(name: str, own_side: int = 0) -> Table | None:
+        if (x := values.get(name)) is None:
+            return None
+        return words.add(tables.as_words(x, lengths[own_side] if x.shape[2] > 1 else 1))
+
+    real = list(map(is_real, problem.padding(), lengths))
+    values = tables.values(problem, side, lengths)
+    if terms.sinks is not None:
+        values["sinks"] = terms.sinks[..., None].astype(np.float32) * rules.log_unit(terms)
+    scale = column(problem.scale, np.float32)[..., None].view(np.int32)
+    lo, hi = (
+        masks.add(x) if is_tested else None
+        for x, is_tested in zip(
+            schedule.ranges, (schedule.tests_lo, schedule.tests_hi), strict=True
+        )
+    )
+    bias = rules.loadable(terms.bias) if terms.has_matrix_bias else None
+    bias_side = int(terms.bias is not None and terms.bias.shape[3] > 1)
+    plan = Plan(
+        side=side,
+        rows=tile[side],
+        columns=tile[1 - side],
+        products=tuning.products(problem),
+        items=_items(schedule, items, masks, device),
+        queries=Tensor(T, N, H, tile.queries, width(H), 1, real[0]),
+        outs=Tensor(T, N, Hv, tile.queries, width(Hv), 1, real[0]),
+        keys=Tensor(S, K, H, tile.keys, width(H), N // K, real[1]),
+        values=Tensor(S, K, Hv, tile.keys, width(Hv), N // K, real[1]),
+        ranges=Test("range", lo, hi) if schedule.has_masked_tiles else None,
+        rest=None if schedule.rest is None else _test(schedule.rest, masks, bits),
+        scale=words.add(scale),
+        soft_cap=terms.soft_cap and float(terms.soft_cap),
+        has_rough_tanh=rules.has_rough_tanh(problem),
+        are_unbounded=terms.are_unbounded,
+        matrix=None if bias is None else Matrix(terms.bias_batch, *bias.shape[1:]),
+        bias=word_table("bias", bias_side),
+        bias_side=bias_side,
+        slopes=word_table("slopes"),
+        positions=tuple(filter(None, map(word_table, "ij", (0, 1)))),
+        sinks=word_table("sinks"),
+        dropout=tuple(filter(None, (word_table(x, i) for i in (0, 1) for x in tables.WORDS[i]))),
+        threshold=terms.dropout.threshold if terms.dropout else 0,
+        gain=terms.gain,
+    )
+    return plan, [*(each.joined() for each in (masks, bits, flags, words)), bias]
+
+
+def _items(schedule: Schedule, items: tuple[int, int], masks: _Buffer, device: Device) -> Items:
+    counts, entries, heads = schedule.walks.count, schedule.longest_first(), items[0] * items[1]
+    tiles, together = counts.shape[2], 1
+    if not isinstance(counts, np.ndarray) or counts.min() < counts.max():
+        wished = ceil_div(_ITEMS_TOGETHER * device.cores, tiles)
+        together = ceil_div(heads, max(heads // wished, 1))
+    return Items(masks.add(entries), entries.shape[3], schedule.route.runs, *items, tiles, together)
+
+
+def _test(condition: Condition, masks: _Buffer, bits: _Buffer) -> Test:
+    match condition:
+        case Range(lo, hi):
+            return Test("range", masks.add(lo), masks.add(hi))
+        case SameId(rows, columns):
+            return Test("ids", masks.add(rows), masks.add(columns))
+        case Bits(words, classes):
+            *_, tiles, count = words.shape
+            return Test("bits", masks.add(classes), bits.add(words), condition.cell, count, tiles)
+    first, *others = (_test(part, masks, bits) for part in condition.parts)
+    for other in others:
+        first = Test("or" if condition.is_union else "and", first, other)
+    return first

@@ -1,0 +1,153 @@
+"""Inside a kernel: where a tile lies, its loads and stores, and its products."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from jflash._backends.triton.plan import Plan, Table, Tensor
+
+#: Each rounds $2 and $3, into $0 and $1.
+_TF32 = tl.constexpr(
+    "cvt.rna.tf32.f32 $0, $2; and.b32 $0, $0, 0xffffe000;"
+    "cvt.rna.tf32.f32 $1, $3; and.b32 $1, $1, 0xffffe000;"
+)
+_BFLOAT16 = tl.constexpr(
+    "cvt.rn.bf16x2.f32 $1, $3, $2; shl.b32 $0, $1, 16; and.b32 $1, $1, 0xffff0000;"
+)
+_FLOAT16 = tl.constexpr(
+    "{ .reg .b16 a, b; cvt.rn.f16x2.f32 $1, $3, $2; mov.b32 {a, b}, $1;"
+    " cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+)
+
+
+class Tables(NamedTuple):
+    """Pointers to the schedule, masks' bits, flags of padding, terms' words, and matrix of bias."""
+
+    masks: tl.tensor
+    bits: tl.tensor
+    flags: tl.tensor
+    words: tl.tensor
+    matrix: tl.tensor
+
+
+class Place(NamedTuple):
+    """A tile of scores. Its row and column count tiles. The batch row and the head are int64."""
+
+    batch: tl.tensor
+    head: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+
+
+@triton.jit
+def share(buffer: tl.tensor, table: Table, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """The start of this batch row's and head's part of a table."""
+    return buffer + (batch * table.batch + head * table.head + table.start)
+
+
+@triton.jit
+def along(start: tl.tensor, at: Place, axis: tl.constexpr, plan: Plan) -> tl.tensor:
+    """One value for each of a tile's rows (axis 0) or columns (axis 1), shaped to broadcast."""
+    if axis == 0:
+        values = tl.load(start + at.row * plan.rows + tl.arange(0, plan.rows))[:, None]
+    else:
+        values = tl.load(start + at.column * plan.columns + tl.arange(0, plan.columns))[None, :]
+    return values
+
+
+@triton.jit
+def strided(count: tl.constexpr, stride: tl.constexpr) -> tl.tensor:
+    steps = tl.arange(0, count)
+    if count * stride >= 2**30:
+        steps = steps.to(tl.int64)
+    return steps * stride
+
+
+@triton.jit
+def addresses(
+    start: tl.tensor, tensor: Tensor, batch: tl.tensor, head: tl.tensor, tile: tl.tensor
+) -> tl.tensor:
+    token = batch * tensor.length + tile.to(tl.int64) * tensor.rows
+    first = start + (token * tensor.heads + head) * tensor.size
+    rows = strided(tensor.rows, tensor.heads * tensor.size)
+    return first + (rows[:, None] + tl.arange(0, tensor.width)[None, :])
+
+
+@triton.jit
+def exists(tensor: Tensor, tile: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+    inside = tl.full((tensor.rows, tensor.width), True, tl.int1)
+    if tensor.length % tensor.rows != 0:
+        inside &= tl.arange(0, tensor.rows)[:, None] < tensor.length - tile * tensor.rows
+    if tensor.size % tensor.width != 0:
+        inside &= tl.arange(0, tensor.width)[None, :] < tensor.size - chunk * tensor.width
+    return inside
+
+
+@triton.jit
+def load(
+    start: tl.tensor,
+    tensor: Tensor,
+    tables: Tables,
+    at: Place,
+    tile: tl.tensor,
+    may_pad: tl.tensor,
+    chunk: tl.tensor = 0,
+) -> tl.tensor:
+    """A tile of a tensor. If `may_pad`, padding becomes zeros: a zero weight times NaN is NaN."""
+    wanted = exists(tensor, tile, chunk)
+    if tensor.is_real is not None and may_pad is not None:
+        flags = share(tables.flags, tensor.is_real, at.batch, 0) + tile * tensor.rows
+        wanted &= tl.load(flags + tl.arange(0, tensor.rows), may_pad, 1)[:, None] != 0
+    head = (at.head.to(tl.int32) // tensor.group).to(tl.int64)
+    return tl.load(
+        addresses(start + chunk * tensor.width, tensor, at.batch, head, tile), wanted, 0.0
+    )
+
+
+@triton.jit
+def store(start: tl.tensor, tensor: Tensor, item: Place, x: tl.tensor) -> None:
+    """An item's row of tiles, rounded to the tensor's dtype."""
+    where = addresses(start, tensor, item.batch, item.head, item.row)
+    tl.store(where, x.to(start.dtype.element_ty), exists(tensor, item.row, 0))
+
+
+@triton.jit
+def per_row(item: Place, plan: Plan) -> tl.tensor:
+    """An item's offsets in an array [B, N, rows in whole tiles]."""
+    head = item.batch * plan.queries.heads + item.head
+    length: tl.constexpr = plan.keys.length if plan.side else plan.queries.length
+    tile = head * ((length + plan.rows - 1) // plan.rows) + item.row
+    return tile * plan.rows + tl.arange(0, plan.rows)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, plan: Plan) -> tl.tensor:
+    """a @ b + total. An exact product is six of three bfloat16 parts, which hold all 24 bits."""
+    return tl.dot(a, b, total, input_precision="bf16x6" if plan.products == "exact" else "tf32")
+
+
+@triton.jit
+def operand(x: tl.tensor, dtype: tl.constexpr, plan: Plan) -> tl.tensor:
+    """float32, rounded for a product."""
+    return rounded(x, dtype) if plan.products == "tf32" else x.to(dtype)
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """To 16 bits, or for float32 to TF32, and back.
+
+    Two casts would round one number at a time, at an eighth of the rate for pairs.
+    """
+    ptx: tl.constexpr = _TF32 if dtype.is_fp32() else _FLOAT16 if dtype.is_fp16() else _BFLOAT16
+    return tl.inline_asm_elementwise(ptx, "=&r,=&r,r,r", [x], tl.float32, True, 2)
+
+
+@triton.jit
+def tanh(x: tl.tensor, plan: Plan) -> tl.tensor:
+    if plan.has_rough_tanh:
+        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        y = libdevice.tanh(x)
+    return y

@@ -1,0 +1,137 @@
+"""Inside a kernel: a block's item, the tiles that it visits, and their masks."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from jflash import _schedule
+from jflash._backends.triton.plan import Plan, Test
+from jflash._backends.triton.tile import Place, Tables, along, share
+
+_HEADER = tl.constexpr(_schedule.HEADER)
+
+
+class Walk(NamedTuple):
+    """The schedule's `Walk`, a pointer to its route's words, and those of a route of two runs."""
+
+    count: tl.tensor
+    masked: tl.tensor
+    irregular: tl.tensor
+    words: tl.tensor
+    turn: tl.tensor
+    before: tl.tensor
+    after: tl.tensor
+
+
+class Bounds(NamedTuple):
+    """The columns that each row sees, [rows, 1]. A block loads them before it needs them."""
+
+    lo: tl.tensor
+    hi: tl.tensor
+
+
+@triton.jit
+def take_item(tables: Tables, plan: Plan) -> tuple[Place, Walk]:
+    items: tl.constexpr = plan.items
+    number = tl.program_id(0)
+    first = number // (items.together * items.tiles) * items.together
+    heads = tl.minimum(items.batch * items.heads - first, items.together)
+    number -= first * items.tiles
+    rank, index = number // heads, first + number % heads
+    batch, head = (index // items.heads).to(tl.int64), (index % items.heads).to(tl.int64)
+
+    entry = share(tables.masks, items.entries, batch, head) + rank.to(tl.int64) * items.length
+    row, words = tl.load(entry), entry + _HEADER
+    turn, before, after = row, row, row
+    if items.runs == 2:
+        turn, before, after = tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
+    count, masked, irregular = tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    return Place(batch, head, row, row), Walk(count, masked, irregular, words, turn, before, after)
+
+
+@triton.jit
+def word_at(walk: Walk, step: tl.tensor, plan: Plan) -> tl.tensor:
+    """`Route.tile`."""
+    runs: tl.constexpr = plan.items.runs
+    if runs is None:
+        word = tl.load(walk.words + step)
+    elif runs == 2:
+        word = step + tl.where(step >= walk.turn, walk.after, walk.before)
+    else:
+        run = 0
+        for later in tl.static_range(1, runs):
+            run += (step >= tl.load(walk.words + later)).to(tl.int32)
+        word = step + tl.load(walk.words + runs + run)
+    return word
+
+
+@triton.jit
+def bounds_of(tables: Tables, at: Place, plan: Plan) -> Bounds:
+    lo, hi = 0, 0
+    if plan.ranges is not None:
+        if plan.ranges.first is not None:
+            lo = along(share(tables.masks, plan.ranges.first, at.batch, at.head), at, 0, plan)
+        if plan.ranges.second is not None:
+            hi = along(share(tables.masks, plan.ranges.second, at.batch, at.head), at, 0, plan)
+    return Bounds(lo, hi)
+
+
+@triton.jit
+def hide(
+    x: tl.tensor,
+    bounds: Bounds,
+    tables: Tables,
+    at: Place,
+    walk: Walk,
+    step: tl.tensor,
+    plan: Plan,
+) -> tl.tensor:
+    """Puts -inf in the hidden places of a tile. A full tile only passes a branch."""
+    if plan.ranges is not None:
+        if step < walk.masked:
+            column, first = tl.arange(0, plan.columns)[None, :], at.column * plan.columns
+            if plan.ranges.first is not None:
+                x = tl.where(column >= bounds.lo - first, x, -float("inf"))
+            if plan.ranges.second is not None:
+                x = tl.where(column < bounds.hi - first, x, -float("inf"))
+        if plan.rest is not None and step < walk.irregular:
+            x = tl.where(_sees(plan.rest, tables, at, plan), x, -float("inf"))
+    return x
+
+
+@triton.jit
+def _sees(test: Test, tables: Tables, at: Place, plan: Plan) -> tl.tensor:
+    if test.kind == "and":
+        seen = _sees(test.first, tables, at, plan) & _sees(test.second, tables, at, plan)
+    elif test.kind == "or":
+        seen = _sees(test.first, tables, at, plan) | _sees(test.second, tables, at, plan)
+    elif test.kind == "bits":
+        seen = _look_up(test, tables, at, plan)
+    else:
+        first = along(share(tables.masks, test.first, at.batch, at.head), at, 0, plan)
+        second = share(tables.masks, test.second, at.batch, at.head)
+        if test.kind == "ids":
+            seen = first == along(second, at, 1, plan)
+        else:
+            column = at.column * plan.columns + tl.arange(0, plan.columns)[None, :]
+            seen = (first <= column) & (column < along(second, at, 0, plan))
+    return seen
+
+
+@triton.jit
+def _look_up(test: Test, tables: Tables, at: Place, plan: Plan) -> tl.tensor:
+    """A strip of columns goes through its row's words once, and each strip reads the next bit."""
+    strip: tl.constexpr = test.words * test.cell
+    classes = share(tables.masks, test.first, at.batch, at.head) + at.row * plan.rows
+    classes = tl.load(classes + tl.arange(0, plan.rows)).to(tl.int64)
+    first = share(tables.bits, test.second, at.batch, at.head)
+    first += (classes * test.tiles + at.column) * test.words
+    column = tl.arange(0, plan.columns)[None, :]
+    # Loads along the rows alone need no change of layout, which would serialise the products.
+    words = tl.load(first).to(tl.int32)[:, None]
+    for i in tl.static_range(1, test.words):
+        words = tl.where(
+            column % strip // test.cell == i, tl.load(first + i).to(tl.int32)[:, None], words
+        )
+    return words & (1 << column // strip) != 0

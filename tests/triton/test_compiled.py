@@ -1,0 +1,149 @@
+"""Compiles the Triton kernels to machine code for each generation of GPU, which needs none."""
+
+import functools
+import pathlib
+import re
+import subprocess
+import sys
+import sysconfig
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jflash
+from jflash import _backends
+from jflash._backends.base import Device
+from tests import oracle
+from tests.cases import CASES, CAUSAL
+from tests.gpu import KINDS, needs
+from tests.hopper.test_compiled import on_four_gpus
+from tests.term_cases import TERM_CASES, everything
+from tests.test_sharding import collectives
+
+#: The most that a block may have, in KiB, from NVIDIA's table of compute capabilities.
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+#: Exact products at head size 256 spill up to this. A little further on, ptxas gives up, keeps 32
+#: registers and spills 10,000 bytes, and the kernel takes twenty times as long.
+MOST_SPILLED_BYTES = 2560
+
+
+class Kernel(NamedTuple):
+    name: str
+    shared_bytes: int
+    ptx: str
+
+    def spilled_bytes(self, folder):
+        """From the assembler that JAX would run at the first launch."""
+        ptxas = pathlib.Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin/ptxas")
+        (folder / "kernel.ptx").write_text(self.ptx)
+        command = [ptxas, "-v", "-arch", re.search(r"\.target (\w+)", self.ptx)[1], "kernel.ptx"]
+        report = subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr
+        found = re.search(r"(\d+) bytes spill stores", report)
+        assert found, report
+        return int(found[1])
+
+
+@pytest.fixture(scope="session")
+def tools():
+    needs((0, 10), "jax_triton", "jax_cuda13_plugin")
+
+
+@pytest.fixture
+def kernels_of(tools, monkeypatch):
+    """Lowers a function for a compute capability, and returns the kernels that it compiled."""
+    from jax_triton import triton_lib
+
+    found, usual = [], triton_lib.compile_ttir_inplace
+
+    def recording(*arguments):
+        result = usual(*arguments)
+        found.append(Kernel(result.name, result.shared_mem_bytes, result.binary))
+        return result
+
+    def lower(capability, function, *arguments):
+        monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "any", capability, 80))
+        triton_lib._COMPILED_KERNEL_CACHE.clear()
+        found.clear()
+        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+        return list(found)
+
+    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", recording)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    return lower
+
+
+def runner(**options):
+    options = oracle.taken_by("triton", options)
+    return functools.partial(oracle.run, implementation="triton", **options)
+
+
+@pytest.mark.parametrize("terms", ["causal", "every mask and term"])
+@pytest.mark.parametrize("H", [64, 128, 256])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_it_fits_the_card(capability, kind, H, terms, kernels_of, tmp_path):
+    (dtype, precision), (shape, options) = KINDS[kind], CASES[f"ragged_every_mask_{H}"]
+    options = CAUSAL if terms == "causal" else options | everything(2, 2, 700, 700)
+    function = runner(precision=precision, **options)
+    kernels = kernels_of(capability, function, oracle.draw(dtype, **shape))
+    assert len(kernels) in ((2, 3) if terms == "causal" else (4,))
+    for kernel in kernels:
+        assert re.search(rf"\.target sm_{capability}a?\b", kernel.ptx)
+        assert kernel.shared_bytes <= SHARED_MEMORY[capability] * 1024, kernel.name
+        assert kernel.spilled_bytes(tmp_path) <= MOST_SPILLED_BYTES, kernel.name
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "one_token",
+        "ragged_head_1_values_1",
+        "ragged_head_32_values_256",
+        "ragged_head_256_values_64",
+        "ragged_bias_2x1x1x270",
+        "ragged_bias_2x4x1x1",
+        "bias_of_8_bits",
+        "ragged_triangle",
+        "ragged_soft_cap_1000000.0",
+        "ragged_dropout_128",
+        "gemma_2",
+    ],
+)
+def test_other_cases_fit_the_smallest_card(name, kernels_of):
+    shape, options = (CASES | TERM_CASES)[name]
+    kernels = kernels_of(86, runner(**options), oracle.draw(jnp.float16, **shape))
+    assert 0 < max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY[86] * 1024
+
+
+def test_layers_of_one_shape_compile_once(kernels_of):
+    def three_layers(inputs):
+        def model(q, k, v):
+            for _ in range(3):
+                q, lse = jflash.attention(q, k, v, is_causal=True, return_residual=True)
+            return q, lse
+
+        return oracle.with_gradients(model, inputs)
+
+    kernels = kernels_of(80, three_layers, oracle.draw(jnp.bfloat16))
+    assert [x.name for x in kernels] == ["jflash_forward", "jflash_backward", "jflash_sweep"]
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_four_gpus_need_no_collective(how, tools):
+    compiled = on_four_gpus(how, is_causal=True, implementation="triton")
+    assert compiled.as_text().count('custom_call_target="triton_kernel_call"') == 3
+    assert not collectives(compiled)
+
+
+def test_it_leaves_the_cache_of_triton_alone(tools):
+    program = """
+import os
+from jflash._backends.triton.launch import bridge
+os.environ["TRITON_CACHE_DIR"] = "mine"
+bridge()
+print(os.environ["TRITON_CACHE_DIR"])
+"""
+    root = pathlib.Path(__file__).parents[2]
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=root).split() == [b"mine"]
