@@ -156,7 +156,7 @@ def installed(platform: str) -> list[str]:
 
 
 def has_hopper() -> bool:
-    x = jax.ShapeDtypeStruct((1, 1, 1, 64), "bfloat16")
+    x = jax.ShapeDtypeStruct((1, 4096, 1, 64), "bfloat16")
     return jflash.explain(x, x, x).implementation == "hopper"
 
 

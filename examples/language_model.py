@@ -130,8 +130,8 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, help="default: gpu on an H100 or H200, else small")
     parser.add_argument("--steps", type=int)
     options = parser.parse_args()
-    x = jax.ShapeDtypeStruct((1, 1, 1, 128), jnp.bfloat16)
-    fitting = "small" if jflash.explain(x, x, x).implementation == "xla" else "gpu"
+    x = jax.ShapeDtypeStruct((1, 8192, 1, 128), jnp.bfloat16)
+    fitting = "gpu" if jflash.explain(x, x, x).implementation == "hopper" else "small"
     size = SIZES[options.size or fitting]
     steps = size.steps if options.steps is None else options.steps
     if steps < 1:

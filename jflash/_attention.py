@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
@@ -18,6 +17,7 @@ from jflash._arguments import Call, parse
 from jflash._autodiff import attend
 from jflash._backends import choose
 from jflash._backends.base import Backend, accumulator_dtype
+from jflash._backends.xla import warn_of_xla
 from jflash._checks import flag
 from jflash._masks import Mask
 from jflash._problem import Problem
@@ -171,17 +171,8 @@ def serve(call: Call, implementation: str | None, return_residual: bool) -> Any:
     return_residual = flag("return_residual", return_residual)
     backend, rejected, device = choose(implementation, call.query, call.key, call.value, call.terms)
     if device.platform == "gpu" and backend.name == "xla" and rejected:
-        reasons = "; ".join(f"{name} cannot serve: {why}" for name, why in rejected.items())
-        if reasons not in _warned_about:
-            _warned_about.add(reasons)
-            advice = "Pass implementation='xla' to accept that."
-            warnings.warn(
-                f"jflash runs its slow XLA back end, as {reasons}. {advice}", stacklevel=3
-            )
+        warn_of_xla("; ".join(f"{name} cannot serve: {why}" for name, why in rejected.items()))
     return _run(call, backend, return_residual)
-
-
-_warned_about: set[str] = set()
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -25,7 +25,7 @@ class Explanation:
 
     Attributes:
       implementation: The back end.
-      rejected: Why each faster back end cannot serve.
+      rejected: Why each back end that is tried before it does not serve.
       tiles_visited: The tiles of scores that are computed. None if that depends on an array
         whose values are not known yet.
       tiles_total: The tiles of scores.

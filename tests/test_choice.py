@@ -1,5 +1,6 @@
 """Which back end serves a call, and what the user is told."""
 
+import functools
 import importlib.metadata
 import types
 import warnings
@@ -8,14 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import export
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jflash
-from jflash import _attention, _backends
-from jflash._backends import triton
+from jflash import _backends
+from jflash._backends import triton, xla
 from jflash._backends.base import Device
+from jflash._reference import reference
+from jflash._timing import forward_and_backward
 from tests.gpu import needs
-from tests.oracle import check, draw
+from tests.oracle import assert_close, check, draw
 
 ANY = [np.ones((2, 5, 4, 8), np.float32)] * 3
 
@@ -42,7 +46,7 @@ def installed(monkeypatch):
 def pretend(monkeypatch):
     def device(kind, capability):
         monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", kind, capability, 132))
-        monkeypatch.setattr(_attention, "_warned_about", set())
+        monkeypatch.setattr(xla, "_warned_about", set())
 
     return device
 
@@ -90,7 +94,7 @@ def explain(kind="bfloat16", shape=(4, 4096, 8, 64), **options):
     return jflash.explain(x, x, x, **options)
 
 
-@pytest.mark.parametrize("capability", [80, 86, 87, 89, 100, 103, 120, 121, 130])
+@pytest.mark.parametrize("capability", [80, 86, 87, 89, 100, 103, 120, 121])
 @pytest.mark.parametrize("kind", ["bfloat16", "float16", "float32"])
 def test_triton_serves_from_ampere_on(capability, kind, pretend, installed):
     pretend("a GPU", capability)
@@ -106,10 +110,26 @@ def test_on_hopper_triton_serves_float32(pretend, installed):
     assert explain("float32").implementation == "triton"
 
 
+def test_on_hopper_triton_serves_short_sequences(pretend, installed):
+    needs((0, 11, 2), "absl")
+    pretend("NVIDIA H100", 90)
+    shapes = {(64, 128): "triton", (65, 128): "hopper", (128, 32): "triton", (64, 256): "hopper"}
+    for (T, H), name in shapes.items():
+        assert explain(shape=(9, T, 4, H)).implementation == name
+    short = {"shape": (9, 16, 4, 64)}
+    assert "Triton is faster" in explain(**short).rejected["hopper"]
+    assert explain(**short, implementation="hopper").implementation == "hopper"
+    assert explain(**short, score_mod=lambda s, *_: -s).implementation == "hopper"
+    installed(None)
+    assert explain(**short).implementation == "hopper"
+
+
 @pytest.mark.parametrize(
     ("capability", "options", "reason"),
     [
         (75, {}, "compute capability 8.0 or later"),
+        (110, {}, "cannot compile for compute capability 11.0"),
+        (130, {}, "cannot compile for compute capability 13.0"),
         (80, {"kind": "float8_e5m2"}, "query is float8_e5m2"),
         (80, {"shape": (1, 8, 1, 264)}, "up to 256"),
         (80, {"shape": (2**20, 1, 2**11, 1)}, "grid cannot hold"),
@@ -141,6 +161,31 @@ def test_a_missing_package_names_the_extra(versions, reason, pretend, installed)
     assert len(caught) == 1
     with pytest.raises(ValueError, match=message):
         jflash.attention(*ANY, implementation="triton")
+
+
+def exported(*inputs):
+    attend = functools.partial(jflash.attention, is_causal=True)
+    return export.export(jax.jit(forward_and_backward(attend)), platforms=["cuda"])(*inputs)
+
+
+def test_xla_replaces_triton_under_export(pretend, installed, monkeypatch):
+    pretend("NVIDIA A100", 80)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)  # A partitioning rule cannot be exported.
+    inputs = draw(jnp.float32, T=200)
+    with pytest.warns(UserWarning, match="jax.export refuses the triton kernels") as caught:
+        program = exported(*inputs[:4])
+    assert len(caught) == 1
+    assert "custom_call" not in program.mlir_module()
+    if jax.default_backend() == "gpu":
+        exact = reference(*inputs[:4], is_causal=True)
+        assert_close(program.call(*inputs[:4]), (exact.out, *exact[2:5]), jnp.float32)
+
+
+def test_hopper_replaces_triton_under_export(pretend, installed, monkeypatch):
+    needs((0, 11, 2), "absl", "jax_cuda13_plugin")
+    pretend("NVIDIA H100", 90)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    assert exported(*draw(jnp.bfloat16, T=16)[:4]).mlir_module().count("@mosaic_gpu") == 2
 
 
 def test_arrays_on_the_cpu_beside_such_a_gpu(pretend, installed):

@@ -27,7 +27,7 @@ _MODELS = {
 
 
 class Choice(NamedTuple):
-    """The back end that serves, and why each faster one cannot."""
+    """The back end that serves, and why each that comes before it does not."""
 
     backend: Backend
     rejected: dict[str, str]
@@ -36,18 +36,33 @@ class Choice(NamedTuple):
 
 def choose(implementation: str | None, query: Any, key: Any, value: Any, terms: Terms) -> Choice:
     device, sizes = device_of((query, key, value)), Sizes.of(query, key, value)
-    rejected: dict[str, str] = {}
     is_named = implementation is not None
-    fastest_first: list[Backend] = [Hopper(device, is_named), Triton(device, is_named), Xla(device)]
-    names = [backend.name for backend in fastest_first]
-    if implementation is not None and implementation not in names:
+    hopper, triton, xla = Hopper(device, is_named), Triton(device, is_named), Xla(device)
+    backends: dict[str, Backend] = {each.name: each for each in (hopper, triton, xla)}
+    if is_named and implementation not in list(backends):
+        names = list(backends)
         raise ValueError(f"implementation must be None or one of {names}, got {implementation!r}")
-    for backend in (each for each in fastest_first if implementation in (None, each.name)):
-        reason = backend.unsupported(sizes, query.dtype, terms)
-        if reason is None:
-            return Choice(backend, rejected, device)
-        rejected[backend.name] = reason
-    raise ValueError(f"implementation={implementation!r} cannot serve this call: {reason}")
+
+    def why_not(backend: Backend) -> str | None:
+        return backend.unsupported(sizes, query.dtype, terms)
+
+    if implementation is not None:
+        if reason := why_not(backends[implementation]):
+            raise ValueError(f"implementation={implementation!r} cannot serve this call: {reason}")
+        return Choice(backends[implementation], {}, device)
+    not_hopper = why_not(hopper)
+    if not_hopper is None and (not _is_short(sizes) or why_not(triton)):
+        return Choice(hopper, {}, device)
+    rejected = {"hopper": not_hopper or "Triton is faster on sequences this short"}
+    if not_triton := why_not(triton):
+        return Choice(xla, rejected | {"triton": not_triton}, device)
+    return Choice(Triton(device, False, for_export=xla if not_hopper else hopper), rejected, device)
+
+
+def _is_short(sizes: Sizes) -> bool:
+    """Whether most of the Hopper kernels' larger tiles would be empty."""
+    tokens, head = max(sizes.T, sizes.S), max(sizes.H, sizes.Hv)
+    return (tokens <= 64 and head <= 128) or (tokens <= 128 and head <= 32)
 
 
 def device_of(arrays: Sequence[Any]) -> Device:

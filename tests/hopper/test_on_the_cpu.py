@@ -25,7 +25,7 @@ def beside_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize("disable_jit", [False, True])
 def test_the_xla_back_end_serves(disable_jit):
-    inputs = draw(jnp.bfloat16, B=2, T=70, N=2, K=1)
+    inputs = draw(jnp.bfloat16, B=2, T=140, N=2, K=1)
     assert jflash.explain(*inputs[:3]).implementation == "hopper"
     with jax.disable_jit(disable_jit):
         check(inputs, None, is_causal=True)
@@ -34,7 +34,7 @@ def test_the_xla_back_end_serves(disable_jit):
 def test_inside_shard_map():
     mesh, spec = mesh_of(), BY_BATCH_AND_HEAD
     function = jax.shard_map(everything, mesh=mesh, in_specs=(spec, P("data")), out_specs=spec)
-    found, _ = check_sharded(function, mesh, draw(jnp.bfloat16, B=4, T=70, N=4, K=2), spec)
+    found, _ = check_sharded(function, mesh, draw(jnp.bfloat16, B=4, T=140, N=4, K=2), spec)
     assert not found
 
 

@@ -15,12 +15,14 @@ import pytest
 import jflash
 from jflash import _backends
 from jflash._backends.base import Device
+from jflash._backends.triton import tuning
 from tests import oracle
-from tests.cases import CASES, CAUSAL
+from tests.cases import CASES
 from tests.gpu import KINDS, needs
 from tests.hopper.test_compiled import on_four_gpus
 from tests.term_cases import TERM_CASES, everything
 from tests.test_sharding import collectives
+from tests.twins import normal
 
 #: The most that a block may have, in KiB, from NVIDIA's table of compute capabilities.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -79,16 +81,19 @@ def runner(**options):
     return functools.partial(oracle.run, implementation="triton", **options)
 
 
-@pytest.mark.parametrize("terms", ["causal", "every mask and term"])
+@pytest.mark.parametrize("terms", ["masks", "terms", "a matrix of bias"])
 @pytest.mark.parametrize("H", [64, 128, 256])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_it_fits_the_card(capability, kind, H, terms, kernels_of, tmp_path):
     (dtype, precision), (shape, options) = KINDS[kind], CASES[f"ragged_every_mask_{H}"]
-    options = CAUSAL if terms == "causal" else options | everything(2, 2, 700, 700)
+    if terms != "masks":  # Each kind gets other tiles.
+        options = options | everything(2, 2, 700, 700)
+    if terms == "terms":
+        options["bias"] = normal(700)
     function = runner(precision=precision, **options)
     kernels = kernels_of(capability, function, oracle.draw(dtype, **shape))
-    assert len(kernels) in ((2, 3) if terms == "causal" else (4,))
+    assert len(kernels) in ((2, 3) if terms == "masks" else (4,))
     for kernel in kernels:
         assert re.search(rf"\.target sm_{capability}a?\b", kernel.ptx)
         assert kernel.shared_bytes <= SHARED_MEMORY[capability] * 1024, kernel.name
@@ -115,6 +120,12 @@ def test_other_cases_fit_the_smallest_card(name, kernels_of):
     shape, options = (CASES | TERM_CASES)[name]
     kernels = kernels_of(86, runner(**options), oracle.draw(jnp.float16, **shape))
     assert 0 < max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY[86] * 1024
+
+
+@pytest.mark.parametrize("capability", tuning.TABLES.keys() - SHARED_MEMORY)
+def test_the_other_cards_assemble(capability, kernels_of, tmp_path):
+    for kernel in kernels_of(capability, runner(), oracle.draw(jnp.bfloat16)):
+        assert kernel.spilled_bytes(tmp_path) <= MOST_SPILLED_BYTES
 
 
 def test_layers_of_one_shape_compile_once(kernels_of):

@@ -38,6 +38,8 @@ TOTAL = "total"
 #: Before a table's name: the sum of the weights times the logits' derivative by that table.
 WEIGHTED = "weighted "
 
+#: Every tile divides this, and arrays with a value for each query are filled up to it.
+LARGEST_TILE = 128
 #: A group of query heads is split until there are this many items for each multiprocessor.
 _ENOUGH_GROUPS = 3
 #: The rows that share a tile of the bias are split until each multiprocessor has this many items,
@@ -51,7 +53,7 @@ class Backward(abc.ABC):
     """A back end adds the kernels.
 
     Attributes:
-      lse: In `rules.log_unit`, [B, N, T in whole tiles of 128].
+      lse: In `rules.log_unit`, [B, N, T filled up to `LARGEST_TILE`].
       delta: Of the same shape, and divided by dropout's gain.
     """
 
@@ -64,7 +66,7 @@ class Backward(abc.ABC):
 
     @classmethod
     def run(cls, problem: Problem, result: Result, d_result: Result, device: Device) -> Gradients:
-        length = round_up(problem.sizes.T, 128)
+        length = round_up(problem.sizes.T, LARGEST_TILE)
         delta = delta_of(result, d_result, length)
         lse = safe_lse(result, length) * np.float32(rules.log_unit(problem.terms))
         kernels = cls(problem, result, d_result, lse, delta / problem.terms.gain, device)
@@ -94,7 +96,7 @@ class Backward(abc.ABC):
         """Sums of these shapes, by what they are the gradient of.
 
         `items` are its batch rows and heads. dQ is [B, T, N, H], the gradient of a matrix of bias
-        is [*items, rows, columns], and all others are [B, N, rows].
+        is [*items, rows, columns], and all others are [B, N, rows]. Spare rows may be left out.
         """
 
     def _of_keys(self) -> Gradients:
@@ -150,7 +152,7 @@ class Backward(abc.ABC):
         """These sums for each query (side 0), and then dQ too, or for each key."""
         problem, tile = self.problem, self.sweep_tile(side, by_tile=False)
         B, N, length = problem.sizes.B, problem.sizes.N, problem.sizes[1 + side]
-        per_row = jax.ShapeDtypeStruct((B, N, round_up(length, 128)), jnp.float32)
+        per_row = jax.ShapeDtypeStruct((B, N, round_up(length, LARGEST_TILE)), jnp.float32)
         outputs: dict[str, Any] = dict.fromkeys(names, per_row)
         if side == 0:
             outputs[SCORE] = jax.ShapeDtypeStruct(problem.query.shape, problem.query.dtype)

@@ -11,8 +11,8 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jflash._backends.base import Device, result_shapes
-from jflash._backends.xla import Xla
+from jflash._backends.base import Backend, Device, result_shapes
+from jflash._backends.xla import Xla, warn_of_xla
 from jflash._problem import Gradients, Problem, Result
 
 _ON_CPU = Xla(Device("cpu", "cpu"))
@@ -23,10 +23,12 @@ class GpuBackend:
     """Attributes:
     device: Decides the tiles and the machine code.
     is_required: Whether the user named it, so that nothing may replace it.
+    for_export: What replaces it under `jax.export`, if that refuses its kernels.
     """
 
     device: Device
     is_required: bool
+    for_export: Backend | None = None
     name: ClassVar[str]
     head_multiple = 8  # Each head must start on 16 bytes.
 
@@ -59,14 +61,24 @@ def _on_gpu(*arrays: jax.Array, backend: GpuBackend, which: str, structure: Any,
     return jax.tree.leaves(backend.on_gpu(which)(*operands, backend.device))
 
 
-def _elsewhere(
-    *arrays: jax.Array, backend: GpuBackend, which: str, structure: Any, **_: Any
-) -> Any:
+def _lower_on_gpu(context: Any, *arrays: Any, backend: GpuBackend, **parameters: Any) -> Any:
+    if backend.for_export is None or not context.module_context.lowering_parameters.for_export:
+        return mlir.lower_fun(_on_gpu)(context, *arrays, backend=backend, **parameters)
+    if backend.for_export.name == "xla":
+        warn_of_xla(f"jax.export refuses the {backend.name} kernels")
+    return mlir.lower_fun(_run)(context, *arrays, backend=backend.for_export, **parameters)
+
+
+def _run(*arrays: jax.Array, backend: Backend, which: str, structure: Any, **_: Any) -> Any:
+    return jax.tree.leaves(getattr(backend, which)(*jax.tree.unflatten(structure, arrays)))
+
+
+def _elsewhere(*arrays: jax.Array, backend: GpuBackend, **parameters: Any) -> Any:
     if backend.is_required:
         raise ValueError(
             f"implementation={backend.name!r} needs its arrays on a GPU, and they are not"
         )
-    return jax.tree.leaves(getattr(_ON_CPU, which)(*jax.tree.unflatten(structure, arrays)))
+    return _run(*arrays, backend=_ON_CPU, **parameters)
 
 
 def _types(*_: Any, results: Any, **__: Any) -> list[jax.core.ShapedArray]:
@@ -77,5 +89,5 @@ def _types(*_: Any, results: Any, **__: Any) -> list[jax.core.ShapedArray]:
 _launch_p = Primitive("jflash_gpu")
 _launch_p.multiple_results = True
 _launch_p.def_abstract_eval(_types)
-mlir.register_lowering(_launch_p, mlir.lower_fun(_on_gpu), platform="cuda")
+mlir.register_lowering(_launch_p, _lower_on_gpu, platform="cuda")
 mlir.register_lowering(_launch_p, mlir.lower_fun(_elsewhere))

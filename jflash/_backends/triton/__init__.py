@@ -27,6 +27,8 @@ class Triton(GpuBackend):
         if self.device.capability < 80:
             wanted = "an NVIDIA GPU of compute capability 8.0 or later"
             return f"it needs {wanted}, not {self.device.kind}"
+        if self.device.capability not in tuning.TABLES:
+            return f"Triton cannot compile for compute capability {self.device.capability / 10}"
         if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
             return f"it takes bfloat16, float16 and float32, and query is {dtype}"
         if terms.score_mod is not None:

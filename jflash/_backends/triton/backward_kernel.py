@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from jflash._backends.gpu.backward import LARGEST_TILE
 from jflash._backends.triton import terms
 from jflash._backends.triton.plan import Plan, Tensor
 from jflash._backends.triton.tile import (
@@ -20,6 +21,8 @@ from jflash._backends.triton.tile import (
     strided,
 )
 from jflash._backends.triton.walk import Bounds, Walk, bounds_of, hide, take_item, word_at
+
+_FILL = tl.constexpr(LARGEST_TILE)
 
 
 class _Tile(NamedTuple):
@@ -45,7 +48,8 @@ def _recompute(
     """P, the logits' cotangents, and the scaled scores'. The cotangents lack dropout's gain."""
     values, factor, slope = terms.logits(tile.scores, tile.scale, tables, at, plan)
     values = hide(values, tile.bounds, tables, at, walk, step, plan)
-    first = (at.batch * plan.queries.heads + at.head) * ((plan.queries.length + 127) // 128 * 128)
+    length: tl.constexpr = (plan.queries.length + _FILL - 1) // _FILL * _FILL
+    first = (at.batch * plan.queries.heads + at.head) * length
     weights = terms.exp(values * factor - along(lse + first, at, plan.side, plan), plan)
     d_weights = terms.dropped(tile.d_weights, tables, at, plan)
     d_logits = weights * (d_weights - along(delta + first, at, plan.side, plan))
@@ -60,6 +64,7 @@ def jflash_backward(
     d_out: tl.tensor,
     lse: tl.tensor,
     delta: tl.tensor,
+    walks: tl.tensor,
     masks: tl.tensor,
     bits: tl.tensor,
     flags: tl.tensor,
@@ -77,7 +82,7 @@ def jflash_backward(
 
     The last three arguments describe the outputs. Without an accumulator it leaves out dQ.
     """
-    tables = Tables(masks, bits, flags, words, matrix)
+    tables = Tables(walks, masks, bits, flags, words, matrix)
     item, walk = take_item(tables, plan)
     heads: tl.constexpr = plan.queries.heads // plan.items.heads
     first = Place(item.batch, item.head * heads, item.row, item.row)
@@ -119,6 +124,7 @@ def jflash_sweep(
     d_out: tl.tensor,
     lse: tl.tensor,
     delta: tl.tensor,
+    walks: tl.tensor,
     masks: tl.tensor,
     bits: tl.tensor,
     flags: tl.tensor,
@@ -134,7 +140,7 @@ def jflash_sweep(
     `sums` is [B, N, rows, 4]. They are those of the logits' cotangents and of P, and then of both
     times the logits' derivative by ALiBi's slope.
     """
-    tables = Tables(masks, bits, flags, words, matrix)
+    tables = Tables(walks, masks, bits, flags, words, matrix)
     item, walk = take_item(tables, plan)
     if plan.side:
         k = load(key, plan.keys, tables, item, item.row, True)
@@ -189,6 +195,7 @@ def jflash_bias(
     d_out: tl.tensor,
     lse: tl.tensor,
     delta: tl.tensor,
+    walks: tl.tensor,
     masks: tl.tensor,
     bits: tl.tensor,
     flags: tl.tensor,
@@ -198,7 +205,7 @@ def jflash_bias(
     plan: tl.constexpr,
 ) -> None:
     """An item is a tile of the bias. Its steps are the batch rows and heads that share it."""
-    tables = Tables(masks, bits, flags, words, matrix)
+    tables = Tables(walks, masks, bits, flags, words, matrix)
     item, walk = take_item(tables, plan)
     columns: tl.constexpr = (plan.keys.length + plan.columns - 1) // plan.columns
     row, column = item.row // columns, item.row % columns

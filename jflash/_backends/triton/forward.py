@@ -48,6 +48,7 @@ def jflash_forward(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
+    walks: tl.tensor,
     masks: tl.tensor,
     bits: tl.tensor,
     flags: tl.tensor,
@@ -61,7 +62,7 @@ def jflash_forward(
     has_remainder: tl.constexpr,
     has_rescale: tl.constexpr,
 ) -> None:
-    tables = Tables(masks, bits, flags, words, matrix)
+    tables = Tables(walks, masks, bits, flags, words, matrix)
     item, walk = take_item(tables, plan)
     # Padding among queries and keys gives scores that the mask replaces. Values need care.
     q = load(query, plan.queries, tables, item, item.row, None)

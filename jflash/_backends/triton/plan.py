@@ -149,15 +149,15 @@ def make(
     side: int,
     items: tuple[int, int],
     device: Device,
-    in_chunks: bool = False,
+    by_tile: bool = False,
 ) -> tuple[Plan, list[Any]]:
     """The plan, and the operands that `tile.Tables` names. `items` are batch rows and heads."""
     (_, T, S, N, K, H, Hv), terms, tile = problem.sizes, problem.terms, schedule.tile
     lengths = round_up(T, tile.queries), round_up(S, tile.keys)
-    masks, bits, flags, words = (_Buffer() for _ in range(4))
+    walks, masks, bits, flags, words = buffers = [_Buffer() for _ in range(5)]
 
     def width(size: int) -> int:
-        return tuning.width(min(size, tuning.CHUNK) if in_chunks else size)
+        return tuning.width(min(size, tuning.CHUNK) if by_tile else size)
 
     def is_real(padding: jax.Array | None, length: int) -> Table | None:
         if padding is None:
@@ -189,7 +189,7 @@ def make(
         rows=tile[side],
         columns=tile[1 - side],
         products=tuning.products(problem),
-        items=_items(schedule, items, masks, device),
+        items=_items(schedule, items, walks, device, problem.sizes.B * N * by_tile),
         queries=Tensor(T, N, H, tile.queries, width(H), 1, real[0]),
         outs=Tensor(T, N, Hv, tile.queries, width(Hv), 1, real[0]),
         keys=Tensor(S, K, H, tile.keys, width(H), N // K, real[1]),
@@ -210,16 +210,21 @@ def make(
         threshold=terms.dropout.threshold if terms.dropout else 0,
         gain=terms.gain,
     )
-    return plan, [*(each.joined() for each in (masks, bits, flags, words)), bias]
+    return plan, [*(each.joined() for each in buffers), bias]
 
 
-def _items(schedule: Schedule, items: tuple[int, int], masks: _Buffer, device: Device) -> Items:
+def _items(
+    schedule: Schedule, items: tuple[int, int], walks: _Buffer, device: Device, members: int
+) -> Items:
     counts, entries, heads = schedule.walks.count, schedule.longest_first(), items[0] * items[1]
     tiles, together = counts.shape[2], 1
+    # A list has a word for each tile, and these tiles are small. It lists tiles, or `members`.
+    if schedule.route.runs is None and max(*entries.shape[2:], members) < 2**15:
+        entries = entries.astype(np.int16)
     if not isinstance(counts, np.ndarray) or counts.min() < counts.max():
         wished = ceil_div(_ITEMS_TOGETHER * device.cores, tiles)
         together = ceil_div(heads, max(heads // wished, 1))
-    return Items(masks.add(entries), entries.shape[3], schedule.route.runs, *items, tiles, together)
+    return Items(walks.add(entries), entries.shape[3], schedule.route.runs, *items, tiles, together)
 
 
 def _test(condition: Condition, masks: _Buffer, bits: _Buffer) -> Test:

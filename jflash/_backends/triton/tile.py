@@ -23,8 +23,9 @@ _FLOAT16 = tl.constexpr(
 
 
 class Tables(NamedTuple):
-    """Pointers to the schedule, masks' bits, flags of padding, terms' words, and matrix of bias."""
+    """Pointers: the items, the masks' ints and bits, padding, the terms' words, and the bias."""
 
+    walks: tl.tensor
     masks: tl.tensor
     bits: tl.tensor
     flags: tl.tensor

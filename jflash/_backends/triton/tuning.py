@@ -81,7 +81,7 @@ _HOPPER = _AMPERE | {
     ("exact", 256): ((64, 32, 4, 1), (16, 32, 4, 1), (16, 32, 4, 1), True),
 }
 #: `tcgen05`, which needs 128 rows for its full rate, and keeps its sums in 512 columns of tensor
-#: memory. 10 and 11 have 227 KiB.
+#: memory. 10.0 and 10.3 have 227 KiB.
 _BLACKWELL = _AMPERE | {
     ("16 bits", 64): ((128, 64, 4, 2), (128, 64, 8, 2), (128, 64, 4, 2), False),
     ("16 bits", 128): ((128, 64, 8, 2), (128, 64, 8, 2), (128, 64, 8, 2), False),
@@ -90,7 +90,9 @@ _BLACKWELL = _AMPERE | {
     ("exact", 64): ((32, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1), True),
     ("exact", 128): ((32, 32, 4, 1), (16, 32, 4, 1), (16, 32, 4, 1), True),
 }
-_TABLES = {80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL, 110: _BLACKWELL}
+#: Every compute capability for which Triton 3.6 writes PTX that can be assembled.
+TABLES = {80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
+TABLES |= dict.fromkeys((86, 87, 89, 120, 121), _SMALL)
 
 #: The kernel for dBias keeps no operand, so it takes the heads in chunks of this many columns.
 CHUNK = 64
@@ -99,7 +101,7 @@ _BIAS = {"16 bits": (64, 64, 4, 2), "tf32": (64, 32, 4, 2), "exact": (32, 32, 4,
 
 def of(problem: Problem, device: Device) -> Tuning:
     kind, columns = products(problem), max(width(max(problem.sizes[-2:])), 64)
-    *configs, adds_dq = _TABLES.get(device.capability, _SMALL)[kind, columns]
+    *configs, adds_dq = TABLES[device.capability][kind, columns]
     forward, keys, queries = (_with_terms(Config(*each), problem) for each in configs)
     return Tuning(forward, keys, queries, Config(*_BIAS[kind]), adds_dq)
 

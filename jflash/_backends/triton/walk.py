@@ -41,13 +41,18 @@ def take_item(tables: Tables, plan: Plan) -> tuple[Place, Walk]:
     rank, index = number // heads, first + number % heads
     batch, head = (index // items.heads).to(tl.int64), (index % items.heads).to(tl.int64)
 
-    entry = share(tables.masks, items.entries, batch, head) + rank.to(tl.int64) * items.length
-    row, words = tl.load(entry), entry + _HEADER
+    entry = share(tables.walks, items.entries, batch, head) + rank.to(tl.int64) * items.length
+    row, words = _word(entry), entry + _HEADER
     turn, before, after = row, row, row
     if items.runs == 2:
         turn, before, after = tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
-    count, masked, irregular = tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    count, masked, irregular = _word(entry + 1), _word(entry + 2), _word(entry + 3)
     return Place(batch, head, row, row), Walk(count, masked, irregular, words, turn, before, after)
+
+
+@triton.jit
+def _word(pointer: tl.tensor) -> tl.tensor:
+    return tl.load(pointer).to(tl.int32)
 
 
 @triton.jit
@@ -55,7 +60,7 @@ def word_at(walk: Walk, step: tl.tensor, plan: Plan) -> tl.tensor:
     """`Route.tile`."""
     runs: tl.constexpr = plan.items.runs
     if runs is None:
-        word = tl.load(walk.words + step)
+        word = _word(walk.words + step)
     elif runs == 2:
         word = step + tl.where(step >= walk.turn, walk.after, walk.before)
     else:

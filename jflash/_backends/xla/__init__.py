@@ -5,6 +5,7 @@ On a CPU, those whose masks differ go one by one.
 """
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from jflash._problem import Gradients, Problem, Result, Sizes
 from jflash._schedule import TileShape
 from jflash._static import ceil_div, round_up
 from jflash._terms import Terms
+
+_warned_about: set[str] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +64,14 @@ class Xla:
             run, _ = problem.terms.bias_batch[-1]
             batch = next(size for size in range(batch, 0, -1) if run % size == 0)
         return TileShape(queries, keys, batch, heads)
+
+
+def warn_of_xla(reason: str) -> None:
+    """Tells the caller of a public function, once for each reason, that a GPU runs this."""
+    if reason not in _warned_about:
+        _warned_about.add(reason)
+        advice = "Pass implementation='xla' to accept that."
+        warnings.warn(f"jflash runs its slow XLA back end, as {reason}. {advice}", stacklevel=4)
 
 
 def _precision_of(problem: Problem) -> Any:
