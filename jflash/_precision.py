@@ -19,7 +19,7 @@ def parse_precision(precision: Any, dtype: Any) -> Precision:
     `jax.default_matmul_precision`.
     """
     if precision is None:
-        return _level(jax.config.jax_default_matmul_precision or "default")
+        return _level(jax.default_matmul_precision.value or "default")
     if isinstance(precision, tuple | list) and len(precision) == 2:
         return max(map(_level, precision), key=_LEVELS.index)
     if str(precision).endswith("F64_F64_F64") and dtype.itemsize < 8:
