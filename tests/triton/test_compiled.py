@@ -1,6 +1,7 @@
 """Compiles the Triton kernels to machine code for each generation of GPU, which needs none."""
 
 import functools
+import itertools
 import pathlib
 import re
 import subprocess
@@ -81,19 +82,38 @@ def runner(**options):
     return functools.partial(oracle.run, implementation="triton", **options)
 
 
-@pytest.mark.parametrize("terms", ["masks", "terms", "a matrix of bias"])
-@pytest.mark.parametrize("H", [64, 128, 256])
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_it_fits_the_card(capability, kind, H, terms, kernels_of, tmp_path):
-    (dtype, precision), (shape, options) = KINDS[kind], CASES[f"ragged_every_mask_{H}"]
-    if terms != "masks":  # Each kind gets other tiles.
-        options = options | everything(2, 2, 700, 700)
-    if terms == "terms":
-        options["bias"] = normal(700)
-    function = runner(precision=precision, **options)
+def variants(capability, kind, H):
+    """Each gets other tiles or other kernels. 8.6 stands in for the cards that have its tiles."""
+    yield "masks"
+    is_twin = capability in (89, 120)
+    if kind == "16 bits" or not is_twin:
+        yield "every term"
+    if capability == 86 or (kind == "16 bits" and not is_twin):
+        yield "vectors"
+    if not is_twin and tuning.TABLES[capability][kind, H][-1]:
+        yield "beside atomics"
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "H", "variant"),
+    [
+        (*row, variant)
+        for row in itertools.product(SHARED_MEMORY, KINDS, (64, 128, 256))
+        for variant in variants(*row)
+    ],
+)
+def test_it_fits_the_card(capability, kind, H, variant, kernels_of, tmp_path):
+    (dtype, precision), (shape, masks) = KINDS[kind], CASES[f"ragged_every_mask_{H}"]
+    every = everything(2, 2, 700, 700)
+    terms, counts = {
+        "masks": ({}, (2, 3)),
+        "every term": (every, (4,)),
+        "vectors": (every | {"bias": normal(700)}, (4,)),
+        "beside atomics": ({x: every[x] for x in every if x != "alibi_slopes"}, (3,)),
+    }[variant]
+    function = runner(precision=precision, **masks, **terms)
     kernels = kernels_of(capability, function, oracle.draw(dtype, **shape))
-    assert len(kernels) in ((2, 3) if terms == "masks" else (4,))
+    assert len(kernels) in counts
     for kernel in kernels:
         assert re.search(rf"\.target sm_{capability}a?\b", kernel.ptx)
         assert kernel.shared_bytes <= SHARED_MEMORY[capability] * 1024, kernel.name
