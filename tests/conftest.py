@@ -59,3 +59,11 @@ def compiles():
 def dtype(implementation):
     """The most exact dtype that the back end takes, which shows mistakes best."""
     return jnp.float16 if implementation == "hopper" else jnp.float32
+
+
+@pytest.fixture
+def in_float32(implementation, dtype):
+    """Each back end that takes float32."""
+    if dtype != jnp.float32:
+        pytest.skip(f"the {implementation} back end takes no float32")
+    return implementation

@@ -53,12 +53,10 @@ def test_keys_alone(implementation):
     assert_dq_is_as_good_as_jax_nns(inputs, implementation, float(jnp.finfo(jnp.bfloat16).eps))
 
 
-def test_float32_at_the_default_precision(implementation, dtype):
-    if dtype != jnp.float32:
-        pytest.skip(f"the {implementation} back end takes no float32")
+def test_float32_at_the_default_precision(in_float32):
     inputs = with_means(draw(jnp.float32, T=300, H=64), 32)
     with jax.default_matmul_precision("default"):
-        assert_dq_is_as_good_as_jax_nns(inputs, implementation, float(jnp.finfo(jnp.float16).eps))
+        assert_dq_is_as_good_as_jax_nns(inputs, in_float32, float(jnp.finfo(jnp.float16).eps))
 
 
 @pytest.mark.parametrize(("T", "S", "H"), [(70, 261, 64), (16, 2048, 64), (200, 40, 256)])

@@ -24,13 +24,6 @@ def check_case(name, dtype, implementation, **more):
     check(draw(dtype, **shape), implementation, **taken_by(implementation, options), **more)
 
 
-@pytest.fixture
-def in_float32(implementation, dtype):
-    if dtype != jnp.float32:
-        pytest.skip(f"the {implementation} back end takes no float32")
-    return implementation
-
-
 @pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize("implementation", ["triton"], indirect=True)
 def test_case_in_16_bits(name, implementation):

@@ -38,18 +38,21 @@ def choose(implementation: str | None, query: Any, key: Any, value: Any, terms: 
     device, sizes = device_of((query, key, value)), Sizes.of(query, key, value)
     is_named = implementation is not None
     hopper, triton, xla = Hopper(device, is_named), Triton(device, is_named), Xla(device)
-    backends: dict[str, Backend] = {each.name: each for each in (hopper, triton, xla)}
-    if is_named and implementation not in list(backends):
-        names = list(backends)
-        raise ValueError(f"implementation must be None or one of {names}, got {implementation!r}")
 
     def why_not(backend: Backend) -> str | None:
         return backend.unsupported(sizes, query.dtype, terms)
 
-    if implementation is not None:
-        if reason := why_not(backends[implementation]):
+    if is_named:
+        backends: list[Backend] = [hopper, triton, xla]
+        names = [each.name for each in backends]
+        if implementation not in names:
+            raise ValueError(
+                f"implementation must be None or one of {names}, got {implementation!r}"
+            )
+        named = backends[names.index(implementation)]
+        if reason := why_not(named):
             raise ValueError(f"implementation={implementation!r} cannot serve this call: {reason}")
-        return Choice(backends[implementation], {}, device)
+        return Choice(named, {}, device)
     not_hopper = why_not(hopper)
     if not_hopper is None and (not _is_short(sizes) or why_not(triton)):
         return Choice(hopper, {}, device)
