@@ -2,28 +2,24 @@
 
 import dataclasses
 import math
-import numbers
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.lax import Precision
 
 from jflash import _checks, _masks
-from jflash._backends.base import accumulator_dtype
 from jflash._checks import (
     ARRAY_TYPES,
     check_broadcasts,
     check_float_array,
     check_per_row,
     flag,
-    is_concrete,
 )
 from jflash._masks import Mask
 from jflash._precision import parse_precision
 from jflash._problem import Sizes
-from jflash._static import INT32_MAX, Numeric, StaticFloat, ceil_div
+from jflash._static import INT32_MAX, Numeric, ceil_div
 from jflash._term_arguments import parse_terms
 from jflash._terms import Terms
 from jflash._visibility import Visibility
@@ -182,19 +178,7 @@ def _check_operands(query: Any, key: Any, value: Any) -> None:
 
 
 def _scale(scale: Any, H: int, dtype: Any) -> Numeric:
-    if scale is None:
-        return StaticFloat(1 / math.sqrt(max(H, 1)))
-    is_real_array = isinstance(scale, (*ARRAY_TYPES, np.generic)) and (
-        jnp.issubdtype(scale.dtype, jnp.floating) or jnp.issubdtype(scale.dtype, jnp.integer)
-    )
-    if isinstance(scale, bool) or not (is_real_array or isinstance(scale, numbers.Real)):
-        raise TypeError(f"scale must be a real number, got {scale!r}")
-    if np.shape(scale):
-        raise ValueError(f"scale must be a scalar, got shape {np.shape(scale)}")
-    wide = jnp.dtype(accumulator_dtype(jax.dtypes.canonicalize_dtype(dtype)))
-    if is_concrete(scale) and not abs(float(scale)) <= float(np.finfo(wide).max):
-        raise ValueError(f"scale must be finite in {wide}, got {scale}")
-    return scale if isinstance(scale, jax.Array | jax.ShapeDtypeStruct) else StaticFloat(scale)
+    return _checks.factor("scale", 1 / math.sqrt(max(H, 1)) if scale is None else scale, dtype)
 
 
 def _window(size: Any) -> Mask:

@@ -43,6 +43,21 @@ def static_float(name: str, value: Any) -> StaticFloat:
     return StaticFloat(value)
 
 
+def factor(name: str, x: Any, dtype: Any) -> Numeric:
+    """A real scalar that multiplies sums of this dtype. It is static unless it is a JAX array."""
+    is_real_array = isinstance(x, (*ARRAY_TYPES, np.generic)) and (
+        jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)
+    )
+    if isinstance(x, bool) or not (is_real_array or isinstance(x, numbers.Real)):
+        raise TypeError(f"{name} must be a real number, got {x!r}")
+    if np.shape(x):
+        raise ValueError(f"{name} must be a scalar, got shape {np.shape(x)}")
+    wide = np.dtype("float64" if jax.dtypes.canonicalize_dtype(dtype) == "float64" else "float32")
+    if is_concrete(x) and not abs(float(x)) <= float(np.finfo(wide).max):
+        raise ValueError(f"{name} must be finite in {wide}, got {x}")
+    return x if isinstance(x, jax.Array | jax.ShapeDtypeStruct) else StaticFloat(x)
+
+
 def pair(name: str, size: Any) -> tuple[StaticInt, StaticInt]:
     """A height and a width, which one int may stand for."""
     sides = size if isinstance(size, tuple | list) else (size, size)

@@ -20,8 +20,9 @@ class Kernel(NamedTuple):
     """A function of arrays that begin with batch axes, and the names of their other axes.
 
     "n" names the query heads, "k" the key/value heads, and "t" and "s" the tokens. Each "_" is
-    an axis of its own. The first input is the query, whose batch axes are whole. A number among
-    the outputs stands for the gradient of that input, summed over the rows and heads that share it.
+    an axis of its own. The first input has whole batch axes, and the query heads if there are any.
+    A number among the outputs stands for the gradient of that input, summed over the rows and heads
+    that share it.
     """
 
     run: Callable[..., Arrays]
@@ -36,7 +37,7 @@ class Kernel(NamedTuple):
 
     def size(self, name: str, arrays: Arrays) -> int:
         pairs = zip(arrays, self.inputs, strict=True)
-        return next(x.shape[axes.index(name) - len(axes)] for x, axes in pairs if name in axes)
+        return next((x.shape[at.index(name) - len(at)] for x, at in pairs if name in at), 1)
 
 
 def with_batch_axes(tree: Any, rank: int) -> Any:
@@ -118,7 +119,7 @@ def _partitioned(kernel: Kernel, arrays: Arrays) -> Callable[..., Arrays]:
 
     def partition(mesh: Any, operands: Any, _: Any) -> Any:
         offered = _mesh_axes(mesh, operands[0])
-        heads = offered[len(batch) + kernel.inputs[0].index("n")]
+        heads = dict(zip(kernel.inputs[0], offered[len(batch) :], strict=True)).get("n", ())
         shards = math.prod(mesh.shape[name] for name in heads)
         run = kernel.run
         by_name = {"n": heads, "k": heads} if K % shards == 0 else {}

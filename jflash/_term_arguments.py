@@ -34,7 +34,7 @@ def parse_terms(
         _per_head("alibi_slopes", alibi_slopes, sizes.N),
         _score_mod(score_mod, dtype),
         _per_head("sinks", sinks, sizes.N, may_hide=True),
-        _dropout(dropout_rate, dropout_key),
+        parse_dropout("dropout_rate", dropout_rate, dropout_key),
     )
 
 
@@ -78,13 +78,13 @@ def _score_mod(function: Any, dtype: Any) -> Hoisted | None:
     return _checks.function("score_mod", function, wanted, takes, jnp.floating)
 
 
-def _dropout(rate: Any, key: Any) -> Dropout | None:
-    rate = _checks.static_float("dropout_rate", rate)
+def parse_dropout(name: str, rate: Any, key: Any) -> Dropout | None:
+    rate = _checks.static_float(name, rate)
     if not 0 <= rate < 1:
-        raise ValueError(f"dropout_rate must be at least 0 and less than 1, got {rate}")
+        raise ValueError(f"{name} must be at least 0 and less than 1, got {rate}")
     if key is None:
         if rate:
-            raise ValueError(f"dropout_rate={rate} needs a dropout_key")
+            raise ValueError(f"{name}={rate} needs a dropout_key")
         return None
     what = "one key from jax.random.key or jax.random.PRNGKey"
     key = _checks.array_of("dropout_key", key, what, jax.dtypes.prng_key, jnp.uint32)

@@ -45,7 +45,7 @@ class _Call:
 
     @property
     def needs_whole(self) -> frozenset[int]:
-        return self.whole | {x for x in self.kernel.outputs if isinstance(x, int)}
+        return self.whole | {0} | {x for x in self.kernel.outputs if isinstance(x, int)}
 
 
 def numbered(arguments: Any) -> Any:

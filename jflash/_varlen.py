@@ -53,11 +53,11 @@ def attention_varlen(
         _checks.check_float_array(name, x)
         if np.ndim(x) != 3:
             raise ValueError(f"{name} must be [tokens, heads, head size], got {np.shape(x)}")
-    of_queries = _boundaries("cu_seqlens_q", cu_seqlens_q, query)
+    of_queries = parse_boundaries("cu_seqlens_q", cu_seqlens_q, query)
     if cu_seqlens_k is None:
-        of_keys = _boundaries("cu_seqlens_q, which also serves the keys,", of_queries, key)
+        of_keys = parse_boundaries("cu_seqlens_q, which also serves the keys,", of_queries, key)
     else:
-        of_keys = _boundaries("cu_seqlens_k", cu_seqlens_k, key)
+        of_keys = parse_boundaries("cu_seqlens_k", cu_seqlens_k, key)
     if of_keys.shape != of_queries.shape:
         raise ValueError(
             f"cu_seqlens_k must have cu_seqlens_q's shape, {of_queries.shape}, got {of_keys.shape}"
@@ -66,7 +66,7 @@ def attention_varlen(
     return serve(parse(**arguments, boundaries=(of_queries, of_keys)), *how)
 
 
-def _boundaries(name: str, x: Any, tokens: Any) -> Any:
+def parse_boundaries(name: str, x: Any, tokens: Any) -> Any:
     x = _checks.integers(name, x, 0, tokens.shape[0])
     if np.ndim(x) != 1 or not x.size:
         raise ValueError(f"{name} must be [sequences + 1], got shape {np.shape(x)}")

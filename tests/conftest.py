@@ -21,10 +21,14 @@ import jax.numpy as jnp
 import pytest
 
 import jflash
+from jflash import _attention, _backends
+from jflash._backends.triton import Triton, missing_package
+from jflash._backends.xla import Xla
+from jflash.sparse import _kernels
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
-pytest.register_assert_rewrite("tests.oracle")
+pytest.register_assert_rewrite("tests.oracle", "tests.sparse.dense")
 
 
 @pytest.fixture(params=["xla", "hopper", "triton"], scope="session")
@@ -66,4 +70,22 @@ def in_float32(implementation, dtype):
     """Each back end that takes float32."""
     if dtype != jnp.float32:
         pytest.skip(f"the {implementation} back end takes no float32")
+    return implementation
+
+
+@pytest.fixture(params=["xla", "triton"])
+def sparse_kernels(request, monkeypatch):
+    """Each back end of the block-sparse operations in turn."""
+    device = _backends.device_of([])
+    if request.param == "xla":
+        monkeypatch.setattr(_kernels, "choose_sparse", lambda *_: Xla(device))
+    elif reason := Triton(device, False).cannot_compile(jnp.float32, "") or missing_package():
+        pytest.skip(f"the Triton back end cannot serve: {reason}")
+    return request.param
+
+
+@pytest.fixture
+def each_default(implementation, monkeypatch):
+    """Each back end in turn, for the functions that take no `implementation`."""
+    monkeypatch.setattr(_attention, "choose", lambda _, *x: _backends.choose(implementation, *x))
     return implementation

@@ -27,6 +27,7 @@ LAYERS = [
     "_conditions",
     "_translate",
     "_problem",
+    "_sparse_problem",
     "_schedule",
     "_backends",
     "_local",
@@ -39,6 +40,8 @@ LAYERS = [
     "_plot",
     "masks",
     "_merge",
+    "sparse",
+    "compat",
 ]
 
 
@@ -68,9 +71,11 @@ print(*(set(sys.modules) - before))
 
 def test_public_names():
     public = [name for name in vars(jflash) if not name.startswith("_")]
-    functions = ["attention", "attention_varlen", "explain", "masks", "merge"]
+    functions = ["attention", "attention_varlen", "compat", "explain", "masks", "merge", "sparse"]
     assert sorted(public) == jflash.__all__ == ["RESIDUAL_NAMES", *functions]
-    assert sorted(name for name in vars(jflash.masks) if name[0] != "_") == jflash.masks.__all__
+    compat = jflash.compat
+    for module in (jflash.masks, jflash.sparse, compat, compat.flash_attn, compat.triton_ops):
+        assert sorted(name for name in vars(module) if name[0] != "_") == module.__all__
 
 
 @pytest.mark.parametrize("folder", ["jflash", "benchmarks", "examples"])

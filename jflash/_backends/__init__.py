@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.backend import get_default_device
 
-from jflash._backends.base import Backend, Device
+from jflash._backends.base import Backend, Device, SparseBackend
 from jflash._backends.hopper import Hopper
-from jflash._backends.triton import Triton
-from jflash._backends.xla import Xla
+from jflash._backends.triton import Triton, missing_package
+from jflash._backends.xla import Xla, warn_of_xla
 from jflash._problem import Sizes
 from jflash._terms import Terms
 
@@ -60,6 +60,16 @@ def choose(implementation: str | None, query: Any, key: Any, value: Any, terms: 
     if not_triton := why_not(triton):
         return Choice(xla, rejected | {"triton": not_triton}, device)
     return Choice(Triton(device, False, for_export=xla if not_hopper else hopper), rejected, device)
+
+
+def choose_sparse(arrays: Sequence[Any], dtype: Any) -> SparseBackend:
+    device = device_of(arrays)
+    triton = Triton(device, False, for_export=Xla(device))
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    reason = triton.cannot_compile(dtype, "the data") or missing_package()
+    if reason and device.platform == "gpu":
+        warn_of_xla(f"triton cannot serve: {reason}")
+    return Xla(device) if reason else triton
 
 
 def _is_short(sizes: Sizes) -> bool:

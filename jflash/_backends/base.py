@@ -9,6 +9,7 @@ from jax import lax
 
 from jflash._problem import Gradients, Problem, Result, Sizes
 from jflash._schedule import TileShape
+from jflash._sparse_problem import Product, Softmax
 from jflash._static import Numeric, column
 from jflash._terms import Terms
 
@@ -53,6 +54,20 @@ class Backend(Protocol):
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         """`d_result` is already multiplied by `result.rescale`, in place of the weights."""
+
+
+class SparseBackend(Protocol):
+    """A hashable object. Its problems have no size that is zero."""
+
+    @property
+    def device(self) -> Device: ...
+
+    def product(self, problem: Product) -> jax.Array: ...
+
+    def softmax(self, problem: Softmax) -> jax.Array: ...
+
+    def softmax_backward(self, problem: Softmax, d_result: jax.Array) -> tuple[jax.Array, Any]:
+        """The gradients of the blocks and of the relative logits."""
 
 
 def accumulator_dtype(dtype: Any) -> Any:

@@ -6,75 +6,20 @@ import pathlib
 import re
 import subprocess
 import sys
-import sysconfig
-from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import pytest
 
 import jflash
-from jflash import _backends
-from jflash._backends.base import Device
 from jflash._backends.triton import tuning
 from tests import oracle
 from tests.cases import CASES
-from tests.gpu import KINDS, needs
+from tests.gpu import KINDS
 from tests.hopper.test_compiled import on_four_gpus
 from tests.term_cases import TERM_CASES, everything
 from tests.test_sharding import collectives
+from tests.triton.machine_code import MOST_SPILLED_BYTES, SHARED_MEMORY
 from tests.twins import normal
-
-#: The most that a block may have, in KiB, from NVIDIA's table of compute capabilities.
-SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-#: Exact products at head size 256 spill up to this. A little further on, ptxas gives up, keeps 32
-#: registers and spills 10,000 bytes, and the kernel takes twenty times as long.
-MOST_SPILLED_BYTES = 2560
-
-
-class Kernel(NamedTuple):
-    name: str
-    shared_bytes: int
-    ptx: str
-
-    def spilled_bytes(self, folder):
-        """From the assembler that JAX would run at the first launch."""
-        ptxas = pathlib.Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin/ptxas")
-        (folder / "kernel.ptx").write_text(self.ptx)
-        command = [ptxas, "-v", "-arch", re.search(r"\.target (\w+)", self.ptx)[1], "kernel.ptx"]
-        report = subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr
-        found = re.search(r"(\d+) bytes spill stores", report)
-        assert found, report
-        return int(found[1])
-
-
-@pytest.fixture(scope="session")
-def tools():
-    needs((0, 10), "jax_triton", "jax_cuda13_plugin")
-
-
-@pytest.fixture
-def kernels_of(tools, monkeypatch):
-    """Lowers a function for a compute capability, and returns the kernels that it compiled."""
-    from jax_triton import triton_lib
-
-    found, usual = [], triton_lib.compile_ttir_inplace
-
-    def recording(*arguments):
-        result = usual(*arguments)
-        found.append(Kernel(result.name, result.shared_mem_bytes, result.binary))
-        return result
-
-    def lower(capability, function, *arguments):
-        monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "any", capability, 80))
-        triton_lib._COMPILED_KERNEL_CACHE.clear()
-        found.clear()
-        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
-        return list(found)
-
-    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", recording)
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
-    return lower
 
 
 def runner(**options):

@@ -1,13 +1,11 @@
 """The Triton kernels against the reference, in Triton's interpreter."""
 
-import jax
 import jax.numpy as jnp
 import pytest
 
-from jflash import _backends, _conditions
-from jflash._backends.base import Device
+from jflash import _conditions
 from tests.cases import CASES, lengths
-from tests.gpu import KINDS, needs
+from tests.gpu import KINDS
 from tests.oracle import check, draw, taken_by, with_means
 from tests.term_cases import TERM_CASES, everything
 from tests.test_means import assert_tf32_costs_one_mean
@@ -43,22 +41,6 @@ NAMES = [
     "ragged_dropout_64",
     "reproducible_blocks_by_head",
 ]
-
-
-@pytest.fixture
-def in_the_interpreter(monkeypatch):
-    needs((0, 10), "triton", "jax_triton")
-    from tests.triton.interpreter import interpreted
-
-    def pretend(capability):
-        device = Device("gpu", "interpreter", capability, 1)
-        monkeypatch.setattr(_backends, "device_of", lambda _: device)
-
-    pretend(80)
-    # Its callbacks cannot pass through a partitioning rule.
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
-    with jax.default_device(jax.devices("cpu")[0]), interpreted():
-        yield pretend
 
 
 @pytest.mark.parametrize("name", NAMES)

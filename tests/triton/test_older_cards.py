@@ -1,5 +1,6 @@
 """Runs the code and the tiles of Ampere and Ada on a later GPU, which takes their PTX too."""
 
+import jax.numpy as jnp
 import pytest
 
 from jflash import _backends
@@ -7,18 +8,17 @@ from jflash._backends.base import Device
 from tests.cases import CASES
 from tests.gpu import KINDS
 from tests.oracle import check, draw, taken_by
+from tests.sparse import cases
 from tests.term_cases import TERM_CASES
 
 pytestmark = pytest.mark.parametrize("implementation", ["triton"], indirect=True)
 
 
-@pytest.mark.parametrize("name", ["ragged_lengths", "ragged_every_term"])
-@pytest.mark.parametrize("H", [64, 128, 256])
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("capability", [80, 86])
-def test_case(capability, kind, H, name, implementation, monkeypatch):
+@pytest.fixture(params=[80, 86])
+def older_card(request, implementation, monkeypatch):
     from jflash._backends.triton import launch
 
+    capability = request.param
     runtime = launch.bridge().triton_lib.triton_kernel_call_lib
     own, usual = _backends.device_of([]).capability, runtime.TritonKernel
     if capability == 80 and own not in (90, 100, 103):
@@ -27,5 +27,18 @@ def test_case(capability, kind, H, name, implementation, monkeypatch):
         pytest.skip("needs a later GPU")
     monkeypatch.setattr(runtime, "TritonKernel", lambda *parts: usual(*parts[:-1], own))
     monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "older", capability, 80))
+
+
+@pytest.mark.parametrize("name", ["ragged_lengths", "ragged_every_term"])
+@pytest.mark.parametrize("H", [64, 128, 256])
+@pytest.mark.parametrize("kind", KINDS)
+def test_case(kind, H, name, older_card):
     (dtype, precision), (shape, options) = KINDS[kind], (CASES | TERM_CASES)[f"{name}_{H}"]
     check(draw(dtype, **shape), "triton", precision=precision, **taken_by("triton", options))
+
+
+@pytest.mark.parametrize("name", ["blocks_of_16", "blocks_64_by_32", "blocks_of_128"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_sparse_case(dtype, name, older_card):
+    for operation in cases.OPERATIONS:
+        cases.check(operation, name, dtype)

@@ -33,7 +33,7 @@ class GpuBackend:
     head_multiple = 8  # Each head must start on 16 bytes.
 
     def on_gpu(self, which: str) -> Callable[..., Any]:
-        """The pass "forward" or "backward". It takes the device after the usual arguments."""
+        """What the method of this name runs. It takes the device after the usual arguments."""
         raise NotImplementedError
 
     def forward(self, problem: Problem) -> Result:

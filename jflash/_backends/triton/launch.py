@@ -14,6 +14,7 @@ from jflash._backends.base import Device
 from jflash._backends.triton import tuning
 from jflash._backends.triton.plan import Plan
 from jflash._problem import Problem
+from jflash._static import INT32_MAX
 
 _CACHE = "TRITON_CACHE_DIR"
 _ABSENT = jax.ShapeDtypeStruct((0,), np.int32)
@@ -29,19 +30,35 @@ def launch(
     zeroed: tuple[int, ...] = (),
     **constants: Any,
 ) -> list[Any]:
-    """Runs a block for each item. `outputs` are shapes, and None stands for an absent array."""
-    items = plan.items
+    """Runs a block for each item."""
+    programs = plan.items.batch * plan.items.heads * plan.items.tiles
+    return call(kernel, inputs, outputs, programs, config, device, zeroed, plan=plan, **constants)
+
+
+def call(
+    kernel: Any,
+    inputs: list[Any],
+    outputs: list[Any],
+    programs: int,
+    config: Any,
+    device: Device,
+    zeroed: tuple[int, ...] = (),
+    **constants: Any,
+) -> list[Any]:
+    """`outputs` are shapes, None stands for an absent array, and `config` has warps and stages."""
+    if programs > INT32_MAX:
+        raise ValueError(f"the call has {programs} tiles, more than a GPU's grid holds: split it")
     results = bridge().triton_call(
         *(jnp.zeros_like(_ABSENT) if x is None else jnp.asarray(x) for x in inputs),
         kernel=kernel,
         out_shape=[_ABSENT if x is None else x for x in outputs],
-        grid=(items.batch * items.heads * items.tiles,),  # Other axes end at 65,535.
+        grid=(programs,),  # Other axes end at 65,535.
         name=kernel.__name__,
         num_warps=config.warps,
         num_stages=config.stages,
         compute_capability=device.capability,
         zeroed_outputs=zeroed,
-        **{name: constant(x) for name, x in (constants | {"plan": plan}).items()},
+        **{name: constant(x) for name, x in constants.items()},
     )
     return [None if like is None else x for x, like in zip(results, outputs, strict=True)]
 

@@ -5,16 +5,19 @@ On a CPU, those whose masks differ go one by one.
 """
 
 import dataclasses
+import inspect
 import warnings
 from typing import Any
 
 import jax
 
 from jflash._backends.base import Device
+from jflash._backends.xla import sparse
 from jflash._backends.xla.backward import backward
 from jflash._backends.xla.forward import forward
 from jflash._problem import Gradients, Problem, Result, Sizes
 from jflash._schedule import TileShape
+from jflash._sparse_problem import Product, Softmax
 from jflash._static import ceil_div, round_up
 from jflash._terms import Terms
 
@@ -45,6 +48,15 @@ class Xla:
         with _precision_of(problem):
             return backward(problem, result, d_result, tile, self.is_differentiable, products_round)
 
+    def product(self, problem: Product) -> jax.Array:
+        return sparse.product(problem, at_once=2**19 if self.device.platform == "cpu" else 2**26)
+
+    def softmax(self, problem: Softmax) -> jax.Array:
+        return sparse.softmax(problem)
+
+    def softmax_backward(self, problem: Softmax, d_result: jax.Array) -> tuple[jax.Array, Any]:
+        return sparse.softmax_backward(problem, d_result)
+
     def tile(self, problem: Problem) -> TileShape:
         B, T, S, N, *_ = problem.sizes
         # A CPU wants a step's scores in its cache. An accelerator wants few, large steps.
@@ -70,8 +82,11 @@ def warn_of_xla(reason: str) -> None:
     """Tells the caller of a public function, once for each reason, that a GPU runs this."""
     if reason not in _warned_about:
         _warned_about.add(reason)
-        advice = "Pass implementation='xla' to accept that."
-        warnings.warn(f"jflash runs its slow XLA back end, as {reason}. {advice}", stacklevel=4)
+        advice = "To accept that, filter this warning, or give attention implementation='xla'."
+        frame, level = inspect.currentframe(), 1
+        while frame and frame.f_globals.get("__name__", "").startswith("jflash."):
+            frame, level = frame.f_back, level + 1
+        warnings.warn(f"jflash runs its slow XLA back end, as {reason}. {advice}", stacklevel=level)
 
 
 def _precision_of(problem: Problem) -> Any:

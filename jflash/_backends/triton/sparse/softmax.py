@@ -1,0 +1,304 @@
+"""The softmax over the stored elements of each row, and its backward pass.
+
+A program takes a few rows in steps. The last step stays in registers, so a row that fits one step
+is read once. Earlier steps are read again, latest first, while the cache still holds them.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jflash._backends.base import Device, sum_like
+from jflash._backends.triton.launch import call
+from jflash._backends.triton.sparse import tuning
+from jflash._backends.triton.sparse.stacks import (
+    Axis,
+    Batch,
+    Digit,
+    Stored,
+    clipped,
+    factor,
+    load_factor,
+    share,
+    span,
+)
+from jflash._backends.triton.tile import strided
+from jflash._sparse_problem import Softmax, batch_shape
+
+
+class Relative(NamedTuple):
+    """The relative logits or their gradient: [batch, groups, rows, size]."""
+
+    batch: tuple[Digit, ...]
+    group_stride: int
+    size: int
+
+
+class Plan(NamedTuple):
+    """A step takes `pieces` tiles of `rows.tile` by `columns.tile`, from neighbouring blocks."""
+
+    stored: Stored
+    rows: Axis
+    columns: Axis
+    pieces: int
+    blocks: tuple[Digit, ...]
+    d_result: tuple[Digit, ...]
+    out: tuple[Digit, ...]
+    scale: tuple[Digit, ...] | None
+    relative: Relative | None
+    is_causal: bool
+
+
+class Rows(NamedTuple):
+    """A program's share: batch row, row of blocks, tile within it, and the row's entries."""
+
+    b: tl.tensor
+    row: tl.tensor
+    i: tl.tensor
+    first: tl.tensor
+    count: tl.tensor
+
+
+def softmax(problem: Softmax, device: Device) -> jax.Array:
+    pattern, relative = problem.pattern, problem.relative
+    inputs = [pattern.indptr, pattern.indices, problem.blocks, relative]
+    return _launch(jflash_softmax, problem, inputs, [problem.result], relative, device)[0]
+
+
+def softmax_backward(problem: Softmax, d_result: jax.Array, device: Device) -> tuple[Any, Any]:
+    pattern, relative, blocks = problem.pattern, problem.relative, problem.blocks
+    batch = batch_shape((problem, d_result), pattern.batch_rank)
+
+    def summands(like: jax.Array, *rest: int) -> jax.ShapeDtypeStruct:
+        shape = *batch, *rest, *like.shape[len(batch) + len(rest) :]
+        return jax.ShapeDtypeStruct(shape, like.dtype if shape == like.shape else jnp.float32)
+
+    table = None if relative is None else summands(relative, pattern.layout.groups)
+    inputs, outputs = [pattern.indptr, pattern.indices, blocks, d_result], [summands(blocks), table]
+    found = _launch(jflash_softmax_backward, problem, inputs, outputs, table, device)
+    return jax.tree.map(sum_like, tuple(found), (blocks, relative))
+
+
+def _launch(
+    kernel: Any, problem: Softmax, inputs: list[Any], outputs: list[Any], table: Any, device: Device
+) -> list[Any]:
+    pattern, is_backward = problem.pattern, kernel is jflash_softmax_backward
+    groups, rows, _, height, width = pattern.layout
+    batch = Batch(*[outputs[0].shape[:-3]] * 2)
+    mean = pattern.entries / (groups * rows)
+    config = tuning.for_softmax(height, width, mean, problem.blocks.dtype, is_backward)
+    scale, scale_digits = factor(problem.scale, batch)
+    relative = None
+    if table is not None:
+        stride = math.prod(table.shape[-2:]) if table.shape[-3] > 1 else 0
+        relative = Relative(batch.digits(table), stride, table.shape[-1])
+    plan = Plan(
+        Stored.of(pattern, batch),
+        Axis.of(height, width, config.rows),
+        Axis.of(width, 1, config.columns),
+        config.depth,
+        batch.digits(problem.blocks),
+        batch.digits(inputs[-1]) if is_backward else (),
+        batch.digits(outputs[0]),
+        scale_digits,
+        relative,
+        problem.is_causal,
+    )
+    programs = math.prod(batch.shape) * plan.stored.rows * plan.rows.tiles
+    zeroed = (1,) if is_backward and table is not None else ()
+    return call(kernel, [*inputs, scale], outputs, programs, config, device, zeroed, plan=plan)
+
+
+@triton.jit
+def jflash_softmax(
+    indptr: tl.tensor,
+    indices: tl.tensor,
+    blocks: tl.tensor,
+    relative: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    plan: tl.constexpr,
+) -> None:
+    mine, last = _my_rows(indptr, plan)
+    blocks, out = share(blocks, plan.blocks, mine.b), share(out, plan.out, mine.b)
+    sources = blocks, indices, relative, load_factor(scale, plan.scale, mine.b)
+
+    most = tl.full((1, plan.rows.tile, 1), float("-inf"), tl.float32)
+    total = tl.zeros_like(most)
+    for step in range(last):
+        most, total, _ = _take_in(_logits(sources, mine, step, plan), most, total)
+    most, total, weights = _take_in(_logits(sources, mine, last, plan), most, total)
+
+    most, inverse = _finite(most), 1 / tl.where(total == 0, 1.0, total)
+    _store(out, mine, last, weights * inverse, plan)
+    for step in range(last - 1, -1, -1):
+        _store(out, mine, step, tl.exp(_logits(sources, mine, step, plan) - most) * inverse, plan)
+    _clear_spare(indptr, out, mine, plan)
+
+
+@triton.jit
+def jflash_softmax_backward(
+    indptr: tl.tensor,
+    indices: tl.tensor,
+    result: tl.tensor,
+    d_result: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    d_relative: tl.tensor,
+    plan: tl.constexpr,
+) -> None:
+    mine, last = _my_rows(indptr, plan)
+    result, d_result = share(result, plan.blocks, mine.b), share(d_result, plan.d_result, mine.b)
+    out = share(out, plan.out, mine.b)
+    targets = out, indices, d_relative, load_factor(scale, plan.scale, mine.b)
+
+    delta = tl.zeros((1, plan.rows.tile, 1), tl.float32)
+    for step in range(last):
+        delta += _row_sums(_load(result, mine, step, plan) * _load(d_result, mine, step, plan))
+    weights, d_weights = _load(result, mine, last, plan), _load(d_result, mine, last, plan)
+    delta += _row_sums(weights * d_weights)
+
+    _store_gradients(targets, mine, last, weights * (d_weights - delta), plan)
+    for step in range(last - 1, -1, -1):
+        d_logits = _load(result, mine, step, plan) * (_load(d_result, mine, step, plan) - delta)
+        _store_gradients(targets, mine, step, d_logits, plan)
+    _clear_spare(indptr, out, mine, plan)
+
+
+@triton.jit
+def _my_rows(indptr: tl.tensor, plan: Plan) -> tl.tuple:
+    """This program's rows, and their last step."""
+    rest, i = tl.program_id(0) // plan.rows.tiles, tl.program_id(0) % plan.rows.tiles
+    b, row = rest // plan.stored.rows, rest % plan.stored.rows
+    first, count = span(indptr, plan.stored, b, row)
+    return Rows(b, row, i, first, count), tl.maximum(
+        count * plan.columns.tiles - 1, 0
+    ) // plan.pieces
+
+
+@triton.jit
+def _within(mine: Rows, step: tl.tensor, plan: Plan) -> tl.tuple:
+    """A step's entries from the row's first on, its rows and columns in them, and which exist."""
+    pieces = step * plan.pieces + tl.arange(0, plan.pieces)[:, None, None]
+    rows = mine.i * plan.rows.tile + tl.arange(0, plan.rows.tile)[None, :, None]
+    columns = tl.arange(0, plan.columns.tile)[None, None, :]
+    if plan.columns.tiles > 1:
+        columns += pieces % plan.columns.tiles * plan.columns.tile
+    entries = pieces // plan.columns.tiles
+    exists = entries < mine.count
+    if plan.rows.size % plan.rows.tile != 0:
+        exists &= rows < plan.rows.size
+    if plan.columns.size % plan.columns.tile != 0:
+        exists &= columns < plan.columns.size
+    return entries, rows, columns, exists
+
+
+@triton.jit
+def _addresses(blocks: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tuple:
+    entries, rows, columns, exists = _within(mine, step, plan)
+    size: tl.constexpr = plan.rows.size * plan.columns.size
+    if plan.stored.columns * size >= 2**30:
+        entries, rows = entries.to(tl.int64), rows.to(tl.int64)
+    offsets = entries * size + rows * plan.columns.size + columns
+    return blocks + mine.first.to(tl.int64) * size + offsets, exists
+
+
+@triton.jit
+def _load(blocks: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tensor:
+    where, exists = _addresses(blocks, mine, step, plan)
+    return tl.load(where, exists, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store(blocks: tl.tensor, mine: Rows, step: tl.tensor, x: tl.tensor, plan: Plan) -> None:
+    where, exists = _addresses(blocks, mine, step, plan)
+    tl.store(where, x.to(blocks.dtype.element_ty), exists)
+
+
+@triton.jit
+def _places(indices: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tuple:
+    """Each element's row m within its group, and n - m."""
+    entries, rows, columns, _ = _within(mine, step, plan)
+    where = share(indices, plan.stored.indices, mine.b) + mine.first + entries
+    column = clipped(tl.load(where, entries < mine.count, 0), plan.stored.columns - 1)
+    m = mine.row % plan.stored.group_rows * plan.rows.size + rows
+    return m, column * plan.columns.size + columns - m
+
+
+@triton.jit
+def _relative(
+    table: tl.tensor, indices: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan
+) -> tl.tuple:
+    """Each element's address in the relative logits, and whether it has one."""
+    relative: tl.constexpr = plan.relative
+    size: tl.constexpr = relative.size
+    m, ahead = _places(indices, mine, step, plan)
+    group = (mine.row // plan.stored.group_rows).to(tl.int64)
+    table = share(table, relative.batch, mine.b) + group * relative.group_stride
+    has_one = _within(mine, step, plan)[3] & (ahead > -size) & (ahead <= 0)
+    return table + (m.to(tl.int64) * size + (size - 1)) + ahead, has_one
+
+
+@triton.jit
+def _logits(sources: tl.tuple, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tensor:
+    blocks, indices, relative, scale = sources
+    logits, is_seen = _load(blocks, mine, step, plan), _within(mine, step, plan)[3]
+    if plan.scale is not None:
+        logits *= scale
+    if plan.relative is not None:
+        where, has_one = _relative(relative, indices, mine, step, plan)
+        logits += tl.load(where, has_one, 0.0).to(tl.float32)
+    if plan.is_causal:
+        is_seen &= _places(indices, mine, step, plan)[1] <= 0
+    return tl.where(is_seen, logits, float("-inf"))
+
+
+@triton.jit
+def _take_in(logits: tl.tensor, most: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """The online softmax: the rows' new maxima and sums, and these logits' weights."""
+    higher = tl.maximum(most, tl.max(_by_row(logits), 1)[None, :, None])
+    weights = tl.exp(logits - _finite(higher))
+    return higher, total * tl.exp(most - _finite(higher)) + _row_sums(weights), weights
+
+
+@triton.jit
+def _finite(most: tl.tensor) -> tl.tensor:
+    return tl.where(most == float("-inf"), 0.0, most)
+
+
+@triton.jit
+def _row_sums(x: tl.tensor) -> tl.tensor:
+    return tl.sum(_by_row(x), 1)[None, :, None]
+
+
+@triton.jit
+def _by_row(x: tl.tensor) -> tl.tensor:
+    """Moves no data. Reducing two axes in turn would take several times the shuffles."""
+    return x.permute(1, 0, 2).reshape(x.shape[1], x.shape[0] * x.shape[2])
+
+
+@triton.jit
+def _store_gradients(
+    targets: tl.tuple, mine: Rows, step: tl.tensor, d_logits: tl.tensor, plan: Plan
+) -> None:
+    out, indices, d_relative, scale = targets
+    _store(out, mine, step, d_logits if plan.scale is None else d_logits * scale, plan)
+    if plan.relative is not None:
+        where, has_one = _relative(d_relative, indices, mine, step, plan)
+        tl.store(where, d_logits.to(d_relative.dtype.element_ty), has_one)
+
+
+@triton.jit
+def _clear_spare(indptr: tl.tensor, out: tl.tensor, mine: Rows, plan: Plan) -> None:
+    """The programs of a batch row take turns at the entries that no row owns."""
+    stored: tl.constexpr = plan.stored
+    size: tl.constexpr = plan.rows.size * plan.columns.size
+    used = clipped(tl.load(share(indptr, stored.indptr, mine.b) + stored.rows), stored.entries)
+    start = used.to(tl.int64) * size + (mine.row * plan.rows.tiles + mine.i).to(tl.int64) * 1024
+    for offset in range(start, stored.entries * size, stored.rows * plan.rows.tiles * 1024):
+        places = offset + strided(1024, 1)
+        tl.store(out + places, 0.0, places < stored.entries * size)

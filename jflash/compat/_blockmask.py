@@ -1,0 +1,59 @@
+"""flash-attn's block mask, and its converted table."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jflash import _checks
+
+
+def convert_blockmask(blockmask: ArrayLike, causal: bool = False) -> jax.Array:
+    """The table that `flash_blocksparse_attn_func` takes with `convert_mask=False`.
+
+    Args:
+      blockmask: [nrow, ncol]. Any value but zero is live.
+      causal: Makes no difference, since the attention function applies its own.
+
+    Returns:
+      int32 [ncol, nrow]. Row c lists the rows r that are live in column c, rising, and then -1.
+      Each is 4 * r, plus 1 if c is r's first live column, plus 2 if it is its last.
+    """
+    _checks.flag("causal", causal)
+    return _table(live_blocks(blockmask, is_converted=False))
+
+
+def live_blocks(blockmask: Any, is_converted: bool) -> Any:
+    """Booleans [nrow, ncol], from a block mask or its table."""
+    kinds = (jnp.integer,) if is_converted else (jnp.bool_, jnp.integer, jnp.floating)
+    what = "the integers that convert_blockmask returns" if is_converted else "a real array"
+    blockmask = _checks.array_of("blockmask", blockmask, what, *kinds)
+    if blockmask.ndim != 2:
+        raise ValueError(f"blockmask must have two axes, got shape {blockmask.shape}")
+    if not is_converted:
+        return blockmask != 0
+    name = "with convert_mask=False, blockmask"
+    live = _from_table(_checks.integers(name, blockmask, -1, 4 * blockmask.shape[1] - 1))
+    if _checks.is_concrete(blockmask):
+        with jax.ensure_compile_time_eval():
+            if (_table(_from_table(blockmask)) != blockmask).any():
+                raise ValueError(f"{name} must be a table from convert_blockmask")
+    return live
+
+
+@jax.jit
+def _table(live: jax.Array) -> jax.Array:
+    so_far, end = jnp.cumsum(live, 1), 4 * len(live)
+    flags = (so_far == 1) + 2 * (so_far == live.sum(1, keepdims=True))
+    entries = jnp.where(live, 4 * lax.broadcasted_iota(jnp.int32, live.shape, 0) + flags, end)
+    entries = entries.T.sort(1)
+    return jnp.where(entries == end, -1, entries).astype(jnp.int32)
+
+
+@jax.jit
+def _from_table(table: jax.Array) -> jax.Array:
+    rows = jnp.where(table < 0, table.shape[1], table.astype(jnp.int32) // 4)
+    columns = lax.broadcasted_iota(jnp.int32, table.shape, 0)
+    return jnp.zeros_like(table.T, bool).at[rows, columns].set(True, mode="drop")

@@ -1,0 +1,204 @@
+"""The `BSR` pytree, and the checks that keep it well formed."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jflash import _checks
+from jflash._sparse_problem import Layout, Pattern
+from jflash._static import INT32_MAX, as_int32
+from jflash.sparse import _conversions
+
+#: Each array's name, and how many axes it has after the batch.
+_RANKS = {"data": 3, "indices": 1, "indptr": 1}
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class BSR:
+    """Matrices in block compressed sparse row format: a pytree of three arrays.
+
+    The arrays' batch axes broadcast, so a batch may share one pattern. Concrete values are checked.
+
+    Attributes:
+      data: [..., nnz, block height, block width].
+      indices: int32 [..., nnz]. Each block's column among the blocks. They rise within a row.
+      indptr: int32 [..., M / block height + 1]. Row r has the blocks from `indptr[r]` up to
+        `indptr[r + 1]`. Any after the last row's are spare: their index is N / block width, and
+        their data is ignored.
+      shape: (..., M, N). The constructor also takes (M, N) alone.
+    """
+
+    data: Any
+    indices: Any
+    indptr: Any
+    shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shape, tuple | list) or len(self.shape) < 2:
+            raise ValueError(f"BSR's shape must be (..., M, N), got {self.shape!r}")
+        shape = tuple(int(_checks.static_int("BSR's shape", x, 0)) for x in self.shape)
+        data = _checks.array_of("BSR's data", self.data, "an array", jnp.number, jnp.bool_)
+        indices, indptr = (
+            _checks.array_of(f"BSR's {name}", vars(self)[name], "an integer array", jnp.integer)
+            for name in ("indices", "indptr")
+        )
+        vars(self).update(vars(unchecked(data, indices, indptr, shape)))
+        check_shapes("BSR", self)
+        if shape not in (self.shape, self.shape[-2:]):
+            raise ValueError(f"BSR's shape is {shape}, but its arrays make {self.shape}")
+        _check_pattern(indices, indptr, shape[-1] // data.shape[-1])
+        vars(self).update(
+            data=_stored(jnp.asarray, data),
+            indices=_stored(as_int32, indices),
+            indptr=_stored(as_int32, indptr),
+        )
+
+    @property
+    def blocksize(self) -> tuple[int, int]:
+        return self.data.shape[-2:]
+
+    @property
+    def nnz(self) -> int:
+        """How many blocks each matrix stores, spare ones included."""
+        return self.data.shape[-3]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @classmethod
+    def fromdense(
+        cls, x: ArrayLike, blocksize: int | tuple[int, int], nnz: int | None = None
+    ) -> "BSR":
+        """Stores the blocks of `x`, [..., M, N], that hold anything but zeros.
+
+        `nnz` is the number of blocks to make room for. It is needed if `x` is traced, or if its
+        matrices have different numbers. If a traced `x` has more, the last are lost, and
+        floating-point data becomes NaN.
+        """
+        return unchecked(*_conversions.from_dense(x, blocksize, nnz))
+
+    def todense(self) -> jax.Array:
+        check_shapes("BSR", self)
+        return _conversions.to_dense(pattern_of(self), self.data)
+
+    @classmethod
+    def from_scipy(cls, matrix: Any, blocksize: int | tuple[int, int] | None = None) -> "BSR":
+        """From any of SciPy's sparse formats. Indices are sorted, and repeated ones are summed.
+
+        The default `blocksize` is that of a `bsr_array`. SciPy chooses one for other formats.
+        """
+        return cls(*_conversions.from_scipy(matrix, blocksize))
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.bsr_array`. SciPy lacks narrower floats, so those become float32."""
+        return _conversions.to_scipy(self.data, self.indices, self.indptr, self.shape)
+
+    @classmethod
+    def from_bcsr(
+        cls, matrix: Any, blocksize: int | tuple[int, int], nnz: int | None = None
+    ) -> "BSR":
+        """Stores the blocks in which a `jax.experimental.sparse.BCSR` stores any element.
+
+        `nnz` is as in `fromdense`.
+        """
+        return unchecked(*_conversions.from_bcsr(matrix, blocksize, nnz))
+
+    def to_bcsr(self) -> Any:
+        """A `jax.experimental.sparse.BCSR` with every element of every block, zeros included."""
+        check_shapes("BSR", self)
+        return _conversions.to_bcsr(pattern_of(self), self.data, self.shape)
+
+    def tree_flatten_with_keys(self) -> Any:
+        return [(jax.tree_util.GetAttrKey(x), vars(self)[x]) for x in _RANKS], self.shape[-2:]
+
+    @classmethod
+    def tree_unflatten(cls, shape: tuple[int, ...], arrays: Any) -> "BSR":
+        return unchecked(*arrays, shape)  # type: ignore[call-arg]
+
+    def __repr__(self) -> str:
+        arrays = ", ".join(f"{name}={_checks.brief(vars(self)[name])}" for name in _RANKS)
+        return f"BSR({arrays}, shape={self.shape})"
+
+
+def unchecked(data: Any, indices: Any, indptr: Any, shape: tuple[int, ...]) -> BSR:
+    """The batch shape is read from the arrays, since `jax.vmap` and `lax.scan` change it."""
+    matrix, batch = object.__new__(BSR), ()
+    vars(matrix).update(data=data, indices=indices, indptr=indptr)
+    with contextlib.suppress(AttributeError, ValueError):  # JAX puts all sorts in a pytree.
+        batch = _batch_shape(matrix)  # type: ignore[assignment]
+    vars(matrix).update(shape=(*batch, *shape[-2:]))
+    return matrix
+
+
+def pattern_of(matrix: BSR) -> Pattern:
+    (M, N), (height, width) = matrix.shape[-2:], matrix.blocksize
+    layout = Layout(1, M // height, N // width, height, width)
+    return Pattern(as_int32(matrix.indptr), as_int32(matrix.indices), layout)
+
+
+def check_shapes(name: str, matrix: Any) -> None:
+    """Each use checks them again, since `jax.tree.map` bypasses the constructor."""
+    if not isinstance(matrix, BSR):
+        raise ValueError(f"{name} must be a jflash.sparse.BSR, got {_checks.brief(matrix)}")
+    if any(np.ndim(vars(matrix)[x]) < rank for x, rank in _RANKS.items()):
+        wanted = "data [..., nnz, height, width], indices [..., nnz] and indptr [..., rows + 1]"
+        raise ValueError(f"{name} must have {wanted}, got {matrix}")
+    (M, N), (height, width) = matrix.shape[-2:], matrix.blocksize
+    if not height or not width or M % height or N % width:
+        raise ValueError(f"{name}'s shape must be a multiple of its data's blocks, got {matrix}")
+    if matrix.indices.shape[-1] != matrix.nnz:
+        raise ValueError(f"{name}'s indices must have one for each block of data, got {matrix}")
+    if matrix.indptr.shape[-1] != M // height + 1:
+        raise ValueError(f"{name}'s indptr must have {M // height + 1} entries, got {matrix}")
+    if matrix.nnz >= INT32_MAX:
+        raise ValueError(f"{name}'s data has too many blocks for int32 indices, got {matrix}")
+    try:
+        _batch_shape(matrix)
+    except ValueError:
+        message = f"the batch axes of {name}'s data, indices and indptr must broadcast"
+        raise ValueError(f"{message}, got {matrix}") from None
+
+
+def _batch_shape(matrix: BSR) -> tuple[int, ...]:
+    return np.broadcast_shapes(*(vars(matrix)[x].shape[:-rank] for x, rank in _RANKS.items()))
+
+
+def _stored(convert: Any, x: Any) -> Any:
+    return x if isinstance(x, jax.ShapeDtypeStruct) else convert(x)
+
+
+def _check_pattern(indices: Any, indptr: Any, columns: int) -> None:
+    nnz = indices.shape[-1]
+    _checks.integers("BSR's indptr", indptr, 0, nnz)
+    _checks.integers("BSR's indices", indices, 0, columns)
+    if not _checks.is_concrete(indptr):
+        return
+    indptr = np.asarray(indptr, np.int64)
+    if indptr[..., 0].any() or (np.diff(indptr) < 0).any():
+        raise ValueError(f"BSR's indptr must start at 0 and never fall, got {indptr}")
+    if not _checks.is_concrete(indices):
+        return
+    indices, is_used = np.asarray(indices, np.int64), np.arange(nnz) < indptr[..., -1:]
+    if (is_used & (indices == columns)).any():
+        raise ValueError(f"BSR's indices must lie between 0 and {columns - 1}, got {columns}")
+    if (~is_used & (indices != columns)).any():
+        raise ValueError(
+            f"BSR's indptr must end at the number of blocks, {nnz}, got {indptr[..., -1]}. "
+            f"Any later blocks must be marked as spare, by the index {columns}"
+        )
+    starts_row = np.zeros((*indptr.shape[:-1], nnz + 1), bool)
+    np.put_along_axis(starts_row, indptr, True, -1)
+    if ((np.diff(indices) <= 0) & ~starts_row[..., 1:-1] & is_used[..., 1:]).any():
+        advice = "BSR.from_scipy sorts them and sums repeated ones"
+        raise ValueError(f"BSR's indices must rise within each row, got {indices}. {advice}")

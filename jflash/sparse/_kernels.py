@@ -1,0 +1,158 @@
+"""The block-sparse kernels under JAX's transformations: gradients, vmap and sharding."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jflash._backends import choose_sparse
+from jflash._backends.base import SparseBackend, accumulator_dtype, sum_like
+from jflash._backends.xla import Xla
+from jflash._backends.xla.sparse import scaled
+from jflash._sharding import vary_alike, with_batch_axes
+from jflash._sparse_problem import BLOCK_AXES, Product, Softmax
+from jflash._static import Numeric, StaticFloat
+from jflash._transforms import call_kernel, numbered
+
+ONE = StaticFloat(1)
+
+
+def run(problem: Product | Softmax) -> jax.Array:
+    """The result of a problem whose arrays may lack leading batch axes."""
+    values = problem.operands if isinstance(problem, Product) else [problem.blocks]
+    dtype = next(x.dtype for x in values if x is not None)
+    return _run(choose_sparse(jax.tree.leaves(problem), dtype), problem)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(backend: SparseBackend, problem: Any) -> jax.Array:
+    ranks = jax.tree.map(lambda x, axes: x.ndim - len(axes.split()), problem, problem.axes())
+    problem = vary_alike(with_batch_axes(problem, max(jax.tree.leaves(ranks))))
+    if isinstance(problem, Product):
+        return _product(backend, problem)
+    # The backward pass keeps only the result, which must therefore have the shape of the blocks.
+    blocks = jnp.broadcast_to(problem.blocks, problem.result.shape)
+    return _softmax(backend, dataclasses.replace(problem, blocks=blocks))
+
+
+def _call(step: Callable[..., Any], backend: SparseBackend, outputs: Any, *arguments: Any) -> Any:
+    """`step(backend, *arguments)` on each device's share of the batch.
+
+    The arguments are a problem and any more blocks. `outputs` makes `call_kernel`'s argument of
+    that name from the problem with its arrays numbered.
+    """
+    problem, rank = arguments[0], arguments[0].pattern.batch_rank
+    # No operand need have the whole batch. This has its shape and sharding, and is never computed.
+    each = (x.any(range(rank, x.ndim)) for x in jax.tree.leaves(arguments))
+    arguments = functools.reduce(operator.or_, each), *arguments
+
+    def on(backend: SparseBackend) -> Callable[..., Any]:
+        return functools.wraps(step)(lambda _, *rest: step(backend, *rest))
+
+    axes = "", problem.axes(), *[BLOCK_AXES] * (len(arguments) - 2)
+    twin = on(Xla(backend.device))
+    return call_kernel(on(backend), twin, arguments, axes, outputs(numbered(arguments)[1]))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _local_product(backend: SparseBackend, problem: Product) -> jax.Array:
+    like, pattern = problem.result, problem.pattern
+    if 0 not in (*problem.batch_shape, *pattern.layout, pattern.entries, problem.free):
+        return backend.product(problem)
+    zeros = jnp.zeros_like(problem.operands[problem.wanted - 1], shape=like.shape)
+    if problem.addend is None:
+        return zeros
+    addend = jnp.where(pattern.is_used(), problem.addend, 0)
+    return zeros + scaled(addend, problem.weight).astype(like.dtype)
+
+
+def _call_product(backend: SparseBackend, problem: Product) -> jax.Array:
+    def output(places: Product) -> Any:
+        like = places.operands[problem.wanted]
+        return problem.axes_of(problem.wanted) if like is None else like
+
+    return _call(_local_product, backend, output, problem)
+
+
+def _product_and_problem(backend: SparseBackend, problem: Product) -> tuple[jax.Array, Product]:
+    return _call_product(backend, problem), problem
+
+
+def _pull_product_back(backend: SparseBackend, problem: Product, d_result: Any) -> tuple[Product]:
+    given, addend = problem.operands, problem.addend
+    plain = dataclasses.replace(problem, addend=None, weight=None)
+    every = dataclasses.replace(plain, operands=tuple(d_result if x is None else x for x in given))
+    d_operands = tuple(
+        None if x is None else _call_product(backend, dataclasses.replace(every, wanted=i))
+        for i, x in enumerate(given)
+    )
+    found: dict[str, Any] = {"operands": d_operands}
+    if not isinstance(problem.scale, float):
+        unscaled = _call_product(backend, dataclasses.replace(plain, scale=ONE))
+        found["scale"] = _factor_gradient(problem.scale, unscaled, d_result)
+    if addend is not None:
+        d_result = jnp.where(problem.pattern.is_used(), d_result, 0)
+        found["addend"] = sum_like(scaled(d_result, problem.weight), addend)
+        if not isinstance(problem.weight, float):
+            found["weight"] = _factor_gradient(problem.weight, addend, d_result)
+    return (_with_gradients(problem, found),)
+
+
+_product = jax.custom_vjp(_call_product, nondiff_argnums=(0,))
+_product.defvjp(_product_and_problem, _pull_product_back)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _local_softmax(backend: SparseBackend, problem: Softmax) -> jax.Array:
+    if 0 in (*problem.result.shape, *problem.pattern.layout):
+        return jnp.zeros_like(problem.blocks, shape=problem.result.shape)
+    return backend.softmax(problem)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _local_softmax_backward(backend: SparseBackend, problem: Softmax, d_result: jax.Array) -> Any:
+    if 0 in (*problem.result.shape, *problem.pattern.layout):
+        return jax.tree.map(jnp.zeros_like, (problem.blocks, problem.relative))
+    return backend.softmax_backward(problem, d_result)
+
+
+def _call_softmax(backend: SparseBackend, problem: Softmax) -> jax.Array:
+    return _call(_local_softmax, backend, lambda _: BLOCK_AXES, problem)
+
+
+def _softmax_and_problem(backend: SparseBackend, problem: Softmax) -> tuple[jax.Array, Any]:
+    result = _call_softmax(backend, problem)
+    logits = None if isinstance(problem.scale, float) else problem.blocks
+    return result, (dataclasses.replace(problem, blocks=result), logits)
+
+
+def _pull_softmax_back(backend: SparseBackend, kept: Any, d_result: jax.Array) -> tuple[Softmax]:
+    def backward(problem: Softmax) -> Any:
+        outputs = operator.attrgetter("blocks", "relative")
+        return _call(_local_softmax_backward, backend, outputs, problem, d_result)
+
+    problem, logits = kept
+    found = dict(zip(("blocks", "relative"), backward(problem), strict=True))
+    if logits is not None:
+        d_logits, _ = backward(dataclasses.replace(problem, scale=ONE, relative=None))
+        found["scale"] = _factor_gradient(problem.scale, logits, d_logits)
+    return (_with_gradients(problem, found),)
+
+
+_softmax = jax.custom_vjp(_call_softmax, nondiff_argnums=(0,))
+_softmax.defvjp(_softmax_and_problem, _pull_softmax_back)
+
+
+def _factor_gradient(factor: Numeric, x: jax.Array, d_product: jax.Array) -> jax.Array:
+    """That of `factor * x`. What is hidden or spare in `x` may be infinite or NaN."""
+    wide = accumulator_dtype(x.dtype)
+    terms = jnp.where((d_product == 0) & ~jnp.isfinite(x), 0, x).astype(wide)
+    return sum_like((terms * d_product.astype(wide)).sum((-3, -2, -1)), factor)
+
+
+def _with_gradients(problem: Any, found: dict[str, Any]) -> Any:
+    return dataclasses.replace(jax.tree.map(lambda _: None, problem), **found)

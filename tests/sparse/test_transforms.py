@@ -1,0 +1,153 @@
+"""The block-sparse operations under jit, vmap, sharding and higher derivatives, and their cost."""
+
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jflash.sparse import BSR, bsr_dense_mm, bsr_softmax, sampled_addmm
+from tests.oracle import assert_close
+from tests.sparse.dense import draw, normal
+from tests.test_sharding import collectives
+
+pytestmark = pytest.mark.usefixtures("sparse_kernels")
+
+
+def chain(bsr, x):
+    """All three operations."""
+    return bsr_dense_mm(bsr_softmax(sampled_addmm(bsr, x, x.mT, alpha=0.25)), x)
+
+
+def loss(data, indices, indptr, x):
+    return jnp.sin(chain(BSR(data, indices, indptr, (x.shape[-2],) * 2), x)).sum()
+
+
+def dense_loss(data, indices, indptr, x):
+    shape = (x.shape[-2],) * 2
+    matrix, ones = (BSR(y, indices, indptr, shape).todense() for y in (data, jnp.ones_like(data)))
+    return jnp.sin(jax.nn.softmax(matrix + 0.25 * x @ x.mT, where=ones > 0) @ x).sum()
+
+
+def arguments(*batch):
+    return *jax.tree.leaves(draw((*batch, 48, 48), 16, "f4").bsr), normal((*batch, 48, 8), "f4")
+
+
+def step(function):
+    return jax.value_and_grad(function, (0, 3))
+
+
+def test_a_new_pattern_compiles_nothing(compiles):
+    stack, x = draw((2, 48, 48), 16, "f4").bsr, jnp.ones((48, 8))
+    first, second = (jax.tree.map(lambda x, i=i: x[i], stack) for i in range(2))
+    for function in (jax.jit(chain), chain):
+        assert not np.allclose(first.indices, second.indices)
+        function(first, x)
+        assert not compiles(lambda function=function: function(second, x))
+
+
+def test_the_gradient_of_a_whole_bsr():
+    data, indices, indptr, x = arguments()
+    bsr = BSR(data, indices, indptr, (48, 48))
+    found = jax.grad(lambda bsr: jnp.sin(chain(bsr, x)).sum(), allow_int=True)(bsr)
+    assert_close(found.data, jax.grad(dense_loss)(data, indices, indptr, x), jnp.float32)
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [(0, 0, 0, 0), (0, None, None, None), (None, 0, 0, None), (None, None, None, 0)],
+    ids=str,
+)
+def test_vmap(axes):
+    given = [x if axis == 0 else x[0] for x, axis in zip(arguments(3), axes, strict=True)]
+
+    def both_orders(function):
+        outside = step(lambda *x: jax.vmap(function, axes)(*x).sum())
+        return jax.jit(lambda *x: (jax.vmap(step(function), axes)(*x), outside(*x)))(*given)
+
+    assert_close(both_orders(loss), both_orders(dense_loss), jnp.float32)
+
+
+def test_vmap_over_a_bsr_and_over_a_factor():
+    bsr, x = draw((3, 48, 48), 16, "f4").bsr, normal((3, 48, 8), "f4")
+    assert_close(jax.vmap(chain)(bsr, x), chain(bsr, x), jnp.float32)
+    scaled = jax.vmap(lambda alpha: sampled_addmm(bsr, x, x.mT, alpha=alpha))(jnp.arange(2.0))
+    assert scaled.shape == (2, 3, 48, 48)
+    assert_close(scaled.data, jnp.stack([bsr.data, sampled_addmm(bsr, x, x.mT).data]), jnp.float32)
+
+
+def test_second_derivatives_scan_and_checkpoint():
+    *pattern, x = arguments()
+
+    def derivatives(function):
+        def layers(x):
+            layer = jax.checkpoint(lambda x, _: (jnp.tanh(x), function(*pattern, x)))
+            return jax.lax.scan(layer, x, length=2)[1].sum()
+
+        slope = jax.grad(lambda x: function(*pattern, x))
+        twice = jax.grad(lambda x: jnp.vdot(slope(x), x))
+        return jax.jit(lambda x: (jax.grad(layers)(x), twice(x), jax.jvp(slope, [x], [x])[1]))(x)
+
+    assert_close(derivatives(loss), derivatives(dense_loss), jnp.float32)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_a_sharded_batch_is_not_gathered(how, is_shared):
+    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
+    mesh = jax.make_mesh((4,), ("batch",), (kind,), devices=jax.devices("cpu"))
+    given = [*(arguments() if is_shared else arguments(4))[:3], normal((4, 48, 8), "f4")]
+    specs = (*[P() if is_shared else P("batch")] * 3, P("batch"))
+    function = loss
+    if how == "shard_map":
+        function = jax.shard_map(
+            lambda *x: jax.lax.psum(loss(*x), "batch"), mesh=mesh, in_specs=specs, out_specs=P()
+        )
+    want = jax.jit(step(loss))(*given)
+    placed = [jax.device_put(x, NamedSharding(mesh, y)) for x, y in zip(given, specs, strict=True)]
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(step(function)).lower(*placed).compile()
+        assert_close(compiled(*placed), want, jnp.float32)
+    assert set(collectives(compiled)) <= {"all-reduce"}
+
+
+def test_bad_traced_patterns_stay_in_bounds():
+    """On a GPU, memcheck runs this. The interpreter checks every address too."""
+    data, indices, indptr, x = arguments()
+    function, wild = jax.jit(step(loss)), np.array([2**31 - 1, -(2**31), 3, -1], np.int32)
+    want = function(data, indices, indptr, x)
+    for bad in itertools.product([indices, wild], [indptr, wild, wild[::-1], indptr[::-1]]):
+        assert jax.block_until_ready(function(data, *bad, x))[1][1].shape == x.shape
+    assert_close(function(data, indices, indptr, x), want, jnp.float32)
+
+
+def test_nothing_is_made_dense():
+    """A dense matrix, or even its layout, would have 2^40 or 2^32 elements."""
+    side, nnz = 2**20, 3
+    indptr = np.minimum(np.arange(side // 16 + 1), nnz)
+    given = normal((nnz, 16, 16), "f4"), np.array([0, 65535, 7]), indptr, normal((side, 2), "f4")
+    compiled = jax.jit(step(loss)).lower(*given).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 16 * given[3].nbytes
+    rows = np.flatnonzero(np.asarray(compiled(*given)[1][1]).any(1)) // 16
+    assert set(rows) == {0, 1, 2, 7, 65535}
+
+
+def test_a_shared_sparse_operand_is_not_copied():
+    bsr, x = draw((1024, 1024), 64, "f4", share=0.5).bsr, jnp.ones((512, 1024, 1))
+
+    def product(data, x):
+        return bsr_dense_mm(BSR(data, bsr.indices, bsr.indptr, bsr.shape), x)
+
+    def sizes(function):
+        text = jax.jit(function).lower(bsr.data, x).compile().as_text()
+        return [np.prod(list(map(int, x.split(",")))) for x in re.findall(r"f32\[([\d,]+)\]", text)]
+
+    for function in (
+        jax.grad(lambda *x: (product(*x) ** 2).sum(), (0, 1)),
+        jax.vmap(product, (None, 0)),
+    ):
+        assert max(sizes(function)) <= len(x) * bsr.data.size // 4
