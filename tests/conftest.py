@@ -89,3 +89,10 @@ def each_default(implementation, monkeypatch):
     """Each back end in turn, for the functions that take no `implementation`."""
     monkeypatch.setattr(_attention, "choose", lambda _, *x: _backends.choose(implementation, *x))
     return implementation
+
+
+@pytest.fixture
+def big_gpu():
+    memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    if memory < 55e9:
+        pytest.skip("needs a GPU with 80 GB")

@@ -17,13 +17,6 @@ from tests.oracle import Inputs, assert_accurate, draw, run, with_gradients, wit
 one_at_a_time = pytest.mark.xdist_group("tens of gigabytes")
 
 
-@pytest.fixture
-def big_gpu():
-    memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
-    if memory < 55e9:
-        pytest.skip("needs a GPU with 80 GB")
-
-
 def on_device(B, T, S, N, H):
     keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 5))
     shapes = [(B, T, N, H), (B, S, N, H), (B, S, N, H), (B, T, N, H)]

@@ -73,7 +73,7 @@ def _stack(problem: Product, operand: int, x: Any, batch: Batch, tiles: tuple[in
 
 def _sample(problem: Product, batch: Batch, device: Device) -> jax.Array:
     pattern, (_, left, right), like = problem.pattern, problem.operands, problem.result
-    config = tuning.for_sample(*pattern.layout[-2:], problem.free, like.dtype, device)
+    config = tuning.for_sample(pattern.layout, problem.free, like.dtype, device)
     tiles, addend = (config.rows, config.columns), problem.addend
     (scale, scale_digits), (weight, weight_digits) = (
         factor(x, batch) for x in (problem.scale, problem.weight)
@@ -160,7 +160,8 @@ def _multiply(problem: Product, batch: Batch, device: Device) -> jax.Array:
     pattern, wanted, like, places = problem.pattern, problem.wanted, problem.result, None
     if wanted == RIGHT:
         pattern, places = pattern.transposed()
-    config = tuning.for_multiply(*pattern.layout[-2:], problem.free, like.dtype, device)
+    kept = math.prod(batch.kept)
+    config = tuning.for_multiply(pattern.layout, problem.free, kept, like.dtype, device)
     other, tiles = LEFT + RIGHT - wanted, (config.rows, config.depth)
     blocks, dense = problem.operands[BLOCKS], problem.operands[other]
     a = _stack(problem, BLOCKS, blocks, batch, tiles if wanted == LEFT else tiles[::-1])
@@ -173,14 +174,9 @@ def _multiply(problem: Product, batch: Batch, device: Device) -> jax.Array:
         batch.members,
         scale_digits,
     )
-    programs = math.prod(batch.kept) * plan.stored.rows
-    programs *= plan.out.rows.tiles * plan.out.columns.tiles
+    programs = kept * plan.stored.rows * plan.out.rows.tiles * plan.out.columns.tiles
     inputs = [pattern.indptr, pattern.indices, places, blocks, dense, scale]
-    options: dict[str, Any] = {
-        "plan": plan,
-        "has_places": places is not None,
-        "swaps": config.swaps,
-    }
+    options: dict[str, Any] = {"plan": plan, "has_places": places is not None}
     return call(jflash_multiply, inputs, [like], programs, config, device, **options)[0]
 
 
@@ -195,7 +191,6 @@ def jflash_multiply(
     out: tl.tensor,
     plan: tl.constexpr,
     has_places: tl.constexpr,
-    swaps: tl.constexpr,
 ) -> None:
     """A program makes one tile of the result. Neighbours share columns, which stay in the cache.
 
@@ -210,8 +205,6 @@ def jflash_multiply(
     multiplier = load_factor(scale, plan.scale, first)
 
     total = tl.zeros((plan.out.rows.tile, plan.out.columns.tile), tl.float32)
-    if swaps:
-        total = total.T
     for member in range(plan.members):
         b = first + member
         start, count = span(indptr, stored, b, group * stored.group_rows + row)
@@ -223,9 +216,7 @@ def jflash_multiply(
                 entry = tl.load(share(places, stored.indices, b) + entry)
             x = _load(matrix(blocks, plan.a, b, 0, entry), plan.a, i, k)
             y = _load(matrix(dense, plan.b, b, group, column), plan.b, k, j)
-            total = _dot(y.T, x.T, total) if swaps else _dot(x, y, total)
-    if swaps:
-        total = total.T
+            total = _dot(x, y, total)
 
     total = _scaled(total, multiplier, plan.scale)
     _store(matrix(out, plan.out, first, group, row), plan.out, i, j, total)

@@ -87,10 +87,9 @@ def _launch(
     kernel: Any, problem: Softmax, inputs: list[Any], outputs: list[Any], table: Any, device: Device
 ) -> list[Any]:
     pattern, is_backward = problem.pattern, kernel is jflash_softmax_backward
-    groups, rows, _, height, width = pattern.layout
+    height, width = pattern.layout[-2:]
     batch = Batch(*[outputs[0].shape[:-3]] * 2)
-    mean = pattern.entries / (groups * rows)
-    config = tuning.for_softmax(height, width, mean, problem.blocks.dtype, is_backward)
+    config = tuning.for_softmax(pattern.layout, pattern.entries, problem.blocks.dtype, is_backward)
     scale, scale_digits = factor(problem.scale, batch)
     relative = None
     if table is not None:
@@ -127,7 +126,7 @@ def jflash_softmax(
     blocks, out = share(blocks, plan.blocks, mine.b), share(out, plan.out, mine.b)
     sources = blocks, indices, relative, load_factor(scale, plan.scale, mine.b)
 
-    most = tl.full((1, plan.rows.tile, 1), float("-inf"), tl.float32)
+    most = tl.full((plan.rows.tile, 1), float("-inf"), tl.float32)
     total = tl.zeros_like(most)
     for step in range(last):
         most, total, _ = _take_in(_logits(sources, mine, step, plan), most, total)
@@ -136,7 +135,7 @@ def jflash_softmax(
     most, inverse = _finite(most), 1 / tl.where(total == 0, 1.0, total)
     _store(out, mine, last, weights * inverse, plan)
     for step in range(last - 1, -1, -1):
-        _store(out, mine, step, tl.exp(_logits(sources, mine, step, plan) - most) * inverse, plan)
+        _store(out, mine, step, _exp(_logits(sources, mine, step, plan) - most) * inverse, plan)
     _clear_spare(indptr, out, mine, plan)
 
 
@@ -156,7 +155,7 @@ def jflash_softmax_backward(
     out = share(out, plan.out, mine.b)
     targets = out, indices, d_relative, load_factor(scale, plan.scale, mine.b)
 
-    delta = tl.zeros((1, plan.rows.tile, 1), tl.float32)
+    delta = tl.zeros((plan.rows.tile, 1), tl.float32)
     for step in range(last):
         delta += _row_sums(_load(result, mine, step, plan) * _load(d_result, mine, step, plan))
     weights, d_weights = _load(result, mine, last, plan), _load(d_result, mine, last, plan)
@@ -183,8 +182,8 @@ def _my_rows(indptr: tl.tensor, plan: Plan) -> tl.tuple:
 @triton.jit
 def _within(mine: Rows, step: tl.tensor, plan: Plan) -> tl.tuple:
     """A step's entries from the row's first on, its rows and columns in them, and which exist."""
-    pieces = step * plan.pieces + tl.arange(0, plan.pieces)[:, None, None]
-    rows = mine.i * plan.rows.tile + tl.arange(0, plan.rows.tile)[None, :, None]
+    pieces = step * plan.pieces + tl.arange(0, plan.pieces)[None, :, None]
+    rows = mine.i * plan.rows.tile + tl.arange(0, plan.rows.tile)[:, None, None]
     columns = tl.arange(0, plan.columns.tile)[None, None, :]
     if plan.columns.tiles > 1:
         columns += pieces % plan.columns.tiles * plan.columns.tile
@@ -210,23 +209,25 @@ def _addresses(blocks: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl
 @triton.jit
 def _load(blocks: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tensor:
     where, exists = _addresses(blocks, mine, step, plan)
-    return tl.load(where, exists, 0.0).to(tl.float32)
+    return _flat(tl.load(where, exists, 0.0)).to(tl.float32)
 
 
 @triton.jit
 def _store(blocks: tl.tensor, mine: Rows, step: tl.tensor, x: tl.tensor, plan: Plan) -> None:
     where, exists = _addresses(blocks, mine, step, plan)
-    tl.store(where, x.to(blocks.dtype.element_ty), exists)
+    tl.store(where, x.to(blocks.dtype.element_ty).reshape(where.shape), exists)
 
 
 @triton.jit
 def _places(indices: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tuple:
     """Each element's row m within its group, and n - m."""
-    entries, rows, columns, _ = _within(mine, step, plan)
+    _, rows, columns, _ = _within(mine, step, plan)
+    # With three axes, Triton would load each index once for every element.
+    entries = (step * plan.pieces + tl.arange(0, plan.pieces)) // plan.columns.tiles
     where = share(indices, plan.stored.indices, mine.b) + mine.first + entries
     column = clipped(tl.load(where, entries < mine.count, 0), plan.stored.columns - 1)
     m = mine.row % plan.stored.group_rows * plan.rows.size + rows
-    return m, column * plan.columns.size + columns - m
+    return m, column[None, :, None] * plan.columns.size + columns - m
 
 
 @triton.jit
@@ -246,23 +247,30 @@ def _relative(
 @triton.jit
 def _logits(sources: tl.tuple, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tensor:
     blocks, indices, relative, scale = sources
-    logits, is_seen = _load(blocks, mine, step, plan), _within(mine, step, plan)[3]
+    where, is_seen = _addresses(blocks, mine, step, plan)
+    logits = tl.load(where, is_seen, float("-inf")).to(tl.float32)
     if plan.scale is not None:
-        logits *= scale
+        logits = tl.where(is_seen, logits * scale, float("-inf"))
     if plan.relative is not None:
         where, has_one = _relative(relative, indices, mine, step, plan)
         logits += tl.load(where, has_one, 0.0).to(tl.float32)
     if plan.is_causal:
-        is_seen &= _places(indices, mine, step, plan)[1] <= 0
-    return tl.where(is_seen, logits, float("-inf"))
+        logits = tl.where(_places(indices, mine, step, plan)[1] <= 0, logits, float("-inf"))
+    return _flat(logits)
 
 
 @triton.jit
 def _take_in(logits: tl.tensor, most: tl.tensor, total: tl.tensor) -> tl.tuple:
     """The online softmax: the rows' new maxima and sums, and these logits' weights."""
-    higher = tl.maximum(most, tl.max(_by_row(logits), 1)[None, :, None])
-    weights = tl.exp(logits - _finite(higher))
-    return higher, total * tl.exp(most - _finite(higher)) + _row_sums(weights), weights
+    higher = tl.maximum(most, tl.max(logits, 1, keep_dims=True))
+    weights = _exp(logits - _finite(higher))
+    return higher, total * _exp(most - _finite(higher)) + _row_sums(weights), weights
+
+
+@triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` would spend three more instructions on subnormal results."""
+    return tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit
@@ -272,13 +280,13 @@ def _finite(most: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _row_sums(x: tl.tensor) -> tl.tensor:
-    return tl.sum(_by_row(x), 1)[None, :, None]
+    return tl.sum(x, 1, keep_dims=True)
 
 
 @triton.jit
-def _by_row(x: tl.tensor) -> tl.tensor:
-    """Moves no data. Reducing two axes in turn would take several times the shuffles."""
-    return x.permute(1, 0, 2).reshape(x.shape[1], x.shape[0] * x.shape[2])
+def _flat(x: tl.tensor) -> tl.tensor:
+    """[rows, pieces, columns] as [rows, _]. That moves no data, and saves a second reduction."""
+    return x.reshape(x.shape[0], x.shape[1] * x.shape[2])
 
 
 @triton.jit
@@ -289,7 +297,7 @@ def _store_gradients(
     _store(out, mine, step, d_logits if plan.scale is None else d_logits * scale, plan)
     if plan.relative is not None:
         where, has_one = _relative(d_relative, indices, mine, step, plan)
-        tl.store(where, d_logits.to(d_relative.dtype.element_ty), has_one)
+        tl.store(where, d_logits.to(d_relative.dtype.element_ty).reshape(where.shape), has_one)
 
 
 @triton.jit

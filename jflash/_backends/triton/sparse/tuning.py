@@ -1,31 +1,72 @@
-"""Tile sizes and pipeline depths of the block-sparse kernels."""
+"""Tile sizes and pipeline depths of the block-sparse kernels.
+
+They were measured on an H200, among those that fit every card. tests/triton/test_sparse_compiled.py
+holds them to each card's shared memory and registers.
+"""
 
 from typing import Any, NamedTuple
 
 from jflash._backends.base import Device
-from jflash._backends.triton.tuning import width as side
+from jflash._backends.triton.tuning import width as product_side
+from jflash._sparse_problem import Layout
+from jflash._static import ceil_div
 
 
 class Config(NamedTuple):
+    """A program makes `rows` by `columns` of a product, and adds `depth` terms at each step.
+
+    In a softmax, a step takes `depth` such tiles.
+    """
+
     rows: int
     columns: int
     depth: int
     warps: int
     stages: int
-    swaps: bool = False
 
 
-def for_sample(height: int, width: int, free: int, dtype: Any, device: Device) -> Config:
-    return Config(min(side(height), 64), min(side(width), 64), 32, 4, 2)
+def for_sample(layout: Layout, free: int, dtype: Any, device: Device) -> Config:
+    most = _longest_side(dtype, device)
+    rows, columns = (min(product_side(x), most) for x in (layout.height, layout.width))
+    is_large = dtype.itemsize == 4 or rows + columns > 128
+    depth, warps = (
+        min(product_side(free), 32 if is_large else 64),
+        4 if rows * columns > 1024 else 2,
+    )
+    return Config(rows, columns, depth, warps, 4 if dtype.itemsize == 2 and rows >= 64 else 3)
 
 
-def for_multiply(height: int, width: int, free: int, dtype: Any, device: Device) -> Config:
-    return Config(min(side(height), 64), 64, min(side(width), 32), 4, 2)
+def for_multiply(layout: Layout, free: int, batch: int, dtype: Any, device: Device) -> Config:
+    """Triton gives half of the stages to the indices, on which the tiles' addresses depend."""
+    rows = min(product_side(layout.height), _longest_side(dtype, device))
+    columns = min(product_side(free), 256 if dtype.itemsize == 2 and rows < 128 else 128)
+    strips = batch * layout.groups * layout.rows * ceil_div(layout.height, rows)
+    while columns > 32 and strips * ceil_div(free, columns) < device.cores:
+        columns //= 2
+    depth = min(product_side(layout.width), 32)
+    return Config(rows, columns, depth, 4, 3 if dtype.itemsize == 4 else 7 if depth == 16 else 5)
 
 
 def splits(programs: int, steps: int, device: Device) -> int:
-    return max(min(device.cores // programs, steps // 8), 1)
+    """How many programs share the steps of each sampled tile, so that few blocks fill the GPU."""
+    return max(min(2 * device.cores // programs, steps // 16), 1)
 
 
-def for_softmax(height: int, width: int, mean: float, dtype: Any, is_backward: bool) -> Config:
-    return Config(4, min(side(width), 128), 4, 4, 1)
+def for_softmax(layout: Layout, entries: int, dtype: Any, is_backward: bool) -> Config:
+    """A step covers about a mean row. A thread takes 64 bytes, and a warp whole cache lines."""
+    per_warp = 32 * 64 // dtype.itemsize
+    columns = min(_power_of_two(layout.width), 128)
+    mean = entries * ceil_div(layout.width, columns) / (layout.groups * layout.rows)
+    depth = min(_power_of_two(int(mean * (1.2 if is_backward else 0.625))), 4 * per_warp // columns)
+    rows = max(4 * per_warp // (depth * columns), min(128 // (columns * dtype.itemsize), 4))
+    rows = min(rows, _power_of_two(layout.height))
+    return Config(rows, columns, depth, max(rows * columns * depth // per_warp, 1), 1)
+
+
+def _longest_side(dtype: Any, device: Device) -> int:
+    """On compute capability 10, six products of 64 rows would overflow tensor memory."""
+    return 128 if dtype.itemsize == 2 else 32 if device.capability // 10 == 10 else 64
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
