@@ -47,6 +47,22 @@ def test_grouped_heads_and_a_bias(mask, implementation):
     assert_repeats(inputs, implementation=implementation, bias=normal(T, T), **MASKS[mask])
 
 
+@pytest.mark.parametrize("H", [32, 64, 128, 256])
+@pytest.mark.parametrize("term", ["none", "dropout", "slopes"])
+def test_it_is_right_when_no_tile_is_masked(term, H, implementation):
+    """The kernels then have one loop, not two, and ptxas gives them other registers."""
+    options = {
+        "none": {"reproducible": True},
+        "dropout": {
+            "reproducible": True,
+            "dropout_rate": 0.2,
+            "dropout_key": jax.random.PRNGKey(0),
+        },
+        "slopes": {"alibi_slopes": np.float32([0.01])},  # Their gradient comes with a fixed order.
+    }[term]
+    check(draw(jnp.bfloat16, T=256, N=1, H=H), implementation, **options)
+
+
 def test_every_term(implementation):
     inputs = draw(jnp.bfloat16, B=40, T=512, N=4, K=1, H=64)
     options = taken_by(implementation, everything(40, 4, 512, 512))

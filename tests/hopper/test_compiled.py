@@ -1,8 +1,10 @@
 """Compiles the Hopper kernels to machine code, which needs no GPU."""
 
 import functools
+import os
 import pathlib
 import re
+import sysconfig
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ import jflash
 from jflash import masks
 from jflash._backends.hopper import lowering
 from tests import oracle, term_cases
+from tests.hopper import machine_code
 from tests.oracle import Inputs, with_gradients
 from tests.test_sharding import BY_BATCH_AND_HEAD, collectives, mesh_of
 from tests.twins import modifier, normal
@@ -55,7 +58,11 @@ def nothing_cached():
 
 @pytest.fixture
 def ptxas_report(compiler, nothing_cached, monkeypatch, capfd):
+    """What ptxas printed, and the machine code."""
+    tools = pathlib.Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")  # For nvdisasm.
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{tools}")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_SASS", "1")
     return lambda: "".join(capfd.readouterr())
 
 
@@ -64,6 +71,9 @@ def assert_fast(report, kernels, most=MOST_SPILLED_BYTES):
     assert len(spills) == kernels, report
     assert max(spills) <= most, report
     assert "Potential Performance Loss" not in report  # Serialised wgmma, or ignored setmaxnreg.
+    assert "HGMMA" in report, "needs nvdisasm"
+    assert not machine_code.overwritten_operands(report)
+    assert not machine_code.writes_in_flight(report)
 
 
 @pytest.mark.parametrize("masking", ["none", "causal", "everything"])
@@ -104,26 +114,27 @@ def test_machine_code_with_masks_is_fast(H, kind, ptxas_report):
     assert_fast(ptxas_report(), 2, 127 if (H, kind) == (64, "every kind") else MOST_SPILLED_BYTES)
 
 
-def with_term(name, inputs, _):
+def with_term(name, inputs, _, **options):
     """Takes its arrays from the inputs, so that they are traced. Only a bias is learned."""
     per_head, bias = inputs.d_lse[0, 0], inputs.d_lse[0, :, 0, None] * inputs.d_lse[0, None, :, 1]
-    options = {
+    options |= {
         "dropout": {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)},
         "soft cap and sinks": {"logits_soft_cap": 50, "sinks": per_head},
         "score_mod": {"score_mod": lambda s, b, n, i, j: s - per_head[n] * abs(i - j)},
         "reproducible": {"reproducible": True},
     }.get(name, {})
-    attend = functools.partial(jflash.attention, is_causal=True, return_residual=True, **options)
+    attend = functools.partial(jflash.attention, return_residual=True, **options)
     return with_gradients(attend, inputs, *[bias.astype(jnp.bfloat16)] * (name == "bias"))
 
 
 @pytest.mark.parametrize(
     "name", ["dropout", "soft cap and sinks", "score_mod", "reproducible", "bias"]
 )
-@pytest.mark.parametrize("H", [64, 128, 256])
-def test_machine_code_with_terms_is_fast(H, name, ptxas_report):
+@pytest.mark.parametrize(("H", "is_causal"), [(64, False), (64, True), (128, True), (256, True)])
+def test_machine_code_with_terms_is_fast(H, is_causal, name, ptxas_report):
     count = 2 + (name in ("reproducible", "bias"))
-    compiled = jax.jit(functools.partial(with_term, name)).lower(*arguments(K=4, H=H)).compile()
+    function = functools.partial(with_term, name, is_causal=is_causal)
+    compiled = jax.jit(function).lower(*arguments(K=4, H=H)).compile()
     assert len(kernels(compiled)) == count
     assert_fast(ptxas_report(), count)
 

@@ -161,7 +161,8 @@ def forward(problem: Problem) -> Forward:
 def backward(problem: Problem, makes_dq: bool) -> Backward:
     sizes = problem.sizes
     if max(sizes.H, sizes.Hv) <= 64:
-        best = Backward(keys=128, overlaps=True, holds_keys=True, stages=4, key_stages=2)
+        # Without dQ, ptxas 13.0 can put dS into the registers that hold the keys.
+        best = Backward(keys=128, overlaps=True, holds_keys=makes_dq, stages=4, key_stages=2)
     elif max(sizes.H, sizes.Hv) <= 128:
         best = Backward(keys=128, overlaps=not makes_dq, staging_columns=128)
     else:
