@@ -119,6 +119,9 @@ class BSR:
         check_shapes("BSR", self)
         return _conversions.to_bcsr(pattern_of(self), self.data, self.shape)
 
+    def tree_flatten(self) -> Any:
+        return (self.data, self.indices, self.indptr), self.shape[-2:]
+
     def tree_flatten_with_keys(self) -> Any:
         return [(jax.tree_util.GetAttrKey(x), vars(self)[x]) for x in _RANKS], self.shape[-2:]
 
@@ -171,7 +174,8 @@ def check_shapes(name: str, matrix: Any) -> None:
 
 
 def _batch_shape(matrix: BSR) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(vars(matrix)[x].shape[:-rank] for x, rank in _RANKS.items()))
+    shapes = {matrix.data.shape[:-3], matrix.indices.shape[:-1], matrix.indptr.shape[:-1]}
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
 
 
 def _stored(convert: Any, x: Any) -> Any:

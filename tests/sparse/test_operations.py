@@ -73,6 +73,17 @@ def test_a_row_of_150000(dtype, block):
     dense.check_softmax(drawn, atol=atol, rtol=rtol)
 
 
+@pytest.mark.parametrize("blocks_in_a_row", [1, 3, 20, 150])
+@pytest.mark.parametrize("block", [4, 16, 32, 128])
+def test_each_shape_of_the_softmax_kernel(block, blocks_in_a_row, sparse_kernels):
+    """Each spreads a row over other lanes and warps."""
+    if sparse_kernels == "xla":
+        pytest.skip("the XLA back end has no tiles here")
+    for dtype in (jnp.bfloat16, jnp.float32):
+        drawn = draw((2 * block, 2 * blocks_in_a_row * block), block, dtype, share=0.5)
+        dense.check_softmax(drawn, atol=0, rtol=max(RTOL[dtype], 1e-5))
+
+
 def test_scipy_agrees():
     matrix = scipy.sparse.random_array((96, 64), density=0.01, rng=0, dtype="f4").tobsr((8, 4))
     bsr, a, b = BSR.from_scipy(matrix), normal((96, 7), "f4"), normal((64, 7), "f4")

@@ -18,6 +18,7 @@ from jflash._backends.triton.sparse.stacks import (
     Stack,
     Stored,
     clipped,
+    digit,
     factor,
     load_factor,
     matrix,
@@ -124,23 +125,23 @@ def jflash_sample(
 ) -> None:
     """A program makes one tile of one block. `rows` has each entry's row, in place of `indptr`."""
     stored: tl.constexpr = plan.stored
-    rest, j = _digit(tl.program_id(0), plan.out.columns.tiles)
-    rest, i = _digit(rest, plan.out.rows.tiles)
-    rest, entry = _digit(rest, stored.entries)
-    rest, split = _digit(rest, sampling.splits)
+    rest, j = digit(tl.program_id(0), plan.out.columns.tiles)
+    rest, i = digit(rest, plan.out.rows.tiles)
+    rest, entry = digit(rest, stored.entries)
+    rest, split = digit(rest, sampling.splits)
     first = rest * plan.members
     multiplier = load_factor(scale, plan.scale, first)
 
     total = tl.zeros((plan.out.rows.tile, plan.out.columns.tile), tl.float32)
     for part in range(split, plan.members * sampling.segments, sampling.splits):
-        member, segment = _digit(tl.cast(part, tl.int32), sampling.segments)
+        member, segment = digit(tl.cast(part, tl.int32), sampling.segments)
         b = first + member
         row = tl.load(share(rows, stored.indptr, b) + entry)
         column = clipped(tl.load(share(indices, stored.indices, b) + entry), stored.columns - 1)
         start = segment * sampling.steps
         stop = tl.minimum(start + sampling.steps, plan.a.columns.tiles)
         stop = tl.where(row < stored.rows, stop, start)
-        group, row = _digit(row, stored.group_rows)
+        group, row = digit(row, stored.group_rows)
         x, y = matrix(left, plan.a, b, group, row), matrix(right, plan.b, b, group, column)
         for step in range(start, stop):
             k = tl.cast(step, tl.int32)
@@ -197,10 +198,10 @@ def jflash_multiply(
     `places` says where the entries of a transposed pattern are stored.
     """
     stored: tl.constexpr = plan.stored
-    rest, i = _digit(tl.program_id(0), plan.out.rows.tiles)
-    rest, row = _digit(rest, stored.group_rows)
-    rest, j = _digit(rest, plan.out.columns.tiles)
-    rest, group = _digit(rest, stored.rows // stored.group_rows)
+    rest, i = digit(tl.program_id(0), plan.out.rows.tiles)
+    rest, row = digit(rest, stored.group_rows)
+    rest, j = digit(rest, plan.out.columns.tiles)
+    rest, group = digit(rest, stored.rows // stored.group_rows)
     first = rest * plan.members
     multiplier = load_factor(scale, plan.scale, first)
 
@@ -209,7 +210,7 @@ def jflash_multiply(
         b = first + member
         start, count = span(indptr, stored, b, group * stored.group_rows + row)
         for step in range(count * plan.a.columns.tiles):
-            entry, k = _digit(tl.cast(step, tl.int32), plan.a.columns.tiles)
+            entry, k = digit(tl.cast(step, tl.int32), plan.a.columns.tiles)
             entry += start
             column = clipped(tl.load(share(indices, stored.indices, b) + entry), stored.columns - 1)
             if has_places:
@@ -220,11 +221,6 @@ def jflash_multiply(
 
     total = _scaled(total, multiplier, plan.scale)
     _store(matrix(out, plan.out, first, group, row), plan.out, i, j, total)
-
-
-@triton.jit
-def _digit(number: tl.tensor, base: tl.constexpr) -> tl.tuple:
-    return number // base, number % base
 
 
 @triton.jit

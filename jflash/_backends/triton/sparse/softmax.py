@@ -21,6 +21,7 @@ from jflash._backends.triton.sparse.stacks import (
     Digit,
     Stored,
     clipped,
+    digit,
     factor,
     load_factor,
     share,
@@ -54,13 +55,17 @@ class Plan(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A program's share: batch row, row of blocks, tile within it, and the row's entries."""
+    """A program's batch row, row of blocks, tile within it, and the row's entries.
+
+    `used` counts those of all rows.
+    """
 
     b: tl.tensor
     row: tl.tensor
     i: tl.tensor
     first: tl.tensor
     count: tl.tensor
+    used: tl.tensor
 
 
 def softmax(problem: Softmax, device: Device) -> jax.Array:
@@ -126,7 +131,7 @@ def jflash_softmax(
     blocks, out = share(blocks, plan.blocks, mine.b), share(out, plan.out, mine.b)
     sources = blocks, indices, relative, load_factor(scale, plan.scale, mine.b)
 
-    most = tl.full((plan.rows.tile, 1), float("-inf"), tl.float32)
+    most = tl.full((plan.rows.tile, 1, 1), float("-inf"), tl.float32)
     total = tl.zeros_like(most)
     for step in range(last):
         most, total, _ = _take_in(_logits(sources, mine, step, plan), most, total)
@@ -136,7 +141,7 @@ def jflash_softmax(
     _store(out, mine, last, weights * inverse, plan)
     for step in range(last - 1, -1, -1):
         _store(out, mine, step, _exp(_logits(sources, mine, step, plan) - most) * inverse, plan)
-    _clear_spare(indptr, out, mine, plan)
+    _clear_spare(out, mine, plan)
 
 
 @triton.jit
@@ -155,7 +160,7 @@ def jflash_softmax_backward(
     out = share(out, plan.out, mine.b)
     targets = out, indices, d_relative, load_factor(scale, plan.scale, mine.b)
 
-    delta = tl.zeros((plan.rows.tile, 1), tl.float32)
+    delta = tl.zeros((plan.rows.tile, 1, 1), tl.float32)
     for step in range(last):
         delta += _row_sums(_load(result, mine, step, plan) * _load(d_result, mine, step, plan))
     weights, d_weights = _load(result, mine, last, plan), _load(d_result, mine, last, plan)
@@ -165,18 +170,19 @@ def jflash_softmax_backward(
     for step in range(last - 1, -1, -1):
         d_logits = _load(result, mine, step, plan) * (_load(d_result, mine, step, plan) - delta)
         _store_gradients(targets, mine, step, d_logits, plan)
-    _clear_spare(indptr, out, mine, plan)
+    _clear_spare(out, mine, plan)
 
 
 @triton.jit
 def _my_rows(indptr: tl.tensor, plan: Plan) -> tl.tuple:
     """This program's rows, and their last step."""
-    rest, i = tl.program_id(0) // plan.rows.tiles, tl.program_id(0) % plan.rows.tiles
-    b, row = rest // plan.stored.rows, rest % plan.stored.rows
-    first, count = span(indptr, plan.stored, b, row)
-    return Rows(b, row, i, first, count), tl.maximum(
-        count * plan.columns.tiles - 1, 0
-    ) // plan.pieces
+    stored: tl.constexpr = plan.stored
+    rest, i = digit(tl.program_id(0), plan.rows.tiles)
+    b, row = digit(rest, stored.rows)
+    first, count = span(indptr, stored, b, row)
+    used = clipped(tl.load(share(indptr, stored.indptr, b) + stored.rows), stored.entries)
+    last = tl.maximum(count * plan.columns.tiles - 1, 0) // plan.pieces
+    return Rows(b, row, i, first, count, used), last
 
 
 @triton.jit
@@ -209,25 +215,25 @@ def _addresses(blocks: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl
 @triton.jit
 def _load(blocks: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tensor:
     where, exists = _addresses(blocks, mine, step, plan)
-    return _flat(tl.load(where, exists, 0.0)).to(tl.float32)
+    return tl.load(where, exists, 0.0).to(tl.float32)
 
 
 @triton.jit
 def _store(blocks: tl.tensor, mine: Rows, step: tl.tensor, x: tl.tensor, plan: Plan) -> None:
     where, exists = _addresses(blocks, mine, step, plan)
-    tl.store(where, x.to(blocks.dtype.element_ty).reshape(where.shape), exists)
+    tl.store(where, x.to(blocks.dtype.element_ty), exists)
 
 
 @triton.jit
 def _places(indices: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tuple:
-    """Each element's row m within its group, and n - m."""
-    _, rows, columns, _ = _within(mine, step, plan)
+    """Each row's m within its group, and the column of each block that has n = m."""
+    rows = _within(mine, step, plan)[1]
     # With three axes, Triton would load each index once for every element.
     entries = (step * plan.pieces + tl.arange(0, plan.pieces)) // plan.columns.tiles
     where = share(indices, plan.stored.indices, mine.b) + mine.first + entries
     column = clipped(tl.load(where, entries < mine.count, 0), plan.stored.columns - 1)
     m = mine.row % plan.stored.group_rows * plan.rows.size + rows
-    return m, column[None, :, None] * plan.columns.size + columns - m
+    return m, m - column[None, :, None] * plan.columns.size
 
 
 @triton.jit
@@ -237,10 +243,12 @@ def _relative(
     """Each element's address in the relative logits, and whether it has one."""
     relative: tl.constexpr = plan.relative
     size: tl.constexpr = relative.size
-    m, ahead = _places(indices, mine, step, plan)
+    m, diagonal = _places(indices, mine, step, plan)
+    _, _, columns, exists = _within(mine, step, plan)
+    ahead = columns - diagonal
     group = (mine.row // plan.stored.group_rows).to(tl.int64)
     table = share(table, relative.batch, mine.b) + group * relative.group_stride
-    has_one = _within(mine, step, plan)[3] & (ahead > -size) & (ahead <= 0)
+    has_one = exists & (ahead > -size) & (ahead <= 0)
     return table + (m.to(tl.int64) * size + (size - 1)) + ahead, has_one
 
 
@@ -250,19 +258,21 @@ def _logits(sources: tl.tuple, mine: Rows, step: tl.tensor, plan: Plan) -> tl.te
     where, is_seen = _addresses(blocks, mine, step, plan)
     logits = tl.load(where, is_seen, float("-inf")).to(tl.float32)
     if plan.scale is not None:
-        logits = tl.where(is_seen, logits * scale, float("-inf"))
+        logits *= scale
     if plan.relative is not None:
         where, has_one = _relative(relative, indices, mine, step, plan)
         logits += tl.load(where, has_one, 0.0).to(tl.float32)
     if plan.is_causal:
-        logits = tl.where(_places(indices, mine, step, plan)[1] <= 0, logits, float("-inf"))
-    return _flat(logits)
+        is_seen &= _within(mine, step, plan)[2] <= _places(indices, mine, step, plan)[1]
+    if plan.scale is not None or plan.is_causal:
+        logits = tl.where(is_seen, logits, float("-inf"))
+    return logits
 
 
 @triton.jit
 def _take_in(logits: tl.tensor, most: tl.tensor, total: tl.tensor) -> tl.tuple:
     """The online softmax: the rows' new maxima and sums, and these logits' weights."""
-    higher = tl.maximum(most, tl.max(logits, 1, keep_dims=True))
+    higher = tl.maximum(most, tl.max(tl.max(logits, 2, keep_dims=True), 1, keep_dims=True))
     weights = _exp(logits - _finite(higher))
     return higher, total * _exp(most - _finite(higher)) + _row_sums(weights), weights
 
@@ -280,13 +290,8 @@ def _finite(most: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _row_sums(x: tl.tensor) -> tl.tensor:
-    return tl.sum(x, 1, keep_dims=True)
-
-
-@triton.jit
-def _flat(x: tl.tensor) -> tl.tensor:
-    """[rows, pieces, columns] as [rows, _]. That moves no data, and saves a second reduction."""
-    return x.reshape(x.shape[0], x.shape[1] * x.shape[2])
+    """One axis at a time. Triton 3.6 adds up the wrong lanes if a reshape has joined them."""
+    return tl.sum(tl.sum(x, 2, keep_dims=True), 1, keep_dims=True)
 
 
 @triton.jit
@@ -297,16 +302,16 @@ def _store_gradients(
     _store(out, mine, step, d_logits if plan.scale is None else d_logits * scale, plan)
     if plan.relative is not None:
         where, has_one = _relative(d_relative, indices, mine, step, plan)
-        tl.store(where, d_logits.to(d_relative.dtype.element_ty).reshape(where.shape), has_one)
+        tl.store(where, d_logits.to(d_relative.dtype.element_ty), has_one)
 
 
 @triton.jit
-def _clear_spare(indptr: tl.tensor, out: tl.tensor, mine: Rows, plan: Plan) -> None:
+def _clear_spare(out: tl.tensor, mine: Rows, plan: Plan) -> None:
     """The programs of a batch row take turns at the entries that no row owns."""
     stored: tl.constexpr = plan.stored
     size: tl.constexpr = plan.rows.size * plan.columns.size
-    used = clipped(tl.load(share(indptr, stored.indptr, mine.b) + stored.rows), stored.entries)
-    start = used.to(tl.int64) * size + (mine.row * plan.rows.tiles + mine.i).to(tl.int64) * 1024
+    turn = (mine.row * plan.rows.tiles + mine.i).to(tl.int64)
+    start = mine.used.to(tl.int64) * size + turn * 1024
     for offset in range(start, stored.entries * size, stored.rows * plan.rows.tiles * 1024):
         places = offset + strided(1024, 1)
         tl.store(out + places, 0.0, places < stored.entries * size)

@@ -95,6 +95,11 @@ def factor(x: Numeric | None, batch: Batch) -> tuple[Any, tuple[Digit, ...] | No
 
 
 @triton.jit
+def digit(number: tl.tensor, base: tl.constexpr) -> tl.tuple:
+    return number // base, number % base
+
+
+@triton.jit
 def share(buffer: tl.tensor, digits: tl.constexpr, b: tl.tensor) -> tl.tensor:
     """The start of batch row b's part of an array."""
     for i in tl.static_range(len(digits)):

@@ -44,7 +44,7 @@ def for_multiply(layout: Layout, free: int, batch: int, dtype: Any, device: Devi
     while columns > 32 and strips * ceil_div(free, columns) < device.cores:
         columns //= 2
     depth = min(product_side(layout.width), 32)
-    return Config(rows, columns, depth, 4, 3 if dtype.itemsize == 4 else 7 if depth == 16 else 5)
+    return Config(rows, columns, depth, 4, 7 if depth * dtype.itemsize == 32 else 5)
 
 
 def splits(programs: int, steps: int, device: Device) -> int:
@@ -53,12 +53,11 @@ def splits(programs: int, steps: int, device: Device) -> int:
 
 
 def for_softmax(layout: Layout, entries: int, dtype: Any, is_backward: bool) -> Config:
-    """A step covers about a mean row. A thread takes 64 bytes, and a warp whole cache lines."""
-    per_warp = 32 * 64 // dtype.itemsize
-    columns = min(_power_of_two(layout.width), 128)
+    """A step covers about a mean row, and a thread takes 64 bytes of it."""
+    per_warp, columns = 32 * 64 // dtype.itemsize, min(_power_of_two(layout.width), 64)
     mean = entries * ceil_div(layout.width, columns) / (layout.groups * layout.rows)
-    depth = min(_power_of_two(int(mean * (1.2 if is_backward else 0.625))), 4 * per_warp // columns)
-    rows = max(4 * per_warp // (depth * columns), min(128 // (columns * dtype.itemsize), 4))
+    depth = min(_power_of_two(int(mean * (1.2 if is_backward else 0.8))), 8 * per_warp // columns)
+    rows = max(4 * per_warp // (depth * columns), 2 if columns * dtype.itemsize < 64 else 1)
     rows = min(rows, _power_of_two(layout.height))
     return Config(rows, columns, depth, max(rows * columns * depth // per_warp, 1), 1)
 
