@@ -94,7 +94,9 @@ def _launch(
     pattern, is_backward = problem.pattern, kernel is jflash_softmax_backward
     height, width = pattern.layout[-2:]
     batch = Batch(*[outputs[0].shape[:-3]] * 2)
-    config = tuning.for_softmax(pattern.layout, pattern.entries, problem.blocks.dtype, is_backward)
+    config = tuning.for_softmax(
+        pattern.layout, pattern.entries, problem.blocks.dtype, is_backward, problem.is_causal
+    )
     scale, scale_digits = factor(problem.scale, batch)
     relative = None
     if table is not None:

@@ -52,11 +52,14 @@ def splits(programs: int, steps: int, device: Device) -> int:
     return max(min(2 * device.cores // programs, steps // 16), 1)
 
 
-def for_softmax(layout: Layout, entries: int, dtype: Any, is_backward: bool) -> Config:
-    """A step covers about a mean row, and a thread takes 64 bytes of it."""
-    per_warp, columns = 32 * 64 // dtype.itemsize, min(_power_of_two(layout.width), 64)
+def for_softmax(
+    layout: Layout, entries: int, dtype: Any, is_backward: bool, is_causal: bool
+) -> Config:
+    """A step covers about a mean row, or half of a causal one. A thread takes 64 bytes of it."""
+    per_warp, columns = 32 * 64 // dtype.itemsize, min(_power_of_two(layout.width), 128)
     mean = entries * ceil_div(layout.width, columns) / (layout.groups * layout.rows)
-    depth = min(_power_of_two(int(mean * (1.2 if is_backward else 0.8))), 8 * per_warp // columns)
+    covered = mean * (1.2 if is_backward else 0.4 if is_causal else 0.8)
+    depth = min(_power_of_two(int(covered)), 8 * per_warp // columns)
     rows = max(4 * per_warp // (depth * columns), 2 if columns * dtype.itemsize < 64 else 1)
     rows = min(rows, _power_of_two(layout.height))
     return Config(rows, columns, depth, max(rows * columns * depth // per_warp, 1), 1)
