@@ -104,6 +104,10 @@ def _causal_softmax(dtype: Any, is_backward: bool = False) -> tuple[Callable[...
     return lambda pull_back, x: pull_back(x), [jax.vjp(softmax, logits)[1], logits]
 
 
+def _long_rows() -> tuple[Callable[..., Any], list[Any]]:
+    return triton_ops.softmax(np.ones((1, 256, 512), int), 64), [normal(1, 256 * 512, 64, 64)]
+
+
 def _postprocess(head_dim: int) -> tuple[Callable[..., Any], list[Any]]:
     options: Any = {"scale": 0.125, "seqlen": 8192, "head_dim": head_dim, "dtype": jnp.bfloat16}
     accumulated = normal(8, 4096 // head_dim, 8192 * head_dim, dtype=jnp.float32)
@@ -123,6 +127,7 @@ MEMORY_BOUND: dict[str, Callable[[], tuple[Callable[..., Any], list[Any]]]] = {
     "`softmax`, causal, 4,096², block 64": lambda: _causal_softmax(jnp.bfloat16),
     "The same in float32": lambda: _causal_softmax(jnp.float32),
     "Its backward pass, in bf16": lambda: _causal_softmax(jnp.bfloat16, is_backward=True),
+    "`softmax`, full rows of 32,768, block 64": _long_rows,
     **{f"`bwd_postprocess`, head size {x}": functools.partial(_postprocess, x) for x in (64, 128)},
 }
 

@@ -14,17 +14,28 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/masks.md", "docs/terms.md"])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
 def test_code_blocks(page, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
 
 
 @pytest.mark.parametrize(
     "function",
-    [jflash.attention, jflash.attention_varlen, jflash.explain, jflash.masks, jflash.merge],
+    [
+        jflash.attention,
+        jflash.attention_varlen,
+        jflash.explain,
+        jflash.masks,
+        jflash.merge,
+        jflash.sparse,
+        jflash.compat.flash_attn,
+        jflash.compat.triton_ops,
+    ],
 )
 def test_docstring(function):
     (example,) = doctest.DocTestFinder(recurse=False).find(function, globs={})
