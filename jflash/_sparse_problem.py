@@ -93,7 +93,7 @@ class Product:
       pattern: The stored blocks.
       operands: `blocks` [..., entries, height, width], `left` [..., groups, rows * height, free]
         and `right` [..., groups, columns * width, free]. The wanted one is None, or else is not
-        read and gives the result its batch shape, by a sum over the other axes.
+        read and gives the result its dtype and its batch shape, by a sum over the other axes.
       wanted: BLOCKS, LEFT or RIGHT.
       has_groups: If not, there is one group, and `left` and `right` have no axis for it.
       flipped: Whether the last two axes of `left`, and of `right`, are stored the other way round.

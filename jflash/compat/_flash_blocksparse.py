@@ -41,7 +41,8 @@ def flash_blocksparse_attn_func(
       blockmask: Query i sees key j of its sequence if `blockmask[i // 16, j // 256]` is not zero.
         Positions restart in each sequence. It must cover `max_s`, and may be traced.
       dropout_p: The share of the weights to drop, from 0 up to but without 1.
-      max_s: A static bound on the lengths.
+      max_s: A static bound on the lengths. Traced ones cannot be checked: what lies beyond
+        `blockmask` is hidden.
       softmax_scale: Multiplies the logits. The default is D ** -0.5.
       causal: Whether query i sees only the keys j <= i.
       return_attn_probs: Whether to return S_dmask and lse too. They have no gradient.
@@ -118,7 +119,7 @@ def _by_sequence(
 ) -> tuple[jax.Array, jax.Array]:
     """S_dmask and lse. The kernels keep no weights, so this computes them anew."""
     shape = len(ends) - 1, query.shape[1], max_s
-    if not query.shape[0] or not max_s:
+    if 0 in (*shape, len(query)):
         return jnp.zeros((*shape, max_s), query.dtype), jnp.full(shape, -jnp.inf, jnp.float32)
     b, n, i = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(3))
     tokens, (height, width) = ends[b] + i, mask.block_size

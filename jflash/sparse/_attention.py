@@ -10,7 +10,6 @@ from jflash import _checks
 from jflash._attention import attention
 from jflash._masks import Blocks
 from jflash._sparse_problem import Pattern
-from jflash._term_arguments import parse_dropout
 from jflash.sparse._bsr import BSR, check_shapes, pattern_of
 from jflash.sparse._conversions import to_dense
 from jflash.sparse._operands import check_dtypes, check_matrices, common_batch, dtype_of, mismatch
@@ -56,27 +55,40 @@ def scaled_dot_product_attention(
     rate = _checks.static_float("dropout_p", dropout_p)
     if not 0 <= rate <= 1:
         raise ValueError(f"dropout_p must lie between 0 and 1, got {rate}")
-    parse_dropout("dropout_p", rate % 1, dropout_key)
+    if rate and dropout_key is None:
+        raise ValueError(f"dropout_p={rate} needs a dropout_key")
 
-    q, k, v = (jnp.broadcast_to(x, batch + x.shape[-2:])[..., None, :] for x in dense.values())
+    # The longest axis along which the keys and values are shared becomes a group of heads.
+    batch = 1, *batch
+    q, k, v, layout = (
+        jnp.expand_dims(x, range(len(batch) + 2 - x.ndim))
+        for x in (*dense.values(), _layout(pattern_of(attn_mask)))
+    )
+    axis = max(range(len(batch)), key=lambda i: batch[i] * (k.shape[i] == v.shape[i] == 1))
+    shared = *batch[:axis], 1, *batch[axis + 1 :]
+    q, k, v = (
+        jnp.moveaxis(jnp.broadcast_to(x, shape + x.shape[-2:]), axis, -2)
+        for x, shape in ((q, batch), (k, shared), (v, shared))
+    )
     out = attention(
         q,
         k,
         v,
-        mask=Blocks(_layout(pattern_of(attn_mask)), attn_mask.blocksize),
+        mask=Blocks(jnp.moveaxis(layout, axis, -3), attn_mask.blocksize),
         scale=scale,
         dropout_rate=rate % 1,
         dropout_key=dropout_key,
         precision="highest",
-    )[..., 0, :]
+    )
+    out = jnp.moveaxis(out, -2, axis)[0]
     return jnp.zeros_like(out) if rate == 1 else out
 
 
 @jax.jit
 def _layout(pattern: Pattern) -> jax.Array:
-    """A boolean for each block, [..., 1, rows, columns]."""
+    """A boolean for each block, [..., rows, columns]."""
     points = Pattern(pattern.indptr, pattern.indices, pattern.layout._replace(height=1, width=1))
-    return to_dense(points, jnp.ones_like(pattern.indices, bool)[..., None, None])[..., None, :, :]
+    return to_dense(points, jnp.ones_like(pattern.indices, bool)[..., None, None])
 
 
 def _check_operands(dense: dict[str, Any], mask: BSR) -> tuple[int, ...]:

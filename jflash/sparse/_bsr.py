@@ -84,7 +84,7 @@ class BSR:
 
         `nnz` is the number of blocks to make room for. It is needed if `x` is traced, or if its
         matrices have different numbers. If a traced `x` has more, the last are lost, and
-        floating-point data becomes NaN.
+        floating-point data becomes NaN. A use that reads only the pattern does not show that.
         """
         return unchecked(*_conversions.from_dense(x, blocksize, nnz))
 
@@ -157,6 +157,8 @@ def check_shapes(name: str, matrix: Any) -> None:
     if any(np.ndim(vars(matrix)[x]) < rank for x, rank in _RANKS.items()):
         wanted = "data [..., nnz, height, width], indices [..., nnz] and indptr [..., rows + 1]"
         raise ValueError(f"{name} must have {wanted}, got {matrix}")
+    if not all(np.issubdtype(x.dtype, np.integer) for x in (matrix.indices, matrix.indptr)):
+        raise ValueError(f"{name}'s indices and indptr must be integers, got {matrix}")
     (M, N), (height, width) = matrix.shape[-2:], matrix.blocksize
     if not height or not width or M % height or N % width:
         raise ValueError(f"{name}'s shape must be a multiple of its data's blocks, got {matrix}")

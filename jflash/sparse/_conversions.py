@@ -11,7 +11,7 @@ from jax import lax
 
 from jflash import _checks
 from jflash._sparse_problem import Pattern
-from jflash._static import INT32_MAX
+from jflash._static import INT32_MAX, as_int32
 
 Parts = tuple[Any, Any, Any, tuple[int, ...]]
 
@@ -119,7 +119,7 @@ def _sort_into_blocks(indices: jax.Array, indptr: jax.Array, grid: tuple[int, ..
         is_new = (row != jnp.roll(row, 1)) | (column != jnp.roll(column, 1))
         return m, n, numbers, (is_new | (jnp.arange(len(n)) == 0)) & (row < rows)
 
-    return one(indices, indptr)
+    return one(as_int32(indices), as_int32(indptr))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -131,7 +131,8 @@ def _fill_blocks(values: jax.Array, places: Any, grid: tuple[int, ...], nnz: int
         entry = jnp.where(m < rows * height, jnp.cumsum(is_first) - 1, nnz)
         data, indices = jnp.zeros((nnz, height, width), values.dtype), jnp.full(nnz, columns)
         if nnz:
-            data = data.at[entry, m % height, n % width].add(values[numbers], mode="drop")
+            places = data.at[entry, m % height, n % width]
+            data = (places.max if data.dtype == bool else places.add)(values[numbers], mode="drop")
             indices = indices.at[entry].set((n // width).astype(indices.dtype), mode="drop")
         counts = jnp.zeros(rows + 1, jnp.int32).at[m // height].add(is_first)
         return _assembled(data, indices, counts[:-1])

@@ -92,7 +92,10 @@ def _pull_product_back(backend: SparseBackend, problem: Product, d_result: Any) 
     )
     found: dict[str, Any] = {"operands": d_operands}
     if not isinstance(problem.scale, float):
-        unscaled = _call_product(backend, dataclasses.replace(plain, scale=ONE))
+        # Without its scale, the product may overflow the operands' dtype.
+        wide = d_result.astype(accumulator_dtype(d_result.dtype))
+        operands = tuple(wide if x is None else x for x in given)
+        unscaled = _call_product(backend, dataclasses.replace(plain, operands=operands, scale=ONE))
         found["scale"] = _factor_gradient(problem.scale, unscaled, d_result)
     if addend is not None:
         d_result = jnp.where(problem.pattern.is_used(), d_result, 0)

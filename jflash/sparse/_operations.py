@@ -77,9 +77,13 @@ def bsr_softmax(input: BSR, max_row_nnz: int | None = None) -> BSR:
 
 
 def _with_data(matrix: BSR, data: jax.Array, batch: tuple[int, ...]) -> BSR:
+    """The pattern keeps its shapes, as a loop's carry must, unless the batch has grown."""
+
     def whole(x: jax.Array, rank: int) -> jax.Array:
         return x if x.shape[:-rank] == batch else jnp.broadcast_to(x, batch + x.shape[-rank:])
 
+    if batch == matrix.shape[:-2]:
+        return unchecked(whole(data, 3), matrix.indices, matrix.indptr, matrix.shape)
     return unchecked(
         whole(data, 3), whole(matrix.indices, 1), whole(matrix.indptr, 1), matrix.shape
     )

@@ -39,6 +39,14 @@ def test_the_worked_example_of_attention(each_default):
     np.testing.assert_allclose(lse[1, 0, :33:16], np.log([44, 256, 300]), rtol=1e-6)
 
 
+@pytest.mark.parametrize(("total", "heads", "max_s"), [(0, 2, 4), (4, 0, 4), (0, 2, 0)])
+def test_zero_sizes(total, heads, max_s):
+    qkv = np.ones((total, 3, heads, 16), "f2")
+    found = attend(qkv, [0, total], [[1]], 0.0, max_s, return_attn_probs=True)
+    shapes = [(total, heads, 16), (1, heads, max_s, max_s), (1, heads, max_s)]
+    assert [x.shape for x in found] == shapes
+
+
 def expected(qkv, ends, is_seen, factors, scale, d_out):
     """The context, the gradient, the weights and lse."""
     out, gradient = np.zeros(d_out.shape), np.zeros(qkv.shape)

@@ -32,6 +32,7 @@ BAD = {
     "bsr_dense_mm": [
         ({"bsr": ones(4, 6)}, "bsr must be a jflash.sparse.BSR"),
         ({"bsr": MASK}, "bsr must have a floating"),
+        ({"bsr": jax.tree.map(jnp.float32, BSR)}, "bsr's indices and indptr must be integers"),
         ({"dense": ones(6)}, "dense must be an array"),
         ({"dense": BSR}, "dense must be an array"),
         ({"dense": ones(5, 3)}, "dense must have a row"),
@@ -74,6 +75,7 @@ BAD = {
         ({"dropout_p": -0.1}, "dropout_p"),
         ({"dropout_p": 1.1}, "dropout_p"),
         ({"dropout_p": 0.5}, "dropout_p=0.5 needs a dropout_key"),
+        ({"dropout_p": 1}, "dropout_p=1.0 needs a dropout_key"),
     ],
 }
 

@@ -63,9 +63,29 @@ def test_gradients_with_a_traced_pattern(block, scale, rate, each_default):
     dense.assert_near(got, want, dtype)
 
 
+@pytest.mark.parametrize("mask_batch", [(), (2, 1), (3,)], ids=label)
+@pytest.mark.parametrize("shared", [(2, 1), (3,), ()], ids=label)
+def test_shared_keys_and_values(shared, mask_batch, each_default):
+    dtype = jnp.float16 if each_default == "hopper" else jnp.float32
+    drawn = draw((*mask_batch, 96, 160), 16, dtype)
+    shapes = (2, 3, 96, 16), (*shared, 160, 16), (*shared, 160, 24)
+    arrays = [*map(normal, shapes, [dtype] * 3, range(3))]
+    attend = functools.partial(scaled_dot_product_attention, attn_mask=drawn.bsr)
+    got, d_out = dense.with_gradients(attend, *arrays)
+    dense.assert_near(got, dense.attention(*arrays, d_out, drawn.is_stored, 0.25, 1), dtype)
+
+
+def test_shared_keys_and_values_are_not_copied():
+    q, k = jnp.ones((64, 128, 16), "f2"), jnp.ones((2**16, 16), "f2")
+    mask = BSR(np.ones((1, 128, 128), bool), [0], [0, 1], (128, 2**16))
+    memory = jax.jit(scaled_dot_product_attention).lower(q, k, k, mask).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < len(q) * k.nbytes / 2
+
+
 def test_dropping_everything_gives_zeros():
     x, mask = normal((32, 8), "f2"), draw((32, 32), 16, "f2").bsr
-    got, _ = dense.with_gradients(lambda x: scaled_dot_product_attention(x, x, x, mask, 1.0), x)
+    attend = functools.partial(scaled_dot_product_attention, dropout_key=jax.random.key(0))
+    got, _ = dense.with_gradients(lambda x: attend(x, x, x, mask, 1.0), x)
     assert not np.any(got)
 
 

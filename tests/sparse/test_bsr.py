@@ -122,6 +122,15 @@ def test_the_padding_of_a_bcsr_is_skipped():
     assert_same(jax.jit(lambda x: BSR.from_bcsr(x, 2, want.nnz))(matrix), want)
 
 
+@pytest.mark.parametrize("dtype", ["f4", bool])
+@pytest.mark.parametrize("index_dtype", ["u1", "i2", "u4"])
+def test_a_bcsr_of_other_dtypes(dtype, index_dtype):
+    x, counts = np.eye(256, dtype=dtype)[-8:], np.arange(9, dtype=index_dtype)
+    bsr = BSR.from_bcsr(BCSR((np.ones(8, dtype), counts[:8] + 248, counts), shape=x.shape), 2)
+    assert_same(bsr, BSR.fromdense(x, 2))
+    assert_same(BSR.from_bcsr(bsr.to_bcsr(), 2), bsr)
+
+
 def test_unsorted_and_repeated_bcsr_indices():
     arrays = jnp.array([1.0, 2, 4, 8]), jnp.array([3, 0, 3, 4]), jnp.array([0, 4, 4])
     bsr = BSR.from_bcsr(BCSR(arrays, shape=(2, 4)), (1, 2))

@@ -127,6 +127,11 @@ def test_the_sum_is_scaled_before_it_is_rounded():
     input, a = BSR.fromdense(np.ones((16, 16), "f2"), 16), np.full((16, 64), 64, "f2")
     assert (sampled_addmm(input, a, a.T, alpha=2**-10).data == 257).all()
 
+    def mean(alpha):
+        return sampled_addmm(input, a, a.T, alpha=alpha).data.astype("f4").mean()
+
+    assert jax.grad(mean)(2.0**-10) == 64**3
+
 
 def test_a_boolean_input_gives_only_its_pattern():
     mask = BSR.fromdense(np.eye(4, dtype=bool)[None].repeat(3, 0), 2)
@@ -140,6 +145,12 @@ def test_the_result_has_the_whole_batch():
     result = sampled_addmm(drawn.bsr, jnp.ones((2, 1, 32, 4)), jnp.ones((3, 4, 32)))
     assert [x.shape[:2] for x in (result, *jax.tree.leaves(result))] == [(2, 3)] * 4
     assert (result.indices == drawn.bsr.indices[None, None]).all()
+
+
+def test_a_shared_pattern_stays_shared_in_a_loop():
+    bsr, x = draw((32, 32), 16, "f4", data_batch=(3,)).bsr, jnp.ones((32, 4))
+    result = jax.lax.fori_loop(0, 2, lambda _, bsr: sampled_addmm(bsr, x, x.T), bsr)
+    np.testing.assert_allclose(result.data, bsr.data + 8, rtol=1e-6)
 
 
 def test_empty_rows_are_zeros_and_untouched_rows_are_not_read():

@@ -10,7 +10,13 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jflash.sparse import BSR, bsr_dense_mm, bsr_softmax, sampled_addmm
+from jflash.sparse import (
+    BSR,
+    bsr_dense_mm,
+    bsr_softmax,
+    sampled_addmm,
+    scaled_dot_product_attention,
+)
 from tests.oracle import assert_close
 from tests.sparse.dense import draw, normal
 from tests.test_sharding import collectives
@@ -111,6 +117,26 @@ def test_a_sharded_batch_is_not_gathered(how, is_shared):
     placed = [jax.device_put(x, NamedSharding(mesh, y)) for x, y in zip(given, specs, strict=True)]
     with jax.set_mesh(mesh):
         compiled = jax.jit(step(function)).lower(*placed).compile()
+        assert_close(compiled(*placed), want, jnp.float32)
+    assert set(collectives(compiled)) <= {"all-reduce"}
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("shared", [(), (4, 1), (2,), (4, 2)], ids=str)
+def test_attention_on_a_sharded_batch(kind, shared):
+    mesh = jax.make_mesh((4,), ("batch",), (kind,), devices=jax.devices("cpu"))
+    given, mask = (
+        [normal((*x, 48, 8), "f4") for x in ((4, 2), shared)],
+        draw((48, 48), 16, bool).bsr,
+    )
+    function = jax.jit(
+        jax.grad(lambda q, k: jnp.sin(scaled_dot_product_attention(q, k, k, mask)).sum(), (0, 1))
+    )
+    want = function(*given)
+    specs = [P("batch") if len(x) == 4 else P() for x in given]
+    placed = [jax.device_put(x, NamedSharding(mesh, y)) for x, y in zip(given, specs, strict=True)]
+    with jax.set_mesh(mesh):
+        compiled = function.lower(*placed).compile()
         assert_close(compiled(*placed), want, jnp.float32)
     assert set(collectives(compiled)) <= {"all-reduce"}
 

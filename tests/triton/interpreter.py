@@ -7,6 +7,7 @@ adds what the interpreter lacks: NumPy buffers, bfloat16, TF32, PTX, and a check
 import contextlib
 import dataclasses
 import functools
+import threading
 from unittest import mock
 
 import jax
@@ -21,6 +22,8 @@ from jflash._backends.triton import Triton, launch, tile
 from tests.gpu import called_in_place, traced_in_place
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+#: XLA may run independent kernels on several threads, and the switch is global.
+_ONE_AT_A_TIME = threading.Lock()
 _TF32 = np.uint32(0xFFFFE000)
 
 
@@ -46,7 +49,7 @@ def triton_call(*inputs, kernel, out_shape, grid, zeroed_outputs, **options):
         for place in zeroed_outputs:
             outputs[place][...] = 0
         arrays = [*(np.array(x, order="C") for x in inputs), *outputs]
-        with _switched(arrays), np.errstate(all="ignore"):
+        with _ONE_AT_A_TIME, _switched(arrays), np.errstate(all="ignore"):
             interpreter.InterpretedFunction(kernel.fn)[grid](*map(Buffer, arrays), **constants)
         return outputs
 
