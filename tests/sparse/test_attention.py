@@ -76,9 +76,10 @@ def test_shared_keys_and_values(shared, mask_batch, each_default):
 
 
 def test_shared_keys_and_values_are_not_copied():
-    q, k = jnp.ones((64, 128, 16), "f2"), jnp.ones((2**16, 16), "f2")
-    mask = BSR(np.ones((1, 128, 128), bool), [0], [0, 1], (128, 2**16))
-    memory = jax.jit(scaled_dot_product_attention).lower(q, k, k, mask).compile().memory_analysis()
+    q, k = jnp.ones((64, 128, 16), "f2"), jnp.ones((2**20, 16), "f2")
+    mask = BSR(np.ones((1, 128, 128), bool), [0], [0, 1], (128, 2**20))
+    attend = jax.jit(lambda q, k, mask: scaled_dot_product_attention(q, k, k, mask))
+    memory = attend.lower(q, k, mask).compile().memory_analysis()
     assert memory.temp_size_in_bytes < len(q) * k.nbytes / 2
 
 

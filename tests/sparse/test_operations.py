@@ -1,5 +1,7 @@
 """`bsr_dense_mm`, `sampled_addmm` and `bsr_softmax`: values and gradients."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,8 +75,10 @@ def test_a_row_of_150000(dtype, block):
     dense.check_softmax(drawn, atol=atol, rtol=rtol)
 
 
-@pytest.mark.parametrize("blocks_in_a_row", [1, 3, 20, 150])
-@pytest.mark.parametrize("block", [4, 16, 32, 128])
+@pytest.mark.parametrize(
+    ("block", "blocks_in_a_row"),
+    [*itertools.product([4, 16, 32, 128], [1, 3, 20, 150]), (4, 5000), (16, 1200), (64, 300)],
+)
 def test_each_shape_of_the_softmax_kernel(block, blocks_in_a_row, sparse_kernels):
     """Each spreads a row over other lanes and warps."""
     if sparse_kernels == "xla":

@@ -46,6 +46,14 @@ def test_it_fits_the_card(capability, block, dtype, kernels_of, tmp_path):
         assert kernel.spilled_bytes(tmp_path) <= 256, kernel.name
 
 
+@pytest.mark.parametrize("block", [16, 128])
+def test_long_rows_fit_the_registers(block, kernels_of, tmp_path):
+    operation = softmax(np.ones((1, 1, 2**15 // block), int), block)
+    x = jax.ShapeDtypeStruct((1, 2**15 // block, block, block), jnp.bfloat16)
+    (kernel,) = kernels_of(90, lambda x: operation(x, scale=0.5), x)
+    assert kernel.spilled_bytes(tmp_path) <= 256
+
+
 @pytest.mark.parametrize(("block", "free"), [(1, 1), (3, 125), (200, 253)])
 def test_odd_sizes_fit_the_smallest_card(block, free, kernels_of):
     for kernel in compile_all(kernels_of, 86, block, jnp.float16, free):

@@ -94,9 +94,7 @@ def _launch(
     pattern, is_backward = problem.pattern, kernel is jflash_softmax_backward
     height, width = pattern.layout[-2:]
     batch = Batch(*[outputs[0].shape[:-3]] * 2)
-    config = tuning.for_softmax(
-        pattern.layout, pattern.entries, problem.blocks.dtype, is_backward, problem.is_causal
-    )
+    config = tuning.for_softmax(problem, is_backward)
     scale, scale_digits = factor(problem.scale, batch)
     relative = None
     if table is not None:

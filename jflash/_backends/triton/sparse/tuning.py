@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jflash._backends.base import Device
 from jflash._backends.triton.tuning import width as product_side
-from jflash._sparse_problem import Layout
+from jflash._sparse_problem import Layout, Softmax
 from jflash._static import ceil_div
 
 
@@ -52,13 +52,19 @@ def splits(programs: int, steps: int, device: Device) -> int:
     return max(min(2 * device.cores // programs, steps // 16), 1)
 
 
-def for_softmax(
-    layout: Layout, entries: int, dtype: Any, is_backward: bool, is_causal: bool
-) -> Config:
-    """A step covers about a mean row, or half of a causal one. A thread takes 64 bytes of it."""
+def for_softmax(problem: Softmax, is_backward: bool) -> Config:
+    """A step covers about a mean row, or half of a causal one.
+
+    A thread takes 64 bytes of it. In long rows it takes 128 if its registers hold nothing else, so
+    that fewer rows are under way and the cache holds them.
+    """
+    layout, dtype = problem.pattern.layout, problem.blocks.dtype
     per_warp, columns = 32 * 64 // dtype.itemsize, min(_power_of_two(layout.width), 128)
-    mean = entries * ceil_div(layout.width, columns) / (layout.groups * layout.rows)
-    covered = mean * (1.2 if is_backward else 0.4 if is_causal else 0.8)
+    mean = problem.pattern.entries * ceil_div(layout.width, columns) / (layout.groups * layout.rows)
+    covered = mean * (1.2 if is_backward else 0.4 if problem.is_causal else 0.8)
+    is_plain = not is_backward and not problem.is_causal and problem.relative is None
+    if is_plain and covered * columns > 12 * per_warp:
+        per_warp *= 2
     depth = min(_power_of_two(int(covered)), 8 * per_warp // columns)
     rows = max(4 * per_warp // (depth * columns), 2 if columns * dtype.itemsize < 64 else 1)
     rows = min(rows, _power_of_two(layout.height))
