@@ -47,7 +47,7 @@ def _call(step: Callable[..., Any], backend: SparseBackend, outputs: Any, *argum
     """
     problem, rank = arguments[0], arguments[0].pattern.batch_rank
     # No operand need have the whole batch. This has its shape and sharding, and is never computed.
-    each = (x.any(range(rank, x.ndim)) for x in jax.tree.leaves(arguments))
+    each = (jnp.any(x, range(rank, x.ndim)) for x in jax.tree.leaves(arguments))
     arguments = functools.reduce(operator.or_, each), *arguments
 
     def on(backend: SparseBackend) -> Callable[..., Any]:

@@ -141,8 +141,9 @@ def test_attention_on_a_sharded_batch(kind, shared):
     assert set(collectives(compiled)) <= {"all-reduce"}
 
 
-def test_bad_traced_patterns_stay_in_bounds():
-    """On a GPU, memcheck runs this. The interpreter checks every address too."""
+def test_bad_traced_patterns_stay_in_bounds(monkeypatch):
+    """memcheck runs this without jit, where the constructor would refuse the patterns."""
+    monkeypatch.setattr("jflash.sparse._bsr._check_pattern", lambda *_: None)
     data, indices, indptr, x = arguments()
     function, wild = jax.jit(step(loss)), np.array([2**31 - 1, -(2**31), 3, -1], np.int32)
     want = function(data, indices, indptr, x)

@@ -42,5 +42,5 @@ def test_values_that_are_not_finite():
     test_operations.test_empty_rows_are_zeros_and_untouched_rows_are_not_read()
 
 
-def test_bad_traced_patterns():
-    test_transforms.test_bad_traced_patterns_stay_in_bounds()
+def test_bad_traced_patterns(monkeypatch):
+    test_transforms.test_bad_traced_patterns_stay_in_bounds(monkeypatch)
