@@ -10,7 +10,9 @@ from jflash.compat import flash_attn, triton_ops
 from tests.sparse.dense import normal
 
 LAYOUT = np.tri(2, dtype=int)[None]
-DENSE, PACKED = normal((1, 1, 8, 8), "f4"), normal((1, 3, 4, 4), "f4")
+#: Exact in float16, since under jit a GPU skips a rounding that is undone at once.
+DENSE = normal((1, 1, 8, 8), "f2").astype("f4")
+PACKED = normal((1, 3, 4, 4), "f4")
 TABLE = np.array([[3, 5], [6, -1]])
 BSR = jax.tree.map(np.asarray, sparse.BSR.fromdense(np.tril(DENSE), 4))
 
