@@ -57,3 +57,7 @@ def ceil_div(a: Numeric, b: Numeric) -> Numeric:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()

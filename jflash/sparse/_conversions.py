@@ -52,8 +52,7 @@ def to_dense(pattern: Pattern, data: jax.Array) -> jax.Array:
     def one(data: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
         grid = jnp.zeros_like(data, shape=(rows, height, columns, width))
         if grid.size:
-            blocks = grid.at[row, :, column]
-            grid = (blocks.max if data.dtype == bool else blocks.add)(data, mode="drop")
+            grid = _added(grid.at[row, :, column], data)
         return grid.reshape(rows * height, columns * width)
 
     return one(data, pattern.rows(), pattern.columns())
@@ -131,8 +130,7 @@ def _fill_blocks(values: jax.Array, places: Any, grid: tuple[int, ...], nnz: int
         entry = jnp.where(m < rows * height, jnp.cumsum(is_first) - 1, nnz)
         data, indices = jnp.zeros((nnz, height, width), values.dtype), jnp.full(nnz, columns)
         if nnz:
-            places = data.at[entry, m % height, n % width]
-            data = (places.max if data.dtype == bool else places.add)(values[numbers], mode="drop")
+            data = _added(data.at[entry, m % height, n % width], values[numbers])
             indices = indices.at[entry].set((n // width).astype(indices.dtype), mode="drop")
         counts = jnp.zeros(rows + 1, jnp.int32).at[m // height].add(is_first)
         return _assembled(data, indices, counts[:-1])
@@ -165,6 +163,11 @@ def _by_element(pattern: Pattern, data: jax.Array) -> tuple[jax.Array, jax.Array
         return *(jnp.zeros_like(x).at[places].set(x) for x in (values, n)), jnp.pad(ends, (1, 0))
 
     return one(data, pattern.rows(), pattern.columns(), pattern.indptr)
+
+
+def _added(places: Any, values: jax.Array) -> jax.Array:
+    """Scatters into `x.at[...]`, and drops what lies outside. The sum of booleans is their "or"."""
+    return (places.max if values.dtype == bool else places.add)(values, mode="drop")
 
 
 def _grid(name: str, shape: tuple[int, ...], blocksize: Any) -> tuple[int, int, int, int]:

@@ -11,6 +11,7 @@ from jax.lax import Precision
 from jflash._backends.base import Device
 from jflash._problem import Problem
 from jflash._schedule import TileShape
+from jflash._static import power_of_two
 
 #: The shortest side of a product in Triton.
 FEWEST_ROWS = 16
@@ -114,7 +115,7 @@ def products(problem: Problem) -> str:
 
 def width(size: int) -> int:
     """A tile's columns for a head of this size. Triton's tiles are powers of two."""
-    return max(1 << (size - 1).bit_length(), FEWEST_ROWS)
+    return max(power_of_two(size), FEWEST_ROWS)
 
 
 def _with_terms(config: Config, problem: Problem) -> Config:

@@ -27,6 +27,7 @@ from jflash._backends.triton.sparse.stacks import (
     share,
     span,
 )
+from jflash._backends.triton.terms import LOG2_E
 from jflash._backends.triton.tile import strided
 from jflash._sparse_problem import Softmax, batch_shape
 
@@ -280,7 +281,7 @@ def _take_in(logits: tl.tensor, most: tl.tensor, total: tl.tensor) -> tl.tuple:
 @triton.jit
 def _exp(x: tl.tensor) -> tl.tensor:
     """`tl.exp` would spend three more instructions on subnormal results."""
-    return tl.exp2(x * 1.4426950408889634)
+    return tl.exp2(x * LOG2_E)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jflash._backends.base import Device
 from jflash._backends.triton.tuning import width as product_side
 from jflash._sparse_problem import Layout, Softmax
-from jflash._static import ceil_div
+from jflash._static import ceil_div, power_of_two
 
 
 class Config(NamedTuple):
@@ -59,22 +59,18 @@ def for_softmax(problem: Softmax, is_backward: bool) -> Config:
     that fewer rows are under way and the cache holds them.
     """
     layout, dtype = problem.pattern.layout, problem.blocks.dtype
-    per_warp, columns = 32 * 64 // dtype.itemsize, min(_power_of_two(layout.width), 128)
+    per_warp, columns = 32 * 64 // dtype.itemsize, min(power_of_two(layout.width), 128)
     mean = problem.pattern.entries * ceil_div(layout.width, columns) / (layout.groups * layout.rows)
     covered = mean * (1.2 if is_backward else 0.4 if problem.is_causal else 0.8)
     is_plain = not is_backward and not problem.is_causal and problem.relative is None
     if is_plain and covered * columns > 12 * per_warp:
         per_warp *= 2
-    depth = min(_power_of_two(int(covered)), 8 * per_warp // columns)
+    depth = min(power_of_two(int(covered)), 8 * per_warp // columns)
     rows = max(4 * per_warp // (depth * columns), 2 if columns * dtype.itemsize < 64 else 1)
-    rows = min(rows, _power_of_two(layout.height))
+    rows = min(rows, power_of_two(layout.height))
     return Config(rows, columns, depth, max(rows * columns * depth // per_warp, 1), 1)
 
 
 def _longest_side(dtype: Any, device: Device) -> int:
     """On compute capability 10, six products of 64 rows would overflow tensor memory."""
     return 128 if dtype.itemsize == 2 else 32 if device.capability // 10 == 10 else 64
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
