@@ -3,10 +3,11 @@
 `python -m tests.gpt2 FILE.npz` stores them, for a machine that cannot download the model.
 """
 
-import pathlib
 import sys
 
 import numpy as np
+
+from examples import pretrained
 
 TOKENS = 768
 
@@ -18,17 +19,9 @@ def activations(source):
 
     from pydoc_data.topics import topics
 
-    from huggingface_hub import hf_hub_download
-    from safetensors.numpy import load_file
-    from tokenizers import Tokenizer
-
-    def path(name):
-        is_folder = pathlib.Path(source).is_dir()
-        return f"{source}/{name}" if is_folder else hf_hub_download(source, name)
-
-    weights = load_file(path("model.safetensors"))
+    weights = pretrained.weights(source)
     text = " ".join(topics["execmodel"].split())
-    tokens = Tokenizer.from_file(path("tokenizer.json")).compile().encode(text).ids[:TOKENS]
+    tokens = pretrained.tokenizer(source).encode(text).ids[:TOKENS]
 
     def linear(x, name):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
