@@ -85,8 +85,13 @@ def hoist(
     traced = closed.jaxpr
     jaxpr = rewired(traced, [*traced.constvars, *traced.invars], traced.outvars, traced.eqns)
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-    captured = (x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts)
-    return Hoisted(tuple(captured), Program(name, jaxpr, _fingerprint(jaxpr))), results
+    captured = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts)
+    if any(x.aval.mat.varying for x in jaxpr.invars):
+        # Inside `jax.shard_map`. The casts between the two kinds of value would hide what it reads.
+        plain = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars)
+        again, _ = hoist(functools.partial(replay, jaxpr), *plain, keeps_rules=keeps_rules)
+        jaxpr, captured = again.program.jaxpr, again.captured + captured
+    return Hoisted(captured, Program(name, jaxpr, _fingerprint(jaxpr))), results
 
 
 def rewired(jaxpr: Any, inputs: Sequence[Any], outputs: Sequence[Any], equations: Any) -> Any:
@@ -179,8 +184,10 @@ def _with_its_rule(equation: Any, operands: list[Any], usual: Callable[..., Any]
             return list(jax.vjp(of_floats, *floats(inputs))[1](linear))
         return jax.jvp(of_floats, floats(inputs), linear)[1]
 
-    linear = floats([*map(jax.typeof, operands)] if not pulls_back else types)
-    parts = hoist(lambda *x: usual(list(x)), *operands)[0], hoist(derivative, *operands, *linear)[0]
+    own_types = [x.aval for x in equation.invars]  # In `jax.shard_map`, the rule takes no others.
+    linear = floats(types if pulls_back else own_types)
+    primal_part = hoist(lambda *x: usual(list(x)), *operands)[0]
+    parts = primal_part, hoist(derivative, *own_types, *linear)[0]
     # What the two traces capture becomes more operands, whose derivative is zero.
     captured = [x for part in parts for x in part.captured]
     known, own = len(captured), len(parts[0].captured)

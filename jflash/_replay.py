@@ -62,7 +62,7 @@ def replay(program: Any, *arguments: Any, step: Step | None = None, deep: bool =
             results = inside(parameters.get("call_jaxpr", parameters.get("jaxpr")), *operands)
         elif primitive.name == "call_hi_primitive":  # As `jnp.searchsorted` is. It holds types.
             results = primitive.to_lojax(*operands, **parameters)
-        elif primitive.name not in _PLACEMENTS:
+        elif not _is_placement(equation):
             is_control_flow = primitive.name in ("cond", "while", "scan")
             parameters = {name: retraced(x, is_control_flow) for name, x in parameters.items()}
             results = primitive.bind(*operands, **parameters)
@@ -73,6 +73,12 @@ def replay(program: Any, *arguments: Any, step: Step | None = None, deep: bool =
         results = default(operands) if step is None else step(equation, operands, default)
         values.update(zip(equation.outvars, results, strict=True))
     return read(jaxpr.outvars)
+
+
+def _is_placement(equation: Any) -> bool:
+    # On a mesh, JAX's derivatives hold sums over no axis.
+    name = equation.primitive.name
+    return name in _PLACEMENTS or (name == "reduce_sum" and not equation.params["axes"])
 
 
 def is_float(x: Any) -> bool:
