@@ -40,10 +40,11 @@ SIZES = {
 }
 
 
-def rotary(x: jax.Array) -> jax.Array:
-    """Rotary position embeddings for [B, T, N, H]."""
+def rotary(x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+    """Rotary position embeddings for [B, T, N, H]. Positions are [B, T], by default 0 to T - 1."""
     T, half = x.shape[1], x.shape[-1] // 2
-    angles = jnp.arange(T)[:, None, None] * 10_000 ** (-jnp.arange(half) / half)
+    positions = jnp.arange(T) if positions is None else positions
+    angles = positions[..., None, None] * 10_000 ** (-jnp.arange(half) / half)
     cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 

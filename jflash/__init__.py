@@ -1,10 +1,12 @@
 """Flash attention for JAX: exact, in linear memory, at kernel speed."""
 
-from jflash import compat, masks, sparse
+from jflash import compat, masks, nn, sparse
 from jflash._attention import attention
 from jflash._autodiff import RESIDUAL_NAMES
 from jflash._explain import explain
 from jflash._merge import merge
+from jflash._ring import ring_attention
+from jflash._ring.order import from_zigzag, to_zigzag
 from jflash._varlen import attention_varlen
 
 __all__ = [
@@ -13,8 +15,12 @@ __all__ = [
     "attention_varlen",
     "compat",
     "explain",
+    "from_zigzag",
     "masks",
     "merge",
+    "nn",
+    "ring_attention",
     "sparse",
+    "to_zigzag",
 ]
 __version__ = "0.1.0"

@@ -19,7 +19,7 @@ from jflash._checks import (
 from jflash._masks import Mask
 from jflash._precision import parse_precision
 from jflash._problem import Sizes
-from jflash._static import INT32_MAX, Numeric, ceil_div
+from jflash._static import INT32_MAX, Numeric, StaticInt, ceil_div
 from jflash._term_arguments import parse_terms
 from jflash._terms import Terms
 from jflash._visibility import Visibility
@@ -39,6 +39,8 @@ class Call:
     precision: Precision = dataclasses.field(default=Precision.DEFAULT, metadata={"static": True})
     reproducible: bool = dataclasses.field(default=False, metadata={"static": True})
     forward_mode: bool = dataclasses.field(default=False, metadata={"static": True})
+    #: `batch_offset` and `head_offset`.
+    first_ids: tuple[Numeric, Numeric] = (StaticInt(0), StaticInt(0))
 
     @property
     def sizes(self) -> Sizes:
@@ -58,13 +60,19 @@ def parse(
     key_value_seq_lengths: Any,
     segment_ids: Any,
     query_offset: Any,
+    batch_offset: Any,
+    head_offset: Any,
     precision: Any,
     reproducible: Any,
     forward_mode: Any,
     boundaries: tuple[Any, Any] | None = None,
+    shards: int = 1,
     **terms: Any,
 ) -> Call:
-    """Takes `attention`'s arguments, and `attention_varlen`'s two `cu_seqlens` as `boundaries`."""
+    """Takes `attention`'s arguments, and `attention_varlen`'s two `cu_seqlens` as `boundaries`.
+
+    In a ring of `shards` devices, lengths and layouts are those of that many times the tokens.
+    """
     _check_operands(query, key, value)
     sizes, batch = Sizes.of(query, key, value), query.shape[:-3]
 
@@ -77,14 +85,14 @@ def parse(
         parts.append(_segments(segment_ids, batch, sizes))
     if mask is not None:
         parts.append(_masks.as_mask("mask", mask))
-        check_mask(parts[-1], batch, sizes, is_packed=boundaries is not None)
+        check_mask(parts[-1], batch, sizes, boundaries is not None, shards)
     offset = _checks.integers("query_offset", query_offset, -INT32_MAX, INT32_MAX)
     check_per_row("query_offset", offset, batch)
     if isinstance(offset, int) and offset and not isinstance(query, jax.core.Tracer):
         offset = np.int32(offset)  # A decoding loop outside jax.jit must not compile at each step.
     lengths = (
-        _lengths("query_seq_lengths", query_seq_lengths, sizes.T, batch),
-        _lengths("key_value_seq_lengths", key_value_seq_lengths, sizes.S, batch),
+        _lengths("query_seq_lengths", query_seq_lengths, shards * sizes.T, batch),
+        _lengths("key_value_seq_lengths", key_value_seq_lengths, shards * sizes.S, batch),
     )
     visibility = Visibility(_masks.Intersection.of(*parts), offset, lengths, boundaries)
     return Call(
@@ -97,10 +105,13 @@ def parse(
         parse_precision(precision, query.dtype),
         flag("reproducible", reproducible),
         flag("forward_mode", forward_mode),
+        (_first_id("batch_offset", batch_offset), _first_id("head_offset", head_offset)),
     )
 
 
-def check_mask(mask: Mask, batch: tuple[int, ...], sizes: Sizes, is_packed: bool = False) -> None:
+def check_mask(
+    mask: Mask, batch: tuple[int, ...], sizes: Sizes, is_packed: bool = False, shards: int = 1
+) -> None:
     """Checks that the mask's arrays fit the call."""
     _, T, S, N, *_ = sizes
     for part in _masks.atoms(mask):
@@ -125,11 +136,12 @@ def check_mask(mask: Mask, batch: tuple[int, ...], sizes: Sizes, is_packed: bool
                     "Map over a stack of masks with jax.vmap"
                 )
             case _masks.Blocks(layout, (height, width)):
-                blocks = ceil_div(T, height), ceil_div(S, width)
+                queries, keys = shards * T, shards * S
+                blocks = ceil_div(queries, height), ceil_div(keys, width)
                 if layout.shape[-2:] != blocks and not is_packed:
                     raise ValueError(
-                        f"{name} is made for another length: {T} queries and {S} keys need a "
-                        f"layout that ends in {blocks}"
+                        f"{name} is made for another length: {queries} queries and {keys} keys "
+                        f"need a layout that ends in {blocks}"
                     )
                 check_broadcasts(name, layout.shape, batch, (N, *layout.shape[-2:]))
 
@@ -189,6 +201,12 @@ def _window(size: Any) -> Mask:
     for side in sides:
         check_per_row("local_window_size", side, None)
     return _masks.Window(*sides)
+
+
+def _first_id(name: str, offset: Any) -> Numeric:
+    offset = _checks.integers(name, offset, 0, INT32_MAX)
+    check_per_row(name, offset, None)
+    return offset
 
 
 def _lengths(name: str, lengths: Any, most: int, batch: tuple[int, ...]) -> Numeric | None:

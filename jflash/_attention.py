@@ -14,7 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jflash._arguments import Call, parse
-from jflash._autodiff import attend
+from jflash._autodiff import Passes, attend
 from jflash._backends import choose
 from jflash._backends.base import Backend, accumulator_dtype
 from jflash._backends.xla import warn_of_xla
@@ -22,7 +22,7 @@ from jflash._checks import flag
 from jflash._masks import Mask
 from jflash._problem import Problem
 from jflash._sharding import vary_alike, with_batch_axes
-from jflash._static import StaticFloat
+from jflash._static import StaticFloat, as_int32
 
 WindowSize = ArrayLike | tuple[ArrayLike | None, ArrayLike | None]
 
@@ -69,6 +69,8 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
     return_residual: bool = False,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     query_offset: ArrayLike = 0,
+    batch_offset: ArrayLike = 0,
+    head_offset: ArrayLike = 0,
     logits_soft_cap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
@@ -106,6 +108,9 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
         have its id. Tokens with a negative id are padding.
       query_offset: The position of query 0 among the keys: an int, or one for each batch row.
         0 aligns a causal mask at the top left, and S - T at the bottom right.
+      batch_offset: Added to the b that dropout, `score_mod` and mask functions see. Inside
+        `jax.shard_map`, the number of the shard's first batch row makes them match one device.
+      head_offset: The same for n, and the shard's first head.
       logits_soft_cap: A positive c, which turns each scaled score s into c * tanh(s / c).
       alibi_slopes: [N]. Adds -slope * |i - j| to the logit of the query at position i and key j.
       sinks: [N]. Each query gets one more logit, whose value is zero. It counts in lse.
@@ -145,6 +150,8 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
         key_value_seq_lengths=key_value_seq_lengths,
         segment_ids=segment_ids,
         query_offset=query_offset,
+        batch_offset=batch_offset,
+        head_offset=head_offset,
         logits_soft_cap=logits_soft_cap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
@@ -166,18 +173,23 @@ def bind(*args: Any, **options: Any) -> tuple[dict[str, Any], Any, Any]:
     return arguments, arguments.pop("implementation"), arguments.pop("return_residual")
 
 
-def serve(call: Call, implementation: str | None, return_residual: bool) -> Any:
+def serve(
+    call: Call,
+    implementation: str | None,
+    return_residual: bool,
+    passes: Callable[[Backend], Passes] = Passes,
+) -> Any:
     """Runs a call for a public function."""
     return_residual = flag("return_residual", return_residual)
     backend, rejected, device = choose(implementation, call.query, call.key, call.value, call.terms)
     if device.platform == "gpu" and backend.name == "xla" and rejected:
         warn_of_xla("; ".join(f"{name} cannot serve: {why}" for name, why in rejected.items()))
-    return _run(call, backend, return_residual)
+    return _run(call, passes(backend), return_residual)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _run(call: Call, backend: Backend, return_residual: bool) -> Any:
-    out, lse, *_ = attend(backend, as_problem(call), call.forward_mode)
+def _run(call: Call, passes: Passes, return_residual: bool) -> Any:
+    out, lse, *_ = attend(passes, as_problem(call), call.forward_mode)
     return (out, lse.swapaxes(-1, -2).astype(jnp.float32)) if return_residual else out
 
 
@@ -188,14 +200,15 @@ def as_problem(call: Call) -> Problem:
     visibility, terms = (with_batch_axes(each, len(batch)) for each in (call.visibility, terms))
     call = vary_alike(dataclasses.replace(call, visibility=visibility, terms=terms))
     query, scale = _with_positive_scale(call)
+    first_row, first_head = map(as_int32, call.first_ids)
     return Problem(
         query,
         call.key,
         call.value,
         jax.tree.map(lambda x: x.reshape(ones), scale),
         call.visibility,
-        batch_ids=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
-        head_ids=jnp.arange(N, dtype=jnp.int32).reshape(*ones, N),
+        batch_ids=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch) + first_row,
+        head_ids=jnp.arange(N, dtype=jnp.int32).reshape(*ones, N) + first_head,
         terms=call.terms,
         precision=call.precision,
         reproducible=call.reproducible,

@@ -24,28 +24,35 @@ RESIDUAL_NAMES = ("jflash_out", "jflash_lse")
 _NO_FORWARD_MODE = "jflash.attention needs forward_mode=True for forward-mode autodiff (jvp)"
 
 
-def attend(backend: Backend, problem: Problem, forward_mode: bool) -> Result:
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    """A back end's kernels, for any batch axes and sharding."""
+
+    backend: Backend
+
+    @property
+    def twin(self) -> Backend:
+        return Xla(self.backend.device, is_differentiable=True)
+
+    def forward(self, problem: Problem) -> Result:
+        axes = (problem.axes(),), result_shapes(problem).axes()
+        return call_kernel(*self._both(_local.forward), (problem,), *axes)
+
+    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        axes = (problem.axes(), result.axes(), d_result.axes()), numbered(problem).arrays()
+        return call_kernel(*self._both(_local.backward), (problem, result, d_result), *axes)
+
+    def _both(self, function: Any) -> tuple[Any, Any]:
+        return functools.partial(function, self.backend), functools.partial(function, self.twin)
+
+
+def attend(passes: Passes, problem: Problem, forward_mode: bool) -> Result:
     """Differentiable in query, key, value and the terms' arrays, to any order."""
     # `custom_vjp` cannot serve the terms. Calls of one shape share its record of which arrays are
     # learned, and under the gradient of a vmap it makes a shared one's once for each element.
     if forward_mode or problem.terms.arrays():
-        return _with_tangent(backend, forward_mode, problem)
-    return _with_cotangent(backend, problem.with_arrays(_in_reverse_only(problem.arrays())))
-
-
-def _twin(backend: Backend) -> Backend:
-    return Xla(backend.device, is_differentiable=True)
-
-
-def _forward(backend: Backend, problem: Problem) -> Result:
-    kernel, twin = (functools.partial(_local.forward, each) for each in (backend, _twin(backend)))
-    return call_kernel(kernel, twin, (problem,), (problem.axes(),), result_shapes(problem).axes())
-
-
-def _backward(backend: Backend, problem: Problem, result: Result, d_result: Result) -> Gradients:
-    kernel, twin = (functools.partial(_local.backward, each) for each in (backend, _twin(backend)))
-    axes = problem.axes(), result.axes(), d_result.axes()
-    return call_kernel(kernel, twin, (problem, result, d_result), axes, numbered(problem).arrays())
+        return _with_tangent(passes, forward_mode, problem)
+    return _with_cotangent(passes, problem.with_arrays(_in_reverse_only(problem.arrays())))
 
 
 def _for_backward(run: Any, problem: Problem) -> Result:
@@ -56,18 +63,18 @@ def _for_backward(run: Any, problem: Problem) -> Result:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_cotangent(backend: Backend, problem: Problem) -> Result:
-    return _forward(backend, problem)
+def _with_cotangent(passes: Passes, problem: Problem) -> Result:
+    return passes.forward(problem)
 
 
-def _attend_and_keep(backend: Backend, problem: Problem) -> tuple[Result, tuple[Problem, Result]]:
-    result = _for_backward(functools.partial(_forward, backend), problem)
+def _attend_and_keep(passes: Passes, problem: Problem) -> tuple[Result, tuple[Problem, Result]]:
+    result = _for_backward(passes.forward, problem)
     return Result(result.out, result.lse), (problem, result)
 
 
-def _pull_back(backend: Backend, kept: tuple[Problem, Result], d_result: Result) -> tuple[Problem]:
+def _pull_back(passes: Passes, kept: tuple[Problem, Result], d_result: Result) -> tuple[Problem]:
     nothing = jax.tree.map(lambda _: None, kept[0])
-    return (nothing.with_arrays(_backward(backend, *kept, d_result)),)
+    return (nothing.with_arrays(passes.backward(*kept, d_result)),)
 
 
 _with_cotangent.defvjp(_attend_and_keep, _pull_back)
@@ -100,18 +107,17 @@ ad.deflinear2(_refusal_p, lambda cotangent, _: [cotangent])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _with_tangent(backend: Backend, forward_mode: bool, problem: Problem) -> Result:
-    return _forward(backend, problem)
+def _with_tangent(passes: Passes, forward_mode: bool, problem: Problem) -> Result:
+    return passes.forward(problem)
 
 
 @functools.partial(_with_tangent.defjvp, symbolic_zeros=True)
-def _push_forward(backend: Backend, forward_mode: bool, primals: Any, tangents: Any) -> Any:
+def _push_forward(passes: Passes, forward_mode: bool, primals: Any, tangents: Any) -> Any:
     """The tangent comes from the twin, and its transpose is the backward kernel."""
     (problem,), (marked,) = primals, tangents
     every = dataclasses.replace(marked, wanted=tuple(problem.terms.arrays())).arrays()
     given = {name: x for name, x in every.items() if not isinstance(x, SymbolicZero)}
-    run = functools.partial(_with_tangent, backend, True)
-    run = run if forward_mode else functools.partial(_forward, backend)
+    run = functools.partial(_with_tangent, passes, True) if forward_mode else passes.forward
     is_for_backward, result = problem.is_for_backward, _for_backward(run, problem)
     wanted = tuple(sorted(given.keys() & problem.terms.arrays()))
     problem = dataclasses.replace(problem, is_for_backward=False, wanted=wanted)
@@ -120,12 +126,12 @@ def _push_forward(backend: Backend, forward_mode: bool, primals: Any, tangents: 
         if not forward_mode:
             return Result(jnp.zeros_like(result.out), jnp.zeros_like(result.lse))
         start, step = _alike(problem, given)
-        twin = _twin(backend)
+        twin = passes.twin
         return jax.jvp(lambda x: _local.forward(twin, problem.with_arrays(x)), [start], [step])[1]
 
     def transpose(problem: Problem, result: Result, given: Gradients, d_result: Result) -> Any:
-        gradients = _backward(
-            backend, problem.with_arrays(_alike(problem, given)[0]), result, d_result
+        gradients = passes.backward(
+            problem.with_arrays(_alike(problem, given)[0]), result, d_result
         )
         _, narrow = jax.vjp(lambda given: _alike(problem, given)[1], given)
         return narrow({name: gradients[name] for name in given})[0]

@@ -4,7 +4,7 @@ They only hold data. `_visibility` applies them to a call.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import jax
@@ -198,6 +198,12 @@ def as_mask(name: str, x: Any) -> Mask:
         return x
     x = np.asarray(x) if isinstance(x, bool) else x
     return Booleans(_checks.array_of(name, x, "a boolean array or one of jflash.masks", jnp.bool_))
+
+
+def map_atoms(function: Callable[[Mask], Mask], mask: Mask) -> Mask:
+    if isinstance(mask, Joined):
+        return type(mask)(tuple(map_atoms(function, part) for part in mask.parts))
+    return function(mask)
 
 
 def atoms(mask: Mask) -> Iterator[Mask]:

@@ -9,7 +9,7 @@ import jax
 from jax.lax import Precision
 
 from jflash._sharding import fold
-from jflash._static import Numeric, saturating_add
+from jflash._static import Numeric
 from jflash._terms import Terms
 from jflash._visibility import Visibility, per_row
 
@@ -58,6 +58,7 @@ class Problem:
       precision: Of float32 products.
       reproducible: Whether every sum must have a fixed order.
       is_for_backward: Whether the forward pass must also make what only the backward pass reads.
+      has_all_keys: If not, the backward pass gets the results of more keys than it sees.
       wanted: The names of the terms' arrays whose gradients are to be made.
     """
 
@@ -72,6 +73,7 @@ class Problem:
     precision: Precision = dataclasses.field(default=Precision.DEFAULT, metadata=_STATIC)
     reproducible: bool = dataclasses.field(default=False, metadata=_STATIC)
     is_for_backward: bool = dataclasses.field(default=False, metadata=_STATIC)
+    has_all_keys: bool = dataclasses.field(default=True, metadata=_STATIC)
     wanted: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
 
     @property
@@ -101,8 +103,7 @@ class Problem:
         """
         tokens = self.visibility.tokens(side, self.sizes[1:3], filled)
         b = per_row(self.batch_ids) if tokens.sequence is None else tokens.sequence
-        position = tokens.index if side else saturating_add(tokens.index, tokens.offset)
-        return b, self.head_ids[..., None], position
+        return b, self.head_ids[..., None], tokens.positions(side)
 
     def arrays(self) -> Gradients:
         """Those that get gradients."""

@@ -63,18 +63,7 @@ def call_sharded(kernel: Kernel, *arrays: jax.Array) -> Arrays:
     meshes = [jax.typeof(x).sharding.mesh for x in arrays]
     mesh = next((each for each in meshes if not each.empty), meshes[0])
     if mesh.manual_axes:
-        run: Any = kernel.run
-        # JAX has no partitioning rules inside a shard_map, so any other mesh axes are gathered.
-        if rest := set(mesh.axis_names) - set(mesh.manual_axes):
-            whole = PartitionSpec()
-            run = jax.shard_map(
-                # Unchecked results do not vary. A derivative needs the same of the operands.
-                lambda *arrays: kernel.run(*(x[None][0] for x in arrays)),
-                in_specs=whole,
-                out_specs=whole,
-                axis_names=rest,
-                check_vma=False,
-            )
+        run = _within_a_shard(kernel, arrays, mesh)
         return tuple(_vary(y, _varying(arrays[0])) for y in run(*arrays))
     if mesh.explicit_axes:
         specs = (_explicit_spec(kernel, arrays, axes) for axes in kernel.outputs)
@@ -112,36 +101,78 @@ def _explicit_spec(kernel: Kernel, arrays: Arrays, axes: Axes | int) -> Partitio
     return PartitionSpec(*spec[:rank], *map(by_name.get, axes))
 
 
+def _within_a_shard(kernel: Kernel, arrays: Arrays, mesh: Any) -> Callable[..., Arrays]:
+    """For the mesh axes that a `jax.shard_map` has left to the compiler.
+
+    JAX has no partitioning rules there. So only Explicit axes stay sharded, and Auto ones are
+    gathered.
+    """
+    if not (rest := set(mesh.axis_names) - set(mesh.manual_axes)):
+        return kernel.run
+    offered = [tuple(jax.tree.leaves(x)) for x in jax.typeof(arrays[0]).sharding.spec]
+    local, inputs, outputs = _plan(kernel, arrays, mesh, offered)
+    mapped = jax.shard_map(
+        # Unchecked results do not vary. A derivative needs the same of the operands.
+        lambda *arrays: local(*(x[None][0] for x in arrays)),
+        in_specs=inputs,
+        out_specs=outputs,
+        axis_names=rest,
+        check_vma=False,
+    )
+    if not mesh.explicit_axes:
+        return mapped
+
+    def resharded(arrays: Arrays, specs: Any) -> Arrays:
+        return [jax.reshard(x, NamedSharding(mesh, s)) for x, s in zip(arrays, specs, strict=True)]
+
+    wanted = [_explicit_spec(kernel, arrays, axes) for axes in kernel.outputs]
+    return lambda *arrays: resharded(mapped(*resharded(arrays, inputs)), wanted)
+
+
+def _plan(kernel: Kernel, arrays: Arrays, mesh: Any, offered: list[Axes]) -> Any:
+    """What each device runs, and the specs of its inputs and outputs.
+
+    `offered` has the mesh axes that each of the first input's axes is sharded along.
+    """
+    batch, K = kernel.batch_shape(arrays), kernel.size("k", arrays)
+    heads = dict(zip(kernel.inputs[0], offered[len(batch) :], strict=True)).get("n", ())
+    shards = math.prod(mesh.shape[name] for name in heads)
+    run = kernel.run
+    by_name = {"n": heads, "k": heads} if K % shards == 0 else {}
+    if not by_name and shards % K == 0:
+        by_name = {"n": heads}
+        run = functools.partial(_with_one_key_head, kernel, heads, shards // K)
+
+    def spec(axes: Axes, shape: tuple[int, ...] = batch) -> PartitionSpec:
+        rows = (offered[i] if shape[i] > 1 else None for i in range(len(batch)))
+        return PartitionSpec(*rows, *map(by_name.get, axes))
+
+    inputs = tuple(spec(axes, x.shape) for axes, x in zip(kernel.inputs, arrays, strict=True))
+    outputs = tuple(inputs[x] if isinstance(x, int) else spec(x) for x in kernel.outputs)
+
+    def summed(y: jax.Array, spec: PartitionSpec) -> jax.Array:
+        own = jax.tree.leaves(tuple(spec))
+        sharers = tuple(x for x in jax.tree.leaves(tuple(inputs[0])) if x not in own)
+        return lax.psum(y, sharers) if sharers else y
+
+    return lambda *arrays: tuple(map(summed, run(*arrays), outputs)), inputs, outputs
+
+
 def _partitioned(kernel: Kernel, arrays: Arrays) -> Callable[..., Arrays]:
     """Tells XLA that batch rows and heads are independent. It gathers along all other axes."""
     batch, shapes = kernel.batch_shape(arrays), [x.shape for x in arrays]
     N, K = kernel.size("n", arrays), kernel.size("k", arrays)
+    likes: Any = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays
+    ]  # A rule outlives tracers.
 
     def partition(mesh: Any, operands: Any, _: Any) -> Any:
-        offered = _mesh_axes(mesh, operands[0])
-        heads = dict(zip(kernel.inputs[0], offered[len(batch) :], strict=True)).get("n", ())
-        shards = math.prod(mesh.shape[name] for name in heads)
-        run = kernel.run
-        by_name = {"n": heads, "k": heads} if K % shards == 0 else {}
-        if not by_name and shards % K == 0:
-            by_name = {"n": heads}
-            run = functools.partial(_with_one_key_head, kernel, heads, shards // K)
-
-        def sharding(axes: Axes, shape: tuple[int, ...] = batch) -> NamedSharding:
-            rows = (offered[i] if shape[i] > 1 else None for i in range(len(batch)))
-            return NamedSharding(mesh, PartitionSpec(*rows, *map(by_name.get, axes)))
-
-        inputs = tuple(map(sharding, kernel.inputs, shapes))
-        outputs = tuple(inputs[x] if isinstance(x, int) else sharding(x) for x in kernel.outputs)
-
-        def summed(y: jax.Array, sharding: NamedSharding) -> jax.Array:
-            own = jax.tree.leaves(tuple(sharding.spec))
-            sharers = tuple(x for x in jax.tree.leaves(tuple(inputs[0].spec)) if x not in own)
-            return lax.psum(y, sharers) if sharers else y
+        run, *specs = _plan(kernel, likes, mesh, _mesh_axes(mesh, operands[0]))
+        inputs, outputs = (tuple(NamedSharding(mesh, x) for x in each) for each in specs)
 
         def local(*arrays: jax.Array) -> Arrays:
             with use_abstract_mesh(AbstractMesh((), ())):
-                return tuple(map(summed, run(*arrays), outputs))
+                return run(*arrays)
 
         return mesh, local, outputs, inputs
 

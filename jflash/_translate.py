@@ -62,7 +62,7 @@ class Translator:
             case _masks.Window(left, right):
                 return self._window(left, right)
             case _masks.Prefix(length):
-                return self._prefix(per_row(length))
+                return self._prefix(saturating_add(per_row(length), -self.rows.key_offset))
             case _masks.Segments():
                 sides = (x[:, None] for x in _as_ids(mask._sides, ranked=not self.grid.is_short))
                 return self._same_id(*sides, buckets=self.rows.count + self.columns.count + 1)
@@ -147,7 +147,7 @@ class Translator:
             x if fn.reads(i) else per_row(0) for i, x in enumerate((b, self.head_ids[..., None]))
         )
         queries, keys = (self.columns, rows) if self.rows_are_keys else (rows, self.columns)
-        positions = saturating_add(queries.index, queries.offset), keys.index
+        positions = queries.positions(0), keys.positions(1)
         row, column = positions[::-1] if self.rows_are_keys else positions
 
         def one(fn: Hoisted, b: Numeric, n: Numeric, row: Numeric, column: Numeric) -> jax.Array:

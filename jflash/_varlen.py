@@ -10,7 +10,7 @@ from jflash._arguments import parse
 from jflash._attention import bind, serve
 
 #: `attention`'s options that have a batch or token axis.
-_NOT_TAKEN = ("bias", "query_seq_lengths", "key_value_seq_lengths", "segment_ids")
+_NOT_TAKEN = ("bias", "query_seq_lengths", "key_value_seq_lengths", "segment_ids", "batch_offset")
 
 
 def attention_varlen(

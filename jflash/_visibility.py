@@ -13,7 +13,9 @@ from jax import lax
 
 from jflash import _masks
 from jflash._masks import Mask
-from jflash._static import Numeric, array_module, as_int32, saturating_add
+from jflash._static import Numeric, StaticInt, array_module, as_int32, saturating_add
+
+_ZERO = StaticInt(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Tokens:
       offset: The position of the sequence's first query among its keys.
       origin: Where the sequence starts among the other side's tokens.
       extent: How many of those it has, or 0 if the token is past its sequence's end.
+      key_offset: The position of key 0.
     """
 
     count: int
@@ -35,6 +38,12 @@ class Tokens:
     offset: Numeric
     origin: Numeric
     extent: Numeric
+    key_offset: Numeric
+
+    def positions(self, side: int) -> Numeric:
+        """What the rules see, if these are queries (side 0) or keys (1)."""
+        among_keys = self.index if side else saturating_add(self.index, self.offset)
+        return saturating_add(among_keys, self.key_offset)
 
     def fill(self, x: jax.Array) -> jax.Array:
         """[B, N, 1 or count] in the length of the other arrays."""
@@ -48,18 +57,20 @@ class Visibility:
     """Which keys each query of one call sees.
 
     Attributes:
-      mask: Its rules see query i at position i + query_offset.
+      mask: Its rules see query i at position i + query_offset, and both sides moved by key_offset.
       query_offset: The position of query 0 among the keys.
       lengths: Of the queries and of the keys. Later tokens are padding. None if there is none.
       boundaries: Where the packed sequences of queries and of keys start, and the last ones end.
         Each has its own positions, and its last query stands at its last key. None if a batch row
         is one sequence.
+      key_offset: The position of key 0, where the keys are a part of their sequence.
     """
 
     mask: Mask
     query_offset: Numeric
     lengths: tuple[Numeric | None, Numeric | None] = (None, None)
     boundaries: tuple[Numeric, Numeric] | None = None
+    key_offset: Numeric = _ZERO
 
     def axes(self) -> Any:
         """This pytree with each array replaced by the names of its axes after the batch."""
@@ -96,7 +107,7 @@ class Visibility:
         """The queries (side 0) or keys (1) of a call with one batch axis, `filled` of them."""
         count, xp = counts[side], array_module(self.query_offset, self.lengths, self.boundaries)
         index = xp.minimum(xp.arange(filled, dtype=np.int32), count - 1)[None, None]
-        offset = per_row(self.query_offset)
+        offset, key_offset = per_row(self.query_offset), per_row(self.key_offset)
         if self.boundaries is None:
             own, other = (
                 per_row(counts[i] if self.lengths[i] is None else self.lengths[i]).clip(
@@ -104,7 +115,8 @@ class Visibility:
                 )
                 for i in (side, 1 - side)
             )
-            return Tokens(count, index, None, offset, per_row(0), xp.where(index < own, other, 0))
+            extent = xp.where(index < own, other, 0)
+            return Tokens(count, index, None, offset, per_row(0), extent, key_offset)
 
         ends = [_sorted(x, size)[:, None] for x, size in zip(self.boundaries, counts, strict=True)]
         sequences = ends[side].shape[-1] - 1
@@ -124,6 +136,7 @@ class Visibility:
             saturating_add(offset, lengths[1] - lengths[0]),
             starts[1 - side],
             jnp.where(found == sequence, lengths[1 - side], 0),
+            key_offset,
         )
 
 

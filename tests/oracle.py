@@ -169,7 +169,7 @@ def assert_accurate(results, inputs, epsilon=None, precision=None, **options):
     (B, T, N, _), (_, S, K, _), dtype = inputs.query.shape, inputs.key.shape, inputs.query.dtype
     exact_options, plain_options = meaning(inputs, **options)
     exact = reference(*inputs, **exact_options)
-    with jax.default_device(jax.devices("cpu")[0]):
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
         clean = with_padding(inputs, 0, **options)
         if precision == "default":
             clean = Inputs(*(jax.lax.reduce_precision(x, 8, 10) for x in clean[:4]), clean.d_lse)

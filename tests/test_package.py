@@ -36,12 +36,14 @@ LAYERS = [
     "_arguments",
     "_attention",
     "_varlen",
+    "_ring",
     "_explain",
     "_plot",
     "masks",
     "_merge",
     "sparse",
     "compat",
+    "nn",
 ]
 
 
@@ -71,8 +73,9 @@ print(*(set(sys.modules) - before))
 
 def test_public_names():
     public = [name for name in vars(jflash) if not name.startswith("_")]
-    functions = ["attention", "attention_varlen", "compat", "explain", "masks", "merge", "sparse"]
-    assert sorted(public) == jflash.__all__ == ["RESIDUAL_NAMES", *functions]
+    functions = "attention attention_varlen explain merge ring_attention to_zigzag from_zigzag"
+    others = ["RESIDUAL_NAMES", "compat", "masks", "nn", "sparse"]
+    assert sorted(public) == jflash.__all__ == sorted(functions.split() + others)
     compat = jflash.compat
     for module in (jflash.masks, jflash.sparse, compat, compat.flash_attn, compat.triton_ops):
         assert sorted(name for name in vars(module) if name[0] != "_") == module.__all__

@@ -17,8 +17,8 @@ from examples import bert, gpt2, pretrained
 TOLERANCE = 1e-3
 TINY = gpt2.Config(vocab_size=32, n_positions=16, n_embd=16, n_layer=2, n_head=2, n_inner=24)
 WORDS = ["<|endoftext|>", *(f"w{i}" for i in range(1, TINY.vocab_size))]
-# GPT-2's logits exceed 100, and in some texts a rare token amplifies float32's rounding in the
-# dense layers beyond the tolerance, with any attention. So the text is fixed.
+# GPT-2's logits exceed 100, and in technical text a few tokens amplify float32's rounding beyond
+# the tolerance, in transformers' model too. Such text is compared in float64, and this in float32.
 TEXT = (
     "The ferry left the harbour at seven in the morning, an hour later than the timetable had "
     "promised. Most of the passengers were farmers on their way to the market, and they sat on the "
@@ -294,6 +294,18 @@ def full_pass(ours, tokens):
 @downloads
 def test_gpt2_matches_transformers(full_pass, theirs, tokens):
     assert_close(full_pass, torch_logits(theirs, tokens))
+
+
+@downloads
+def test_gpt2_matches_in_float64_where_float32_cannot(ours):
+    from pydoc_data.topics import topics
+
+    text, (model, variables) = " ".join(topics["calls"].split()), ours
+    tokens = np.array([pretrained.tokenizer(gpt2.MODEL).encode(text).ids[:256]])
+    with jax.enable_x64():
+        got = logits_of(model, jax.tree.map(np.float64, variables), tokens)
+    want = torch_logits(torch_model("GPT2LMHeadModel", gpt2.MODEL).double(), tokens)
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-8)
 
 
 @downloads

@@ -89,3 +89,20 @@ def test_report_counts_only_right_results(tmp_path):
     pytest.importorskip("matplotlib")
     report.chart(run, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
+def test_llama_benchmark_checks_before_it_times(capsys):
+    pytest.importorskip("flax")
+    from benchmarks import llama
+
+    def forgets_documents(*qkv, segment_ids, **options):
+        return llama.by_jax(*qkv, segment_ids=None, **options)
+
+    size = llama.Size(1, 32, 2, 1, 32, batch=2, tokens=96)
+    positions, ids = llama.packed(size)
+    assert ids.max(1).tolist() == [11, 11]
+    assert (positions == 0).sum() == 24
+    with pytest.raises(SystemExit, match=r"packed: .* disagree"):
+        llama.compare(size, {"jflash": llama.attention_fn, "peer": forgets_documents}, rounds=1)
+    assert re.search(r"causal: jflash [\d.]+ ms, peer [\d.]+ ms a step", capsys.readouterr().out)

@@ -12,9 +12,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jflash
-from jflash import _attention
+from jflash import _attention, _term_arguments
 from jflash._backends import Choice
 from jflash._backends.base import Device
+from jflash._backends.gpu import score_mod
 from jflash._backends.xla import Xla
 from tests import oracle, term_cases, twins
 from tests.cases import ints
@@ -84,6 +85,23 @@ def test_inside_shard_map(manual):
         everything, mesh=mesh_of(), in_specs=(spec, P("data")), out_specs=spec, axis_names=manual
     )
     assert not check_sharded(mapped, mesh_of(), draw(jnp.float32, B=4, T=70, N=4, K=2), spec)[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "K", "want"),
+    [
+        (AxisType.Explicit, 2, set()),
+        (AxisType.Explicit, 1, {"all-reduce"}),
+        (AxisType.Auto, 2, {"all-gather"}),
+    ],
+    ids=["whole groups", "one key head", "auto"],
+)
+def test_heads_on_an_axis_that_shard_map_leaves_alone(kind, K, want):
+    mesh, inputs = mesh_of(kind), draw(jnp.float32, B=4, T=70, N=4, K=K)
+    specs = {"in_specs": P("data"), "out_specs": P("data")}
+    mapped = jax.shard_map(everything, mesh=mesh, **specs, axis_names={"data"})
+    key_spec = BY_BATCH_AND_HEAD if K > 1 else P("data")
+    assert check_sharded(mapped, mesh, inputs, BY_BATCH_AND_HEAD, key_spec)[0] == want
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -167,7 +185,7 @@ def test_masks_need_no_collective(kind):
 
 @pytest.mark.parametrize("made", ["inside", "outside"])
 def test_masks_inside_shard_map(made):
-    """There b and n count a shard's own rows and heads."""
+    """Without offsets, b and n count a shard's own rows and heads."""
 
     def masked(inputs, ids, layout, table):
         near = twins.function(is_near, table) if made == "inside" else outside
@@ -226,6 +244,100 @@ def test_terms_inside_shard_map():
     )
     results = jax.jit(functools.partial(with_gradients, mapped))(inputs, terms)
     assert_accurate(results, inputs, **terms)
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_a_mesh_does_not_change_how_a_users_functions_are_read(how):
+    """Else the GPU kernels would refuse the `score_mod`, and the mask would get a larger table."""
+
+    def read(table):
+        def modified(s, b, n, i, j):
+            return jax.nn.relu(s) - jax.nn.relu(table[n] * abs(i - j))
+
+        program = _term_arguments._score_mod(modified, jnp.bfloat16).program
+        found.append([each.kind for each in score_mod.split.__wrapped__(program).tables])
+        function = jflash.masks.FromFunction(lambda b, n, i, j: i < table[j]).fn
+        found.append(list(map(function.reads, range(4))))
+        return table
+
+    found, mesh = [], mesh_of(AxisType.Explicit if how == "explicit" else AxisType.Auto)
+    read(jnp.ones(4))
+    if how == "shard_map":
+        read = jax.shard_map(read, in_specs=P("model"), out_specs=P("model"))
+    with jax.set_mesh(mesh):
+        jax.eval_shape(read, jnp.ones(4))
+    assert found[2:] == found[:2]
+    assert found[1] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("rule", [jax.custom_jvp, jax.custom_vjp])
+def test_a_users_derivative_holds_inside_shard_map(rule):
+    steep = rule(lambda x: x)
+    if rule is jax.custom_jvp:
+        steep.defjvp(lambda xs, ts: (xs[0], 3 * ts[0]))
+    else:
+        steep.defvjp(lambda x: (x, None), lambda _, t: (3 * t,))
+
+    def attend(q, k, v, gains):
+        def modified(s, b, n, i, j):
+            return steep(s) * steep(gains[n])
+
+        return jflash.attention(q, k, v, score_mod=modified, return_residual=True)
+
+    specs = *[BY_BATCH_AND_HEAD] * 3, P("model")
+    mapped = jax.shard_map(attend, mesh=mesh_of(), in_specs=specs, out_specs=BY_BATCH_AND_HEAD)
+    arrays = draw(jnp.float32, B=2, T=20), twins.normal(2)
+    got, want = (jax.jit(functools.partial(with_gradients, f))(*arrays) for f in (mapped, attend))
+    assert_close(got, want, jnp.float32)
+
+
+def is_striped(b, n, i, j):
+    return (i + j + n) % 4 == b
+
+
+def with_all_that_counts(inputs, ids, layout, arrays, rows=(), heads=()):
+    """Every mask, term and dropout, under a vmap. `rows` and `heads` name manual mesh axes."""
+    B, _, N, _ = inputs.query.shape[-4:]
+    firsts = {"batch_offset": (rows, B), "head_offset": (heads, N)}
+    options = {name: jax.lax.axis_index(at) * size for name, (at, size) in firsts.items() if at}
+    options |= ALL_TERMS | {"mask": every_mask(ids, layout, twins.function(is_striped)).mask}
+    attend = functools.partial(oracle.attend, arrays=arrays, **options)
+    return jax.vmap(functools.partial(with_gradients, attend))(inputs)
+
+
+ALL_TERMS = term_cases.everything(4, 4, 70, 70) | {"score_mod": term_cases.alibi(4)}
+ALL_SPECS = (
+    P(None, *BY_BATCH_AND_HEAD),
+    P("data"),
+    P("data", "model"),
+    {"bias": P(None, "model"), "sinks": P("model"), "alibi_slopes": P("model"), "slope": P()},
+)
+
+
+def all_on_a_mesh(how, mesh):
+    if how != "shard_map":
+        return jax.jit(with_all_that_counts)
+    function = functools.partial(with_all_that_counts, rows="data", heads="model")
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=ALL_SPECS, out_specs=ALL_SPECS[0]))
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_everything_at_once_is_as_on_one_device(how):
+    inputs = draw(jnp.float32, B=4, T=70, N=4, K=2)
+    mesh = mesh_of(AxisType.Explicit if how == "explicit" else AxisType.Auto)
+    arrays = (
+        jax.tree.map(lambda x: np.stack([x, x]), inputs),
+        IDS,
+        LAYOUT,
+        *oracle.learned(ALL_TERMS),
+    )
+    placed = jax.device_put(arrays, jax.tree.map(lambda x: NamedSharding(mesh, x), ALL_SPECS))
+    with jax.set_mesh(mesh):
+        compiled = all_on_a_mesh(how, mesh).lower(*placed).compile()
+    assert not collectives(compiled)
+    mask = every_mask(IDS, LAYOUT, twins.function(is_striped))
+    want = oracle.run(inputs, mask=mask, implementation="xla", **ALL_TERMS)[:5]
+    assert_close([np.asarray(x)[1] for x in compiled(*placed)], want, jnp.float32)
 
 
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map", "shard_map of one axis"])

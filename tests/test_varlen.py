@@ -120,6 +120,7 @@ X = np.ones((9, 2, 8), np.float32)
         ("segment_ids", np.zeros(9, int), TypeError),
         ("query_seq_lengths", 3, TypeError),
         ("query_offset", [1, 2], ValueError),
+        ("batch_offset", 1, TypeError),
         ("mask", np.ones((9, 9), bool), ValueError),
         ("mask", masks.Segments(np.zeros(9, int)), ValueError),
         ("mask", masks.Prefix([1, 2]), ValueError),

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jflash
 from jflash import masks
 from jflash._backends.hopper import lowering
-from tests import oracle, term_cases
+from tests import oracle, term_cases, test_sharding
 from tests.hopper import machine_code
 from tests.oracle import Inputs, with_gradients
 from tests.test_sharding import BY_BATCH_AND_HEAD, collectives, mesh_of
@@ -221,6 +221,52 @@ def test_four_gpus_need_no_collective(how, compiler):
     compiled = on_four_gpus(how, is_causal=True)
     assert len(kernels(compiled)) == 2
     assert not collectives(compiled)
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_four_gpus_need_no_collective_for_masks_terms_and_vmap(how, compiler):
+    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
+    mesh, inputs = (
+        arguments((2, 2), kind)[1].sharding.mesh,
+        oracle.draw(jnp.bfloat16, 4, 70, 70, 4, 2, 64),
+    )
+    arrays = (
+        jax.tree.map(lambda x: x[None].repeat(2, 0), inputs),
+        test_sharding.IDS,
+        test_sharding.LAYOUT,
+    )
+    operands = jax.tree.map(
+        lambda spec, tree: jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)),
+            tree,
+        ),
+        test_sharding.ALL_SPECS,
+        (*arrays, *oracle.learned(test_sharding.ALL_TERMS)),
+    )
+    compiled = test_sharding.all_on_a_mesh(how, mesh).lower(*operands).compile()
+    assert len(kernels(compiled)) == 2
+    assert not collectives(compiled)
+
+
+def test_a_ring_of_four_gpus_sends_while_it_computes(compiler):
+    mesh, spec = arguments((1, 4))[1].sharding.mesh, P(None, "model")
+    inputs = jax.tree.map(
+        lambda x: x.update(sharding=NamedSharding(mesh, spec)), arguments(T=32768, K=4)[0]
+    )
+    options = {"order": "zigzag", "is_causal": True, "return_residual": True}
+
+    def ring(q, k, v):
+        ids = q[..., 0, 0].astype(int)
+        return jflash.ring_attention(q, k, v, axis_name="model", segment_ids=ids, **options)
+
+    mapped = jax.shard_map(ring, mesh=mesh, in_specs=spec, out_specs=spec)
+    compiled = jax.jit(functools.partial(with_gradients, mapped)).lower(inputs).compile()
+    assert len(kernels(compiled)) == 2
+    assert collectives(compiled) == {"collective-permute"}
+    # The loop over a step's kernels stands between the start and the end of the keys' transfer.
+    start = r"= \(\((\w+\[[\d,]+\]).* collective-permute-start\(.*\n"
+    overlap = start + r"(?:(?!.*-done\().*\n)*?.* while\("
+    assert re.findall(overlap, compiled.as_text()) == ["bf16[4,8192,4,256]", "f32[4,8192,4,512]"]
 
 
 @pytest.mark.parametrize(("names", "count"), [((), 3), (jflash.RESIDUAL_NAMES, 2)])

@@ -142,6 +142,8 @@ class Backward(abc.ABC):
     def _missed(self, totals: jax.Array) -> jax.Array:
         """What delta lacks. With the sink's cotangent, those of a row's logits add up to lse's."""
         problem, T = self.problem, self.problem.sizes.T
+        if not problem.has_all_keys:  # Then nothing is known of their sum.
+            return jnp.zeros_like(totals)
         if problem.terms.sinks is not None:
             delta = self.delta[..., :T] * problem.terms.gain
             totals -= sink_weights(problem, self.result, T) * delta

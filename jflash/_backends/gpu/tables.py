@@ -15,6 +15,7 @@ from jflash._hoist import only_where, over_axes, widened
 from jflash._problem import Gradients, Problem
 from jflash._replay import is_float, replay
 from jflash._terms import Terms, captured_name
+from jflash._visibility import per_row
 
 _FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
 SIDES = QUERY, KEY
@@ -53,7 +54,8 @@ def values(problem: Problem, side: int, lengths: tuple[int, int]) -> dict[str, j
     if terms.bias is not None and not terms.has_matrix_bias:
         found["bias"] = terms.bias.reshape(*terms.bias.shape[:2], -1)
     if terms.slopes is not None:
-        found |= {"slopes": terms.slopes[..., None], "i": at[0][2], "j": at[1][2]}
+        first = per_row(problem.visibility.key_offset)  # Positions from here are exact in float32.
+        found |= {"slopes": terms.slopes[..., None], "i": at[0][2] - first, "j": at[1][2] - first}
     if terms.score_mod is not None:
         for kind in KINDS:
             found |= _made(terms, kind, at[side if kind == HEAD else SIDES.index(kind)])

@@ -37,7 +37,7 @@ def backward(
     replays = not products_round and tile.queries != tile.keys
     sweep, K = _Sweep(problem, result, d_result, tile, differentiable, replays), problem.sizes.K
     # If the products round, dP holds roundings that O and dO do not show.
-    row_sums = sweep.row_sums(result) if products_round else None
+    row_sums = sweep.row_sums(result) if products_round and problem.has_all_keys else None
     delta = delta_of(result, d_result, sweep.length, row_sums)
     dq, dk, dv, sums = sweep.gradients(delta)
     arrays = problem.arrays()

@@ -1,0 +1,99 @@
+"""`ring_attention`: attention on a sequence whose tokens are spread over devices."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from jax import lax
+from jax.typing import ArrayLike
+
+from jflash import _masks
+from jflash._arguments import Call, parse
+from jflash._attention import bind, serve
+from jflash._ring.order import CHUNKS, Order
+from jflash._ring.passes import Ring
+from jflash._sharding import vary_alike
+from jflash._static import INT32_MAX
+
+
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    order: str = "contiguous",
+    **options: Any,
+) -> Any:
+    """`attention` inside `jax.shard_map`, on a sequence that is sharded along `axis_name`.
+
+    Keys and values pass from device to device while the kernels run, forward and backward. A
+    device's memory follows its own share of the tokens.
+
+    Args:
+      query: This device's queries, [..., T / shards, N, H].
+      key: Its keys, [..., S / shards, K, H].
+      value: Its values, [..., S / shards, K, Hv].
+      axis_name: The mesh axis that the tokens are sharded along, or several in the mesh's order.
+      order: "contiguous" if the sequence was sharded as it stands. "zigzag" if it went through
+        `to_zigzag` first, which gives each device the same work under a causal mask.
+      **options: Those of `attention`, apart from `bias`, boolean arrays and `forward_mode`. Segment
+        ids are this device's own. Positions, lengths and layouts are those of the whole sequence.
+
+    Returns:
+      This device's share of what `attention` returns for the whole sequence.
+
+    Example:
+      >>> import functools, jax, jflash
+      >>> mesh, spec = jax.make_mesh((jax.device_count(),), ("tokens",)), jax.P(None, "tokens")
+      >>> ring = functools.partial(jflash.ring_attention, axis_name="tokens", is_causal=True)
+      >>> x = jax.device_put(jax.numpy.ones((1, 384, 2, 64)), jax.NamedSharding(mesh, spec))
+      >>> jax.jit(jax.shard_map(ring, mesh=mesh, in_specs=spec, out_specs=spec))(x, x, x).shape
+      (1, 384, 2, 64)
+    """
+    if not isinstance(order, str) or order not in CHUNKS:
+        raise ValueError(f"order must be one of {list(CHUNKS)}, got {order!r}")
+    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    try:
+        tokens = Order(lax.axis_size(axis_name), CHUNKS[order])
+    except NameError:
+        raise ValueError(
+            f"axis_name must name an axis of a surrounding jax.shard_map, got {axis_name!r}"
+        ) from None
+    arguments, implementation, return_residual = bind(query, key, value, **options)
+    if arguments["bias"] is not None:
+        raise TypeError("ring_attention takes no bias: use alibi_slopes or score_mod")
+    call = parse(**arguments, shards=tokens.shards)
+    _check(call, tokens)
+
+    device, visibility = lax.axis_index(axis_name), call.visibility
+    pairs = zip(visibility.lengths, call.sizes[1:3], strict=True)
+    lengths: Any = tuple(None if x is None else tokens.share(x, device, n) for x, n in pairs)
+    call = dataclasses.replace(call, visibility=dataclasses.replace(visibility, lengths=lengths))
+    passes = functools.partial(Ring, axis_name=axis_name, order=tokens)
+    return serve(vary_alike((call, device))[0], implementation, return_residual, passes)
+
+
+def _check(call: Call, order: Order) -> None:
+    counts = call.sizes[1:3]
+    if call.forward_mode:
+        raise ValueError("ring_attention has only reverse mode: forward_mode must be False")
+    for name, count in zip(("query", "key"), counts, strict=True):
+        if count % order.chunks:
+            raise ValueError(f'with order="zigzag", {name} needs an even length here, got {count}')
+        if count * order.shards > INT32_MAX:
+            raise ValueError(f"{name} must have fewer than 2**31 tokens on all devices together")
+    chunk = tuple(count // order.chunks for count in counts)
+    for part in _masks.atoms(call.visibility.mask):
+        match part:
+            case _masks.Booleans():
+                raise TypeError(
+                    f"ring_attention takes no boolean array as mask, got {part}: "
+                    "use segment_ids, lengths or one of jflash.masks"
+                )
+            case _masks.Blocks(_, (height, width)) if chunk[0] % height or chunk[1] % width:
+                raise ValueError(
+                    f"the block size of mask {part} must divide the runs of queries and keys that "
+                    f"a device holds, {chunk}"
+                )

@@ -1,0 +1,194 @@
+"""The forward and the backward pass around a ring of devices.
+
+Each step sends the keys on before it uses them, so the transfer can overlap the kernels. The
+backward pass has the output and lse of all keys, so it repeats no forward kernel and keeps no
+other device's keys. The keys' gradients follow the keys around, a step behind.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jflash._autodiff import Passes
+from jflash._backends.base import accumulator_dtype
+from jflash._problem import Gradients, Problem, Result
+from jflash._ring.order import Order
+from jflash._ring.pieces import Chunk, Keys, piece, without_keys
+from jflash._ring.route import Route
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring(Passes):
+    axis_name: Hashable
+    order: Order
+
+    def forward(self, problem: Problem) -> Result:
+        # Only with `rescale` can parts be weighed whose logits are huge.
+        is_for_backward = problem.is_for_backward or problem.terms.are_unbounded
+        asked, problem = problem, dataclasses.replace(problem, is_for_backward=is_for_backward)
+        route, kernel = Route.of(problem, self.order), super().forward
+
+        def visit(sums: _Sums, keys: Keys, rows: Chunk, columns: Chunk) -> _Sums:
+            return sums.add(rows, kernel(piece(problem, keys, rows, columns)))
+
+        def step(sums: _Sums, keys: Keys, shift: jax.Array) -> tuple[_Sums, list[jax.Array]]:
+            return self._each_pair(route, keys, shift, visit, sums), []
+
+        sums, _ = self._around(route, problem, step, _Sums.of(kernel(without_keys(problem))), [])
+        result = sums.result(problem.query.dtype)
+        return result._replace(
+            remainder=result.remainder if asked.wants_remainder else None,
+            rescale=result.rescale if asked.wants_rescale else None,
+        )
+
+    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        route, kernel, arrays = Route.of(problem, self.order), super().backward, problem.arrays()
+        wide = accumulator_dtype(problem.query.dtype)
+        zeros = {name: jnp.zeros_like(arrays[name], wide) for name in ("key", "value")}
+
+        def visit(sums: Gradients, keys: Keys, rows: Chunk, columns: Chunk) -> Gradients:
+            part = piece(problem, keys, rows, columns)
+            found = kernel(part, rows.of_result(result), rows.of_result(d_result))
+            chunks = {"query": rows, "key": columns, "value": columns}
+            return sums | {
+                name: chunks[name].add(sums[name], x)
+                if name in chunks
+                else sums[name] + _widened(x)
+                for name, x in found.items()
+            }
+
+        def step(own: Gradients, keys: Keys, shift: jax.Array) -> tuple[Gradients, list[jax.Array]]:
+            sums = self._each_pair(route, keys, shift, visit, own | zeros)
+            return {name: sums[name] for name in own}, [sums[name] for name in zeros]
+
+        start = kernel(without_keys(problem), result, d_result)
+        own = {name: _widened(x) for name, x in start.items() if name not in zeros}
+        own, of_keys = self._around(route, problem, step, own, list(zeros.values()))
+        rounded = [x.astype(problem.key.dtype) for x in of_keys]
+        found = own | self._send(dict(zip(zeros, rounded, strict=True)), -route.shifts()[-1])
+        return {name: found[name].astype(x.dtype) for name, x in arrays.items()}
+
+    def _around(
+        self, route: Route, problem: Problem, step: Callable[..., Any], state: Any, sums: list[Any]
+    ) -> Any:
+        """Calls `step(state, keys, shift)` with the keys of each device that some device needs.
+
+        It returns a new state, and what to add to the `sums` that follow those keys.
+        """
+        shifts = route.shifts()
+
+        def moved(keys: Keys, sums: list[Any], hops: int) -> tuple[Keys, list[Any]]:
+            key, value, *sums = self._send_as_one([keys.key, keys.value, *sums], hops)
+            return Keys(key, value, *self._send((keys.ids, keys.length), hops)), sums
+
+        def hop(carry: tuple[Any, Keys, list[Any]], shift: jax.Array) -> Any:
+            state, keys, sums = carry
+            arriving, sums = moved(keys, sums, int(len(shifts) > 1))
+            state, added = step(state, keys, shift)
+            return (state, arriving, list(map(jnp.add, sums, added))), None
+
+        start = state, moved(Keys.of(problem), [], shifts[0])[0], sums
+        (state, _, sums), _ = lax.scan(hop, start, jnp.array(shifts, jnp.int32))
+        return state, sums
+
+    def _each_pair(
+        self, route: Route, keys: Keys, shift: jax.Array, visit: Callable[..., Any], state: Any
+    ) -> Any:
+        """Calls `visit(state, keys, rows, columns)` for each pair of chunks that may be visible."""
+        device = lax.axis_index(self.axis_name)
+        counts, sees = (
+            route.counts().take(route.shifts(), 1, mode="wrap"),
+            route.sees(device, shift),
+        )
+
+        def one(state: Any, pair: jax.Array) -> Any:
+            indices = map(operator.mul, divmod(pair, self.order.chunks), route.sizes)
+            rows, columns = map(Chunk, indices, route.starts(device, shift, pair), route.sizes)
+            run = functools.partial(visit, keys=keys, rows=rows, columns=columns)
+            if counts.min() == counts.max():
+                return run(state), None
+            return lax.cond(sees[pair], run, lambda x: x, state), None
+
+        pairs = jnp.argsort(~sees, stable=True)[: counts.max()].astype(jnp.int32)
+        return lax.scan(one, state, pairs)[0]
+
+    def _send(self, tree: Any, hops: int) -> Any:
+        shards = self.order.shards
+        pairs = [(i, (i + hops) % shards) for i in range(shards)]
+        return lax.ppermute(tree, self.axis_name, pairs) if hops % shards else tree
+
+    def _send_as_one(self, arrays: list[jax.Array], hops: int) -> list[jax.Array]:
+        """Side by side in their widest dtype, as XLA overlaps just one transfer with kernels."""
+        if hops % self.order.shards == 0:
+            return arrays
+        widest = max((x.dtype for x in arrays), key=lambda dtype: dtype.itemsize)
+        arrived = self._send(jnp.concatenate([x.astype(widest) for x in arrays], -1), hops)
+        parts = lax.split(arrived, [x.shape[-1] for x in arrays], arrived.ndim - 1)
+        return [part.astype(x.dtype) for part, x in zip(parts, arrays, strict=True)]
+
+
+class _Sums(NamedTuple):
+    """An online softmax whose steps are whole results.
+
+    Attributes:
+      outputs: The weighted sums of the outputs, and of their remainders if there are any.
+      maximum: The largest lse so far, [..., N, T].
+      total: The sum of the weights, which are exp(lse - maximum).
+    """
+
+    outputs: list[jax.Array]
+    maximum: jax.Array
+    total: jax.Array
+
+    @classmethod
+    def of(cls, result: Result) -> "_Sums":
+        """From a result that has no keys."""
+        maximum = lax.stop_gradient(result.lse)
+        return cls(list(map(_widened, _outputs(result))), maximum, _weight(result.lse, maximum))
+
+    def add(self, rows: Chunk, result: Result) -> "_Sums":
+        before, total = rows.of(self.maximum, -1), rows.of(self.total, -1)
+        maximum = lax.stop_gradient(jnp.maximum(before, result.lse))
+        old, new = _weight(before, maximum), _weight(result.lse, maximum)
+        if result.rescale is not None:
+            new /= jnp.where(result.lse == -jnp.inf, 1, result.rescale)
+        outputs = [
+            rows.put(x, _per_row(old) * rows.of(x) + _per_row(new) * _widened(part))
+            for x, part in zip(self.outputs, _outputs(result), strict=True)
+        ]
+        total = rows.put(self.total, old * total + new, -1)
+        return _Sums(outputs, rows.put(self.maximum, maximum, -1), total)
+
+    def result(self, dtype: Any) -> Result:
+        is_empty = self.maximum == -jnp.inf
+        total = jnp.where(is_empty, 1, self.total)
+        wide, *remainders = (x / _per_row(total) for x in self.outputs)
+        # XLA may skip a conversion to 16 bits and back.
+        rounded = lax.optimization_barrier(wide.astype(dtype))
+        lse = lax.optimization_barrier(self.maximum + jnp.log(total))
+        lost = sum(remainders, wide - rounded.astype(wide.dtype))
+        rescale = jnp.exp(jnp.where(is_empty, 0, lse) - jnp.where(is_empty, 0, self.maximum))
+        return Result(rounded, lse, lost.astype(dtype), rescale / total)
+
+
+def _outputs(result: Result) -> list[jax.Array]:
+    return jax.tree.leaves((result.out, result.remainder))
+
+
+def _weight(lse: jax.Array, maximum: jax.Array) -> jax.Array:
+    return jnp.exp(lse - jnp.where(maximum == -jnp.inf, 0, maximum))
+
+
+def _per_row(x: jax.Array) -> jax.Array:
+    """[..., N, T] as [..., T, N, 1]."""
+    return x.mT[..., None]
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(accumulator_dtype(x.dtype))

@@ -1,0 +1,126 @@
+"""What Flax's two kinds of layer share: `attention_fn`, and the handling of their arguments."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import lax
+
+from jflash import _checks
+from jflash._arguments import parse
+from jflash._attention import bind, serve
+from jflash._masks import as_mask
+from jflash.nn import _cache, _options
+from jflash.nn._options import Options
+
+
+class AttentionFn:
+    """`jflash.attention` as the `attention_fn` of Flax's `MultiHeadAttention`, in linen and nnx.
+
+    Pass it as it is, or first call it with keywords alone, which binds a mask and the options of
+    `jflash.attention`. `functools.partial` cannot do that: Flax would replace the mask and
+    `is_causal` with its own. A bound mask joins the layer's by "and".
+
+    One query with an array as its mask is a step of `decode=True`. Unless a `query_offset` is
+    bound, its position is that of the last key that this mask shows.
+
+    Example:
+      >>> import flax.linen as nn, jax, jflash
+      >>> windowed = jflash.nn.linen.attention_fn(mask=jflash.masks.Window(16, 0))
+      >>> layer, x = nn.MultiHeadAttention(4, attention_fn=windowed), jax.numpy.ones((2, 64, 32))
+      >>> layer.init_with_output(jax.random.key(0), x)[0].shape
+      (2, 64, 32)
+    """
+
+    def __init__(self, **bound: Any) -> None:
+        self._bound = bound
+
+    def __repr__(self) -> str:
+        bound = ", ".join(f"{name}={_checks.brief(x)}" for name, x in self._bound.items())
+        return f"attention_fn({bound})"
+
+    # linen passes only the arguments that are named here, so those that cannot be served are too.
+    def __call__(
+        self,
+        query: Any = None,
+        key: Any = None,
+        value: Any = None,
+        bias: Any = None,
+        mask: Any = None,
+        broadcast_dropout: bool | None = None,
+        dropout_rng: jax.Array | None = None,
+        dropout_rate: float | None = None,
+        deterministic: bool | None = None,
+        dtype: Any = None,
+        precision: lax.PrecisionLike = None,
+        module: Any = None,
+        *,
+        force_fp32_for_softmax: bool = False,  # The softmax always is.
+        qk_attn_weights_einsum: Any = None,
+        attn_weights_value_einsum: Any = None,
+        **options: Any,
+    ) -> Any:
+        if module is not None:
+            raise ValueError("sow_weights=True cannot be served: jflash never stores the weights")
+        if qk_attn_weights_einsum or attn_weights_value_einsum:
+            raise ValueError(
+                "qk_attn_weights_einsum_cls and attn_weights_value_einsum_cls cannot be served: "
+                "jflash's products are inside its kernels"
+            )
+        own = {"bias": bias, "mask": mask, "precision": precision}
+        later = _options.given(options | own, also=("precision",))
+        if later.get("is_causal") is False and "is_causal" in self._bound:
+            del later["is_causal"]  # nnx always passes one.
+        options = _options.joined(self._bound, later)
+        if query is None and key is None and value is None:
+            of_layer = broadcast_dropout, dropout_rng, dropout_rate, deterministic, dtype
+            if any(x is not None for x in of_layer):
+                raise TypeError("attention_fn cannot bind dropout or dtype: give them to the layer")
+            return AttentionFn(**options)
+
+        for name, x in (("query", query), ("key", key), ("value", value)):
+            if not isinstance(x, _checks.ARRAY_TYPES) or x.ndim < 3:
+                raise TypeError(
+                    f"{name} must be an array [..., length, heads, head size], got "
+                    f"{_checks.brief(x)}. To bind a mask and options, give keywords alone"
+                )
+        if query.shape[-3] == 1 and _options.is_array_mask(later) and "query_offset" not in options:
+            options = _as_step(options, later["mask"], query, key)
+        if dropout_rate and not deterministic:
+            if dropout_rng is None:
+                raise ValueError(f"dropout_rate={dropout_rate} needs a dropout_rng")
+            options |= {"dropout_rate": dropout_rate, "dropout_key": dropout_rng}
+        arguments, *how = bind(*_options.in_one_dtype(query, key, value, dtype=dtype), **options)
+        call = parse(**arguments)
+        if (dropout := call.terms.dropout) and (broadcast_dropout is None or broadcast_dropout):
+            dropout = dataclasses.replace(dropout, is_broadcast=True)
+            call = dataclasses.replace(call, terms=dataclasses.replace(call.terms, dropout=dropout))
+        return serve(call, *how)
+
+
+attention_fn = AttentionFn()
+
+
+def _as_step(options: Options, mask: Any, query: Any, key: Any) -> Options:
+    """Flax tells the position of a decoding step only through its mask."""
+    (*batch, _, N, _), S = query.shape, key.shape[-3]
+    (array,) = jax.tree.leaves(as_mask("mask", mask))
+    _checks.check_broadcasts("mask", array.shape, tuple(batch), (N, 1, S))
+    if S < 2 or array.shape[-1:] != (S,):
+        return options
+    return _cache.at_position(options, _cache.position_in(array, tuple(batch)), 1, S)
+
+
+def for_attention_fn(options: Options, input_positions: Any) -> Options:
+    """A layer's options as keywords. With no more than an array as mask, any function can serve."""
+    if _options.is_array_mask(options) and len(options) > 1:
+        # The layer knows its positions, so `attention_fn` must not look for them in this array.
+        options = options | {"mask": as_mask("mask", options["mask"])}
+    return {"mask": None} | options | _options.positions(input_positions)
+
+
+def three_inputs(inputs_q: Any, inputs_k: Any, inputs_v: Any) -> tuple[Any, Any, Any]:
+    if inputs_k is None and inputs_v is not None:
+        raise ValueError("inputs_v needs inputs_k. To use one array for both, pass it as inputs_k")
+    inputs_k = inputs_q if inputs_k is None else inputs_k
+    return inputs_q, inputs_k, inputs_k if inputs_v is None else inputs_v

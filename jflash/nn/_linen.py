@@ -1,0 +1,148 @@
+"""The layer for `flax.linen`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jflash.nn import _flax, _options
+from jflash.nn._cache import Cache
+from jflash.nn._options import Options
+
+with _options.needing("flax", "flax"):
+    import flax.linen as nn
+
+
+class MultiHeadAttention(nn.MultiHeadAttention):
+    """`flax.linen.MultiHeadAttention` on jflash, with the same arguments, parameters and cache.
+
+    It also takes the options of `jflash.attention` by keyword, here or in a call. Two masks join by
+    "and", and any other option of a call replaces the layer's. None is no option.
+
+    With `decode=True` a call may bring any number of tokens, which are causal unless
+    `is_causal=False`. Segment ids, layouts, masks and a bias may then cover the whole cache.
+
+    Attributes:
+      num_kv_heads: How many heads the keys and values have. It divides `num_heads`, its default.
+      attention_fn: Gets the projections, Flax's arguments, the options and any `input_positions`.
+        To add rotary embeddings, give a function that ends in `jflash.nn.linen.attention_fn`.
+    """
+
+    attention_fn: Callable[..., jax.Array] = _flax.attention_fn
+    num_kv_heads: int | None = None
+    bias: Any = None
+    mask: Any = None
+    scale: Any = None
+    is_causal: bool | None = None
+    local_window_size: Any = None
+    query_seq_lengths: Any = None
+    key_value_seq_lengths: Any = None
+    implementation: str | None = None
+    segment_ids: Any = None
+    query_offset: Any = None
+    batch_offset: Any = None
+    head_offset: Any = None
+    logits_soft_cap: float | None = None
+    alibi_slopes: Any = None
+    sinks: Any = None
+    score_mod: Callable[..., Any] | None = None
+    reproducible: bool | None = None
+    forward_mode: bool | None = None
+
+    @nn.compact
+    def __call__(
+        self,
+        inputs_q: Any,
+        inputs_k: Any = None,
+        inputs_v: Any = None,
+        *,
+        inputs_kv: Any = None,
+        mask: Any = None,
+        deterministic: bool | None = None,
+        dropout_rng: jax.Array | None = None,
+        sow_weights: bool = False,
+        input_positions: jax.Array | None = None,
+        **options: Any,
+    ) -> jax.Array:
+        """Takes Flax's arguments, and then options. `mask` may be one of `jflash.masks` too."""
+        bound = _options.given({name: getattr(self, name) for name in _options.NAMES})
+        options = _options.joined(bound, _options.given(options | {"mask": mask}))
+        if inputs_kv is not None:
+            if inputs_k is not None or inputs_v is not None:
+                raise ValueError("inputs_kv cannot be given with inputs_k or inputs_v")
+            inputs_k = inputs_kv
+        query, key, value = _project(self, *_flax.three_inputs(inputs_q, inputs_k, inputs_v))
+        if self.decode:
+            query, key, value, options = _through_cache(self, query, key, value, options)
+        keywords = _flax_keywords(self, deterministic, dropout_rng)
+        keywords |= {"module": self} if sow_weights else {}
+        keywords |= _flax.for_attention_fn(options, input_positions)
+        mixed = self.attention_fn(query, key, value, **keywords)
+        return _dense(self)(
+            self.out_features or inputs_q.shape[-1],
+            axis=(-2, -1),
+            kernel_init=self.out_kernel_init or self.kernel_init,
+            bias_init=self.out_bias_init or self.bias_init,
+            dot_general=self.out_dot_general,
+            dot_general_cls=self.out_dot_general_cls,
+            name="out",
+        )(mixed)
+
+
+def _dense(layer: MultiHeadAttention) -> Callable[..., nn.DenseGeneral]:
+    shared = "dtype", "param_dtype", "kernel_init", "bias_init", "use_bias", "precision"
+    return functools.partial(nn.DenseGeneral, **{name: getattr(layer, name) for name in shared})
+
+
+def _project(layer: MultiHeadAttention, *inputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    N, width = layer.num_heads, layer.qkv_features or inputs[0].shape[-1]
+    if width % N:
+        raise ValueError(f"num_heads must divide qkv_features, {width}, got {N}")
+    K = _options.key_value_heads(N, layer.num_kv_heads)
+    product = {"dot_general": layer.qkv_dot_general, "dot_general_cls": layer.qkv_dot_general_cls}
+    query, key, value = (
+        _dense(layer)((heads, width // N), **product, name=name)(x)
+        for name, heads, x in zip(("query", "key", "value"), (N, K, K), inputs, strict=True)
+    )
+    if layer.normalize_qk:
+        norm = functools.partial(
+            nn.LayerNorm, use_bias=False, dtype=layer.dtype, param_dtype=layer.param_dtype
+        )
+        query, key = norm(name="query_ln")(query), norm(name="key_ln")(key)
+    return query, key, value
+
+
+def _through_cache(
+    layer: MultiHeadAttention, query: jax.Array, key: jax.Array, value: jax.Array, options: Options
+) -> tuple[jax.Array, jax.Array, jax.Array, Options]:
+    """As in Flax, a call that finds no cache makes an empty one of its own length."""
+    if not layer.has_variable("cache", "cached_key"):
+        for name, empty in Cache.like(key, value)._asdict().items():
+            layer.variable("cache", name, lambda x: x, empty)
+        return query, key, value, options
+    held = Cache(*(layer.get_variable("cache", name) for name in Cache._fields))
+    cache, query, options = held.step(query, key, value, options)
+    for name, x in cache._asdict().items():
+        layer.put_variable("cache", name, x)
+    return query, cache.cached_key, cache.cached_value, options
+
+
+def _flax_keywords(layer: MultiHeadAttention, deterministic: Any, dropout_rng: Any) -> Options:
+    """What Flax's layer gives its `attention_fn`, as far as this one takes it."""
+    if layer.dropout_rate:
+        deterministic = nn.merge_param("deterministic", layer.deterministic, deterministic)
+    else:
+        deterministic = True
+    if dropout_rng is None and not deterministic:
+        dropout_rng = layer.make_rng("dropout")
+    fields = "dropout_rate", "broadcast_dropout", "dtype", "precision", "force_fp32_for_softmax"
+    keywords = {name: getattr(layer, name) for name in fields}
+    keywords |= {"deterministic": deterministic, "dropout_rng": dropout_rng}
+    for name in ("qk_attn_weights_einsum", "attn_weights_value_einsum"):
+        make = getattr(layer, f"{name}_cls")
+        keywords[name] = make and make()
+    taken = inspect.signature(layer.attention_fn).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+    return {name: x for name, x in keywords.items() if takes_all or name in taken}

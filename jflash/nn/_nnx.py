@@ -1,0 +1,120 @@
+"""The layer for `flax.nnx`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jflash import _checks
+from jflash.nn import _flax, _options
+from jflash.nn._cache import Cache
+from jflash.nn._options import Options
+
+with _options.needing("flax", "flax"):
+    from flax import nnx
+
+
+class MultiHeadAttention(nnx.MultiHeadAttention):
+    """`flax.nnx.MultiHeadAttention` on jflash, with the same arguments, parameters and cache.
+
+    It also takes the options of `jflash.attention` by keyword, here or in a call. Two masks join by
+    "and", and any other option of a call replaces the layer's. None is no option. The layer's
+    options are attributes, so their arrays are part of its state, and an `nnx.Param` is learned.
+
+    With `decode=True` a call may bring any number of tokens, which are causal unless
+    `is_causal=False`. Segment ids, layouts, masks and a bias may then cover the whole cache.
+
+    Args:
+      attention_fn: Gets the projections, Flax's arguments, the options and any `input_positions`.
+        To add rotary embeddings, give a function that ends in `jflash.nn.nnx.attention_fn`.
+    """
+
+    def __init__(
+        self, *args: Any, attention_fn: Callable[..., Any] = _flax.attention_fn, **keywords: Any
+    ) -> None:
+        options = {name: keywords.pop(name) for name in _options.NAMES if name in keywords}
+        super().__init__(*args, attention_fn=attention_fn, **keywords)
+        for name, x in options.items():
+            if isinstance(x, list):  # nnx takes no list as a static attribute.
+                x = tuple(x) if name == "local_window_size" else np.asarray(x)
+            has_arrays = any(isinstance(y, _checks.ARRAY_TYPES) for y in jax.tree.leaves(x))
+            setattr(self, name, nnx.data(x) if has_arrays else x)
+
+    def __call__(
+        self,
+        inputs_q: Any,
+        inputs_k: Any = None,
+        inputs_v: Any = None,
+        *,
+        mask: Any = None,
+        deterministic: bool | None = None,
+        rngs: Any = None,
+        sow_weights: bool = False,
+        decode: bool | None = None,
+        is_causal: bool | None = None,
+        out_sharding: Any = None,
+        qkv_sharding: Any = None,
+        input_positions: jax.Array | None = None,
+        **options: Any,
+    ) -> jax.Array:
+        """Takes Flax's arguments, and then options. `mask` may be one of `jflash.masks` too."""
+        bound = _values({name: getattr(self, name, None) for name in _options.NAMES})
+        options = _options.joined(bound, _values(options | {"mask": mask, "is_causal": is_causal}))
+        inputs = _flax.three_inputs(inputs_q, inputs_k, inputs_v)
+        query, key, value = self._project(inputs, qkv_sharding)
+        if self._setting("decode", decode):
+            cache, query, options = self._cache().step(query, key, value, options)
+            for name, x in cache._asdict().items():
+                getattr(self, name)[...] = x
+            key, value, _ = cache
+        keywords = self._flax_keywords(deterministic, rngs)
+        keywords["module"] = self if sow_weights else None
+        keywords |= _flax.for_attention_fn(options, input_positions)
+        return self.out(self.attention_fn(query, key, value, **keywords), out_sharding=out_sharding)
+
+    def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
+        """Makes an empty cache for inputs of up to this shape, by default in the layer's dtype."""
+        super().init_cache(input_shape, dtype or self.dtype or jnp.float32)
+
+    def _project(self, inputs: Sequence[Any], sharding: Any) -> Sequence[jax.Array]:
+        widths = self.in_features, self.in_kv_features, self.in_kv_features
+        for letter, x, width in zip("qkv", inputs, widths, strict=True):
+            if x.shape[-1] != width:
+                raise ValueError(f"inputs_{letter} must have {width} features, got {x.shape}")
+        pairs = zip((self.query, self.key, self.value), inputs, strict=True)
+        query, key, value = (linear(x, out_sharding=sharding) for linear, x in pairs)
+        if self.query_ln is not None and self.key_ln is not None:
+            query, key = self.query_ln(query), self.key_ln(key)
+        return query, key, value
+
+    def _cache(self) -> Cache:
+        if self.cached_key is None:
+            raise ValueError("decode=True needs a cache: call init_cache first")
+        return Cache(*(getattr(self, name)[...] for name in Cache._fields))
+
+    def _setting(self, name: str, in_call: bool | None) -> bool:
+        if (setting := getattr(self, name) if in_call is None else in_call) is None:
+            raise ValueError(f"{name} must be True or False, in the layer or in the call")
+        return setting
+
+    def _flax_keywords(self, deterministic: bool | None, rngs: Any) -> Options:
+        """What Flax's layer gives its `attention_fn`."""
+        deterministic = not self.dropout_rate or self._setting("deterministic", deterministic)
+        stream: Any = self.rngs if rngs is None else rngs
+        if stream is None and not deterministic:
+            raise ValueError("dropout needs rngs in the call, as the layer has kept none")
+        if isinstance(stream, nnx.Rngs) and not deterministic:
+            stream = stream.dropout
+        fields = "dropout_rate", "broadcast_dropout", "dtype", "precision"
+        return {name: getattr(self, name) for name in fields} | {
+            "deterministic": deterministic,
+            "dropout_rng": None if deterministic else stream(),
+        }
+
+
+def _values(options: Options) -> Options:
+    return _options.given(
+        {name: x[...] if isinstance(x, nnx.Variable) else x for name, x in options.items()}
+    )

@@ -1,0 +1,80 @@
+"""`attention`'s options, as layers take them: some when they are made, and more in each call."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jflash import _checks
+from jflash._attention import attention
+from jflash._masks import Mask, as_mask
+
+Options = dict[str, Any]
+
+#: Flax's layers have arguments of their own for these.
+FLAX_HAS = ("dropout_rate", "dropout_key", "precision")
+#: All other options that a layer can take.
+NAMES = tuple(
+    name
+    for name in inspect.signature(attention).parameters
+    if name not in ("query", "key", "value", "return_residual", *FLAX_HAS)
+)
+
+
+def given(options: Options, also: tuple[str, ...] = ()) -> Options:
+    """Those that are not None. A mask of numbers becomes booleans, as in Flax and Haiku."""
+    if unknown := [name for name in options if name not in NAMES + also]:
+        known = ", ".join(sorted(NAMES + also))
+        raise TypeError(f"unexpected argument {unknown[0]}. jflash's options here are {known}")
+    found = {name: x for name, x in options.items() if x is not None}
+    mask = found.get("mask")
+    if isinstance(mask, jax.Array | np.ndarray) and jnp.issubdtype(mask.dtype, jnp.number):
+        found["mask"] = mask.astype(bool)
+    return found
+
+
+def joined(bound: Options, later: Options) -> Options:
+    """Masks join by "and". Any other later option replaces the bound one."""
+    both = bound | later
+    if "mask" in bound and "mask" in later:
+        both["mask"] = as_mask("mask", bound["mask"]) & as_mask("mask", later["mask"])
+    return both
+
+
+def is_array_mask(options: Options) -> bool:
+    return "mask" in options and not isinstance(options["mask"], Mask)
+
+
+def positions(input_positions: Any) -> Options:
+    """As in nnx, they only pass through a layer, to an `attention_fn` of the user's."""
+    return {} if input_positions is None else {"input_positions": input_positions}
+
+
+def key_value_heads(num_heads: int, num_kv_heads: Any) -> int:
+    if num_kv_heads is None:
+        return num_heads
+    if num_heads % _checks.static_int("num_kv_heads", num_kv_heads, 1):
+        raise ValueError(f"num_kv_heads must divide num_heads, {num_heads}, got {num_kv_heads}")
+    return int(num_kv_heads)
+
+
+def in_one_dtype(*arrays: Any, dtype: Any = None) -> list[Any]:
+    """`dtype`, or else the floating-point dtype that they promote to."""
+    dtype = jnp.result_type(*arrays, float) if dtype is None else dtype
+    return [jnp.asarray(x, dtype) for x in arrays]
+
+
+@contextlib.contextmanager
+def needing(package: str, extra: str) -> Iterator[None]:
+    """Around the import of a framework."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != extra:
+            raise
+        advice = f"pip install {package}, or install jflash with its extra [{extra}]"
+        raise ModuleNotFoundError(f"this layer needs {package}: {advice}", name=extra) from error
