@@ -68,7 +68,7 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
     if 0 in (B, T, S, N):
         return 0, 0
     batch = call.query.shape[:-3]
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype), call)
     tile = backend.tile(jax.eval_shape(lambda call: as_problem(call).folded(), shapes))
     total = B * N * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
     if not all(map(is_concrete, jax.tree.leaves(call.visibility))):

@@ -224,3 +224,9 @@ def test_a_mesh_names_the_model(kind, capability):
 def test_a_device_tells_its_capability(given, capability):
     device = types.SimpleNamespace(platform="gpu", device_kind="any", compute_capability=given)
     assert _backends._describe(device).capability == capability
+
+
+@pytest.mark.filterwarnings("error")
+def test_explain_takes_numpys_default_dtypes_without_a_warning():
+    x = np.zeros((1, 600, 1, 8))
+    assert jflash.explain(x, x, x, segment_ids=np.arange(600) // 100).tiles_visited > 0

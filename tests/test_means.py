@@ -18,8 +18,9 @@ from jflash._backends import xla
 from jflash._backends.base import Device
 from jflash._reference import reference
 from jflash._timing import forward_and_backward
+from tests import ring
 from tests.cases import CASES
-from tests.oracle import check, draw, run, with_means
+from tests.oracle import assert_accurate, check, draw, run, with_means
 from tests.term_cases import TERM_CASES, dropout
 
 
@@ -94,7 +95,7 @@ def test_products_in_bfloat16(products_that_round):
     check(with_means(draw(jnp.bfloat16, T=300, H=64), 32), "xla")
 
 
-def assert_tf32_costs_one_mean(implementation):
+def assert_tf32_costs_one_mean(implementation, run=run):
     """Rounding dS costs an epsilon times one mean. A wrong delta costs it times both."""
     mean = 32
     inputs = with_means(draw(jnp.float32, T=300, H=64), mean)
@@ -105,6 +106,16 @@ def assert_tf32_costs_one_mean(implementation):
 
 def test_products_in_tf32(products_that_round):
     assert_tf32_costs_one_mean("xla")
+
+
+def test_a_ring_with_products_that_round(products_that_round):
+    inputs = with_means(draw(jnp.bfloat16, T=300, H=64), 32)
+    assert_accurate(ring.run(inputs, implementation="xla"), inputs)
+    assert_tf32_costs_one_mean("xla", ring.run)
+
+
+def test_a_ring_in_tf32(in_float32):
+    assert_tf32_costs_one_mean(in_float32, ring.run)
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,8 @@ class _Sweep:
             scores = self._scores(self.q[group, at], key) * scale
             logits, pull_back = terms.with_pull_back(scores, seen, sums)
             weights = jnp.exp(logits - self.lse[group, at])
-            d_weights = terms.dropped(tiles.product("bksv,bktv->bkst", value, self.do[group, at]))
+            d_kept = tiles.with_values(self.problem, "bksv,bktv->bkst", value, self.do[group, at])
+            d_weights = terms.dropped(d_kept)
             return step(_Recomputed(at, terms, weights, d_weights, pull_back), state)
 
         return self.loops.walk(rows, row, visit, start)

@@ -119,6 +119,14 @@ def scale_of(problem: Problem, rows: Rows) -> Numeric:
     return scale.reshape(()) if len(scale) == 1 else scale[rows.batch]
 
 
+def with_values(problem: Problem, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """P V or V dO. Without all keys, delta can only come from O, so the two must round nothing."""
+    if problem.has_all_keys or a.dtype.itemsize == b.dtype.itemsize == 2:
+        return product(equation, a, b)
+    wide = accumulator_dtype(a.dtype)
+    return jnp.einsum(equation, a.astype(wide), b.astype(wide), precision=lax.Precision.HIGHEST)
+
+
 def product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """A product that accumulates in float32 or better. The narrower dtype is the input's."""
     dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
