@@ -38,7 +38,9 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
                 tiles.product("bkth,bksh->bkts", query, k[group, at]) * scale, seen
             )
             weights, shrink, maximum = _weigh(logits, maximum)
-            added = tiles.with_values(problem, "bkts,bksv->bktv", here.dropped(weights), v[group, at])
+            added = tiles.with_values(
+                problem, "bkts,bksv->bktv", here.dropped(weights), v[group, at]
+            )
             return out * shrink + added, maximum, total * shrink + weights.sum(-1, keepdims=True)
 
         total = jnp.zeros_like(query, wide, shape=(*query.shape[:-1], 1))
