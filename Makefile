@@ -12,7 +12,7 @@ ALSO ?=
 BIN := $(VENV)/bin
 comma := ,
 
-.PHONY: demo test lint notebook benchmark
+.PHONY: demo test lint notebook benchmark memcheck
 
 demo: $(VENV)/has-examples
 	$(BIN)/python -m examples.language_model $(if $(TEXT),--text "$(TEXT)")
@@ -28,6 +28,13 @@ lint: $(VENV)/has-dev
 # FLAGS=--inplace stores the outputs.
 notebook: $(VENV)/has-dev
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute $(FLAGS) notebooks/*.ipynb
+
+memcheck: $(VENV)/has-dev
+	JAX_DISABLE_JIT=1 XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async compute-sanitizer --tool memcheck \
+		--padding 4096 --target-processes application-only --error-exitcode 1 \
+		$(BIN)/python -m pytest tests/test_attention.py tests/test_terms.py tests/test_varlen.py \
+		tests/test_precision.py tests/sparse \
+		-k "(ragged or in_bounds or blocks_of_24 or spare_blocks) and not xla"
 
 benchmark: $(VENV)/has-examples
 	$(BIN)/python -m benchmarks

@@ -71,6 +71,14 @@ print(*(set(sys.modules) - before))
     assert "jax.experimental.pallas" not in new
 
 
+@pytest.mark.parametrize("name", jflash.nn.__all__)
+def test_public_names_of_the_layers(name):
+    pytest.importorskip("haiku" if name == "haiku" else "flax")
+    public = [x for x in vars(getattr(jflash.nn, name)) if x[0] != "_"]
+    assert sorted(public) == ["MultiHeadAttention", *["attention_fn"] * (name != "haiku")]
+    assert {x for x in vars(jflash.nn) if x[0] != "_"} <= {"haiku", "linen", "nnx"}
+
+
 def test_public_names():
     public = [name for name in vars(jflash) if not name.startswith("_")]
     functions = "attention attention_varlen explain merge ring_attention to_zigzag from_zigzag"
