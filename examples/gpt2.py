@@ -82,7 +82,7 @@ class GPT2(nn.Module):
         """Logits [B, T, vocabulary] for tokens [B, T].
 
         `segment_ids` tell packed documents apart, and are negative for padding. With a cache they
-        cover all of it.
+        cover all of it. A document that is longer than the context turns its row into NaN.
         """
         config, T = self.config, tokens.shape[1]
         if segment_ids is None and config.n_positions < T:
@@ -196,6 +196,8 @@ def generate(
     """The `count` tokens that follow each prompt. At temperature 0 each is the likeliest."""
     if count < 1 or not prompts or not all(map(len, prompts)):
         raise ValueError("count must be at least 1, and each of the prompts needs a token")
+    if not all(0 <= token < model.config.vocab_size for row in prompts for token in row):
+        raise ValueError(f"prompts must hold tokens from 0 to {model.config.vocab_size - 1}")
     longest = max(map(len, prompts))
     # Padding on the left lets every row write its next token to the same place in the cache.
     tokens = np.zeros((len(prompts), longest), np.int32)

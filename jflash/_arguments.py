@@ -82,7 +82,8 @@ def parse(
     if local_window_size is not None:
         parts.append(_window(local_window_size))
     if segment_ids is not None:
-        parts.append(_segments(segment_ids, batch, sizes))
+        parts.append(segments := as_segments(segment_ids, batch))
+        _check_ids("segment_ids", segments, batch, sizes)
     if mask is not None:
         parts.append(_masks.as_mask("mask", mask))
         check_mask(parts[-1], batch, sizes, boundaries is not None, shards)
@@ -154,7 +155,7 @@ def _check_ids(name: str, mask: _masks.Segments, batch: tuple[int, ...], sizes: 
         check_broadcasts(name, ids.shape, batch, (count,))
 
 
-def _segments(ids: Any, batch: tuple[int, ...], sizes: Sizes) -> Mask:
+def as_segments(ids: Any, batch: tuple[int, ...]) -> _masks.Segments:
     is_two_arrays = isinstance(ids, list) and len(ids) == 2 and isinstance(ids[0], ARRAY_TYPES)
     if is_two_arrays and batch[:1] == (2,) and ids[0].ndim == len(batch):
         raise ValueError("segment_ids could be a pair or two batch rows: pass a tuple or an array")
@@ -162,9 +163,7 @@ def _segments(ids: Any, batch: tuple[int, ...], sizes: Sizes) -> Mask:
     if is_pair and len(ids) != 2:
         raise ValueError(f"segment_ids must be an array or a pair, got a tuple of {len(ids)}")
     sides = ids if is_pair else [ids]
-    mask = _masks.Segments(*(_checks.segment_ids("segment_ids", x) for x in sides))
-    _check_ids("segment_ids", mask, batch, sizes)
-    return mask
+    return _masks.Segments(*(_checks.segment_ids("segment_ids", x) for x in sides))
 
 
 def _check_operands(query: Any, key: Any, value: Any) -> None:

@@ -168,6 +168,8 @@ def test_generation_refuses_what_it_cannot_do(tiny):
         gpt2.generate(*tiny, [[1, 2]], 15)
     with pytest.raises(ValueError, match="prompts"):
         gpt2.generate(*tiny, [[1], []], 1)
+    with pytest.raises(ValueError, match="prompts must hold tokens from 0"):
+        gpt2.generate(*tiny, [[TINY.vocab_size]], 1)
 
 
 def test_bert_ignores_padding():

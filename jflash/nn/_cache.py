@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jflash import _checks, _masks
+from jflash._arguments import as_segments
 from jflash._masks import Mask
 from jflash._static import ceil_div
 from jflash.nn._options import Options
@@ -38,7 +39,7 @@ class Cache(NamedTuple):
         if "key_value_seq_lengths" in options:
             name = "key_value_seq_lengths"
             length = jnp.minimum(stop, _checks.integers(name, options[name], 0, S))
-        options = at_position(options, start, T, S) | {
+        options = at_position(options, start, query, S) | {
             "key_value_seq_lengths": jnp.minimum(length, S)
         }
         # A traced index cannot be checked, and a full cache would lose its last tokens unnoticed.
@@ -70,8 +71,9 @@ def position_in(mask: Any, batch: tuple[int, ...]) -> jax.Array:
     return last.reshape(()) if last.size == 1 else jnp.broadcast_to(last, batch)
 
 
-def at_position(options: Options, start: jax.Array, T: int, S: int) -> Options:
-    """For T queries from `start` on. Arrays with a row for each of S positions keep only theirs."""
+def at_position(options: Options, start: jax.Array, query: jax.Array, S: int) -> Options:
+    """For queries from `start` on. Arrays with a row for each of S positions keep only theirs."""
+    batch, T = query.shape[:-3], query.shape[-3]
     options = options | {"query_offset": start}
     if T == S:
         return options
@@ -88,7 +90,7 @@ def at_position(options: Options, start: jax.Array, T: int, S: int) -> Options:
     def covers(x: Any, axis: int, size: int = S) -> bool:
         return isinstance(x, _checks.ARRAY_TYPES) and x.ndim >= -axis and x.shape[axis] == size
 
-    def of_step(part: Mask) -> Mask:
+    def of_step(part: Mask) -> Any:
         match part:
             case _masks.Segments(ids) if covers(ids, -1):
                 return _masks.Segments(own(ids, 1, -1), part._sides[1])
@@ -102,8 +104,9 @@ def at_position(options: Options, start: jax.Array, T: int, S: int) -> Options:
         options["mask"] = _masks.map_atoms(of_step, _masks.as_mask("mask", options["mask"]))
     if covers(options.get("bias"), -2):
         options["bias"] = own(options["bias"], 3, -2)
-    if isinstance(ids := options.get("segment_ids"), _checks.ARRAY_TYPES):
-        if not covers(ids, -1):
+    if "segment_ids" in options:
+        segments = as_segments(options["segment_ids"], batch)
+        if not covers(ids := segments._sides[1], -1):
             raise ValueError(f"segment_ids must cover the cache's {S} tokens, got {ids.shape}")
-        options["segment_ids"] = own(_checks.segment_ids("segment_ids", ids), 1, -1), ids
+        options["segment_ids"] = tuple(of_step(segments)._sides)
     return options

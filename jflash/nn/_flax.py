@@ -1,6 +1,7 @@
 """What Flax's two kinds of layer share: `attention_fn`, and the handling of their arguments."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from jax import lax
 
 from jflash import _checks
 from jflash._arguments import parse
-from jflash._attention import bind, serve
+from jflash._attention import attention, bind, serve
 from jflash._masks import as_mask
 from jflash.nn import _cache, _options
 from jflash.nn._options import Options
@@ -21,8 +22,8 @@ class AttentionFn:
     `jflash.attention`. `functools.partial` cannot do that: Flax would replace the mask and
     `is_causal` with its own. A bound mask joins the layer's by "and".
 
-    One query with an array as its mask is a step of `decode=True`. Unless a `query_offset` is
-    bound, its position is that of the last key that this mask shows.
+    Flax's layers do not tell whether they decode. So one query with an array as its mask stands at
+    the last key that this mask shows, unless a `query_offset` is bound.
 
     Example:
       >>> import flax.linen as nn, jax, jflash
@@ -38,6 +39,23 @@ class AttentionFn:
     def __repr__(self) -> str:
         bound = ", ".join(f"{name}={_checks.brief(x)}" for name, x in self._bound.items())
         return f"attention_fn({bound})"
+
+    def __eq__(self, other: object) -> bool:
+        """By value, but arrays by identity. JAX compares the functions in two layers' pytrees."""
+        if not isinstance(other, AttentionFn):
+            return NotImplemented
+        return self._key() == other._key()
+
+    def _key(self) -> list[Any]:
+        leaves, structure = jax.tree.flatten(self._bound)
+        values = (id(x) if isinstance(x, _checks.ARRAY_TYPES) else x for x in leaves)
+        return [structure, *map(type, leaves), *values]
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._bound))
+
+    def __deepcopy__(self, _: Any) -> "AttentionFn":
+        return self
 
     # linen passes only the arguments that are named here, so those that cannot be served are too.
     def __call__(
@@ -69,7 +87,8 @@ class AttentionFn:
             )
         own = {"bias": bias, "mask": mask, "precision": precision}
         later = _options.given(options | own, also=("precision",))
-        if later.get("is_causal") is False and "is_causal" in self._bound:
+        is_from_layer = deterministic is not None
+        if is_from_layer and later.get("is_causal") is False and "is_causal" in self._bound:
             del later["is_causal"]  # nnx always passes one.
         options = _options.joined(self._bound, later)
         if query is None and key is None and value is None:
@@ -108,14 +127,34 @@ def _as_step(options: Options, mask: Any, query: Any, key: Any) -> Options:
     _checks.check_broadcasts("mask", array.shape, tuple(batch), (N, 1, S))
     if S < 2 or array.shape[-1:] != (S,):
         return options
-    return _cache.at_position(options, _cache.position_in(array, tuple(batch)), 1, S)
+    return _cache.at_position(options, _cache.position_in(array, tuple(batch)), query, S)
 
 
-def for_attention_fn(options: Options, input_positions: Any) -> Options:
+def unbound(function: Any) -> tuple[Any, Options]:
+    """A layer's function, and the options bound to it, which the layer treats as its own."""
+    if function is attention:
+        return attention_fn, {}
+    if not isinstance(function, AttentionFn):
+        return function, {}
+    options = dict(function._bound)
+    return attention_fn(precision=options.pop("precision", None)), options
+
+
+def takes(function: Any, name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+
+
+def keywords_for(function: Any, options: Options, input_positions: Any) -> Options:
     """A layer's options as keywords. With no more than an array as mask, any function can serve."""
-    if _options.is_array_mask(options) and len(options) > 1:
+    if _options.is_array_mask(options) and (len(options) > 1 or isinstance(function, AttentionFn)):
         # The layer knows its positions, so `attention_fn` must not look for them in this array.
         options = options | {"mask": as_mask("mask", options["mask"])}
+    if lacking := [name for name in options if not takes(function, name)]:
+        raise TypeError(
+            f"attention_fn must take {', '.join(lacking)}, for the layer's options or its cache: "
+            "give a function that passes its keywords on to jflash's attention_fn"
+        )
     return {"mask": None} | options | _options.positions(input_positions)
 
 

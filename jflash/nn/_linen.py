@@ -1,7 +1,6 @@
 """The layer for `flax.linen`."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -67,8 +66,9 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         **options: Any,
     ) -> jax.Array:
         """Takes Flax's arguments, and then options. `mask` may be one of `jflash.masks` too."""
-        bound = _options.given({name: getattr(self, name) for name in _options.NAMES})
-        options = _options.joined(bound, _options.given(options | {"mask": mask}))
+        function, bound = _flax.unbound(self.attention_fn)
+        own = _options.given({name: getattr(self, name) for name in _options.NAMES})
+        options = _options.joined(bound, own, _options.given(options | {"mask": mask}))
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
                 raise ValueError("inputs_kv cannot be given with inputs_k or inputs_v")
@@ -77,9 +77,10 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         if self.decode:
             query, key, value, options = _through_cache(self, query, key, value, options)
         keywords = _flax_keywords(self, deterministic, dropout_rng)
+        keywords = {name: x for name, x in keywords.items() if _flax.takes(function, name)}
         keywords |= {"module": self} if sow_weights else {}
-        keywords |= _flax.for_attention_fn(options, input_positions)
-        mixed = self.attention_fn(query, key, value, **keywords)
+        keywords |= _flax.keywords_for(function, options, input_positions)
+        mixed = function(query, key, value, **keywords)
         return _dense(self)(
             self.out_features or inputs_q.shape[-1],
             axis=(-2, -1),
@@ -130,7 +131,7 @@ def _through_cache(
 
 
 def _flax_keywords(layer: MultiHeadAttention, deterministic: Any, dropout_rng: Any) -> Options:
-    """What Flax's layer gives its `attention_fn`, as far as this one takes it."""
+    """What Flax's layer gives its `attention_fn`, if that takes it."""
     if layer.dropout_rate:
         deterministic = nn.merge_param("deterministic", layer.deterministic, deterministic)
     else:
@@ -143,6 +144,4 @@ def _flax_keywords(layer: MultiHeadAttention, deterministic: Any, dropout_rng: A
     for name in ("qk_attn_weights_einsum", "attn_weights_value_einsum"):
         make = getattr(layer, f"{name}_cls")
         keywords[name] = make and make()
-    taken = inspect.signature(layer.attention_fn).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
-    return {name: x for name, x in keywords.items() if takes_all or name in taken}
+    return keywords

@@ -21,7 +21,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
     It also takes the options of `jflash.attention` by keyword, here or in a call. Two masks join by
     "and", and any other option of a call replaces the layer's. None is no option. The layer's
-    options are attributes, so their arrays are part of its state, and an `nnx.Param` is learned.
+    options are attributes, so those with arrays are its variables. An `nnx.Param` is learned.
 
     With `decode=True` a call may bring any number of tokens, which are causal unless
     `is_causal=False`. Segment ids, layouts, masks and a bias may then cover the whole cache.
@@ -39,8 +39,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         for name, x in options.items():
             if isinstance(x, list):  # nnx takes no list as a static attribute.
                 x = tuple(x) if name == "local_window_size" else np.asarray(x)
-            has_arrays = any(isinstance(y, _checks.ARRAY_TYPES) for y in jax.tree.leaves(x))
-            setattr(self, name, nnx.data(x) if has_arrays else x)
+            setattr(self, name, _as_attribute(x))
 
     def __call__(
         self,
@@ -60,8 +59,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         **options: Any,
     ) -> jax.Array:
         """Takes Flax's arguments, and then options. `mask` may be one of `jflash.masks` too."""
-        bound = _values({name: getattr(self, name, None) for name in _options.NAMES})
-        options = _options.joined(bound, _values(options | {"mask": mask, "is_causal": is_causal}))
+        function, bound = _flax.unbound(self.attention_fn)
+        own = _values({name: getattr(self, name, None) for name in _options.NAMES})
+        later = _values(options | {"mask": mask, "is_causal": is_causal})
+        options = _options.joined(bound, own, later)
         inputs = _flax.three_inputs(inputs_q, inputs_k, inputs_v)
         query, key, value = self._project(inputs, qkv_sharding)
         if self._setting("decode", decode):
@@ -71,8 +72,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             key, value, _ = cache
         keywords = self._flax_keywords(deterministic, rngs)
         keywords["module"] = self if sow_weights else None
-        keywords |= _flax.for_attention_fn(options, input_positions)
-        return self.out(self.attention_fn(query, key, value, **keywords), out_sharding=out_sharding)
+        keywords |= _flax.keywords_for(function, options, input_positions)
+        return self.out(function(query, key, value, **keywords), out_sharding=out_sharding)
 
     def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
         """Makes an empty cache for inputs of up to this shape, by default in the layer's dtype."""
@@ -114,7 +115,16 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         }
 
 
+def _as_attribute(option: Any) -> Any:
+    leaves = jax.tree.leaves(option, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    if any(isinstance(x, nnx.Variable) for x in leaves):
+        return nnx.data(option)
+    # nnx cannot update an array inside a mask, but it can replace a variable's whole value.
+    has_arrays = any(isinstance(x, _checks.ARRAY_TYPES) for x in leaves)
+    return nnx.Variable(option) if has_arrays else option
+
+
 def _values(options: Options) -> Options:
     return _options.given(
-        {name: x[...] if isinstance(x, nnx.Variable) else x for name, x in options.items()}
+        {name: x.get_value() if isinstance(x, nnx.Variable) else x for name, x in options.items()}
     )

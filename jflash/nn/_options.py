@@ -1,7 +1,9 @@
 """`attention`'s options, as layers take them: some when they are made, and more in each call."""
 
 import contextlib
+import functools
 import inspect
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 
 from jflash import _checks
 from jflash._attention import attention
-from jflash._masks import Mask, as_mask
+from jflash._masks import Intersection, Mask, as_mask
 
 Options = dict[str, Any]
 
@@ -37,12 +39,12 @@ def given(options: Options, also: tuple[str, ...] = ()) -> Options:
     return found
 
 
-def joined(bound: Options, later: Options) -> Options:
-    """Masks join by "and". Any other later option replaces the bound one."""
-    both = bound | later
-    if "mask" in bound and "mask" in later:
-        both["mask"] = as_mask("mask", bound["mask"]) & as_mask("mask", later["mask"])
-    return both
+def joined(*groups: Options) -> Options:
+    """Masks join by "and". Any other later option replaces an earlier one."""
+    every = functools.reduce(operator.or_, groups)
+    if len(masks := [each["mask"] for each in groups if "mask" in each]) > 1:
+        return every | {"mask": Intersection.of(*(as_mask("mask", x) for x in masks))}
+    return every
 
 
 def is_array_mask(options: Options) -> bool:

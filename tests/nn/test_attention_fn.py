@@ -1,5 +1,8 @@
 """Flax's own layers, with the one line changed."""
 
+import copy
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +43,35 @@ def test_a_bound_mask_joins_the_layers(make):
     bound = attention_fn(mask=blocks.mask)(**options)
     want = make(False, x)(x, mask=visible(2, 40, 40, HEADS, mask=blocks, **options) & given)
     assert_close(make(False, x, attention_fn=bound)(x, mask=given), want, jnp.float32)
+
+
+def test_equal_options_make_equal_functions():
+    def bound(**options):
+        return attention_fn(**{"mask": masks.Window(3, 0), "scale": 1, "sinks": IDS} | options)
+
+    assert len({bound(), bound(), copy.deepcopy(bound())}) == 1
+    others = {"mask": masks.Window(4, 0)}, {"scale": 2}, {"sinks": IDS + 1}, {"is_causal": True}
+    assert all(bound(**other) != bound() for other in others)
+    assert pickle.loads(pickle.dumps(attention_fn)) == attention_fn
+    assert attention_fn(is_causal=True)(is_causal=False) == attention_fn(is_causal=False)
+
+
+@EACH_FLAX
+def test_jflashs_layer_takes_bound_options_as_its_own(make):
+    x, options = inputs(), {"mask": masks.Blocks(LAYOUT, 8), "segment_ids": (IDS, IDS)}
+    plain, bound = make(True, x), attention_fn(**options, is_causal=True)
+    got, _ = steps(make(True, x, decode=True, attention_fn=bound), x, [20, 20])
+    assert_close(got, plain(x, **options, is_causal=True), jnp.float32)
+    got = make(True, x, attention_fn=bound)(x, is_causal=False)
+    assert_close(got, plain(x, **options), jnp.float32)
+
+    windowed = make(True, x, attention_fn=attention_fn(local_window_size=3))
+    got = windowed(x[:, :1], x, mask=np.ones((2, 1, 1, 40)))
+    assert_close(got, plain(x[:, :1], x[:, :4]), jnp.float32)
+    dropped = (
+        make(True, x, dropout_rate=0.5, attention_fn=f)(x) for f in (attention_fn, jflash.attention)
+    )
+    assert_close(*dropped, jnp.float32)
 
 
 def test_nnx_passes_is_causal():

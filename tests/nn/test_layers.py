@@ -1,5 +1,6 @@
 """jflash's layers against each framework's own."""
 
+import copy
 import functools
 import subprocess
 import sys
@@ -202,6 +203,8 @@ def test_flaxs_function_serves_the_layer(make):
     x, mask = inputs(), twins.chance(0.6, 2, 1, 40, 40)
     got = make(True, x, attention_fn=function)(x, mask=mask)
     assert_close(got, make(False, x)(x, mask=mask), jnp.float32)
+    with pytest.raises(TypeError, match=r"attention_fn must take .*query_offset"):
+        make(True, x, attention_fn=function, decode=True)(x[:, :1])
 
 
 @EACH
@@ -232,6 +235,26 @@ def test_nnx_keeps_arrays_among_its_options_as_state():
     parameters = flax.state(layer, flax.Param)
     want = by_hand(nnx, parameters, x, sinks=np.zeros(4), mask=masks.Blocks(LAYOUT, 8))
     assert_close(jax.jit(lambda layer: layer(x))(layer), want, jnp.float32)
+
+
+def test_nnx_state_is_restored_and_copied():
+    flax, x = pytest.importorskip("flax.nnx"), inputs()
+
+    def make(seed=0):
+        options = {"mask": masks.Blocks(LAYOUT, 8), "segment_ids": (IDS, IDS), "sinks": np.ones(4)}
+        return jflash.nn.nnx.MultiHeadAttention(
+            4, 64, decode=False, **options, rngs=flax.Rngs(seed)
+        )
+
+    layer, updated = make(1), make()
+    flax.update(updated, flax.state(layer))
+    merged = flax.merge(flax.graphdef(flax.eval_shape(make)), flax.state(layer))
+    either = jax.tree.map(lambda _, x: x, layer, copy.deepcopy(layer))
+    assert_close([each(x) for each in (updated, merged, either)], [layer(x)] * 3, jnp.float32)
+
+    theirs = flax.MultiHeadAttention(4, 64, decode=False, rngs=flax.Rngs(1))
+    flax.update(updated := make(), flax.state(theirs, flax.Param))
+    assert_close(updated(x), layer(x), jnp.float32)
 
 
 def test_linen_takes_every_option_and_its_transformations():
