@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jflash._backends.base import accumulator_dtype
 from jflash._conditions import Rows
@@ -163,17 +164,23 @@ class _Window:
         self.spare = [(0, -n % size) for n, size in zip(shape, sizes, strict=True)]
 
     def cut(self, x: jax.Array) -> jax.Array:
-        part = jnp.pad(lax.dynamic_slice(x, self.starts, self.sizes), self.spare)
+        part = jnp.pad(self._of(x), self.spare)
         return lax.dynamic_slice(part, self.shifts, self.sizes)
 
     def add(self, total: jax.Array, part: jax.Array) -> jax.Array:
         moved = lax.dynamic_update_slice(
             jnp.pad(jnp.zeros_like(part), self.spare), part, self.shifts
         )
-        old = lax.dynamic_slice(total, self.starts, self.sizes)
-        return lax.dynamic_update_slice(
-            total, old + lax.slice(moved, [0] * 4, self.sizes), self.starts
-        )
+        new = self._of(total) + lax.slice(moved, [0] * 4, self.sizes)
+        return lax.dynamic_update_slice(total, _row_major(new), self.starts)
+
+    def _of(self, x: jax.Array) -> jax.Array:
+        return _row_major(lax.dynamic_slice(x, self.starts, self.sizes))
+
+
+def _row_major(tile: jax.Array) -> jax.Array:
+    """Where a tile is transposed, XLA would rather transpose the whole array that it is from."""
+    return with_layout_constraint(tile, Layout(tuple(range(tile.ndim))))
 
 
 def _hide(logits: jax.Array, seen: jax.Array | None, group_axis: int) -> jax.Array:
