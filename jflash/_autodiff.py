@@ -21,7 +21,10 @@ from jflash._transforms import call_kernel, numbered
 #: A policy that saves both keeps the forward kernel from running again in the backward pass.
 RESIDUAL_NAMES = ("jflash_out", "jflash_lse")
 
-_NO_FORWARD_MODE = "jflash.attention needs forward_mode=True for forward-mode autodiff (jvp)"
+_NO_FORWARD_MODE = (
+    "jflash.attention needs forward_mode=True for forward-mode autodiff (jvp), and ring_attention "
+    "has none"
+)
 
 
 @dataclasses.dataclass(frozen=True)

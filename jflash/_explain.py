@@ -71,23 +71,26 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype), call)
     tile = backend.tile(jax.eval_shape(lambda call: as_problem(call).folded(), shapes))
     total = B * N * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
-    if not all(map(is_concrete, jax.tree.leaves(call.visibility))):
+    if not all(map(is_concrete, jax.tree.leaves((call.visibility, call.first_ids)))):
         return None, total
     with jax.core.eval_context():  # Under a user's `jax.jit` too.
-        visibility = jax.device_get(call.visibility)
-        counts = np.asarray(_counts(tile, batch, sizes, visibility)).sum(2, dtype=np.int64)
+        known = jax.device_get((call.visibility, call.first_ids))
+        counts = np.asarray(_counts(tile, batch, sizes, *known)).sum(2, dtype=np.int64)
     rows = np.minimum(np.arange(B) // tile.batch, len(counts) - 1)
     return int(counts[rows].sum()) * (N // counts.shape[1]), total
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _counts(tile: TileShape, batch: tuple[int, ...], sizes: Sizes, visibility: Visibility) -> Any:
-    return by_query(stand_in(batch, sizes, visibility), tile).walks.count
+def _counts(tile: TileShape, batch: tuple[int, ...], sizes: Sizes, *known: Any) -> Any:
+    return by_query(stand_in(batch, sizes, *known), tile).walks.count
 
 
-def stand_in(batch: tuple[int, ...], sizes: Sizes, visibility: Visibility) -> Problem:
+def stand_in(
+    batch: tuple[int, ...], sizes: Sizes, visibility: Visibility, first_ids: Any = (0, 0)
+) -> Problem:
     """What a back end would get, for making schedules under `jax.jit`. Its tensors are zeros."""
     _, T, S, N, K, H, Hv = sizes
     shapes = (T, N, H), (S, K, H), (S, K, Hv)
     query, key, value = (jnp.zeros(batch + shape) for shape in shapes)
-    return as_problem(Call(query, key, value, StaticFloat(1), visibility)).folded()
+    call = Call(query, key, value, StaticFloat(1), visibility, first_ids=first_ids)
+    return as_problem(call).folded()

@@ -59,17 +59,31 @@ def fold(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
 
 
-def call_sharded(kernel: Kernel, *arrays: jax.Array) -> Arrays:
+def _mesh_of(arrays: Arrays) -> Any:
     meshes = [jax.typeof(x).sharding.mesh for x in arrays]
-    mesh = next((each for each in meshes if not each.empty), meshes[0])
+    return next((each for each in meshes if not each.empty), meshes[0])
+
+
+def must_wait(arrays: Arrays) -> bool:
+    """Whether a call needs a `shard_map` that can only be made when the program is lowered.
+
+    Before that, a `jax.vmap` may withhold the Explicit axes that it maps over.
+    """
+    mesh = _mesh_of(arrays)
+    return bool(mesh.manual_axes and mesh.explicit_axes)
+
+
+def call_sharded(kernel: Kernel, *arrays: jax.Array, only_types: bool = False) -> Arrays:
+    """With `only_types`, the results have the right types, but the program is not for running."""
+    mesh = _mesh_of(arrays)
     if mesh.manual_axes:
-        run = _within_a_shard(kernel, arrays, mesh)
+        if only_types:
+            run = _left_to_xla(kernel, arrays, mesh, kernel.run)
+        else:
+            run = _within_a_shard(kernel, arrays, mesh)
         return tuple(_vary(y, _varying(arrays[0])) for y in run(*arrays))
     if mesh.explicit_axes:
-        specs = (_explicit_spec(kernel, arrays, axes) for axes in kernel.outputs)
-        shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
-        partitioned = _partitioned(kernel, arrays)
-        return auto_axes(partitioned, axes=mesh.explicit_axes, out_sharding=shardings)(*arrays)
+        return _left_to_xla(kernel, arrays, mesh, _partitioned(kernel, arrays))(*arrays)
     # A partitioning rule keeps a program out of JAX's persistent cache. One device goes without.
     if mesh.size <= 1 and jax.device_count() == 1:
         return tuple(kernel.run(*arrays))
@@ -101,6 +115,15 @@ def _explicit_spec(kernel: Kernel, arrays: Arrays, axes: Axes | int) -> Partitio
     return PartitionSpec(*spec[:rank], *map(by_name.get, axes))
 
 
+def _left_to_xla(kernel: Kernel, arrays: Arrays, mesh: Any, run: Any) -> Callable[..., Arrays]:
+    """`run`, with the mesh's Explicit axes as Auto ones."""
+    if not mesh.explicit_axes:
+        return run
+    specs = (_explicit_spec(kernel, arrays, axes) for axes in kernel.outputs)
+    shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
+    return auto_axes(lambda *x: tuple(run(*x)), axes=mesh.explicit_axes, out_sharding=shardings)
+
+
 def _within_a_shard(kernel: Kernel, arrays: Arrays, mesh: Any) -> Callable[..., Arrays]:
     """For the mesh axes that a `jax.shard_map` has left to the compiler.
 
@@ -109,6 +132,9 @@ def _within_a_shard(kernel: Kernel, arrays: Arrays, mesh: Any) -> Callable[..., 
     """
     if not (rest := set(mesh.axis_names) - set(mesh.manual_axes)):
         return kernel.run
+    if not math.prod(kernel.batch_shape(arrays)) * math.prod(kernel.size(x, arrays) for x in "nts"):
+        # XLA can crash on a nested `shard_map` of empty arrays. For those, kernels are plain JAX.
+        return _left_to_xla(kernel, arrays, mesh, kernel.run)
     offered = [tuple(jax.tree.leaves(x)) for x in jax.typeof(arrays[0]).sharding.spec]
     local, inputs, outputs = _plan(kernel, arrays, mesh, offered)
     mapped = jax.shard_map(

@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import use_abstract_mesh
 
-from jflash._sharding import Arrays, Kernel, call_sharded
+from jflash._sharding import Arrays, Kernel, call_sharded, must_wait
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,9 +35,10 @@ class _Call:
     refusal: str | None = None
 
     def __call__(self, *arrays: jax.Array) -> Arrays:
+        sharded = functools.partial(call_sharded, self.kernel, only_types=must_wait(arrays))
         with jax.disable_jit(False):
             # A partitioning rule finds its devices only if it stands in a jaxpr before lowering.
-            program = jax.make_jaxpr(functools.partial(call_sharded, self.kernel))(*arrays)
+            program = jax.make_jaxpr(sharded)(*arrays)
         return _kernel_p.bind(*arrays, call=self, program=program)
 
     def __repr__(self) -> str:
@@ -177,6 +178,8 @@ def _zeros(like: Any) -> jax.Array:
 def _evaluate(*arrays: jax.Array, call: _Call, program: Any) -> Arrays:
     if call.refusal is not None:
         raise TypeError(call.refusal)
+    if must_wait(arrays):
+        return call_sharded(call.kernel, *arrays)
     return core.jaxpr_as_fun(program)(*arrays)
 
 

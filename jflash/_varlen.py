@@ -9,7 +9,7 @@ from jflash import _checks
 from jflash._arguments import parse
 from jflash._attention import bind, serve
 
-#: `attention`'s options that have a batch or token axis.
+#: `attention`'s options that are per batch row or token.
 _NOT_TAKEN = ("bias", "query_seq_lengths", "key_value_seq_lengths", "segment_ids", "batch_offset")
 
 
@@ -33,8 +33,8 @@ def attention_varlen(
       cu_seqlens_q: Integers that rise from 0, and may be traced. Sequence b has the queries from
         `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, which may be none. Later ones are padding.
       cu_seqlens_k: The same for the keys. The default is `cu_seqlens_q`.
-      **options: Those of `attention` that have no batch or token axis. `Blocks` applies within each
-        sequence, and hides what lies beyond its layout. For a mask function, `score_mod` and
+      **options: Those of `attention` that are not per batch row or token. `Blocks` applies within
+        each sequence, and hides what lies beyond its layout. For a mask function, `score_mod` and
         dropout, b is the sequence.
 
     Returns:
@@ -48,7 +48,7 @@ def attention_varlen(
     """
     for name in _NOT_TAKEN:
         if options.get(name) is not None:
-            raise TypeError(f"attention_varlen takes no {name}, which has a batch or token axis")
+            raise TypeError(f"attention_varlen takes no {name}, which is per batch row or token")
     for name, x in (("query", query), ("key", key), ("value", value)):
         _checks.check_float_array(name, x)
         if np.ndim(x) != 3:

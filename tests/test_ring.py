@@ -24,7 +24,7 @@ from tests import oracle, ring, term_cases, twins
 from tests.cases import CAUSAL, Case, ints, lengths
 from tests.oracle import assert_accurate, assert_close, draw, with_gradients
 from tests.ring import BY_TOKEN
-from tests.test_sharding import collectives, mesh_of
+from tests.test_sharding import OF_A_PARTIAL_MAP, collectives, mesh_of
 
 ZIGZAG = {"order": "zigzag"}
 DOCUMENTS = twins.runs((5, 300, 2, 1, 9, 290, -1, 105), (0, 130, -1, 40, 7, 500, 0, 26))
@@ -44,7 +44,12 @@ CASES = {
         | lengths(queries=(240, 100, 31), keys=(333, 0, 400))
         | {"query_offset": ints(160, 0, -9), "scale": np.array(-0.3, np.float32)},
     ),
-    "only_sinks": Case(dict(T=80), CAUSAL | {"query_offset": -80, "sinks": twins.normal(2)}),
+    "only_sinks": Case(
+        dict(B=2, T=80),
+        CAUSAL
+        | lengths(queries=(80, 31), keys=(70, 80))
+        | {"query_offset": -80, "sinks": twins.normal(2), "segment_ids": DOCUMENTS[:, 100:180]},
+    ),
     "every_mask": Case(
         dict(B=2, T=384),
         ZIGZAG
@@ -122,12 +127,14 @@ def mapped(mesh=None, spec=BY_TOKEN, axis_name="ring", manual=frozenset(), **opt
 def test_only_keys_and_their_gradients_move(kind, spec, axis_name, manual):
     mesh, inputs = mesh_of(kind), draw(jnp.float32, B=2, T=64, N=4, K=2)
     own = P(None, "data") if manual else spec
-    attend = mapped(mesh, own, axis_name, frozenset(manual), is_causal=True)
+    options = CAUSAL | {"sinks": twins.normal(4)}
+    attend = mapped(mesh, own, axis_name, frozenset(manual), **options)
     placed = jax.device_put(inputs, NamedSharding(mesh, spec))
     with jax.set_mesh(mesh):
         compiled = jax.jit(functools.partial(with_gradients, attend)).lower(placed).compile()
-    assert collectives(compiled) == {"collective-permute"}
-    assert_accurate(compiled(placed), inputs, is_causal=True)
+    assert collectives(compiled) == {"collective-permute", *(OF_A_PARTIAL_MAP if manual else ())}
+    want = oracle.run(inputs, implementation="xla", **options)
+    assert_close(compiled(placed), want[:5], jnp.float32)
 
 
 def test_under_vmap_remat_and_a_second_derivative():
@@ -212,11 +219,14 @@ def test_zigzag_order():
     assert isinstance(ordered, np.ndarray)
     assert ordered[0].tolist() == [0, 1, 10, 11, 2, 3, 8, 9, 4, 5, 6, 7]
     np.testing.assert_array_equal(jflash.from_zigzag(ordered.T, 3, axis=-2), tokens.T)
-    sharding = NamedSharding(mesh_of(AxisType.Explicit), P("data", "model"))
-    placed = jax.jit(jflash.to_zigzag, static_argnums=1)(jax.device_put(tokens, sharding), 3)
-    assert placed.sharding == sharding
-    np.testing.assert_array_equal(placed, ordered)
-    np.testing.assert_array_equal(jflash.from_zigzag(placed, 3), tokens)
+    for kind in (AxisType.Explicit, AxisType.Auto):
+        sharding = NamedSharding(mesh_of(kind), P("data", "model"))
+        placed = jax.jit(jflash.to_zigzag, static_argnums=1)(jax.device_put(tokens, sharding), 3)
+        assert placed.sharding == sharding or kind == AxisType.Auto
+        back = jflash.from_zigzag(jax.device_put(placed, sharding), 3)
+        assert back.sharding == sharding
+        np.testing.assert_array_equal(placed, ordered)
+        np.testing.assert_array_equal(back, tokens)
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,9 @@ def test_explain_counts_tiles(implementation):
     side = int((dense.tiles_total / 8) ** 0.5)
     assert explain(implementation, is_causal=True).tiles_visited == 8 * side * (side + 1) // 2
     assert explain(implementation, local_window_size=0).tiles_visited == 8 * side
+    later = {"mask": jflash.masks.FromFunction(lambda b, n, i, j: (b > 9) & (n > 19))}
+    shard = explain(implementation, **later, batch_offset=10, head_offset=20)
+    assert shard.tiles_visited == shard.tiles_total
     half = explain(implementation, key_value_seq_lengths=jnp.array([4096, 4096]))
     assert 2 * half.tiles_visited == half.tiles_total
     assert f"tiles visited: {half.tiles_visited:,} of {half.tiles_total:,}" in str(half)

@@ -23,6 +23,8 @@ from tests.oracle import Inputs, assert_accurate, assert_close, draw, with_gradi
 
 LENGTHS = ints(70, 1, 33, 64)
 BY_BATCH_AND_HEAD = P("data", None, "model")
+#: What a shard_map of any function needs for an Explicit axis that it does not name.
+OF_A_PARTIAL_MAP = {"all-gather"} if jax.__version_info__ < (0, 11) else set()
 
 
 def collectives(compiled):
@@ -101,7 +103,32 @@ def test_heads_on_an_axis_that_shard_map_leaves_alone(kind, K, want):
     specs = {"in_specs": P("data"), "out_specs": P("data")}
     mapped = jax.shard_map(everything, mesh=mesh, **specs, axis_names={"data"})
     key_spec = BY_BATCH_AND_HEAD if K > 1 else P("data")
-    assert check_sharded(mapped, mesh, inputs, BY_BATCH_AND_HEAD, key_spec)[0] == want
+    found, _ = check_sharded(mapped, mesh, inputs, BY_BATCH_AND_HEAD, key_spec)
+    assert found == want | OF_A_PARTIAL_MAP
+
+
+@pytest.mark.parametrize(
+    ("kind", "S"),
+    [(AxisType.Explicit, 9), (AxisType.Explicit, 0), (AxisType.Auto, 0)],
+    ids=["vmap", "no keys", "no keys, auto"],
+)
+def test_vmap_over_an_axis_that_shard_map_leaves_alone(kind, S):
+    """The gradient is taken inside: XLA crashes where a shard_map keeps an empty array for it."""
+
+    @jax.vmap
+    @jax.grad
+    def gradient(x):
+        options = {"sinks": np.ones(2, np.float32), "implementation": "xla"}
+        out, lse = jflash.attention(x, x[:, :S], x[:, :S], **options, return_residual=True)
+        return jnp.sin(out + x * lse[..., None]).sum()
+
+    mesh, x = mesh_of(kind), twins.normal(2, 2, 9, 2, 8)
+    specs = {"in_specs": P(None, "data"), "out_specs": P(None, "data")}
+    mapped = jax.shard_map(gradient, mesh=mesh, **specs, axis_names={"data"})
+    want = jax.jit(gradient)(x)
+    with jax.set_mesh(mesh):
+        got = jax.jit(mapped)(jax.device_put(x, P("model", "data")))
+    assert_close(got, want, jnp.float32)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

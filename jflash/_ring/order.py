@@ -38,7 +38,8 @@ def to_zigzag(x: Any, shards: int, axis: int = 1) -> Any:
     """Reorders tokens for `ring_attention(order="zigzag")` on this many devices.
 
     Each device's share then holds an early and a late part of the sequence. Apply it to all that
-    has a token axis: tokens, positions, segment ids and labels. NumPy arrays stay NumPy arrays.
+    has a token axis: tokens, positions, segment ids and labels. NumPy arrays stay NumPy arrays,
+    and JAX arrays keep their sharding. Under `jax.jit`, that is XLA's choice along Auto axes.
 
     Example:
       >>> import jflash, numpy as np
@@ -62,13 +63,20 @@ def _reordered(x: Any, shards: int, axis: int, undo: bool) -> Any:
         raise ValueError(
             f"axis {axis} of x must be a multiple of 2 * shards, {2 * shards}, got shape {x.shape}"
         )
-    places = Order(shards, 2).place(*np.indices((shards, 2))).ravel()
-    take = functools.partial(_take_chunks, np.argsort(places) if undo else places, axis)
-    if isinstance(x, jax.Array) and (sharding := jax.typeof(x).sharding).mesh.explicit_axes:
+    order = Order(shards, 2).place(*np.indices((shards, 2))).ravel()
+    places = tuple(np.argsort(order) if undo else order)
+    take = functools.partial(_take_chunks, places, axis)
+    if isinstance(x, np.ndarray):
+        return take(x)
+    if (sharding := jax.typeof(x).sharding).mesh.explicit_axes:
         return auto_axes(take, axes=sharding.mesh.explicit_axes, out_sharding=sharding)(x)
+    if sharding.mesh.auto_axes and not isinstance(x, jax.core.Tracer):
+        return jax.jit(_take_chunks, static_argnums=(0, 1), out_shardings=x.sharding)(
+            places, axis, x
+        )
     return take(x)
 
 
-def _take_chunks(places: np.ndarray, axis: int, x: Any) -> Any:
+def _take_chunks(places: tuple[int, ...], axis: int, x: Any) -> Any:
     shape = *x.shape[:axis], len(places), x.shape[axis] // len(places), *x.shape[axis + 1 :]
-    return array_module(x).take(x.reshape(shape), places, axis).reshape(x.shape)
+    return array_module(x).take(x.reshape(shape), np.array(places), axis).reshape(x.shape)

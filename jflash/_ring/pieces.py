@@ -95,5 +95,16 @@ def piece(problem: Problem, keys: Keys, rows: Chunk, columns: Chunk) -> Problem:
 
 def without_keys(problem: Problem) -> Problem:
     """What `piece` leaves out: the sinks alone."""
-    none = Chunk(0, 0, 0)
-    return dataclasses.replace(problem, key=none.of(problem.key), value=none.of(problem.value))
+    none, whole = Chunk(0, 0, 0), problem.visibility
+
+    def cut(part: Mask) -> Mask:
+        if isinstance(part, _masks.Segments):
+            return _masks.Segments(part.ids, none.of(part._sides[1], -1))
+        return part
+
+    return dataclasses.replace(
+        problem,
+        key=none.of(problem.key),
+        value=none.of(problem.value),
+        visibility=dataclasses.replace(whole, mask=_masks.map_atoms(cut, whole.mask)),
+    )

@@ -114,6 +114,17 @@ def test_machine_code_with_masks_is_fast(H, kind, ptxas_report):
     assert_fast(ptxas_report(), 2, 127 if (H, kind) == (64, "every kind") else MOST_SPILLED_BYTES)
 
 
+@pytest.mark.parametrize("first", [0, 1], ids=["learned", "fixed"])
+def test_xla_does_not_transpose_a_whole_bias(first, compiler):
+    def loss(bias, x):
+        return jflash.attention(x, x, x, bias, implementation="xla").sum()
+
+    x = arguments(T=8192, H=32)[0].query
+    bias = jax.ShapeDtypeStruct((4, 16, 8192, 8192), x.dtype, sharding=x.sharding)
+    compiled = jax.jit(jax.grad(loss, range(first, 2))).lower(bias, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < bias.size / 2
+
+
 def with_term(name, inputs, _, **options):
     """Takes its arrays from the inputs, so that they are traced. Only a bias is learned."""
     per_head, bias = inputs.d_lse[0, 0], inputs.d_lse[0, :, 0, None] * inputs.d_lse[0, None, :, 1]
@@ -208,15 +219,16 @@ def test_layers_share_a_schedule_and_an_accumulator(compiler):
 
 
 def on_four_gpus(how, **options):
-    operands = arguments((2, 2), AxisType.Explicit if how == "explicit" else AxisType.Auto, K=4)
+    operands = arguments((2, 2), AxisType.Explicit if "explicit" in how else AxisType.Auto, K=4)
     function = functools.partial(everything, **options)
-    if how == "shard_map":
-        mesh, spec = operands[1].sharding.mesh, BY_BATCH_AND_HEAD
-        function = jax.shard_map(function, mesh=mesh, in_specs=(spec, P("data")), out_specs=spec)
+    if "shard_map" in how:
+        spec = P("data") if "explicit" in how else BY_BATCH_AND_HEAD
+        specs = {"in_specs": (spec, P("data")), "out_specs": spec, "axis_names": set(spec) - {None}}
+        function = jax.shard_map(function, mesh=operands[1].sharding.mesh, **specs)
     return jax.jit(function).lower(*operands).compile()
 
 
-@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map", "shard_map, explicit heads"])
 def test_four_gpus_need_no_collective(how, compiler):
     compiled = on_four_gpus(how, is_causal=True)
     assert len(kernels(compiled)) == 2
