@@ -8,6 +8,8 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 PYTHON ?= $(shell $(if $(CUDA),bash .ci/find-python 12 2>/dev/null ||) bash .ci/find-python 11)
 # More arguments for pip.
 ALSO ?=
+# More arguments for pytest, such as the files to run.
+TESTS ?=
 
 BIN := $(VENV)/bin
 comma := ,
@@ -18,7 +20,7 @@ demo: $(VENV)/has-examples
 	$(BIN)/python -m examples.language_model $(if $(TEXT),--text "$(TEXT)")
 
 test: $(VENV)/has-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(TESTS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import collections
 import importlib.metadata
 import os
 import shutil
@@ -29,6 +30,20 @@ from jflash.sparse import _kernels
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 pytest.register_assert_rewrite("tests.oracle", "tests.sparse.dense")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With JFLASH_THIN, a test of more than four cases on a back end keeps every third."""
+    if not os.environ.get("JFLASH_THIN"):
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        back_ends = given.get("implementation"), given.get("sparse_kernels")
+        cases[item.path, item.originalname, str(back_ends)].append(item)
+    dropped = {x for each in cases.values() if len(each) > 4 for i, x in enumerate(each) if i % 3}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(params=["xla", "hopper", "triton"], scope="session")
