@@ -81,21 +81,6 @@ def test_equals_attention_on_the_whole_sequence(name, implementation, dtype):
     check(draw(dtype, **shape), implementation, **oracle.taken_by(implementation, options))
 
 
-@pytest.mark.parametrize("size", ["T", "S", "H", "Hv"])
-def test_zero_sizes(size):
-    """XLA cannot compile the gradient of a shard_map whose inputs are all empty."""
-    inputs = draw(jnp.float32, **{"B": 2, "T": 16, "S": 24, "Hv": 8, size: 0})
-    options = CAUSAL | {"scale": 1.0}
-    attend = functools.partial(
-        jflash.ring_attention, axis_name="ring", implementation="xla", **options
-    )
-    mesh = Mesh(jax.devices("cpu")[:4], ("ring",))
-    mapped = jax.shard_map(attend, mesh=mesh, in_specs=BY_TOKEN, out_specs=BY_TOKEN)
-    found, pull_back = jax.vjp(jax.jit(mapped), *inputs[:3])
-    out, _, *gradients = oracle.reference(*inputs[:4], 0 * inputs[4], **options)[:5]
-    assert_close((found, *pull_back(inputs[3])), (out, *gradients), jnp.float32)
-
-
 def test_16_bits_and_large_means(implementation):
     """Without the remainder of the joined output, dQ would break the contract."""
     inputs = oracle.with_means(draw(jnp.float16, T=512, H=64), 32)
@@ -150,6 +135,15 @@ def test_only_keys_and_their_gradients_move(kind, spec, axis_name, manual):
     assert collectives(compiled) == {"collective-permute", *(OF_A_PARTIAL_MAP if manual else ())}
     want = oracle.run(inputs, implementation="xla", **options)
     assert_close(compiled(placed), want[:5], jnp.float32)
+
+
+@pytest.mark.parametrize("size", ["T", "S", "H", "Hv"])
+def test_zero_sizes(size):
+    """XLA cannot compile the gradient of a shard_map whose inputs are all empty."""
+    inputs = draw(jnp.float32, **{"B": 2, "T": 16, "S": 24, "Hv": 8, size: 0})
+    options = CAUSAL | {"scale": 1.0}
+    results = with_gradients(jax.jit(mapped(**options)), inputs)
+    assert_close(results, oracle.reference(*inputs, **options)[:5], jnp.float32)
 
 
 def test_under_vmap_remat_and_a_second_derivative():
