@@ -32,8 +32,20 @@ jax.config.update("jax_default_matmul_precision", "highest")
 pytest.register_assert_rewrite("tests.oracle", "tests.sparse.dense")
 
 
+def thinned(cases):
+    """Every third case, and one for each value that this misses of a parameter with up to three."""
+    kept = cases[::3]
+    for name in cases[0].callspec.params:
+        value = {case: id(case.callspec.params[name]) for case in cases}
+        if len(set(value.values())) <= 3:
+            for case in cases:
+                if value[case] not in map(value.get, kept):
+                    kept.append(case)
+    return kept
+
+
 def pytest_collection_modifyitems(config, items):
-    """With JFLASH_THIN, a test of more than four cases on a back end keeps every third."""
+    """With JFLASH_THIN, a test of more than four cases on a back end keeps about a third."""
     if not os.environ.get("JFLASH_THIN"):
         return
     cases = collections.defaultdict(list)
@@ -41,7 +53,8 @@ def pytest_collection_modifyitems(config, items):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         back_ends = given.get("implementation"), given.get("sparse_kernels")
         cases[item.path, item.originalname, str(back_ends)].append(item)
-    dropped = {x for each in cases.values() if len(each) > 4 for i, x in enumerate(each) if i % 3}
+    many = (each for each in cases.values() if len(each) > 4)
+    dropped = {x for each in many for x in set(each).difference(thinned(each))}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 
