@@ -104,9 +104,11 @@ class Range(NamedTuple):
     def edges(self, grid: Grid) -> tuple[Numeric, Numeric, Numeric, Numeric]:
         """For each row of tiles: where the touched tiles start and stop, and the filled ones."""
         (lo, hi), xp, width = self, array_module(self), grid.width
-        stop = ceil_div(grid.most(hi), width)
-        start = xp.minimum(grid.least(xp.where(lo < hi, lo, INT32_MAX)) // width, stop)
-        return start, stop, ceil_div(grid.most(lo), width), grid.least(hi) // width
+        # As one reduction, which on a GPU is one kernel.
+        ends = xp.broadcast_arrays(-xp.where(lo < hi, lo, INT32_MAX), hi, lo, -hi)
+        first, last, lo, hi = xp.moveaxis(grid.most(xp.stack(ends, -1)), -1, 0)
+        stop = ceil_div(last, width)
+        return xp.minimum(-first // width, stop), stop, ceil_div(lo, width), -hi // width
 
     def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:
         """Of `tiles`, which has some columns of tiles for each row of tiles. None is all."""

@@ -19,7 +19,7 @@ from jflash._translate import Translator
 
 #: The kinds of tile, in the order of a walk.
 _IRREGULAR, _MASKED, _FULL, _SKIPPED = map(np.int32, range(4))
-#: How many words come before the route's in an entry of `Schedule.longest_first`.
+#: How many words come before the route's in an entry of `Schedule.in_order`.
 HEADER = 4
 
 
@@ -103,12 +103,17 @@ class Schedule(NamedTuple):
         walks = self.walks
         return array_module(walks) is not np or bool((walks.masked < walks.count).any())
 
-    def longest_first(self) -> Numeric:
+    def in_order(self) -> Numeric:
         """[B, N, rows of tiles, _]. An entry is a row, its walk, and then its route's words."""
+        xp, shape = array_module(self.walks, self.words), self.walks.count.shape
+        rows = xp.broadcast_to(xp.arange(shape[2], dtype=np.int32), shape)
+        return xp.concatenate([xp.stack([rows, *self.walks], -1), self.words], -1)
+
+    def longest_first(self) -> Numeric:
+        """The same entries, sorted within each batch row and head."""
         xp = array_module(self.walks, self.words)
-        order = xp.argsort(-self.walks.count, axis=2, stable=True).astype(np.int32)[..., None]
-        fields = xp.stack(self.walks, -1), self.words
-        return xp.concatenate([order, *(xp.take_along_axis(x, order, axis=2) for x in fields)], -1)
+        order = xp.argsort(-self.walks.count, axis=2, stable=True).astype(np.int32)
+        return xp.take_along_axis(self.in_order(), order[..., None], axis=2)
 
     def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
         """Which columns of one tile these rows see, [batch rows, heads, rows, width]."""
@@ -165,7 +170,7 @@ def _schedule(problem: Problem, tile: TileShape, side: int) -> Schedule:
         walks, words, route = _runs(ranges, rest, grid)
     xp = array_module(walks, words)
     words = xp.where(walks.count[..., None] > 0, words, 0)
-    tested = True, True
+    tested = not visibility.starts_at_zero(side), True
     if array_module(ranges) is np:
         tested = bool(ranges.lo.any()), bool(ranges.hi.min() < grid.columns * width)
     return Schedule(tile, ranges, rest, walks, words, route, *tested)

@@ -86,6 +86,19 @@ class Visibility:
         by_row, by_head = (any(fn.reads(argument) for fn in functions) for argument in (0, 1))
         return has_rows or by_row, has_heads or by_head
 
+    def has_only_ranges(self) -> bool:
+        """Whether each query sees a few ranges of keys, and no key is padding."""
+        ranges = _masks.Causal | _masks.Window | _masks.Prefix
+        is_plain = self.lengths[1] is None and self.boundaries is None
+        return is_plain and all(isinstance(x, ranges) for x in _masks.atoms(self.mask))
+
+    def starts_at_zero(self, side: int) -> bool:
+        """Whether the range of every query (side 0) or key (1) is known to start at token 0."""
+        kinds = _masks.Prefix if side else _masks.Prefix | _masks.Causal
+        return self.boundaries is None and all(
+            isinstance(x, kinds) for x in _masks.atoms(self.mask)
+        )
+
     def block_size(self) -> tuple[int, int] | None:
         """The largest blocks that all of the mask's layouts are made of. None if it has none."""
         sizes = [x.block_size for x in _masks.atoms(self.mask) if isinstance(x, _masks.Blocks)]

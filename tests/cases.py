@@ -215,20 +215,62 @@ CASES |= {
 }
 
 
+def decoding(T, *keys):
+    """The last T tokens of caches with these lengths."""
+    return CAUSAL | {"query_offset": ints(*keys) - T} | lengths(keys=keys)
+
+
+#: Few queries, which the GPU packs by heads, and few long rows of tiles, which it cuts into pieces.
+CASES |= {
+    "ragged_decode_unequal_rows": Case(
+        dict(B=5, T=1, S=2100, N=8, K=2, H=64), decoding(1, 1, 2100, 0, 129, 1000)
+    ),
+    "ragged_decode_128_rows": Case(dict(B=2, T=7, S=600, N=18, K=1, H=128), decoding(7, 600, 5)),
+    "ragged_decode_several_packs": Case(
+        dict(T=50, S=500, N=6, K=1, H=72, Hv=40), decoding(50, 450) | lengths(queries=[31])
+    ),
+    "ragged_decode_256": Case(dict(B=2, T=3, S=900, N=4, K=1, H=256), decoding(3, 700, 64)),
+    "ragged_decode_many_pieces": Case(dict(T=2, S=9001, N=3, K=1, H=32), {}),
+    "ragged_decode_every_mask": Case(
+        dict(B=2, T=5, S=700, N=4, K=2, H=64),
+        decoding(5, 700, 650)
+        | {
+            "mask": (window(200, 0) & array(chance(0.8, 2, 1, 5, 700)))
+            | blocks(chance(0.4, 2, 1, 3, 7), (2, 100))
+            | function(lambda b, n, i, j: (i + j) % 7 == b),
+            "segment_ids": (ints([1, 1, 5, 2, -1], [7, 0, 7, 7, 7]), DOCUMENTS),
+        },
+    ),
+    "decode_mask_by_head": Case(dict(T=2, S=600, N=4, K=2), {"mask": bare(chance(0.5, 4, 1, 600))}),
+    "ragged_few_queries": Case(dict(T=150, S=4200, N=1, H=64), CAUSAL | {"query_offset": 4000}),
+    "ragged_few_queries_by_length": Case(
+        dict(B=2, T=130, S=3000, N=1, H=128), lengths(keys=(2900, 10))
+    ),
+    "ragged_decode_many_rows": Case(
+        dict(B=40, T=1, S=700, N=8, K=4, H=32), decoding(1, *range(700, 0, -35), *[300] * 20)
+    ),
+    "ragged_few_keys_256": Case(dict(T=2100, S=40, N=1, H=256), {}),
+    "ragged_few_keys": Case(dict(B=2, T=2100, S=77, N=2, H=64), {}),
+    "ragged_few_keys_by_length": Case(
+        dict(B=2, T=2100, S=77, N=2, K=1, H=80), lengths(queries=(2100, 300), keys=(5, 77))
+    ),
+}
+
+
 @st.composite
-def calls(draw_from):
+def calls(draw_from, most_queries=600, most_keys=600):
     def some(low, high):
         return draw_from(st.integers(low, high))
 
     def per_row(low, high):
         return ints(*(some(low, high) for _ in range(B)))
 
-    B, T, S, K = some(1, 3), some(1, 600), some(1, 600), some(1, 2)
+    B, T, S, K = some(1, 3), some(1, most_queries), some(1, most_keys), some(1, 2)
     H, Hv = (draw_from(st.sampled_from([8, 40, 64, 128, 200])) for _ in range(2))
     options = {
         "is_causal": True,
         "local_window_size": (some(0, 400), some(0, 400)),
-        "query_offset": per_row(-300, 600),
+        "query_offset": per_row(-most_queries // 2, most_keys),
         "query_seq_lengths": per_row(0, T),
         "key_value_seq_lengths": per_row(0, S),
     }

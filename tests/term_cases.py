@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from tests.cases import CASES, CAUSAL, DOCUMENTS, Case, ints, lengths
+from tests.cases import CASES, CAUSAL, DOCUMENTS, Case, decoding, ints, lengths
 from tests.twins import bare, blocks, chance, modifier, normal, runs
 
 KEY = np.array([7, 2026], np.uint32)
@@ -164,6 +164,21 @@ TERM_CASES = {
     "reproducible_blocks_by_head": Case(
         dict(T=300, N=4, K=2, H=192, Hv=128),
         {"mask": blocks(chance(0.5, 4, 5, 5), 64), "reproducible": True, "bias": normal(300, 300)},
+    ),
+    "ragged_decode_terms_by_head": Case(
+        dict(B=2, T=3, S=600, N=8, K=2, H=64),
+        decoding(3, 600, 2)
+        | {"alibi_slopes": slopes(8), "sinks": normal(8), "logits_soft_cap": 3.0}
+        | {"bias": hidden(normal(2, 1, 3, 600), 0.1)},
+    ),
+    "ragged_decode_bias_by_head": Case(
+        dict(B=2, T=1, S=333, N=4, K=2, H=128), {"bias": normal(4, 1, 333), "score_mod": alibi(4)}
+    ),
+    "ragged_decode_every_term": Case(
+        dict(B=2, T=4, S=600, K=1, H=64), decoding(4, 600, 300) | everything(2, 2, 4, 600)
+    ),
+    "ragged_few_queries_sinks": Case(
+        dict(T=140, S=3000, H=64), {"sinks": normal(2)} | dropout(0.2)
     ),
     "gpt_oss": Case(
         dict(T=600, N=8, K=1, H=64),

@@ -28,7 +28,16 @@ def test_case(name, implementation, dtype):
     [
         name
         for name in CASES
-        if name.startswith(("ragged_lengths", "ragged_documents_1", "logits", "whole", "grouped"))
+        if name.startswith(
+            (
+                "ragged_lengths",
+                "ragged_documents_1",
+                "logits",
+                "whole",
+                "grouped",
+                "ragged_decode_2",
+            )
+        )
     ],
 )
 def test_bfloat16(name, implementation):
@@ -86,6 +95,13 @@ def test_with_x64_enabled(implementation, dtype):
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(call=calls())
 def test_random_calls(call, implementation, dtype):
+    shape, options = call
+    check(draw(dtype, **shape), implementation, **options)
+
+
+@settings(max_examples=6, derandomize=True, deadline=None, database=None)
+@given(call=calls(most_queries=70, most_keys=3000))
+def test_random_calls_with_few_queries(call, implementation, dtype):
     shape, options = call
     check(draw(dtype, **shape), implementation, **options)
 
@@ -180,6 +196,26 @@ def test_padding_changes_no_bit(implementation, dtype):
     for index in (0, 1, 3, 4):  # The order of dQ's sum may differ from run to run.
         np.testing.assert_array_equal(zero[index], infinite[index])
     assert_close(zero[2], infinite[2], dtype)
+
+
+@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("rise", [3, 5, 40])
+def test_logits_that_rise_from_tile_to_tile(rise, kind, implementation):
+    """By a little less or more than a kernel lets pass before it rescales, and by far more."""
+    inputs = draw(kind, T=140, S=1100, N=1, H=64)
+    inputs.query[..., 0] = np.linspace(-8, 8, 140)[:, None]
+    inputs.key[..., 0] = np.arange(1100)[:, None] * rise / 128
+    check(inputs, implementation)
+
+
+def test_later_tokens_change_no_bit(implementation, dtype):
+    inputs, other = draw(dtype, T=600, N=1), draw(dtype, T=600, N=1, seed=1, spread=9)
+    changed = jax.tree.map(lambda x, y: np.concatenate([x[:, :403], y[:, 403:]], 1), inputs, other)
+    first, second = (
+        run(x, implementation=implementation, is_causal=True) for x in (inputs, changed)
+    )
+    for x, y in zip(first[:2], second[:2], strict=True):
+        np.testing.assert_array_equal(x[:, :403], y[:, :403])
 
 
 def test_scores_far_below_zero_beside_a_ragged_edge(implementation, dtype):

@@ -36,6 +36,10 @@ def test_with_a_term_that_changes_the_sum_of_the_weights(options, implementation
     check(with_means(draw(jnp.bfloat16, T=300, H=64), 16), implementation, **options)
 
 
+def test_a_few_queries_on_many_keys(implementation):
+    check(with_means(draw(jnp.bfloat16, T=8, S=2100, N=4, K=1, H=64), 32), implementation)
+
+
 def assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon, is_causal=True):
     """On this device. A GPU rounds dS for dQ's product, and the oracle's CPU does not."""
     want = reference(*inputs, is_causal=is_causal).d_query

@@ -11,9 +11,9 @@ from jax import lax
 
 import jflash
 from tests import oracle
-from tests.cases import ints
+from tests.cases import CASES, ints
 from tests.oracle import assert_accurate, assert_close, draw, with_gradients
-from tests.term_cases import slopes
+from tests.term_cases import TERM_CASES, slopes
 from tests.twins import normal
 
 
@@ -120,6 +120,22 @@ def test_new_values_do_not_recompile(kind, attend, dtype, compiles):
     call(1)
     assert not compiles(lambda: (call(2), call(3)))
     assert compiles(lambda: jax.jit(lambda q: -q)(q))
+
+
+@pytest.mark.parametrize("differentiated", [False, True])
+@pytest.mark.parametrize("name", ["ragged_short", "ragged_decode_terms_by_head"])
+def test_a_repeated_call_outside_jit_neither_traces_nor_compiles(
+    name, differentiated, attend, dtype, compiles
+):
+    shape, options = (CASES | TERM_CASES)[name]
+    inputs = jax.tree.map(jnp.asarray, draw(dtype, **shape))
+
+    def call():
+        function = functools.partial(attend, return_residual=True, **options)
+        return with_gradients(function, inputs) if differentiated else function(*inputs[:3])
+
+    call()
+    assert not compiles(call)
 
 
 def test_inside_a_while_loop(attend, dtype):

@@ -15,8 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash import _transforms
 from jflash._backends import hopper
-from jflash._backends.hopper import ptx
-from jflash._backends.hopper.tile import Tile, strips
+from jflash._backends.hopper import forward_kernel, ptx
+from jflash._backends.hopper.tile import CHUNK, Tile, strips
 from tests.gpu import called_in_place, traced_in_place
 
 
@@ -25,10 +25,20 @@ class Deferred(NamedTuple):
     compute: Any
 
 
+def load_matrix(tile):
+    return jnp.concatenate([tile.ref[c] for c in range(tile.chunks)], 1)[:, : tile.columns]
+
+
+def store_matrix(tile, x, first_chunk=0):
+    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % CHUNK)), constant_values=jnp.nan)
+    for c in range(x.shape[1] // CHUNK):
+        tile.ref[first_chunk + c] = x[:, c * CHUNK : (c + 1) * CHUNK]
+
+
 def read(operand):
     if not isinstance(operand, Tile):
         return operand
-    matrix = operand._replace(transposed=False).load()
+    matrix = load_matrix(operand)
     return matrix.T if operand.transposed else matrix
 
 
@@ -50,9 +60,9 @@ def wait(product, pending=0):
 
 
 def zero_rows(tile, which):
-    matrix = tile.load()
+    matrix = load_matrix(tile)
     bit, word = jnp.divmod(jnp.arange(len(matrix), dtype=jnp.uint32), which.shape[0])
-    tile.store(jnp.where((which[...][word] >> bit)[:, None] & 1 == 1, 0, matrix))
+    store_matrix(tile, jnp.where((which[...][word] >> bit)[:, None] & 1 == 1, 0, matrix))
 
 
 def gather(table, row, column):
@@ -75,16 +85,64 @@ def take_ticket(counter, mailbox):
     return ticket
 
 
+def load_rows(source, rows, column, width):
+    found = source[...].at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return jax.lax.dynamic_slice_in_dim(found, column, width, 1)
+
+
+def store_rows(target, rows, column, x):
+    order = jnp.argsort(rows < 0)
+
+    def one(i, _):
+        target[rows[order[i]], pl.ds(column, x.shape[1])] = x[order[i]]
+
+    jax.lax.fori_loop(0, (rows >= 0).sum(), one, None)
+
+
+def zero_rows_from(tile, first):
+    matrix = load_matrix(tile)
+    store_matrix(tile, jnp.where(jnp.arange(len(matrix))[:, None] >= first, 0, matrix))
+
+
+def fill_with_ones(tile):
+    store_matrix(tile, jnp.ones(tile.shape, tile.ref.dtype))
+
+
 def store(target, x):
     target[...] = x
 
 
-def add_to_global(target, x):
-    target[...] += jnp.stack(strips(x))
+def warps_among(rows):
+    return 16 * jnp.arange(4)[:, None, None] < rows
 
 
-def start_add(source, target):
-    target[...] += source[...]
+def zero_accumulated(target, rows):
+    target[...] = jnp.broadcast_to(jnp.where(warps_among(rows), 0, jnp.nan), target.shape)
+
+
+def accumulate(target, rows, first, x, stage, pending):
+    places = first + jnp.arange(x.shape[1] // 8)
+    by_warp = jnp.stack(strips(x)).reshape(-1, 4, 128).swapaxes(0, 1)
+    target[...] = (
+        target[...].at[:, places].add(jnp.where(warps_among(rows), by_warp, 0), mode="drop")
+    )
+
+
+def load_accumulated(source, rows):
+    return jnp.concatenate(list(source[...].swapaxes(0, 1).reshape(-1, 64, 8)), 1)
+
+
+def start_packed_read(tile, array, batch, heads, barrier):
+    rows = array[batch, :, heads].reshape(-1, array.shape[3])
+    spare = [(0, size - used) for size, used in zip(tile.shape, rows.shape, strict=True)]
+    # TMA fills the spare columns with zeros, and leaves the spare rows as they were.
+    store_matrix(
+        tile,
+        jnp.pad(jnp.pad(rows, [(0, 0), spare[1]]), [spare[0], (0, 0)], constant_values=jnp.nan),
+    )
+    plgpu.commit_smem()
+    for _ in range(tile.chunks):
+        plgpu.barrier_arrive(barrier)
 
 
 def run_state(function):
@@ -107,18 +165,30 @@ def interpreted():
         "give_turn": lambda _: None,
         "fence": plgpu.commit_smem,
         "zero_rows": zero_rows,
+        "zero_rows_from": zero_rows_from,
+        "load_matrix": load_matrix,
+        "store_matrix": store_matrix,
         "gather": gather,
         "hide": hide,
         "load_tile": load_tile,
         "function": lambda name, *operands: getattr(jax.lax, name)(*operands),
+        "load_words": lambda record, count: list(record[:count]),
         "take_ticket": take_ticket,
-        "start_add": start_add,
+        "load_accumulated": load_accumulated,
         "store": store,
-        "add_to_global": add_to_global,
+        "load_rows": load_rows,
+        "store_rows": store_rows,
+        "fill_with_ones": fill_with_ones,
+        "zero_accumulated": zero_accumulated,
+        "widened": lambda x: x.astype(jnp.float32),
+        "any_in_warp": jnp.any,
+        "accumulate": accumulate,
     }
+    assert {*stand_ins, "InFlight"} == set(ptx.__all__)
     with (
         mock.patch.multiple(ptx, **stand_ins),
         mock.patch.object(pl, "run_state", run_state),
+        mock.patch.object(forward_kernel, "start_packed_read", start_packed_read),
         mock.patch.object(hopper.Hopper, "_launch", traced_in_place),
         mock.patch.object(hopper, "lowered_once", lambda kernel, *arguments: kernel(*arguments)),
         # The interpreter's callbacks and references cannot pass through the kernels' primitive.

@@ -17,6 +17,7 @@ import jflash
 from jflash import masks
 from jflash._backends.hopper import lowering
 from tests import oracle, term_cases, test_sharding
+from tests.cases import CASES
 from tests.hopper import machine_code
 from tests.oracle import Inputs, with_gradients
 from tests.test_sharding import BY_BATCH_AND_HEAD, collectives, mesh_of
@@ -24,9 +25,11 @@ from tests.twins import modifier, normal
 
 #: A few spilled words stay outside the inner loops. A spilled tile is 128 bytes at least.
 MOST_SPILLED_BYTES = 64
+BOTH_PASSES = ["backward", "delta", "finish", "forward"]
+SMALL = {"delta", "finish", "join"}
 
 
-def arguments(shape=(1, 1), kind=AxisType.Auto, T=4096, K=16, H=128, Hv=None):
+def arguments(shape=(1, 1), kind=AxisType.Auto, T=4096, K=16, H=128, Hv=None, S=None):
     target = pathlib.Path(__file__).with_name("h200.txtpb").read_text()
     topology = f"1x1x{shape[0] * shape[1]}"
     found = topologies.get_topology_desc(platform="cuda", target_config=target, topology=topology)
@@ -35,8 +38,8 @@ def arguments(shape=(1, 1), kind=AxisType.Auto, T=4096, K=16, H=128, Hv=None):
     def array(*shape, dtype=jnp.bfloat16, spec=BY_BATCH_AND_HEAD):
         return jax.ShapeDtypeStruct((4, *shape), dtype, sharding=NamedSharding(mesh, spec))
 
-    Hv = Hv or H
-    tensors = array(T, 16, H), array(T, K, H), array(T, K, Hv), array(T, 16, Hv)
+    S, Hv = S or T, Hv or H
+    tensors = array(T, 16, H), array(S, K, H), array(S, K, Hv), array(T, 16, Hv)
     return Inputs(*tensors, array(T, 16, dtype=jnp.float32)), array(dtype=jnp.int32, spec=P("data"))
 
 
@@ -47,7 +50,10 @@ def everything(inputs, lengths=None, **options):
 
 
 def kernels(compiled):
-    return re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text())
+    calls = re.findall(
+        r'custom_call_target="mosaic_gpu.*?jflash_([a-z]+)(?:/|_mosaic)', compiled.as_text()
+    )
+    return sorted(calls)
 
 
 @pytest.fixture
@@ -67,8 +73,11 @@ def ptxas_report(compiler, nothing_cached, monkeypatch, capfd):
 
 
 def assert_fast(report, kernels, most=MOST_SPILLED_BYTES):
+    """`kernels` counts the large ones. JAX 0.12 keeps a small one that another test compiled."""
+    names = re.findall(r"Compiling entry function 'jflash_([a-z]+)", report)
+    assert len([x for x in names if x not in SMALL]) == kernels, report
     spills = [int(size) for size in re.findall(r"stack frame, (\d+) bytes spill stores", report)]
-    assert len(spills) == kernels, report
+    assert len(spills) == len(names), report
     assert max(spills) <= most, report
     assert "Potential Performance Loss" not in report  # Serialised wgmma, or ignored setmaxnreg.
     assert "HGMMA" in report, "needs nvdisasm"
@@ -79,7 +88,15 @@ def assert_fast(report, kernels, most=MOST_SPILLED_BYTES):
 @pytest.mark.parametrize("masking", ["none", "causal", "everything"])
 @pytest.mark.parametrize(
     ("T", "H", "Hv"),
-    [(1024, 64, 64), (6144, 64, 64), (4096, 128, 128), (4096, 256, 256), (1024, 192, 128)],
+    [
+        (1024, 64, 64),
+        (6144, 64, 64),
+        (384, 128, 128),
+        (4096, 128, 128),
+        (2048, 80, 80),
+        (4096, 256, 256),
+        (1024, 192, 128),
+    ],
 )
 def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
     if masking == "everything":
@@ -88,10 +105,57 @@ def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
     else:
         operands = arguments(T=T, H=H, Hv=Hv)[:1]
         function = functools.partial(everything, is_causal=masking == "causal")
-    assert len(kernels(jax.jit(function).lower(*operands).compile())) == 2
+    assert kernels(jax.jit(function).lower(*operands).compile()) == BOTH_PASSES
     inference = functools.partial(jflash.attention, **function.keywords)
-    assert len(kernels(jax.jit(inference).lower(*operands[0][:3]).compile())) == 1
+    assert kernels(jax.jit(inference).lower(*operands[0][:3]).compile()) == ["forward"]
     assert_fast(ptxas_report(), kernels=3)
+
+
+@pytest.mark.parametrize(("T", "H"), [(1, 128), (8, 64), (32, 128), (4, 256)])
+def test_decoding_is_two_fast_kernels_and_no_copy(T, H, ptxas_report):
+    def step(query, cache, lengths):
+        options = {"query_offset": lengths - T, "key_value_seq_lengths": lengths}
+        return jflash.attention(query, cache, cache, is_causal=True, **options)
+
+    (query, cache, *_), lengths = arguments(T=T, S=32768, K=4, H=H)
+    compiled = jax.jit(step).lower(query, cache, lengths).compile()
+    assert kernels(compiled) == ["forward", "join"]
+    assert not re.search(r"= bf16\S+ (transpose|copy)\(", compiled.as_text())
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**25  # Two pieces for each block.
+    assert_fast(ptxas_report(), kernels=1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        (dict(T=64, S=32768), {"bias": normal(16, 1, 32768)}),
+        ({}, {"mask": masks.Causal() & (masks.Window(256, 0) | masks.Prefix(4))}),
+    ],
+    ids=["a bias by head and key", "a global column"],
+)
+def test_packs_and_pieces_take_little_memory(shape, options, compiler):
+    inputs, _ = arguments(**shape)
+    if "mask" in options:
+        inputs = jax.tree.map(lambda x: x.update(shape=(1, 2**19, 1, *x.shape[3:])), inputs)
+    compiled = jax.jit(functools.partial(everything, **options)).lower(inputs).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * inputs.query.size + 2**25
+
+
+def test_few_queries_in_a_large_batch_take_little_memory(compiler):
+    q, k, *_ = (x.update(shape=(4096, *x.shape[1:])) for x in arguments(T=64, S=512, H=64)[0])
+    compiled = jax.jit(jflash.attention).lower(q, k, k).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < q.size / 4
+
+
+@pytest.mark.parametrize("name", [x for x in CASES if "decode" in x or "few" in x])
+def test_packs_and_pieces_lower(name, compiler):
+    assert_lowers(*CASES[name])
+
+
+def test_one_tile_of_keys_needs_no_accumulator(ptxas_report):
+    inputs, _ = arguments(S=77, H=64)
+    assert kernels(jax.jit(everything).lower(inputs).compile()) == ["backward", "forward"]
+    assert_fast(ptxas_report(), kernels=2)
 
 
 @pytest.mark.parametrize("kind", ["documents", "blocks", "every kind"])
@@ -109,7 +173,7 @@ def test_machine_code_with_masks_is_fast(H, kind, ptxas_report):
             mask |= masks.Prefix(4) & masks.FromFunction(lambda b, n, i, j: (i + j) % 3 == 0)
         return everything(inputs, mask=mask)
 
-    assert len(kernels(jax.jit(masked).lower(*arguments(K=4, H=H)).compile())) == 2
+    assert kernels(jax.jit(masked).lower(*arguments(K=4, H=H)).compile()) == BOTH_PASSES
     # Four tests do not quite fit the 160 registers of three warpgroups, but no tile may spill.
     assert_fast(ptxas_report(), 2, 127 if (H, kind) == (64, "every kind") else MOST_SPILLED_BYTES)
 
@@ -143,17 +207,21 @@ def with_term(name, inputs, _, **options):
 )
 @pytest.mark.parametrize(("H", "is_causal"), [(64, False), (64, True), (128, True), (256, True)])
 def test_machine_code_with_terms_is_fast(H, is_causal, name, ptxas_report):
-    count = 2 + (name in ("reproducible", "bias"))
+    others = {"reproducible": ["backward", "forward", "sweep"], "bias": [*BOTH_PASSES, "bias"]}
+    expected = sorted(others.get(name, BOTH_PASSES))
     function = functools.partial(with_term, name, is_causal=is_causal)
     compiled = jax.jit(function).lower(*arguments(K=4, H=H)).compile()
-    assert len(kernels(compiled)) == count
-    assert_fast(ptxas_report(), count)
+    assert kernels(compiled) == expected
+    assert_fast(ptxas_report(), len(set(expected) - SMALL))
 
 
 @pytest.mark.parametrize("name", term_cases.TERM_CASES)
 def test_every_case_of_the_terms_lowers(name, compiler):
     """Each release of JAX refuses other operations, and a GPU may have only one of them."""
-    shape, options = term_cases.TERM_CASES[name]
+    assert_lowers(*term_cases.TERM_CASES[name])
+
+
+def assert_lowers(shape, options):
     on_the_gpu = NamedSharding(arguments()[1].sharding.mesh, P())
     function = functools.partial(oracle.run, implementation="hopper", **options)
     lowered = jax.jit(function).lower(
@@ -193,8 +261,8 @@ def test_layers_of_one_shape_compile_once(shape, ptxas_report):
         return with_gradients(model, inputs)
 
     compiled = jax.jit(three_layers).lower(arguments(shape, T=640)[0]).compile()
-    assert len(kernels(compiled)) == 6
-    assert ptxas_report().count("Compiling entry function 'jflash") == 2
+    assert kernels(compiled) == sorted(3 * BOTH_PASSES)
+    assert ptxas_report().count("Compiling entry function 'jflash") == len(BOTH_PASSES)
 
 
 def test_layers_share_a_schedule_and_an_accumulator(compiler):
@@ -231,7 +299,7 @@ def on_four_gpus(how, **options):
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map", "shard_map, explicit heads"])
 def test_four_gpus_need_no_collective(how, compiler):
     compiled = on_four_gpus(how, is_causal=True)
-    assert len(kernels(compiled)) == 2
+    assert kernels(compiled) == BOTH_PASSES
     assert not collectives(compiled)
 
 
@@ -256,7 +324,7 @@ def test_four_gpus_need_no_collective_for_masks_terms_and_vmap(how, compiler):
         (*arrays, *oracle.learned(test_sharding.ALL_TERMS)),
     )
     compiled = test_sharding.all_on_a_mesh(how, mesh).lower(*operands).compile()
-    assert len(kernels(compiled)) == 2
+    assert kernels(compiled) == ["backward", "forward"]
     assert not collectives(compiled)
 
 
@@ -273,7 +341,7 @@ def test_a_ring_of_four_gpus_sends_while_it_computes(compiler):
 
     mapped = jax.shard_map(ring, mesh=mesh, in_specs=spec, out_specs=spec)
     compiled = jax.jit(functools.partial(with_gradients, mapped)).lower(inputs).compile()
-    assert len(kernels(compiled)) == 2
+    assert kernels(compiled) == BOTH_PASSES
     assert collectives(compiled) == {"collective-permute"}
     # The loop over a step's kernels stands between the start and the end of the keys' transfer.
     start = r"= \(\((\w+\[[\d,]+\]).* collective-permute-start\(.*\n"
@@ -281,12 +349,12 @@ def test_a_ring_of_four_gpus_sends_while_it_computes(compiler):
     assert re.findall(overlap, compiled.as_text()) == ["bf16[4,8192,4,256]", "f32[4,8192,4,512]"]
 
 
-@pytest.mark.parametrize(("names", "count"), [((), 3), (jflash.RESIDUAL_NAMES, 2)])
+@pytest.mark.parametrize(("names", "count"), [((), 2), (jflash.RESIDUAL_NAMES, 1)])
 def test_named_residuals_save_a_kernel(names, count, compiler):
     policy = jax.checkpoint_policies.save_only_these_names(*names)
     attend = functools.partial(jflash.attention, is_causal=True, return_residual=True)
     function = functools.partial(with_gradients, jax.checkpoint(attend, policy=policy))
-    assert len(kernels(jax.jit(function).lower(arguments()[0]).compile())) == count
+    assert kernels(jax.jit(function).lower(arguments()[0]).compile()).count("forward") == count
 
 
 @pytest.mark.parametrize(
@@ -299,7 +367,9 @@ def test_named_residuals_save_a_kernel(names, count, compiler):
     ],
     ids=["x64", "leaks", "rank", "dtype"],
 )
-def test_under_a_setting_of_jax(setting, compiler, nothing_cached):
+@pytest.mark.parametrize("is_decoding", [False, True])
+def test_under_a_setting_of_jax(setting, is_decoding, compiler, nothing_cached):
+    inputs, lengths = arguments(T=2 if is_decoding else 4096, S=4096, K=4, H=64)
     with setting():
-        lowered = jax.jit(functools.partial(everything, is_causal=True)).lower(*arguments(H=64))
-    assert len(kernels(lowered.compile())) == 2
+        lowered = jax.jit(functools.partial(everything, is_causal=True)).lower(inputs, lengths)
+    assert kernels(lowered.compile()) == BOTH_PASSES + ["join"] * is_decoding

@@ -1,13 +1,16 @@
 """The Hopper kernels against the reference, in JAX's interpreter."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jflash import _backends
 from jflash._backends.base import Device
 from tests.cases import CASES
-from tests.oracle import check, draw, with_means
+from tests.oracle import assert_close, attend, check, draw, with_means, with_padding
 from tests.term_cases import TERM_CASES, everything
 
 #: Between them these reach every tuning, and every path through the kernels.
@@ -50,6 +53,21 @@ def in_the_interpreter(interpreter, monkeypatch):
 def test_case(name, in_the_interpreter):
     shape, options = (CASES | TERM_CASES)[name]
     check(draw(jnp.bfloat16, **shape), "hopper", **options)
+
+
+@pytest.mark.parametrize(
+    "name", ["ragged_decode_several_packs", "ragged_decode_terms_by_head", "ragged_few_queries"]
+)
+def test_pieces(name, in_the_interpreter, monkeypatch):
+    """The forward pass alone, whose blocks need no atomics."""
+    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", 90, 6))
+    shape, options = (CASES | TERM_CASES)[name]
+    inputs = with_padding(draw(jnp.bfloat16, **shape), np.nan, **options)
+    hopper, xla = (
+        jax.vjp(functools.partial(attend, implementation=x, **options), *inputs[:3])[0]
+        for x in ("hopper", "xla")
+    )
+    assert_close(hopper, xla, jnp.bfloat16)
 
 
 def test_every_term(in_the_interpreter):

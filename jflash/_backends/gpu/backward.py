@@ -19,7 +19,6 @@ import numpy as np
 from jflash._backends.base import (
     Device,
     delta_of,
-    finish_gradient,
     safe_lse,
     sink_gradient,
     sink_weights,
@@ -55,6 +54,7 @@ class Backward(abc.ABC):
     Attributes:
       lse: In `rules.log_unit`, [B, N, T filled up to `LARGEST_TILE`].
       delta: Of the same shape, and divided by dropout's gain.
+      accumulator: See `prepare`.
     """
 
     problem: Problem
@@ -63,19 +63,31 @@ class Backward(abc.ABC):
     lse: jax.Array
     delta: jax.Array
     device: Device
+    accumulator: jax.Array | None
 
     @classmethod
     def run(cls, problem: Problem, result: Result, d_result: Result, device: Device) -> Gradients:
         length = round_up(problem.sizes.T, LARGEST_TILE)
-        delta = delta_of(result, d_result, length)
+        row_sums, accumulator = cls.prepare(problem, result, d_result)
+        delta = delta_of(result, d_result, length, row_sums)
         lse = safe_lse(result, length) * np.float32(rules.log_unit(problem.terms))
-        kernels = cls(problem, result, d_result, lse, delta / problem.terms.gain, device)
+        kernels = cls(
+            problem, result, d_result, lse, delta / problem.terms.gain, device, accumulator
+        )
         return sink_gradient(problem, result, delta) | kernels._of_keys() | kernels._swept()
+
+    @classmethod
+    def prepare(cls, problem: Problem, result: Result, d_result: Result) -> tuple[Any, Any]:
+        """rowsum(O * dO) and zeros for dQ, if the back end makes them in one kernel of its own."""
+        return None, None
 
     @property
     def sweeps_d_query(self) -> bool:
-        """Whether a sweep must make dQ, or visits the queries anyway."""
-        return self.problem.reproducible or bool(tables.wanted(self.problem))
+        return must_sweep(self.problem)
+
+    def most_heads_an_item(self, schedule: Schedule) -> int:
+        """How many query heads an item of `along_keys` may sum over."""
+        return self.problem.sizes.N
 
     @abc.abstractmethod
     def key_tile(self) -> TileShape:
@@ -83,7 +95,7 @@ class Backward(abc.ABC):
 
     @abc.abstractmethod
     def along_keys(self, schedule: Schedule, heads: int) -> tuple[Any, Any, Any]:
-        """dQ's accumulator, or None if a sweep makes dQ, and then dK and dV for `heads` heads."""
+        """dQ, or None if a sweep makes it, and then dK and dV for `heads` heads."""
 
     @abc.abstractmethod
     def sweep_tile(self, side: int, by_tile: bool) -> TileShape:
@@ -106,15 +118,15 @@ class Backward(abc.ABC):
         # that keeps the GPU busy.
         if schedule.walks.count.shape[1] == 1:
             items = B * K * ceil_div(S, schedule.tile.keys)
-            divisors = (p for p in range(1, parts) if parts % p == 0)
+            fewest = ceil_div(parts, self.most_heads_an_item(schedule))
+            divisors = (p for p in range(fewest, parts) if parts % p == 0)
             parts = next(
                 (p for p in divisors if items * p >= _ENOUGH_GROUPS * self.device.cores), parts
             )
         d_query, d_key, d_value = self.along_keys(schedule, K * parts)
         found = {"key": sum_heads(d_key, K), "value": sum_heads(d_value, K)}
         if d_query is not None:
-            scale = problem.scale * problem.terms.gain
-            found["query"] = finish_gradient(d_query, problem.query, scale)
+            found["query"] = d_query
         return found
 
     def _swept(self) -> Gradients:
@@ -179,6 +191,11 @@ class Backward(abc.ABC):
         schedule = by_tile(problem, tile, sharers)
         sums = self.sweep(0, True, schedule, (parts * rows, heads), outputs)["bias"]
         return sums.reshape(parts, rows, heads, *filled)[..., :T, :S].sum(0).astype(bias.dtype)
+
+
+def must_sweep(problem: Problem) -> bool:
+    """Whether a sweep must make dQ, or visits the queries anyway."""
+    return problem.reproducible or bool(tables.wanted(problem))
 
 
 def _sharers(problem: Problem) -> np.ndarray:

@@ -10,63 +10,97 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.gpu import backward
-from jflash._backends.hopper import sweep_kernel, terms, tuning, work
+from jflash._backends.hopper import accumulator, pieces, sweep_kernel, terms, tuning, work
 from jflash._backends.hopper.backward_kernel import Inputs, Kernel, Outputs, Shared
 from jflash._backends.hopper.launch import Role, launch
 from jflash._backends.hopper.masking import Tests
+from jflash._backends.hopper.pieces import Pieces
 from jflash._backends.hopper.ring import Ring, Tensor, landing_barrier
-from jflash._backends.hopper.tile import CHUNK, Tile
+from jflash._backends.hopper.tile import Tile
+from jflash._problem import Problem, Result
 from jflash._schedule import Schedule, TileShape
 from jflash._static import StaticFloat, ceil_div, round_up
 
+#: Walks that differ by more steps than this count as unequal.
+_FAR_APART = 32
+
 
 class Backward(backward.Backward):
+    @classmethod
+    def prepare(cls, problem: Problem, result: Result, d_result: Result) -> tuple[Any, Any]:
+        """Neither, if a sweep or a single tile of keys makes dQ without an accumulator."""
+        if backward.must_sweep(problem) or tuning.backward(problem, True).stores_dq(problem):
+            return None, None
+        return accumulator.prepare(problem, result, d_result.out)
+
+    def most_heads_an_item(self, schedule: Schedule) -> int:
+        """Two, on long and unequal walks such as causal ones.
+
+        There a block follows its neighbour by two steps for each head. With more heads, the
+        queries and dQ leave L2 in between.
+        """
+        counts = schedule.walks.count
+        drifts = isinstance(counts, np.ndarray) and counts.max() - counts.min() > _FAR_APART
+        return 2 if drifts else super().most_heads_an_item(schedule)
+
     def key_tile(self) -> TileShape:
         return tuning.backward(self.problem, not self.sweeps_d_query).tile
 
     def along_keys(self, schedule: Schedule, heads: int) -> tuple[Any, Any, Any]:
-        problem, delta, makes_dq = self.problem, self.delta, not self.sweeps_d_query
-        B, T, S, N, _, H, Hv = problem.sizes
-        config, dtype = tuning.backward(problem, makes_dq), problem.query.dtype
-        queue = work.Queue.of(schedule, B, heads, self.device.cores)
-        operands, d_query = terms.Operands.of(problem, config.tile, side=1), None
-        # Blocks of 64 queries in strips of 8 columns: a warp adds to 256 bytes in a row.
-        strips = round_up(H, CHUNK) // 8
-        if makes_dq:
-            # Without the barrier, XLA zeroes all layers' accumulators at once, and holds them.
-            delta, zero = lax.optimization_barrier((delta, np.float32(0)))
-            d_query = jnp.full((B, N, ceil_div(T, 64), strips, 64, 8), zero)
+        problem, cores = self.problem, self.device.cores
+        (B, T, S, _, _, H, Hv), dtype = problem.sizes, problem.query.dtype
+        config = tuning.backward(problem, makes_dq=not self.sweeps_d_query)
+        cut = None
+        if pieces.pays(schedule, B, heads, cores, ceil_div(T, 64)):
+            cut = Pieces.cut(schedule, B, heads, cores).for_adding_up(schedule)
+        queue = cut or work.Queue.of(schedule, B, heads, cores)
+        places = (
+            (cut.rows + cut.lanes - 1, min(S, config.keys), cut.width) if cut else (B, S, heads)
+        )
+        inputs = Inputs(
+            Tensor.of(problem.query, problem, 0, 64),
+            Tensor.of(problem.key, problem, 1, config.keys),
+            Tensor.of(problem.value, problem, 1, config.keys),
+            Tensor.of(self.d_result.out, problem, 0, 64),
+            self.lse,
+            -self.delta,
+            Tests.of(schedule),
+            terms.Operands.of(problem, config.tile, side=1),
+            queue.tables(problem, schedule),
+        )
+        written, updated = self._for_d_query(schedule)
 
-        def roles(inputs: Inputs, outputs: Any, shared: Shared, updated: Any) -> list[Role]:
+        def roles(inputs: Inputs, outputs: Outputs, shared: Shared, updated: Any) -> list[Role]:
             d_query, counter = updated
-            return Kernel(
-                config, queue, counter, inputs, Outputs(d_query, *outputs), shared
-            ).roles()
+            outputs = outputs if d_query is None else outputs._replace(query=d_query)
+            return Kernel(config, queue, counter, inputs, outputs, shared).roles()
 
-        query_padding, key_padding = problem.padding()
-        (d_key, d_value), (d_query, _) = launch(
+        (written, d_key, d_value), (updated, _) = launch(
             "jflash_backward",
             roles,
-            Inputs(
-                Tensor.of(problem.query, query_padding, 64),
-                Tensor.of(problem.key, key_padding, config.keys),
-                Tensor.of(problem.value, key_padding, config.keys),
-                Tensor.of(self.d_result.out, query_padding, 64),
-                self.lse,
-                delta,
-                Tests.of(schedule),
-                operands,
-                queue.tables(problem, schedule),
-            ),
-            tuple(jax.ShapeDtypeStruct((B, S, heads, size), dtype) for size in (H, Hv)),
-            _shared_memory(config, operands, H, Hv, dtype),
-            updated=(d_query, queue.new_counter()),
-            warpgroups=3 + makes_dq,
+            inputs,
+            Outputs(written, *(jax.ShapeDtypeStruct((*places, size), dtype) for size in (H, Hv))),
+            _shared_memory(config, inputs.terms, problem),
+            updated=(updated, queue.new_counter()),
+            warpgroups=3 + config.makes_dq,
             blocks=queue.blocks,
         )
-        if d_query is not None:
-            d_query = d_query.transpose(0, 2, 4, 1, 3, 5).reshape(B, -1, N, strips * 8)
-        return d_query, d_key, d_value
+        if self.accumulator is not None:
+            written = accumulator.finish(problem, updated)
+        if cut:
+            d_key, d_value = (cut.add_up(x, schedule)[:, :S] for x in (d_key, d_value))
+        return updated if written is None else written, d_key, d_value
+
+    def _for_d_query(self, schedule: Schedule) -> tuple[Any, jax.Array | None]:
+        """The shape of dQ if the kernel writes all of it, or else the array that it updates."""
+        query, counts = self.problem.query, schedule.walks.count
+        if self.sweeps_d_query or self.accumulator is not None:
+            return None, self.accumulator
+        if isinstance(counts, np.ndarray) and (counts == ceil_div(query.shape[1], 64)).all():
+            return jax.ShapeDtypeStruct(query.shape, query.dtype), None
+        # Without the barrier, XLA would make all layers' zeros at once, and hold them.
+        _, zero = lax.optimization_barrier((self.delta, np.zeros((), query.dtype)))
+        return None, jnp.full(query.shape, zero)
 
     def sweep_tile(self, side: int, by_tile: bool) -> TileShape:
         return tuning.sweep(self.problem, by_tile).tile(side)
@@ -78,13 +112,11 @@ class Backward(backward.Backward):
         queue = work.Queue.of(schedule, items[0], items[1], self.device.cores)
         length = round_up(problem.sizes.T, tile.queries)
         per_query = {"lse": self.lse[..., :length], "delta": self.delta[..., :length]}
-        operands = terms.Operands.of(problem, tile, side, **per_query)
+        operands = terms.Operands.of(problem, tile, side, per_query=per_query)
         tensors = (problem.query, self.d_result.out), (problem.key, problem.value)
         pairs = [
-            (Tensor.of(first, padding, size), Tensor.of(second, padding, size))
-            for (first, second), padding, size in zip(
-                tensors, problem.padding(), tile, strict=False
-            )
+            (Tensor.of(first, problem, i, tile[i]), Tensor.of(second, problem, i, tile[i]))
+            for i, (first, second) in enumerate(tensors)
         ]
 
         def rings(stages: int, rows: int) -> tuple[Ring, ...]:
@@ -121,9 +153,8 @@ class Backward(backward.Backward):
         return sums
 
 
-def _shared_memory(
-    config: tuning.Backward, operands: terms.Operands, H: int, Hv: int, dtype: np.dtype
-) -> Shared:
+def _shared_memory(config: tuning.Backward, operands: terms.Operands, problem: Problem) -> Shared:
+    (*_, H, Hv), dtype = problem.sizes, problem.query.dtype
     halves, makes_dq = config.keys // 64, config.makes_dq
     word_readers = halves if operands.plan.dropout is None else 2
 
@@ -131,17 +162,21 @@ def _shared_memory(
         data = Tile.buffer(stages, config.keys, 64, dtype)
         return Ring.of(data, stages, arrivals=writers, readers=1, columns=64)
 
-    dq_shape = (config.dq_stages, config.dq_columns // 8, 64, 8)
+    d_query = None
+    if makes_dq and config.stores_dq(problem):
+        d_query = Tile.buffer(1, 64, config.dq_columns, dtype)
+    elif makes_dq and config.dq_stages:
+        d_query = plgpu.SMEM((config.dq_stages, 64 * config.dq_columns), jnp.float32)
     return Shared(
         keys=Ring.of_loads(config.key_stages, config.keys, H, dtype, readers=halves + makes_dq),
-        values=Ring.of_loads(config.key_stages, config.keys, Hv, dtype, readers=halves),
+        values=Ring.of_loads(config.value_stages, config.keys, Hv, dtype, readers=halves),
         queries=Ring.of_loads(config.stages, 64, H, dtype, readers=2, extras=1),
         d_outs=Ring.of_loads(config.stages, 64, Hv, dtype, readers=2, extras=1),
         per_query=plgpu.SMEM((2, config.stages, 64), jnp.float32),
         weights=exchange(1, writers=1) if halves == 1 else None,
         d_scores=exchange(config.exchange_stages, writers=halves) if makes_dq else None,
         terms=operands.rings(config.stages, config.bias_stages, word_readers, halves),
-        d_query=plgpu.SMEM(dq_shape, jnp.float32) if makes_dq and config.dq_stages else None,
+        d_query=d_query,
         staging=Tile.buffer(halves, 64, config.staging_columns, dtype),
         items=work.announcements(readers=2 + makes_dq),
         landed=landing_barrier(),

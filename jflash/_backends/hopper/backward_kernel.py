@@ -22,14 +22,13 @@ from jflash._backends.hopper import ptx, terms, tuning, work
 from jflash._backends.hopper.launch import Role
 from jflash._backends.hopper.masking import Place, Tests
 from jflash._backends.hopper.ring import Ring, Source, Tensor
+from jflash._backends.hopper.staging import write_out
 from jflash._backends.hopper.tile import (
     CHUNK,
     PER_COLUMN,
     Ref,
     Tile,
     along_columns,
-    strips,
-    write_out,
     zeros,
 )
 from jflash._static import Numeric
@@ -76,7 +75,7 @@ class Inputs(NamedTuple):
     value: Tensor
     d_out: Tensor
     lse: Ref  # In `Plan.log_unit`.
-    delta: Ref  # Over dropout's gain, which only the finished gradients get.
+    minus_delta: Ref  # Over dropout's gain, which only the finished gradients get.
     tests: Tests
     terms: terms.Operands
     tables: work.Tables
@@ -91,7 +90,7 @@ class Shared(NamedTuple):
     weights: Any  # A ring from dV's warpgroup to dK's, where those differ.
     d_scores: Any  # A ring to dQ's warpgroup, if there is one.
     terms: terms.Rings
-    d_query: Ref | None
+    d_query: Ref  # Where pieces of dQ wait for TMA to add or store them, if it does.
     staging: Ref
     items: Ring
     landed: Ref
@@ -121,7 +120,7 @@ class Kernel:
         parts = np.int32(self.queue.heads // inputs.key.array.shape[2])
         streams = {
             _LSE: (shared.queries, inputs.query, inputs.lse),
-            _DELTA: (shared.d_outs, inputs.d_out, inputs.delta),
+            _DELTA: (shared.d_outs, inputs.d_out, inputs.minus_delta),
         }
 
         def load_item(index: jax.Array, item: work.Item, n: Numeric) -> Numeric:
@@ -176,9 +175,9 @@ class Kernel:
             for ring in (shared.keys, shared.values):
                 ring.wait(index)
                 if self.config.holds_keys:
-                    held.append(lax.optimization_barrier(ring[index].rows_of(half).load()))
-            start = zeros(shared.keys.columns), zeros(shared.values.columns)
-            d_key, d_value = self.sweep(index, half, first, step, start)
+                    held.append(ptx.load_matrix(ring[index].rows_of(half)))
+            sums = zeros(shared.keys.columns), zeros(shared.values.columns)
+            d_key, d_value = self.sweep(index, half, first, step, sums)
             shared.values.release(index)
             shared.keys.release(index)
             self.store(index, half, half, d_value * self.gain, self.outputs.value)
@@ -195,7 +194,8 @@ class Kernel:
         if ring is None:
             return ptx.mma(d_scores, self.shared.queries[n], into=d_key, widest=widest)
         ring.acquire(n)
-        ring[n].rows_of(half).store(d_scores)
+        # `ptx.store_matrix` holds more addresses, for which ptxas would serialise all products.
+        ring[n].rows_of(half).ref[0] = d_scores
         product = ptx.mma(d_scores, self.shared.queries[n], into=d_key, widest=widest)
         ptx.fence()
         ring.publish(n)
@@ -209,12 +209,12 @@ class Kernel:
         shared.queries.wait(n)
         scores = ptx.mma(key, shared.queries[n].T)
         shared.d_outs.wait(n)
-        d_weights = ptx.mma(value, shared.d_outs[n].T)
+        d_weights = self.start_d_weights(n, value)
         applied, sloped, kept = softmax(scores, 1)
         if sloped is None:
             d_scores = self.d_scores(n, ptx.pin(applied), ptx.wait(d_weights), kept)
         else:
-            applied = lax.optimization_barrier(applied.astype(dtype))
+            applied = ptx.pin(applied.astype(dtype))
             d_scores = self.d_scores(n, ptx.pin(sloped), ptx.wait(d_weights), kept)
         return d_scores, ptx.mma(applied.astype(dtype), shared.d_outs[n], into=d_value)
 
@@ -226,16 +226,15 @@ class Kernel:
         shared.queries.wait(n)
         weights = softmax(ptx.mma(key, shared.queries[n].T), 0).rounded(dtype)
         shared.d_outs.wait(n)
-        if weights.sloped is not None:
-            weights = weights._replace(sloped=lax.optimization_barrier(weights.sloped))
-        for_value = ptx.mma(weights.applied, shared.d_outs[n], into=d_value)
-        if weights.sloped is not None:  # Both kinds of weights do not fit beside dP.
-            for_value = ptx.InFlight(ptx.wait(for_value))
-        d_weights = ptx.wait(ptx.mma(value, shared.d_outs[n].T))
         if weights.sloped is None:
-            for_value = ptx.InFlight(ptx.wait(for_value))
-        held = lax.optimization_barrier(weights.for_d_scores)
-        return self.d_scores(n, held, d_weights, weights.kept), for_value
+            d_weights = self.start_d_weights(n, value)
+            for_value = ptx.mma(weights.applied, shared.d_outs[n], into=d_value)
+            return self.d_scores(n, weights.applied, ptx.wait(d_weights, 1), None), for_value
+        # Both kinds of weights do not fit beside dP.
+        sloped = ptx.pin(weights.sloped)
+        d_value = ptx.wait(ptx.mma(weights.applied, shared.d_outs[n], into=d_value))
+        d_weights = self.start_d_weights(n, value)
+        return self.d_scores(n, sloped, ptx.wait(d_weights), weights.kept), ptx.InFlight(d_value)
 
     def make_dv(self, _: jax.Array) -> None:
         shared, dtype = self.shared, self.outputs.key.dtype
@@ -247,7 +246,7 @@ class Kernel:
                     dtype
                 )
                 shared.weights.acquire(n)
-                shared.weights[n].store(weights.for_d_scores)
+                ptx.store_matrix(shared.weights[n], weights.for_d_scores)
                 shared.weights.publish(n)
                 shared.queries.release(n)
                 shared.d_outs.wait(n)
@@ -273,9 +272,11 @@ class Kernel:
                 kept = reader.kept_bits()
                 reader.release(words=drops, bias=False)
                 shared.d_outs.wait(n)
-                d_weights = ptx.mma(shared.values[index], shared.d_outs[n].T)
+                d_weights = self.start_d_weights(n, shared.values[index])
                 shared.weights.wait(n)
-                d_scores = self.d_scores(n, shared.weights[n].load(), ptx.wait(d_weights), kept)
+                d_scores = self.d_scores(
+                    n, ptx.load_matrix(shared.weights[n]), ptx.wait(d_weights), kept
+                )
                 shared.queries.wait(n)
                 for_key = self.add_to_dk(n, d_scores, d_key, 0)
                 shared.weights.release(n)
@@ -306,13 +307,12 @@ class Kernel:
             def one_piece(j: jax.Array, piece: jax.Array, _: None) -> None:
                 n, is_last = first + j, piece == pieces - 1
                 key = Tile(shared.keys[index].ref.at[pl.ds(piece * chunks, chunks)], columns)
-                d_query = ptx.wait(ptx.mma(shared.d_scores[n].T, key))
+                product = ptx.mma(shared.d_scores[n].T, key)
+                here = work.read(shared.items, index)
+                place, d_query = self.place(here, j), ptx.wait(product)
                 shared.d_scores.release(n, when=is_last)
                 shared.keys.release(index, when=is_last & (j == steps - 1))
-                here = work.read(shared.items, index)
-                tile, head = self.place(here, j)
-                where = (here.batch, head, tile, pl.ds(piece * (columns // 8), columns // 8))
-                self.accumulate(d_query, self.outputs.query.at[where], n * pieces + piece)
+                self.send_dq(d_query, here, place, piece, n * pieces + piece)
 
             def step(j: jax.Array, _: None) -> None:
                 shared.d_scores.wait(first + j)
@@ -324,17 +324,22 @@ class Kernel:
 
         self.consume(one_item, shared.keys, shared.d_scores)
 
-    def accumulate(self, piece: jax.Array, target: Ref, number: jax.Array) -> None:
-        """Adds a block's piece number `number` of dQ to the float32 accumulator."""
-        if self.shared.d_query is None:
-            ptx.add_to_global(target, piece)
-            return
-        stage = self.shared.d_query.at[lax.rem(number, np.int32(self.config.dq_stages))]
-        plgpu.wait_smem_to_gmem(self.config.dq_stages - 1, wait_read_only=True)
-        for place, strip in enumerate(strips(piece)):
-            stage[place] = strip
-        plgpu.commit_smem()
-        ptx.start_add(stage, target)
+    def send_dq(
+        self, x: jax.Array, item: work.Item, place: Any, piece: jax.Array, number: jax.Array
+    ) -> None:
+        """Adds a block's piece number `number` of dQ to the accumulator, or stores it as it is."""
+        target, stages, (tile, head) = self.outputs.query, self.shared.d_query, place
+        columns, count = x.shape[1], self.config.dq_stages
+        if target.dtype == jnp.float32:
+            stage = None if stages is None else stages.at[number & (count - 1)]
+            T = self.inputs.query.array.shape[1]
+            rows = T - 64 * tile if T % 64 else 64
+            ptx.accumulate(
+                target.at[item.batch, head, tile], rows, piece * (columns // 8), x, stage, count - 1
+            )
+        else:
+            x, staging = x * (item.scale * self.gain), Tile(stages.at[0], columns)
+            write_out(x, staging, target, item.batch, 64 * tile, head, column=piece * columns)
 
     def consume(self, one_item: Callable[[Any, work.Item, Any], None], *rings: Ring | None) -> None:
         """Calls `one_item(index, item, its first step)` on each item, as a reader of `rings`."""
@@ -380,7 +385,7 @@ class Kernel:
                 values, factor, slopes = reader.logits(scores, item.scale, [terms.SCORE])
                 if seen is not None:
                     values = ptx.hide(values, seen)
-                weights = reader.plan.exp(values * factor - self.per_query(_LSE, n, values))
+                weights = reader.plan.exp(values * factor - self.per_query(_LSE, n))
                 reader.release()
                 if kept is None and slopes[terms.SCORE] is None:
                     return _Weights(weights, None, None)
@@ -401,13 +406,19 @@ class Kernel:
     def d_scores(
         self, n: jax.Array, weights: jax.Array, d_weights: jax.Array, kept: jax.Array | None
     ) -> jax.Array:
-        d_weights = self.reader(n, 0).dropped(d_weights, kept, again=True)
-        centred = d_weights - self.per_query(_DELTA, n, d_weights)
-        return (weights.astype(jnp.float32) * centred).astype(self.outputs.key.dtype)
+        """From the product that `start_d_weights` began."""
+        if not self.starts_from_delta:
+            d_weights = self.reader(n, 0).dropped(d_weights, kept, again=True)
+            d_weights += self.per_query(_DELTA, n)
+        return (ptx.widened(weights) * d_weights).astype(self.outputs.key.dtype)
 
-    def per_query(self, which: int, n: jax.Array, like: jax.Array) -> jax.Array:
+    def start_d_weights(self, n: jax.Array, value: Any) -> ptx.InFlight:
+        start = self.per_query(_DELTA, n) if self.starts_from_delta else None
+        return ptx.mma(value, self.shared.d_outs[n].T, into=start)
+
+    def per_query(self, which: int, n: jax.Array) -> jax.Array:
         values = self.shared.per_query.at[which, self.shared.queries.slot(n)]
-        return along_columns(plgpu.load(values, layout=PER_COLUMN), like)
+        return along_columns(plgpu.load(values, layout=PER_COLUMN), zeros(64))
 
     def store(
         self,
@@ -420,7 +431,13 @@ class Kernel:
     ) -> None:
         item = work.read(self.shared.items, index)
         staging = staging or Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
-        write_out(x, staging, target, item.batch, self.row(item, half), item.head)
+        batch, row, head = self.queue.destination(item, self.config.keys)
+        write_out(x, staging, target, batch, row + 64 * half, head)
+
+    @property
+    def starts_from_delta(self) -> bool:
+        """Whether dP's product adds to -delta. That delays it, and leaves no place for dropout."""
+        return self.inputs.terms.plan.dropout is None and not self.config.overlaps
 
     @property
     def gain(self) -> float:

@@ -1,11 +1,13 @@
 """Launches a persistent kernel whose warpgroups play different roles."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -60,7 +62,8 @@ def launch(
 
     def play(role: Role, index: jax.Array) -> None:
         grows = role.registers >= at_launch
-        plgpu.set_max_registers(role.registers, action="increase" if grows else "decrease")
+        if warpgroups > 2:  # Two each have all that a thread can.
+            plgpu.set_max_registers(role.registers, action="increase" if grows else "decrease")
         role.run(index)
 
     def kernel(updated: Any, *refs: Any) -> None:
@@ -94,3 +97,29 @@ def launch(
     destinations = jax.tree.map(jnp.zeros_like, outputs)
     with jax.enable_x64(False):  # The kernels count in int32, whatever the user's default is.
         return pl.run_state(call)((destinations, updated))
+
+
+def launch_blocks(
+    name: str,
+    run: Callable[..., None],
+    grid: tuple[int, ...],
+    inputs: Any,
+    outputs: Any,
+    shared: Any,
+    updated: Any = None,
+) -> Any:
+    """Like `launch`, with a block of one warpgroup for each place in `grid`.
+
+    It calls `run(place, inputs, outputs, shared, updated)`.
+    """
+
+    def roles(*refs: Any) -> list[Role]:
+        index = lax.axis_index("block")
+        place: list[jax.Array] = []
+        for size in map(np.int32, reversed(grid)):
+            place.insert(0, lax.rem(index, size))
+            index = lax.div(index, size)
+        return [Role(lambda _: run(place, *refs), 1, 0)]
+
+    sizes = {"warpgroups": 1, "blocks": math.prod(grid)}
+    return launch(name, roles, inputs, outputs, shared, updated=updated, **sizes)

@@ -2,16 +2,21 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.hopper import ptx
 from jflash._backends.hopper.tile import CHUNK, Ref, Tile, share_of, start_read
 from jflash._conditions import pack
+from jflash._problem import Problem
 from jflash._static import Numeric, ceil_div, round_up
+from jflash._visibility import per_row
 
 _MOST_CHUNKS = 4
 
@@ -40,11 +45,22 @@ class Ring:
 
     @classmethod
     def of_loads(
-        cls, stages: int, rows: int, columns: int, dtype: Any, *, readers: int, extras: int = 0
+        cls,
+        stages: int,
+        rows: int,
+        columns: int,
+        dtype: Any,
+        *,
+        readers: int,
+        extras: int = 0,
+        has_spare: bool = False,
     ) -> "Ring":
-        """A ring of tiles for `load`, whose writer adds `extras` copies to each entry."""
+        """A ring of tiles for `load`, whose writer adds `extras` copies to each entry.
+
+        With `has_spare`, a chunk that `load` leaves alone follows each tile.
+        """
         columns = round_up(columns, 16)  # The depth of one instruction. TMA fills up with zeros.
-        data = Tile.buffer(stages, rows, columns, dtype)
+        data = Tile.buffer(stages, rows, columns + CHUNK * has_spare, dtype)
         arrivals = ceil_div(columns, CHUNK) + extras
         return cls.of(data, stages, arrivals=arrivals, readers=readers, columns=columns)
 
@@ -54,6 +70,10 @@ class Ring:
 
     def __getitem__(self, n: Numeric) -> Tile:
         return Tile(self.data.at[self.slot(n)], self.columns)
+
+    def spare(self, n: Numeric) -> Tile:
+        """The chunk that follows entry n, in a ring that has one."""
+        return Tile(self[n].ref.at[pl.ds(self[n].chunks, 1)], CHUNK)
 
     def open(self) -> None:
         for slot in range(self.stages):
@@ -77,45 +97,63 @@ class Ring:
         Readers find the rows of padding zeroed: their weight is zero, but they may hold NaN,
         which a product would spread. `landed` is the writer's own `landing_barrier`.
         """
-        tile, (array, padding), (batch, index, head) = self[n], tensor, source
-        row, full = index * tile.shape[0], self.full.at[self.slot(n)]
-        if padding is not None:
-            padding = share_of(padding, batch, index)
-            words = (padding[i] for i in range(padding.shape[0]))
-            has_padding = functools.reduce(lax.bitwise_or, words) != 0
+        tile, (batch, index, head), full = self[n], source, self.full.at[self.slot(n)]
+        read = functools.partial(start_read, tile, tensor.array, batch, index * tile.shape[0], head)
 
-        def direct() -> None:
-            start_read(tile, array, batch, row, head, full)
-
-        def cleaned() -> None:
-            start_read(tile, array, batch, row, head, landed)
+        def cleaned(zero_padding: Callable[[], None]) -> None:
+            read(landed)
             for _ in range(_MOST_CHUNKS - tile.chunks):
                 plgpu.barrier_arrive(landed)
             plgpu.barrier_wait(landed)
-            ptx.zero_rows(tile, padding)
+            zero_padding()
             ptx.fence()
             for _ in range(tile.chunks):
                 self.publish(n)
 
+        cleaning = tensor.cleaning(tile, source)
         self.acquire(n)
-        if padding is None:
-            direct()
+        if cleaning is None:
+            read(full)
         else:
-            lax.cond(has_padding, cleaned, direct)
+            lax.cond(cleaning[0], lambda: cleaned(cleaning[1]), lambda: read(full))
 
 
 class Tensor(NamedTuple):
-    """[B, length, heads, size] in global memory, and which rows are padding if any can be."""
+    """[B, length, heads, size] in global memory, and one way to tell its padding, if it has any.
+
+    Attributes:
+      padding: [B or 1, tiles, words]. Bits, as `pack` lays them out.
+      lengths: [B or 1, 1, 1].
+    """
 
     array: Ref
-    padding: Ref | None  # [B or 1, tiles, words]. Bits, as `pack` lays them out.
+    padding: Ref | None = None
+    lengths: Ref | None = None
 
     @classmethod
-    def of(cls, array: jax.Array, padding: jax.Array | None, rows: int) -> "Tensor":
-        """For tiles of this many rows."""
+    def of(cls, array: jax.Array, problem: Problem, side: int, rows: int) -> "Tensor":
+        """For tiles of this many queries (side 0) or keys (1)."""
+        visibility, padding = problem.visibility, problem.padding()[side]
         if padding is None:
-            return cls(array, None)
+            return cls(array)
+        without_lengths = dataclasses.replace(visibility, lengths=(None, None))
+        if without_lengths.padding(side, array.shape[1]) is None:
+            return cls(array, lengths=per_row(visibility.lengths[side]))
         return cls(array, pack(padding, rows, bits=32))
+
+    def cleaning(self, tile: Tile, source: "Source") -> tuple[jax.Array, Callable[[], None]] | None:
+        """Whether a tile has padding, and how to zero that. None if no tile can have any."""
+        rows = tile.shape[0]
+        if self.lengths is not None:
+            length = lax.max(share_of(self.lengths, source.batch, 0)[0], np.int32(0))
+            first = length - source.tile * rows
+            has_any = (first < rows) & (length < self.array.shape[1])
+            return has_any, lambda: ptx.zero_rows_from(tile, lax.max(first, np.int32(0)))
+        if self.padding is None:
+            return None
+        bits = share_of(self.padding, source.batch, source.tile)
+        words = (bits[i] for i in range(bits.shape[0]))
+        return functools.reduce(lax.bitwise_or, words) != 0, lambda: ptx.zero_rows(tile, bits)
 
 
 class Source(NamedTuple):

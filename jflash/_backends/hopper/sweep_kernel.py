@@ -19,8 +19,9 @@ from jflash._backends.hopper import ptx, terms, tuning, work
 from jflash._backends.hopper.launch import Role
 from jflash._backends.hopper.masking import Place, Tests
 from jflash._backends.hopper.ring import Ring, Source, Tensor
+from jflash._backends.hopper.staging import write_out
 from jflash._backends.hopper.terms import Where
-from jflash._backends.hopper.tile import Ref, strips, write_out, zeros
+from jflash._backends.hopper.tile import Ref, strips, zeros
 from jflash._static import Numeric
 
 

@@ -20,8 +20,9 @@ from jax.extend.core import Literal
 from jflash._backends.gpu import rules, tables
 from jflash._backends.gpu.backward import SCORE
 from jflash._backends.gpu.rules import LOG2_E
-from jflash._backends.gpu.score_mod import HEAD, QUERY, Split, Table, split
+from jflash._backends.gpu.score_mod import HEAD, KEY, QUERY, Split, Table, split
 from jflash._backends.hopper import elementwise, ptx
+from jflash._backends.hopper.packing import Packing
 from jflash._backends.hopper.ring import Ring
 from jflash._backends.hopper.tile import (
     PER_COLUMN,
@@ -83,11 +84,24 @@ class Operands:
     bias: Ref | None
 
     @classmethod
-    def of(cls, problem: Problem, tile: TileShape, side: int, **per_query: jax.Array) -> "Operands":
+    def of(
+        cls,
+        problem: Problem,
+        tile: TileShape,
+        side: int,
+        packing: Packing | None = None,
+        per_query: dict[str, jax.Array] | None = None,
+    ) -> "Operands":
         """`per_query` are more tables of floats."""
-        terms, sides = problem.terms, (side, 1 - side)
+        terms, sides, per_query = problem.terms, (side, 1 - side), per_query or {}
         lengths = round_up(problem.sizes.T, tile.queries), round_up(problem.sizes.S, tile.keys)
-        listed, values = tables.of(terms), tables.values(problem, side, lengths) | per_query
+        listed = tables.of(terms)
+        if packing is None:
+            values = tables.values(problem, side, lengths) | per_query
+        else:
+            values = tables.values(problem, side, (packing.queries, lengths[1]))
+            for name in (x.name for x in listed if x.kind != KEY):
+                values[name] = packing.table(values[name], tile.queries)
         listed += [Table(name, QUERY, np.dtype(np.float32)) for name in per_query]
         is_static = isinstance(problem.scale, float)
         if per_query and not is_static:  # The batch row may change within an item.

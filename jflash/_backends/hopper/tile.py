@@ -46,7 +46,7 @@ class Tile(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        return self.ref.shape[0]
+        return ceil_div(self.columns, CHUNK)
 
     @property
     def T(self) -> "Tile":
@@ -56,58 +56,23 @@ class Tile(NamedTuple):
         """The 64 rows that belong to a warpgroup."""
         return self._replace(ref=self.ref.at[:, pl.ds(warpgroup * 64, 64)])
 
-    def load(self) -> jax.Array:
-        chunks = [
-            plgpu.load(self.ref.at[c], layout=MMA, optimized=False) for c in range(self.chunks)
-        ]
-        return side_by_side(chunks)[:, : self.columns]
-
-    def store(self, x: jax.Array, first_chunk: int = 0) -> None:
-        if spare := -x.shape[1] % CHUNK:
-            x = side_by_side([x, plgpu.layout_cast(jnp.zeros((len(x), spare), x.dtype), MMA)])
-        for c in range(x.shape[1] // CHUNK):
-            self.ref[first_chunk + c] = x[:, c * CHUNK : (c + 1) * CHUNK]
-
-
-def write_out(
-    x: jax.Array,
-    staging: Tile,
-    array: Ref,
-    batch: Any,
-    row: Any,
-    head: Any,
-    remainder: tuple[Ref, jax.Array] | None = None,
-) -> None:
-    """Rounds `x` and stores it, through `staging`, as 64 rows of one head of `array`.
-
-    `remainder` is a second array and a correction for each row. It gets `x * correction - rounded`.
-    """
-    targets = [array] if remainder is None else [array, remainder[0]]
-    pieces = [(start, target) for start in range(0, x.shape[1], CHUNK) for target in targets]
-    for first in range(0, len(pieces), staging.chunks):
-        staged = list(enumerate(pieces[first : first + staging.chunks]))
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        for c, (start, target) in staged:
-            part = x[:, start : min(start + CHUNK, x.shape[1])]
-            if remainder is not None and target is not array:
-                # Without the barrier, LLVM rounds one by one, at a quarter of the speed of pairs.
-                rounded = lax.optimization_barrier(part.astype(array.dtype)).astype(part.dtype)
-                part = part * along_rows(remainder[1], part) - rounded
-            staging.store(part.astype(array.dtype), first_chunk=c)
-        plgpu.commit_smem()
-        for c, (start, target) in staged:
-            box = _box(target, batch, pl.ds(row, 64), head, start)
-            plgpu.copy_smem_to_gmem(staging.ref.at[c], box)
-
 
 def start_read(tile: Tile, array: Ref, batch: Any, row: Any, head: Any, barrier: Ref) -> None:
     """Starts to copy rows of one head of `array`. Each chunk arrives once on `barrier`."""
     for c in range(tile.chunks):
-        box = _box(array, batch, pl.ds(row, tile.shape[0]), head, c * CHUNK)
+        box = box_of(array, batch, pl.ds(row, tile.shape[0]), head, c * CHUNK)
         plgpu.copy_gmem_to_smem(box, tile.ref.at[c], barrier)
 
 
-def _box(array: Ref, batch: Any, rows: Any, head: Any, column: int) -> Ref:
+def start_packed_read(tile: Tile, array: Ref, batch: Any, heads: Any, barrier: Ref) -> None:
+    """The same for all rows of several heads, token by token. Later rows keep what they held."""
+    shape = array.shape[1], heads.size, CHUNK
+    for c in range(tile.chunks):
+        rows = tile.ref.at[c, : shape[0] * shape[1]].reshape(shape)
+        plgpu.copy_gmem_to_smem(box_of(array, batch, slice(None), heads, c * CHUNK), rows, barrier)
+
+
+def box_of(array: Ref, batch: Any, rows: Any, head: Any, column: Any) -> Ref:
     # Pallas refuses a static slice that overhangs the array. TMA takes it, so the start is traced.
     return array.at[batch, rows, head, pl.ds(0 * batch + column, CHUNK)]
 
@@ -124,6 +89,10 @@ def zeros(columns: int, dtype: Any = jnp.float32) -> jax.Array:
 
 def row_constant(value: float) -> jax.Array:
     return plgpu.layout_cast(jnp.full((64,), value, jnp.float32), PER_ROW)
+
+
+def row_numbers(first: Numeric) -> jax.Array:
+    return first + plgpu.broadcasted_iota(jnp.int32, (64,), 0, layout=PER_ROW)
 
 
 def along_rows(per_row: jax.Array, like: jax.Array) -> jax.Array:

@@ -7,11 +7,14 @@ ptxas keeps 26 of a warpgroup's registers from its accumulators. docs/design.md 
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+
 from jflash._backends.gpu import tables
 from jflash._backends.gpu.rules import bias_dtype
+from jflash._backends.hopper.packing import Packing
 from jflash._problem import Problem, Sizes
 from jflash._schedule import TileShape
-from jflash._static import round_up
+from jflash._static import ceil_div, round_up
 
 #: What is left beside the barriers and the announcements of items.
 _SHARED_BYTES = 225 * 1024
@@ -28,9 +31,11 @@ class Forward(NamedTuple):
       take_turns: Whether the warpgroups start their products in turn, so that one's softmax
         runs under another's products.
       staging_columns: Of the buffer through which a warpgroup stores its output and
-        the output's remainder.
+        the output's remainder. Packs need none.
       stages: How many tiles of keys and of values shared memory holds.
       bias_stages: How many tiles of a bias.
+      has_ones: Whether columns of ones follow the values, so that their product also sums the
+        rounded weights, for the remainder.
     """
 
     warpgroups: int
@@ -41,6 +46,7 @@ class Forward(NamedTuple):
     staging_columns: int = 128
     stages: int = 2
     bias_stages: int = 2
+    has_ones: bool = False
 
     @property
     def tile(self) -> TileShape:
@@ -49,7 +55,11 @@ class Forward(NamedTuple):
     def shared_bytes(self, problem: Problem) -> int:
         (H, Hv), queries = _row_bytes(problem.sizes), self.tile.queries
         own = queries * (self.query_stages * H + 2 * self.staging_columns)
-        return own + self.stages * self.keys * (H + Hv) + _term_bytes(problem, self, self.tile)
+        return (
+            own
+            + self.stages * self.keys * (H + Hv + 128 * self.has_ones)
+            + _term_bytes(problem, self, self.tile)
+        )
 
     @property
     def prefetches_queries(self) -> bool:
@@ -59,7 +69,7 @@ class Forward(NamedTuple):
     @property
     def registers(self) -> tuple[int, int]:
         """Of each computing warpgroup, and of the producer."""
-        return (240, 24) if self.warpgroups == 2 else (160, 32)
+        return (240, 24) if self.warpgroups <= 2 else (160, 32)
 
 
 class Backward(NamedTuple):
@@ -73,7 +83,7 @@ class Backward(NamedTuple):
       holds_keys: Whether they also hold its keys and values.
       stages: How many tiles of queries and of dO shared memory holds.
       bias_stages: How many tiles of a bias.
-      key_stages: How many items' keys and values it holds.
+      key_stages, value_stages: How many items' keys and values it holds.
       exchange_stages: How many tiles of dS it holds.
       dq_stages: How many pieces of dQ it holds for TMA to add. With none, the threads add them.
       dq_columns: In a piece of dQ.
@@ -88,6 +98,7 @@ class Backward(NamedTuple):
     stages: int = 2
     bias_stages: int = 2
     key_stages: int = 1
+    value_stages: int = 1
     exchange_stages: int = 2
     dq_stages: int = 2
     dq_columns: int = 64
@@ -98,13 +109,20 @@ class Backward(NamedTuple):
     def tile(self) -> TileShape:
         return TileShape(64, self.keys)
 
+    def stores_dq(self, problem: Problem) -> bool:
+        """Whether one tile has all keys, so that dQ needs no sum, and there is room to stage it."""
+        return self.keys >= problem.sizes.S and self.dq_stages > 0
+
     def shared_bytes(self, problem: Problem) -> int:
-        rows = self.key_stages * self.keys + self.stages * 64
+        H, Hv = _row_bytes(problem.sizes)
+        held = self.keys * (self.key_stages * H + self.value_stages * Hv) + self.stages * 64 * (
+            H + Hv
+        )
         own = self.keys * 2 * self.staging_columns + round_up(self.stages * 512, 1024)
         own += 64 * 128 * (self.keys == 64)
         if self.makes_dq:
             own += self.exchange_stages * self.keys * 128 + self.dq_stages * self.dq_columns * 256
-        return own + rows * sum(_row_bytes(problem.sizes)) + _term_bytes(problem, self, self.tile)
+        return own + held + _term_bytes(problem, self, self.tile)
 
 
 class Sweep(NamedTuple):
@@ -140,40 +158,54 @@ Config = TypeVar("Config", Forward, Backward, Sweep)
 def forward(problem: Problem) -> Forward:
     sizes, block = problem.sizes, problem.visibility.block_size()
     is_plain = _is_plain(problem)
-    if sizes.Hv > 128 or sizes.H > 192:
+    if packing := Packing.of(problem):
+        problem = jax.eval_shape(packing.problem, problem)
+        keys = 128 if max(sizes.H, sizes.Hv) <= 128 else 64
+        best = Forward(ceil_div(packing.rows, 64), keys, query_stages=2, staging_columns=0)
+    elif sizes.Hv > 128 or sizes.H > 192:
         best = Forward(2, keys=64, take_turns=True)
     elif sizes.H > 128:
         best = Forward(2, keys=128, take_turns=True, staging_columns=64)
     elif max(sizes.H, sizes.Hv) > 64 and is_plain:
-        best = Forward(2, keys=128, query_in_registers=True, staging_columns=256)
+        best = Forward(2, keys=128, query_in_registers=True)
     elif max(sizes.H, sizes.Hv) > 64:
         best = Forward(2, keys=128, query_stages=2, take_turns=True)
+    elif not is_plain:
+        best = Forward(2, keys=128, query_in_registers=True, take_turns=True)
     # Small heads are bound by the softmax, which a third warpgroup hides better. Its taller
     # tiles waste more at the end of a short sequence, along the diagonal, and across blocks.
-    elif is_plain and sizes.T > 2048 and (block is None or block[0] % 192 == 0):
-        best = Forward(3, keys=128, query_stages=2)
+    elif sizes.T > 2048 and sizes.S > 128 and (block is None or block[0] % 192 == 0):
+        best = Forward(3, keys=128, query_stages=2, take_turns=True)
     else:
-        best = Forward(2, keys=128, query_in_registers=True, take_turns=True)
-    savings = {"staging_columns": 64, "query_stages": 1, "keys": 64, "bias_stages": 1, "stages": 1}
-    return _fitted(problem, best, savings.items())
+        best = Forward(2, keys=128, query_in_registers=True, query_stages=4, stages=4)
+    if is_plain and problem.visibility.has_only_ranges():  # Tables need whole words of keys.
+        tiles = ceil_div(sizes.S, best.keys)
+        best = best._replace(keys=round_up(ceil_div(sizes.S, tiles), 16))
+    has_ones = problem.wants_remainder and problem.terms.dropout is None and sizes.Hv in (64, 128)
+    savings = {"stages": 2, "has_ones": False, "staging_columns": 64, "query_stages": 1, "keys": 64}
+    last = [("bias_stages", 1), ("stages", 1)]
+    return _fitted(problem, best._replace(has_ones=has_ones), [*savings.items(), *last])
 
 
 def backward(problem: Problem, makes_dq: bool) -> Backward:
     sizes = problem.sizes
     if max(sizes.H, sizes.Hv) <= 64:
         # Without dQ, ptxas 13.0 can put dS into the registers that hold the keys.
-        best = Backward(keys=128, overlaps=True, holds_keys=makes_dq, stages=4, key_stages=2)
+        best = Backward(
+            128, overlaps=True, holds_keys=makes_dq, stages=4, key_stages=2, value_stages=2
+        )
     elif max(sizes.H, sizes.Hv) <= 128:
         best = Backward(keys=128, overlaps=not makes_dq, staging_columns=128)
+        if sizes.T * sizes.N <= 512 * sizes.K:  # Short items would mostly wait for their keys.
+            best = best._replace(key_stages=2, dq_stages=1, staging_columns=64)
     else:
-        best = Backward(keys=64, exchange_stages=1, dq_stages=0, registers=(208, 72, 24))
-        if _is_plain(problem):  # The terms need the registers that a wider dQ takes.
-            columns = 64 if round_up(sizes.H, 64) % 128 else 128
-            best = best._replace(dq_columns=columns, registers=(192, 104, 24))
+        best = Backward(keys=64, key_stages=2, value_stages=2, dq_stages=0, registers=(208, 72, 24))
+        if _is_plain(problem) and sizes.H > 192:  # The terms need the registers of a wider dQ.
+            best = best._replace(dq_columns=128, registers=(192, 104, 24))
     if not makes_dq:
         best = best._replace(makes_dq=False, registers=(240, 0, 24))
-    savings = {"staging_columns": 64, "key_stages": 1, "bias_stages": 1, "exchange_stages": 1}
-    return _fitted(problem, best, [*savings.items(), ("dq_stages", 1), ("stages", 1)])
+    order = "value_stages", "key_stages", "bias_stages", "exchange_stages", "dq_stages", "stages"
+    return _fitted(problem, best, [("staging_columns", 64), *((name, 1) for name in order)])
 
 
 def sweep(problem: Problem, by_tile: bool) -> Sweep:

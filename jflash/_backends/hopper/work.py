@@ -28,14 +28,20 @@ State = TypeVar("State")
 
 _STAGES = 4
 #: An announcement is an item, then its sink, and at the end a place for the next ticket.
-_RECORD_WORDS, _SINK = 16, 8
+_RECORD_WORDS, _SINK = 16, 9
 #: The last heads are served together, longest item first, so that all blocks end at about the
 #: same time. This is how many items per block those heads hold.
 _CLOSING_ITEMS = 3
 
 
 class Item(NamedTuple):
-    """One row of tiles. An item that visits no tile tells the warpgroups to stop."""
+    """One row of tiles, or a piece of one. One that visits no tile tells the warpgroups to stop.
+
+    Attributes:
+      tile: Which row of tiles.
+      entry: Its place in `Tables.items`.
+      start: The step of the whole row's walk at which `walk` starts.
+    """
 
     batch: Numeric
     head: Numeric
@@ -43,6 +49,7 @@ class Item(NamedTuple):
     scale: Numeric
     entry: Numeric
     walk: Walk
+    start: Numeric = np.int32(0)
 
     @property
     def is_real(self) -> Numeric:
@@ -54,7 +61,7 @@ class Tables(NamedTuple):
 
     items: Ref  # [entries, _]. For each batch row and head that differs, its items, longest first.
     scale: Ref  # [B or 1, 1].
-    phases: Ref | None  # Unless `Queue.phases` has them.
+    plan: Ref  # What the queue's `plan` gives, or None if the kernel can do without.
     sinks: Ref | None = None  # [B or 1, N, 1]. The bits of float32.
 
 
@@ -100,12 +107,15 @@ class Queue:
         # An empty row of tiles still has results to write. It visits tile 0, which hides all.
         empty = (schedule.walks.count == 0).astype(np.int32)
         walks = Walk(*(x + empty for x in schedule.walks))
-        items = schedule._replace(walks=walks).longest_first()
+        items = self.entries(schedule._replace(walks=walks))
         return Tables(
             items.reshape(-1, items.shape[-1]),
             column(problem.scale, np.float32),
             self.plan(walks.count) if self.on_demand and self.phases is None else None,
         )
+
+    def entries(self, schedule: Schedule) -> Numeric:
+        return schedule.longest_first()
 
     def plan(self, counts: Numeric) -> Numeric:
         """How many of a head's items are heavy, and how many heads close each phase."""
@@ -144,6 +154,10 @@ class Queue:
         """The column of tiles that an item visits at this step."""
         return self.route.tile(lambda word: tables.items[item.entry, HEADER + word], step)
 
+    def destination(self, item: Item, height: int) -> tuple[Numeric, Numeric, Numeric]:
+        """The batch row, first row and head of an item's results, for tiles of this height."""
+        return item.batch, item.tile * height, item.head
+
     def new_counter(self) -> jax.Array | None:
         return jnp.zeros(1, jnp.int32) if self.on_demand else None
 
@@ -159,11 +173,10 @@ class Queue:
 
         The last item is the one that is not real. Its other fields are those of a real one.
         """
-        items = np.int32(math.prod(self.shape))
 
         def step(carry: tuple[Any, Any, Any, State]) -> tuple[Any, Any, Any, State]:
             _, n, number, state = carry
-            item = self._look_up(tables, lax.min(number, items - 1), is_real=number < items)
+            item = self.look_up(tables, number)
             record = ring.data.at[ring.slot(n)]
             ring.acquire(n)
             words = item._replace(scale=lax.bitcast_convert_type(item.scale, jnp.int32))
@@ -175,20 +188,32 @@ class Queue:
             state = load(n, item, state)
             if self.on_demand:
                 number = ptx.take_ticket(counter, record.at[pl.ds(_RECORD_WORDS - 1, 1)])
-            return item.walk.count, n + 1, number + self.blocks, state
+            return item.walk.count, n + 1, number + self.stride, state
 
-        start = (np.int32(1), np.int32(0), lax.axis_index("block"), state)
+        start = (np.int32(1), np.int32(0), self.first_number(tables), state)
         lax.while_loop(lambda carry: carry[0] > 0, step, start)
 
-    def _look_up(self, tables: Tables, number: jax.Array, is_real: jax.Array) -> Item:
-        head, rank = self.locate(tables.phases, number)
-        batch, head = divide(head, self.heads)
+    @property
+    def stride(self) -> int:
+        """From the number of a block's item, or from its ticket, to the next one's."""
+        return self.blocks
+
+    def first_number(self, tables: Tables) -> jax.Array:
+        return lax.axis_index("block")
+
+    def look_up(self, tables: Tables, number: jax.Array) -> Item:
+        items = np.int32(math.prod(self.shape))
+        head, rank = self.locate(tables.plan, lax.min(number, items - 1))
+        item = self.whole_row(tables, *divide(head, self.heads), rank)
+        count = item.walk.count * (number < items).astype(jnp.int32)
+        return item._replace(walk=item.walk._replace(count=count))
+
+    def whole_row(self, tables: Tables, batch: Numeric, head: Numeric, rank: Numeric) -> Item:
         rows, heads, tiles = self.distinct
         entry = ((batch if rows > 1 else 0) * heads + (head if heads > 1 else 0)) * tiles + rank
-        tile, count, masked, irregular = (tables.items[entry, i] for i in range(HEADER))
-        walk = Walk(count * is_real.astype(jnp.int32), masked, irregular)
+        tile, *walk = (tables.items[entry, i] for i in range(HEADER))
         scale = tables.scale[batch if tables.scale.shape[0] > 1 else 0, 0]
-        return Item(batch, head, tile, scale, entry, walk)
+        return Item(batch, head, tile, scale, entry, Walk(*walk))
 
 
 def divide(a: jax.Array, b: Numeric) -> tuple[jax.Array, jax.Array]:
@@ -204,8 +229,9 @@ def announcements(readers: int) -> Ring:
 
 def read(ring: Ring, n: Numeric) -> Item:
     """Announcement n. Reading a field again where it is needed costs less than a register."""
-    batch, head, tile, bits, entry, *walk = (ring.data[ring.slot(n), place] for place in range(8))
-    return Item(batch, head, tile, lax.bitcast_convert_type(bits, jnp.float32), entry, Walk(*walk))
+    batch, head, tile, bits, entry, *rest = ptx.load_words(ring.data.at[ring.slot(n)], _SINK)
+    scale = lax.bitcast_convert_type(bits, jnp.float32)
+    return Item(batch, head, tile, scale, entry, Walk(*rest[:3]), rest[3])
 
 
 def read_sink(ring: Ring, n: Numeric) -> jax.Array:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jflash._backends.base import Device
+from jflash._backends.base import Device, finish_gradient
 from jflash._backends.gpu import backward
 from jflash._backends.gpu.backward import SCORE, TOTAL, WEIGHTED
 from jflash._backends.triton import plan as plans
@@ -41,7 +41,8 @@ class Backward(backward.Backward):
         d_key, d_value = (
             jax.ShapeDtypeStruct((B, x.length, heads, x.size), dtype) for x in (key, value)
         )
-        d_query = accumulator = None
+        d_query: Any = None
+        accumulator = None
         if not self.sweeps_d_query:  # It holds whole tiles, so that the atomics need no mask.
             length, size = round_up(T, plan.columns), plan.queries.width
             accumulator = plan.queries._replace(length=length, size=size)
@@ -58,6 +59,9 @@ class Backward(backward.Backward):
             key_parts=key,
             value_parts=value,
         )
+        if d_query is not None:
+            scale = self.problem.scale * self.problem.terms.gain
+            d_query = finish_gradient(d_query, self.problem.query, scale)
         return d_query, d_key, d_value
 
     def sweep_tile(self, side: int, by_tile: bool) -> TileShape:

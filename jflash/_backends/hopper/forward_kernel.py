@@ -1,0 +1,300 @@
+"""The forward kernel: online softmax over a stream of key tiles.
+
+One producer warpgroup loads tiles with TMA. Each of the others owns 64 queries. Step n multiplies
+the queries by a tile of keys, and takes its softmax while the tensor cores add the previous
+tile's values to the output. So step n loads the values that belong to the keys of step n - 1.
+
+The steps run on from one item into the next: an item's first step finishes the item before it.
+A block's first values and its last keys only fill and drain that pipeline.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jflash._backends.hopper import join, ptx, terms, tuning, work
+from jflash._backends.hopper.launch import Role
+from jflash._backends.hopper.masking import Place, Tests, everything
+from jflash._backends.hopper.pieces import Pieces
+from jflash._backends.hopper.ring import Ring, Source, Tensor
+from jflash._backends.hopper.softmax import Ending, Shrinkage, Softmax
+from jflash._backends.hopper.staging import write_out
+from jflash._backends.hopper.tile import Ref, Tile, along_rows, start_packed_read, zeros
+from jflash._problem import Result
+from jflash._static import Numeric
+
+
+class Inputs(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    tests: Tests
+    terms: terms.Operands
+    tables: work.Tables
+    sinks: Ref | None  # For pieces, with a value for each row. Otherwise they are in the tables.
+
+
+class Shared(NamedTuple):
+    queries: Ring
+    keys: Ring
+    values: Ring
+    staging: Any
+    terms: terms.Rings
+    items: Ring
+    landed: Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    config: tuning.Forward
+    queue: work.Queue
+    counter: Ref | None
+    inputs: Inputs
+    outputs: Result | join.Targets
+    shared: Shared
+
+    def roles(self) -> list[Role]:
+        busy, idle = self.config.registers
+        return [Role(self.attend, self.config.warpgroups, busy), Role(self.produce, 1, idle)]
+
+    def produce(self, _: jax.Array) -> None:
+        inputs, shared = self.inputs, self.shared
+        group = np.int32(self.queue.heads // inputs.key.array.shape[2])
+
+        def load_item(index: jax.Array, item: work.Item, state: Any) -> Any:
+            head = lax.div(item.head, group)
+
+            def load_step(j: Numeric, state: tuple[Numeric, Source]) -> tuple[Numeric, Source]:
+                n, previous = state
+                source = Source(item.batch, self.queue.tile(inputs.tables, item, j), head)
+                shared.keys.load(n, inputs.key, source, shared.landed)
+                shared.values.load(n, inputs.value, previous, shared.landed)
+                where = terms.Where(item.batch, item.head, item.tile, source.tile)
+                terms.load_words(inputs.terms, shared.terms, n, where)
+                terms.load_bias(inputs.terms, shared.terms, n, where)
+                return n + 1, source
+
+            if self.config.prefetches_queries:
+                self.load_queries(index, item)
+            state = load_step(np.int32(0), state)
+            if not self.config.prefetches_queries:
+                self.load_queries(index, item)
+            return lax.fori_loop(1, item.walk.count, load_step, state)
+
+        if self.config.has_ones:
+            for stage in range(self.config.stages):
+                ptx.fill_with_ones(shared.values.spare(stage))
+            plgpu.commit_smem()
+        zero = np.int32(0)
+        start = zero, Source(zero, zero, zero)
+        self.queue.produce(inputs.tables, self.counter, shared.items, load_item, start)
+
+    def load_queries(self, index: jax.Array, item: work.Item) -> None:
+        ring, query = self.shared.queries, self.inputs.query
+        members = query.array.shape[2] // self.queue.heads
+        if members == 1:
+            ring.load(index, query, Source(item.batch, item.tile, item.head), self.shared.landed)
+            return
+        ring.acquire(index)
+        heads = pl.ds(item.head * members, members)
+        start_packed_read(
+            ring[index], query.array, item.batch, heads, ring.full.at[ring.slot(index)]
+        )
+
+    def attend(self, warpgroup: jax.Array) -> None:
+        shared = self.shared
+        for ring in (shared.queries, shared.keys, shared.values, shared.items, *shared.terms):
+            if ring is not None:
+                ring.open()
+        if self.config.take_turns:
+            pl.when(warpgroup == self.config.warpgroups - 1)(lambda: self.pass_turn(warpgroup))
+
+        def one_item(carry: Any) -> Any:
+            _, index, n, *previous = carry
+            shared.items.wait(index)
+            item = work.read(shared.items, index)
+            query, softmax = self.first_step(warpgroup, index, item, n, *previous)
+            step = functools.partial(self.step, warpgroup, index, item, query, n)
+            state = lax.fori_loop(1, item.walk.count, step, (self.no_output(), softmax))
+            if not self.config.query_in_registers:
+                shared.queries.release(index)
+            return item.walk.count, index + 1, n + item.walk.count, *state
+
+        outputs = self.outputs
+        applied = (outputs if isinstance(outputs, Result) else outputs.result).remainder
+        softmax = Softmax.empty(
+            zeros(self.config.keys, self.dtype), applied is not None and not self.config.has_ones
+        )
+        nothing = self.no_output(), softmax
+        shared.keys.wait(0)
+        start: Any = (np.int32(1), np.int32(0), np.int32(0), *nothing)
+        lax.while_loop(lambda carry: carry[0] > 0, one_item, start)
+        plgpu.wait_smem_to_gmem(0)
+
+    def first_step(
+        self,
+        warpgroup: jax.Array,
+        index: jax.Array,
+        item: work.Item,
+        n: jax.Array,
+        out: jax.Array,
+        previous: Softmax,
+    ) -> tuple[Tile | jax.Array, Softmax]:
+        """Starts an item's softmax, and finishes the item before it."""
+        shared, overlap = self.shared, self.config.prefetches_queries
+
+        def finish_previous(out: jax.Array, end: Ending) -> None:
+            shared.values.release(n)
+            pl.when(index > 0)(lambda: self.finish(warpgroup, index - 1, out, end))
+
+        if not overlap:  # The queries are still on their way, which leaves time for this.
+            product, end = self.add_values(n, previous, out)
+            finish_previous(ptx.wait(product), end.ending())
+        query = self.receive_queries(warpgroup, index)
+        self.await_turn(warpgroup)
+        scores = ptx.mma(query, shared.keys[n].T)
+        if overlap:
+            product, end = self.add_values(n, previous, out)
+        self.pass_turn(warpgroup)
+        if overlap:
+            ending = end.ending()
+        first = self.receive_scores(warpgroup, index, item, np.int32(0), n, scores, int(overlap))
+        start = Softmax.empty(previous.weights, previous.applied is not None)
+        softmax, _ = self.update(warpgroup, n, start, first, is_first=True)
+        pl.when(item.is_real)(lambda: shared.keys.wait(n + 1))
+        if overlap:
+            out = ptx.wait(product)
+            if self.config.warpgroups == 3:  # As float32, the weights would spill meanwhile.
+                softmax = softmax._replace(weights=ptx.pin(softmax.rounded(self.dtype).weights))
+            finish_previous(out, ending)
+        return query, softmax.rounded(self.dtype)
+
+    def step(
+        self,
+        warpgroup: jax.Array,
+        index: jax.Array,
+        item: work.Item,
+        query: Tile | jax.Array,
+        first: jax.Array,
+        j: jax.Array,
+        state: tuple[jax.Array, Softmax],
+    ) -> tuple[jax.Array, Softmax]:
+        shared, n, (out, softmax) = self.shared, first + j, state
+        self.await_turn(warpgroup)
+        scores = ptx.mma(query, shared.keys[n].T)
+        product, softmax = self.add_values(n, softmax, out)
+        self.pass_turn(warpgroup)
+        current = self.receive_scores(warpgroup, index, item, j, n, scores, pending=1)
+        softmax, shrinkage = self.update(warpgroup, n, softmax, current, is_first=False)
+        # This wait's branch also keeps ptxas from moving the next wait above the softmax.
+        shared.keys.wait(n + 1)
+        out = ptx.wait(product)
+        shared.values.release(n)
+        return shrinkage.applied_to(out), softmax.rounded(self.dtype)
+
+    def no_output(self) -> jax.Array:
+        return zeros(self.shared.values.columns + 8 * self.config.has_ones)
+
+    def reader(self, warpgroup: jax.Array, n: jax.Array) -> terms.Reader:
+        return terms.Reader(self.inputs.terms, self.shared.terms, n, n, warpgroup)
+
+    def receive_scores(
+        self,
+        warpgroup: jax.Array,
+        index: jax.Array,
+        item: work.Item,
+        j: Numeric,
+        n: jax.Array,
+        product: ptx.InFlight,
+        pending: int,
+    ) -> terms.Logits:
+        """Waits for the scores of an item's step j, the block's step n, and makes their logits."""
+        tests, is_masked = self.inputs.tests, j < item.walk.masked
+
+        def look() -> jax.Array:
+            item = work.read(self.shared.items, index)
+            row, tile = self.row(warpgroup, item), self.queue.tile(self.inputs.tables, item, j)
+            place = Place(item.batch, item.head, row, tile, j < item.walk.irregular)
+            return tests.seen(place, self.config.keys)
+
+        seen = lax.cond(is_masked, look, everything) if tests.can_hide else None
+        reader = self.reader(warpgroup, n)
+        reader.wait()
+        scores = ptx.wait(product, pending)
+        self.shared.keys.release(n)
+        logits = reader.logits(scores, item.scale)
+        if seen is None:
+            return logits
+        values = lax.cond(is_masked, lambda: ptx.hide(logits.values, seen), lambda: logits.values)
+        return logits._replace(values=values)
+
+    def update(
+        self, warpgroup: jax.Array, n: jax.Array, old: Softmax, logits: terms.Logits, is_first: bool
+    ) -> tuple[Softmax, Shrinkage]:
+        reader = self.reader(warpgroup, n)
+        updated = old.update(logits, reader, self.inputs.tests.can_hide, is_first)
+        reader.release()
+        return updated
+
+    def add_values(
+        self, n: jax.Array, softmax: Softmax, out: jax.Array
+    ) -> tuple[ptx.InFlight, Softmax]:
+        softmax = softmax.for_product(self.inputs.terms.plan)
+        values = self.shared.values[n]._replace(columns=out.shape[1])
+        self.shared.values.wait(n)
+        return ptx.mma(softmax.weights, values, into=out), softmax
+
+    def receive_queries(self, warpgroup: jax.Array, index: jax.Array) -> Tile | jax.Array:
+        self.shared.queries.wait(index)
+        tile = self.shared.queries[index].rows_of(warpgroup)
+        if not self.config.query_in_registers:
+            return tile
+        query = ptx.load_matrix(tile)
+        ptx.fence()
+        self.shared.queries.release(index)
+        return query
+
+    def finish(self, warpgroup: jax.Array, index: Numeric, out: jax.Array, end: Ending) -> None:
+        """Stores an item's results."""
+        item, outputs = work.read(self.shared.items, index), self.outputs
+        if self.config.has_ones:
+            out, end = out[:, :-8], end._replace(applied=out[:, -8:].max(axis=1))
+        sink = (
+            None if self.inputs.tables.sinks is None else work.read_sink(self.shared.items, index)
+        )
+        self.shared.items.release(index)
+        if isinstance(outputs, join.Targets):
+            assert isinstance(self.queue, Pieces)
+            given = join.Given(self.inputs.tables, self.inputs.sinks, self.inputs.terms.plan)
+            outputs.write(self.queue, given, item, 64 * warpgroup, join.Partial(out, end))
+            return
+        batch, row, head = item.batch, self.row(warpgroup, item), item.head
+        factors = end.factors(self.inputs.terms.plan, sink)
+        outputs.lse[batch, head, pl.ds(row, 64)] = factors.lse
+        if outputs.rescale is not None:
+            outputs.rescale[batch, head, pl.ds(row, 64)] = factors.rescale
+        staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
+        remainder = None if factors.remainder is None else (outputs.remainder, factors.remainder)
+        out *= along_rows(factors.out, out)
+        write_out(out, staging, outputs.out, batch, row, head, remainder)
+
+    @property
+    def dtype(self) -> Any:
+        return self.inputs.value.array.dtype
+
+    def row(self, warpgroup: jax.Array, item: work.Item) -> jax.Array:
+        return item.tile * self.config.tile.queries + warpgroup * 64
+
+    def await_turn(self, warpgroup: jax.Array) -> None:
+        if self.config.take_turns:
+            ptx.await_turn(warpgroup)
+
+    def pass_turn(self, warpgroup: jax.Array) -> None:
+        if self.config.take_turns:
+            ptx.give_turn(lax.rem(warpgroup + 1, np.int32(self.config.warpgroups)))

@@ -1,0 +1,48 @@
+"""The Hopper instructions that the kernels write as PTX, where Pallas's own do not do.
+
+JAX's interpreter cannot run PTX: the tests replace each function here by plain Pallas.
+"""
+
+from jflash._backends.hopper.ptx.accumulator import accumulate, load_accumulated, zero_accumulated
+from jflash._backends.hopper.ptx.barriers import await_turn, fence, give_turn, take_ticket
+from jflash._backends.hopper.ptx.global_memory import gather, load_rows, store, store_rows
+from jflash._backends.hopper.ptx.products import InFlight, mma, wait
+from jflash._backends.hopper.ptx.registers import any_in_warp, function, hide, pin, widened
+from jflash._backends.hopper.ptx.shared_memory import (
+    fill_with_ones,
+    load_matrix,
+    load_tile,
+    load_words,
+    store_matrix,
+    zero_rows,
+    zero_rows_from,
+)
+
+__all__ = [
+    "InFlight",
+    "accumulate",
+    "any_in_warp",
+    "await_turn",
+    "fence",
+    "fill_with_ones",
+    "function",
+    "gather",
+    "give_turn",
+    "hide",
+    "load_accumulated",
+    "load_matrix",
+    "load_rows",
+    "load_tile",
+    "load_words",
+    "mma",
+    "pin",
+    "store",
+    "store_matrix",
+    "store_rows",
+    "take_ticket",
+    "wait",
+    "widened",
+    "zero_accumulated",
+    "zero_rows",
+    "zero_rows_from",
+]

@@ -1,0 +1,147 @@
+"""The online softmax of the forward pass, with logits in `Plan.log_unit`."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jflash._backends.gpu.rules import LOG2_E
+from jflash._backends.hopper import ptx, terms
+from jflash._backends.hopper.tile import along_rows, row_constant, strips, zeros
+from jflash._static import Numeric
+
+#: A row keeps its reference until a weight would pass 2 to this power, so that few tiles have to
+#: rescale the output.
+_SLACK = 6
+
+
+class Shrinkage(NamedTuple):
+    """How far each row's earlier weights shrink, and whether that is not 1 in any of a warp's."""
+
+    factor: jax.Array
+    is_needed: Any
+
+    def applied_to(self, out: jax.Array) -> jax.Array:
+        return lax.cond(self.is_needed, lambda: out * along_rows(self.factor, out), lambda: out)
+
+
+class Softmax(NamedTuple):
+    """Of a warpgroup's 64 queries.
+
+    Attributes:
+      weights: Of the latest tile. They are not yet in the output.
+      reference: The logit whose weight is 1. It is -inf until the row sees a key.
+      totals: [64, 8]. Each thread sums its own weights, and they meet once, at the end.
+      applied: Likewise for the rounded weights in the output, if the remainder needs them.
+    """
+
+    weights: jax.Array
+    reference: jax.Array
+    totals: jax.Array
+    applied: jax.Array | None
+
+    @classmethod
+    def empty(cls, weights: jax.Array, counts_applied: bool) -> "Softmax":
+        return cls(weights, row_constant(-math.inf), zeros(8), zeros(8) if counts_applied else None)
+
+    def update(
+        self, logits: terms.Logits, reader: terms.Reader, can_hide: bool, is_first: bool
+    ) -> tuple["Softmax", Shrinkage]:
+        """Takes in a tile's logits."""
+        plan, (values, factor, _) = reader.plan, logits
+        peaks = functools.reduce(lax.max, strips(values)) * factor
+        limit = self.reference + _SLACK / LOG2_E * plan.log_unit
+
+        def finite(reference: jax.Array) -> jax.Array:
+            return _finite(reference) if can_hide or plan.are_unbounded else reference
+
+        def moved() -> Any:
+            # Each row decides for itself, so that its bits do not depend on its neighbours.
+            peak = peaks.max(axis=1)
+            reference = jnp.where(peak > limit, peak, self.reference)
+            shrink = plan.exp(self.reference - finite(reference))
+            totals, applied = jax.tree.map(lambda x: x * along_rows(shrink, x), self[2:])
+            return reference, shrink, totals, applied
+
+        def kept() -> Any:
+            return self.reference, row_constant(1), self.totals, self.applied
+
+        moves = None
+        if is_first:
+            reference, (_, shrink, totals, applied) = peaks.max(axis=1), kept()
+        else:
+            moves = ptx.any_in_warp(peaks > along_rows(limit, peaks))
+            reference, shrink, totals, applied = lax.cond(moves, moved, kept)
+        weights = plan.exp(values * factor - along_rows(finite(reference), values))
+        totals += functools.reduce(lax.add, strips(weights))
+        if plan.dropout is not None:  # `applied` counts dropped weights too. Their sign marks them.
+            dropped = jnp.zeros_like(weights) if applied is None else -weights
+            weights = lax.select(reader.kept(), weights, dropped)
+        new = Softmax(ptx.pin(weights), reference, ptx.pin(totals), applied)
+        return new, Shrinkage(shrink, moves)
+
+    def rounded(self, dtype: Any) -> "Softmax":
+        return self._replace(weights=self.weights.astype(dtype))
+
+    def for_product(self, plan: terms.Plan) -> "Softmax":
+        """Counts the rounded weights as applied, and zeroes the dropped ones."""
+        if self.applied is None:
+            return self
+        counted = weights = self.weights
+        if plan.dropout is not None:
+            counted, weights = jnp.abs(weights), jnp.maximum(weights, 0)
+        applied = ptx.pin(functools.reduce(lax.add, strips(ptx.widened(counted)), self.applied))
+        return self._replace(weights=weights, applied=applied)
+
+    def ending(self) -> "Ending":
+        return Ending(self.reference, *jax.tree.map(lambda x: x.sum(axis=1), self[2:]))
+
+
+class Ending(NamedTuple):
+    """A finished softmax, with one value for each row."""
+
+    reference: Any
+    total: Any
+    applied: Any
+
+    def shrinkage(self, reference: jax.Array, plan: terms.Plan) -> jax.Array:
+        """How far the weights shrink under a reference that is no lower."""
+        return plan.exp(self.reference - _finite(reference))
+
+    def factors(self, plan: terms.Plan, sink: jax.Array | None) -> "Factors":
+        reference, total, applied = self
+        gain: Numeric = plan.gain
+        if sink is not None:
+            reference = jnp.maximum(reference, sink)
+            shrink, weight = self.shrinkage(reference, plan), plan.exp(sink - _finite(reference))
+            total, applied = jax.tree.map(lambda x: x * shrink + weight, (total, applied))
+            gain *= shrink
+        lse, is_empty = reference * (1 / plan.log_unit) + jnp.log(total), total == 0
+        return Factors(
+            jnp.where(is_empty, 0.0, 1 / total * gain),
+            lse,
+            None if applied is None else jnp.where(is_empty, 0.0, total / applied),
+            jnp.where(is_empty, 1.0, plan.exp(lse - reference) / total),
+        )
+
+
+class Factors(NamedTuple):
+    """What the results need of each row.
+
+    Attributes:
+      out: Turns the sum of the weighted values into the output.
+      lse, rescale: As in `Result`.
+      remainder: Turns the output into the one whose rounded weights add up to 1.
+    """
+
+    out: Numeric
+    lse: Numeric
+    remainder: Numeric | None
+    rescale: Numeric
+
+
+def _finite(reference: jax.Array) -> jax.Array:
+    return jnp.where(reference == -jnp.inf, 0.0, reference)
