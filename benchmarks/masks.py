@@ -66,7 +66,7 @@ class Cell(NamedTuple):
         )
 
 
-def _repeated(call: Callable[[], Any], count: int) -> Callable[[], Any]:
+def _repeated(call: Any, count: int) -> Callable[[], Any]:
     return lambda: [call() for _ in range(count)][-1]
 
 

@@ -10,39 +10,39 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 import jax
 
-from benchmarks import contenders, dense, harness, masks, report
+from benchmarks import contenders, harness, masks, report, shapes
 from benchmarks.mask_cases import MASK_SET
 
 _OURS = "Triton"
 
 
-def _sets() -> dict[str, tuple[str, dict[str, Any]]]:
-    """Each one's peer, and its cells by their labels."""
-    grid = {
-        f"{x.H}, {x.T // 1024}k" + ", causal" * x.causal: x for x in dense.grid("gpu") if x.H <= 128
-    }
-    wide = {x: dense.Cell(4, 4096, 16, 64, True, "float32", x) for x in ("default", "highest")}
-    small = {
-        f"{B} x {T}, {N} heads of {H}": dense.Cell(B, T, N, H, False, "bfloat16")
+def _sets() -> dict[str, tuple[str, list[Any]]]:
+    """Each one's peer, and its cells."""
+    wide = [
+        shapes.Cell.of(x, 4, 4096, 16, 64, causal=True, dtype="float32", precision=x)
+        for x in ("default", "highest")
+    ]
+    small = [
+        shapes.Cell.of(f"{B} x {T}, {N} heads of {H}", B, T, N, H)
         for B, T, N in [(4, 4096, 16), (64, 256, 16), (256, 128, 16), (512, 64, 16), (2048, 16, 16)]
         for H in (16, 32, 64, 128)
-    }
+    ]
     return {
-        "dense": ("FlashAttention-2", grid),
-        "masks": ("FlexAttention", {x: masks.Cell(x, *MASK_SET[x].shape) for x in MASK_SET}),
+        "dense": ("FlashAttention-2", [x for x in shapes.dense() if x.H <= 128]),
+        "masks": ("FlexAttention", [masks.Cell(x, *MASK_SET[x].shape) for x in MASK_SET]),
         "float32": ("jax.nn", wide),
         "small": ("Hopper", small),
     }
 
 
 def _milliseconds(record: Any, name: str, which: str) -> float | None:
-    if "name" in record["cell"]:
+    if record["cell"]["name"] in MASK_SET:
         return masks.milliseconds(record, name, which)
     entry = record["contenders"].get(name, {}).get(which)
     return 1e3 * entry["seconds"] if entry and entry["correct"] else None
 
 
-def markdown(title: str, peer: str, records: dict[str, Any]) -> str:
+def markdown(title: str, peer: str, records: list[Any]) -> str:
     def lead(record: Any, which: str) -> float | None:
         ours, theirs = (_milliseconds(record, name, which) for name in (_OURS, peer))
         return theirs / ours if ours and theirs else None
@@ -50,18 +50,17 @@ def markdown(title: str, peer: str, records: dict[str, Any]) -> str:
     def times(record: Any, name: str) -> str:
         return report.both_passes(lambda which: _milliseconds(record, name, which), 3)
 
-    def row(label: str, record: Any) -> list[str]:
+    def row(record: Any) -> list[str]:
         ratios = report.both_passes(lambda which: lead(record, which), 2)
-        return [label, times(record, _OURS), times(record, peer), ratios]
+        return [record["cell"]["name"], times(record, _OURS), times(record, peer), ratios]
 
     header = [title, f"{_OURS}, ms", f"{peer}, ms", f"{_OURS}'s speed"]
-    means = (report.summary([lead(x, which) for x in records.values()]) for which in harness.PASSES)
+    means = (report.summary([lead(x, which) for x in records]) for which in harness.PASSES)
     rows = [
-        *map(row, records, records.values()),
+        *map(row, records),
         ["Geometric mean (worst)", "", "", " / ".join(means)],
     ]
-    named = [x | {"cell": {"name": label}} for label, x in records.items()]
-    return "\n".join([*report.table(header, rows), *report.faults(named), ""])
+    return "\n".join([*report.table(header, rows), *report.faults(records), ""])
 
 
 def main() -> int:
@@ -80,14 +79,14 @@ def main() -> int:
     chosen = {title: sets[title] for title in options.sets}
     cells = [
         (cell, [_OURS, *[peer] * present.get(peer, has_torch)])
-        for peer, labelled in chosen.values()
-        for cell in labelled.values()
+        for peer, own in chosen.values()
+        for cell in own
     ]
     records = list(harness.measure(cells, options.rounds, options.at_once))
     print(f"{device.device_kind}, JAX {jax.__version__}. Forward / forward + backward.\n")
     remaining = iter(records)
-    for title, (peer, labelled) in chosen.items():
-        print(markdown(title.capitalize(), peer, dict(zip(labelled, remaining, strict=False))))
+    for title, (peer, own) in chosen.items():
+        print(markdown(title.capitalize(), peer, [next(remaining) for _ in own]))
     return int(not all(_milliseconds(x, _OURS, which) for x in records for which in harness.PASSES))
 
 
