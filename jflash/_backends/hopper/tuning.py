@@ -201,7 +201,7 @@ def backward(problem: Problem, makes_dq: bool) -> Backward:
     else:
         best = Backward(keys=64, key_stages=2, value_stages=2, dq_stages=0, registers=(208, 72, 24))
         if _is_plain(problem) and sizes.H > 192:  # The terms need the registers of a wider dQ.
-            best = best._replace(dq_columns=128, registers=(192, 104, 24))
+            best = best._replace(dq_columns=128, registers=(192, 96, 32))
     if not makes_dq:
         best = best._replace(makes_dq=False, registers=(240, 0, 24))
     order = "value_stages", "key_stages", "bias_stages", "exchange_stages", "dq_stages", "stages"
