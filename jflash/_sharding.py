@@ -188,9 +188,8 @@ def _partitioned(kernel: Kernel, arrays: Arrays) -> Callable[..., Arrays]:
     """Tells XLA that batch rows and heads are independent. It gathers along all other axes."""
     batch, shapes = kernel.batch_shape(arrays), [x.shape for x in arrays]
     N, K = kernel.size("n", arrays), kernel.size("k", arrays)
-    likes: Any = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays
-    ]  # A rule outlives tracers.
+    # A rule outlives tracers.
+    likes: Any = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
 
     def partition(mesh: Any, operands: Any, _: Any) -> Any:
         run, *specs = _plan(kernel, likes, mesh, _mesh_axes(mesh, operands[0]))

@@ -242,9 +242,8 @@ class Kernel:
         def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
             def step(n: jax.Array, softmax: _Softmax, d_value: jax.Array) -> jax.Array:
                 shared.queries.wait(n)
-                weights = softmax(ptx.mma(shared.keys[index], shared.queries[n].T), 0).rounded(
-                    dtype
-                )
+                scores = ptx.mma(shared.keys[index], shared.queries[n].T)
+                weights = softmax(scores, 0).rounded(dtype)
                 shared.weights.acquire(n)
                 ptx.store_matrix(shared.weights[n], weights.for_d_scores)
                 shared.weights.publish(n)

@@ -1,4 +1,4 @@
-"""Launches a persistent kernel whose warpgroups play different roles."""
+"""Launches kernels: persistent ones whose warpgroups play different roles, and plain grids."""
 
 import functools
 import math

@@ -21,9 +21,11 @@ _KEYS_A_QUERY = 8
 
 
 class Packing(NamedTuple):
-    """Attributes:
-    heads: In a pack.
-    queries: Of each head.
+    """How a problem's queries fill a tile.
+
+    Attributes:
+      heads: In a pack.
+      queries: Of each head.
     """
 
     heads: int

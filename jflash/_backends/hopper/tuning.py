@@ -115,9 +115,8 @@ class Backward(NamedTuple):
 
     def shared_bytes(self, problem: Problem) -> int:
         H, Hv = _row_bytes(problem.sizes)
-        held = self.keys * (self.key_stages * H + self.value_stages * Hv) + self.stages * 64 * (
-            H + Hv
-        )
+        held = self.keys * (self.key_stages * H + self.value_stages * Hv)
+        held += self.stages * 64 * (H + Hv)
         own = self.keys * 2 * self.staging_columns + round_up(self.stages * 512, 1024)
         own += 64 * 128 * (self.keys == 64)
         if self.makes_dq:

@@ -14,6 +14,7 @@ from jaxlib.mlir.dialects import llvm
 
 from jflash._backends.hopper.ptx import asm
 from jflash._backends.hopper.tile import MMA, SWIZZLED, Ref, Tile
+from jflash._static import ceil_div
 
 
 def zero_rows(tile: Tile, which: Ref) -> None:
@@ -82,7 +83,7 @@ def load_matrix(tile: Tile) -> jax.Array:
         arg_types=(plgpu.RefType(SWIZZLED),), return_type=asm.matrix_type(shape, dtype)
     )
     def load(_: Any, ref: ir.Value) -> mgpu.FragmentedArray:
-        count, word = -(-shape[1] // 16) * 4, ir.IntegerType.get_signless(32)
+        count, word = ceil_div(shape[1], 16) * 4, ir.IntegerType.get_signless(32)
         lines = _matrix_moves(ref, count, f"${count}", "ldmatrix{kind} {words}, [{at}];")
         words = llvm.inline_asm(
             llvm.StructType.get_literal([word] * count),
