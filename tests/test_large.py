@@ -92,17 +92,27 @@ def test_a_boolean_mask_of_more_than_2_to_the_31_elements(implementation, big_gp
     ids=["gpt-oss", "Gemma-2"],
 )
 def test_a_packed_layer_of_a_real_model(shape, window, term, implementation, big_gpu):
-    """The reference takes the last group of heads."""
-    inputs, group = draw(jnp.bfloat16, T=8192, **shape), shape["N"] // 8
     ids = twins.runs((0, 4500, *(x for n in range(1, 12) for x in (n, 50 * n)), -1, 392))
     masking = {"segment_ids": ids, "local_window_size": (window - 1, 0)}
-    inputs = with_padding(inputs, np.nan, **masking)
+    inputs = with_padding(draw(jnp.bfloat16, T=8192, **shape), np.nan, **masking)
+    check_last_group(inputs, implementation, masking, term)
+
+
+@pytest.mark.parametrize("group", [4, 7])
+def test_groups_that_long_causal_rows_split(group, implementation, big_gpu):
+    inputs = draw(jnp.bfloat16, B=2, T=2500, N=8 * group, K=8, H=128)
+    check_last_group(inputs, implementation, {"is_causal": True}, {})
+
+
+def check_last_group(inputs, implementation, masking, term):
+    """Runs all heads. The reference takes only the last group."""
+    N, K = inputs.query.shape[2], inputs.key.shape[2]
     results = jax.device_get(run(inputs, implementation=implementation, **masking, **term))
 
     def last(x):
         if np.ndim(x) > 1:
-            return np.split(x, 8, axis=2)[-1]
-        return x[-group:] if np.ndim(x) else x
+            return np.split(x, K, axis=2)[-1]
+        return x[-N // K :] if np.ndim(x) else x
 
     results, inputs, term = jax.tree.map(last, (results, inputs, term))
     assert_accurate(results, inputs, **masking, **term)
