@@ -60,11 +60,15 @@ def _compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any
 
 
 def decoding(
-    contender: Contender, inputs: Sequence[jax.Array], lengths: Lengths, layers: int
+    contender: Contender, inputs: Sequence[jax.Array], lengths: jax.Array, layers: int
 ) -> Prepared:
     """One step of layers that share the lengths. It gives the first and the last output."""
     if (decode := contender.decode) is None:
         raise Unsupported("it has no call for a cache")
+    if decode is _flash_attention_3_decode:
+        # It needs to be told. These cut the longest row into a multiprocessor's shares.
+        rows = inputs[1].shape[2] * int(lengths.sum()) / int(lengths.max())
+        decode = functools.partial(decode, splits=max(int(jax.devices()[0].core_count / rows), 1))
     may_stay_in_l2 = inputs[1].nbytes < 2**27
     caches = (
         [[x.copy() for x in inputs[1:3]] for _ in range(layers)]
@@ -101,11 +105,9 @@ def _flash_attention_3(inputs: Sequence[jax.Array], causal: bool, lengths: Lengt
     return _from_jax(flash_attn3_jax.flash_mha, inputs, causal)
 
 
-def _flash_attention_3_decode(query: Any, key: Any, value: Any, lengths: Any) -> Any:
+def _flash_attention_3_decode(query: Any, key: Any, value: Any, lengths: Any, splits: int) -> Any:
     import flash_attn3_jax
 
-    # It does not choose the splits itself. These fill the GPU.
-    splits = max(jax.devices()[0].core_count // (len(key) * key.shape[2]), 1)
     return flash_attn3_jax.flash_mha_with_kvcache(
         query, key, value, cache_seqlens=lengths, is_causal=True, num_splits=splits
     )

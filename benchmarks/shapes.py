@@ -77,6 +77,7 @@ class Cell(NamedTuple):
         lengths = jnp.asarray(self.lengths, jnp.int32) if self.tokens else None
         contender = contenders.CONTENDERS[name]
         if self.is_decoding:
+            assert lengths is not None
             return contenders.decoding(contender, inputs, lengths, self.layers)
         with jax.default_matmul_precision(self.precision if self.dtype == "float32" else None):
             return contender.prepare(inputs, self.causal, lengths)
