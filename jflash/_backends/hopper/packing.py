@@ -18,6 +18,8 @@ from jflash._static import Numeric, array_module
 _MOST_ROWS = 128
 #: With fewer keys for each query, moving the queries and outputs costs more than packing saves.
 _KEYS_A_QUERY = 8
+#: A bias may always grow to this many elements.
+_SMALL_BIAS = 2**20
 
 
 class Packing(NamedTuple):
@@ -39,7 +41,8 @@ class Packing(NamedTuple):
             return None
         if problem.visibility.varies()[1] or _has_key_tables_by_head(problem):
             return cls(1, T)
-        return cls(max(x for x in range(1, _MOST_ROWS // T + 1) if N // K % x == 0), T)
+        packs = (cls(x, T) for x in range(_MOST_ROWS // T, 0, -1) if N // K % x == 0)
+        return next(pack for pack in packs if pack._has_room_for_bias(problem))
 
     @property
     def rows(self) -> int:
@@ -48,7 +51,7 @@ class Packing(NamedTuple):
     def problem(self, problem: Problem) -> Problem:
         """With a bias that differs along the keys as the packs' matrices, if it must be one."""
         bias = problem.terms.bias
-        if self.heads == 1 or bias is None or bias.shape[3] == 1 or bias.shape[1:3] == (1, 1):
+        if not self._needs_matrices(bias):
             return problem
         return dataclasses.replace(
             problem, terms=problem.terms.with_arrays({"bias": self._packed(bias)})
@@ -81,6 +84,18 @@ class Packing(NamedTuple):
             is_leaf=lambda x: isinstance(x, Range | SameId | Bits),
         )
         return schedule._replace(tile=tile, ranges=ranges, rest=rest)
+
+    def _needs_matrices(self, bias: Any) -> bool:
+        differs = bias is not None and bias.shape[3] > 1 and bias.shape[1:3] != (1, 1)
+        return differs and self.heads > 1
+
+    def _has_room_for_bias(self, problem: Problem) -> bool:
+        """Packing repeats a bias. As float32, it may grow to half the size of the cache."""
+        bias = problem.terms.bias
+        if not self._needs_matrices(bias):
+            return True
+        room = max(bias.size, (problem.key.size + problem.value.size) // 4, _SMALL_BIAS)
+        return jax.eval_shape(self._packed, bias).size <= room
 
     def _packed(self, x: Numeric) -> Numeric:
         B, N, _, *rest = x.shape
