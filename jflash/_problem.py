@@ -58,7 +58,8 @@ class Problem:
       precision: Of float32 products.
       reproducible: Whether every sum must have a fixed order.
       is_for_backward: Whether the forward pass must also make what only the backward pass reads.
-      has_all_keys: If not, the backward pass gets the results of more keys than it sees.
+      has_all_keys: If not, the backward pass gets the results of more keys than it sees, and
+        leaves dQ, dK and dV unrounded, as they are parts of sums.
       wanted: The names of the terms' arrays whose gradients are to be made.
     """
 

@@ -212,3 +212,16 @@ def assert_close(got, want, dtype):
         assert a.shape == b.shape
         size = np.abs(b[np.isfinite(b)]).max(initial=1)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * size, equal_nan=False)
+
+
+def assert_parts_cancel(run, dtype, T, N):
+    """Equal queries get 1, 2 and -3 times one dO, in thirds of the heads or else of the tokens.
+
+    So dV is 0. A third's sum is about 10^5: bfloat16 rounds it by hundreds, and float16 overflows.
+    """
+    query, key, value, d_out, d_lse = draw(dtype, T=T, S=6, N=N, K=1)
+    factors = np.repeat([1, 2, -3], T * N // 3).reshape(N, T).T[..., None]
+    d_out = np.broadcast_to(factors * 2 ** np.ceil(np.log2(2**19 / (T * N))), d_out.shape)
+    query = np.broadcast_to(query[:, :1, :1] / 4, query.shape)
+    inputs = Inputs(*(x.astype(dtype) for x in (query, key, value / 64, d_out)), d_lse)
+    assert np.abs(np.asarray(run(inputs)[4], np.float64)).max() < 8

@@ -20,7 +20,7 @@ from jflash._reference import reference
 from jflash._timing import forward_and_backward
 from tests import ring
 from tests.cases import CASES
-from tests.oracle import assert_accurate, check, draw, run, with_means
+from tests.oracle import assert_accurate, assert_parts_cancel, check, draw, run, with_means
 from tests.term_cases import TERM_CASES, dropout
 
 
@@ -38,6 +38,18 @@ def test_with_a_term_that_changes_the_sum_of_the_weights(options, implementation
 
 def test_a_few_queries_on_many_keys(implementation):
     check(with_means(draw(jnp.bfloat16, T=8, S=2100, N=4, K=1, H=64), 32), implementation)
+
+
+@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(("T", "N"), [(2304, 1), (100, 3)], ids=["pieces", "heads"])
+def test_parts_of_dv_that_cancel(T, N, kind, implementation):
+    assert_parts_cancel(functools.partial(run, implementation=implementation), kind, T, N)
+
+
+@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
+def test_a_rings_parts_of_dv_that_cancel(kind, implementation):
+    around = functools.partial(ring.run, shards=3, implementation=implementation)
+    assert_parts_cancel(around, kind, T=300, N=1)
 
 
 def assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon, is_causal=True):

@@ -33,6 +33,7 @@ CASES = {
     "dense": Case(dict(B=2, T=300, S=140, H=40, Hv=24), {}),
     "causal": Case(dict(T=700, H=128), CAUSAL),
     "causal_zigzag_of_three": Case(dict(T=600, H=64), CAUSAL | ZIGZAG | {"shards": 3}),
+    "causal_reproducible": Case(dict(T=280, N=4, K=2, H=72), CAUSAL | {"reproducible": True}),
     "one_device": Case(dict(T=150), CAUSAL | {"shards": 1}),
     "packed": Case(dict(B=2, T=696, N=4, K=2), PACKED),
     "packed_zigzag": Case(dict(B=2, T=696, N=4, K=1), PACKED | ZIGZAG),

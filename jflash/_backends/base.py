@@ -131,16 +131,21 @@ def sum_like(x: jax.Array, like: jax.Array) -> jax.Array:
     return x.sum(axes, keepdims=True).astype(like.dtype)
 
 
+def gradient_shapes(problem: Problem) -> dict[str, Any]:
+    shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in problem.arrays().items()}
+    if not problem.has_all_keys:
+        for name in ("query", "key", "value"):
+            shapes[name] = shapes[name].update(dtype=accumulator_dtype(problem.query.dtype))
+    return shapes
+
+
 def sum_heads(gradient: jax.Array, K: int) -> jax.Array:
-    """Adds up the parts of each key/value head's gradient, which lie side by side."""
+    """Adds up the unrounded parts of each key/value head's gradient, which lie side by side."""
     B, S, heads, size = gradient.shape
-    if heads == K:
-        return gradient
-    wide = accumulator_dtype(gradient.dtype)
-    return gradient.reshape(B, S, K, -1, size).sum(3, dtype=wide).astype(gradient.dtype)
+    return gradient if heads == K else gradient.reshape(B, S, K, -1, size).sum(3)
 
 
-def finish_gradient(accumulated: jax.Array, like: jax.Array, scale: Numeric) -> jax.Array:
+def finish_gradient(accumulated: jax.Array, like: Any, scale: Numeric) -> jax.Array:
     """The post-process: drops what lies past the shape of `like`, scales, and rounds once."""
     kept = lax.slice(accumulated, (0,) * like.ndim, like.shape)
     return (kept * column(scale, kept.dtype)[..., None, None]).astype(like.dtype)

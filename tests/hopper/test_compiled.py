@@ -141,6 +141,28 @@ def test_packs_and_pieces_take_little_memory(shape, options, compiler):
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * inputs.query.size + 2**25
 
 
+@pytest.mark.parametrize(("T", "K", "bias"), [(64, 4, (4, 16, 1)), (8, 1, (4, 1, 8))])
+def test_a_packed_bias_stays_smaller_than_the_cache(T, K, bias, compiler):
+    (q, k, *_), lengths = arguments(T=T, S=32768, K=K)
+    bias = lengths.update(shape=(*bias, 32768), dtype=jnp.float32)
+    compiled = jax.jit(jflash.attention).lower(q, k, k, bias).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * k.size
+
+
+def test_groups_stay_whole_on_more_keys_than_queries(compiler):
+    inputs, _ = arguments(S=2**17, K=2)
+    function = functools.partial(everything, is_causal=True, query_offset=2**17 - 4096)
+    compiled = jax.jit(function).lower(inputs).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * inputs.query.size
+
+
+@pytest.mark.parametrize(("H", "Hv"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+def test_parts_of_groups_are_fast(H, Hv, ptxas_report):
+    inputs, _ = arguments(K=2, H=H, Hv=Hv)
+    jax.jit(functools.partial(everything, is_causal=True)).lower(inputs).compile()
+    assert_fast(ptxas_report(), kernels=2)
+
+
 def test_few_queries_in_a_large_batch_take_little_memory(compiler):
     q, k, *_ = (x.update(shape=(4096, *x.shape[1:])) for x in arguments(T=64, S=512, H=64)[0])
     compiled = jax.jit(jflash.attention).lower(q, k, k).compile()

@@ -10,7 +10,16 @@ import pytest
 from jflash import _backends
 from jflash._backends.base import Device
 from tests.cases import CASES
-from tests.oracle import assert_close, attend, check, draw, with_means, with_padding
+from tests.oracle import (
+    assert_close,
+    assert_parts_cancel,
+    attend,
+    check,
+    draw,
+    run,
+    with_means,
+    with_padding,
+)
 from tests.term_cases import TERM_CASES, everything
 
 #: Between them these reach every tuning, and every path through the kernels.
@@ -68,6 +77,13 @@ def test_pieces(name, in_the_interpreter, monkeypatch):
         for x in ("hopper", "xla")
     )
     assert_close(hopper, xla, jnp.bfloat16)
+
+
+@pytest.mark.parametrize(("T", "N"), [(1536, 1), (100, 3)], ids=["pieces", "heads"])
+def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
+    """With one tile of keys, the backward kernel's blocks need no atomics either."""
+    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", 90, 4))
+    assert_parts_cancel(functools.partial(run, implementation="hopper"), jnp.bfloat16, T, N)
 
 
 def test_every_term(in_the_interpreter):

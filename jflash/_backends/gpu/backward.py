@@ -19,6 +19,7 @@ import numpy as np
 from jflash._backends.base import (
     Device,
     delta_of,
+    gradient_shapes,
     safe_lse,
     sink_gradient,
     sink_weights,
@@ -82,6 +83,11 @@ class Backward(abc.ABC):
         return None, None
 
     @property
+    def dtype(self) -> Any:
+        """Of dQ, dK and dV."""
+        return gradient_shapes(self.problem)["query"].dtype
+
+    @property
     def sweeps_d_query(self) -> bool:
         return must_sweep(self.problem)
 
@@ -95,7 +101,10 @@ class Backward(abc.ABC):
 
     @abc.abstractmethod
     def along_keys(self, schedule: Schedule, heads: int) -> tuple[Any, Any, Any]:
-        """dQ, or None if a sweep makes it, and then dK and dV for `heads` heads."""
+        """dQ, or None if a sweep makes it, and then dK and dV for `heads` heads.
+
+        Parts of a sum are float32: they may cancel, or overflow float16 where the sum does not.
+        """
 
     @abc.abstractmethod
     def sweep_tile(self, side: int, by_tile: bool) -> TileShape:
@@ -123,8 +132,9 @@ class Backward(abc.ABC):
             parts = next(
                 (p for p in divisors if items * p >= _ENOUGH_GROUPS * self.device.cores), parts
             )
-        d_query, d_key, d_value = self.along_keys(schedule, K * parts)
-        found = {"key": sum_heads(d_key, K), "value": sum_heads(d_value, K)}
+        d_query, *in_parts = self.along_keys(schedule, K * parts)
+        d_key, d_value = (sum_heads(x, K).astype(self.dtype) for x in in_parts)
+        found = {"key": d_key, "value": d_value}
         if d_query is not None:
             found["query"] = d_query
         return found
@@ -169,7 +179,7 @@ class Backward(abc.ABC):
         per_row = jax.ShapeDtypeStruct((B, N, round_up(length, LARGEST_TILE)), jnp.float32)
         outputs: dict[str, Any] = dict.fromkeys(names, per_row)
         if side == 0:
-            outputs[SCORE] = jax.ShapeDtypeStruct(problem.query.shape, problem.query.dtype)
+            outputs[SCORE] = jax.ShapeDtypeStruct(problem.query.shape, self.dtype)
         schedule = (by_key if side else by_query)(problem, tile)
         sums = self.sweep(side, False, schedule, (B, N), outputs)
         return sums | {name: sums[name][..., :length] for name in names}

@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jflash._backends.base import Backend, Device, result_shapes
+from jflash._backends.base import Backend, Device, gradient_shapes, result_shapes
 from jflash._backends.xla import Xla, warn_of_xla
 from jflash._problem import Gradients, Problem, Result
 
@@ -40,7 +40,7 @@ class GpuBackend:
         return self._launch("forward", (problem,), result_shapes(problem))
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        return self._launch("backward", (problem, result, d_result), problem.arrays())
+        return self._launch("backward", (problem, result, d_result), gradient_shapes(problem))
 
     def _launch(self, which: str, operands: tuple[Any, ...], results: Any) -> Any:
         """`results` has the shapes and dtypes of what the pass returns."""

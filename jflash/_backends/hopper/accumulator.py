@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jflash._backends.base import gradient_shapes
 from jflash._backends.hopper import ptx
 from jflash._backends.hopper.launch import launch_blocks
 from jflash._backends.hopper.staging import write_out
@@ -66,6 +67,6 @@ def finish(problem: Problem, accumulator: jax.Array) -> jax.Array:
         one_tile,
         (B, tiles, N),
         (accumulator, column(problem.scale * problem.terms.gain, jnp.float32)),
-        jax.ShapeDtypeStruct(query.shape, query.dtype),
+        gradient_shapes(problem)["query"],
         Tile.buffer(1, 64, query.shape[3], query.dtype),
     )[0]

@@ -37,18 +37,19 @@ class Backward(backward.Backward):
         """Two, on long and unequal walks such as causal ones.
 
         There a block follows its neighbour by two steps for each head. With more heads, the
-        queries and dQ leave L2 in between.
+        queries and dQ leave L2 in between. With more keys than queries, the parts of dK and dV
+        would take more memory than dQ's accumulator.
         """
-        counts = schedule.walks.count
+        counts, sizes = schedule.walks.count, self.problem.sizes
         drifts = isinstance(counts, np.ndarray) and counts.max() - counts.min() > _FAR_APART
-        return 2 if drifts else super().most_heads_an_item(schedule)
+        return 2 if drifts and sizes.S <= sizes.T else super().most_heads_an_item(schedule)
 
     def key_tile(self) -> TileShape:
         return tuning.backward(self.problem, not self.sweeps_d_query).tile
 
     def along_keys(self, schedule: Schedule, heads: int) -> tuple[Any, Any, Any]:
         problem, cores = self.problem, self.device.cores
-        (B, T, S, _, _, H, Hv), dtype = problem.sizes, problem.query.dtype
+        B, T, S, _, K, H, Hv = problem.sizes
         config = tuning.backward(problem, makes_dq=not self.sweeps_d_query)
         cut = None
         if pieces.pays(schedule, B, heads, cores, ceil_div(T, 64)):
@@ -57,6 +58,7 @@ class Backward(backward.Backward):
         places = (
             (cut.rows + cut.lanes - 1, min(S, config.keys), cut.width) if cut else (B, S, heads)
         )
+        dtype = np.dtype(np.float32) if cut or heads > K else self.dtype
         inputs = Inputs(
             Tensor.of(problem.query, problem, 0, 64),
             Tensor.of(problem.key, problem, 1, config.keys),

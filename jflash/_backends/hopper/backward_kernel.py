@@ -205,7 +205,7 @@ class Kernel:
         self, n: jax.Array, key: Any, value: Any, softmax: _Softmax, d_value: jax.Array
     ) -> tuple[jax.Array, ptx.InFlight]:
         """Makes dS and starts dV's product, with the scores and dP in registers together."""
-        shared, dtype = self.shared, self.outputs.key.dtype
+        shared, dtype = self.shared, self.dtype
         shared.queries.wait(n)
         scores = ptx.mma(key, shared.queries[n].T)
         shared.d_outs.wait(n)
@@ -222,7 +222,7 @@ class Kernel:
         self, n: jax.Array, key: Any, value: Any, softmax: _Softmax, d_value: jax.Array
     ) -> tuple[jax.Array, ptx.InFlight]:
         """The same in 16 fewer registers: the weights are rounded before dP begins."""
-        shared, dtype = self.shared, self.outputs.key.dtype
+        shared, dtype = self.shared, self.dtype
         shared.queries.wait(n)
         weights = softmax(ptx.mma(key, shared.queries[n].T), 0).rounded(dtype)
         shared.d_outs.wait(n)
@@ -237,7 +237,7 @@ class Kernel:
         return self.d_scores(n, sloped, ptx.wait(d_weights), weights.kept), ptx.InFlight(d_value)
 
     def make_dv(self, _: jax.Array) -> None:
-        shared, dtype = self.shared, self.outputs.key.dtype
+        shared, dtype = self.shared, self.dtype
 
         def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
             def step(n: jax.Array, softmax: _Softmax, d_value: jax.Array) -> jax.Array:
@@ -409,7 +409,7 @@ class Kernel:
         if not self.starts_from_delta:
             d_weights = self.reader(n, 0).dropped(d_weights, kept, again=True)
             d_weights += self.per_query(_DELTA, n)
-        return (ptx.widened(weights) * d_weights).astype(self.outputs.key.dtype)
+        return (ptx.widened(weights) * d_weights).astype(self.dtype)
 
     def start_d_weights(self, n: jax.Array, value: Any) -> ptx.InFlight:
         start = self.per_query(_DELTA, n) if self.starts_from_delta else None
@@ -432,6 +432,10 @@ class Kernel:
         staging = staging or Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
         batch, row, head = self.queue.destination(item, self.config.keys)
         write_out(x, staging, target, batch, row + 64 * half, head)
+
+    @property
+    def dtype(self) -> Any:
+        return self.inputs.key.array.dtype
 
     @property
     def starts_from_delta(self) -> bool:

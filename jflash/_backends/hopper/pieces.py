@@ -90,7 +90,7 @@ class Pieces(Queue):
         slots = np.arange(self.rows, dtype=np.int32)[None] + jnp.minimum(lanes, last[None])
         every = parts.at[slots].get(mode="promise_in_bounds")
         exists = (lanes <= last[None])[..., None, None, None]
-        sums = jnp.where(exists, every, 0).sum(0, dtype=jnp.float32).astype(parts.dtype)
+        sums = jnp.where(exists, every, 0).sum(0)
         sums = sums.reshape(batch, -1, tiles * parts.shape[1], *parts.shape[2:])
         return sums.swapaxes(1, 2).reshape(batch, -1, heads, parts.shape[3])
 

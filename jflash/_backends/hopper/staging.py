@@ -3,11 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.hopper import ptx
-from jflash._backends.hopper.tile import CHUNK, Ref, Tile, along_rows, box_of
+from jflash._backends.hopper.tile import CHUNK, Ref, Tile, along_rows, box_of, row_numbers
 
 
 def write_out(
@@ -23,7 +24,13 @@ def write_out(
     """Rounds `x` and stores it, through `staging`, as 64 rows of one head of `array`.
 
     `remainder` is a second array and a correction for each row. It gets `x * correction - rounded`.
+    An array of float32 takes whole rows, straight from the registers.
     """
+    if array.dtype == jnp.float32:
+        (_, length, _, size), rows = array.shape, row_numbers(row)
+        rows = jnp.where(rows < length, rows, -1)
+        ptx.store_rows(array.at[batch, :, head], rows, column, x[:, :size])
+        return
     targets = [array] if remainder is None else [array, remainder[0]]
     pieces = [(start, target) for start in range(0, x.shape[1], CHUNK) for target in targets]
     for first in range(0, len(pieces), staging.chunks):

@@ -150,7 +150,7 @@ class Kernel:
             parts = [added[name]] if by_tile else strips(added[name])
             sums = sums | {name: ptx.pin(functools.reduce(lax.add, parts, sums[name]))}
         if SCORE in sums:
-            d_scores = added[SCORE].astype(self.outputs[SCORE].dtype)
+            d_scores = added[SCORE].astype(self.inputs.rows[0].array.dtype)
             product = ptx.mma(d_scores, shared.columns[0][n], into=sums[SCORE])
         reader.release(bias=not by_tile)
         if SCORE in sums:

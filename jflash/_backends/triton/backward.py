@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jflash._backends.base import Device, finish_gradient
+from jflash._backends.base import Device, finish_gradient, gradient_shapes
 from jflash._backends.gpu import backward
 from jflash._backends.gpu.backward import SCORE, TOTAL, WEIGHTED
 from jflash._backends.triton import plan as plans
@@ -35,7 +35,8 @@ class Backward(backward.Backward):
         return self._tuning.keys.tile(1)
 
     def along_keys(self, schedule: Schedule, heads: int) -> tuple[Any, Any, Any]:
-        (B, T, _, N, *_), dtype = self.problem.sizes, self.problem.query.dtype
+        B, T, _, N, K, *_ = self.problem.sizes
+        dtype = self.dtype if heads == K else np.dtype(np.float32)
         plan, tables = plans.make(self.problem, schedule, 1, (B, heads), self.device)
         key, value = (x._replace(heads=heads) for x in (plan.keys, plan.values))
         d_key, d_value = (
@@ -61,7 +62,7 @@ class Backward(backward.Backward):
         )
         if d_query is not None:
             scale = self.problem.scale * self.problem.terms.gain
-            d_query = finish_gradient(d_query, self.problem.query, scale)
+            d_query = finish_gradient(d_query, gradient_shapes(self.problem)["query"], scale)
         return d_query, d_key, d_value
 
     def sweep_tile(self, side: int, by_tile: bool) -> TileShape:

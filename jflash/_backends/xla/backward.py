@@ -11,6 +11,7 @@ from jax import lax
 from jflash._backends.base import (
     delta_of,
     finish_gradient,
+    gradient_shapes,
     safe_lse,
     sink_gradient,
     sink_weights,
@@ -40,12 +41,12 @@ def backward(
     row_sums = sweep.row_sums(result) if products_round and problem.has_all_keys else None
     delta = delta_of(result, d_result, sweep.length, row_sums)
     dq, dk, dv, sums = sweep.gradients(delta)
-    arrays = problem.arrays()
+    shapes = gradient_shapes(problem)
     return {
-        "query": finish_gradient(dq, problem.query, problem.scale),
-        "key": finish_gradient(sum_heads(dk, K), problem.key, problem.scale),
-        "value": finish_gradient(sum_heads(dv, K), problem.value, 1),
-        **{name: x.astype(arrays[name].dtype) for name, x in sums.items()},
+        "query": finish_gradient(dq, shapes["query"], problem.scale),
+        "key": finish_gradient(sum_heads(dk, K), shapes["key"], problem.scale),
+        "value": finish_gradient(sum_heads(dv, K), shapes["value"], 1),
+        **{name: x.astype(shapes[name].dtype) for name, x in sums.items()},
         **sink_gradient(problem, result, delta),
     }
 

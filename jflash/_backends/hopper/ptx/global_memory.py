@@ -91,7 +91,7 @@ def _row_addresses(
 ) -> tuple[list[str], list[ir.Value]]:
     """PTX for a thread's address in each of its two rows, and its operands, from number `first`."""
     matrix = ir.MemRefType(ref.type)
-    size = mgpu.bytewidth(matrix.element_type)
+    size, (strides, _) = mgpu.bytewidth(matrix.element_type), matrix.get_strides_and_offset()
     lines = [
         ".reg .b32 column; .reg .b64 at<2>, start; .reg .pred is<2>;",
         "mov.u32 column, %tid.x; and.b32 column, column, 3;",
@@ -99,9 +99,7 @@ def _row_addresses(
         f"mad.wide.u32 start, column, {size}, ${first};",
     ]
     for half in range(2):
-        lines.append(
-            f"mad.wide.s32 at{half}, ${first + 2 + half}, {size * matrix.shape[1]}, start;"
-        )
+        lines.append(f"mad.wide.s32 at{half}, ${first + 2 + half}, {size * strides[0]}, start;")
         lines.append(f"setp.ge.s32 is{half}, ${first + 2 + half}, 0;")
     own = [vector.extract(x, [], [0]) for x in rows.registers.flat]
     return lines, [asm.address(ref, 64), column.registers.item(), *own]
