@@ -98,7 +98,7 @@ def test_a_packed_layer_of_a_real_model(shape, window, term, implementation, big
     check_last_group(inputs, implementation, masking, term)
 
 
-@pytest.mark.parametrize("group", [4, 7])
+@pytest.mark.parametrize("group", [7, 8])
 def test_groups_that_long_causal_rows_split(group, implementation, big_gpu):
     inputs = draw(jnp.bfloat16, B=2, T=2500, N=8 * group, K=8, H=128)
     check_last_group(inputs, implementation, {"is_causal": True}, {})

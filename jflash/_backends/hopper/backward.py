@@ -37,12 +37,12 @@ class Backward(backward.Backward):
         """Two, on long and unequal walks such as causal ones.
 
         There a block follows its neighbour by two steps for each head. With more heads, the
-        queries and dQ leave L2 in between. With more keys than queries, the parts of dK and dV
-        would take more memory than dQ's accumulator.
+        queries and dQ leave L2 in between. But the parts of dK and dV take memory: a group of four
+        gains too little for that, and with more keys than queries they outgrow dQ's accumulator.
         """
-        counts, sizes = schedule.walks.count, self.problem.sizes
+        counts, (_, T, S, N, K, *_) = schedule.walks.count, self.problem.sizes
         drifts = isinstance(counts, np.ndarray) and counts.max() - counts.min() > _FAR_APART
-        return 2 if drifts and sizes.S <= sizes.T else super().most_heads_an_item(schedule)
+        return 2 if drifts and N > 4 * K and S <= T else super().most_heads_an_item(schedule)
 
     def key_tile(self) -> TileShape:
         return tuning.backward(self.problem, not self.sweeps_d_query).tile
