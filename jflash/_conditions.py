@@ -272,7 +272,9 @@ def same_id(rows: jax.Array, columns: jax.Array, count: int, buckets: int) -> Co
     A hash table tells each row its id's first and last column. That takes linear time, where a
     sort would not. Ids that share a bucket only widen each other's ranges.
     """
-    (B, N, _), ids = columns.shape, columns[..., :count]
+    # XLA's scatter on a GPU reads past its operands unless they fill whole blocks of threads.
+    (B, N, _), spare = columns.shape, -count % 128
+    ids = jnp.pad(columns[..., :count], ((0, 0), (0, 0), (0, spare)), constant_values=-1)
     b, n, j = (lax.broadcasted_iota(jnp.int32, ids.shape, axis) for axis in range(3))
     fenced = jnp.pad(ids, ((0, 0), (0, 0), (1, 1)), constant_values=-1)
     starts, ends = ids != fenced[..., :-2], ids != fenced[..., 2:]
