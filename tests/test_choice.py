@@ -113,10 +113,10 @@ def test_on_hopper_triton_serves_float32(pretend, installed):
 def test_on_hopper_triton_serves_short_sequences(pretend, installed):
     needs((0, 11, 2), "absl")
     pretend("NVIDIA H100", 90)
-    shapes = {(64, 128): "triton", (65, 128): "hopper", (128, 32): "triton", (64, 256): "hopper"}
+    shapes = {(64, 32): "triton", (65, 32): "hopper", (64, 40): "hopper", (16, 256): "hopper"}
     for (T, H), name in shapes.items():
         assert explain(shape=(9, T, 4, H)).implementation == name
-    short = {"shape": (9, 16, 4, 64)}
+    short = {"shape": (9, 16, 4, 32)}
     assert "Triton is faster" in explain(**short).rejected["hopper"]
     assert explain(**short, implementation="hopper").implementation == "hopper"
     assert explain(**short, score_mod=lambda s, *_: -s).implementation == "hopper"

@@ -74,8 +74,7 @@ def choose_sparse(arrays: Sequence[Any], dtype: Any) -> SparseBackend:
 
 def _is_short(sizes: Sizes) -> bool:
     """Whether most of the Hopper kernels' larger tiles would be empty."""
-    tokens, head = max(sizes.T, sizes.S), max(sizes.H, sizes.Hv)
-    return (tokens <= 64 and head <= 128) or (tokens <= 128 and head <= 32)
+    return max(sizes.T, sizes.S) <= 64 and max(sizes.H, sizes.Hv) <= 32
 
 
 def device_of(arrays: Sequence[Any]) -> Device:
