@@ -204,6 +204,15 @@ def check(inputs, implementation, **options):
     assert_accurate(run(inputs, implementation=implementation, **options), inputs, **options)
 
 
+def check_inference(inputs, implementation, **options):
+    """A call that is not differentiated gets a forward kernel of its own."""
+    inputs = with_padding(inputs, np.nan, **options)
+    given = options | ({"mask": options["mask"].mask} if "mask" in options else {})
+    function = functools.partial(attend, implementation=implementation, **given)
+    got = jax.jit(function)(*inputs[:3], *learned(options))
+    assert_close(got, reference(*inputs, **meaning(inputs, **options)[0])[:2], inputs.query.dtype)
+
+
 def assert_close(got, want, dtype):
     """For two ways to the same result, each within a few roundings of the truth."""
     tolerance = 1e-5 if dtype == jnp.float32 else 4 * float(jnp.finfo(dtype).eps)

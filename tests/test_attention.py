@@ -14,7 +14,17 @@ from jflash import _conditions
 from jflash._reference import reference
 from tests import twins
 from tests.cases import CASES, calls, ints
-from tests.oracle import assert_accurate, assert_close, check, draw, run, with_padding
+from tests.oracle import (
+    assert_accurate,
+    assert_close,
+    check,
+    check_inference,
+    draw,
+    run,
+    taken_by,
+    with_padding,
+)
+from tests.term_cases import TERM_CASES
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -43,6 +53,32 @@ def test_case(name, implementation, dtype):
 def test_bfloat16(name, implementation):
     shape, options = CASES[name]
     check(draw(jnp.bfloat16, **shape), implementation, **options)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ragged_long_64",
+        "ragged_documents_long_64",
+        "ragged_every_mask_64",
+        "ragged_every_term_64",
+        "ragged_few_queries",
+        "ragged_decode_unequal_rows",
+        "ragged_lengths_128",
+        "ragged_256_causal",
+        "gpt_oss",
+    ],
+)
+def test_inference(name, implementation, dtype):
+    shape, options = (CASES | TERM_CASES)[name]
+    check_inference(draw(dtype, **shape), implementation, **taken_by(implementation, options))
+
+
+def test_inference_on_logits_that_keep_rising(implementation, dtype):
+    inputs = draw(dtype, T=2100, N=1, H=64)
+    rise = np.linspace(0, 4, 2100)[:, None, None]
+    query, key = (x.astype(dtype) for x in (inputs.query / 4 + 1, inputs.key / 4 + rise))
+    check_inference(inputs._replace(query=query, key=key), implementation, is_causal=True)
 
 
 @pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])

@@ -15,6 +15,7 @@ from tests.oracle import (
     assert_parts_cancel,
     attend,
     check,
+    check_inference,
     draw,
     run,
     with_means,
@@ -84,6 +85,11 @@ def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
     """With one tile of keys, the backward kernel's blocks need no atomics either."""
     monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", 90, 4))
     assert_parts_cancel(functools.partial(run, implementation="hopper"), jnp.bfloat16, T, N)
+
+
+def test_inference(in_the_interpreter):
+    shape, options = CASES["bottom_right"]
+    check_inference(draw(jnp.bfloat16, **shape), "hopper", **options)
 
 
 def test_every_term(in_the_interpreter):

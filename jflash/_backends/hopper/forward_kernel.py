@@ -238,7 +238,9 @@ class Kernel:
         self, warpgroup: jax.Array, n: jax.Array, old: Softmax, logits: terms.Logits, is_first: bool
     ) -> tuple[Softmax, Shrinkage]:
         reader = self.reader(warpgroup, n)
-        updated = old.update(logits, reader, self.inputs.tests.can_hide, is_first)
+        updated = old.update(
+            logits, reader, self.inputs.tests.can_hide, is_first, self.config.skips_rescaling
+        )
         reader.release()
         return updated
 

@@ -19,13 +19,19 @@ _SLACK = 6
 
 
 class Shrinkage(NamedTuple):
-    """How far each row's earlier weights shrink, and whether that is not 1 in any of a warp's."""
+    """How far each row's earlier weights shrink, and whether that is not 1 in any of a warp's.
+
+    `is_needed` is None where the kernel always rescales.
+    """
 
     factor: jax.Array
     is_needed: Any
 
     def applied_to(self, out: jax.Array) -> jax.Array:
-        return lax.cond(self.is_needed, lambda: out * along_rows(self.factor, out), lambda: out)
+        def shrunk() -> jax.Array:
+            return out * along_rows(self.factor, out)
+
+        return shrunk() if self.is_needed is None else lax.cond(self.is_needed, shrunk, lambda: out)
 
 
 class Softmax(NamedTuple):
@@ -48,9 +54,14 @@ class Softmax(NamedTuple):
         return cls(weights, row_constant(-math.inf), zeros(8), zeros(8) if counts_applied else None)
 
     def update(
-        self, logits: terms.Logits, reader: terms.Reader, can_hide: bool, is_first: bool
+        self,
+        logits: terms.Logits,
+        reader: terms.Reader,
+        can_hide: bool,
+        is_first: bool,
+        skips: bool,
     ) -> tuple["Softmax", Shrinkage]:
-        """Takes in a tile's logits."""
+        """Takes in a tile's logits. `skips` is `tuning.Forward.skips_rescaling`."""
         plan, (values, factor, _) = reader.plan, logits
         peaks = functools.reduce(lax.max, strips(values)) * factor
         limit = self.reference + _SLACK / LOG2_E * plan.log_unit
@@ -72,6 +83,8 @@ class Softmax(NamedTuple):
         moves = None
         if is_first:
             reference, (_, shrink, totals, applied) = peaks.max(axis=1), kept()
+        elif not skips:
+            reference, shrink, totals, applied = moved()
         else:
             moves = ptx.any_in_warp(peaks > along_rows(limit, peaks))
             reference, shrink, totals, applied = lax.cond(moves, moved, kept)

@@ -36,6 +36,7 @@ class Forward(NamedTuple):
       bias_stages: How many tiles of a bias.
       has_ones: Whether columns of ones follow the values, so that their product also sums the
         rounded weights, for the remainder.
+      skips_rescaling: Whether a warp branches around the rescaling where no reference moves.
     """
 
     warpgroups: int
@@ -47,6 +48,7 @@ class Forward(NamedTuple):
     stages: int = 2
     bias_stages: int = 2
     has_ones: bool = False
+    skips_rescaling: bool = True
 
     @property
     def tile(self) -> TileShape:
@@ -177,6 +179,10 @@ def forward(problem: Problem) -> Forward:
         best = Forward(3, keys=128, query_stages=2, take_turns=True)
     else:
         best = Forward(2, keys=128, query_in_registers=True, query_stages=4, stages=4)
+    is_small = max(sizes.H, sizes.Hv) <= 64 and not packing
+    if is_small and sizes.S > 512 and not problem.is_for_backward:
+        # Here the branch costs more than it saves: it parts the exponentials from the other work.
+        best = best._replace(skips_rescaling=False, take_turns=not is_plain)
     if is_plain and problem.visibility.has_only_ranges():  # Tables need whole words of keys.
         tiles = ceil_div(sizes.S, best.keys)
         best = best._replace(keys=round_up(ceil_div(sizes.S, tiles), 16))
