@@ -66,7 +66,7 @@ def decoding(
     if (decode := contender.decode) is None:
         raise Unsupported("it has no call for a cache")
     if decode is _flash_attention_3_decode:
-        # It needs to be told. These cut the longest row into a multiprocessor's shares.
+        # It does not choose. A split of the longest row is about one multiprocessor's share.
         rows = inputs[1].shape[2] * int(lengths.sum()) / int(lengths.max())
         decode = functools.partial(decode, splits=max(int(jax.devices()[0].core_count / rows), 1))
     may_stay_in_l2 = inputs[1].nbytes < 2**27
