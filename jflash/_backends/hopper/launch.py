@@ -12,6 +12,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jflash._backends.gpu.buffers import in_own_buffers
+
 _PARAMS = plgpu.CompilerParams(
     approx_math=True,
     unsafe_no_auto_barriers=True,
@@ -55,6 +57,8 @@ def launch(
     Returns:
       The outputs, and the updated arrays.
     """
+    if jax.tree.leaves(updated):
+        inputs, updated = in_own_buffers((inputs, updated))
     trees = (inputs, outputs, shared)
     structure = jax.tree.structure(trees)
     operands, results, scratch = (jax.tree.leaves(tree) for tree in trees)
@@ -96,7 +100,7 @@ def launch(
     # The zeros are overwritten whole, so XLA never makes them.
     destinations = jax.tree.map(jnp.zeros_like, outputs)
     with jax.enable_x64(False):  # The kernels count in int32, whatever the user's default is.
-        return pl.run_state(call)((destinations, updated))
+        return in_own_buffers(pl.run_state(call)((destinations, updated)))
 
 
 def launch_blocks(

@@ -11,6 +11,7 @@ import triton.language as tl
 from jax import lax
 
 from jflash._backends.base import Device
+from jflash._backends.gpu.buffers import in_own_buffers
 from jflash._backends.triton import tuning
 from jflash._backends.triton.plan import Plan
 from jflash._problem import Problem
@@ -60,7 +61,8 @@ def call(
         zeroed_outputs=zeroed,
         **{name: constant(x) for name, x in constants.items()},
     )
-    return [None if like is None else x for x, like in zip(results, outputs, strict=True)]
+    present = [None if like is None else x for x, like in zip(results, outputs, strict=True)]
+    return in_own_buffers(present)
 
 
 def constant(x: Any) -> Any:
