@@ -47,7 +47,7 @@ def main() -> int:
         print(f"{name:8}{cost}   " + "  ".join(f"{error:.1e}" for error in errors[name]))
 
     epsilon = float(jnp.finfo(dtype).eps) * (32 if on_cpu else 1)
-    floor = epsilon * np.array([np.abs(want).max(initial=1) for want in wanted])
+    floor = epsilon * np.array([np.abs(want).max() for want in wanted])
     if not (errors["jflash"] <= 2 * errors["jax.nn"] + floor).all():
         print(
             "\njflash is less accurate here than it promises. Please report this.", file=sys.stderr

@@ -222,11 +222,11 @@ def _with_positive_scale(call: Call) -> tuple[jax.Array, Any]:
         if abs(scale) < np.finfo(wide).tiny:
             return query * 0, StaticFloat(1)
         return query if scale > 0 else -query, StaticFloat(abs(scale))
-    if (padding := call.visibility.padding(0, call.sizes.T)) is not None:
-        # NaN in padding must not reach the scale's gradient, which sums over all queries.
-        query = jnp.where(padding[..., None, None], 0, query)
     fixed = lax.stop_gradient(scale).astype(wide)
     magnitude = jnp.where(fixed == 0, 1, jnp.abs(fixed))
     # Equal to the sign, but with the derivative that carries the scale's gradient.
     sign = jnp.sign(fixed) + (scale.astype(wide) - fixed) / magnitude
-    return (query.astype(wide) * sign).astype(query.dtype), magnitude
+    # NaN in an idle query must not reach that gradient, which sums over all queries.
+    is_finite = jnp.isfinite(query)
+    signed = (jnp.where(is_finite, query, 0).astype(wide) * sign).astype(query.dtype)
+    return jnp.where(is_finite, signed, query * jnp.sign(fixed).astype(query.dtype)), magnitude

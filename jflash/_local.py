@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jflash._backends.base import Backend, delta_of, result_shapes, sink_gradient, sum_like
+from jflash._normaliser import Normaliser
 from jflash._problem import Gradients, Problem, Result
 from jflash._sharding import fold
 from jflash._static import round_up
@@ -21,12 +22,11 @@ def forward(backend: Backend, problem: Problem) -> Result:
         shapes = result_shapes(problem)
         result = jax.tree.map(lambda x: jnp.zeros_like(problem.query, x.dtype, x.shape), shapes)
         lse = -jnp.inf if sinks is None else sinks[..., None].astype(result.lse.dtype)
-        result = result._replace(
-            lse=result.lse + lse, rescale=jax.tree.map(jnp.ones_like, result.rescale)
-        )
+        lse += result.lse
+        result = result._replace(lse=lse, normaliser=result.normaliser and Normaliser.of_small(lse))
     else:
         result = backend.forward(_with_columns(problem, backend)).map_outputs(lambda x: x[..., :Hv])
-    if sinks is not None and (padding := problem.padding()[0]) is not None:
+    if sinks is not None and (padding := problem.visibility.padding(0, T)) is not None:
         result = result._replace(lse=jnp.where(padding[:, None], -jnp.inf, result.lse))
     return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), result)
 
@@ -34,9 +34,6 @@ def forward(backend: Backend, problem: Problem) -> Result:
 @functools.partial(jax.jit, static_argnums=0)
 def backward(backend: Backend, problem: Problem, result: Result, d_result: Result) -> Gradients:
     batch, arrays = problem.batch_shape, problem.arrays()
-    if (rescale := result.rescale) is not None:  # A row's gradients are linear in its cotangents.
-        d_out = d_result.out.astype(rescale.dtype) * rescale.mT[..., None]
-        d_result = Result(d_out.astype(result.out.dtype), d_result.lse * rescale)
     problem, results = problem.folded(), jax.tree.map(lambda x: fold(x, batch), (result, d_result))
     B, T, S, N, _, H, Hv = problem.sizes
     if 0 in (B, T, S, N):

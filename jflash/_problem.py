@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.lax import Precision
 
+from jflash._normaliser import Normaliser
 from jflash._sharding import fold
 from jflash._static import Numeric
 from jflash._terms import Terms
@@ -90,12 +91,19 @@ class Problem:
         return self.is_for_backward and self.query.dtype.itemsize < 4
 
     @property
-    def wants_rescale(self) -> bool:
-        return self.is_for_backward and self.terms.are_unbounded
+    def wants_normaliser(self) -> bool:
+        return self.is_for_backward or not self.has_all_keys
 
-    def padding(self) -> tuple[jax.Array | None, jax.Array | None]:
-        """Which queries and which keys are padding, [..., T] and [..., S]. None if none can be."""
-        return self.visibility.padding(0, self.sizes.T), self.visibility.padding(1, self.sizes.S)
+    @property
+    def logit_factor(self) -> Numeric:
+        """What turns the values that a softmax compares into logits. It broadcasts like lse.
+
+        The values are the scores, or under a soft cap their tanh. With more terms they are logits.
+        """
+        if self.terms.are_unbounded:
+            return 1.0
+        factor = self.scale if self.terms.soft_cap is None else self.terms.soft_cap
+        return float(factor) if isinstance(factor, float) else factor[..., None, None]
 
     def coordinates(self, side: int, filled: int) -> tuple[Numeric, Numeric, Numeric]:
         """b, n and the position that rules see, for `filled` queries (side 0) or keys (1).
@@ -139,19 +147,17 @@ class Result(NamedTuple):
       remainder: What to add to `out` to undo the roundings that would spoil delta, or None. Without
         it the rows of dS miss their sum, an error in dQ that grows with the keys' mean. On an
         accelerator the XLA back end finds delta otherwise, and does not read it.
-      rescale: Like lse, or None. The weights are exp(logit - lse) times this. It is 1 but for lse's
-        rounding, which takes all of log(sum) where a bias of -1e9 covers a row.
+      normaliser: lse before its rounding, as two arrays like it, or None.
     """
 
     out: Any
     lse: Any
     remainder: Any = None
-    rescale: Any = None
+    normaliser: Any = None
 
     def axes(self) -> "Result":
         """This pytree with each array replaced by the names of its axes after the batch."""
-        names = zip(self, ("t n v", "n t", "t n v", "n t"), strict=True)
-        return Result(*(None if x is None else axes for x, axes in names))
+        return self.map_outputs(lambda _: "t n v").map_rows(lambda _: "n t")
 
     def map_outputs(self, function: Callable[[Any], Any]) -> "Result":
         """Applies `function` to `out` and `remainder`."""
@@ -160,5 +166,6 @@ class Result(NamedTuple):
         )
 
     def map_rows(self, function: Callable[[Any], Any]) -> "Result":
-        """Applies `function` to `lse` and `rescale`."""
-        return self._replace(lse=function(self.lse), rescale=jax.tree.map(function, self.rescale))
+        """Applies `function` to `lse` and to the parts of `normaliser`."""
+        normaliser = self.normaliser and Normaliser(*map(function, self.normaliser))
+        return self._replace(lse=function(self.lse), normaliser=normaliser)

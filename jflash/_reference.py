@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+#: A float32 sum may miss by this share of its terms' sizes.
+_ROUNDING = 2 * float(np.finfo(np.float32).eps)
+
 
 class Reference(NamedTuple):
     out: np.ndarray
@@ -16,7 +19,8 @@ class Reference(NamedTuple):
     d_key: np.ndarray
     d_value: np.ndarray
     d_terms: dict[str, np.ndarray]
-    largest_logit: float
+    #: Given `delta_error`: how far float32's roundings may move each element of each result.
+    leeway: "Reference | None" = None
 
 
 class ScoreMod(NamedTuple):
@@ -90,53 +94,88 @@ def reference(
     score_mod: ScoreMod | None = None,
     sinks: Any = None,
     dropout: Any = 1,
+    delta_error: Callable[[np.ndarray], np.ndarray] | None = None,
     **masking: Any,
 ) -> Reference:
     """Attention on [B, T, N, H] arrays, and the gradients for the cotangents of out and lse.
 
-    `dropout` multiplies the weights, [B, N, T, S].
+    `dropout` multiplies the weights, [B, N, T, S]. `delta_error` asks for the leeway: it says how
+    far from the true output the one may be that delta is made from.
     """
     q, k, v, do = map(_wide, (query, key, value, d_out))
     (B, T, N, H), (_, S, K, _) = q.shape, k.shape
     d_lse = np.broadcast_to(_wide(d_lse), (B, T, N))
     scale = 1 / np.sqrt(H) if scale is None else float(scale)
-    seen, dropout = (
-        np.broadcast_to(x, (B, N, T, S)) for x in (visible(B, T, S, N, **masking), dropout)
-    )
+    seen = visible(B, T, S, N, **masking) & (bias is None or _wide(bias) != -np.inf)
+    seen, dropout = (np.broadcast_to(x, (B, N, T, S)) for x in (seen, dropout))
     offsets = np.broadcast_to(masking.get("query_offset", 0), B).astype(np.int64)
     terms = _Terms(logits_soft_cap, score_mod, bias=bias, alibi_slopes=alibi_slopes, sinks=sinks)
     is_real = _real_queries(B, T, **masking)
 
-    out, lse = np.zeros_like(do), np.full((B, T, N), -np.inf)
-    dq, dk, dv = np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
-    largest = 0.0
+    def zeros() -> Reference:
+        d_terms = {name: np.zeros_like(x) for name, x in terms.arrays.items()}
+        out, dq, dk, dv = map(np.zeros_like, (do, q, k, v))
+        return Reference(out, np.zeros((B, T, N)), dq, dk, dv, d_terms)
+
+    exact, leeway = zeros(), zeros()
+    exact.lse[...] = -np.inf
     for b, n in np.ndindex(B, N):
         # Tokens that take no part are never read, so they may hold anything.
         i, j = np.flatnonzero(seen[b, n].any(1)), np.flatnonzero(seen[b, n].any(0))
         sink = -np.inf if sinks is None else terms.arrays["sinks"][n]
-        lse[b, is_real[b], n] = sink
+        exact.lse[b, is_real[b], n] = sink
         rows, keys, mask = (b, i, n), (b, j, n // (N // K)), seen[b, n][np.ix_(i, j)]
         scores, gains = scale * q[rows] @ k[keys].T, dropout[b, n][np.ix_(i, j)]
         with np.errstate(all="ignore"):
-            logits, pull_back = terms.logits(scores, b, n, i[:, None], int(offsets[b]), j[None])
+            logits, slopes = terms.logits(scores, b, n, i[:, None], int(offsets[b]), j[None])
             logits = np.where(mask, logits, -np.inf)
             top = logits.max(1, keepdims=True, initial=sink)
             top[top == -np.inf] = 0
             total = np.exp(logits - top).sum(1, keepdims=True) + np.exp(sink - top)
             p = np.exp(logits - top) / np.where(total == 0, 1, total)
-            out[rows], lse[rows] = (p * gains) @ v[keys], (top + np.log(total))[:, 0]
+            exact.out[rows], exact.lse[rows] = (p * gains) @ v[keys], (top + np.log(total))[:, 0]
             dp = gains * (do[rows] @ v[keys].T)
             delta = (p * dp).sum(1, keepdims=True) - d_lse[rows][:, None]
-            ds = scale * pull_back(p * (dp - delta))
-        largest = max(largest, np.abs(scores).max(where=mask, initial=np.abs(top).max(initial=0)))
-        dq[rows] = ds @ k[keys]
-        dk[keys] += ds.T @ q[rows]
-        dv[keys] += (p * gains).T @ do[rows]
+            ds = scale * slopes.pull_back(p * (dp - delta), exact.d_terms)
+        exact.d_query[rows] = ds @ k[keys]
+        exact.d_key[keys] += ds.T @ q[rows]
+        exact.d_value[keys] += (p * gains).T @ do[rows]
         if sink > -np.inf:
             real = b, is_real[b], n
-            d_sink = d_lse[real] - (out[real] * do[real]).sum(1)
-            terms.gradients["sinks"][n] += np.exp(sink - lse[real]) @ d_sink
-    return Reference(out, lse, dq, dk, dv, terms.gradients, float(largest))
+            d_sink = d_lse[real] - (exact.out[real] * do[real]).sum(1)
+            exact.d_terms["sinks"][n] += np.exp(sink - exact.lse[real]) @ d_sink
+        if delta_error is None or not mask.size:
+            continue
+
+        # The same steps on magnitudes, from the errors of the logits and of dP - delta.
+        aq, ak, av, ado = (np.abs(x) for x in (q[rows], k[keys], v[keys], do[rows]))
+        with np.errstate(all="ignore"):
+            sizes = np.abs(logits) + np.abs(slopes.by_score * scale) * (aq @ ak.T)
+            errors = np.where(logits > -np.inf, _ROUNDING * sizes, 0)
+            sinks_too = np.pad(logits, ((0, 0), (0, 1)), constant_values=sink) - top
+            moved = _moved(sinks_too - np.log(total), np.pad(errors, ((0, 0), (0, 1))))
+            moved, of_sink = moved[:, :-1], moved[:, -1]
+            dp_sizes = _ROUNDING * gains * (ado @ av.T)
+            missed = (moved * np.abs(dp) + p * dp_sizes).sum(1) + _ROUNDING * np.abs(d_lse[rows])
+            missed += (ado * delta_error(exact.out[rows])).sum(1)
+            d_logits = moved * np.abs(dp - delta) + (p + moved) * (dp_sizes + missed[:, None])
+            ds = abs(scale) * slopes.magnitudes().pull_back(d_logits, leeway.d_terms)
+        leeway.out[rows], leeway.lse[rows] = (moved * gains) @ av, ((p + moved) * errors).sum(1)
+        leeway.d_query[rows] = ds @ ak
+        leeway.d_key[keys] += ds.T @ aq
+        leeway.d_value[keys] += (moved * gains).T @ ado
+        if sink > -np.inf:
+            weights = np.exp(sink - exact.lse[rows])
+            leeway.d_terms["sinks"][n] += of_sink @ np.abs(delta[:, 0]) + weights @ missed
+    return exact._replace(leeway=None if delta_error is None else leeway)
+
+
+def _moved(log_weights: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """How far each weight can move if each logit is off by its error: not at all if one wins."""
+    is_top = np.arange(errors.shape[1]) == log_weights.argmax(1, keepdims=True)
+    raised = log_weights + errors + errors[is_top][:, None]
+    others = np.where(is_top, 0, np.nan_to_num(np.exp(raised.clip(max=0)) - np.exp(log_weights)))
+    return np.where(is_top, others.sum(1, keepdims=True), others)
 
 
 def _wide(x: Any) -> np.ndarray:
@@ -151,17 +190,35 @@ def _real_queries(
     return np.broadcast_to((np.arange(T) < length) & (ids is None or ids >= 0), (B, T))
 
 
+class _Slopes(NamedTuple):
+    """The logits' derivative by the scores, and where each array is read with that by it."""
+
+    by_score: Any
+    reads: dict[str, tuple[Any, Any]]
+
+    def magnitudes(self) -> "_Slopes":
+        reads = {name: (at, np.abs(slope)) for name, (at, slope) in self.reads.items()}
+        return _Slopes(np.abs(self.by_score), reads)
+
+    def pull_back(self, d_logits: np.ndarray, gradients: dict[str, np.ndarray]) -> np.ndarray:
+        """Adds to the arrays' gradients, and returns the scores' cotangent."""
+        for name, (at, slope) in self.reads.items():
+            total, part = gradients[name], np.where(d_logits == 0, 0, d_logits * slope)
+            flat = np.broadcast_to(np.arange(total.size).reshape(total.shape)[at], part.shape)
+            total += np.bincount(flat.ravel(), part.ravel(), total.size).reshape(total.shape)
+        return np.where(d_logits == 0, 0, d_logits * self.by_score)
+
+
 class _Terms:
-    """Turns one head's scores into logits, and sums the gradients of the arrays that it reads."""
+    """Turns one head's scores into logits."""
 
     def __init__(self, cap: float | None, score_mod: ScoreMod | None, **arrays: Any) -> None:
         self.cap, self.score_mod = cap, score_mod
         arrays |= score_mod.arrays if score_mod else {}
         self.arrays = {name: _wide(x) for name, x in arrays.items() if x is not None}
-        self.gradients = {name: np.zeros_like(x) for name, x in self.arrays.items()}
 
     def logits(self, scores: np.ndarray, b: int, n: int, row: Any, offset: int, j: Any) -> Any:
-        """Also returns a function from the logits' cotangent to the scores'."""
+        """Also returns their `_Slopes`."""
         i, logits, by_score = row + offset, scores, 1.0
         reads: dict[str, tuple[Any, Any]] = {}  # Where each array is read, and the derivative.
         if self.cap is not None:
@@ -185,15 +242,7 @@ class _Terms:
             by_score = by_score * by_logit
             reads = {name: (at, slope * by_logit) for name, (at, slope) in reads.items()}
             reads |= dict(zip(where, zip(where.values(), by_value, strict=True), strict=True))
-
-        def pull_back(d_logits: np.ndarray) -> np.ndarray:
-            for name, (at, slope) in reads.items():
-                total, part = self.gradients[name], np.where(d_logits == 0, 0, d_logits * slope)
-                flat = np.broadcast_to(np.arange(total.size).reshape(total.shape)[at], part.shape)
-                total += np.bincount(flat.ravel(), part.ravel(), total.size).reshape(total.shape)
-            return np.where(d_logits == 0, 0, d_logits * by_score)
-
-        return logits, pull_back
+        return logits, _Slopes(by_score, reads)
 
 
 def _differenced(function: Callable[..., Any], inputs: list[Any]) -> list[Any]:

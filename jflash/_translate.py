@@ -18,7 +18,7 @@ from jflash._static import INT32_MAX, Numeric, array_module, ceil_div, saturatin
 from jflash._visibility import Tokens, per_row
 
 #: XLA may spend several bytes a score on the way to a table. It gets this many scores at once.
-_SCORES_AT_ONCE = 2**25
+SCORES_AT_ONCE = 2**25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Translator:
             case _masks.Prefix(length):
                 return self._prefix(saturating_add(per_row(length), -self.rows.key_offset))
             case _masks.Segments():
-                sides = (x[:, None] for x in _as_ids(mask._sides, ranked=not self.grid.is_short))
+                sides = (x[:, None] for x in as_ids(mask._sides, ranked=not self.grid.is_short))
                 return self._same_id(*sides, buckets=self.rows.count + self.columns.count + 1)
             case _masks.Blocks(layout, block_size):
                 return self._blocks(layout.astype(bool), block_size)
@@ -168,7 +168,7 @@ class Translator:
     def _in_strips(self, strip: Callable[..., jax.Array], rows: int, cell: int = 1) -> jax.Array:
         """The words of a table, from `strip(first row, height)`, which gives booleans."""
         row_size = jax.eval_shape(lambda: strip(0, 1)).size
-        height = min(max(_SCORES_AT_ONCE // row_size, 1), rows)
+        height = min(max(SCORES_AT_ONCE // row_size, 1), rows)
 
         def packed(start: Numeric) -> jax.Array:
             return pack(strip(start, height), self.grid.width // cell, self.grid.word_bits)
@@ -183,7 +183,7 @@ class Translator:
         )
 
 
-def _as_ids(sides: tuple[jax.Array, jax.Array], ranked: bool) -> list[jax.Array]:
+def as_ids(sides: tuple[jax.Array, jax.Array], ranked: bool) -> list[jax.Array]:
     """Ids as int32, replaced by their ranks if `ranked` or if int32 cannot hold their dtype.
 
     No two ranks share a bucket. That is worth a sort where no list skips the tiles between them.

@@ -12,7 +12,10 @@ import jflash
 from jflash._reference import reference, visible
 from tests import twins
 
-TERMS = "bias", "logits_soft_cap", "alibi_slopes", "score_mod", "sinks", "dropout"
+MASKING = (
+    *("mask", "segment_ids", "is_causal", "local_window_size"),
+    *("query_seq_lengths", "key_value_seq_lengths", "query_offset"),
+)
 
 
 class Inputs(NamedTuple):
@@ -40,21 +43,23 @@ def with_means(inputs, mean):
     return inputs._replace(key=key, value=value, d_lse=0 * inputs.d_lse)
 
 
-def with_padding(
-    inputs, filler, query_seq_lengths=None, key_value_seq_lengths=None, segment_ids=None, **_
-):
-    """The inputs with `filler` in all their padding."""
+def with_padding(inputs, filler, **options):
+    """The inputs with `filler` in all their padding, and in all other tokens that take no part."""
+    (B, T, N, _), S = inputs.query.shape, inputs.key.shape[1]
+    masking = {name: x for name, x in options.items() if name in MASKING}
+    seen = np.broadcast_to(visible(B, T, S, N, **masking), (B, N, T, S))
+    is_shown = np.asarray(options.get("bias", 0), np.float32) != -np.inf
+    is_padding = np.arange(T) >= np.broadcast_to(options.get("query_seq_lengths", T), B)[:, None]
+    if (ids := options.get("segment_ids")) is not None:
+        is_padding = is_padding | ((ids[0] if isinstance(ids, tuple) else ids) < 0)
+    queries, keys = ~seen.any((1, 3)), ~(seen & is_shown).any((1, 2))
 
-    def fill(x, side):
-        x, lengths = x.copy(), (query_seq_lengths, key_value_seq_lengths)[side]
-        if lengths is not None:
-            x[np.arange(x.shape[1]) >= np.broadcast_to(lengths, len(x))[:, None]] = filler
-        if segment_ids is not None:
-            ids = segment_ids[side] if isinstance(segment_ids, tuple) else segment_ids
-            x[np.broadcast_to(ids < 0, x.shape[:2])] = filler
+    def fill(x, where):
+        x = x.copy()
+        x[where] = filler
         return x
 
-    return Inputs(*map(fill, inputs, (0, 1, 1, 0, 0)))
+    return Inputs(*map(fill, inputs, (queries, keys, keys, is_padding, is_padding)))
 
 
 def taken_by(implementation, options):
@@ -150,7 +155,7 @@ def meaning(inputs, dropout_rate=0, dropout_key=None, reproducible=False, **opti
     if dropout_rate:
         kept = twins.kept(dropout_key, dropout_rate, B, N, T, S, offset)
         options["dropout"] = kept / (1 - dropout_rate)
-    masking = {name: x for name, x in options.items() if name not in (*TERMS, "scale")}
+    masking = {name: x for name, x in options.items() if name in MASKING}
     return options, {
         "seen": visible(B, T, S, N, **masking),
         "scale": H**-0.5 if scale is None else float(scale),
@@ -162,7 +167,7 @@ def meaning(inputs, dropout_rate=0, dropout_key=None, reproducible=False, **opti
 
 
 def assert_accurate(results, inputs, epsilon=None, precision=None, **options):
-    """The largest error is at most twice the plain formula's, plus a floor.
+    """The accuracy guarantee of docs/usage.md, for out and lse and any gradients after them.
 
     With `precision="default"` that formula gets its inputs in TF32, though a GPU would round more.
     """
@@ -182,20 +187,34 @@ def assert_accurate(results, inputs, epsilon=None, precision=None, **options):
     seen = np.broadcast_to(plain_options["seen"], (B, N, T, S))
     rows, keys = (x.swapaxes(1, 2) for x in (seen.any(3), seen.reshape(B, K, -1, S).any(2)))
     takes_part = {"out": rows, "lse": exact.lse > -np.inf, "dq": rows, "dk": keys, "dv": keys}
-    entries = list(zip(takes_part, results, exact, plain, strict=False))
-    assert len(results) == len(plain)
-    for name, want in exact.d_terms.items():
-        entries.append((name, results[5][name], want, plain[5][name]))
-    for name, got, want, usual in entries:
+    assert len(results) in (2, len(plain))
+    limits = jnp.finfo(dtype)
+
+    @functools.cache
+    def leeway():
+        def delta_error(out):  # In 16 bits, that of the output with its remainder.
+            return float(limits.eps) ** 2 / 2 * np.abs(out) + float(limits.smallest_subnormal)
+
+        return by_name(reference(*inputs, **exact_options, delta_error=delta_error).leeway)
+
+    def by_name(results):
+        return dict(zip(takes_part, results, strict=False)) | dict(*results[5:6])
+
+    for name, got in by_name(results).items():
+        want, usual = by_name(exact)[name], by_name(plain)[name]
         assert (got.shape, got.dtype) == (want.shape, usual.dtype), name
-        # lse is float32 whatever the inputs are, and is held to that.
-        floor = 32 * single if name == "lse" else max(epsilon, float(jnp.finfo(got.dtype).eps))
-        floor += 4 * single * exact.largest_logit
+        own = jnp.finfo(got.dtype)
         got, usual = np.asarray(got).astype(np.float64), np.asarray(usual).astype(np.float64)
         part = takes_part.get(name, np.ones(want.shape, bool))
         np.testing.assert_array_equal(got[~part], -np.inf if name == "lse" else 0, err_msg=name)
-        error, usual_error = (np.abs(x[part] - want[part]).max(initial=0) for x in (got, usual))
-        assert error <= 2 * usual_error + floor * np.abs(want[part]).max(initial=1), name
+        errors, usual_errors = (np.abs(x[part] - want[part]) for x in (got, usual))
+        size = np.abs(want[part]).max(initial=0)
+        # lse is float32 whatever the inputs are. It is a logarithm, so its error is absolute.
+        floor = 32 * single * max(size, 1) if name == "lse" else max(epsilon, float(own.eps)) * size
+        bound = 2 * usual_errors.max(initial=0) + floor + float(own.smallest_subnormal)
+        if not errors.max(initial=0) <= bound:
+            excess = (errors - leeway()[name][part]).max()
+            assert excess <= bound, f"{name}, whose largest true value is {size}"
 
 
 def check(inputs, implementation, **options):
@@ -210,7 +229,7 @@ def check_inference(inputs, implementation, **options):
     given = options | ({"mask": options["mask"].mask} if "mask" in options else {})
     function = functools.partial(attend, implementation=implementation, **given)
     got = jax.jit(function)(*inputs[:3], *learned(options))
-    assert_close(got, reference(*inputs, **meaning(inputs, **options)[0])[:2], inputs.query.dtype)
+    assert_accurate(got, inputs, **options)
 
 
 def assert_close(got, want, dtype):
@@ -219,7 +238,7 @@ def assert_close(got, want, dtype):
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
         assert a.shape == b.shape
-        size = np.abs(b[np.isfinite(b)]).max(initial=1)
+        size = np.abs(b[np.isfinite(b)]).max(initial=0)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * size, equal_nan=False)
 
 

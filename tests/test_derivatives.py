@@ -72,7 +72,7 @@ def assert_right(derivative, inputs, implementation, wrap=lambda f: f, **options
         want = jax.device_get(jax.jit(functools.partial(derivative, plain))(*wide))
     tolerance = 2e-5 if inputs.query.dtype == np.float32 else 8 * float(jnp.finfo("float16").eps)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(initial=1))
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
 
 
 MASKED = CAUSAL | lengths(queries=(300, 140)) | {"segment_ids": runs((0, 270, 1, 20, -1, 10))}

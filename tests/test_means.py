@@ -61,7 +61,7 @@ def assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon, is_causal=T
         return np.abs(np.asarray(both(*inputs[:4])[1], np.float64) - want).max()
 
     ours = error(functools.partial(jflash.attention, implementation=implementation))
-    assert ours <= 2 * error(jax.nn.dot_product_attention) + epsilon * np.abs(want).max(initial=1)
+    assert ours <= 2 * error(jax.nn.dot_product_attention) + epsilon * np.abs(want).max()
 
 
 def test_keys_alone(implementation):

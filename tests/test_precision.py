@@ -48,7 +48,7 @@ def test_the_argument_overrides_the_setting(in_float32):
         )
     for results, bound in ((rough, 2**-10), (exact, 2**-18)):
         for got, want in zip(results, reference(*inputs), strict=False):
-            assert np.abs(got - want).max() <= bound * np.abs(want).max(initial=1)
+            assert np.abs(got - want).max() <= bound * np.abs(want).max()
     assert (rough[0] != exact[0]).any() == (jax.default_backend() == "gpu")
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jflash._normaliser import Normaliser
 from jflash._problem import Gradients, Problem, Result, Sizes
 from jflash._schedule import TileShape
 from jflash._sparse_problem import Product, Softmax
@@ -52,8 +53,7 @@ class Backend(Protocol):
 
     def forward(self, problem: Problem) -> Result: ...
 
-    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        """`d_result` is already multiplied by `result.rescale`, in place of the weights."""
+    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients: ...
 
 
 class SparseBackend(Protocol):
@@ -79,9 +79,8 @@ def result_shapes(problem: Problem) -> Result:
     B, T, _, N, _, _, Hv = problem.sizes
     out = jax.ShapeDtypeStruct((B, T, N, Hv), problem.query.dtype)
     lse = jax.ShapeDtypeStruct((B, N, T), accumulator_dtype(out.dtype))
-    return Result(
-        out, lse, out if problem.wants_remainder else None, lse if problem.wants_rescale else None
-    )
+    normaliser = Normaliser(lse, lse) if problem.wants_normaliser else None
+    return Result(out, lse, out if problem.wants_remainder else None, normaliser)
 
 
 def safe_lse(result: Result, rows: int) -> jax.Array:
@@ -92,6 +91,16 @@ def safe_lse(result: Result, rows: int) -> jax.Array:
     """
     lse = jnp.where(result.lse == -jnp.inf, jnp.inf, result.lse)
     return jnp.pad(lse, ((0, 0), (0, 0), (0, rows - lse.shape[2])), constant_values=jnp.inf)
+
+
+def safe_normaliser(result: Result, rows: int) -> Normaliser:
+    """Filled up as `safe_lse` is, with a `log_sum` of +inf. That has the derivative of lse."""
+    peak, log_sum = lax.stop_gradient(result.normaliser)
+    is_empty = result.lse == -jnp.inf
+    lse = jnp.where(is_empty, 0, result.lse)
+    log_sum = jnp.where(is_empty, jnp.inf, log_sum + (lse - lax.stop_gradient(lse)))
+    spare = (0, 0), (0, 0), (0, rows - peak.shape[2])
+    return Normaliser(jnp.pad(peak, spare), jnp.pad(log_sum, spare, constant_values=jnp.inf))
 
 
 def delta_of(

@@ -17,10 +17,12 @@ from jax import lax
 
 from jflash._autodiff import Passes
 from jflash._backends.base import accumulator_dtype
+from jflash._normaliser import Normaliser
 from jflash._problem import Gradients, Problem, Result
 from jflash._ring.order import Order
 from jflash._ring.pieces import Chunk, Keys, piece, without_keys
 from jflash._ring.route import Route
+from jflash._static import Numeric
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,23 +31,16 @@ class Ring(Passes):
     order: Order
 
     def forward(self, problem: Problem) -> Result:
-        # Only with `rescale` can parts be weighed whose logits are huge.
-        is_for_backward = problem.is_for_backward or problem.terms.are_unbounded
-        asked, problem = problem, dataclasses.replace(problem, is_for_backward=is_for_backward)
         route, kernel = Route.of(problem, self.order), super().forward
 
         def visit(sums: _Sums, keys: Keys, rows: Chunk, columns: Chunk) -> _Sums:
-            return sums.add(rows, kernel(piece(problem, keys, rows, columns)))
+            return sums.add(rows, kernel(piece(problem, keys, rows, columns)), problem.logit_factor)
 
         def step(sums: _Sums, keys: Keys, shift: jax.Array) -> tuple[_Sums, list[jax.Array]]:
             return self._each_pair(route, keys, shift, visit, sums), []
 
         sums, _ = self._around(route, problem, step, _Sums.of(kernel(without_keys(problem))), [])
-        result = sums.result(problem.query.dtype)
-        return result._replace(
-            remainder=result.remainder if asked.wants_remainder else None,
-            rescale=result.rescale if asked.wants_rescale else None,
-        )
+        return sums.result(problem)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         route, kernel, arrays = Route.of(problem, self.order), super().backward, problem.arrays()
@@ -137,52 +132,42 @@ class _Sums(NamedTuple):
     """An online softmax whose steps are whole results.
 
     Attributes:
-      outputs: The weighted sums of the outputs, and of their remainders if there are any.
-      maximum: The largest lse so far, [..., N, T].
-      total: The sum of the weights, which are exp(lse - maximum).
+      outputs: The weighted means of the outputs, and of their remainders if there are any.
+      normaliser: Of all keys so far, [..., N, T].
     """
 
     outputs: list[jax.Array]
-    maximum: jax.Array
-    total: jax.Array
+    normaliser: Normaliser
 
     @classmethod
     def of(cls, result: Result) -> "_Sums":
         """From a result that has no keys."""
-        maximum = lax.stop_gradient(result.lse)
-        return cls(list(map(_widened, _outputs(result))), maximum, _weight(result.lse, maximum))
+        return cls(list(map(_widened, _outputs(result))), Normaliser.of_small(result.lse))
 
-    def add(self, rows: Chunk, result: Result) -> "_Sums":
-        before, total = rows.of(self.maximum, -1), rows.of(self.total, -1)
-        maximum = lax.stop_gradient(jnp.maximum(before, result.lse))
-        old, new = _weight(before, maximum), _weight(result.lse, maximum)
-        if result.rescale is not None:
-            new /= jnp.where(result.lse == -jnp.inf, 1, result.rescale)
+    def add(self, rows: Chunk, result: Result, factor: Numeric) -> "_Sums":
+        before = jax.tree.map(lambda x: rows.of(x, -1), self.normaliser)
+        merged, old, new = before.merged(result.normaliser, factor)
         outputs = [
             rows.put(x, _per_row(old) * rows.of(x) + _per_row(new) * _widened(part))
             for x, part in zip(self.outputs, _outputs(result), strict=True)
         ]
-        total = rows.put(self.total, old * total + new, -1)
-        return _Sums(outputs, rows.put(self.maximum, maximum, -1), total)
+        return _Sums(outputs, jax.tree.map(lambda *x: rows.put(*x, -1), self.normaliser, merged))
 
-    def result(self, dtype: Any) -> Result:
-        is_empty = self.maximum == -jnp.inf
-        total = jnp.where(is_empty, 1, self.total)
-        wide, *remainders = (x / _per_row(total) for x in self.outputs)
+    def result(self, problem: Problem) -> Result:
+        wide, *remainders = self.outputs
         # XLA may skip a conversion to 16 bits and back.
-        rounded = lax.optimization_barrier(wide.astype(dtype))
-        lse = lax.optimization_barrier(self.maximum + jnp.log(total))
+        rounded = lax.optimization_barrier(wide.astype(problem.query.dtype))
         lost = sum(remainders, wide - rounded.astype(wide.dtype))
-        rescale = jnp.exp(jnp.where(is_empty, 0, lse) - jnp.where(is_empty, 0, self.maximum))
-        return Result(rounded, lse, lost.astype(dtype), rescale / total)
+        return Result(
+            rounded,
+            self.normaliser.lse(problem.logit_factor),
+            lost.astype(rounded.dtype) if problem.wants_remainder else None,
+            self.normaliser if problem.wants_normaliser else None,
+        )
 
 
 def _outputs(result: Result) -> list[jax.Array]:
     return jax.tree.leaves((result.out, result.remainder))
-
-
-def _weight(lse: jax.Array, maximum: jax.Array) -> jax.Array:
-    return jnp.exp(lse - jnp.where(maximum == -jnp.inf, 0, maximum))
 
 
 def _per_row(x: jax.Array) -> jax.Array:

@@ -99,9 +99,10 @@ def store_rows(target, rows, column, x):
     jax.lax.fori_loop(0, (rows >= 0).sum(), one, None)
 
 
-def zero_rows_from(tile, first):
+def zero_rows_between(tile, start, stop):
     matrix = load_matrix(tile)
-    store_matrix(tile, jnp.where(jnp.arange(len(matrix))[:, None] >= first, 0, matrix))
+    row = jnp.arange(len(matrix))[:, None]
+    store_matrix(tile, jnp.where((start <= row) & (row < stop), 0, matrix))
 
 
 def fill_with_ones(tile):
@@ -145,6 +146,14 @@ def start_packed_read(tile, array, batch, heads, barrier):
         plgpu.barrier_arrive(barrier)
 
 
+def fma(a, b, c):
+    """The upper and lower twelve bits of two numbers have four exact products."""
+    upper = [(x.view(jnp.int32) & -4096).view(jnp.float32) for x in (a, b)]
+    lower = a - upper[0], b - upper[1]
+    rest = upper[0] * lower[1] + lower[0] * upper[1] + lower[0] * lower[1]
+    return upper[0] * upper[1] + c + jnp.where(jnp.isfinite(a), rest, 0)
+
+
 def run_state(function):
     def run(arrays):
         refs = jax.tree.map(jax.new_ref, arrays)
@@ -165,13 +174,15 @@ def interpreted():
         "give_turn": lambda _: None,
         "fence": plgpu.commit_smem,
         "zero_rows": zero_rows,
-        "zero_rows_from": zero_rows_from,
+        "zero_rows_between": zero_rows_between,
         "load_matrix": load_matrix,
         "store_matrix": store_matrix,
         "gather": gather,
         "hide": hide,
         "load_tile": load_tile,
         "function": lambda name, *operands: getattr(jax.lax, name)(*operands),
+        "fma": fma,
+        "has_odd_word": lambda words: (words[...].view(jnp.int32) & 1).any(),
         "load_words": lambda record, count: list(record[:count]),
         "take_ticket": take_ticket,
         "load_accumulated": load_accumulated,

@@ -152,7 +152,7 @@ def assert_near(got, want, dtype, **tolerances):
     for index, (x, y) in enumerate(zip(got, want, strict=True)):
         assert (x.shape, x.dtype) == (y.shape, dtype), index
         epsilon = float(jnp.finfo(dtype).eps) * (32 if x.dtype.itemsize > 2 else 1)
-        limits = tolerances or {"rtol": 0, "atol": epsilon * np.abs(y).max(initial=1)}
+        limits = tolerances or {"rtol": 0, "atol": epsilon * np.abs(y).max(initial=0)}
         np.testing.assert_allclose(wide(x), y, **limits, equal_nan=False, err_msg=str(index))
 
 

@@ -85,6 +85,10 @@ def _dot(self, a, b, total, precision, _):
     return Handle(np.matmul(*operands, dtype=np.float64).astype("f4") + total.data, tl.float32)
 
 
+def _fma(self, x, y, z):
+    return Handle((x.data.astype(np.float64) * y.data + z.data).astype("f4"), tl.float32)
+
+
 @contextlib.contextmanager
 def _switched(arrays):
     spans = sorted((x.ctypes.data, x.ctypes.data + x.nbytes) for x in arrays if x.size)
@@ -119,6 +123,7 @@ def _switched(arrays):
         mock.patch.multiple(
             Builder,
             create_dot=_dot,
+            create_fma=_fma,
             cast_impl=lambda _, x, kind: Handle(x.data.astype(np_dtype(kind)), kind.scalar),
             get_bf16=lambda _, x: Handle(np.array([x], jnp.bfloat16), tl.bfloat16),
             create=True,

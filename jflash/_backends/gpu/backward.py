@@ -16,17 +16,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jflash import _idle
 from jflash._backends.base import (
     Device,
     delta_of,
     gradient_shapes,
-    safe_lse,
+    safe_normaliser,
     sink_gradient,
     sink_weights,
     sum_heads,
 )
 from jflash._backends.gpu import rules, tables
 from jflash._backends.gpu.score_mod import KEY
+from jflash._normaliser import Normaliser
 from jflash._problem import Gradients, Problem, Result
 from jflash._schedule import Schedule, TileShape, by_key, by_query, by_tile
 from jflash._static import ceil_div, round_up
@@ -53,28 +55,31 @@ class Backward(abc.ABC):
     """A back end adds the kernels.
 
     Attributes:
-      lse: In `rules.log_unit`, [B, N, T filled up to `LARGEST_TILE`].
+      normaliser: [B, N, T filled up to `LARGEST_TILE`], with `log_sum` in `rules.log_unit`.
       delta: Of the same shape, and divided by dropout's gain.
       accumulator: See `prepare`.
+      idle: Among the queries, and among the keys.
     """
 
     problem: Problem
     result: Result
     d_result: Result
-    lse: jax.Array
+    normaliser: Normaliser
     delta: jax.Array
     device: Device
     accumulator: jax.Array | None
+    idle: tuple[_idle.Idle, _idle.Idle]
 
     @classmethod
     def run(cls, problem: Problem, result: Result, d_result: Result, device: Device) -> Gradients:
         length = round_up(problem.sizes.T, LARGEST_TILE)
         row_sums, accumulator = cls.prepare(problem, result, d_result)
         delta = delta_of(result, d_result, length, row_sums)
-        lse = safe_lse(result, length) * np.float32(rules.log_unit(problem.terms))
-        kernels = cls(
-            problem, result, d_result, lse, delta / problem.terms.gain, device, accumulator
-        )
+        peak, log_sum = safe_normaliser(result, length)
+        normaliser = Normaliser(peak, log_sum * np.float32(rules.log_unit(problem.terms)))
+        idle = _idle.find(problem, 0), _idle.find(problem, 1)
+        over_gain = delta / problem.terms.gain
+        kernels = cls(problem, result, d_result, normaliser, over_gain, device, accumulator, idle)
         return sink_gradient(problem, result, delta) | kernels._of_keys() | kernels._swept()
 
     @classmethod
@@ -169,7 +174,6 @@ class Backward(abc.ABC):
         if problem.terms.sinks is not None:
             delta = self.delta[..., :T] * problem.terms.gain
             totals -= sink_weights(problem, self.result, T) * delta
-        totals *= self.result.rescale
         return jnp.where(self.result.lse == -jnp.inf, 0, totals - self.d_result.lse)
 
     def _along_rows(self, side: int, names: list[str]) -> dict[str, jax.Array]:

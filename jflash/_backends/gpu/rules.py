@@ -13,6 +13,12 @@ LOG2_E = math.log2(math.e)
 #: The GPU's own tanh is off by up to 1e-5, and the cap multiplies that. Up to this many of the
 #: inputs' epsilons are left to it.
 _TANH_ERROR, _TANH_EPSILONS = 1e-5, 0.66
+#: A forward kernel makes an exponent in one instruction, as value * factor - reference. The
+#: reference is the rounded product for a row's peak, so the peak's own exponent is that rounding
+#: error. From a reference of this size on, that could overflow float16. But there the next value
+#: below the peak has next to no weight. So such a row takes for its factor the next power of two,
+#: which rounds nothing and leaves that value even less.
+HUGE_REFERENCE = 2.0**27
 
 
 def too_large(sizes: Sizes, terms: Terms) -> str | None:
@@ -25,10 +31,10 @@ def too_large(sizes: Sizes, terms: Terms) -> str | None:
 
 
 def log_unit(terms: Terms) -> float:
-    """A logit times this is in the unit of a kernel's maxima and lse.
+    """A logit times this is in the unit of a kernel's exponents.
 
-    Base 2 lets one fused instruction scale and subtract. But then a huge logit would miss its own
-    maximum by enough to overflow.
+    Base 2 lets one fused instruction scale and subtract. But a bias may be float32's lowest number,
+    which would overflow in that unit.
     """
     return 1.0 if terms.are_unbounded else LOG2_E
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.gpu import backward
+from jflash._backends.gpu import backward, rules
 from jflash._backends.hopper import accumulator, pieces, sweep_kernel, terms, tuning, work
 from jflash._backends.hopper.backward_kernel import Inputs, Kernel, Outputs, Shared
 from jflash._backends.hopper.launch import Role, launch
@@ -23,6 +23,8 @@ from jflash._static import StaticFloat, ceil_div, round_up
 
 #: Walks that differ by more steps than this count as unequal.
 _FAR_APART = 32
+#: Up to here, lse's roundings change a weight by less than a quarter of float16's epsilon.
+_LARGE_LOGIT = 512
 
 
 class Backward(backward.Backward):
@@ -60,11 +62,11 @@ class Backward(backward.Backward):
         )
         dtype = np.dtype(np.float32) if cut or heads > K else self.dtype
         inputs = Inputs(
-            Tensor.of(problem.query, problem, 0, 64),
-            Tensor.of(problem.key, problem, 1, config.keys),
-            Tensor.of(problem.value, problem, 1, config.keys),
-            Tensor.of(self.d_result.out, problem, 0, 64),
-            self.lse,
+            Tensor.of(problem.query, self.idle[0], 64),
+            Tensor.of(problem.key, self.idle[1], config.keys),
+            Tensor.of(problem.value, self.idle[1], config.keys),
+            Tensor.of(self.d_result.out, self.idle[0], 64),
+            *self._log_sums_and_peaks(),
             -self.delta,
             Tests.of(schedule),
             terms.Operands.of(problem, config.tile, side=1),
@@ -93,6 +95,19 @@ class Backward(backward.Backward):
             d_key, d_value = (cut.add_up(x, schedule)[:, :S] for x in (d_key, d_value))
         return updated if written is None else written, d_key, d_value
 
+    def _log_sums_and_peaks(self) -> tuple[jax.Array, jax.Array]:
+        """The normaliser, with a peak of 0 wherever lse alone is exact enough.
+
+        The kernel then saves an instruction for each score. The last bit of a row's log-sum tells
+        it that the row has another peak.
+        """
+        (peak, log_sum), unit = self.normaliser, rules.log_unit(self.problem.terms)
+        logit = peak * (self.problem.logit_factor * np.float32(unit))
+        is_large = jnp.abs(logit) > _LARGE_LOGIT * unit
+        bits = jnp.where(is_large, log_sum, logit + log_sum).view(jnp.int32)
+        bits = bits & ~1 | is_large.astype(jnp.int32)
+        return bits.view(jnp.float32), jnp.where(is_large, peak, 0)
+
     def _for_d_query(self, schedule: Schedule) -> tuple[Any, jax.Array | None]:
         """The shape of dQ if the kernel writes all of it, or else the array that it updates."""
         query, counts = self.problem.query, schedule.walks.count
@@ -113,11 +128,12 @@ class Backward(backward.Backward):
         problem, tile, config = self.problem, schedule.tile, tuning.sweep(self.problem, by_tile)
         queue = work.Queue.of(schedule, items[0], items[1], self.device.cores)
         length = round_up(problem.sizes.T, tile.queries)
-        per_query = {"lse": self.lse[..., :length], "delta": self.delta[..., :length]}
+        per_query = self.normaliser._asdict() | {"delta": self.delta}
+        per_query = {name: x[..., :length] for name, x in per_query.items()}
         operands = terms.Operands.of(problem, tile, side, per_query=per_query)
         tensors = (problem.query, self.d_result.out), (problem.key, problem.value)
         pairs = [
-            (Tensor.of(first, problem, i, tile[i]), Tensor.of(second, problem, i, tile[i]))
+            (Tensor.of(first, self.idle[i], tile[i]), Tensor.of(second, self.idle[i], tile[i]))
             for i, (first, second) in enumerate(tensors)
         ]
 

@@ -33,7 +33,7 @@ from jflash._backends.hopper.tile import (
 )
 from jflash._static import Numeric
 
-_LSE, _DELTA = 0, 1
+_LOG_SUM, _DELTA = 0, 1
 #: ptxas refuses a wider instruction in a block of four warpgroups.
 _WIDEST = 128
 
@@ -74,7 +74,8 @@ class Inputs(NamedTuple):
     key: Tensor
     value: Tensor
     d_out: Tensor
-    lse: Ref  # In `Plan.log_unit`.
+    log_sum: Ref  # In `Plan.log_unit`. Its last bit is set where the peak is not 0.
+    peak: Ref
     minus_delta: Ref  # Over dropout's gain, which only the finished gradients get.
     tests: Tests
     terms: terms.Operands
@@ -86,7 +87,7 @@ class Shared(NamedTuple):
     values: Ring
     queries: Ring
     d_outs: Ring
-    per_query: Ref  # lse, which arrives with the queries, and delta, which arrives with dO.
+    per_query: Ref  # The log-sum, which arrives with the queries, and delta, which does with dO.
     weights: Any  # A ring from dV's warpgroup to dK's, where those differ.
     d_scores: Any  # A ring to dQ's warpgroup, if there is one.
     terms: terms.Rings
@@ -119,7 +120,7 @@ class Kernel:
         inputs, shared = self.inputs, self.shared
         parts = np.int32(self.queue.heads // inputs.key.array.shape[2])
         streams = {
-            _LSE: (shared.queries, inputs.query, inputs.lse),
+            _LOG_SUM: (shared.queries, inputs.query, inputs.log_sum),
             _DELTA: (shared.d_outs, inputs.d_out, inputs.minus_delta),
         }
 
@@ -380,11 +381,15 @@ class Kernel:
                 )
                 reader.wait()
                 kept = reader.kept_bits()
+                log_sums = self.shared.per_query.at[_LOG_SUM, self.shared.queries.slot(n)]
+                has_peaks = ptx.has_odd_word(log_sums)
                 scores = ptx.wait(product, pending)
                 values, factor, slopes = reader.logits(scores, item.scale, [terms.SCORE])
                 if seen is not None:
                     values = ptx.hide(values, seen)
-                weights = reader.plan.exp(values * factor - self.per_query(_LSE, n))
+                without_peaks = functools.partial(self.minus_peaks, index, n - first)
+                values = lax.cond(has_peaks, without_peaks, lambda x: x, values)
+                weights = reader.plan.exp(values * factor - self.per_query(_LOG_SUM, n))
                 reader.release()
                 if kept is None and slopes[terms.SCORE] is None:
                     return _Weights(weights, None, None)
@@ -398,6 +403,14 @@ class Kernel:
             start += item.walk.masked * self.group
             state = lax.fori_loop(first, start, functools.partial(one, True), state)
         return lax.fori_loop(start, first + self.steps(item), functools.partial(one, False), state)
+
+    def minus_peaks(self, index: jax.Array, j: Numeric, values: jax.Array) -> jax.Array:
+        """Few tiles need this, so it reads global memory and leaves the producer alone."""
+        item = work.read(self.shared.items, index)
+        tile, head = self.place(item, j)
+        own = self.inputs.peak.at[item.batch, head, pl.ds(tile * 64, 64)]
+        peaks = plgpu.load(own, layout=PER_COLUMN, optimized=False)
+        return self.inputs.terms.plan.minus(values, along_columns(peaks, values))
 
     def reader(self, n: jax.Array, half: Numeric) -> terms.Reader:
         return terms.Reader(self.inputs.terms, self.shared.terms, n, n, half)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jflash import _idle
 from jflash._backends.base import Device, result_shapes
 from jflash._backends.hopper import join, pieces, terms, tuning, work
 from jflash._backends.hopper.forward_kernel import Inputs, Kernel, Shared
@@ -24,7 +25,7 @@ from jflash._static import ceil_div, round_up
 def forward(problem: Problem, device: Device) -> Result:
     B, T, S, N, *_ = problem.sizes
     config, heads = tuning.forward(problem), N
-    tile = config.tile
+    tile, idle_keys = config.tile, _idle.find(problem, 1)
     if packing := Packing.of(problem):
         problem = packing.problem(problem)
         schedule, heads = packing.schedule(problem, tile), N // packing.heads
@@ -34,10 +35,10 @@ def forward(problem: Problem, device: Device) -> Result:
     if packing or pieces.pays(schedule, B, heads, device.cores, tiles):
         queue = Pieces.cut(schedule, B, heads, device.cores)
     inputs = Inputs(
-        # Padding among queries and keys gives scores that the mask replaces. Values need care.
+        # A mask replaces the scores of idle queries and keys, but a bias of -inf only adds to them.
         Tensor(problem.query),
-        Tensor(problem.key),
-        Tensor.of(problem.value, problem, 1, tile.keys),
+        Tensor.of(problem.key, None if problem.terms.bias is None else idle_keys, tile.keys),
+        Tensor.of(problem.value, idle_keys, tile.keys),
         Tests.of(schedule),
         terms.Operands.of(problem, tile, side=0, packing=packing),
         queue.tables(problem, schedule),

@@ -277,10 +277,8 @@ class Kernel:
             outputs.write(self.queue, given, item, 64 * warpgroup, join.Partial(out, end))
             return
         batch, row, head = item.batch, self.row(warpgroup, item), item.head
-        factors = end.factors(self.inputs.terms.plan, sink)
-        outputs.lse[batch, head, pl.ds(row, 64)] = factors.lse
-        if outputs.rescale is not None:
-            outputs.rescale[batch, head, pl.ds(row, 64)] = factors.rescale
+        factors = end.factors(self.inputs.terms.plan, item.scale, sink)
+        factors.store_per_row(outputs, batch, head, pl.ds(row, 64))
         staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
         remainder = None if factors.remainder is None else (outputs.remainder, factors.remainder)
         out *= along_rows(factors.out, out)

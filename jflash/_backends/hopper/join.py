@@ -118,13 +118,8 @@ class Targets:
         (batch, head, tile, row), result, (members, T) = place, self.result, self.packing
         row += tile * self.height
         sink = jax.tree.map(lambda x: _per_row(share_of(x, batch, head), row), given.sinks)
-        factors = whole.ending.factors(given.plan, sink)
-
-        @pl.when(column == 0)
-        def _() -> None:
-            result.lse[batch, head, pl.ds(row, 64)] = factors.lse
-            if result.rescale is not None:
-                result.rescale[batch, head, pl.ds(row, 64)] = factors.rescale
+        factors = whole.ending.factors(given.plan, given.tables.scale_of(batch), sink)
+        pl.when(column == 0)(lambda: factors.store_per_row(result, batch, head, pl.ds(row, 64)))
 
         query, member = divide(row_numbers(row), members)
         rows = ((batch * T + query) * result.lse.shape[1] + head) * members + member

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
@@ -14,9 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jflash._backends.hopper import ptx
 from jflash._backends.hopper.tile import CHUNK, Ref, Tile, share_of, start_read
 from jflash._conditions import pack
-from jflash._problem import Problem
+from jflash._idle import Idle, Span
 from jflash._static import Numeric, ceil_div, round_up
-from jflash._visibility import per_row
 
 _MOST_CHUNKS = 4
 
@@ -94,18 +94,18 @@ class Ring:
     def load(self, n: Numeric, tensor: "Tensor", source: "Source", landed: Ref) -> None:
         """Acquires entry n and fills it.
 
-        Readers find the rows of padding zeroed: their weight is zero, but they may hold NaN,
+        Readers find the rows of idle tokens zeroed: their weight is zero, but they may hold NaN,
         which a product would spread. `landed` is the writer's own `landing_barrier`.
         """
         tile, (batch, index, head), full = self[n], source, self.full.at[self.slot(n)]
         read = functools.partial(start_read, tile, tensor.array, batch, index * tile.shape[0], head)
 
-        def cleaned(zero_padding: Callable[[], None]) -> None:
+        def cleaned(zero_idle: Callable[[], None]) -> None:
             read(landed)
             for _ in range(_MOST_CHUNKS - tile.chunks):
                 plgpu.barrier_arrive(landed)
             plgpu.barrier_wait(landed)
-            zero_padding()
+            zero_idle()
             ptx.fence()
             for _ in range(tile.chunks):
                 self.publish(n)
@@ -119,41 +119,46 @@ class Ring:
 
 
 class Tensor(NamedTuple):
-    """[B, length, heads, size] in global memory, and one way to tell its padding, if it has any.
+    """[B, length, heads, size] in global memory, and one way to tell any idle tokens.
 
     Attributes:
-      padding: [B or 1, tiles, words]. Bits, as `pack` lays them out.
-      lengths: [B or 1, 1, 1].
+      idle: [B or 1, tiles, words]. Bits, as `pack` lays them out.
+      span: Of the other tokens.
     """
 
     array: Ref
-    padding: Ref | None = None
-    lengths: Ref | None = None
+    idle: Ref | None = None
+    span: Span | None = None
 
     @classmethod
-    def of(cls, array: jax.Array, problem: Problem, side: int, rows: int) -> "Tensor":
-        """For tiles of this many queries (side 0) or keys (1)."""
-        visibility, padding = problem.visibility, problem.padding()[side]
-        if padding is None:
-            return cls(array)
-        without_lengths = dataclasses.replace(visibility, lengths=(None, None))
-        if without_lengths.padding(side, array.shape[1]) is None:
-            return cls(array, lengths=per_row(visibility.lengths[side]))
-        return cls(array, pack(padding, rows, bits=32))
+    def of(cls, array: jax.Array, idle: Idle, rows: int) -> "Tensor":
+        """For tiles of this many tokens."""
+        if idle is None or isinstance(idle, Span):
+            return cls(array, span=idle)
+        words = 2 if rows <= 64 else 4
+        return cls(array, pack(idle, rows, bits=rows // words).astype(np.uint32))
 
     def cleaning(self, tile: Tile, source: "Source") -> tuple[jax.Array, Callable[[], None]] | None:
-        """Whether a tile has padding, and how to zero that. None if no tile can have any."""
-        rows = tile.shape[0]
-        if self.lengths is not None:
-            length = lax.max(share_of(self.lengths, source.batch, 0)[0], np.int32(0))
-            first = length - source.tile * rows
-            has_any = (first < rows) & (length < self.array.shape[1])
-            return has_any, lambda: ptx.zero_rows_from(tile, lax.max(first, np.int32(0)))
-        if self.padding is None:
+        """Whether a tile has idle tokens, and how to zero them. None if no tile can have any."""
+        if self.span is not None:
+            return self._outside_the_span(tile, source)
+        if self.idle is None:
             return None
-        bits = share_of(self.padding, source.batch, source.tile)
+        bits = share_of(self.idle, source.batch, source.tile)
         words = (bits[i] for i in range(bits.shape[0]))
         return functools.reduce(lax.bitwise_or, words) != 0, lambda: ptx.zero_rows(tile, bits)
+
+    def _outside_the_span(self, tile: Tile, source: "Source") -> Any:
+        rows, first = np.int32(tile.shape[0]), source.tile * tile.shape[0]
+        start, stop = jax.tree.map(lambda x: share_of(x, source.batch, 0)[0], self.span)
+        has_any = (stop - first < rows) & (stop < self.array.shape[1])
+
+        def zero() -> None:
+            ptx.zero_rows_between(tile, lax.max(stop - first, np.int32(0)), rows)
+            if start is not None:
+                ptx.zero_rows_between(tile, 0, jnp.clip(start - first, 0, rows))
+
+        return has_any if start is None else has_any | (start > first), zero
 
 
 class Source(NamedTuple):

@@ -31,7 +31,7 @@ class Inputs(NamedTuple):
     rows: tuple[Tensor, Tensor]
     columns: tuple[Tensor, Tensor]
     tests: Tests
-    terms: terms.Operands  # With the tables "lse" and "delta".
+    terms: terms.Operands  # With the tables "peak", "log_sum" and "delta".
     tables: work.Tables
 
 
@@ -136,7 +136,8 @@ class Kernel:
         wanted = [name for name in sums if name != TOTAL and not name.startswith(WEIGHTED)]
         values, factor, slopes = reader.logits(ptx.wait(products[0], 1), None, wanted)
         values = values if seen is None else ptx.hide(values, seen)
-        weights = ptx.pin(reader.plan.exp(values * factor - reader.table("lse")))
+        values = reader.plan.minus(values, reader.table("peak"))
+        weights = ptx.pin(reader.plan.exp(values * factor - reader.table("log_sum")))
         d_weights = reader.dropped(ptx.wait(products[1]), kept)
         for ring in (*shared.rows * by_tile, *shared.columns[SCORE in sums :]):
             ring.release(n)

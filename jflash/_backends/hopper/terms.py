@@ -31,6 +31,7 @@ from jflash._backends.hopper.tile import (
     Ref,
     along_columns,
     along_rows,
+    filled_like,
     share_of,
     strips,
     zeros,
@@ -61,6 +62,16 @@ class Plan:
 
     def exp(self, x: jax.Array) -> jax.Array:
         return jnp.exp2(x * LOG2_E if self.are_unbounded else x)
+
+    def factor(self, scale: Numeric) -> Numeric:
+        """`Problem.logit_factor` in `log_unit`, for an item with this scale."""
+        if self.are_unbounded:
+            return 1.0
+        return (scale if self.soft_cap is None else np.float32(self.soft_cap)) * np.float32(LOG2_E)
+
+    def minus(self, values: jax.Array, peak: jax.Array) -> jax.Array:
+        """Exactly 0 at the peak, even if a `score_mod` ends in a multiplication."""
+        return values - peak if self.score_mod is None else ptx.function("sub", values, peak)
 
     @property
     def gain(self) -> float:
@@ -236,8 +247,10 @@ class Reader(NamedTuple):
         plan = self.plan
         names = {table.name for own in plan.tables for table in own}
         if "scale" in names:
-            scores, scale = scores * self.table("scale"), 1.0
-        values, factor = scores, scale if plan.scale is None else plan.scale
+            scale = self.table("scale")
+        elif plan.scale is not None:
+            scale = np.float32(plan.scale)
+        values, factor = scores, scale
         slopes: dict[str, Any] = dict.fromkeys(wanted)
         if plan.soft_cap is not None:
             tanh = jnp.tanh if plan.has_rough_tanh else functools.partial(ptx.function, "tanh")
@@ -245,14 +258,16 @@ class Reader(NamedTuple):
             if SCORE in wanted:
                 slopes[SCORE] = 1 - values * values
         if not plan.are_unbounded:
-            return Logits(values, factor * LOG2_E, slopes)
+            return Logits(values, plan.factor(scale), slopes)
 
-        values *= factor
+        # All kernels must round a logit alike, so the compiler may not choose what to fuse.
         if "bias" in names or self.rings.bias is not None:
-            values += self.table("bias")
+            values = ptx.fma(values, filled_like(values, factor), self.table("bias"))
+        else:
+            values *= factor
         if "slopes" in names:
             distance = jnp.abs(self.table("i") - self.table("j"))
-            values -= self.table("slopes") * distance
+            values = ptx.fma(-self.table("slopes"), distance, values)
             if "slopes" in wanted:
                 slopes["slopes"] = -distance
         if plan.score_mod is not None:

@@ -87,7 +87,11 @@ def zeros(columns: int, dtype: Any = jnp.float32) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros((64, columns), dtype), MMA)
 
 
-def row_constant(value: float) -> jax.Array:
+def filled_like(matrix: jax.Array, value: Numeric) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(matrix.shape, value, matrix.dtype), MMA)
+
+
+def row_constant(value: Numeric) -> jax.Array:
     return plgpu.layout_cast(jnp.full((64,), value, jnp.float32), PER_ROW)
 
 

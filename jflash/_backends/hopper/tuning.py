@@ -149,7 +149,7 @@ class Sweep(NamedTuple):
 
     def shared_bytes(self, problem: Problem) -> int:
         rows = self.row_stages * 128 + self.stages * self.columns
-        terms = _term_bytes(problem, self, self.tile(0), more_tables=3)
+        terms = _term_bytes(problem, self, self.tile(0), more_tables=4)
         return rows * sum(_row_bytes(problem.sizes)) + terms
 
 

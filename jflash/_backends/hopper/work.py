@@ -64,6 +64,9 @@ class Tables(NamedTuple):
     plan: Ref  # What the queue's `plan` gives, or None if the kernel can do without.
     sinks: Ref | None = None  # [B or 1, N, 1]. The bits of float32.
 
+    def scale_of(self, batch: Numeric) -> jax.Array:
+        return self.scale[batch if self.scale.shape[0] > 1 else 0, 0]
+
 
 @dataclasses.dataclass(frozen=True)
 class Queue:
@@ -212,8 +215,7 @@ class Queue:
         rows, heads, tiles = self.distinct
         entry = ((batch if rows > 1 else 0) * heads + (head if heads > 1 else 0)) * tiles + rank
         tile, *walk = (tables.items[entry, i] for i in range(HEADER))
-        scale = tables.scale[batch if tables.scale.shape[0] > 1 else 0, 0]
-        return Item(batch, head, tile, scale, entry, Walk(*walk))
+        return Item(batch, head, tile, tables.scale_of(batch), entry, Walk(*walk))
 
 
 def divide(a: jax.Array, b: Numeric) -> tuple[jax.Array, jax.Array]:

@@ -37,7 +37,7 @@ class Backward(backward.Backward):
     def along_keys(self, schedule: Schedule, heads: int) -> tuple[Any, Any, Any]:
         B, T, _, N, K, *_ = self.problem.sizes
         dtype = self.dtype if heads == K else np.dtype(np.float32)
-        plan, tables = plans.make(self.problem, schedule, 1, (B, heads), self.device)
+        plan, tables = plans.make(self.problem, schedule, 1, (B, heads), self.device, self.idle)
         key, value = (x._replace(heads=heads) for x in (plan.keys, plan.values))
         d_key, d_value = (
             jax.ShapeDtypeStruct((B, x.length, heads, x.size), dtype) for x in (key, value)
@@ -71,7 +71,9 @@ class Backward(backward.Backward):
     def sweep(
         self, side: int, by_tile: bool, schedule: Schedule, items: Any, outputs: dict[str, Any]
     ) -> dict[str, jax.Array]:
-        plan, tables = plans.make(self.problem, schedule, side, items, self.device, by_tile)
+        plan, tables = plans.make(
+            self.problem, schedule, side, items, self.device, self.idle, by_tile
+        )
         how = plan, self._sweep_config(side, by_tile), self.device
         if by_tile:
             return {"bias": launch(jflash_bias, self._inputs(tables), [outputs["bias"]], *how)[0]}
@@ -92,4 +94,4 @@ class Backward(backward.Backward):
 
     def _inputs(self, tables: list[Any]) -> list[Any]:
         tensors = self.problem.query, self.problem.key, self.problem.value, self.d_result.out
-        return [*tensors, self.lse, self.delta, *tables]
+        return [*tensors, *self.normaliser, self.delta, *tables]

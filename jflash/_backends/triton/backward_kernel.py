@@ -17,10 +17,19 @@ from jflash._backends.triton.tile import (
     operand,
     per_row,
     product,
+    scores_of,
     store,
     strided,
 )
-from jflash._backends.triton.walk import Bounds, Walk, bounds_of, hide, take_item, word_at
+from jflash._backends.triton.walk import (
+    Bounds,
+    Walk,
+    bounds_of,
+    hide,
+    may_be_idle,
+    take_item,
+    word_at,
+)
 
 _FILL = tl.constexpr(LARGEST_TILE)
 
@@ -37,7 +46,8 @@ class _Tile(NamedTuple):
 @triton.jit
 def _recompute(
     tile: _Tile,
-    lse: tl.tensor,
+    peak: tl.tensor,
+    log_sum: tl.tensor,
     delta: tl.tensor,
     tables: Tables,
     at: Place,
@@ -50,7 +60,8 @@ def _recompute(
     values = hide(values, tile.bounds, tables, at, walk, step, plan)
     length: tl.constexpr = (plan.queries.length + _FILL - 1) // _FILL * _FILL
     first = (at.batch * plan.queries.heads + at.head) * length
-    weights = terms.exp(values * factor - along(lse + first, at, plan.side, plan), plan)
+    values -= along(peak + first, at, plan.side, plan)
+    weights = terms.exp(values * factor - along(log_sum + first, at, plan.side, plan), plan)
     d_weights = terms.dropped(tile.d_weights, tables, at, plan)
     d_logits = weights * (d_weights - along(delta + first, at, plan.side, plan))
     return weights, d_logits, d_logits * slope
@@ -62,7 +73,8 @@ def jflash_backward(
     key: tl.tensor,
     value: tl.tensor,
     d_out: tl.tensor,
-    lse: tl.tensor,
+    peak: tl.tensor,
+    log_sum: tl.tensor,
     delta: tl.tensor,
     walks: tl.tensor,
     masks: tl.tensor,
@@ -98,12 +110,12 @@ def jflash_backward(
     for head in range(heads):
         for step in range(walk.count):
             at = Place(item.batch, first.head + head, item.row, word_at(walk, step, plan))
-            q = load(query, plan.queries, tables, at, at.column, step < walk.masked)
-            do = load(d_out, plan.outs, tables, at, at.column, step < walk.masked)
-            scores = product(k, tl.trans(q), None, plan)
+            q = load(query, plan.queries, tables, at, at.column, may_be_idle(walk, step, plan))
+            do = load(d_out, plan.outs, tables, at, at.column, may_be_idle(walk, step, plan))
+            scores = scores_of(k, q, None, plan)
             tile = _Tile(scores, product(v, tl.trans(do), None, plan), scale, bounds)
             weights, _d_logits, d_scores = _recompute(
-                tile, lse, delta, tables, at, walk, step, plan
+                tile, peak, log_sum, delta, tables, at, walk, step, plan
             )
             applied = operand(terms.dropped(weights, tables, at, plan), k.dtype, plan)
             dv = product(applied, do, dv, plan)
@@ -122,7 +134,8 @@ def jflash_sweep(
     key: tl.tensor,
     value: tl.tensor,
     d_out: tl.tensor,
-    lse: tl.tensor,
+    peak: tl.tensor,
+    log_sum: tl.tensor,
     delta: tl.tensor,
     walks: tl.tensor,
     masks: tl.tensor,
@@ -159,17 +172,19 @@ def jflash_sweep(
     for step in range(walk.count):
         at = Place(item.batch, item.head, item.row, word_at(walk, step, plan))
         if plan.side:
-            q = load(query, plan.queries, tables, at, at.column, step < walk.masked)
-            do = load(d_out, plan.outs, tables, at, at.column, step < walk.masked)
-            scores = product(k, tl.trans(q), None, plan)
+            q = load(query, plan.queries, tables, at, at.column, may_be_idle(walk, step, plan))
+            do = load(d_out, plan.outs, tables, at, at.column, may_be_idle(walk, step, plan))
+            scores = scores_of(k, q, None, plan)
             d_weights = product(v, tl.trans(do), None, plan)
         else:
-            k = load(key, plan.keys, tables, at, at.column, step < walk.masked)
-            v = load(value, plan.values, tables, at, at.column, step < walk.masked)
-            scores = product(q, tl.trans(k), None, plan)
+            k = load(key, plan.keys, tables, at, at.column, may_be_idle(walk, step, plan))
+            v = load(value, plan.values, tables, at, at.column, may_be_idle(walk, step, plan))
+            scores = scores_of(q, k, None, plan)
             d_weights = product(do, tl.trans(v), None, plan)
         tile = _Tile(scores, d_weights, scale, bounds)
-        weights, d_logits, d_scores = _recompute(tile, lse, delta, tables, at, walk, step, plan)
+        weights, d_logits, d_scores = _recompute(
+            tile, peak, log_sum, delta, tables, at, walk, step, plan
+        )
         if not plan.side:
             dq = product(operand(d_scores, k.dtype, plan), k, dq, plan)
         if has_sums:
@@ -193,7 +208,8 @@ def jflash_bias(
     key: tl.tensor,
     value: tl.tensor,
     d_out: tl.tensor,
-    lse: tl.tensor,
+    peak: tl.tensor,
+    log_sum: tl.tensor,
     delta: tl.tensor,
     walks: tl.tensor,
     masks: tl.tensor,
@@ -214,14 +230,17 @@ def jflash_bias(
     for step in range(walk.count):
         member = word_at(walk, step, plan)
         batch, head = member // plan.queries.heads, member % plan.queries.heads
-        at, may_pad = Place(batch.to(tl.int64), head.to(tl.int64), row, column), step < walk.masked
+        at, has_idle = (
+            Place(batch.to(tl.int64), head.to(tl.int64), row, column),
+            may_be_idle(walk, step, plan),
+        )
         tile = _Tile(
-            _in_chunks(query, plan.queries, key, plan.keys, tables, at, may_pad, plan),
-            _in_chunks(d_out, plan.outs, value, plan.values, tables, at, may_pad, plan),
+            _in_chunks(query, plan.queries, key, plan.keys, tables, at, has_idle, plan),
+            _in_chunks(d_out, plan.outs, value, plan.values, tables, at, has_idle, plan),
             terms.floats_of(plan.scale, 0, tables, at, plan),
             bounds_of(tables, at, plan),
         )
-        total += _recompute(tile, lse, delta, tables, at, walk, step, plan)[1]
+        total += _recompute(tile, peak, log_sum, delta, tables, at, walk, step, plan)[1]
 
     first = (item.batch * plan.items.heads + item.head) * plan.items.tiles + row * columns
     where = d_bias + (first * plan.rows + column) * plan.columns
@@ -239,13 +258,13 @@ def _in_chunks(
     columns: Tensor,
     tables: Tables,
     at: Place,
-    may_pad: tl.tensor,
+    has_idle: tl.tensor,
     plan: Plan,
 ) -> tl.tensor:
     """The product of two tensors' tiles, which may be narrower than their heads."""
     total = tl.zeros((plan.rows, plan.columns), tl.float32)
     for chunk in range((rows.size + rows.width - 1) // rows.width):
-        a = load(left, rows, tables, at, at.row, may_pad, chunk)
-        b = load(right, columns, tables, at, at.column, may_pad, chunk)
-        total = product(a, tl.trans(b), total, plan)
+        a = load(left, rows, tables, at, at.row, has_idle, chunk)
+        b = load(right, columns, tables, at, at.column, has_idle, chunk)
+        total = scores_of(a, b, total, plan)
     return total

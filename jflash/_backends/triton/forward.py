@@ -4,7 +4,9 @@ import jax
 import triton
 import triton.language as tl
 
+from jflash import _idle
 from jflash._backends.base import Device, result_shapes
+from jflash._backends.gpu import rules
 from jflash._backends.triton import plan as plans
 from jflash._backends.triton import terms, tuning
 from jflash._backends.triton.launch import for_products, launch
@@ -16,31 +18,37 @@ from jflash._backends.triton.tile import (
     per_row,
     product,
     rounded,
+    scores_of,
     store,
 )
-from jflash._backends.triton.walk import bounds_of, hide, take_item, word_at
+from jflash._backends.triton.walk import bounds_of, hide, may_be_idle, take_item, word_at
+from jflash._normaliser import Normaliser
 from jflash._problem import Problem, Result
 from jflash._schedule import by_query
 from jflash._static import round_up
 
+_HUGE_REFERENCE = tl.constexpr(rules.HUGE_REFERENCE)
+
 
 def forward(problem: Problem, device: Device) -> Result:
     (B, T, _, N, *_), config = problem.sizes, tuning.of(problem, device).forward
-    plan, tables = plans.make(problem, by_query(problem, config.tile(0)), 0, (B, N), device)
+    schedule, idle = by_query(problem, config.tile(0)), (None, _idle.find(problem, 1))
+    plan, tables = plans.make(problem, schedule, 0, (B, N), device, idle)
     tensors = [for_products(x, problem) for x in (problem.query, problem.key, problem.value)]
     filled = B, N, round_up(T, config.rows)
     shapes = result_shapes(problem).map_rows(lambda x: jax.ShapeDtypeStruct(filled, x.dtype))
-    results = launch(
+    *results, peak, log_sum = launch(
         jflash_forward,
         [*tensors, *tables],
-        list(shapes),
+        [*shapes[:3], *(shapes.normaliser or [None, None])],
         plan,
         config,
         device,
         has_remainder=problem.wants_remainder,
-        has_rescale=problem.wants_rescale,
+        has_normaliser=problem.wants_normaliser,
     )
-    return Result(*results).map_rows(lambda x: x[..., :T])
+    normaliser = shapes.normaliser and Normaliser(peak, log_sum)
+    return Result(*results)._replace(normaliser=normaliser).map_rows(lambda x: x[..., :T])
 
 
 @triton.jit
@@ -57,48 +65,60 @@ def jflash_forward(
     out: tl.tensor,
     lse: tl.tensor,
     remainder: tl.tensor,
-    rescale: tl.tensor,
+    peak: tl.tensor,
+    log_sum: tl.tensor,
     plan: tl.constexpr,
     has_remainder: tl.constexpr,
-    has_rescale: tl.constexpr,
+    has_normaliser: tl.constexpr,
 ) -> None:
     tables = Tables(walks, masks, bits, flags, words, matrix)
     item, walk = take_item(tables, plan)
-    # Padding among queries and keys gives scores that the mask replaces. Values need care.
+    # A mask replaces the scores of idle queries and keys, but a bias of -inf only adds to them.
     q = load(query, plan.queries, tables, item, item.row, None)
     scale, bounds = (
         terms.floats_of(plan.scale, 0, tables, item, plan),
         bounds_of(tables, item, plan),
     )
 
-    maximum = tl.full((plan.rows,), -float("inf"), tl.float32)
+    reference = tl.full((plan.rows,), -float("inf"), tl.float32)
     total = tl.zeros((plan.rows,), tl.float32)
     applied = total  # The sum of the weights as the product with the values sees them.
     weighted = tl.zeros((plan.rows, plan.values.width), tl.float32)
     for step in range(walk.count):
         at = Place(item.batch, item.head, item.row, word_at(walk, step, plan))
-        k = load(key, plan.keys, tables, at, at.column, None)
-        scores = product(q, tl.trans(k), None, plan)
+        k = load(key, plan.keys, tables, at, at.column, True if plan.has_bias else None)
+        scores = scores_of(q, k, None, plan)
         values, factor, _slope = terms.logits(scores, scale, tables, at, plan)
         values = hide(values, bounds, tables, at, walk, step, plan)
 
-        maximum, base, shrink = _raised(maximum, tl.max(values, 1) * factor, plan)
-        weights = terms.exp(values * factor - base[:, None], plan)
+        largest = tl.max(values, 1)
+        raised = tl.maximum(reference, largest * _row_factor(largest * factor, factor, plan))
+        base = _finite(raised)
+        reference, shrink = raised, terms.exp(reference - base, plan)
+        exponents = tl.fma(values, _row_factor(reference, factor, plan)[:, None], -base[:, None])
+        weights = terms.exp(exponents, plan)
         total = total * shrink + tl.sum(weights, 1)
         if has_remainder or plan.products == "tf32":
             applied = applied * shrink + tl.sum(rounded(weights, q.dtype), 1)
         weights = operand(weights, q.dtype, plan)
-        v = load(value, plan.values, tables, at, at.column, step < walk.masked)
+        v = load(value, plan.values, tables, at, at.column, may_be_idle(walk, step, plan))
         weighted = product(
             terms.dropped(weights, tables, at, plan), v, weighted * shrink[:, None], plan
         )
 
+    # The largest value, and the logit of the weight 1 less that value's. Both are nearly exact.
+    factor = terms.factor_of(scale, plan)
+    row_factor = _row_factor(reference, factor, plan)
+    largest = tl.div_rn(_finite(reference), row_factor)
+    excess = tl.fma(-largest, row_factor, _finite(reference))
     gain = tl.full((plan.rows,), plan.gain, tl.float32)
     if plan.sinks is not None:
         sink = terms.floats_of(plan.sinks, 0, tables, item, plan)
-        maximum, base, shrink = _raised(maximum, sink, plan)
-        weight = terms.exp(sink - base, plan)
+        lead = tl.where(total == 0, float("inf"), sink - (largest * factor + excess))
+        shrink = terms.exp(-tl.maximum(lead, 0.0), plan)
+        weight = terms.exp(tl.minimum(lead, 0.0), plan)
         total, applied, gain = total * shrink + weight, applied * shrink + weight, gain * shrink
+        largest, excess = tl.where(lead > 0, 0.0, largest), tl.where(lead > 0, sink, excess)
     is_empty = total == 0
     total, applied = tl.where(is_empty, 1.0, total), tl.where(is_empty, 1.0, applied)
 
@@ -108,21 +128,26 @@ def jflash_forward(
     if has_remainder:
         unrounded = weighted * (gain / applied)[:, None]
         store(remainder, plan.outs, item, unrounded - result.to(q.dtype).to(tl.float32))
-    if plan.are_unbounded:
-        logarithm = maximum + tl.log(total)
-    else:
-        logarithm = (maximum + tl.log2(total)) * (1 / terms.LOG2_E)
-    tl.store(lse + per_row(item, plan), logarithm)
-    if has_rescale:
-        error = terms.exp(logarithm - maximum, plan) / total
-        tl.store(rescale + per_row(item, plan), tl.where(is_empty, 1.0, error))
+    unit: tl.constexpr = 1.0 if plan.are_unbounded else 1 / terms.LOG2_E
+    rest = tl.where(is_empty, -float("inf"), excess * unit + tl.log(total))
+    tl.store(lse + per_row(item, plan), largest * (factor * unit) + rest)
+    if has_normaliser:
+        tl.store(peak + per_row(item, plan), largest)
+        tl.store(log_sum + per_row(item, plan), rest)
 
 
 @triton.jit
-def _raised(
-    maximum: tl.tensor, logit: tl.tensor, plan: plans.Plan
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The new maximum, what to take from logits, and how far the earlier weights shrink."""
-    raised = tl.maximum(maximum, logit)
-    base = tl.where(raised == -float("inf"), 0.0, raised)
-    return raised, base, terms.exp(maximum - base, plan)
+def _row_factor(reference: tl.tensor, factor: tl.tensor, plan: plans.Plan) -> tl.tensor:
+    """`factor`, or for a row with a `rules.HUGE_REFERENCE` the next power of two."""
+    if plan.are_unbounded:
+        factors = tl.full((plan.rows,), 1.0, tl.float32)
+    else:
+        bits = (factor.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+        is_huge = tl.abs(reference) >= _HUGE_REFERENCE
+        factors = tl.where(is_huge, bits.to(tl.float32, bitcast=True), factor)
+    return factors
+
+
+@triton.jit
+def _finite(reference: tl.tensor) -> tl.tensor:
+    return tl.where(reference == -float("inf"), 0.0, reference)

@@ -6,14 +6,15 @@ dtype lie end to end in one buffer, and the plan says where.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jflash import _idle
 from jflash._backends.base import Device
 from jflash._backends.gpu import rules, tables
 from jflash._backends.triton import tuning
 from jflash._conditions import Bits, Condition, Range, SameId
+from jflash._idle import Idle
 from jflash._problem import Problem
 from jflash._schedule import Schedule
 from jflash._static import Numeric, array_module, ceil_div, column, round_up
@@ -37,7 +38,7 @@ class Tensor(NamedTuple):
 
     Attributes:
       group: How many query heads share one of its heads.
-      is_real: A table that is 0 for padding and past the end, if there can be padding.
+      is_real: A table that is 0 for idle tokens and past the end, if any can be idle.
     """
 
     length: int
@@ -114,6 +115,7 @@ class Plan(NamedTuple):
     soft_cap: float | None
     has_rough_tanh: bool
     are_unbounded: bool
+    has_bias: bool
     matrix: Matrix | None
     bias: Table | None
     bias_side: int
@@ -149,6 +151,7 @@ def make(
     side: int,
     items: tuple[int, int],
     device: Device,
+    idle: tuple[Idle, Idle],
     by_tile: bool = False,
 ) -> tuple[Plan, list[Any]]:
     """The plan, and the operands that `tile.Tables` names. `items` are batch rows and heads."""
@@ -157,21 +160,19 @@ def make(
     walks, masks, bits, flags, words = buffers = [_Buffer() for _ in range(5)]
 
     def width(size: int) -> int:
-        return tuning.width(min(size, tuning.CHUNK) if by_tile else size)
+        return tuning.width(min(size, tuning.CHUNK[tuning.products(problem)]) if by_tile else size)
 
-    def is_real(padding: jax.Array | None, length: int) -> Table | None:
-        if padding is None:
+    def is_real(idle: Idle, count: int, length: int) -> Table | None:
+        if (is_idle := _idle.flags(idle, count)) is None:
             return None
-        return flags.add(
-            jnp.pad(~padding, ((0, 0), (0, length - padding.shape[1])))[:, None].astype(np.int8)
-        )
+        return flags.add(jnp.pad(~is_idle, ((0, 0), (0, length - count)))[:, None].astype(np.int8))
 
     def word_table(name: str, own_side: int = 0) -> Table | None:
         if (x := values.get(name)) is None:
             return None
         return words.add(tables.as_words(x, lengths[own_side] if x.shape[2] > 1 else 1))
 
-    real = list(map(is_real, problem.padding(), lengths))
+    real = list(map(is_real, idle, (T, S), lengths))
     values = tables.values(problem, side, lengths)
     if terms.sinks is not None:
         values["sinks"] = terms.sinks[..., None].astype(np.float32) * rules.log_unit(terms)
@@ -200,6 +201,7 @@ def make(
         soft_cap=terms.soft_cap and float(terms.soft_cap),
         has_rough_tanh=rules.has_rough_tanh(problem),
         are_unbounded=terms.are_unbounded,
+        has_bias=terms.bias is not None,
         matrix=None if bias is None else Matrix(terms.bias_batch, *bias.shape[1:]),
         bias=word_table("bias", bias_side),
         bias_side=bias_side,

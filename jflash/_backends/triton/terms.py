@@ -33,21 +33,35 @@ def logits(
     scores: tl.tensor, scale: tl.tensor, tables: Tables, at: Place, plan: Plan
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Values, a positive factor that makes them logits in `rules.log_unit`, and the cap's slope."""
-    values, factor, slope = scores, scale, 1.0
+    values, slope = scores, 1.0
     if plan.soft_cap is not None:
-        values, factor = tanh(scores * (scale * (1 / plan.soft_cap)), plan), plan.soft_cap
+        values = tanh(scores * (scale * (1 / plan.soft_cap)), plan)
         slope = 1 - values * values
     if plan.are_unbounded:
-        values, factor = values * factor, 1.0
+        factor = scale if plan.soft_cap is None else plan.soft_cap
+        # All kernels must round a logit alike, so the compiler may not choose what to fuse.
         if plan.matrix is not None:
-            values += _matrix_tile(plan.matrix, tables, at, plan)
-        if plan.bias is not None:
-            values += floats_of(plan.bias, plan.bias_side, tables, at, plan)
+            values = tl.fma(values, factor, _matrix_tile(plan.matrix, tables, at, plan))
+        elif plan.bias is not None:
+            values = tl.fma(values, factor, floats_of(plan.bias, plan.bias_side, tables, at, plan))
+        else:
+            values *= factor
         if plan.slopes is not None:
-            values -= floats_of(plan.slopes, 0, tables, at, plan) * distance(tables, at, plan)
+            slopes = floats_of(plan.slopes, 0, tables, at, plan)
+            values = tl.fma(-slopes, distance(tables, at, plan), values)
+    return values, factor_of(scale, plan), slope
+
+
+@triton.jit
+def factor_of(scale: tl.tensor, plan: Plan) -> tl.tensor:
+    """`Problem.logit_factor` in `rules.log_unit`."""
+    if plan.are_unbounded:
+        factor = tl.full((), 1.0, tl.float32)
+    elif plan.soft_cap is not None:
+        factor = tl.full((), plan.soft_cap, tl.float32) * LOG2_E
     else:
-        factor *= LOG2_E
-    return values, factor, slope
+        factor = scale * LOG2_E
+    return factor
 
 
 @triton.jit

@@ -23,7 +23,7 @@ _FLOAT16 = tl.constexpr(
 
 
 class Tables(NamedTuple):
-    """Pointers: the items, the masks' ints and bits, padding, the terms' words, and the bias."""
+    """Pointers: the items, the masks' ints and bits, idle tokens, the terms' words, the bias."""
 
     walks: tl.tensor
     masks: tl.tensor
@@ -93,14 +93,14 @@ def load(
     tables: Tables,
     at: Place,
     tile: tl.tensor,
-    may_pad: tl.tensor,
+    has_idle: tl.tensor,
     chunk: tl.tensor = 0,
 ) -> tl.tensor:
-    """A tile of a tensor. If `may_pad`, padding becomes zeros: a zero weight times NaN is NaN."""
+    """A tile of a tensor. If `has_idle`, idle tokens become zeros."""
     wanted = exists(tensor, tile, chunk)
-    if tensor.is_real is not None and may_pad is not None:
+    if tensor.is_real is not None and has_idle is not None:
         flags = share(tables.flags, tensor.is_real, at.batch, 0) + tile * tensor.rows
-        wanted &= tl.load(flags + tl.arange(0, tensor.rows), may_pad, 1)[:, None] != 0
+        wanted &= tl.load(flags + tl.arange(0, tensor.rows), has_idle, 1)[:, None] != 0
     head = (at.head.to(tl.int32) // tensor.group).to(tl.int64)
     return tl.load(
         addresses(start + chunk * tensor.width, tensor, at.batch, head, tile), wanted, 0.0
@@ -127,6 +127,37 @@ def per_row(item: Place, plan: Plan) -> tl.tensor:
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, plan: Plan) -> tl.tensor:
     """a @ b + total. An exact product is six of three bfloat16 parts, which hold all 24 bits."""
     return tl.dot(a, b, total, input_precision="bf16x6" if plan.products == "exact" else "tf32")
+
+
+@triton.jit
+def scores_of(rows: tl.tensor, columns: tl.tensor, total: tl.tensor, plan: Plan) -> tl.tensor:
+    """rows @ columns.T + total, with the same bits whether the rows are queries or keys.
+
+    The last bit of a large score decides its weight. Triton would order an exact product's six
+    parts by left and right operand. Here they go by query and key, the smallest first.
+    """
+    if plan.products == "exact":
+        left, right = _thirds(rows), _thirds(tl.trans(columns))
+        for size in tl.static_range(2, -1, -1):
+            if size == 0:  # The lesser parts of an infinite number are NaN.
+                total = tl.where(total == total, total, 0.0)
+            for part in tl.static_range(size + 1):
+                if plan.side:
+                    total = tl.dot(left[size - part], right[part], total)
+                else:
+                    total = tl.dot(left[part], right[size - part], total)
+    else:
+        total = product(rows, tl.trans(columns), total, plan)
+    return total
+
+
+@triton.jit
+def _thirds(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Three bfloat16 numbers that add up to a float32, the largest first."""
+    first = x.to(tl.bfloat16)
+    rest = x - first.to(tl.float32)
+    second = rest.to(tl.bfloat16)
+    return first, second, (rest - second.to(tl.float32)).to(tl.bfloat16)
 
 
 @triton.jit

@@ -95,8 +95,9 @@ _BLACKWELL = _AMPERE | {
 TABLES = {80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
 TABLES |= dict.fromkeys((86, 87, 89, 120, 121), _SMALL)
 
-#: The kernel for dBias keeps no operand, so it takes the heads in chunks of this many columns.
-CHUNK = 64
+#: The kernel for dBias keeps no operand, so it takes the heads in chunks of this many columns. But
+#: in chunks, the parts of an exact score would add up in another order than in the forward pass.
+CHUNK = {"16 bits": 64, "tf32": 64, "exact": 256}
 _BIAS = {"16 bits": (64, 64, 4, 2), "tf32": (64, 32, 4, 2), "exact": (32, 32, 4, 1)}
 
 
@@ -104,7 +105,10 @@ def of(problem: Problem, device: Device) -> Tuning:
     kind, columns = products(problem), max(width(max(problem.sizes[-2:])), 64)
     *configs, adds_dq = TABLES[device.capability][kind, columns]
     forward, keys, queries = (_with_terms(Config(*each), problem) for each in configs)
-    return Tuning(forward, keys, queries, Config(*_BIAS[kind]), adds_dq)
+    bias = Config(*_BIAS[kind])
+    if min(columns, CHUNK[kind]) > 128:
+        bias = bias._replace(rows=FEWEST_ROWS)
+    return Tuning(forward, keys, queries, bias, adds_dq)
 
 
 def products(problem: Problem) -> str:

@@ -83,6 +83,12 @@ def bounds_of(tables: Tables, at: Place, plan: Plan) -> Bounds:
 
 
 @triton.jit
+def may_be_idle(walk: Walk, step: tl.tensor, plan: Plan) -> tl.tensor:
+    """Whether a step's tile can hold idle tokens. The schedule knows nothing of a bias of -inf."""
+    return True if plan.has_bias else step < walk.masked
+
+
+@triton.jit
 def hide(
     x: tl.tensor,
     bounds: Bounds,

@@ -8,21 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jflash import _idle
 from jflash._backends.base import (
+    accumulator_dtype,
     delta_of,
     finish_gradient,
     gradient_shapes,
-    safe_lse,
+    safe_normaliser,
     sink_gradient,
-    sink_weights,
     sum_heads,
 )
 from jflash._backends.xla import tiles
 from jflash._backends.xla.terms import TiledTerms, TileTerms
 from jflash._backends.xla.tiles import Loops, Tiled
+from jflash._normaliser import Normaliser
 from jflash._problem import Gradients, Problem, Result
 from jflash._schedule import TileShape, by_key
-from jflash._static import round_up
+from jflash._static import Numeric, round_up
 
 
 def backward(
@@ -33,14 +35,18 @@ def backward(
     differentiable: bool,
     products_round: bool,
 ) -> Gradients:
-    # A CPU picks the order of a product's sums by its shape. Scores that differ from the forward
-    # pass's in the last bits do not match delta, unless it comes from them.
-    replays = not products_round and tile.queries != tile.keys
-    sweep, K = _Sweep(problem, result, d_result, tile, differentiable, replays), problem.sizes.K
     # If the products round, dP holds roundings that O and dO do not show.
-    row_sums = sweep.row_sums(result) if products_round and problem.has_all_keys else None
+    walks_twice = products_round and problem.has_all_keys
+    # Otherwise the scores must be the forward pass's to the last bit, or they would not match its
+    # delta and its normaliser. A CPU picks the order of a product's sums by its shape.
+    replays = not walks_twice and (products_round or tile.queries != tile.keys)
+    sweep, K = _Sweep(problem, d_result, tile, differentiable, replays), problem.sizes.K
+    row_sums = None
+    if walks_twice:
+        row_sums, normaliser = sweep.sums_of_rows()
+        result = result._replace(normaliser=normaliser)
     delta = delta_of(result, d_result, sweep.length, row_sums)
-    dq, dk, dv, sums = sweep.gradients(delta)
+    dq, dk, dv, sums = sweep.gradients(safe_normaliser(result, sweep.length), delta)
     shapes = gradient_shapes(problem)
     return {
         "query": finish_gradient(dq, shapes["query"], problem.scale),
@@ -52,13 +58,14 @@ def backward(
 
 
 class _Recomputed(NamedTuple):
-    """One tile: its place, its terms, P, dP, and `TileTerms.with_pull_back`'s function."""
+    """One tile: its place, its terms, what `TileTerms.with_pull_back` gives, their factor, dP."""
 
     at: jax.Array
     terms: TileTerms
-    weights: jax.Array
-    d_weights: jax.Array
+    values: jax.Array
     pull_back: Callable[..., Any]
+    factor: Numeric
+    d_weights: jax.Array
 
 
 class _Sweep:
@@ -71,7 +78,6 @@ class _Sweep:
     def __init__(
         self,
         problem: Problem,
-        result: Result,
         d_result: Result,
         tile: TileShape,
         differentiable: bool,
@@ -79,33 +85,45 @@ class _Sweep:
     ) -> None:
         self.problem, self.terms, self.replays = problem, TiledTerms(problem, tile, side=1), replays
         self.queries, self.keys = Tiled.both(problem, tile)
-        self.length, padding = round_up(problem.sizes.T, tile.queries), problem.padding()
-        self.q, self.do = (self.queries.split(x, padding[0]) for x in (problem.query, d_result.out))
-        self.k, self.v = (self.keys.split(x, padding[1]) for x in (problem.key, problem.value))
-        self.lse = self._per_query(safe_lse(result, self.length))
+        self.length = round_up(problem.sizes.T, tile.queries)
+        idle = _idle.find(problem, 0), _idle.find(problem, 1)
+        self.q, self.do = (self.queries.split(x, idle[0]) for x in (problem.query, d_result.out))
+        self.k, self.v = (self.keys.split(x, idle[1]) for x in (problem.key, problem.value))
         self.loops = Loops(by_key(problem, tile), tile.queries, self.q.shape[1], differentiable)
 
-    def row_sums(self, result: Result) -> jax.Array:
-        """rowsum(P * dP) / rowsum(P), as [B, N, T]. The second sum counts the sink."""
+    def sums_of_rows(self) -> tuple[jax.Array, Normaliser]:
+        """rowsum(P * dP) and P's normaliser, as [B, N, T], from this pass's own products."""
+        problem, (B, T, *_) = self.problem, self.problem.sizes
 
         def row_of_tiles(group: jax.Array, row: jax.Array, state: Any) -> Any:
-            def step(tile: _Recomputed, sums: jax.Array) -> Any:
-                added = jnp.stack([(tile.weights * tile.d_weights).sum(2), tile.weights.sum(2)], 2)
-                return _add_to_tile(sums, group, tile.at, added), {}
+            def step(tile: _Recomputed, sums: list[jax.Array]) -> Any:
+                maximum, total, weighted = (x[group, tile.at] for x in sums)
+                weights, shrink, maximum = tiles.weigh(tile.values, maximum, tile.factor, axis=2)
+                total = total * shrink + weights.sum(2, keepdims=True)
+                weighted = weighted * shrink + (weights * tile.d_weights).sum(2, keepdims=True)
+                pairs = zip(sums, (maximum, total, weighted), strict=True)
+                return [_with_tile(x, group, tile.at, new) for x, new in pairs], {}
 
             return self._walk(group, row, step, state), None
 
-        start: Any = jnp.zeros_like(self.lse).repeat(2, 4), {}
+        zeros = jnp.zeros_like(self.q[..., :1].mT, accumulator_dtype(self.q.dtype))
+        start: Any = [zeros - jnp.inf, zeros, zeros], {}
         (sums, _), _ = self.loops.each_row(row_of_tiles, self.k.shape[:2], start)
-        B, T, *_ = self.problem.sizes
-        weighted, total = self.queries.join(sums.mT)[:B, :T].transpose(3, 0, 2, 1)
-        if self.problem.terms.sinks is not None:
-            total += sink_weights(self.problem, result, T)
-        return weighted / jnp.where(total == 0, 1, total)
+        maximum, total, weighted = (self.queries.join(x.mT)[:B, :T, :, 0].mT for x in sums)
+        normaliser = tiles.normaliser_of(maximum, total)
+        weighted /= jnp.where(total == 0, 1, total)
+        if problem.terms.sinks is not None:
+            sinks = Normaliser.of_small(problem.terms.sinks[..., None].astype(total.dtype))
+            normaliser, share, _ = normaliser.merged(sinks, problem.logit_factor)
+            weighted *= share
+        return weighted, normaliser
 
-    def gradients(self, delta: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, Gradients]:
+    def gradients(
+        self, normaliser: Normaliser, delta: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Gradients]:
         """dQ, dK and dV, not yet scaled or rounded and in whole tiles, and the terms' gradients."""
-        delta, wide = self._per_query(delta), self.lse.dtype
+        peak, log_sum, delta = map(self._per_query, (*normaliser, delta))
+        wide = delta.dtype
 
         def row_of_tiles(group: jax.Array, row: jax.Array, state: Any) -> Any:
             key, value = self.k[group, row], self.v[group, row]
@@ -113,11 +131,13 @@ class _Sweep:
 
             def step(tile: _Recomputed, state: Any) -> Any:
                 (dq, dk, dv), at = state, tile.at
-                d_scores, sums = tile.pull_back(tile.weights * (tile.d_weights - delta[group, at]))
+                exponents = (tile.values - peak[group, at]) * tile.factor - log_sum[group, at]
+                weights = jnp.exp(exponents)
+                d_scores, sums = tile.pull_back(weights * (tile.d_weights - delta[group, at]))
                 added = tiles.product("bkhs,bkst->bkht", transposed, d_scores)
-                applied = tile.terms.dropped(tile.weights)
+                applied = tile.terms.dropped(weights)
                 return (
-                    _add_to_tile(dq, group, at, added),
+                    _with_tile(dq, group, at, dq[group, at] + added),
                     dk + tiles.product("bkst,bkth->bksh", d_scores, self.q[group, at]),
                     dv + tiles.product("bkst,bktv->bksv", applied, self.do[group, at]),
                 ), sums
@@ -136,16 +156,15 @@ class _Sweep:
         It returns a new state and the sums of the terms' gradients. `start` is such a pair.
         """
         rows, key, value = self.keys.rows(group, row), self.k[group, row], self.v[group, row]
-        scale = tiles.scale_of(self.problem, rows)
+        factor = tiles.factor_of(self.problem, rows)
 
         def visit(at: jax.Array, seen: jax.Array | None, carry: Any) -> Any:
             (state, sums), terms = carry, self.terms.at(self.queries.rows(group, at), rows)
-            scores = self._scores(self.q[group, at], key) * scale
-            logits, pull_back = terms.with_pull_back(scores, seen, sums)
-            weights = jnp.exp(logits - self.lse[group, at])
+            scores = self._scores(self.q[group, at], key)
+            values, pull_back = terms.with_pull_back(scores, seen, sums)
             d_kept = tiles.with_values(self.problem, "bksv,bktv->bkst", value, self.do[group, at])
             d_weights = terms.dropped(d_kept)
-            return step(_Recomputed(at, terms, weights, d_weights, pull_back), state)
+            return step(_Recomputed(at, terms, values, pull_back, factor, d_weights), state)
 
         return self.loops.walk(rows, row, visit, start)
 
@@ -159,6 +178,5 @@ class _Sweep:
         return self.queries.split(x.swapaxes(1, 2)[..., None]).mT
 
 
-def _add_to_tile(tiled: jax.Array, group: jax.Array, at: jax.Array, x: jax.Array) -> jax.Array:
-    updated = (tiled[group, at] + x)[None, None]
-    return lax.dynamic_update_slice(tiled, updated, (group, at, *[np.int32(0)] * 4))
+def _with_tile(tiled: jax.Array, group: jax.Array, at: jax.Array, x: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice(tiled, x[None, None], (group, at, *[np.int32(0)] * 4))

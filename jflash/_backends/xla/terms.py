@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jflash._backends.base import accumulator_dtype
+from jflash._backends.xla.tiles import scale_of
 from jflash._conditions import Rows
 from jflash._deterministic import in_fixed_order
 from jflash._hoist import Hoisted, only_where, over_axes, widened
@@ -54,28 +55,31 @@ class TileTerms:
         self.tiled, self.problem, self.queries, self.keys = tiled, tiled.problem, queries, keys
         self.shape = tuple(x.size for x in (*queries, keys.row))
 
-    def logits(self, scores: jax.Array, seen: jax.Array | None) -> jax.Array:
-        """From scaled scores. Those that are not `seen` become -inf."""
-        return self._logits(seen, scores, {})
+    def values(self, scores: jax.Array, seen: jax.Array | None) -> jax.Array:
+        """The logits over `Problem.logit_factor`. Those that are not `seen` become -inf."""
+        if not self.problem.terms.change_logits:
+            return _hide(scores, seen, group_axis=2 + self.tiled.side)
+        return self._values(seen, scores * scale_of(self.problem, self.queries), {})
 
     def with_pull_back(self, scores: jax.Array, seen: jax.Array | None, sums: Gradients) -> Any:
-        """`logits`, and a function from their cotangent to the scores' and the new `sums`."""
+        """`values`, and a function from the logits' cotangent to the scaled scores' and `sums`."""
         if not self.problem.terms.change_logits:
-            return self.logits(scores, seen), lambda d_logits: (d_logits, sums)
+            return self.values(scores, seen), lambda d_logits: (d_logits, sums)
         arrays = self.problem.terms.arrays()
         wanted = {name: self._part(name, arrays[name]) for name in sums}
         if "bias" in wanted:
             wanted["bias"] = wanted["bias"].astype(scores.dtype)
-        logits, pull_back = jax.vjp(functools.partial(self._logits, seen), scores, wanted)
+        scaled = scores * scale_of(self.problem, self.queries)
+        values, pull_back = jax.vjp(functools.partial(self._values, seen), scaled, wanted)
         ordered: Callable[[Any], Any] = pull_back
         if self.problem.reproducible and wanted.keys() - {"bias"}:
             ordered = in_fixed_order(pull_back)
 
         def add_up(d_logits: jax.Array) -> tuple[jax.Array, Gradients]:
-            d_scores, parts = ordered(d_logits)
+            d_scores, parts = ordered(d_logits * self.problem.logit_factor)
             return d_scores, {name: self._added(name, sums[name], parts[name]) for name in sums}
 
-        return logits, add_up
+        return values, add_up
 
     def dropped(self, x: jax.Array) -> jax.Array:
         if (dropout := self.problem.terms.dropout) is None:
@@ -83,19 +87,19 @@ class TileTerms:
         words = ([self._pick(x, side) for x in self.tiled.words[side]] for side in (0, 1))
         return jnp.where(self._outside(dropout.keeps(*words), x), x * dropout.gain, 0)
 
-    def _logits(self, seen: jax.Array | None, scores: jax.Array, given: Gradients) -> jax.Array:
+    def _values(self, seen: jax.Array | None, scores: jax.Array, given: Gradients) -> jax.Array:
         arrays = self.problem.terms.arrays()
         parts = {name: self._part(name, x) for name, x in arrays.items() if name not in given}
         terms, (B, T, *_) = self.problem.terms.with_arrays(parts | given), self.problem.sizes
-        if not terms.change_logits:
-            return _hide(scores, seen, group_axis=2 + self.tiled.side)
         logits = self._inside(scores)
         # What fills up the last tiles must add nothing to the gradients that all rows share.
         counts = ((self.queries.batch < B) & (self.queries.row < T))[..., None]
         if seen is not None:
             counts &= seen.mT if self.tiled.side else seen
         if terms.soft_cap is not None:
-            logits = float(terms.soft_cap) * jnp.tanh(logits / float(terms.soft_cap))
+            logits = jnp.tanh(logits / float(terms.soft_cap))
+            if terms.are_unbounded:
+                logits *= float(terms.soft_cap)
         if terms.bias is not None:
             logits += terms.bias.astype(logits.dtype)
         if terms.slopes is not None:

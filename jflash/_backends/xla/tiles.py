@@ -11,6 +11,8 @@ from jax import lax
 
 from jflash._backends.base import accumulator_dtype
 from jflash._conditions import Rows
+from jflash._idle import Idle, flags
+from jflash._normaliser import Normaliser
 from jflash._problem import Problem, Sizes
 from jflash._schedule import Schedule, TileShape
 from jflash._static import Numeric, column
@@ -31,11 +33,11 @@ class Tiled(NamedTuple):
     def both(cls, problem: Problem, tile: TileShape) -> tuple["Tiled", "Tiled"]:
         return cls(problem.sizes, tile, tile.queries), cls(problem.sizes, tile, tile.keys)
 
-    def split(self, x: jax.Array, padding: jax.Array | None = None) -> jax.Array:
-        """Also zeroes the padding, which may hold NaN."""
+    def split(self, x: jax.Array, idle: Idle = None) -> jax.Array:
+        """Also zeroes the idle tokens, which may hold NaN."""
         N, K, batch = self.sizes.N, self.sizes.K, self.tile.batch
-        if padding is not None:
-            x = jnp.where(padding[..., None, None], 0, x)
+        if (is_idle := flags(idle, x.shape[1])) is not None:
+            x = jnp.where(is_idle[..., None, None], 0, x)
         if (apart := N // self.tile.heads) > 1:
             x, K = jnp.repeat(x, N // x.shape[2], axis=2), 1
         B, length, heads, size = x.shape
@@ -117,6 +119,29 @@ class Loops(NamedTuple):
 def scale_of(problem: Problem, rows: Rows) -> Numeric:
     scale = column(problem.scale, accumulator_dtype(problem.query.dtype))
     return scale.reshape(()) if len(scale) == 1 else scale[rows.batch]
+
+
+def factor_of(problem: Problem, rows: Rows) -> Numeric:
+    """`Problem.logit_factor`."""
+    return problem.logit_factor if problem.terms.change_logits else scale_of(problem, rows)
+
+
+def weigh(values: jax.Array, maximum: jax.Array, factor: Numeric, axis: int) -> Any:
+    """The weights of more values, how far the earlier ones shrink, and the new maximum."""
+    new_maximum = jnp.maximum(maximum, lax.stop_gradient(values).max(axis, keepdims=True))
+    peak = finite(new_maximum)
+    return jnp.exp((values - peak) * factor), jnp.exp((maximum - peak) * factor), new_maximum
+
+
+def finite(maximum: jax.Array) -> jax.Array:
+    return jnp.where(maximum == -jnp.inf, 0, maximum)
+
+
+def normaliser_of(maximum: jax.Array, total: jax.Array) -> Normaliser:
+    """From the largest value, and the sum of the weights that `weigh` gave."""
+    is_empty = total == 0
+    log_sum = jnp.where(is_empty, -jnp.inf, jnp.log(jnp.where(is_empty, 1, total)))
+    return Normaliser(finite(maximum), log_sum)
 
 
 def with_values(problem: Problem, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -7,15 +7,16 @@ from jflash._backends.hopper.ptx.accumulator import accumulate, load_accumulated
 from jflash._backends.hopper.ptx.barriers import await_turn, fence, give_turn, take_ticket
 from jflash._backends.hopper.ptx.global_memory import gather, load_rows, store, store_rows
 from jflash._backends.hopper.ptx.products import InFlight, mma, wait
-from jflash._backends.hopper.ptx.registers import any_in_warp, function, hide, pin, widened
+from jflash._backends.hopper.ptx.registers import any_in_warp, fma, function, hide, pin, widened
 from jflash._backends.hopper.ptx.shared_memory import (
     fill_with_ones,
+    has_odd_word,
     load_matrix,
     load_tile,
     load_words,
     store_matrix,
     zero_rows,
-    zero_rows_from,
+    zero_rows_between,
 )
 
 __all__ = [
@@ -25,9 +26,11 @@ __all__ = [
     "await_turn",
     "fence",
     "fill_with_ones",
+    "fma",
     "function",
     "gather",
     "give_turn",
+    "has_odd_word",
     "hide",
     "load_accumulated",
     "load_matrix",
@@ -44,5 +47,5 @@ __all__ = [
     "widened",
     "zero_accumulated",
     "zero_rows",
-    "zero_rows_from",
+    "zero_rows_between",
 ]

@@ -15,7 +15,12 @@ from jaxlib.mlir.dialects import arith, llvm
 from jaxlib.mlir.dialects import math as math_dialect
 
 from jflash._backends.hopper.ptx import asm
-from jflash._backends.hopper.tile import MMA
+from jflash._backends.hopper.tile import MMA, PER_ROW
+
+_INSTRUCTIONS = {
+    "div": "div.full.f32",  # An exact quotient calls a subroutine, which stalls products in flight.
+    "sub": "sub.rn.f32",  # With the rounding named, ptxas fuses no multiplication into it.
+}
 
 
 def pin(x: jax.Array) -> jax.Array:
@@ -87,17 +92,32 @@ def hide(scores: jax.Array, seen: jax.Array, fill: float = -math.inf) -> jax.Arr
     return select(scores, seen)
 
 
+def fma(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+    """a * b + c with one rounding, on float32 matrices or on values for each row."""
+    layout = MMA if a.ndim == 2 else PER_ROW
+    result = plgpu.ShapeDtypeStruct(a.shape, jnp.float32, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,) * 3, return_type=result)
+    def run(_: Any, *operands: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        registers = np.frompyfunc(llvm.intr_fma, 3, 1)(*(x.registers for x in operands))
+        return mgpu.FragmentedArray(
+            _registers=registers, _layout=operands[0].layout, _is_signed=None
+        )
+
+    return run(a, b, c)
+
+
 def function(name: str, *operands: jax.Array) -> jax.Array:
     """A function of float32 matrices to within a few roundings. Pallas's own are far rougher."""
     shape = operands[0].shape
 
-    def divide(a: ir.Value, b: ir.Value) -> ir.Value:
-        # An exact quotient calls a subroutine, which would stall the products in flight.
-        return llvm.inline_asm(a.type, [a, b], "div.full.f32 $0, $1, $2;", "=f,f,f")
+    def instruction(a: ir.Value, b: ir.Value) -> ir.Value:
+        return llvm.inline_asm(a.type, [a, b], f"{_INSTRUCTIONS[name]} $0, $1, $2;", "=f,f,f")
 
     @plgpu.inline_mgpu(arg_types=(MMA,) * len(operands), return_type=asm.matrix_type(shape))
     def run(_: Any, *matrices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        one = divide if name == "div" else getattr(math_dialect, "powf" if name == "pow" else name)
+        in_mlir = "powf" if name == "pow" else name
+        one = instruction if name in _INSTRUCTIONS else getattr(math_dialect, in_mlir)
         return asm.from_elements(list(map(one, *map(asm.elements, matrices))), shape)
 
     return run(*operands)

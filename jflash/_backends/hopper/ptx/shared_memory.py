@@ -14,7 +14,7 @@ from jaxlib.mlir.dialects import llvm
 
 from jflash._backends.hopper.ptx import asm
 from jflash._backends.hopper.tile import MMA, SWIZZLED, Ref, Tile
-from jflash._static import ceil_div
+from jflash._static import Numeric, ceil_div
 
 
 def zero_rows(tile: Tile, which: Ref) -> None:
@@ -23,16 +23,15 @@ def zero_rows(tile: Tile, which: Ref) -> None:
     `which` is in global memory. Of its n words, row r has bit r // n of word r % n.
     """
 
-    chunks = tile.chunks
+    chunks, words = tile.chunks, which.shape[0]
+    assert 16 % words == 0
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), asm.READ_ONLY))
     def clear(_: Any, ref: ir.Value, which: ir.Value) -> None:
-        rows = ir.MemRefType(ref.type).shape[1]
         stores = "".join(
             f"@set st.shared.v4.b32 [at + {chunk * asm.chunk_bytes(ref)}], {{0, 0, 0, 0}};"
             for chunk in range(chunks)
         )
-        words = rows // 32
         # The swizzle moves bytes only within a row. A thread clears 16 bytes of every 16th row.
         code = f"""{{
             .reg .b32 at, row, bits, bit; .reg .b64 word; .reg .pred set, more;
@@ -47,32 +46,33 @@ def zero_rows(tile: Tile, which: Ref) -> None:
     clear(tile.ref, which)
 
 
-def zero_rows_from(tile: Tile, first: jax.Array) -> None:
-    _fill(tile.ref, tile.chunks, first, 0)
+def zero_rows_between(tile: Tile, start: Numeric, stop: Numeric) -> None:
+    _fill(tile, start, stop, 0)
 
 
 def fill_with_ones(tile: Tile) -> None:
-    _fill(tile.ref, tile.chunks, jnp.int32(0), int(np.ones((), tile.ref.dtype).view(np.uint16)))
+    _fill(tile, 0, tile.shape[0], int(np.ones((), tile.ref.dtype).view(np.uint16)))
 
 
-def _fill(ref: Ref, chunks: int, first: jax.Array, bits: int) -> None:
-    """Sets every element to these 16 bits, in the rows from `first` on."""
+def _fill(tile: Tile, start: Numeric, stop: Numeric, bits: int) -> None:
+    """Sets every element to these 16 bits, in the rows from `start` up to `stop`."""
+    chunks = tile.chunks
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), asm.SCALAR))
-    def fill(_: Any, ref: ir.Value, first: mgpu.FragmentedArray) -> None:
-        size = ir.MemRefType(ref.type).shape[1] * asm.ROW_BYTES
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), asm.SCALAR, asm.SCALAR))
+    def fill(_: Any, ref: ir.Value, *rows: mgpu.FragmentedArray) -> None:
         offsets = (c * asm.chunk_bytes(ref) for c in range(chunks))
         lines = [
             f".reg .b32 at, end, x; .reg .pred more; mov.b32 x, {bits << 16 | bits};",
             "mov.u32 at, %tid.x; and.b32 at, at, 127; mad.lo.s32 at, at, 16, $0;",
-            f"mad.lo.s32 at, $1, {asm.ROW_BYTES}, at; add.s32 end, $0, {size};",
+            f"mad.lo.s32 at, $1, {asm.ROW_BYTES}, at; mad.lo.s32 end, $2, {asm.ROW_BYTES}, $0;",
             "AGAIN: setp.lt.u32 more, at, end;",
             *(f"@more st.shared.v4.b32 [at + {offset}], {{x, x, x, x}};" for offset in offsets),
             f"add.s32 at, at, {16 * asm.ROW_BYTES}; @more bra AGAIN;",
         ]
-        asm.statement(asm.block(lines), [asm.address(ref, 32), first.registers.item()], "r,r")
+        operands = [asm.address(ref, 32), *(row.registers.item() for row in rows)]
+        asm.statement(asm.block(lines), operands, "r,r,r")
 
-    fill(ref, first)
+    fill(tile.ref, jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32))
 
 
 def load_matrix(tile: Tile) -> jax.Array:
@@ -201,6 +201,23 @@ def load_tile(tile: Ref, warpgroup: jax.Array | int, transposed: bool) -> jax.Ar
         return asm.from_elements(values, shape)
 
     return load(tile, jnp.asarray(warpgroup, jnp.int32))
+
+
+def has_odd_word(words: Ref) -> jax.Array:
+    """Whether the last bit is set in any of 64 words in shared memory."""
+    result = plgpu.ShapeDtypeStruct((), jnp.bool_, layout=asm.SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    def vote(_: Any, words: ir.Value) -> mgpu.FragmentedArray:
+        code = """{
+            .reg .b32 at, a, b; mov.u32 at, %laneid; mad.lo.u32 at, at, 8, $1;
+            ld.shared.v2.b32 {a, b}, [at]; or.b32 a, a, b; and.b32 a, a, 1;
+            setp.ne.u32 $0, a, 0; vote.sync.any.pred $0, $0, -1; }"""
+        kind, start = ir.IntegerType.get_signless(1), asm.address(words, 32)
+        found = llvm.inline_asm(kind, [start], code, "=b,r", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(found, (), is_signed=False)
+
+    return vote(words)
 
 
 def load_words(record: Ref, count: int) -> list[jax.Array]:
