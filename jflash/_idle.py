@@ -45,6 +45,8 @@ def find(problem: Problem, side: int) -> Idle:
     """Among the queries (side 0) or the keys (side 1) of a problem with one batch axis."""
     mask, bias = problem.visibility.mask, problem.terms.bias
     if side == 1 and bias is not None:
+        if not problem.visibility.varies()[1]:  # This reads a large bias at the speed of a copy.
+            bias = bias.astype(jnp.float32).max(1, keepdims=True)
         mask &= _masks.Booleans(bias != -jnp.inf)
     search = _Search(problem, side)
     if _count_terms(mask) > _MOST_TERMS:
@@ -121,11 +123,14 @@ class _Search:
         # Arrays that hide tokens of only one side, and the other parts.
         own: list[jax.Array] = []
         others: list[jax.Array] = []
+        of_pairs: list[Mask] = []
         rest: list[Any] = []
         for part in atoms:
             if isinstance(part, _masks.Booleans) and part.array.shape[3 - self.side] == 1:
                 own.append(part.array.squeeze(3 - self.side))
-            elif isinstance(part, _masks.Booleans) and part.array.shape[2 + self.side] == 1:
+                continue
+            of_pairs.append(part)
+            if isinstance(part, _masks.Booleans) and part.array.shape[2 + self.side] == 1:
                 others.append(part.array.squeeze(2 + self.side))
             elif not isinstance(part, _RANGES):
                 rest.append(part)
@@ -141,7 +146,7 @@ class _Search:
         elif not others and len(rest) == 1 and isinstance(rest[0], _masks.Blocks):
             found = self._in_blocks(rest[0], reach)
         else:
-            return self.among_all_scores(_masks.Intersection(tuple(atoms)))
+            found = self.among_all_scores(_masks.Intersection(tuple(of_pairs)))
         return functools.reduce(operator.and_, own, found)
 
     def among_all_scores(self, mask: Mask) -> jax.Array:
@@ -152,7 +157,7 @@ class _Search:
 
         def strip(i: Numeric) -> jax.Array:
             start = jnp.minimum(i * width, count - width).astype(jnp.int32)
-            return self._sees(whole, start, width).any((1, axis))[:, None]
+            return self._sees(whole, start, width).any(axis)
 
         if width == count:
             return strip(0)

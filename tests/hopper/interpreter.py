@@ -182,7 +182,6 @@ def interpreted():
         "load_tile": load_tile,
         "function": lambda name, *operands: getattr(jax.lax, name)(*operands),
         "fma": fma,
-        "has_odd_word": lambda words: (words[...].view(jnp.int32) & 1).any(),
         "load_words": lambda record, count: list(record[:count]),
         "take_ticket": take_ticket,
         "load_accumulated": load_accumulated,

@@ -17,6 +17,7 @@ from jflash._backends.hopper.masking import Tests
 from jflash._backends.hopper.pieces import Pieces
 from jflash._backends.hopper.ring import Ring, Tensor, landing_barrier
 from jflash._backends.hopper.tile import Tile
+from jflash._normaliser import Normaliser
 from jflash._problem import Problem, Result
 from jflash._schedule import Schedule, TileShape
 from jflash._static import StaticFloat, ceil_div, round_up
@@ -61,16 +62,19 @@ class Backward(backward.Backward):
             (cut.rows + cut.lanes - 1, min(S, config.keys), cut.width) if cut else (B, S, heads)
         )
         dtype = np.dtype(np.float32) if cut or heads > K else self.dtype
+        peak, log_sum = self._with_few_peaks()
+        has_peaks = jnp.abs(peak).reshape(B, heads, -1).max(2, keepdims=True).view(jnp.int32)
         inputs = Inputs(
             Tensor.of(problem.query, self.idle[0], 64),
             Tensor.of(problem.key, self.idle[1], config.keys),
             Tensor.of(problem.value, self.idle[1], config.keys),
             Tensor.of(self.d_result.out, self.idle[0], 64),
-            *self._log_sums_and_peaks(),
+            log_sum,
+            peak,
             -self.delta,
             Tests.of(schedule),
             terms.Operands.of(problem, config.tile, side=1),
-            queue.tables(problem, schedule),
+            queue.tables(problem, schedule)._replace(of_heads=has_peaks),
         )
         written, updated = self._for_d_query(schedule)
 
@@ -95,18 +99,12 @@ class Backward(backward.Backward):
             d_key, d_value = (cut.add_up(x, schedule)[:, :S] for x in (d_key, d_value))
         return updated if written is None else written, d_key, d_value
 
-    def _log_sums_and_peaks(self) -> tuple[jax.Array, jax.Array]:
-        """The normaliser, with a peak of 0 wherever lse alone is exact enough.
-
-        The kernel then saves an instruction for each score. The last bit of a row's log-sum tells
-        it that the row has another peak.
-        """
+    def _with_few_peaks(self) -> Normaliser:
+        """With a peak of 0 wherever lse alone is exact enough, which the kernel then skips."""
         (peak, log_sum), unit = self.normaliser, rules.log_unit(self.problem.terms)
         logit = peak * (self.problem.logit_factor * np.float32(unit))
         is_large = jnp.abs(logit) > _LARGE_LOGIT * unit
-        bits = jnp.where(is_large, log_sum, logit + log_sum).view(jnp.int32)
-        bits = bits & ~1 | is_large.astype(jnp.int32)
-        return bits.view(jnp.float32), jnp.where(is_large, peak, 0)
+        return Normaliser(jnp.where(is_large, peak, 0), log_sum + jnp.where(is_large, 0, logit))
 
     def _for_d_query(self, schedule: Schedule) -> tuple[Any, jax.Array | None]:
         """The shape of dQ if the kernel writes all of it, or else the array that it updates."""

@@ -74,12 +74,12 @@ class Inputs(NamedTuple):
     key: Tensor
     value: Tensor
     d_out: Tensor
-    log_sum: Ref  # In `Plan.log_unit`. Its last bit is set where the peak is not 0.
+    log_sum: Ref  # In `Plan.log_unit`.
     peak: Ref
     minus_delta: Ref  # Over dropout's gain, which only the finished gradients get.
     tests: Tests
     terms: terms.Operands
-    tables: work.Tables
+    tables: work.Tables  # An item's word is 0 if all peaks of its query heads are.
 
 
 class Shared(NamedTuple):
@@ -362,7 +362,10 @@ class Kernel:
         step: Callable[..., Any],
         state: Any,
     ) -> Any:
-        """Calls `step(n, softmax, state)` on each of an item's tiles, the masked ones first."""
+        """Calls `step(n, softmax, state)` on each of an item's tiles, the masked ones first.
+
+        Only the loop over those subtracts peaks. An item that has any takes it for all its tiles.
+        """
 
         def place(j: Numeric) -> Place:
             item = work.read(self.shared.items, index)
@@ -373,22 +376,23 @@ class Kernel:
 
         item, tests = work.read(self.shared.items, index), self.inputs.tests
 
+        def has_peaks() -> jax.Array:
+            return work.read_word_of_head(self.shared.items, index) != 0
+
         def one(masked: bool, n: jax.Array, state: Any) -> Any:
             def softmax(product: ptx.InFlight, pending: int) -> _Weights:
-                seen, reader = (
-                    tests.seen(place(n - first), 64) if masked else None,
-                    self.reader(n, half),
-                )
+                seen = tests.seen(place(n - first), 64) if masked and tests.can_hide else None
+                subtracts = has_peaks() if masked and tests.can_hide else masked
+                reader = self.reader(n, half)
                 reader.wait()
                 kept = reader.kept_bits()
-                log_sums = self.shared.per_query.at[_LOG_SUM, self.shared.queries.slot(n)]
-                has_peaks = ptx.has_odd_word(log_sums)
                 scores = ptx.wait(product, pending)
                 values, factor, slopes = reader.logits(scores, item.scale, [terms.SCORE])
+                if masked:
+                    without_peaks = functools.partial(self.minus_peaks, index, n - first)
+                    values = lax.cond(subtracts, without_peaks, lambda x: x, values)
                 if seen is not None:
                     values = ptx.hide(values, seen)
-                without_peaks = functools.partial(self.minus_peaks, index, n - first)
-                values = lax.cond(has_peaks, without_peaks, lambda x: x, values)
                 weights = reader.plan.exp(values * factor - self.per_query(_LOG_SUM, n))
                 reader.release()
                 if kept is None and slopes[terms.SCORE] is None:
@@ -398,14 +402,13 @@ class Kernel:
 
             return step(n, softmax, state)
 
-        start = first
-        if tests.can_hide:
-            start += item.walk.masked * self.group
-            state = lax.fori_loop(first, start, functools.partial(one, True), state)
+        masked = lax.select(has_peaks(), item.walk.count, item.walk.masked * int(tests.can_hide))
+        start = first + masked * self.group
+        state = lax.fori_loop(first, start, functools.partial(one, True), state)
         return lax.fori_loop(start, first + self.steps(item), functools.partial(one, False), state)
 
     def minus_peaks(self, index: jax.Array, j: Numeric, values: jax.Array) -> jax.Array:
-        """Few tiles need this, so it reads global memory and leaves the producer alone."""
+        """Few items need this, so it reads global memory and leaves the producer alone."""
         item = work.read(self.shared.items, index)
         tile, head = self.place(item, j)
         own = self.inputs.peak.at[item.batch, head, pl.ds(tile * 64, 64)]

@@ -57,7 +57,7 @@ def forward(problem: Problem, device: Device) -> Result:
         return join.join(written, queue, join.Given(inputs.tables, inputs.sinks, plan))
     if sinks is not None:
         bits = lax.bitcast_convert_type(sinks, jnp.int32)
-        inputs = inputs._replace(tables=inputs.tables._replace(sinks=bits))
+        inputs = inputs._replace(tables=inputs.tables._replace(of_heads=bits))
     per_row = jax.ShapeDtypeStruct((B, N, round_up(T, tile.queries)), jnp.float32)
     outputs = result_shapes(problem).map_rows(lambda _: per_row)
     return _launch(problem, config, queue, inputs, outputs).map_rows(lambda x: x[..., :T])

@@ -267,9 +267,10 @@ class Kernel:
         item, outputs = work.read(self.shared.items, index), self.outputs
         if self.config.has_ones:
             out, end = out[:, :-8], end._replace(applied=out[:, -8:].max(axis=1))
-        sink = (
-            None if self.inputs.tables.sinks is None else work.read_sink(self.shared.items, index)
-        )
+        sink = None
+        if self.inputs.tables.of_heads is not None:
+            bits = work.read_word_of_head(self.shared.items, index)
+            sink = lax.bitcast_convert_type(bits, np.float32)
         self.shared.items.release(index)
         if isinstance(outputs, join.Targets):
             assert isinstance(self.queue, Pieces)

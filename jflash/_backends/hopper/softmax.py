@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jflash._backends.gpu.rules import HUGE_REFERENCE, LOG2_E
@@ -41,20 +42,22 @@ class Softmax(NamedTuple):
 
     Attributes:
       weights: Of the latest tile. They are not yet in the output.
-      reference: The logit whose weight is 1. It is -inf until the row sees a key. If it is a
-        `HUGE_REFERENCE`, the row's logits have the larger factor of `_row_factor`.
+      reference: The logit whose weight is 1. It is -inf until the row sees a key.
+      factor: What turns the row's values into logits. See `rules.HUGE_REFERENCE`.
       totals: [64, 8]. Each thread sums its own weights, and they meet once, at the end.
       applied: Likewise for the rounded weights in the output, if the remainder needs them.
     """
 
     weights: jax.Array
     reference: jax.Array
+    factor: jax.Array
     totals: jax.Array
     applied: jax.Array | None
 
     @classmethod
     def empty(cls, weights: jax.Array, counts_applied: bool) -> "Softmax":
-        return cls(weights, row_constant(-math.inf), zeros(8), zeros(8) if counts_applied else None)
+        applied = zeros(8) if counts_applied else None
+        return cls(weights, row_constant(-math.inf), row_constant(1), zeros(8), applied)
 
     def update(
         self,
@@ -72,41 +75,49 @@ class Softmax(NamedTuple):
         def finite(reference: jax.Array) -> jax.Array:
             return _finite(reference) if can_hide or plan.are_unbounded else reference
 
-        def largest_logit() -> jax.Array:
-            peak = peaks.max(axis=1)
-            return peak * _row_factor(peak * factor, factor, plan)
+        def as_logits(x: jax.Array, factors: jax.Array) -> jax.Array:
+            return x if plan.are_unbounded else x * factors
+
+        def from_peak(peak: jax.Array) -> tuple[jax.Array, jax.Array]:
+            """A reference and its factor. Both products are made, which is the shorter chain."""
+            if plan.are_unbounded:
+                return peak, self.factor
+            power, logit = _float_of(_bits_of_next_power(factor)), peak * factor
+            is_huge = jnp.abs(logit) >= HUGE_REFERENCE
+            return jnp.where(is_huge, peak * power, logit), jnp.where(is_huge, power, factor)
 
         def moved() -> Any:
             # Each row decides for itself, so that its bits do not depend on its neighbours.
-            largest = largest_logit()
-            reference = jnp.where(largest > limit, largest, self.reference)
+            peak = peaks.max(axis=1)
+            moves, (reference, factors) = as_logits(peak, self.factor) > limit, from_peak(peak)
+            reference = jnp.where(moves, reference, self.reference)
             shrink = plan.exp(self.reference - finite(reference))
-            totals, applied = jax.tree.map(lambda x: x * along_rows(shrink, x), self[2:])
-            return reference, shrink, totals, applied
+            sums = jax.tree.map(lambda x: x * along_rows(shrink, x), self[3:])
+            return reference, jnp.where(moves, factors, self.factor), shrink, *sums
 
         def kept() -> Any:
-            return self.reference, row_constant(1), self.totals, self.applied
+            return self.reference, self.factor, row_constant(1), self.totals, self.applied
 
         moves = None
         if is_first:
-            reference, (_, shrink, totals, applied) = largest_logit(), kept()
+            (reference, factors), (*_, shrink, totals, applied) = from_peak(peaks.max(1)), kept()
         elif not skips:
-            reference, shrink, totals, applied = moved()
+            reference, factors, shrink, totals, applied = moved()
         else:
-            factors = along_rows(_row_factor(self.reference, factor, plan), peaks)
-            moves = ptx.any_in_warp(peaks * factors > along_rows(limit, peaks))
-            reference, shrink, totals, applied = lax.cond(moves, moved, kept)
+            logits_of_peaks = as_logits(peaks, along_rows(self.factor, peaks))
+            moves = ptx.any_in_warp(logits_of_peaks > along_rows(limit, peaks))
+            reference, factors, shrink, totals, applied = lax.cond(moves, moved, kept)
         if plan.are_unbounded:
             exponents = plan.minus(values, along_rows(finite(reference), values))
         else:
-            factors = along_rows(_row_factor(reference, factor, plan), values)
-            exponents = ptx.fma(values, factors, along_rows(-finite(reference), values))
+            minus_reference = along_rows(-finite(reference), values)
+            exponents = ptx.fma(values, along_rows(factors, values), minus_reference)
         weights = plan.exp(exponents)
         totals += functools.reduce(lax.add, strips(weights))
         if plan.dropout is not None:  # `applied` counts dropped weights too. Their sign marks them.
             dropped = jnp.zeros_like(weights) if applied is None else -weights
             weights = lax.select(reader.kept(), weights, dropped)
-        new = Softmax(ptx.pin(weights), reference, ptx.pin(totals), applied)
+        new = Softmax(ptx.pin(weights), reference, factors, ptx.pin(totals), applied)
         return new, Shrinkage(shrink, moves)
 
     def rounded(self, dtype: Any) -> "Softmax":
@@ -123,7 +134,7 @@ class Softmax(NamedTuple):
         return self._replace(weights=weights, applied=applied)
 
     def ending(self) -> "Ending":
-        return Ending(self.reference, *jax.tree.map(lambda x: x.sum(axis=1), self[2:]))
+        return Ending(self.reference, *jax.tree.map(lambda x: x.sum(axis=1), self[3:]))
 
 
 class Ending(NamedTuple):
@@ -138,27 +149,28 @@ class Ending(NamedTuple):
         return plan.exp(self.reference - _finite(reference))
 
     def factors(self, plan: terms.Plan, scale: Numeric, sink: jax.Array | None) -> "Factors":
-        (_, total, applied), reference = self, _finite(self.reference)
-        factor, gain = plan.factor(scale), plan.gain
-        # The reference as a value, and what that leaves of it. `factor` makes them a true logit.
-        peak, excess = reference, row_constant(0)
+        (logit, total, applied), gain = self, plan.gain
+        # The reference as a value, and what that leaves of it.
+        peak, excess = jnp.where(logit == -jnp.inf, 0.0, logit), row_constant(0)
         if not plan.are_unbounded:
-            inverse_power = _float_of(0x7F000000 - _bits_of_next_power(factor))
-            peak *= jnp.where(jnp.abs(reference) >= HUGE_REFERENCE, inverse_power, 1 / factor)
-            excess = ptx.fma(-peak, _row_factor(reference, factor, plan), reference)
+            factor, reference = plan.factor(scale), peak
+            is_huge = jnp.abs(reference) >= HUGE_REFERENCE
+            exact = reference * _float_of(0x7F000000 - _bits_of_next_power(factor))
+            logit = jnp.where(is_huge, exact * factor, logit)
+            peak = jnp.where(is_huge, exact, reference * (1 / factor))
+            excess = jnp.where(is_huge, 0.0, ptx.fma(-peak, row_constant(factor), reference))
         if sink is not None:
-            lead = jnp.where(total == 0, jnp.inf, sink - (peak * factor + excess))
+            lead = jnp.where(total == 0, jnp.inf, sink - logit)
             shrink, weight = plan.exp(-jnp.maximum(lead, 0.0)), plan.exp(jnp.minimum(lead, 0.0))
             total, applied = jax.tree.map(lambda x: x * shrink + weight, (total, applied))
             peak, excess = jnp.where(lead > 0, 0.0, peak), jnp.where(lead > 0, sink, excess)
-            gain *= shrink
-        normaliser = Normaliser(peak, excess * (1 / plan.log_unit) + jnp.log(total))
-        is_empty = total == 0
+            logit, gain = jnp.maximum(logit, sink), gain * shrink
+        logarithm, is_empty = jnp.log(total), total == 0
         return Factors(
             jnp.where(is_empty, 0.0, 1 / total * gain),
-            normaliser.lse(factor * (1 / plan.log_unit)),
+            logit * (1 / plan.log_unit) + logarithm,
             None if applied is None else jnp.where(is_empty, 0.0, total / applied),
-            normaliser,
+            Normaliser(peak, excess * (1 / plan.log_unit) + logarithm),
         )
 
 
@@ -183,14 +195,6 @@ class Factors(NamedTuple):
             target[place] = x
 
 
-def _row_factor(reference: jax.Array, factor: Numeric, plan: terms.Plan) -> jax.Array:
-    """`factor`, or for a row with a `HUGE_REFERENCE` the next power of two."""
-    if plan.are_unbounded:
-        return row_constant(1)
-    power = _float_of(_bits_of_next_power(factor))
-    return jnp.where(jnp.abs(reference) >= HUGE_REFERENCE, power, factor)
-
-
 def _bits_of_next_power(x: Numeric) -> jax.Array:
     return (lax.bitcast_convert_type(x, jnp.int32) + 0x7FFFFF) & 0x7F800000
 
@@ -200,4 +204,4 @@ def _float_of(bits: jax.Array) -> jax.Array:
 
 
 def _finite(reference: jax.Array) -> jax.Array:
-    return jnp.where(reference == -jnp.inf, 0.0, reference)
+    return lax.max(reference, np.finfo(np.float32).min)

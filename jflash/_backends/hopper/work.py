@@ -27,8 +27,8 @@ from jflash._static import Numeric, array_module, ceil_div, column
 State = TypeVar("State")
 
 _STAGES = 4
-#: An announcement is an item, then its sink, and at the end a place for the next ticket.
-_RECORD_WORDS, _SINK = 16, 9
+#: An announcement is an item, then its head's word, and at the end a place for the next ticket.
+_RECORD_WORDS, _OF_HEAD = 16, 9
 #: The last heads are served together, longest item first, so that all blocks end at about the
 #: same time. This is how many items per block those heads hold.
 _CLOSING_ITEMS = 3
@@ -62,7 +62,7 @@ class Tables(NamedTuple):
     items: Ref  # [entries, _]. For each batch row and head that differs, its items, longest first.
     scale: Ref  # [B or 1, 1].
     plan: Ref  # What the queue's `plan` gives, or None if the kernel can do without.
-    sinks: Ref | None = None  # [B or 1, N, 1]. The bits of float32.
+    of_heads: Ref | None = None  # int32 [B or 1, heads, 1]. A word for the kernel's own use.
 
     def scale_of(self, batch: Numeric) -> jax.Array:
         return self.scale[batch if self.scale.shape[0] > 1 else 0, 0]
@@ -185,8 +185,8 @@ class Queue:
             words = item._replace(scale=lax.bitcast_convert_type(item.scale, jnp.int32))
             for place, word in enumerate(jax.tree.leaves(words)):
                 record[place] = word
-            if tables.sinks is not None:
-                record[_SINK] = share_of(tables.sinks, item.batch, item.head)[0]
+            if tables.of_heads is not None:
+                record[_OF_HEAD] = share_of(tables.of_heads, item.batch, item.head)[0]
             ring.publish(n)
             state = load(n, item, state)
             if self.on_demand:
@@ -231,13 +231,13 @@ def announcements(readers: int) -> Ring:
 
 def read(ring: Ring, n: Numeric) -> Item:
     """Announcement n. Reading a field again where it is needed costs less than a register."""
-    batch, head, tile, bits, entry, *rest = ptx.load_words(ring.data.at[ring.slot(n)], _SINK)
+    batch, head, tile, bits, entry, *rest = ptx.load_words(ring.data.at[ring.slot(n)], _OF_HEAD)
     scale = lax.bitcast_convert_type(bits, jnp.float32)
     return Item(batch, head, tile, scale, entry, Walk(*rest[:3]), rest[3])
 
 
-def read_sink(ring: Ring, n: Numeric) -> jax.Array:
-    return lax.bitcast_convert_type(ring.data[ring.slot(n), _SINK], jnp.float32)
+def read_word_of_head(ring: Ring, n: Numeric) -> jax.Array:
+    return ring.data[ring.slot(n), _OF_HEAD]
 
 
 def consume(ring: Ring, work: Callable[[jax.Array, State], State], state: State) -> None:

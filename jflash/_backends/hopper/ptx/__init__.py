@@ -10,7 +10,6 @@ from jflash._backends.hopper.ptx.products import InFlight, mma, wait
 from jflash._backends.hopper.ptx.registers import any_in_warp, fma, function, hide, pin, widened
 from jflash._backends.hopper.ptx.shared_memory import (
     fill_with_ones,
-    has_odd_word,
     load_matrix,
     load_tile,
     load_words,
@@ -30,7 +29,6 @@ __all__ = [
     "function",
     "gather",
     "give_turn",
-    "has_odd_word",
     "hide",
     "load_accumulated",
     "load_matrix",

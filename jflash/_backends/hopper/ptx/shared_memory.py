@@ -203,23 +203,6 @@ def load_tile(tile: Ref, warpgroup: jax.Array | int, transposed: bool) -> jax.Ar
     return load(tile, jnp.asarray(warpgroup, jnp.int32))
 
 
-def has_odd_word(words: Ref) -> jax.Array:
-    """Whether the last bit is set in any of 64 words in shared memory."""
-    result = plgpu.ShapeDtypeStruct((), jnp.bool_, layout=asm.SCALAR)
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
-    def vote(_: Any, words: ir.Value) -> mgpu.FragmentedArray:
-        code = """{
-            .reg .b32 at, a, b; mov.u32 at, %laneid; mad.lo.u32 at, at, 8, $1;
-            ld.shared.v2.b32 {a, b}, [at]; or.b32 a, a, b; and.b32 a, a, 1;
-            setp.ne.u32 $0, a, 0; vote.sync.any.pred $0, $0, -1; }"""
-        kind, start = ir.IntegerType.get_signless(1), asm.address(words, 32)
-        found = llvm.inline_asm(kind, [start], code, "=b,r", has_side_effects=True)
-        return mgpu.FragmentedArray.splat(found, (), is_signed=False)
-
-    return vote(words)
-
-
 def load_words(record: Ref, count: int) -> list[jax.Array]:
     """The first int32s of a record in shared memory. Pallas's own loads take long to compile."""
     results = [plgpu.ShapeDtypeStruct((), jnp.int32, layout=asm.SCALAR)] * count
