@@ -106,6 +106,7 @@ CASES = {
         f"logits_of_ten_thousand_{H}": Case(dict(T=300, H=H, spread=50), CAUSAL)
         for H in (64, 128, 256)
     },
+    "logits_of_300_million": Case(dict(B=2, T=300, H=128, spread=1e4), lengths(keys=(300, 170))),
 }
 
 DOCUMENTS = runs((5, 300, 2, 1, 9, 290, -1, 109), (0, 130, -1, 40, 7, 530))

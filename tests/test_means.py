@@ -70,6 +70,23 @@ def test_keys_alone(implementation):
     assert_dq_is_as_good_as_jax_nns(inputs, implementation, float(jnp.finfo(jnp.bfloat16).eps))
 
 
+def with_sink_tokens(dtype, H, seed):
+    """Three of the keys share a component that lifts their logits by 60."""
+    inputs = draw(dtype, T=1024, S=4096, N=1, H=H, seed=seed)
+    inputs.query[..., 0], inputs.key[:, :3, :, 0] = 8, 60 * H**0.5 / 8
+    return inputs._replace(d_lse=0 * inputs.d_lse)
+
+
+@pytest.mark.parametrize(
+    ("kind", "H"),
+    [(jnp.bfloat16, 64), (jnp.bfloat16, 128), (jnp.bfloat16, 256), (jnp.float16, 256)],
+)
+def test_sink_tokens(kind, H, implementation):
+    for seed in range(3):
+        inputs, epsilon = with_sink_tokens(kind, H, seed), float(jnp.finfo(kind).eps)
+        assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon, is_causal=False)
+
+
 def test_float32_at_the_default_precision(in_float32):
     inputs = with_means(draw(jnp.float32, T=300, H=64), 32)
     with jax.default_matmul_precision("default"):

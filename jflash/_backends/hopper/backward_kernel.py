@@ -39,7 +39,10 @@ _WIDEST = 128
 
 
 class _Weights(NamedTuple):
-    """One tile's.
+    """One tile's, in float32.
+
+    dS is made from those. Each rounding on its way makes its rows miss their sum, and dQ gets that
+    times whatever the keys have in common.
 
     Attributes:
       applied: P after dropout, for dV.
@@ -50,9 +53,6 @@ class _Weights(NamedTuple):
     applied: jax.Array
     sloped: jax.Array | None
     kept: jax.Array | None
-
-    def rounded(self, dtype: Any) -> "_Weights":
-        return _Weights(*jax.tree.map(lambda x: x.astype(dtype), self[:2]), self.kept)
 
     @property
     def for_d_scores(self) -> jax.Array:
@@ -194,7 +194,8 @@ class Kernel:
         ring, widest = self.shared.d_scores, _WIDEST
         if ring is None:
             return ptx.mma(d_scores, self.shared.queries[n], into=d_key, widest=widest)
-        ring.acquire(n)
+        if self.shared.weights is None:  # Otherwise `send_weights` has.
+            ring.acquire(n)
         # `ptx.store_matrix` holds more addresses, for which ptxas would serialise all products.
         ring[n].rows_of(half).ref[0] = d_scores
         product = ptx.mma(d_scores, self.shared.queries[n], into=d_key, widest=widest)
@@ -222,20 +223,20 @@ class Kernel:
     def one_at_a_time(
         self, n: jax.Array, key: Any, value: Any, softmax: _Softmax, d_value: jax.Array
     ) -> tuple[jax.Array, ptx.InFlight]:
-        """The same in 16 fewer registers: the weights are rounded before dP begins."""
+        """The same in fewer registers: the softmax has ended before dP begins."""
         shared, dtype = self.shared, self.dtype
         shared.queries.wait(n)
-        weights = softmax(ptx.mma(key, shared.queries[n].T), 0).rounded(dtype)
+        applied, sloped, kept = softmax(ptx.mma(key, shared.queries[n].T), 0)
         shared.d_outs.wait(n)
-        if weights.sloped is None:
-            d_weights = self.start_d_weights(n, value)
-            for_value = ptx.mma(weights.applied, shared.d_outs[n], into=d_value)
-            return self.d_scores(n, weights.applied, ptx.wait(d_weights, 1), None), for_value
+        if sloped is None:
+            applied = ptx.pin(applied)
+            d_scores = self.d_scores(n, applied, ptx.wait(self.start_d_weights(n, value)), None)
+            return d_scores, ptx.mma(applied.astype(dtype), shared.d_outs[n], into=d_value)
         # Both kinds of weights do not fit beside dP.
-        sloped = ptx.pin(weights.sloped)
-        d_value = ptx.wait(ptx.mma(weights.applied, shared.d_outs[n], into=d_value))
+        applied, sloped = applied.astype(dtype), ptx.pin(sloped)
+        d_value = ptx.wait(ptx.mma(applied, shared.d_outs[n], into=d_value))
         d_weights = self.start_d_weights(n, value)
-        return self.d_scores(n, sloped, ptx.wait(d_weights), weights.kept), ptx.InFlight(d_value)
+        return self.d_scores(n, sloped, ptx.wait(d_weights), kept), ptx.InFlight(d_value)
 
     def make_dv(self, _: jax.Array) -> None:
         shared, dtype = self.shared, self.dtype
@@ -244,13 +245,12 @@ class Kernel:
             def step(n: jax.Array, softmax: _Softmax, d_value: jax.Array) -> jax.Array:
                 shared.queries.wait(n)
                 scores = ptx.mma(shared.keys[index], shared.queries[n].T)
-                weights = softmax(scores, 0).rounded(dtype)
-                shared.weights.acquire(n)
-                ptx.store_matrix(shared.weights[n], weights.for_d_scores)
-                shared.weights.publish(n)
+                weights = softmax(scores, 0)
+                applied = weights.applied.astype(dtype)
+                self.send_weights(n, weights.for_d_scores)
                 shared.queries.release(n)
                 shared.d_outs.wait(n)
-                product = ptx.mma(weights.applied, shared.d_outs[n], into=d_value, widest=_WIDEST)
+                product = ptx.mma(applied, shared.d_outs[n], into=d_value, widest=_WIDEST)
                 d_value = ptx.wait(product)
                 shared.d_outs.release(n)
                 return d_value
@@ -261,6 +261,17 @@ class Kernel:
             self.store(index, 0, 0, d_value * self.gain, self.outputs.value)
 
         self.consume(one_item, shared.keys, shared.queries, shared.d_outs, *shared.terms)
+
+    def send_weights(self, n: jax.Array, weights: jax.Array) -> None:
+        """To dK's warpgroup. For dQ's sake, what their rounding loses goes in the place of dS."""
+        shared, rounded = self.shared, weights.astype(self.dtype)
+        shared.weights.acquire(n)
+        ptx.store_matrix(shared.weights[n], rounded)
+        if shared.d_scores is not None:
+            shared.d_scores.acquire(n)
+            lost = weights - ptx.widened(rounded)
+            ptx.store_matrix(shared.d_scores[n], lost.astype(self.dtype))
+        shared.weights.publish(n)
 
     def make_dk(self, _: jax.Array) -> None:
         shared, drops = self.shared, self.inputs.terms.plan.dropout is not None
@@ -274,9 +285,12 @@ class Kernel:
                 shared.d_outs.wait(n)
                 d_weights = self.start_d_weights(n, shared.values[index])
                 shared.weights.wait(n)
-                d_scores = self.d_scores(
-                    n, ptx.load_matrix(shared.weights[n]), ptx.wait(d_weights), kept
-                )
+                weights = ptx.load_matrix(shared.weights[n])
+                d_weights = ptx.wait(d_weights)
+                if shared.d_scores is not None:
+                    lost = ptx.load_matrix(shared.d_scores[n])
+                    weights = ptx.widened(weights) + ptx.widened(lost)
+                d_scores = self.d_scores(n, weights, d_weights, kept)
                 shared.queries.wait(n)
                 for_key = self.add_to_dk(n, d_scores, d_key, 0)
                 shared.weights.release(n)

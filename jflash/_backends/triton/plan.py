@@ -165,7 +165,9 @@ def make(
     def is_real(idle: Idle, count: int, length: int) -> Table | None:
         if (is_idle := _idle.flags(idle, count)) is None:
             return None
-        return flags.add(jnp.pad(~is_idle, ((0, 0), (0, length - count)))[:, None].astype(np.int8))
+        # Triton orders a product's sum by the narrowest load behind its operands, masks included.
+        # With bytes here, a score's last bit would differ between the kernels.
+        return flags.add(jnp.pad(~is_idle, ((0, 0), (0, length - count)))[:, None].astype(np.int32))
 
     def word_table(name: str, own_side: int = 0) -> Table | None:
         if (x := values.get(name)) is None:
