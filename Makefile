@@ -10,17 +10,30 @@ PYTHON ?= $(shell $(if $(CUDA),bash .ci/find-python 12 2>/dev/null ||) bash .ci/
 ALSO ?=
 # More arguments for pytest, such as the files to run.
 TESTS ?=
+# A Python that already has all that the tests need. The test and fuzz targets then install nothing.
+WITH ?=
+# For how long `make fuzz` draws seeds, or else the seeds that it replays.
+SECONDS = 300
+SEED =
 
 BIN := $(VENV)/bin
 comma := ,
+TESTER := $(or $(WITH),$(BIN)/python)
+TESTER_READY := $(if $(WITH),,$(VENV)/has-dev)
 
-.PHONY: demo test lint notebook benchmark memcheck
+.PHONY: demo test test-gpu fuzz lint notebook benchmark memcheck
 
 demo: $(VENV)/has-examples
 	$(BIN)/python -m examples.language_model $(if $(TEXT),--text "$(TEXT)")
 
-test: $(VENV)/has-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(TESTS)
+test: $(TESTER_READY)
+	$(TESTER) -m pytest --numprocesses auto --maxprocesses 8 $(TESTS)
+
+test-gpu: $(TESTER_READY)
+	$(TESTER) -m pytest --numprocesses logical --maxprocesses 16 --set core --require-gpu $(TESTS)
+
+fuzz: $(TESTER_READY)
+	$(TESTER) -m tests.fuzz $(if $(SEED),--seed $(SEED),--seconds $(SECONDS)) $(FLAGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check

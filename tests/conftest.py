@@ -1,4 +1,3 @@
-import collections
 import importlib.metadata
 import os
 import shutil
@@ -26,37 +25,38 @@ from jflash import _attention, _backends
 from jflash._backends.triton import Triton, missing_package
 from jflash._backends.xla import Xla
 from jflash.sparse import _kernels
+from tests import gpu, selection
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 pytest.register_assert_rewrite("tests.oracle", "tests.sparse.dense")
 
 
-def thinned(cases):
-    """Every third case, and one for each value that this misses of a parameter with up to three."""
-    kept = cases[::3]
-    for name in cases[0].callspec.params:
-        value = {case: id(case.callspec.params[name]) for case in cases}
-        if len(set(value.values())) <= 3:
-            for case in cases:
-                if value[case] not in map(value.get, kept):
-                    kept.append(case)
-    return kept
+def pytest_addoption(parser):
+    parser.addoption("--set", choices=selection.SETS, help="run only this list in tests/sets")
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("require_gpu") and (reason := gpu.why_not_ready()):
+        raise pytest.UsageError(reason)
+
+
+def pytest_ignore_collect(collection_path, config):
+    name = config.getoption("set")
+    if name and collection_path.match("test_*.py") and collection_path not in selection.files(name):
+        return True
+    return None
 
 
 def pytest_collection_modifyitems(config, items):
-    """With JFLASH_THIN, a test of more than four cases on a back end keeps about a third."""
-    if not os.environ.get("JFLASH_THIN"):
-        return
-    cases = collections.defaultdict(list)
-    for item in items:
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        back_ends = given.get("implementation"), given.get("sparse_kernels")
-        cases[item.path, item.originalname, str(back_ends)].append(item)
-    many = (each for each in cases.values() if len(each) > 4)
-    dropped = {x for each in many for x in set(each).difference(thinned(each))}
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
+    kept = items
+    if name := config.getoption("set"):
+        kept = selection.members(name, kept)
+    if os.environ.get("JFLASH_THIN"):
+        kept = selection.thinned(kept)
+    config.hook.pytest_deselected(items=list(set(items).difference(kept)))
+    items[:] = kept
 
 
 @pytest.fixture(params=["xla", "hopper", "triton"], scope="session")

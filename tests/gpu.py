@@ -1,4 +1,4 @@
-"""What lets a machine without a GPU test the GPU back ends."""
+"""What the tests of the GPU back ends need, with a GPU or without one."""
 
 import importlib.util
 import os
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jflash
 from jflash import _transforms
 
 #: The dtype and precision of each kind of product.
@@ -25,6 +26,20 @@ def needs(version, *modules):
     if missing:
         stop = pytest.fail if os.environ.get("JFLASH_REQUIRE_GPU_TOOLS") else pytest.skip
         stop("needs " + ", ".join(missing))
+
+
+def why_not_ready():
+    """Why there is no GPU, or why a back end that is made for it cannot run. Otherwise None."""
+    if jax.default_backend() != "gpu":
+        return "JAX finds no GPU"
+    capability = float(jax.devices()[0].compute_capability)
+    x = jax.ShapeDtypeStruct((1, 8, 1, 8), jnp.bfloat16)
+    for name in ["triton"] * (capability >= 8) + ["hopper"] * (capability == 9):
+        try:
+            jflash.explain(x, x, x, implementation=name)
+        except ValueError as reason:
+            return str(reason)
+    return None
 
 
 def traced_in_place(backend, which, operands, _):

@@ -1,4 +1,4 @@
-"""Runs a case of attention inside a program, with other data in each iteration."""
+"""Puts a case of attention inside a program, with other data in each iteration."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from tests import oracle
-from tests.embedded.programs import embed, run, stack
+from tests.embedded.programs import embed, stack
 
 _PER_ROW = "query_offset", "query_seq_lengths", "key_value_seq_lengths"
 
@@ -49,9 +49,3 @@ def prepare(each, program, mode, attend=oracle.attend, **more):
         for inputs, own in each
     )
     return embed(call, program, mode), (*arguments, shared)
-
-
-def check(each, program, mode, implementation):
-    found = run(*prepare(each, program, mode, implementation=implementation))
-    for results, (inputs, options) in zip(found, each, strict=True):
-        oracle.assert_accurate(results, inputs, **options)

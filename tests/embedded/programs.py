@@ -116,15 +116,16 @@ PROGRAMS = {
     "remat": remat,
     "named_remat": named_remat,
     "donated": donated,
+    "vmap": lambda f, xs: jax.vmap(f)(xs),
 }
 #: Nothing is differentiated, the whole program is, or each call is inside it.
 MODES = "inference", "grad_outside", "grad_inside"
-#: Each pair of a program and a mode that differs from the others.
+#: Each pair of a program and a mode that differs from the others. vmap has tests of its own.
 SURROUNDINGS = [
     (program, mode)
     for program in PROGRAMS
     for mode in MODES
-    if mode == "grad_outside" or "remat" not in program
+    if program != "vmap" and (mode == "grad_outside" or "remat" not in program)
 ]
 
 

@@ -1,0 +1,75 @@
+"""The fuzzer itself."""
+
+import os
+import signal
+import threading
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jflash
+from tests.embedded import programs
+from tests.fuzz import calls, command, distributions, trials
+from tests.fuzz.workers import Outcome, outcomes
+
+
+def test_seeds_repeat_and_draw_everything():
+    drawn = [trials.draw(seed) for seed in range(300)]
+    assert [str(trials.draw(seed)) for seed in range(20)] == list(map(str, drawn[:20]))
+    assert {x.implementation for x in drawn} == {"hopper", "triton", "xla", None}
+    assert {x.dtype for x in drawn} == {jnp.bfloat16, jnp.float16, jnp.float32}
+    assert {(x.program, x.mode) for x in drawn} > set(programs.SURROUNDINGS)
+    masks = "mask is_causal local_window_size segment_ids query_offset cu_seqlens_q cu_seqlens_k"
+    terms = "bias logits_soft_cap alibi_slopes score_mod sinks dropout_rate dropout_key scale"
+    others = "query_seq_lengths key_value_seq_lengths reproducible"
+    assert {name for x in drawn for name in x.options} == set(f"{masks} {terms} {others}".split())
+
+
+def small(seed, **options):
+    shape = dict(B=1, T=40, S=70, N=2, K=1, H=16, Hv=16)
+    return trials.Trial(seed, "xla", jnp.bfloat16, None, shape, options, "map", "grad_inside", 2)
+
+
+@pytest.mark.parametrize("kind", dict.fromkeys(distributions.DISTRIBUTIONS))
+def test_each_distribution_passes_and_shows_a_planted_fault(kind, monkeypatch):
+    def too_small(*arguments, usual=jflash.attention, **options):
+        out, lse = usual(*arguments, **options)
+        return 0.9 * out, lse
+
+    monkeypatch.setattr(distributions, "DISTRIBUTIONS", [kind])
+    monkeypatch.setattr(trials, "draw", lambda seed: small(seed, key_value_seq_lengths=50))
+    assert command.attempt(0) == Outcome(0, "passed", "xla")
+    monkeypatch.setattr(jflash, "attention", too_small)
+    _, verdict, detail = command.attempt(0)
+    assert verdict == "wrong"
+    assert f"on {kind.__name__} inputs" in detail
+
+
+def test_packed_sequences():
+    options = calls.packing(np.random.default_rng(0), T=40, S=70, N=2)
+    assert trials.check(small(0, **options)) == "xla"
+
+
+def test_a_replay_from_the_command_line(capsys):
+    assert command.main(["--seed", "29"]) == 0
+    assert capsys.readouterr().out.startswith("1 passed")
+
+
+def misbehave(seed):
+    if seed == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if seed == 5:
+        threading.Event().wait()
+    return Outcome(seed, {2: "wrong", 3: "raised"}.get(seed, "passed"), f"process {os.getpid()}")
+
+
+def test_it_outlives_its_workers_and_reports_them(capsys):
+    found = list(outcomes(misbehave, range(5), processes=1, patience=200))
+    assert [x.kind for x in found] == ["passed", "crashed", "wrong", "raised", "passed"]
+    assert found[0].detail != found[2].detail == found[3].detail != found[4].detail
+    found += outcomes(misbehave, [5, 5], processes=1, patience=0.1)
+    assert not command.report(found)
+    printed = capsys.readouterr().out
+    assert f"Seed 1, crashed: {trials.draw(1)}\nExit status -9." in printed
+    assert printed.endswith("5 failed\n1 crashed: 1\n1 wrong: 2\n1 raised: 3\n2 hung: 5 5\n")

@@ -1,0 +1,130 @@
+"""A trial is one compiled program, drawn from a seed and run on several kinds of input."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jflash
+from tests import oracle
+from tests.embedded import attention, programs
+from tests.fuzz import calls, distributions
+from tests.fuzz.calls import pick
+from tests.test_varlen import packed
+
+#: Compiling takes longer than checking, so a program runs on this many sets of inputs.
+ROUNDS = 2
+
+
+class Trial(NamedTuple):
+    """`implementation` is a wish: where that back end cannot run, the default one serves."""
+
+    seed: int
+    implementation: str | None
+    dtype: Any
+    precision: str | None
+    shape: dict
+    options: dict
+    program: str
+    mode: str
+    iterations: int
+
+    @property
+    def is_varlen(self):
+        return "cu_seqlens_q" in self.options
+
+    def __str__(self):
+        def brief(x):
+            if isinstance(x, np.ndarray):
+                return f"{x.dtype}{list(x.shape)}" if x.size > 8 else str(x.tolist())
+            if hasattr(x, "places"):
+                return f"of {list(x.places)}"
+            return f"({', '.join(map(brief, x))})" if isinstance(x, tuple) else str(x)
+
+        given = {"implementation": self.implementation, "precision": self.precision}
+        given |= self.shape | self.options
+        call = ", ".join(f"{name}={brief(x)}" for name, x in given.items() if x is not None)
+        return f"{self.program} of {self.iterations}, {self.mode}, {self.dtype.dtype}: {call}"
+
+
+def draw(seed):
+    """The same on every machine."""
+    random = np.random.default_rng(seed)
+    implementation = pick(random, *["hopper"] * 5, "triton", "triton", "xla", None)
+    dtype = pick(random, jnp.bfloat16, jnp.float16, jnp.float32)
+    if implementation == "hopper":
+        dtype = pick(random, jnp.bfloat16, jnp.float16)
+    precision = pick(random, "default", "highest") if dtype == jnp.float32 else None
+    shape = calls.shape(random)
+    if random.random() < 0.15:
+        shape, options = shape | {"B": 1}, calls.packing(random, **shape)
+    else:
+        options = calls.masking(random, **shape) | calls.terms(random, dtype, **shape)
+    options = oracle.taken_by(implementation, options)
+    program, mode = pick(random, *programs.SURROUNDINGS, *(("vmap", x) for x in programs.MODES))
+    iterations = pick(random, 1, 2, 2, 3)  # XLA removes a loop of one, which leaves a plain call.
+    return Trial(seed, implementation, dtype, precision, shape, options, program, mode, iterations)
+
+
+def _attend_varlen(query, key, value, arrays=(), **options):
+    tensors, options = (query[0], key[0], value[0]), options | dict(arrays)
+    return [x[None] for x in jflash.attention_varlen(*tensors, return_residual=True, **options)]
+
+
+def _for_the_oracle(trial, options):
+    if not trial.is_varlen:
+        return options
+    masking = {x: options[x] for x in ("is_causal", "local_window_size", "mask") if x in options}
+    terms = {name: x for name, x in options.items() if name not in masking}
+    boundaries = terms.pop("cu_seqlens_q"), terms.pop("cu_seqlens_k")
+    return terms | packed(*(trial.shape[x] for x in "TSN"), *boundaries, **masking)
+
+
+def _iteration(trial, random, number):
+    """The distribution's name, and the inputs, with NaN in all tokens that take no part."""
+    options, kinds = attention.varied(trial.options, number), distributions.DISTRIBUTIONS
+    if "score_mod" in options:  # The reference takes its derivative by differences.
+        kinds = [x for x in kinds if x is not distributions.large_logits]
+    kind = pick(random, *kinds)
+    inputs = kind(random, oracle.draw(trial.dtype, **trial.shape, seed=random.integers(2**32)))
+    inputs = oracle.with_padding(inputs, np.nan, **_for_the_oracle(trial, options))
+    return kind.__name__, attention.Iteration(inputs, options)
+
+
+def available(implementation):
+    x = jax.ShapeDtypeStruct((1, 8, 1, 8), jnp.bfloat16)
+    try:
+        jflash.explain(x, x, x, implementation=implementation)
+    except ValueError:
+        return None
+    return implementation
+
+
+def prepare(trial, each, implementation):
+    attend = _attend_varlen if trial.is_varlen else oracle.attend
+    how = {"implementation": implementation, "precision": trial.precision}
+    return attention.prepare(each, trial.program, trial.mode, attend, **how)
+
+
+def rounds(trial):
+    """For each, the names of the iterations' distributions, and the iterations."""
+    random = np.random.default_rng([trial.seed, 1])
+    for _ in range(ROUNDS):
+        yield zip(*(_iteration(trial, random, i) for i in range(trial.iterations)), strict=True)
+
+
+def check(trial):
+    """Holds every iteration to the accuracy guarantee. Returns the back end that was named."""
+    implementation, compiled = available(trial.implementation), None
+    for kinds, each in rounds(trial):
+        function, arguments = prepare(trial, each, implementation)
+        compiled = compiled or function
+        for i, results in enumerate(programs.run(compiled, arguments)):
+            inputs, options = each[i].inputs, _for_the_oracle(trial, each[i].options)
+            try:
+                oracle.assert_accurate(results, inputs, precision=trial.precision, **options)
+            except AssertionError as error:
+                error.add_note(f"In iteration {i}, on {kinds[i]} inputs.")
+                raise
+    return implementation or "default"
