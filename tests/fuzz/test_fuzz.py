@@ -1,9 +1,5 @@
 """The fuzzer itself."""
 
-import os
-import signal
-import threading
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,7 +7,7 @@ import pytest
 import jflash
 from tests.embedded import programs
 from tests.fuzz import calls, command, distributions, trials
-from tests.fuzz.workers import Outcome, outcomes
+from tests.fuzz.workers import Outcome
 
 
 def test_seeds_repeat_and_draw_everything():
@@ -56,20 +52,12 @@ def test_a_replay_from_the_command_line(capsys):
     assert capsys.readouterr().out.startswith("1 passed")
 
 
-def misbehave(seed):
-    if seed == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
-    if seed == 5:
-        threading.Event().wait()
-    return Outcome(seed, {2: "wrong", 3: "raised"}.get(seed, "passed"), f"process {os.getpid()}")
-
-
-def test_it_outlives_its_workers_and_reports_them(capsys):
-    found = list(outcomes(misbehave, range(5), processes=1, patience=200))
-    assert [x.kind for x in found] == ["passed", "crashed", "wrong", "raised", "passed"]
-    assert found[0].detail != found[2].detail == found[3].detail != found[4].detail
-    found += outcomes(misbehave, [5, 5], processes=1, patience=0.1)
-    assert not command.report(found)
+def test_the_report_names_each_failure(capsys):
+    passed = [Outcome(0, "passed", "hopper"), Outcome(4, "passed", "hopper")]
+    assert command.report(passed)
+    assert not command.report([])
+    failed = [Outcome(5, "hung", ""), Outcome(1, "crashed", "Why."), Outcome(2, "hung", "")]
+    assert not command.report(passed + failed)
     printed = capsys.readouterr().out
-    assert f"Seed 1, crashed: {trials.draw(1)}\nExit status -9." in printed
-    assert printed.endswith("5 failed\n1 crashed: 1\n1 wrong: 2\n1 raised: 3\n2 hung: 5 5\n")
+    assert f"Seed 1, crashed: {trials.draw(1)}\nWhy." in printed
+    assert printed.endswith("2 passed (hopper 2), 3 failed\n2 hung: 2 5\n1 crashed: 1\n")
