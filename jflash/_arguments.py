@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.lax import Precision
 
@@ -19,7 +20,7 @@ from jflash._checks import (
 from jflash._masks import Mask
 from jflash._precision import parse_precision
 from jflash._problem import Sizes
-from jflash._static import INT32_MAX, Numeric, StaticInt, ceil_div
+from jflash._static import INT32_MAX, Numeric, StaticInt, ceil_div, is_symbolic
 from jflash._term_arguments import parse_terms
 from jflash._terms import Terms
 from jflash._visibility import Visibility
@@ -45,6 +46,11 @@ class Call:
     @property
     def sizes(self) -> Sizes:
         return Sizes.of(self.query, self.key, self.value)
+
+    @property
+    def symbolic_size(self) -> str | None:
+        """Why the kernels cannot take these shapes, or None if they can."""
+        return _checks.symbolic_size(3, query=self.query, key=self.key, value=self.value)
 
 
 def parse(
@@ -189,7 +195,11 @@ def _check_operands(query: Any, key: Any, value: Any) -> None:
 
 
 def _scale(scale: Any, H: int, dtype: Any) -> Numeric:
-    return _checks.factor("scale", 1 / math.sqrt(max(H, 1)) if scale is None else scale, dtype)
+    return _checks.factor("scale", default_scale(H) if scale is None else scale, dtype)
+
+
+def default_scale(H: int) -> Numeric:
+    return jnp.asarray(H) ** -0.5 if is_symbolic(H) else 1 / math.sqrt(max(H, 1))
 
 
 def _window(size: Any) -> Mask:

@@ -15,14 +15,16 @@ from jax.typing import ArrayLike
 
 from jflash._arguments import Call, parse
 from jflash._autodiff import Passes, attend
-from jflash._backends import choose
+from jflash._backends import Choice, Deferred, check_implementation, choose
 from jflash._backends.base import Backend, accumulator_dtype
 from jflash._backends.xla import warn_of_xla
 from jflash._checks import flag
+from jflash._debugging import checked, unchecked
 from jflash._masks import Mask
-from jflash._problem import Problem
+from jflash._problem import Problem, Sizes
 from jflash._sharding import vary_alike, with_batch_axes
-from jflash._static import StaticFloat, as_int32
+from jflash._static import StaticFloat, as_int32, is_symbolic
+from jflash._terms import Terms
 
 WindowSize = ArrayLike | tuple[ArrayLike | None, ArrayLike | None]
 
@@ -177,20 +179,39 @@ def serve(
     call: Call,
     implementation: str | None,
     return_residual: bool,
-    passes: Callable[[Backend], Passes] = Passes,
+    passes: Callable[[Deferred], Passes] = Passes,
 ) -> Any:
     """Runs a call for a public function."""
     return_residual = flag("return_residual", return_residual)
-    backend, rejected, device = choose(implementation, call.query, call.key, call.value, call.terms)
+    check_implementation(implementation)
+    if call.symbolic_size:  # It has only types, and those are the same for all passes.
+        passes = Passes
+    with unchecked():
+        out, lse = _run(call, passes(Deferred(_backend, (choose, implementation))), return_residual)
+    out = checked(out, "jflash's attention")
+    return (out, lse) if return_residual else out
+
+
+def described(call: Call) -> tuple[Sizes, Any, Terms]:
+    """What the choice of a back end depends on. A symbolic batch runs a few rows at a time."""
+    sizes = call.sizes._replace(B=1) if is_symbolic(call.sizes.B) else call.sizes
+    terms = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype), call.terms)
+    return sizes, jax.dtypes.canonicalize_dtype(call.query.dtype), terms
+
+
+def _backend(choose: Callable[..., Choice], *arguments: Any) -> Backend:
+    backend, rejected, device = choose(*arguments)
     if device.platform == "gpu" and backend.name == "xla" and rejected:
         warn_of_xla("; ".join(f"{name} cannot serve: {why}" for name, why in rejected.items()))
-    return _run(call, passes(backend), return_residual)
+    return backend
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _run(call: Call, passes: Passes, return_residual: bool) -> Any:
+    select = passes.select.given(*described(call), refusal=call.symbolic_size)
+    passes = dataclasses.replace(passes, select=select)
     out, lse, *_ = attend(passes, as_problem(call), call.forward_mode)
-    return (out, lse.swapaxes(-1, -2).astype(jnp.float32)) if return_residual else out
+    return out, lse.swapaxes(-1, -2).astype(jnp.float32) if return_residual else None
 
 
 def as_problem(call: Call) -> Problem:

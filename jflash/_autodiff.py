@@ -12,7 +12,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jflash import _local
-from jflash._backends.base import Backend, result_shapes
+from jflash._backends import Deferred
+from jflash._backends.base import Backend, gradient_shapes, result_shapes
 from jflash._backends.xla import Xla
 from jflash._problem import Gradients, Problem, Result
 from jflash._transforms import call_kernel, numbered
@@ -29,24 +30,45 @@ _NO_FORWARD_MODE = (
 
 @dataclasses.dataclass(frozen=True)
 class Passes:
-    """A back end's kernels, for any batch axes and sharding."""
+    """The kernels of the back end that `select` will give, for any batch axes and sharding."""
 
-    backend: Backend
-
-    @property
-    def twin(self) -> Backend:
-        return Xla(self.backend.device, is_differentiable=True)
+    select: Deferred
 
     def forward(self, problem: Problem) -> Result:
-        axes = (problem.axes(),), result_shapes(problem).axes()
-        return call_kernel(*self._both(_local.forward), (problem,), *axes)
+        shapes = result_shapes(problem)
+        return self._call(_local.forward, (problem,), shapes.axes(), shapes)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        axes = (problem.axes(), result.axes(), d_result.axes()), numbered(problem).arrays()
-        return call_kernel(*self._both(_local.backward), (problem, result, d_result), *axes)
+        """`result` is `_finite`."""
+        outputs = numbered(problem).arrays(), gradient_shapes(problem)
+        return self._call(backward, (problem, result, d_result), *outputs)
 
-    def _both(self, function: Any) -> tuple[Any, Any]:
-        return functools.partial(function, self.backend), functools.partial(function, self.twin)
+    def _call(self, kernel: Any, arguments: tuple[Any, ...], outputs: Any, shapes: Any) -> Any:
+        def twin(backend: Backend, *arguments: Any) -> Any:
+            return kernel(_twin(backend), *arguments)
+
+        axes = tuple(x.axes() for x in arguments)
+        return call_kernel(kernel, twin, self.select, arguments, axes, outputs, shapes)
+
+
+def _twin(backend: Backend) -> Backend:
+    return Xla(backend.device, is_differentiable=True)
+
+
+def backward(backend: Backend, problem: Problem, result: Result, d_result: Result) -> Gradients:
+    return _local.backward(backend, problem, result.map_rows(_restored), d_result)
+
+
+def _finite(x: jax.Array) -> jax.Array:
+    """Without -inf, as `jax.debug_infs` checks the residuals that leave a `jax.jit`.
+
+    Halving is exact, and frees the least number to stand for it.
+    """
+    return jnp.where(x == -jnp.inf, jnp.finfo(x.dtype).min, x / 2)
+
+
+def _restored(x: jax.Array) -> jax.Array:
+    return jnp.where(x == jnp.finfo(x.dtype).min, -jnp.inf, 2 * x)
 
 
 def attend(passes: Passes, problem: Problem, forward_mode: bool) -> Result:
@@ -59,10 +81,10 @@ def attend(passes: Passes, problem: Problem, forward_mode: bool) -> Result:
 
 
 def _for_backward(run: Any, problem: Problem) -> Result:
-    """Runs the forward pass, and returns all that the backward pass needs."""
+    """Runs the forward pass, and returns all that the backward pass needs, with `_finite` rows."""
     result = run(dataclasses.replace(problem, is_for_backward=True))
     result = result.map_outputs(lambda x: checkpoint_name(x, RESIDUAL_NAMES[0]))
-    return result.map_rows(lambda x: checkpoint_name(x, RESIDUAL_NAMES[1]))
+    return result.map_rows(lambda x: checkpoint_name(_finite(x), RESIDUAL_NAMES[1]))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -72,7 +94,7 @@ def _with_cotangent(passes: Passes, problem: Problem) -> Result:
 
 def _attend_and_keep(passes: Passes, problem: Problem) -> tuple[Result, tuple[Problem, Result]]:
     result = _for_backward(passes.forward, problem)
-    return Result(result.out, result.lse), (problem, result)
+    return Result(result.out, _restored(result.lse)), (problem, result)
 
 
 def _pull_back(passes: Passes, kept: tuple[Problem, Result], d_result: Result) -> tuple[Problem]:
@@ -125,11 +147,11 @@ def _push_forward(passes: Passes, forward_mode: bool, primals: Any, tangents: An
     wanted = tuple(sorted(given.keys() & problem.terms.arrays()))
     problem = dataclasses.replace(problem, is_for_backward=False, wanted=wanted)
 
-    def tangent(problem: Problem, result: Result, given: Gradients) -> Result:
+    def tangent(backend: Backend, problem: Problem, result: Result, given: Gradients) -> Result:
         if not forward_mode:
             return Result(jnp.zeros_like(result.out), jnp.zeros_like(result.lse))
         start, step = _alike(problem, given)
-        twin = passes.twin
+        twin = _twin(backend)
         return jax.jvp(lambda x: _local.forward(twin, problem.with_arrays(x)), [start], [step])[1]
 
     def transpose(problem: Problem, result: Result, given: Gradients, d_result: Result) -> Any:
@@ -139,14 +161,16 @@ def _push_forward(passes: Passes, forward_mode: bool, primals: Any, tangents: An
         _, narrow = jax.vjp(lambda given: _alike(problem, given)[1], given)
         return narrow({name: gradients[name] for name in given})[0]
 
-    names, plain = problem.axes(), Result(result.out, result.lse)
+    names, plain = problem.axes(), Result(result.out, _restored(result.lse))
     axes = names, result.axes(), {x: names.arrays()[x] for x in given}
     d_result = call_kernel(
         tangent,
         tangent,
+        passes.select,
         (problem, result, given),
         axes,
         plain.axes(),
+        plain,
         transpose,
         None if forward_mode else _NO_FORWARD_MODE,
     )
@@ -154,7 +178,7 @@ def _push_forward(passes: Passes, forward_mode: bool, primals: Any, tangents: An
         return plain, d_result
     # The rest only undo roundings in the output and in lse, whose tangents are the exact values'.
     zeros = jax.tree.map(lambda x: zero_from_primal(x, symbolic_zeros=True), result[2:])
-    return result, Result(*d_result[:2], *zeros)
+    return result.map_rows(_restored), Result(*d_result[:2], *zeros)
 
 
 def _alike(problem: Problem, tangents: Gradients) -> tuple[Gradients, Gradients]:

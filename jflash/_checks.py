@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jflash._hoist import Hoisted, hoist
-from jflash._static import INT32_MAX, Numeric, StaticFloat, StaticInt
+from jflash._static import INT32_MAX, Numeric, StaticFloat, StaticInt, is_symbolic
 
 ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
@@ -97,6 +97,7 @@ def array_of(name: str, x: Any, what: str, *dtypes: Any) -> Any:
 
 def integers(name: str, x: Any, least: int, most: int) -> Numeric:
     """A static int, or an integer array. Its values are checked if they are known."""
+    x, most = jnp.asarray(x) if is_symbolic(x) else x, INT32_MAX if is_symbolic(most) else most
     is_int = isinstance(x, int) and not isinstance(x, bool)
     if not is_int:
         x = array_of(name, x, "an int or an integer array", jnp.integer)
@@ -140,6 +141,17 @@ def function(name: str, fn: Any, wanted: str, takes: list[Any], returns: Any) ->
     if not is_scalar or not jnp.issubdtype(result.dtype, returns):
         raise TypeError(f"{wanted}, but it returns {brief(result)}")
     return hoisted
+
+
+def symbolic_size(axes: int, **arrays: Any) -> str | None:
+    """Why kernels cannot take these arrays, which have this many axes after the batch, or None."""
+    for name, x in arrays.items():
+        if is_symbolic(*np.shape(x)[-axes:]):
+            return (
+                f"{name} has the shape {x.shape}, but only its batch axes can be symbolic outside "
+                f"jax.eval_shape: give its last {axes} axes fixed sizes"
+            )
+    return None
 
 
 def brief(x: Any) -> str:

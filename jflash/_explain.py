@@ -2,20 +2,22 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jflash import _backends
 from jflash._arguments import Call, parse
-from jflash._attention import as_problem, bind
-from jflash._backends import choose
+from jflash._attention import as_problem, bind, described
+from jflash._backends import check_implementation, choose
 from jflash._backends.base import Backend
 from jflash._checks import flag, is_concrete
 from jflash._problem import Problem, Sizes
 from jflash._schedule import TileShape, by_query
-from jflash._static import StaticFloat, ceil_div
+from jflash._static import StaticFloat, ceil_div, is_symbolic
 from jflash._visibility import Visibility
 
 
@@ -28,7 +30,7 @@ class Explanation:
       rejected: Why each back end that is tried before it does not serve.
       tiles_visited: The tiles of scores that are computed. None if that depends on an array
         whose values are not known yet.
-      tiles_total: The tiles of scores.
+      tiles_total: The tiles of scores. With a symbolic batch size, both counts are symbolic.
     """
 
     implementation: str
@@ -39,15 +41,22 @@ class Explanation:
     def __str__(self) -> str:
         lines = [f"implementation: {self.implementation}"]
         lines += [f"rejected {name}: {reason}" for name, reason in self.rejected.items()]
-        visited = "a traced number" if self.tiles_visited is None else f"{self.tiles_visited:,}"
-        return "\n".join([*lines, f"tiles visited: {visited} of {self.tiles_total:,}"])
+        visited, total = map(_written, (self.tiles_visited, self.tiles_total))
+        return "\n".join([*lines, f"tiles visited: {visited} of {total}"])
+
+
+def _written(count: int | None) -> str:
+    if count is None:
+        return "a traced number"
+    return str(count) if is_symbolic(count) else f"{count:,}"
 
 
 def explain(query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Explanation:
     """Tells which back end `attention` would use, and how many tiles it would skip.
 
     It takes the arguments of `attention`, and raises the same errors, but runs no kernel. Arrays
-    may be `jax.ShapeDtypeStruct`s.
+    may be `jax.ShapeDtypeStruct`s. Traced arrays have no device, so for them it answers for their
+    mesh's, or else for JAX's default.
 
     Example:
       >>> import jax, jflash
@@ -59,25 +68,38 @@ def explain(query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Exp
     arguments, implementation, return_residual = bind(query, key, value, *args, **options)
     flag("return_residual", return_residual)
     call = parse(**arguments)
-    backend, rejected, _ = choose(implementation, call.query, call.key, call.value, call.terms)
+    check_implementation(implementation)
+    if call.symbolic_size:
+        raise ValueError(call.symbolic_size)
+    device = _backends.device_of((call.query, call.key, call.value))
+    backend, rejected, _ = choose(implementation, *described(call), device)
     return Explanation(backend.name, rejected, *_count_tiles(backend, call))
 
 
 def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
-    B, T, S, N, *_ = sizes = call.sizes
-    if 0 in (B, T, S, N):
+    if 0 in call.sizes[:4]:
         return 0, 0
-    batch = call.query.shape[:-3]
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype), call)
-    tile = backend.tile(jax.eval_shape(lambda call: as_problem(call).folded(), shapes))
-    total = B * N * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
+    # Each symbolic batch size counts as 1, and multiplies the results.
+    times = math.prod(filter(is_symbolic, call.query.shape))
+
+    def fixed(x: Any) -> jax.ShapeDtypeStruct:
+        shape = [1 if is_symbolic(size) else size for size in x.shape]
+        return jax.ShapeDtypeStruct(shape, jax.typeof(x).dtype)
+
+    shapes = jax.tree.map(fixed, call)
+    B, T, S, N, *_ = sizes = shapes.sizes
+    problem = jax.eval_shape(lambda call: as_problem(call).folded(), shapes)
+    batch, tile = shapes.query.shape[:-3], backend.tile(problem)
+    total = times * B * N * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
+    if is_symbolic(times) and problem.visibility.varies()[0]:
+        return None, total
     if not all(map(is_concrete, jax.tree.leaves((call.visibility, call.first_ids)))):
         return None, total
     with jax.core.eval_context():  # Under a user's `jax.jit` too.
         known = jax.device_get((call.visibility, call.first_ids))
         counts = np.asarray(_counts(tile, batch, sizes, *known)).sum(2, dtype=np.int64)
     rows = np.minimum(np.arange(B) // tile.batch, len(counts) - 1)
-    return int(counts[rows].sum()) * (N // counts.shape[1]), total
+    return times * int(counts[rows].sum()) * (N // counts.shape[1]), total
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -1,4 +1,7 @@
-"""Runs a kernel on each device's share of the batch and the heads, whatever the kind of mesh."""
+"""Runs a kernel on each device's share of the batch and the heads, by `jax.shard_map`.
+
+Where a function takes `types`, they are those of the kernel's operands, as `jax.typeof` gives them.
+"""
 
 import functools
 import math
@@ -7,13 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, auto_axes, use_abstract_mesh
+from jax.sharding import NamedSharding, PartitionSpec, auto_axes, use_abstract_mesh
 
 Arrays = Sequence[jax.Array]
 Axes = tuple[str, ...]
+#: A mesh, and the mesh axes that each of a kernel's first operand's axes is sharded along.
+Shares = tuple[Any, list[Axes]]
 
 
 class Kernel(NamedTuple):
@@ -22,12 +25,13 @@ class Kernel(NamedTuple):
     "n" names the query heads, "k" the key/value heads, and "t" and "s" the tokens. Each "_" is
     an axis of its own. The first input has whole batch axes, and the query heads if there are any.
     A number among the outputs stands for the gradient of that input, summed over the rows and heads
-    that share it.
+    that share it. `shapes` has each output's dtype, and ends in its sizes after the batch.
     """
 
     run: Callable[..., Arrays]
     inputs: list[Axes]
     outputs: list[Axes | int]
+    shapes: list[jax.ShapeDtypeStruct]
 
     def axes(self, output: Axes | int) -> Axes:
         return self.inputs[output] if isinstance(output, int) else output
@@ -38,6 +42,17 @@ class Kernel(NamedTuple):
     def size(self, name: str, arrays: Arrays) -> int:
         pairs = zip(arrays, self.inputs, strict=True)
         return next((x.shape[at.index(name) - len(at)] for x, at in pairs if name in at), 1)
+
+    def results(self, arrays: Arrays) -> list[jax.ShapeDtypeStruct]:
+        """The shapes and dtypes of what it returns for all of these arrays."""
+
+        def result(output: Axes | int, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            if isinstance(output, int):
+                return jax.ShapeDtypeStruct(arrays[output].shape, like.dtype)
+            rest = like.shape[like.ndim - len(output) :]
+            return jax.ShapeDtypeStruct(self.batch_shape(arrays) + rest, like.dtype)
+
+        return list(map(result, self.outputs, self.shapes))
 
 
 def with_batch_axes(tree: Any, rank: int) -> Any:
@@ -59,35 +74,89 @@ def fold(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
 
 
-def _mesh_of(arrays: Arrays) -> Any:
-    meshes = [jax.typeof(x).sharding.mesh for x in arrays]
+def mesh_of(types: Any) -> Any:
+    meshes = [x.sharding.mesh for x in types]
     return next((each for each in meshes if not each.empty), meshes[0])
 
 
-def must_wait(arrays: Arrays) -> bool:
-    """Whether a call needs a `shard_map` that can only be made when the program is lowered.
+def result_types(kernel: Kernel, types: Any) -> list[Any]:
+    """Inside `jax.shard_map`, they vary as the first operand does."""
+    mesh = mesh_of(types)
 
-    Before that, a `jax.vmap` may withhold the Explicit axes that it maps over.
+    def result(like: jax.ShapeDtypeStruct, axes: Axes | int) -> Any:
+        sharding = NamedSharding(mesh, _explicit_spec(kernel, types, axes))
+        return types[0].update(
+            shape=like.shape, dtype=like.dtype, weak_type=False, sharding=sharding
+        )
+
+    return list(map(result, kernel.results(types), kernel.outputs))
+
+
+def has_auto_shares(mesh: Any) -> bool:
+    """Whether XLA decides the devices' shares, and takes a partitioning rule for that."""
+    return not mesh.manual_axes and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
+def shares_of(kernel: Kernel, types: Any, mesh: Any) -> Shares | None:
+    """On the program's mesh. None if the operands are one device's already.
+
+    Explicit axes stay sharded. Auto ones get a conventional sharding, except inside a
+    `jax.shard_map`, where they are gathered.
     """
-    mesh = _mesh_of(arrays)
-    return bool(mesh.manual_axes and mesh.explicit_axes)
+    offered = [tuple(jax.tree.leaves(x)) for x in types[0].sharding.spec]
+    if has_auto_shares(mesh):
+        return mesh, _conventional(kernel, types, mesh, offered)
+    return (mesh, offered) if mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes) else None
 
 
-def call_sharded(kernel: Kernel, *arrays: jax.Array, only_types: bool = False) -> Arrays:
-    """With `only_types`, the results have the right types, but the program is not for running."""
-    mesh = _mesh_of(arrays)
-    if mesh.manual_axes:
-        if only_types:
-            run = _left_to_xla(kernel, arrays, mesh, kernel.run)
-        else:
-            run = _within_a_shard(kernel, arrays, mesh)
-        return tuple(_vary(y, _varying(arrays[0])) for y in run(*arrays))
-    if mesh.explicit_axes:
-        return _left_to_xla(kernel, arrays, mesh, _partitioned(kernel, arrays))(*arrays)
-    # A partitioning rule keeps a program out of JAX's persistent cache. One device goes without.
-    if mesh.size <= 1 and jax.device_count() == 1:
-        return tuple(kernel.run(*arrays))
-    return _partitioned(kernel, arrays)(*arrays)
+def on_shares(kernel: Kernel, types: Any, shares: Shares | None) -> Callable[..., Arrays]:
+    """`kernel.run`, on each device's share."""
+    if shares is None:
+        return kernel.run
+    mesh, offered = shares
+    if 0 in (*kernel.batch_shape(types), *(kernel.size(x, types) for x in "nts")):
+        # XLA can crash on a `shard_map` of empty arrays. For those, kernels are plain JAX.
+        return left_to_xla(kernel, types, mesh, kernel.run)
+    local, inputs, outputs = plan(kernel, types, mesh, offered)
+    wanted = [_explicit_spec(kernel, types, axes) for axes in kernel.outputs]
+
+    def resharded(arrays: Arrays, specs: Any) -> Arrays:
+        if not mesh.explicit_axes:
+            return arrays
+        pairs = zip(arrays, specs, strict=True)
+        return [jax.reshard(x, _explicit_part(mesh, spec)) for x, spec in pairs]
+
+    def run(*arrays: jax.Array) -> Arrays:
+        with use_abstract_mesh(mesh):
+            mapped = jax.shard_map(
+                # Unchecked results do not vary. A derivative needs the same of the operands.
+                lambda *arrays: local(*(x[None][0] for x in arrays)),
+                in_specs=inputs,
+                out_specs=outputs,
+                axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+                check_vma=False,
+            )
+            return resharded(mapped(*resharded(arrays, inputs)), wanted)
+
+    return run
+
+
+def _conventional(kernel: Kernel, types: Any, mesh: Any, offered: list[Axes]) -> list[Axes]:
+    """Adds the Auto axes to the first operand's: to its batch, and else to its heads.
+
+    The last of several tries the heads first, as meshes usually end in their model's axis.
+    """
+    rank, offered = len(kernel.batch_shape(types)), list(offered)
+    heads = [rank + i for i, name in enumerate(kernel.inputs[0]) if name == "n"]
+    names = [name for name in mesh.axis_names if mesh.shape[name] > 1]
+    for name in filter(mesh.auto_axes.__contains__, names):
+        is_for_heads = name == names[-1] and len(names) > 1
+        for axis in [*heads, *range(rank)] if is_for_heads else [*range(rank), *heads]:
+            shards = math.prod(mesh.shape[each] for each in (*offered[axis], name))
+            if types[0].shape[axis] % shards == 0:
+                offered[axis] += (name,)
+                break
+    return offered
 
 
 def vary_alike(tree: Any) -> Any:
@@ -105,57 +174,30 @@ def _vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def _explicit_spec(kernel: Kernel, arrays: Arrays, axes: Axes | int) -> PartitionSpec:
+def _explicit_spec(kernel: Kernel, types: Any, axes: Axes | int) -> PartitionSpec:
     """An output is sharded as its input is, or as one with its axes is, or else as the query is."""
     if isinstance(axes, int) or axes in kernel.inputs:
-        like = axes if isinstance(axes, int) else kernel.inputs.index(axes)
-        return jax.typeof(arrays[like]).sharding.spec
-    spec, rank = tuple(jax.typeof(arrays[0]).sharding.spec), len(kernel.batch_shape(arrays))
+        return types[axes if isinstance(axes, int) else kernel.inputs.index(axes)].sharding.spec
+    spec, rank = tuple(types[0].sharding.spec), len(kernel.batch_shape(types))
     by_name = dict(zip(kernel.inputs[0], spec[rank:], strict=True))
     return PartitionSpec(*spec[:rank], *map(by_name.get, axes))
 
 
-def _left_to_xla(kernel: Kernel, arrays: Arrays, mesh: Any, run: Any) -> Callable[..., Arrays]:
+def _explicit_part(mesh: Any, spec: PartitionSpec) -> NamedSharding:
+    kept = (tuple(x for x in jax.tree.leaves(each) if x in mesh.explicit_axes) for each in spec)
+    return NamedSharding(mesh, PartitionSpec(*kept))
+
+
+def left_to_xla(kernel: Kernel, types: Any, mesh: Any, run: Any) -> Callable[..., Arrays]:
     """`run`, with the mesh's Explicit axes as Auto ones."""
     if not mesh.explicit_axes:
         return run
-    specs = (_explicit_spec(kernel, arrays, axes) for axes in kernel.outputs)
+    specs = (_explicit_spec(kernel, types, axes) for axes in kernel.outputs)
     shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
     return auto_axes(lambda *x: tuple(run(*x)), axes=mesh.explicit_axes, out_sharding=shardings)
 
 
-def _within_a_shard(kernel: Kernel, arrays: Arrays, mesh: Any) -> Callable[..., Arrays]:
-    """For the mesh axes that a `jax.shard_map` has left to the compiler.
-
-    JAX has no partitioning rules there. So only Explicit axes stay sharded, and Auto ones are
-    gathered.
-    """
-    if not (rest := set(mesh.axis_names) - set(mesh.manual_axes)):
-        return kernel.run
-    if not math.prod(kernel.batch_shape(arrays)) * math.prod(kernel.size(x, arrays) for x in "nts"):
-        # XLA can crash on a nested `shard_map` of empty arrays. For those, kernels are plain JAX.
-        return _left_to_xla(kernel, arrays, mesh, kernel.run)
-    offered = [tuple(jax.tree.leaves(x)) for x in jax.typeof(arrays[0]).sharding.spec]
-    local, inputs, outputs = _plan(kernel, arrays, mesh, offered)
-    mapped = jax.shard_map(
-        # Unchecked results do not vary. A derivative needs the same of the operands.
-        lambda *arrays: local(*(x[None][0] for x in arrays)),
-        in_specs=inputs,
-        out_specs=outputs,
-        axis_names=rest,
-        check_vma=False,
-    )
-    if not mesh.explicit_axes:
-        return mapped
-
-    def resharded(arrays: Arrays, specs: Any) -> Arrays:
-        return [jax.reshard(x, NamedSharding(mesh, s)) for x, s in zip(arrays, specs, strict=True)]
-
-    wanted = [_explicit_spec(kernel, arrays, axes) for axes in kernel.outputs]
-    return lambda *arrays: resharded(mapped(*resharded(arrays, inputs)), wanted)
-
-
-def _plan(kernel: Kernel, arrays: Arrays, mesh: Any, offered: list[Axes]) -> Any:
+def plan(kernel: Kernel, arrays: Arrays, mesh: Any, offered: list[Axes]) -> Any:
     """What each device runs, and the specs of its inputs and outputs.
 
     `offered` has the mesh axes that each of the first input's axes is sharded along.
@@ -170,7 +212,7 @@ def _plan(kernel: Kernel, arrays: Arrays, mesh: Any, offered: list[Axes]) -> Any
         run = functools.partial(_with_one_key_head, kernel, heads, shards // K)
 
     def spec(axes: Axes, shape: tuple[int, ...] = batch) -> PartitionSpec:
-        rows = (offered[i] if shape[i] > 1 else None for i in range(len(batch)))
+        rows = (offered[i] if shape[i] != 1 else None for i in range(len(batch)))
         return PartitionSpec(*rows, *map(by_name.get, axes))
 
     inputs = tuple(spec(axes, x.shape) for axes, x in zip(kernel.inputs, arrays, strict=True))
@@ -182,61 +224,6 @@ def _plan(kernel: Kernel, arrays: Arrays, mesh: Any, offered: list[Axes]) -> Any
         return lax.psum(y, sharers) if sharers else y
 
     return lambda *arrays: tuple(map(summed, run(*arrays), outputs)), inputs, outputs
-
-
-def _partitioned(kernel: Kernel, arrays: Arrays) -> Callable[..., Arrays]:
-    """Tells XLA that batch rows and heads are independent. It gathers along all other axes."""
-    batch, shapes = kernel.batch_shape(arrays), [x.shape for x in arrays]
-    N, K = kernel.size("n", arrays), kernel.size("k", arrays)
-    # A rule outlives tracers.
-    likes: Any = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-
-    def partition(mesh: Any, operands: Any, _: Any) -> Any:
-        run, *specs = _plan(kernel, likes, mesh, _mesh_axes(mesh, operands[0]))
-        inputs, outputs = (tuple(NamedSharding(mesh, x) for x in each) for each in specs)
-
-        def local(*arrays: jax.Array) -> Arrays:
-            with use_abstract_mesh(AbstractMesh((), ())):
-                return run(*arrays)
-
-        return mesh, local, outputs, inputs
-
-    def factors(axes: Axes, shape: tuple[int, ...] = batch, index: int = 0) -> str:
-        rows = [f"b{i}" if shape[i] == size else f"one{index}x{i}" for i, size in enumerate(batch)]
-        names = (f"own{index}x{i}" if name == "_" else name for i, name in enumerate(axes))
-        return " ".join(rows + ["n" if name == "k" and K == N else name for name in names])
-
-    inputs = list(map(factors, kernel.inputs, shapes, range(len(shapes))))
-    outputs = [inputs[x] if isinstance(x, int) else factors(x) for x in kernel.outputs]
-    partitioned = custom_partitioning(lambda *arrays: tuple(kernel.run(*arrays)))
-    partitioned.def_partition(
-        partition,
-        sharding_rule=f"{', '.join(inputs)} -> {', '.join(outputs)}",
-        decode_shardings=False,
-    )
-    return partitioned
-
-
-def _mesh_axes(mesh: Any, operand: Any) -> list[Axes]:
-    """The mesh axes that each of an operand's axes is evenly sharded over, major first.
-
-    JAX's own decoding raises where XLA has used part of a mesh axis, as it does for two heads that
-    come from a projection in four shards. Here such an axis counts as unsharded.
-    """
-    if mesh.empty:
-        return [()] * operand.ndim
-    slices = operand.sharding.devices_indices_map((mesh.size,) * operand.ndim)
-    starts = np.array([[part.start or 0 for part in slices[d]] for d in mesh.devices.flat])
-    found = []
-    for size, start in zip(operand.shape, starts.T, strict=True):
-        grid = start.reshape(mesh.devices.shape)
-        steps = {
-            name: grid.take(1 % grid.shape[i], i).min() for i, name in enumerate(mesh.axis_names)
-        }
-        names = tuple(sorted(filter(steps.get, steps), key=lambda name: -steps[name]))
-        shards = math.prod(mesh.shape[name] for name in names)
-        found.append(names if shards == len(set(start)) and size % shards == 0 else ())
-    return found
 
 
 def _with_one_key_head(kernel: Kernel, mesh_axes: Any, sharers: int, *arrays: jax.Array) -> Arrays:

@@ -27,6 +27,11 @@ class StaticFloat(float):
     """A float that a pytree keeps in its structure, where `jax.jit` does not trace it."""
 
 
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether any is an expression in the variables of `jax.export.symbolic_shape`."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
 def array_module(*values: Any) -> ModuleType:
     """NumPy, unless `values` hold a JAX array."""
     return jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(values)) else np

@@ -2,11 +2,12 @@
 
 A kernel is one primitive. Its derivatives and their transposes are kernels again, made by
 differentiating a twin that computes the same in plain JAX. So they are sharded like the first.
+Neither is traced before the program is lowered, since only then is its device known.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -15,14 +16,30 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import use_abstract_mesh
 
-from jflash._sharding import Arrays, Kernel, call_sharded, must_wait
+from jflash._debugging import checked, unchecked
+from jflash._fingerprint import fingerprint
+from jflash._partitioning import lower_partitioned
+from jflash._sharding import (
+    Arrays,
+    Kernel,
+    has_auto_shares,
+    mesh_of,
+    on_shares,
+    result_types,
+    shares_of,
+)
+from jflash._static import is_symbolic
+from jflash._symbolic import in_steps
+from jflash._target import Target, mesh_in, request_for_devices
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Call:
     """Attributes:
-    kernel: What runs.
+    kernel: What runs. It takes a back end before the arrays.
     twin: Computes what `kernel.run` does, and can be differentiated.
+    select: Gives the back end.
+    label: The kernel's name, and then all else that tells it from others with the same twin.
     whole: The inputs that must have every axis of a `jax.vmap`, as their gradients will.
     transpose: Replaces the twin's. It maps the inputs and the cotangents to the inputs' own.
     refusal: Why the kernel may only be transposed, and not run.
@@ -30,23 +47,30 @@ class _Call:
 
     kernel: Kernel
     twin: Callable[..., Arrays]
+    select: Callable[[Target], Hashable]
+    label: tuple[Any, ...]
     whole: frozenset[int] = frozenset()
     transpose: Callable[[Arrays, Arrays], Sequence[Any]] | None = None
     refusal: str | None = None
 
     def __call__(self, *arrays: jax.Array) -> Arrays:
-        sharded = functools.partial(call_sharded, self.kernel, only_types=must_wait(arrays))
-        with jax.disable_jit(False):
-            # A partitioning rule finds its devices only if it stands in a jaxpr before lowering.
-            program = jax.make_jaxpr(sharded)(*arrays)
-        return _kernel_p.bind(*arrays, call=self, program=program)
+        return _kernel_p.bind(*arrays, call=self, request=request_for_devices())
 
     def __repr__(self) -> str:
-        return getattr(self.kernel.run, "__name__", "derivative")
+        return self.label[0]
 
     @property
     def needs_whole(self) -> frozenset[int]:
         return self.whole | {0} | {x for x in self.kernel.outputs if isinstance(x, int)}
+
+    def on(self, backend: Hashable) -> Kernel:
+        """The kernel as a function of one device's arrays."""
+
+        def run(*arrays: jax.Array) -> Arrays:
+            pairs = zip(self.kernel.run(backend, *arrays), self.kernel.shapes, strict=True)
+            return [x.astype(like.dtype) for x, like in pairs]
+
+        return self.kernel._replace(run=run)
 
 
 def numbered(arguments: Any) -> Any:
@@ -58,22 +82,26 @@ def numbered(arguments: Any) -> Any:
 def call_kernel(
     kernel: Callable[..., Any],
     twin: Callable[..., Any],
+    select: Callable[[Target], Hashable],
     arguments: tuple[Any, ...],
     axes: Any,
     outputs: Any,
+    shapes: Any,
     transpose: Callable[..., Any] | None = None,
     refusal: str | None = None,
 ) -> Any:
-    """`kernel(*arguments)` on each device's share of arrays that begin with the same batch axes.
+    """`kernel(backend, *arguments)` on each device's share of the arrays.
 
     Args:
       kernel: Takes any number of batch axes, each of full size or size 1.
-      twin: Computes the same, and can be differentiated.
-      arguments: Pytrees of arrays.
+      twin: Computes the same from the same, and can be differentiated.
+      select: Gives the back end, once the program is lowered.
+      arguments: Pytrees of arrays that begin with the same batch axes.
       axes: Like `arguments`. It names each array's axes after the batch, as in "t n h". `Kernel`
         says which names matter.
       outputs: Like the results. It names their axes, or numbers the arrays whose gradients they
         are. See `numbered`.
+      shapes: Like the results. It has their dtypes, and ends in their sizes after the batch.
       transpose: For a kernel that is linear in its last argument. Called with the arguments and
         the results' cotangents, it returns that argument's.
       refusal: Makes it an error to run the kernel, with this message. It may still be transposed.
@@ -82,10 +110,9 @@ def call_kernel(
     results = jax.tree.structure(outputs)
 
     def flat(function: Callable[..., Any]) -> Callable[..., Arrays]:
-        def run(*arrays: jax.Array) -> Arrays:
-            return jax.tree.leaves(function(*jax.tree.unflatten(structure, arrays)))
+        def run(backend: Hashable, *arrays: jax.Array) -> Arrays:
+            return jax.tree.leaves(function(backend, *jax.tree.unflatten(structure, arrays)))
 
-        run.__name__ = getattr(function, "func", function).__name__
         return run
 
     def flat_transpose(arrays: Arrays, cotangents: Arrays) -> list[Any]:
@@ -97,9 +124,14 @@ def call_kernel(
     def names(tree: Any) -> list[Any]:
         return [tuple(x.split()) if isinstance(x, str) else x for x in jax.tree.leaves(tree)]
 
-    described = Kernel(flat(kernel), names(axes), names(outputs))
-    call = _Call(described, flat(twin), frozenset(), transpose and flat_transpose, refusal)
+    described = Kernel(flat(kernel), names(axes), names(outputs), _shapes(jax.tree.leaves(shapes)))
+    label, transposed = (kernel.__name__, structure), transpose and flat_transpose
+    call = _Call(described, flat(twin), select, label, frozenset(), transposed, refusal)
     return jax.tree.unflatten(results, call(*arrays))
+
+
+def _shapes(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
 
 
 def _batch(_: Any, arrays: Arrays, axes: Sequence[int | None], call: _Call, **__: Any) -> Any:
@@ -118,31 +150,30 @@ def _batch(_: Any, arrays: Arrays, axes: Sequence[int | None], call: _Call, **__
     return outputs, [0] * len(outputs)
 
 
-def _of_some(twin: Callable[..., Arrays], arrays: Arrays, places: list[int]) -> Any:
-    """`twin` as a function of the arrays in these places."""
+def _of_some(call: _Call, backend: Hashable, arrays: Arrays, places: list[int]) -> Any:
+    """The twin as a function of the arrays in these places."""
 
     def partial(*some: jax.Array) -> Arrays:
         given = dict(zip(places, some, strict=True))
-        return list(twin(*(given.get(i, x) for i, x in enumerate(arrays))))
+        return list(call.twin(backend, *(given.get(i, x) for i, x in enumerate(arrays))))
 
     return partial
 
 
-def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _Call, program: Any) -> Any:
+def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _Call, **_: Any) -> Any:
     kernel, count = call.kernel, len(primals)
     places = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
 
-    @jax.jit
-    def jvp(*arrays: jax.Array) -> Arrays:
+    def jvp(backend: Hashable, *arrays: jax.Array) -> Arrays:
         # A later vmap may have widened one of a pair alone.
         pairs = map(jnp.broadcast_arrays, [arrays[i] for i in places], arrays[count:])
         start, step = zip(*pairs, strict=True)
-        return jax.jvp(_of_some(call.twin, arrays[:count], places), start, step)[1]
+        return jax.jvp(_of_some(call, backend, arrays[:count], places), start, step)[1]
 
     inputs = kernel.inputs + [kernel.inputs[i] for i in places]
-    derivative = _Call(Kernel(jvp, inputs, kernel.outputs), jvp, call.whole, refusal=call.refusal)
-    results = _kernel_p.bind(*primals, call=call, program=program)
-    return results, derivative(*primals, *(tangents[i] for i in places))
+    pushed, label = kernel._replace(run=jvp, inputs=inputs), ("jvp", *call.label)
+    derivative = _Call(pushed, jvp, call.select, label, call.whole, refusal=call.refusal)
+    return call(*primals), derivative(*primals, *(tangents[i] for i in places))
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any) -> list[Any]:
@@ -153,9 +184,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any)
     cotangents = list(map(ad.instantiate_zeros, cotangents))
     known = [_zeros(x.aval) if i in places else x for i, x in enumerate(operands)]
 
-    @jax.jit  # A partitioning rule takes no function that holds constants.
-    def vjp(*arrays: jax.Array) -> Arrays:
-        function = _of_some(call.twin, arrays[:count], places)
+    def vjp(backend: Hashable, *arrays: jax.Array) -> Arrays:
+        function = _of_some(call, backend, arrays[:count], places)
         results, pull_back = jax.vjp(function, *(arrays[i] for i in places))
         pairs = zip(arrays[count:], results, strict=True)
         return list(pull_back([jnp.broadcast_to(x, like.shape) for x, like in pairs]))
@@ -165,7 +195,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any)
         found = dict(enumerate(call.transpose(known, cotangents)))
     else:
         inputs = kernel.inputs + [kernel.axes(output) for output in kernel.outputs]
-        transposed = _Call(Kernel(vjp, inputs, [*places]), vjp, call.needs_whole)
+        pulled = Kernel(vjp, inputs, [*places], _shapes([known[i] for i in places]))
+        transposed = _Call(pulled, vjp, call.select, ("vjp", *call.label), call.needs_whole)
         found = dict(zip(places, transposed(*known, *cotangents), strict=True))
     return [found[i] if i in places else None for i in range(count)]
 
@@ -175,30 +206,48 @@ def _zeros(like: Any) -> jax.Array:
         return ad.zeros_like_aval(like)
 
 
-def _evaluate(*arrays: jax.Array, call: _Call, program: Any) -> Arrays:
+def _lower(platform: str | None, context: Any, *operands: Any, call: _Call, **_: Any) -> Any:
     if call.refusal is not None:
         raise TypeError(call.refusal)
-    if must_wait(arrays):
-        return call_sharded(call.kernel, *arrays)
-    return core.jaxpr_as_fun(program)(*arrays)
+    types, module = context.avals_in, context.module_context
+    mesh = mesh_of(types)
+    target = Target.of(module, platform or (context.platforms or module.platforms)[0], mesh)
+    if mesh.size <= 1 < target.size and not mesh.manual_axes:
+        mesh = mesh_in(module, target.size)
+    backend = call.select(target)
+    kernel, devices = call.on(backend), target.available[: target.size]
+    # A callback can be neither exported nor made for devices that this process cannot name.
+    can_call_back = not target.is_exported and len(devices) == target.size
+    with jax.disable_jit(False):
+        if any(is_symbolic(*x.shape) for x in types):
+            run = in_steps(kernel, types, mesh)
+        elif has_auto_shares(mesh) and can_call_back:
+            twin, label = functools.partial(call.twin, backend), (backend, call.label, kernel[1:])
+            name = fingerprint(twin, _shapes(types), target.platform, label)
+            return lower_partitioned(context, operands, kernel, devices, name)
+        else:
+            run = on_shares(kernel, types, shares_of(kernel, types, mesh))
+        return mlir.lower_fun(run)(context, *operands)
 
 
-def _eagerly(*arrays: jax.Array, **parameters: Any) -> Arrays:
-    with jax.disable_jit(False):  # A partitioning rule cannot run outside `jax.jit`.
-        return jax.jit(functools.partial(_kernel_p.bind, **parameters))(*arrays)
+def _eagerly(*arrays: jax.Array, call: _Call, **_: Any) -> Arrays:
+    # A `jax.jit` that finds a NaN runs its function again, without compiling it, and so comes here.
+    with jax.disable_jit(False), unchecked():
+        results = jax.jit(lambda *arrays: call(*arrays))(*arrays)
+    # The later results of a forward pass describe rows, and are -inf for an empty one.
+    return [
+        checked(x, f"jflash's {call} kernel") if not i or isinstance(output, int) else x
+        for i, (x, output) in enumerate(zip(results, call.kernel.outputs, strict=True))
+    ]
 
 
-class _KernelPrimitive(core.Primitive):
-    def is_high(self, *_: Any, **__: Any) -> bool:
-        """JAX need not expand a program's high-level primitives early. Its lowering does that."""
-        return False
-
-
-_kernel_p = _KernelPrimitive("jflash_kernel")
+_kernel_p = core.Primitive("jflash_kernel")
 _kernel_p.multiple_results = True
 _kernel_p.def_impl(_eagerly)
-_kernel_p.def_abstract_eval(lambda *_, call, program: program.out_avals)
-mlir.register_lowering(_kernel_p, mlir.lower_fun(_evaluate))
+_kernel_p.def_abstract_eval(lambda *types, call, **_: result_types(call.kernel, types))
+# A program for several platforms gets a branch for each that has a rule of its own.
+for _platform in ("cpu", "cuda", "rocm", "tpu", None):
+    mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)
 batching.fancy_primitive_batchers[_kernel_p] = _batch
 ad.primitive_jvps[_kernel_p] = _push_forward
 ad.primitive_transposes[_kernel_p] = _transpose

@@ -13,7 +13,7 @@ from jax import lax
 
 from jflash import _masks
 from jflash._masks import Mask
-from jflash._static import Numeric, StaticInt, array_module, as_int32, saturating_add
+from jflash._static import Numeric, StaticInt, array_module, as_int32, is_symbolic, saturating_add
 
 _ZERO = StaticInt(0)
 
@@ -133,10 +133,14 @@ class Visibility:
 
         ends = [_sorted(x, size)[:, None] for x, size in zip(self.boundaries, counts, strict=True)]
         sequences = ends[side].shape[-1] - 1
-        method = "compare_all" if sequences < 64 else "scan_unrolled"
-        search = functools.partial(jnp.searchsorted, v=index[0, 0], side="right", method=method)
-        found = jax.vmap(search)(ends[side][:, 0])[:, None] - 1
-        sequence = found.clip(0, max(sequences - 1, 0))
+        if is_symbolic(sequences) or sequences < 64:
+            found = (ends[side][..., None] <= index[..., None, :]).sum(-2, dtype=jnp.int32) - 1
+        else:
+            search = functools.partial(
+                jnp.searchsorted, v=index[0, 0], side="right", method="scan_unrolled"
+            )
+            found = jax.vmap(search)(ends[side][:, 0])[:, None] - 1
+        sequence = found.clip(0, jax.core.max_dim(sequences - 1, 0))
 
         def at(x: jax.Array, step: int) -> jax.Array:
             return jnp.take_along_axis(x, sequence + step, axis=2, mode="clip")

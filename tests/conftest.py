@@ -107,7 +107,7 @@ def sparse_kernels(request, monkeypatch):
     device = _backends.device_of([])
     if request.param == "xla":
         monkeypatch.setattr(_kernels, "choose_sparse", lambda *_: Xla(device))
-    elif reason := Triton(device, False).cannot_compile(jnp.float32, "") or missing_package():
+    elif reason := Triton(device).cannot_compile(jnp.float32, "") or missing_package():
         pytest.skip(f"the Triton back end cannot serve: {reason}")
     return request.param
 

@@ -9,6 +9,7 @@ import pytest
 
 import jflash
 from jflash import _transforms
+from jflash._target import Target
 
 #: The dtype and precision of each kind of product.
 KINDS = {
@@ -47,4 +48,6 @@ def traced_in_place(backend, which, operands, _):
 
 
 def called_in_place(call, *arrays, usual=_transforms._Call.__call__):
-    return usual(call, *arrays) if call.transpose else call.kernel.run(*arrays)
+    if call.transpose:
+        return usual(call, *arrays)
+    return call.on(call.select(Target("cuda"))).run(*arrays)

@@ -14,12 +14,12 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jflash
 from jflash import _backends
-from jflash._backends import triton, xla
+from jflash._backends import devices, triton, xla
 from jflash._backends.base import Device
 from jflash._reference import reference
 from jflash._timing import forward_and_backward
 from tests.gpu import needs
-from tests.oracle import assert_close, check, draw
+from tests.oracle import assert_close, draw
 
 ANY = [np.ones((2, 5, 4, 8), np.float32)] * 3
 
@@ -168,9 +168,8 @@ def exported(*inputs):
     return export.export(jax.jit(forward_and_backward(attend)), platforms=["cuda"])(*inputs)
 
 
-def test_xla_replaces_triton_under_export(pretend, installed, monkeypatch):
+def test_xla_replaces_triton_under_export(pretend, installed):
     pretend("NVIDIA A100", 80)
-    monkeypatch.setattr(jax, "device_count", lambda: 1)  # A partitioning rule cannot be exported.
     inputs = draw(jnp.float32, T=200)
     with pytest.warns(UserWarning, match="jax.export refuses the triton kernels") as caught:
         program = exported(*inputs[:4])
@@ -181,19 +180,10 @@ def test_xla_replaces_triton_under_export(pretend, installed, monkeypatch):
         assert_close(program.call(*inputs[:4]), (exact.out, *exact[2:5]), jnp.float32)
 
 
-def test_hopper_replaces_triton_under_export(pretend, installed, monkeypatch):
+def test_hopper_replaces_triton_under_export(pretend, installed):
     needs((0, 11, 2), "absl", "jax_cuda13_plugin")
     pretend("NVIDIA H100", 90)
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
     assert exported(*draw(jnp.bfloat16, T=16)[:4]).mlir_module().count("@mosaic_gpu") == 2
-
-
-def test_arrays_on_the_cpu_beside_such_a_gpu(pretend, installed):
-    pretend("NVIDIA A100", 80)
-    with jax.default_device(jax.devices("cpu")[0]):
-        check(draw(jnp.float32, T=70), None, is_causal=True)
-        with pytest.raises(ValueError, match="implementation='triton' needs its arrays on a GPU"):
-            jflash.attention(*ANY, implementation="triton")
 
 
 @pytest.mark.parametrize(
@@ -223,7 +213,7 @@ def test_a_mesh_names_the_model(kind, capability):
 @pytest.mark.parametrize(("given", "capability"), [("8.6", 86), ("12.0", 120), ("gfx942", 0)])
 def test_a_device_tells_its_capability(given, capability):
     device = types.SimpleNamespace(platform="gpu", device_kind="any", compute_capability=given)
-    assert _backends._describe(device).capability == capability
+    assert devices._describe(device).capability == capability
 
 
 @pytest.mark.filterwarnings("error")

@@ -13,7 +13,12 @@ ROOT = pathlib.Path(__file__).parents[1]
 #: A module may import only those before it.
 LAYERS = [
     "_static",
+    "_debugging",
+    "_target",
+    "_fingerprint",
     "_sharding",
+    "_partitioning",
+    "_symbolic",
     "_transforms",
     "_replay",
     "_deterministic",

@@ -79,6 +79,8 @@ def _check(call: Call, order: Order) -> None:
     counts = call.sizes[1:3]
     if call.forward_mode:
         raise ValueError("ring_attention has only reverse mode: forward_mode must be False")
+    if call.symbolic_size:
+        return
     for name, count in zip(("query", "key"), counts, strict=True):
         if count % order.chunks:
             raise ValueError(f'with order="zigzag", {name} needs an even length here, got {count}')

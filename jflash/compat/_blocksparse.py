@@ -101,16 +101,17 @@ class softmax(_Operation):
         check_dtypes(a=a)
         if rel_logits is not None:
             self._check_relative(rel_logits, a)
-            rel_logits = rel_logits if np.size(rel_logits) else None
+            rel_logits = rel_logits if 0 not in np.shape(rel_logits) else None
         if isinstance(scale, _checks.ARRAY_TYPES) and scale.size == 1:
             scale = scale.reshape(())
         factor = _checks.factor("scale", scale, jnp.result_type(a))
-        return run(
-            Softmax(self._pattern, a, factor, rel_logits, _checks.flag("is_causal", is_causal))
+        problem = Softmax(
+            self._pattern, a, factor, rel_logits, _checks.flag("is_causal", is_causal)
         )
+        return run(problem, _checks.symbolic_size(3, rel_logits=rel_logits))
 
     def _check_relative(self, x: Any, a: Any) -> None:
-        Z, H, M = len(a), len(self.layout), self._sides[0]
+        Z, H, M = a.shape[0], len(self.layout), self._sides[0]
         has_rows = isinstance(x, _checks.ARRAY_TYPES) and x.ndim == 4 and x.shape[2] == M
         if not has_rows or x.shape[0] not in (1, Z) or x.shape[1] not in (1, H):
             form = f"[{Z} or 1, {H} or 1, {M}, E]"
@@ -154,7 +155,7 @@ class matmul(_Operation):
         for name in "ab":
             (self._check_packed if name == sparse else self._check_dense)(name, arrays[name])
         check_dtypes(a=a, b=b)
-        if len(arrays["a"]) != len(arrays["b"]):
+        if np.shape(a)[0] != np.shape(b)[0]:
             raise mismatch("a and b must have the same batch size", a=a, b=b)
 
         # Each array's last two axes, as stored, in c[m, n] = a[m, k] @ b[k, n].
@@ -174,7 +175,8 @@ class matmul(_Operation):
         left, right = (axes[x][1] in axes[sparse] for x in dense)
         roles = dict(zip((sparse, *dense), (BLOCKS, LEFT, RIGHT), strict=True))
         operands: Any = tuple(arrays[name] for name in roles)
-        return run(Product(self._pattern, operands, roles["c"], True, (left, right), ONE))
+        problem = Product(self._pattern, operands, roles["c"], True, (left, right), ONE)
+        return run(problem, _checks.symbolic_size(3, a=a, b=b))
 
 
 class _UnknownMode(NotImplementedError, ValueError):

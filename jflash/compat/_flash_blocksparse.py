@@ -10,7 +10,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jflash import _checks
+from jflash._arguments import default_scale
 from jflash._backends.base import accumulator_dtype
+from jflash._debugging import unchecked
 from jflash._dropout import Dropout
 from jflash._masks import Blocks
 from jflash._static import Numeric, ceil_div
@@ -65,10 +67,11 @@ def flash_blocksparse_attn_func(
         parse_dropout("dropout_p", dropout_p, dropout_key),
         _checks.flag("causal", causal),
     )
-    scale = max(np.shape(qkv)[-1], 1) ** -0.5 if softmax_scale is None else softmax_scale
+    scale = default_scale(np.shape(qkv)[-1]) if softmax_scale is None else softmax_scale
     scale = _checks.factor("softmax_scale", scale, jnp.result_type(qkv))
 
-    query, key, value = jnp.unstack(jnp.asarray(qkv), axis=1)
+    with unchecked():  # Padding may hold anything.
+        query, key, value = jnp.unstack(jnp.asarray(qkv), axis=1)
     result = attention_varlen(
         query,
         key,
@@ -89,7 +92,7 @@ def flash_blocksparse_attn_func(
 
 def _sequences(cu_seqlens: Any, qkv: Any, max_s: int) -> Any:
     ends = parse_boundaries("cu_seqlens", cu_seqlens, qkv)
-    if ends.size < 2:
+    if ends.size == 1:
         raise ValueError(f"cu_seqlens must describe at least one sequence, got shape {ends.shape}")
     if _checks.is_concrete(ends) and (longest := np.diff(np.asarray(ends)).max()) > max_s:
         raise ValueError(f"max_s is {max_s}, but cu_seqlens has a sequence of {longest} tokens")
@@ -118,8 +121,8 @@ def _by_sequence(
     causal: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """S_dmask and lse. The kernels keep no weights, so this computes them anew."""
-    shape = len(ends) - 1, query.shape[1], max_s
-    if 0 in (*shape, len(query)):
+    shape = ends.shape[0] - 1, query.shape[1], max_s
+    if 0 in (*shape, query.shape[0]):
         return jnp.zeros((*shape, max_s), query.dtype), jnp.full(shape, -jnp.inf, jnp.float32)
     b, n, i = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(3))
     tokens, (height, width) = ends[b] + i, mask.block_size

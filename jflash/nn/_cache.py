@@ -8,8 +8,9 @@ from jax import lax
 
 from jflash import _checks, _masks
 from jflash._arguments import as_segments
+from jflash._debugging import unchecked
 from jflash._masks import Mask
-from jflash._static import ceil_div
+from jflash._static import ceil_div, is_symbolic
 from jflash.nn._options import Options
 
 
@@ -43,7 +44,8 @@ class Cache(NamedTuple):
             "key_value_seq_lengths": jnp.minimum(length, S)
         }
         # A traced index cannot be checked, and a full cache would lose its last tokens unnoticed.
-        query = jnp.where(stop > S, jnp.nan, query)
+        with unchecked():
+            query = jnp.where(stop > S, jnp.nan, query)
         return Cache(keys, values, stop), query, {"is_causal": True} | options
 
     def _check(self, T: int, key: jax.Array, value: jax.Array, options: Options) -> None:
@@ -58,7 +60,8 @@ class Cache(NamedTuple):
             if new.dtype != old.dtype:
                 raise TypeError(f"{name} must have the layer's dtype, {new.dtype}, not {old.dtype}")
         S, is_known = self.cached_key.shape[-3], _checks.is_concrete(self.cache_index)
-        if (needed := T + (int(self.cache_index) if is_known else 0)) > S:
+        needed = T + (int(self.cache_index) if is_known else 0)
+        if not is_symbolic(T, S) and needed > S:
             raise ValueError(f"with decode=True, a cache of {S} tokens cannot hold {needed}")
 
 

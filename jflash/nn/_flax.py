@@ -125,7 +125,7 @@ def _as_step(options: Options, mask: Any, query: Any, key: Any) -> Options:
     (*batch, _, N, _), S = query.shape, key.shape[-3]
     (array,) = jax.tree.leaves(as_mask("mask", mask))
     _checks.check_broadcasts("mask", array.shape, tuple(batch), (N, 1, S))
-    if S < 2 or array.shape[-1:] != (S,):
+    if S in (0, 1) or array.shape[-1:] != (S,):
         return options
     return _cache.at_position(options, _cache.position_in(array, tuple(batch)), query, S)
 

@@ -10,6 +10,7 @@ from jflash import _checks
 from jflash._attention import attention
 from jflash._masks import Blocks
 from jflash._sparse_problem import Pattern
+from jflash._static import is_symbolic
 from jflash.sparse._bsr import BSR, check_shapes, pattern_of
 from jflash.sparse._conversions import to_dense
 from jflash.sparse._operands import check_dtypes, check_matrices, common_batch, dtype_of, mismatch
@@ -64,7 +65,8 @@ def scaled_dot_product_attention(
         jnp.expand_dims(x, range(len(batch) + 2 - x.ndim))
         for x in (*dense.values(), _layout(pattern_of(attn_mask)))
     )
-    axis = max(range(len(batch)), key=lambda i: batch[i] * (k.shape[i] == v.shape[i] == 1))
+    fixed = [i for i, size in enumerate(batch) if not is_symbolic(size)]
+    axis = max(fixed, key=lambda i: batch[i] * (k.shape[i] == v.shape[i] == 1))
     shared = *batch[:axis], 1, *batch[axis + 1 :]
     q, k, v = (
         jnp.moveaxis(jnp.broadcast_to(x, shape + x.shape[-2:]), axis, -2)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jflash import _checks
 from jflash._sparse_problem import Layout, Pattern
-from jflash._static import INT32_MAX, as_int32
+from jflash._static import INT32_MAX, as_int32, is_symbolic
 from jflash.sparse import _conversions
 
 #: Each array's name, and how many axes it has after the batch.
@@ -42,7 +42,10 @@ class BSR:
     def __post_init__(self) -> None:
         if not isinstance(self.shape, tuple | list) or len(self.shape) < 2:
             raise ValueError(f"BSR's shape must be (..., M, N), got {self.shape!r}")
-        shape = tuple(int(_checks.static_int("BSR's shape", x, 0)) for x in self.shape)
+        shape = tuple(
+            x if is_symbolic(x) else int(_checks.static_int("BSR's shape", x, 0))
+            for x in self.shape
+        )
         data = _checks.array_of("BSR's data", self.data, "an array", jnp.number, jnp.bool_)
         indices, indptr = (
             _checks.array_of(f"BSR's {name}", vars(self)[name], "an integer array", jnp.integer)
@@ -166,7 +169,7 @@ def check_shapes(name: str, matrix: Any) -> None:
         raise ValueError(f"{name}'s indices must have one for each block of data, got {matrix}")
     if matrix.indptr.shape[-1] != M // height + 1:
         raise ValueError(f"{name}'s indptr must have {M // height + 1} entries, got {matrix}")
-    if matrix.nnz >= INT32_MAX:
+    if not is_symbolic(matrix.nnz) and matrix.nnz >= INT32_MAX:
         raise ValueError(f"{name}'s data has too many blocks for int32 indices, got {matrix}")
     try:
         _batch_shape(matrix)
@@ -177,7 +180,7 @@ def check_shapes(name: str, matrix: Any) -> None:
 
 def _batch_shape(matrix: BSR) -> tuple[int, ...]:
     shapes = {matrix.data.shape[:-3], matrix.indices.shape[:-1], matrix.indptr.shape[:-1]}
-    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    return shapes.pop() if len(shapes) == 1 else jnp.broadcast_shapes(*shapes)
 
 
 def _stored(convert: Any, x: Any) -> Any:

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jflash._backends import choose_sparse
+from jflash._backends import Deferred, choose_sparse
 from jflash._backends.base import SparseBackend, accumulator_dtype, sum_like
 from jflash._backends.xla import Xla
 from jflash._backends.xla.sparse import scaled
+from jflash._debugging import checked, unchecked
 from jflash._sharding import vary_alike, with_batch_axes
 from jflash._sparse_problem import BLOCK_AXES, Product, Softmax
 from jflash._static import Numeric, StaticFloat
@@ -21,25 +22,32 @@ from jflash._transforms import call_kernel, numbered
 ONE = StaticFloat(1)
 
 
-def run(problem: Product | Softmax) -> jax.Array:
-    """The result of a problem whose arrays may lack leading batch axes."""
+def run(problem: Product | Softmax, refusal: str | None) -> jax.Array:
+    """The result of a problem whose arrays may lack leading batch axes.
+
+    With a `refusal`, it has only a type, and lowering it is an error with that message.
+    """
     values = problem.operands if isinstance(problem, Product) else [problem.blocks]
-    dtype = next(x.dtype for x in values if x is not None)
-    return _run(choose_sparse(jax.tree.leaves(problem), dtype), problem)
+    dtype = jax.dtypes.canonicalize_dtype(next(x.dtype for x in values if x is not None))
+    with unchecked():
+        result = _run(Deferred(choose_sparse, (dtype,), refusal), problem)
+    return checked(result, f"jflash's block-sparse {type(problem).__name__.lower()}")
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(backend: SparseBackend, problem: Any) -> jax.Array:
+def _run(select: Deferred, problem: Any) -> jax.Array:
     ranks = jax.tree.map(lambda x, axes: x.ndim - len(axes.split()), problem, problem.axes())
     problem = vary_alike(with_batch_axes(problem, max(jax.tree.leaves(ranks))))
     if isinstance(problem, Product):
-        return _product(backend, problem)
+        return _product(select, problem)
     # The backward pass keeps only the result, which must therefore have the shape of the blocks.
     blocks = jnp.broadcast_to(problem.blocks, problem.result.shape)
-    return _softmax(backend, dataclasses.replace(problem, blocks=blocks))
+    return _softmax(select, dataclasses.replace(problem, blocks=blocks))
 
 
-def _call(step: Callable[..., Any], backend: SparseBackend, outputs: Any, *arguments: Any) -> Any:
+def _call(
+    step: Callable[..., Any], select: Deferred, outputs: Any, shapes: Any, *arguments: Any
+) -> Any:
     """`step(backend, *arguments)` on each device's share of the batch.
 
     The arguments are a problem and any more blocks. `outputs` makes `call_kernel`'s argument of
@@ -50,12 +58,15 @@ def _call(step: Callable[..., Any], backend: SparseBackend, outputs: Any, *argum
     each = (jnp.any(x, range(rank, x.ndim)) for x in jax.tree.leaves(arguments))
     arguments = functools.reduce(operator.or_, each), *arguments
 
-    def on(backend: SparseBackend) -> Callable[..., Any]:
-        return functools.wraps(step)(lambda _, *rest: step(backend, *rest))
+    def on(backend: SparseBackend, _: jax.Array, *rest: Any) -> Any:
+        return step(backend, *rest)
+
+    def twin(backend: SparseBackend, *rest: Any) -> Any:
+        return on(Xla(backend.device), *rest)
 
     axes = "", problem.axes(), *[BLOCK_AXES] * (len(arguments) - 2)
-    twin = on(Xla(backend.device))
-    return call_kernel(on(backend), twin, arguments, axes, outputs(numbered(arguments)[1]))
+    kernel, results = functools.wraps(step)(on), outputs(numbered(arguments)[1])
+    return call_kernel(kernel, twin, select, arguments, axes, results, shapes)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -70,24 +81,24 @@ def _local_product(backend: SparseBackend, problem: Product) -> jax.Array:
     return zeros + scaled(addend, problem.weight).astype(like.dtype)
 
 
-def _call_product(backend: SparseBackend, problem: Product) -> jax.Array:
+def _call_product(select: Deferred, problem: Product) -> jax.Array:
     def output(places: Product) -> Any:
         like = places.operands[problem.wanted]
         return problem.axes_of(problem.wanted) if like is None else like
 
-    return _call(_local_product, backend, output, problem)
+    return _call(_local_product, select, output, problem.result, problem)
 
 
-def _product_and_problem(backend: SparseBackend, problem: Product) -> tuple[jax.Array, Product]:
-    return _call_product(backend, problem), problem
+def _product_and_problem(select: Deferred, problem: Product) -> tuple[jax.Array, Product]:
+    return _call_product(select, problem), problem
 
 
-def _pull_product_back(backend: SparseBackend, problem: Product, d_result: Any) -> tuple[Product]:
+def _pull_product_back(select: Deferred, problem: Product, d_result: Any) -> tuple[Product]:
     given, addend = problem.operands, problem.addend
     plain = dataclasses.replace(problem, addend=None, weight=None)
     every = dataclasses.replace(plain, operands=tuple(d_result if x is None else x for x in given))
     d_operands = tuple(
-        None if x is None else _call_product(backend, dataclasses.replace(every, wanted=i))
+        None if x is None else _call_product(select, dataclasses.replace(every, wanted=i))
         for i, x in enumerate(given)
     )
     found: dict[str, Any] = {"operands": d_operands}
@@ -95,7 +106,7 @@ def _pull_product_back(backend: SparseBackend, problem: Product, d_result: Any) 
         # Without its scale, the product may overflow the operands' dtype.
         wide = d_result.astype(accumulator_dtype(d_result.dtype))
         operands = tuple(wide if x is None else x for x in given)
-        unscaled = _call_product(backend, dataclasses.replace(plain, operands=operands, scale=ONE))
+        unscaled = _call_product(select, dataclasses.replace(plain, operands=operands, scale=ONE))
         found["scale"] = _factor_gradient(problem.scale, unscaled, d_result)
     if addend is not None:
         d_result = jnp.where(problem.pattern.is_used(), d_result, 0)
@@ -123,20 +134,20 @@ def _local_softmax_backward(backend: SparseBackend, problem: Softmax, d_result: 
     return backend.softmax_backward(problem, d_result)
 
 
-def _call_softmax(backend: SparseBackend, problem: Softmax) -> jax.Array:
-    return _call(_local_softmax, backend, lambda _: BLOCK_AXES, problem)
+def _call_softmax(select: Deferred, problem: Softmax) -> jax.Array:
+    return _call(_local_softmax, select, lambda _: BLOCK_AXES, problem.result, problem)
 
 
-def _softmax_and_problem(backend: SparseBackend, problem: Softmax) -> tuple[jax.Array, Any]:
-    result = _call_softmax(backend, problem)
+def _softmax_and_problem(select: Deferred, problem: Softmax) -> tuple[jax.Array, Any]:
+    result = _call_softmax(select, problem)
     logits = None if isinstance(problem.scale, float) else problem.blocks
     return result, (dataclasses.replace(problem, blocks=result), logits)
 
 
-def _pull_softmax_back(backend: SparseBackend, kept: Any, d_result: jax.Array) -> tuple[Softmax]:
+def _pull_softmax_back(select: Deferred, kept: Any, d_result: jax.Array) -> tuple[Softmax]:
     def backward(problem: Softmax) -> Any:
         outputs = operator.attrgetter("blocks", "relative")
-        return _call(_local_softmax_backward, backend, outputs, problem, d_result)
+        return _call(_local_softmax_backward, select, outputs, outputs(problem), problem, d_result)
 
     problem, logits = kept
     found = dict(zip(("blocks", "relative"), backward(problem), strict=True))

@@ -33,7 +33,7 @@ def dtype_of(x: Any) -> np.dtype:
 
 def common_batch(**matrices: Any) -> tuple[int, ...]:
     try:
-        return np.broadcast_shapes(*(x.shape[:-2] for x in matrices.values()))
+        return jnp.broadcast_shapes(*(x.shape[:-2] for x in matrices.values()))
     except ValueError:
         raise mismatch("the batch axes must broadcast", **matrices) from None
 

@@ -44,7 +44,8 @@ def sampled_addmm(
     is_added = input.dtype != bool and not (isinstance(weight, float) and weight == 0)
     added = (input.data, weight) if is_added else ()
     dense = None, mat1, mat2
-    data = run(Product(pattern_of(input), dense, BLOCKS, False, (False, True), scale, *added))
+    problem = Product(pattern_of(input), dense, BLOCKS, False, (False, True), scale, *added)
+    data = run(problem, _checks.symbolic_size(2, mat1=mat1) or _symbolic_size("input", input))
     return _with_data(input, data, batch)
 
 
@@ -59,7 +60,8 @@ def bsr_dense_mm(bsr: BSR, dense: ArrayLike) -> jax.Array:
     if jnp.shape(dense)[-2] != bsr.shape[-1]:
         raise mismatch("dense must have a row for each of bsr's columns", bsr=bsr, dense=dense)
     common_batch(bsr=bsr, dense=dense)
-    return run(Product(pattern_of(bsr), (bsr.data, None, dense), LEFT, False, (False, False), ONE))
+    problem = Product(pattern_of(bsr), (bsr.data, None, dense), LEFT, False, (False, False), ONE)
+    return run(problem, _checks.symbolic_size(2, dense=dense) or _symbolic_size("bsr", bsr))
 
 
 def bsr_softmax(input: BSR, max_row_nnz: int | None = None) -> BSR:
@@ -72,8 +74,12 @@ def bsr_softmax(input: BSR, max_row_nnz: int | None = None) -> BSR:
     check_dtypes(input=input)
     if max_row_nnz is not None:
         _checks.integers("max_row_nnz", max_row_nnz, 0, 2**63)
-    data = run(Softmax(pattern_of(input), input.data, ONE))
+    data = run(Softmax(pattern_of(input), input.data, ONE), _symbolic_size("input", input))
     return unchecked(data, input.indices, input.indptr, input.shape)
+
+
+def _symbolic_size(name: str, matrix: BSR) -> str | None:
+    return _checks.symbolic_size(3, **{f"{name}'s data": matrix.data})
 
 
 def _with_data(matrix: BSR, data: jax.Array, batch: tuple[int, ...]) -> BSR:

@@ -96,9 +96,7 @@ def test_xla_on_a_gpu_warns_once(monkeypatch, recwarn):
     assert warning.filename == __file__
 
 
-def test_arrays_on_the_cpu_of_a_machine_with_a_gpu(monkeypatch):
-    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "any", 80))
-    monkeypatch.setattr(_backends, "missing_package", lambda: None)
+def test_arrays_on_the_cpu_of_any_machine():
     bsr, x = jax.device_put((BSR, ones(6, 3)), jax.devices("cpu")[0])
     function = jax.value_and_grad(
         lambda b: sparse.bsr_dense_mm(sparse.bsr_softmax(b), x).sum(), allow_int=True

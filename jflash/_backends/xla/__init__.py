@@ -79,12 +79,12 @@ class Xla:
 
 
 def warn_of_xla(reason: str) -> None:
-    """Tells the caller of a public function, once for each reason, that a GPU runs this."""
+    """Tells whoever has JAX compile a program, once for each reason, that a GPU runs this."""
     if reason not in _warned_about:
         _warned_about.add(reason)
         advice = "To accept that, filter this warning, or give attention implementation='xla'."
         frame, level = inspect.currentframe(), 1
-        while frame and frame.f_globals.get("__name__", "").startswith("jflash."):
+        while frame and frame.f_globals.get("__name__", "").startswith(("jflash.", "jax.")):
             frame, level = frame.f_back, level + 1
         warnings.warn(f"jflash runs its slow XLA back end, as {reason}. {advice}", stacklevel=level)
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from jflash._backends.base import accumulator_dtype
+from jflash._backends.xla.layout import row_major
 from jflash._backends.xla.tiles import scale_of
 from jflash._conditions import Rows
 from jflash._deterministic import in_fixed_order
@@ -176,15 +176,10 @@ class _Window:
             jnp.pad(jnp.zeros_like(part), self.spare), part, self.shifts
         )
         new = self._of(total) + lax.slice(moved, [0] * 4, self.sizes)
-        return lax.dynamic_update_slice(total, _row_major(new), self.starts)
+        return lax.dynamic_update_slice(total, row_major(new), self.starts)
 
     def _of(self, x: jax.Array) -> jax.Array:
-        return _row_major(lax.dynamic_slice(x, self.starts, self.sizes))
-
-
-def _row_major(tile: jax.Array) -> jax.Array:
-    """Where a tile is transposed, XLA would rather transpose the whole array that it is from."""
-    return with_layout_constraint(tile, Layout(tuple(range(tile.ndim))))
+        return row_major(lax.dynamic_slice(x, self.starts, self.sizes))
 
 
 def _hide(logits: jax.Array, seen: jax.Array | None, group_axis: int) -> jax.Array:

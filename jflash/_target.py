@@ -1,0 +1,96 @@
+"""What a program is lowered for. Tracers do not tell that, so all that depends on it waits."""
+
+import functools
+import math
+import re
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import AbstractMesh, Mesh, use_abstract_mesh
+
+
+class Target(NamedTuple):
+    """Attributes:
+    platform: The compiler's: "cpu", "cuda", "rocm" or "tpu".
+    size: How many devices share the program.
+    assigned: Those devices, if JAX has told them. See `request_for_devices`.
+    available: The devices of this platform that the program could be for. There may be none.
+    model: The `jax.sharding.AbstractDevice` that the program's mesh names, if any.
+    is_exported: Whether the program is for `jax.export`.
+    """
+
+    platform: str
+    size: int = 1
+    assigned: tuple[Any, ...] = ()
+    available: tuple[Any, ...] = ()
+    model: Any = None
+    is_exported: bool = False
+
+    @classmethod
+    def of(cls, module: Any, platform: str, mesh: Any) -> "Target":
+        """From a lowering rule's `module_context`, and the mesh of its operands."""
+        kind, axes = device_platform(platform), module.axis_context
+        if hasattr(axes, "mesh"):  # Inside `jax.shard_map`.
+            size = axes.mesh.size
+            assigned = tuple(axes.mesh.devices.flat) if isinstance(axes.mesh, Mesh) else ()
+        else:
+            size, assigned = axes.num_devices, axes.device_assignment or ()
+        # A program for another platform than its arrays' still has their client and devices.
+        is_own = module.backend is not None and module.backend.platform == kind
+        models = mesh.abstract_device, jax.sharding.get_abstract_mesh().abstract_device
+        return cls(
+            platform,
+            size,
+            tuple(x for x in assigned if x.platform == kind),
+            tuple(module.backend.devices()) if is_own else devices_of(platform),
+            next((x for x in models if x is not None and _platform_of(x) == kind), None),
+            module.lowering_parameters.for_export,
+        )
+
+
+def mesh_in(module: Any, size: int) -> AbstractMesh:
+    """That of a program's arguments or results, or else one with a single axis.
+
+    Types have no mesh if only `jax.jit` was told the shardings.
+    """
+    for function in module.module.body.operations:
+        for name in (x for x in ("arg_attrs", "res_attrs") if x in function.attributes):
+            for axes in re.findall(r"mesh<\[(.+?)\]", str(function.attributes[name])):
+                sizes = {axis: int(n) for axis, n in re.findall(r'"(.+?)"=(\d+)', axes)}
+                if math.prod(sizes.values()) == size:
+                    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    return AbstractMesh((size,), ("devices",))
+
+
+def device_platform(platform: str) -> str:
+    """What the devices of a compiler's platform call theirs."""
+    return "gpu" if platform in ("cuda", "rocm") else platform
+
+
+def _platform_of(model: Any) -> str:
+    return "gpu" if "NVIDIA" in model.device_kind else device_platform(model.platform)
+
+
+@functools.cache
+def devices_of(platform: str) -> tuple[Any, ...]:
+    try:
+        return tuple(jax.devices(platform))
+    except RuntimeError:
+        return ()
+
+
+def request_for_devices() -> Any:
+    """A jaxpr that makes JAX tell a lowering its devices, if it is among an equation's parameters.
+
+    It is None unless the GPUs differ, as JAX then refuses programs on an abstract mesh.
+    """
+    return _needs_devices() if len({x.device_kind for x in devices_of("cuda")}) > 1 else None
+
+
+@functools.cache
+def _needs_devices() -> Any:
+    identity = custom_partitioning(lambda x: x)
+    identity.def_partition(lambda *_: None, sharding_rule="i -> i")
+    with use_abstract_mesh(AbstractMesh((), ())):
+        return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), "float32"))
