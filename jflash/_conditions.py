@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jflash._opaque import opaque
 from jflash._static import INT32_MAX, Numeric, array_module, ceil_div
 
 #: A list of tiles grows with the square of the length. Masks that promise linear memory get one
@@ -105,10 +106,10 @@ class Range(NamedTuple):
         """For each row of tiles: where the touched tiles start and stop, and the filled ones."""
         (lo, hi), xp, width = self, array_module(self), grid.width
         # As one reduction, which on a GPU is one kernel.
-        ends = xp.broadcast_arrays(-xp.where(lo < hi, lo, INT32_MAX), hi, lo, -hi)
+        ends = xp.broadcast_arrays(opaque(-xp.where(lo < hi, lo, INT32_MAX)), hi, lo, opaque(-hi))
         first, last, lo, hi = xp.moveaxis(grid.most(xp.stack(ends, -1)), -1, 0)
-        stop = ceil_div(last, width)
-        return xp.minimum(-first // width, stop), stop, ceil_div(lo, width), -hi // width
+        first, stop, hi = opaque(-first), ceil_div(last, width), opaque(-hi)
+        return xp.minimum(first // width, stop), stop, ceil_div(lo, width), hi // width
 
     def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:
         """Of `tiles`, which has some columns of tiles for each row of tiles. None is all."""

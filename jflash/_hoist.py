@@ -47,7 +47,7 @@ class Hoisted:
     program: Program = dataclasses.field(metadata={"static": True})
 
     def __call__(self, *arguments: Any) -> Any:
-        (result,) = replay(self.program, *self.captured, *arguments)
+        (result,) = replay(self.program, *self.captured, *arguments, safely=True)
         return result
 
     def __repr__(self) -> str:
@@ -132,7 +132,7 @@ def only_where(
         axes.update(dict.fromkeys(equation.outvars, frozenset().union(*map(axes_of, atoms))))
         return usual([guarded(*each, is_moved) for each in zip(operands, atoms, strict=True)])
 
-    return replay(program, *arguments, step=step, deep=False)
+    return replay(program, *arguments, step=step, deep=False, safely=True)
 
 
 def widened(x: jax.Array) -> jax.Array:

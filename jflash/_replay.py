@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import NamedSharding
 
+from jflash._opaque import safe_operands
 from jflash._sharding import vary_alike
 
 #: Primitives that only say where an array lives, and those that only call a jaxpr.
@@ -29,12 +30,17 @@ ruled_p.multiple_results = True
 ruled_p.def_abstract_eval(lambda *_, types, **__: types)
 
 
-def replay(program: Any, *arguments: Any, step: Step | None = None, deep: bool = True) -> list[Any]:
-    """Unless `deep`, `step` does not see the equations inside calls, loops and branches."""
+def replay(
+    program: Any, *arguments: Any, step: Step | None = None, deep: bool = True, safely: bool = False
+) -> list[Any]:
+    """Unless `deep`, `step` does not see the equations inside calls, loops and branches.
+
+    What XLA is to compile must run `safely`: each equation then gets its `safe_operands`.
+    """
     jaxpr = getattr(program, "jaxpr", program)
     inputs = [*getattr(program, "consts", ()), *arguments]
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-    inside = functools.partial(replay, step=step if deep else None)
+    inside = functools.partial(replay, step=step if deep else None, safely=safely)
 
     def read(atoms: Any) -> list[Any]:
         found = [
@@ -57,7 +63,7 @@ def replay(program: Any, *arguments: Any, step: Step | None = None, deep: bool =
     def usual(equation: Any, operands: list[Any]) -> list[Any]:
         primitive, parameters, results = equation.primitive, equation.params, operands
         if primitive is ruled_p:
-            results = _with_rule(operands, **parameters)
+            results = _with_rule(operands, safely, **parameters)
         elif primitive.name in _CALLS:
             results = inside(parameters.get("call_jaxpr", parameters.get("jaxpr")), *operands)
         elif primitive.name == "call_hi_primitive":  # As `jnp.searchsorted` is. It holds types.
@@ -65,6 +71,7 @@ def replay(program: Any, *arguments: Any, step: Step | None = None, deep: bool =
         elif not _is_placement(equation):
             is_control_flow = primitive.name in ("cond", "while", "scan")
             parameters = {name: retraced(x, is_control_flow) for name, x in parameters.items()}
+            operands = safe_operands(equation, operands) if safely else operands
             results = primitive.bind(*operands, **parameters)
         return list(results) if isinstance(results, list | tuple) else [results]
 
@@ -96,16 +103,19 @@ def with_floats(values: Sequence[Any], new: Sequence[Any], other: Any = lambda x
     return [next(remaining) if is_float(x) else other(x) for x in values]
 
 
-def _with_rule(operands: list[Any], primal: Any, rule: Any, pulls_back: bool, types: Any) -> Any:
-    function = (jax.custom_vjp if pulls_back else jax.custom_jvp)(lambda xs: replay(primal, *xs))
+def _with_rule(
+    operands: list[Any], safely: bool, primal: Any, rule: Any, pulls_back: bool, types: Any
+) -> Any:
+    run = functools.partial(replay, safely=safely)
+    function = (jax.custom_vjp if pulls_back else jax.custom_jvp)(lambda xs: run(primal, *xs))
 
     def pull_back(inputs: list[Any], cotangents: list[Any]) -> Any:
         linear = [x for x, like in zip(cotangents, types, strict=True) if is_float(like)]
-        return (with_floats(inputs, replay(rule, *inputs, *linear), lambda _: None),)
+        return (with_floats(inputs, run(rule, *inputs, *linear), lambda _: None),)
 
     def push_forward(primals: Any, tangents: Any) -> Any:
         results = function(*primals)
-        linear = replay(rule, *primals[0], *floats(*tangents))
+        linear = run(rule, *primals[0], *floats(*tangents))
         return results, with_floats(results, linear, lambda x: np.zeros(x.shape, jax.dtypes.float0))
 
     if isinstance(function, jax.custom_vjp):

@@ -14,6 +14,7 @@ from jflash import _masks
 from jflash._conditions import Bits, Condition, Grid, Junction, Range, all_of, pack, same_id
 from jflash._hoist import Hoisted, over_axes
 from jflash._masks import Mask
+from jflash._opaque import opaque
 from jflash._static import INT32_MAX, Numeric, array_module, ceil_div, saturating_add
 from jflash._visibility import Tokens, per_row
 
@@ -62,7 +63,7 @@ class Translator:
             case _masks.Window(left, right):
                 return self._window(left, right)
             case _masks.Prefix(length):
-                return self._prefix(saturating_add(per_row(length), -self.rows.key_offset))
+                return self._prefix(saturating_add(per_row(length), opaque(-self.rows.key_offset)))
             case _masks.Segments():
                 sides = (x[:, None] for x in as_ids(mask._sides, ranked=not self.grid.is_short))
                 return self._same_id(*sides, buckets=self.rows.count + self.columns.count + 1)
@@ -82,10 +83,10 @@ class Translator:
     def _window(self, left: Numeric | None, right: Numeric | None) -> Range:
         before, after, offset = left, right, self.rows.offset.clip(-INT32_MAX)
         if self.rows_are_keys:
-            before, after, offset = right, left, -offset
+            before, after, offset = right, left, opaque(-offset)
         lo, hi = per_row(0), per_row(INT32_MAX)
         if before is not None:
-            lo = saturating_add(offset, -per_row(before).clip(-INT32_MAX))
+            lo = saturating_add(offset, opaque(-per_row(before).clip(-INT32_MAX)))
             lo = saturating_add(lo, self.rows.index)
         if after is not None:
             hi = saturating_add(saturating_add(offset, per_row(after)), self.rows.index + 1)

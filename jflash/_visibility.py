@@ -13,6 +13,7 @@ from jax import lax
 
 from jflash import _masks
 from jflash._masks import Mask
+from jflash._opaque import opaque
 from jflash._static import Numeric, StaticInt, array_module, as_int32, is_symbolic, saturating_add
 
 _ZERO = StaticInt(0)
@@ -148,7 +149,7 @@ class Visibility:
         starts, lengths = [at(x, 0) for x in ends], [at(x, 1) - at(x, 0) for x in ends]
         return Tokens(
             count,
-            jnp.maximum(index - starts[side], 0),
+            jnp.maximum(opaque(index - starts[side]), 0),
             sequence,
             saturating_add(offset, lengths[1] - lengths[0]),
             starts[1 - side],
@@ -159,12 +160,13 @@ class Visibility:
 
 def per_row(x: Numeric) -> Numeric:
     """A static number as [1, 1, 1], or integers with one value per batch row as int32 [B, 1, 1]."""
-    return (as_int32(x) if isinstance(x, jax.Array) else np.asarray(x, np.int32)).reshape(-1, 1, 1)
+    x = opaque(as_int32(x)) if isinstance(x, jax.Array) else np.asarray(x, np.int32)
+    return x.reshape(-1, 1, 1)
 
 
 def _sorted(boundaries: Numeric, count: int) -> jax.Array:
     """Traced boundaries cannot be checked, so they are forced into order and into the array."""
-    clipped = as_int32(boundaries).clip(0, count)
+    clipped = opaque(as_int32(boundaries)).clip(0, count)
     return lax.cummax(clipped, clipped.ndim - 1)
 
 

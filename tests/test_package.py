@@ -12,6 +12,7 @@ import jflash
 ROOT = pathlib.Path(__file__).parents[1]
 #: A module may import only those before it.
 LAYERS = [
+    "_opaque",
     "_static",
     "_debugging",
     "_target",

@@ -8,6 +8,7 @@ from jax import lax
 
 from jflash import _masks
 from jflash._masks import Mask
+from jflash._opaque import opaque
 from jflash._problem import Problem, Result
 from jflash._static import Numeric, as_int32, saturating_add
 
@@ -73,7 +74,7 @@ def piece(problem: Problem, keys: Keys, rows: Chunk, columns: Chunk) -> Problem:
 
     ones = (1,) * len(problem.batch_shape)
     distance = (rows.position - columns.position).reshape(ones)
-    offset = as_int32(whole.query_offset)
+    offset = opaque(as_int32(whole.query_offset))
     visibility = dataclasses.replace(
         whole,
         mask=_masks.map_atoms(cut, whole.mask),

@@ -10,6 +10,7 @@ from jflash import _checks, _masks
 from jflash._arguments import as_segments
 from jflash._debugging import unchecked
 from jflash._masks import Mask
+from jflash._opaque import opaque
 from jflash._static import ceil_div, is_symbolic
 from jflash.nn._options import Options
 
@@ -39,7 +40,7 @@ class Cache(NamedTuple):
         length = stop
         if "key_value_seq_lengths" in options:
             name = "key_value_seq_lengths"
-            length = jnp.minimum(stop, _checks.integers(name, options[name], 0, S))
+            length = jnp.minimum(stop, opaque(_checks.integers(name, options[name], 0, S)))
         options = at_position(options, start, query, S) | {
             "key_value_seq_lengths": jnp.minimum(length, S)
         }

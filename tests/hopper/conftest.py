@@ -1,6 +1,9 @@
 import pytest
 
 from tests.gpu import needs
+from tests.hopper import assembler
+
+assembler.use_one_for_all()
 
 
 @pytest.fixture(scope="session")

@@ -168,6 +168,7 @@ def interpreted():
     stand_ins = {
         "mma": mma,
         "wait": wait,
+        "opaque": lambda x: x,
         "pin": lambda x: x,
         # Turns only shape the timing.
         "await_turn": lambda _: None,

@@ -1,10 +1,9 @@
 """Compiles the Hopper kernels to machine code, which needs no GPU."""
 
 import functools
-import os
+import importlib
 import pathlib
 import re
-import sysconfig
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jflash import masks
 from jflash._backends.hopper import lowering
 from tests import oracle, term_cases, test_sharding
 from tests.cases import CASES
-from tests.hopper import machine_code
+from tests.hopper import assembler, machine_code
 from tests.oracle import Inputs, with_gradients
 from tests.test_sharding import BY_BATCH_AND_HEAD, collectives, mesh_of
 from tests.twins import modifier, normal
@@ -64,9 +63,10 @@ def nothing_cached():
 
 @pytest.fixture
 def ptxas_report(compiler, nothing_cached, monkeypatch, capfd):
-    """What ptxas printed, and the machine code."""
-    tools = pathlib.Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")  # For nvdisasm.
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{tools}")
+    """The kernels' PTX, what ptxas printed, and the machine code."""
+    importlib.import_module("jax.experimental.mosaic.gpu")  # It sets the next variable.
+    monkeypatch.setenv("MOSAIC_GPU_CUDA_ROOT", str(assembler.FROM_PIP))  # For nvdisasm.
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_SASS", "1")
     return lambda: "".join(capfd.readouterr())
@@ -83,6 +83,7 @@ def assert_fast(report, kernels, most=MOST_SPILLED_BYTES):
     assert "HGMMA" in report, "needs nvdisasm"
     assert not machine_code.overwritten_operands(report)
     assert not machine_code.writes_in_flight(report)
+    assert not assembler.endangered_negations(report)
 
 
 @pytest.mark.parametrize("masking", ["none", "causal", "everything"])

@@ -15,6 +15,7 @@ from jflash._backends.triton import tuning
 from tests import oracle
 from tests.cases import CASES
 from tests.gpu import KINDS
+from tests.hopper.assembler import endangered_negations
 from tests.hopper.test_compiled import on_four_gpus
 from tests.term_cases import TERM_CASES, everything
 from tests.test_sharding import collectives
@@ -63,6 +64,7 @@ def test_it_fits_the_card(capability, kind, H, variant, kernels_of, tmp_path):
         assert re.search(rf"\.target sm_{capability}a?\b", kernel.ptx)
         assert kernel.shared_bytes <= SHARED_MEMORY[capability] * 1024, kernel.name
         assert kernel.spilled_bytes(tmp_path) <= MOST_SPILLED_BYTES, kernel.name
+        assert not endangered_negations(kernel.ptx), kernel.name
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def _made(terms: Terms, kind: str, at: Any, matters: Any = None) -> dict[str, ja
 
     def one(captured: Any, matters: Any, *at: jax.Array) -> list[jax.Array]:
         if matters is None:
-            return replay(maker, *captured, *at)
+            return replay(maker, *captured, *at, safely=True)
         return only_where(matters, maker, *captured, *at, along=("", "", "t"))
 
     # A table has one batch row, head or token unless the function tells them apart.

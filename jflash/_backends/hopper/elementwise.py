@@ -14,6 +14,7 @@ from jflash._backends.gpu.score_mod import COPIES, FROM_LIBRARY, needed
 from jflash._backends.hopper import ptx
 from jflash._backends.hopper.tile import MMA, side_by_side, strips
 from jflash._hoist import rewired
+from jflash._opaque import ORDERING, is_traced_integer, safe_operands
 from jflash._replay import is_float, replay
 
 
@@ -31,6 +32,12 @@ def evaluate(jaxpr: Any, results: Sequence[int], *tiles: jax.Array) -> list[jax.
 
 
 def _evaluate(jaxpr: Any, *tiles: jax.Array) -> list[jax.Array]:
+    # The assembler's fault takes two such operations, and nothing around the function joins them.
+    is_at_risk = sum(each.primitive.name in {*ORDERING, "abs"} for each in jaxpr.eqns) > 1
+
+    def hide(x: Any) -> Any:
+        return ptx.opaque(x) if is_at_risk and is_traced_integer(x) else x
+
     def spread(x: Any) -> jax.Array:
         if x.shape:
             return x
@@ -40,6 +47,7 @@ def _evaluate(jaxpr: Any, *tiles: jax.Array) -> list[jax.Array]:
 
     def step(equation: Any, operands: list[Any], usual: Callable[..., Any]) -> list[jax.Array]:
         name, (result,) = equation.primitive.name, (x.aval for x in equation.outvars)
+        operands = safe_operands(equation, operands, hide)
         if name == "div" and is_float(result) and isinstance(operands[1], np.ndarray):
             with np.errstate(all="ignore"):
                 value = spread(operands[0]) * (1 / operands[1].astype(np.float32))

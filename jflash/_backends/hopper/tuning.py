@@ -195,7 +195,7 @@ def forward(problem: Problem) -> Forward:
 def backward(problem: Problem, makes_dq: bool) -> Backward:
     sizes = problem.sizes
     if max(sizes.H, sizes.Hv) <= 64:
-        # Without dQ, ptxas 13.0 can put dS into the registers that hold the keys.
+        # Without dQ, ptxas before 13.1 can put dS into the registers that hold the keys.
         best = Backward(
             128, overlaps=True, holds_keys=makes_dq, stages=4, key_stages=2, value_stages=2
         )

@@ -7,7 +7,15 @@ from jflash._backends.hopper.ptx.accumulator import accumulate, load_accumulated
 from jflash._backends.hopper.ptx.barriers import await_turn, fence, give_turn, take_ticket
 from jflash._backends.hopper.ptx.global_memory import gather, load_rows, store, store_rows
 from jflash._backends.hopper.ptx.products import InFlight, mma, wait
-from jflash._backends.hopper.ptx.registers import any_in_warp, fma, function, hide, pin, widened
+from jflash._backends.hopper.ptx.registers import (
+    any_in_warp,
+    fma,
+    function,
+    hide,
+    opaque,
+    pin,
+    widened,
+)
 from jflash._backends.hopper.ptx.shared_memory import (
     fill_with_ones,
     load_matrix,
@@ -36,6 +44,7 @@ __all__ = [
     "load_tile",
     "load_words",
     "mma",
+    "opaque",
     "pin",
     "store",
     "store_matrix",

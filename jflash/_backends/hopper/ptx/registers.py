@@ -42,6 +42,19 @@ def pin(x: jax.Array) -> jax.Array:
     return run(x)
 
 
+def opaque(x: jax.Array) -> jax.Array:
+    """`jflash._opaque.opaque` for a matrix of 32-bit integers. A grid has one axis, so z is 0."""
+    shape = x.shape
+
+    @plgpu.inline_mgpu(arg_types=(MMA,), return_type=asm.matrix_type(shape, x.dtype))
+    def run(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        values = asm.elements(x)
+        zero = llvm.inline_asm(values[0].type, [], "mov.u32 $0, %ctaid.z;", "=r")
+        return asm.from_elements([arith.ori(each, zero) for each in values], shape, x.is_signed)
+
+    return run(x)
+
+
 def widened(x: jax.Array) -> jax.Array:
     """`x` as float32, in one instruction an element, where Pallas would take three for two."""
     if x.dtype == jnp.float32:
