@@ -46,5 +46,5 @@ class Normaliser(NamedTuple):
         leads = lead >= 0
         ratio = jnp.exp(jnp.where(leads, -lead, lead))  # Of the lesser set's weights to the rest.
         peak, log_sum = (jnp.where(leads, *pair) for pair in zip(self, other, strict=True))
-        shares = (jnp.where(is_greater, 1, ratio) / (1 + ratio) for is_greater in (leads, ~leads))
-        return Normaliser(peak, log_sum + jnp.log1p(ratio)), *shares
+        own, others = (jnp.where(x, 1, ratio) / (1 + ratio) for x in (leads, ~leads))
+        return Normaliser(peak, log_sum + jnp.log1p(ratio)), own, others

@@ -151,7 +151,8 @@ class _Sums(NamedTuple):
             rows.put(x, _per_row(old) * rows.of(x) + _per_row(new) * _widened(part))
             for x, part in zip(self.outputs, _outputs(result), strict=True)
         ]
-        return _Sums(outputs, jax.tree.map(lambda *x: rows.put(*x, -1), self.normaliser, merged))
+        put = functools.partial(rows.put, axis=-1)
+        return _Sums(outputs, jax.tree.map(put, self.normaliser, merged))
 
     def result(self, problem: Problem) -> Result:
         wide, *remainders = self.outputs

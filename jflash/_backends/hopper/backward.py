@@ -63,7 +63,9 @@ class Backward(backward.Backward):
         )
         dtype = np.dtype(np.float32) if cut or heads > K else self.dtype
         peak, log_sum = self._with_few_peaks()
-        has_peaks = jnp.abs(peak).reshape(B, heads, -1).max(2, keepdims=True).view(jnp.int32)
+        has_peaks = None
+        if peak is not None:
+            has_peaks = jnp.abs(peak).reshape(B, heads, -1).max(2, keepdims=True).view(jnp.int32)
         inputs = Inputs(
             Tensor.of(problem.query, self.idle[0], 64),
             Tensor.of(problem.key, self.idle[1], config.keys),
@@ -100,9 +102,15 @@ class Backward(backward.Backward):
         return updated if written is None else written, d_key, d_value
 
     def _with_few_peaks(self) -> Normaliser:
-        """With a peak of 0 wherever lse alone is exact enough, which the kernel then skips."""
-        (peak, log_sum), unit = self.normaliser, rules.log_unit(self.problem.terms)
+        """With a peak of 0 wherever lse alone is exact enough, which the kernel then skips.
+
+        The peak is None if a soft cap keeps all logits that small.
+        """
+        (peak, log_sum), given = self.normaliser, self.problem.terms
+        unit = rules.log_unit(given)
         logit = peak * (self.problem.logit_factor * np.float32(unit))
+        if not given.are_unbounded and (given.soft_cap or np.inf) <= _LARGE_LOGIT:
+            return Normaliser(None, log_sum + logit)
         is_large = jnp.abs(logit) > _LARGE_LOGIT * unit
         return Normaliser(jnp.where(is_large, peak, 0), log_sum + jnp.where(is_large, 0, logit))
 

@@ -75,7 +75,7 @@ class Inputs(NamedTuple):
     value: Tensor
     d_out: Tensor
     log_sum: Ref  # In `Plan.log_unit`.
-    peak: Ref
+    peak: Ref | None
     minus_delta: Ref  # Over dropout's gain, which only the finished gradients get.
     tests: Tests
     terms: terms.Operands
@@ -283,10 +283,10 @@ class Kernel:
                 kept = reader.kept_bits()
                 reader.release(words=drops, bias=False)
                 shared.d_outs.wait(n)
-                d_weights = self.start_d_weights(n, shared.values[index])
+                product = self.start_d_weights(n, shared.values[index])
                 shared.weights.wait(n)
                 weights = ptx.load_matrix(shared.weights[n])
-                d_weights = ptx.wait(d_weights)
+                d_weights = ptx.wait(product)
                 if shared.d_scores is not None:
                     lost = ptx.load_matrix(shared.d_scores[n])
                     weights = ptx.widened(weights) + ptx.widened(lost)
@@ -389,6 +389,7 @@ class Kernel:
             )
 
         item, tests = work.read(self.shared.items, index), self.inputs.tests
+        may_have_peaks = self.inputs.peak is not None
 
         def has_peaks() -> jax.Array:
             return work.read_word_of_head(self.shared.items, index) != 0
@@ -396,13 +397,13 @@ class Kernel:
         def one(masked: bool, n: jax.Array, state: Any) -> Any:
             def softmax(product: ptx.InFlight, pending: int) -> _Weights:
                 seen = tests.seen(place(n - first), 64) if masked and tests.can_hide else None
-                subtracts = has_peaks() if masked and tests.can_hide else masked
+                subtracts = has_peaks() if masked and may_have_peaks and tests.can_hide else True
                 reader = self.reader(n, half)
                 reader.wait()
                 kept = reader.kept_bits()
                 scores = ptx.wait(product, pending)
                 values, factor, slopes = reader.logits(scores, item.scale, [terms.SCORE])
-                if masked:
+                if masked and may_have_peaks:
                     without_peaks = functools.partial(self.minus_peaks, index, n - first)
                     values = lax.cond(subtracts, without_peaks, lambda x: x, values)
                 if seen is not None:
@@ -416,13 +417,17 @@ class Kernel:
 
             return step(n, softmax, state)
 
-        masked = lax.select(has_peaks(), item.walk.count, item.walk.masked * int(tests.can_hide))
+        masked = item.walk.masked * int(tests.can_hide)
+        if may_have_peaks:
+            masked = lax.select(has_peaks(), item.walk.count, masked)
         start = first + masked * self.group
-        state = lax.fori_loop(first, start, functools.partial(one, True), state)
+        if may_have_peaks or tests.can_hide:
+            state = lax.fori_loop(first, start, functools.partial(one, True), state)
         return lax.fori_loop(start, first + self.steps(item), functools.partial(one, False), state)
 
     def minus_peaks(self, index: jax.Array, j: Numeric, values: jax.Array) -> jax.Array:
         """Few items need this, so it reads global memory and leaves the producer alone."""
+        assert self.inputs.peak is not None
         item = work.read(self.shared.items, index)
         tile, head = self.place(item, j)
         own = self.inputs.peak.at[item.batch, head, pl.ds(tile * 64, 64)]

@@ -150,14 +150,18 @@ class Tensor(NamedTuple):
 
     def _outside_the_span(self, tile: Tile, source: "Source") -> Any:
         rows, first = np.int32(tile.shape[0]), source.tile * tile.shape[0]
-        start, stop = jax.tree.map(lambda x: share_of(x, source.batch, 0)[0], self.span)
-        has_any = (stop - first < rows) & (stop < self.array.shape[1])
+
+        def ends() -> Span:
+            return jax.tree.map(lambda x: share_of(x, source.batch, 0)[0], self.span)
 
         def zero() -> None:
+            start, stop = ends()  # Again, as the producer has no registers to hold them.
             ptx.zero_rows_between(tile, lax.max(stop - first, np.int32(0)), rows)
             if start is not None:
                 ptx.zero_rows_between(tile, 0, jnp.clip(start - first, 0, rows))
 
+        start, stop = ends()
+        has_any = (stop - first < rows) & (stop < self.array.shape[1])
         return has_any if start is None else has_any | (start > first), zero
 
 

@@ -149,7 +149,8 @@ class Ending(NamedTuple):
         return plan.exp(self.reference - _finite(reference))
 
     def factors(self, plan: terms.Plan, scale: Numeric, sink: jax.Array | None) -> "Factors":
-        (logit, total, applied), gain = self, plan.gain
+        logit, total, applied = self
+        gain: Numeric = plan.gain
         # The reference as a value, and what that leaves of it.
         peak, excess = jnp.where(logit == -jnp.inf, 0.0, logit), row_constant(0)
         if not plan.are_unbounded:

@@ -205,8 +205,8 @@ def backward(problem: Problem, makes_dq: bool) -> Backward:
             best = best._replace(key_stages=2, dq_stages=1, staging_columns=64)
     else:
         best = Backward(keys=64, key_stages=2, value_stages=2, dq_stages=0, registers=(208, 72, 24))
-        if _is_plain(problem) and sizes.H > 192:  # The terms need the registers of a wider dQ.
-            best = best._replace(dq_columns=128, registers=(192, 96, 32))
+        if _is_plain(problem):  # The terms need the registers of the producer and of a wider dQ.
+            best = best._replace(dq_columns=128 if sizes.H > 192 else 64, registers=(192, 96, 32))
     if not makes_dq:
         best = best._replace(makes_dq=False, registers=(240, 0, 24))
     order = "value_stages", "key_stages", "bias_stages", "exchange_stages", "dq_stages", "stages"

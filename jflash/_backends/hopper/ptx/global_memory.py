@@ -19,7 +19,7 @@ def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
 
     Pallas gathers only through TMA, and only on later GPUs.
     """
-    result = plgpu.ShapeDtypeStruct(row.shape, jnp.int32, layout=MMA)
+    result = plgpu.ShapeDtypeStruct(row.shape, jnp.dtype("int32"), layout=MMA)
 
     @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY, MMA, MMA), return_type=result)
     def load(_: Any, table: ir.Value, *indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:

@@ -71,7 +71,7 @@ def widened(x: jax.Array) -> jax.Array:
 
 def any_in_warp(x: jax.Array) -> jax.Array:
     """Whether any of this warp's 16 rows of booleans holds one that is set."""
-    result = plgpu.ShapeDtypeStruct((), jnp.bool_, layout=asm.SCALAR)
+    result = plgpu.ShapeDtypeStruct((), jnp.dtype(bool), layout=asm.SCALAR)
 
     @plgpu.inline_mgpu(arg_types=(MMA,), return_type=result)
     def vote(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
@@ -108,7 +108,7 @@ def hide(scores: jax.Array, seen: jax.Array, fill: float = -math.inf) -> jax.Arr
 def fma(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
     """a * b + c with one rounding, on float32 matrices or on values for each row."""
     layout = MMA if a.ndim == 2 else PER_ROW
-    result = plgpu.ShapeDtypeStruct(a.shape, jnp.float32, layout=layout)
+    result = plgpu.ShapeDtypeStruct(a.shape, jnp.dtype("float32"), layout=layout)
 
     @plgpu.inline_mgpu(arg_types=(layout,) * 3, return_type=result)
     def run(_: Any, *operands: mgpu.FragmentedArray) -> mgpu.FragmentedArray:

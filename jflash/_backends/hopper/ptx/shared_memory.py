@@ -205,7 +205,7 @@ def load_tile(tile: Ref, warpgroup: jax.Array | int, transposed: bool) -> jax.Ar
 
 def load_words(record: Ref, count: int) -> list[jax.Array]:
     """The first int32s of a record in shared memory. Pallas's own loads take long to compile."""
-    results = [plgpu.ShapeDtypeStruct((), jnp.int32, layout=asm.SCALAR)] * count
+    results = [plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), layout=asm.SCALAR)] * count
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=results)
     def read(_: Any, record: ir.Value) -> list[mgpu.FragmentedArray]:
