@@ -246,7 +246,7 @@ class Kernel:
                 shared.queries.wait(n)
                 scores = ptx.mma(shared.keys[index], shared.queries[n].T)
                 weights = softmax(scores, 0)
-                applied = weights.applied.astype(dtype)
+                applied = ptx.pin(weights.applied.astype(dtype))
                 self.send_weights(n, weights.for_d_scores)
                 shared.queries.release(n)
                 shared.d_outs.wait(n)
@@ -265,12 +265,12 @@ class Kernel:
     def send_weights(self, n: jax.Array, weights: jax.Array) -> None:
         """To dK's warpgroup. For dQ's sake, what their rounding loses goes in the place of dS."""
         shared, rounded = self.shared, weights.astype(self.dtype)
-        shared.weights.acquire(n)
-        ptx.store_matrix(shared.weights[n], rounded)
+        parts = [(shared.weights, rounded)]
         if shared.d_scores is not None:
-            shared.d_scores.acquire(n)
-            lost = weights - ptx.widened(rounded)
-            ptx.store_matrix(shared.d_scores[n], lost.astype(self.dtype))
+            parts.append((shared.d_scores, (weights - ptx.widened(rounded)).astype(self.dtype)))
+        for ring, part in [(ring, ptx.pin(part)) for ring, part in parts]:
+            ring.acquire(n)
+            ptx.store_matrix(ring[n], part)
         shared.weights.publish(n)
 
     def make_dk(self, _: jax.Array) -> None:
