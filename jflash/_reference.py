@@ -95,12 +95,14 @@ def reference(
     sinks: Any = None,
     dropout: Any = 1,
     delta_error: Callable[[np.ndarray], np.ndarray] | None = None,
+    d_scores_error: Callable[[np.ndarray], np.ndarray] | None = None,
     **masking: Any,
 ) -> Reference:
     """Attention on [B, T, N, H] arrays, and the gradients for the cotangents of out and lse.
 
     `dropout` multiplies the weights, [B, N, T, S]. `delta_error` asks for the leeway: it says how
-    far from the true output the one may be that delta is made from.
+    far from the true output the one may be that delta is made from. `d_scores_error` adds to it
+    errors in dS that are independent of each other, as roundings are.
     """
     q, k, v, do = map(_wide, (query, key, value, d_out))
     (B, T, N, H), (_, S, K, _) = q.shape, k.shape
@@ -146,6 +148,10 @@ def reference(
             exact.d_terms["sinks"][n] += np.exp(sink - exact.lse[real]) @ d_sink
         if delta_error is None or not mask.size:
             continue
+        if d_scores_error is not None:
+            squares = np.where(p > 0, scale * d_scores_error(ds / (scale or 1)), 0) ** 2
+            leeway.d_query[rows] = np.sqrt(squares @ k[keys] ** 2)
+            leeway.d_key[keys] += np.sqrt(squares.T @ q[rows] ** 2)
 
         # The same steps on magnitudes, from the errors of the logits and of dP - delta.
         aq, ak, av, ado = (np.abs(x) for x in (q[rows], k[keys], v[keys], do[rows]))
@@ -161,7 +167,7 @@ def reference(
             d_logits = moved * np.abs(dp - delta) + (p + moved) * (dp_sizes + missed[:, None])
             ds = abs(scale) * slopes.magnitudes().pull_back(d_logits, leeway.d_terms)
         leeway.out[rows], leeway.lse[rows] = (moved * gains) @ av, ((p + moved) * errors).sum(1)
-        leeway.d_query[rows] = ds @ ak
+        leeway.d_query[rows] += ds @ ak
         leeway.d_key[keys] += ds.T @ aq
         leeway.d_value[keys] += (moved * gains).T @ ado
         if sink > -np.inf:

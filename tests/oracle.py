@@ -166,10 +166,12 @@ def meaning(inputs, dropout_rate=0, dropout_key=None, reproducible=False, **opti
     }
 
 
-def assert_accurate(results, inputs, epsilon=None, precision=None, **options):
+def assert_accurate(results, inputs, epsilon=None, precision=None, rounds_ds=False, **options):
     """The accuracy guarantee of docs/usage.md, for out and lse and any gradients after them.
 
     With `precision="default"` that formula gets its inputs in TF32, though a GPU would round more.
+    On a GPU it rounds dS too, but not on the CPU, where it runs here. `rounds_ds` allows for that,
+    which keys need that have a large part in common.
     """
     (B, T, N, _), (_, S, K, _), dtype = inputs.query.shape, inputs.key.shape, inputs.query.dtype
     exact_options, plain_options = meaning(inputs, **options)
@@ -195,7 +197,13 @@ def assert_accurate(results, inputs, epsilon=None, precision=None, **options):
         def delta_error(out):  # In 16 bits, that of the output with its remainder.
             return float(limits.eps) ** 2 / 2 * np.abs(out) + float(limits.smallest_subnormal)
 
-        return by_name(reference(*inputs, **exact_options, delta_error=delta_error).leeway)
+        def d_scores_error(x):  # Seven standard deviations of one rounding.
+            return 1.5 * (epsilon * np.abs(x) + float(limits.smallest_subnormal))
+
+        errors = {"delta_error": delta_error} | (
+            {"d_scores_error": d_scores_error} if rounds_ds else {}
+        )
+        return by_name(reference(*inputs, **exact_options, **errors).leeway)
 
     def by_name(results):
         return dict(zip(takes_part, results, strict=False)) | dict(*results[5:6])

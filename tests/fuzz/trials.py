@@ -117,13 +117,14 @@ def rounds(trial):
 def check(trial):
     """Holds every iteration to the accuracy guarantee. Returns the back end that was named."""
     implementation, compiled = available(trial.implementation), None
+    how = {"precision": trial.precision, "rounds_ds": jax.default_backend() == "gpu"}
     for kinds, each in rounds(trial):
         function, arguments = prepare(trial, each, implementation)
         compiled = compiled or function
         for i, results in enumerate(programs.run(compiled, arguments)):
             inputs, options = each[i].inputs, _for_the_oracle(trial, each[i].options)
             try:
-                oracle.assert_accurate(results, inputs, precision=trial.precision, **options)
+                oracle.assert_accurate(results, inputs, **how, **options)
             except AssertionError as error:
                 error.add_note(f"In iteration {i}, on {kinds[i]} inputs.")
                 raise
