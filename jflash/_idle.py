@@ -16,11 +16,12 @@ import numpy as np
 from jax import lax
 
 from jflash import _masks
-from jflash._conditions import Grid, Range
+from jflash._conditions import Grid, Range, pack
 from jflash._hoist import over_axes
 from jflash._masks import Mask
 from jflash._problem import Problem
 from jflash._static import INT32_MAX, Numeric, array_module, ceil_div
+from jflash._terms import bias_row
 from jflash._translate import SCORES_AT_ONCE, Translator, as_ids
 
 _RANGES = _masks.Causal, _masks.Window, _masks.Prefix
@@ -37,6 +38,10 @@ class Span(NamedTuple):
     stop: Numeric
 
 
+class _MatrixBias(Mask):
+    """Where the problem's bias is not -inf. That is too large to make whole."""
+
+
 #: None if no token can be idle, a span, or booleans [B or 1, tokens].
 Idle: TypeAlias = Span | jax.Array | None
 
@@ -45,9 +50,9 @@ def find(problem: Problem, side: int) -> Idle:
     """Among the queries (side 0) or the keys (side 1) of a problem with one batch axis."""
     mask, bias = problem.visibility.mask, problem.terms.bias
     if side == 1 and bias is not None:
-        if not problem.visibility.varies()[1]:  # This reads a large bias at the speed of a copy.
-            bias = bias.astype(jnp.float32).max(1, keepdims=True)
-        mask &= _masks.Booleans(bias != -jnp.inf)
+        mask &= (
+            _MatrixBias() if problem.terms.has_matrix_bias else _masks.Booleans(bias != -jnp.inf)
+        )
     search = _Search(problem, side)
     if _count_terms(mask) > _MOST_TERMS:
         return ~search.among_all_scores(mask).any(1)
@@ -153,6 +158,8 @@ class _Search:
         count, axis = self.other.count, 3 - self.side
         whole = _masks.Intersection((_masks.Intersection(()), mask))  # The first is the sequence.
         size = jax.eval_shape(lambda: self._sees(whole, 0, 1)).size
+        if any(isinstance(x, _MatrixBias) for x in _masks.atoms(mask)):
+            size = max(size, self.problem.terms.bias.size // count)
         width = min(max(SCORES_AT_ONCE // size, 1), count)
 
         def strip(i: Numeric) -> jax.Array:
@@ -218,6 +225,14 @@ class _Search:
         matches = ((x == wanted) & (x >= 0) for x, wanted in zip(ids, own, strict=True))
         return functools.reduce(operator.and_, matches, (reach.lo <= place) & (place < reach.hi))
 
+    def _shown_by(self, bias: jax.Array) -> jax.Array:
+        if not self.problem.visibility.varies()[1]:  # This reads a bias at the speed of a copy.
+            bias = bias.astype(jnp.float32).max(1, keepdims=True)
+        shown, B = bias != -jnp.inf, self.problem.sizes.B
+        if len(shown) in (1, B):
+            return shown
+        return shown[bias_row(self.problem.terms.bias_batch, jnp.arange(B, dtype=jnp.int32))]
+
     def _sees(self, mask: Mask, start: Numeric, width: int) -> jax.Array:
         """[B, N, queries, keys], with only `width` tokens of the other side."""
 
@@ -234,6 +249,8 @@ class _Search:
                 return functools.reduce(join, (self._sees(x, start, width) for x in parts))
             case _masks.Booleans(array):
                 return strip(array, 3 - self.side)
+            case _MatrixBias():
+                return self._shown_by(strip(self.problem.terms.bias, 3 - self.side))
             case _masks.Segments():
                 ids = as_ids(mask._sides, ranked=False)
                 of_queries, of_keys = (along(ids[i][:, None], i) for i in (0, 1))
@@ -255,7 +272,14 @@ class _Search:
 
 def _any_set(table: jax.Array, row: Numeric, columns: Range) -> jax.Array:
     """Whether `table[b, n, row, lo:hi]` holds a True. Indices are clipped to the table."""
-    counts = jnp.pad(jnp.cumsum(table, 3, dtype=jnp.int32), ((0, 0), (0, 0), (0, 0), (1, 0)))
+    words = pack(jnp.pad(table, ((0, 0), (0, 0), (0, 0), (0, 1))), 32, bits=32)[..., 0]
+    ones = lax.population_count(words)
+    earlier = jnp.cumsum(ones, 3, dtype=ones.dtype) - ones
     b, n, _ = jnp.indices((*table.shape[:2], 1), jnp.int32, sparse=True)
-    before, through = (counts.at[b, n, row, jnp.maximum(x, 0)].get(mode="clip") for x in columns)
-    return through > before
+
+    def count_before(column: Numeric) -> jax.Array:
+        word, bit = jnp.divmod(jnp.clip(column, 0, table.shape[3]), 32)
+        whole, last = (x.at[b, n, row, word].get(mode="clip") for x in (earlier, words))
+        return whole + lax.population_count(last & ((1 << bit.astype(last.dtype)) - 1))
+
+    return count_before(columns.hi) > count_before(columns.lo)

@@ -50,7 +50,8 @@ def visible(
 ) -> np.ndarray:
     """Whether each query sees each key, [B, 1 or N, T, S].
 
-    `mask` is a function of batch row, head, query row, query position and key.
+    `mask` is a function of batch row, head, query row, query position and key. Its attribute
+    `padding`, if it has one, tells the queries that it makes padding.
     """
 
     def per_row(x: Any) -> np.ndarray:
@@ -189,11 +190,17 @@ def _wide(x: Any) -> np.ndarray:
 
 
 def _real_queries(
-    B: int, T: int, query_seq_lengths: Any = None, segment_ids: Any = None, **_: Any
+    B: int,
+    T: int,
+    query_seq_lengths: Any = None,
+    segment_ids: Any = None,
+    mask: Any = None,
+    **_: Any,
 ) -> np.ndarray:
     ids = segment_ids[0] if isinstance(segment_ids, tuple) else segment_ids
     length = np.reshape(T if query_seq_lengths is None else query_seq_lengths, (-1, 1))
-    return np.broadcast_to((np.arange(T) < length) & (ids is None or ids >= 0), (B, T))
+    is_real = (np.arange(T) < length) & (ids is None or ids >= 0)
+    return np.broadcast_to(is_real & np.logical_not(getattr(mask, "padding", False)), (B, T))
 
 
 class _Slopes(NamedTuple):

@@ -219,6 +219,8 @@ def assert_accurate(results, inputs, epsilon=None, precision=None, rounds_ds=Fal
         size = np.abs(want[part]).max(initial=0)
         # lse is float32 whatever the inputs are. It is a logarithm, so its error is absolute.
         floor = 32 * single * max(size, 1) if name == "lse" else max(epsilon, float(own.eps)) * size
+        if name == "lse" and dtype.itemsize == 2:  # The GPU's own tanh, where it may serve.
+            floor += min(1e-5 * options.get("logits_soft_cap", 0), epsilon)
         bound = 2 * usual_errors.max(initial=0) + floor + float(own.smallest_subnormal)
         if not errors.max(initial=0) <= bound:
             excess = (errors - leeway()[name][part]).max()

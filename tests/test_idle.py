@@ -64,6 +64,16 @@ def test_in_inference(name, implementation, dtype):
     check_inference(draw(dtype, **shape), implementation, **options)
 
 
+def test_a_bias_that_some_batch_axes_share(implementation, dtype):
+    query, key, value = (x.reshape(2, 3, *x.shape[1:]) for x in draw(dtype, B=6, T=40)[:3])
+    bias = np.where(np.arange(40) < ints(9, 20, 33)[:, None, None, None], normal(40, 40), -np.inf)
+    attend = functools.partial(jflash.attention, bias=bias, implementation=implementation)
+    want = attend(query, key, value)
+    for row, length in enumerate((9, 20, 33)):
+        key[:, row, length:] = value[:, row, length:] = np.nan
+    assert_close(attend(query, key, value), want, dtype)
+
+
 def test_a_nan_that_is_seen_shows(implementation, dtype):
     query, key, value, *_ = draw(dtype, B=2, T=1, S=300)
     value[:, 41] = np.nan

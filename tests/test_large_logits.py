@@ -37,6 +37,11 @@ CALLS = {
     "reproducible": (dict(T=300, H=128), {"reproducible": True} | dropout(0.1)),
     "soft_cap": (dict(T=200), {"logits_soft_cap": 1e14}),
     "bias": (dict(T=200, H=128), {"bias": normal(200, 200)}),
+    "groups_with_a_bias": (dict(T=590, K=1, H=96), CAUSAL | {"bias": 100 * normal(2, 590, 590)}),
+    "soft_cap_and_bias": (
+        dict(T=590, H=96),
+        {"logits_soft_cap": 3e9, "bias": 100 * normal(590, 590)},
+    ),
     "alibi": (dict(T=200), {"alibi_slopes": slopes(2), "sinks": normal(2)}),
     "score_mod": (dict(T=200), {"score_mod": modifier(lambda xp, s, *_: s * 0.7)}),
 }

@@ -93,7 +93,8 @@ def test_a_row_that_the_bias_hides_is_empty(implementation, dtype):
 @pytest.mark.parametrize("shape", [(150, 150), (150, 1)], ids=str)
 def test_a_row_of_huge_bias_has_even_weights(shape, implementation, dtype):
     """float32 absorbs the scores there, as in `jax.nn`, and lse cannot hold the weights' sum."""
-    inputs, arrays = draw(dtype, T=150), {"bias": normal(*shape), "sinks": np.float32([-np.inf, 0])}
+    # Beside a light sink, a row's bias would have next to no gradient.
+    inputs, arrays = draw(dtype, T=150), {"bias": normal(*shape), "sinks": np.float32([-np.inf, 5])}
     arrays["bias"][:4] = [[-1e9], [-1e30], [-3e38], [1e9]]
     arrays["alibi_slopes"] = np.zeros(2, np.float32)
     inputs = inputs._replace(d_lse=0 * inputs.d_lse)

@@ -17,15 +17,20 @@ from jflash._reference import ScoreMod
 class Twin:
     mask: Any
     rule: Callable  # Of batch row, head, query row, query position and key.
+    padding: Any = False  # Which queries it makes padding, [B, T] or [T].
 
     def __call__(self, *indices):
         return self.rule(*indices)
 
     def __and__(self, other):
-        return Twin(self.mask & other.mask, lambda *at: self(*at) & other(*at))
+        return Twin(
+            self.mask & other.mask, lambda *at: self(*at) & other(*at), self.padding | other.padding
+        )
 
     def __or__(self, other):
-        return Twin(self.mask | other.mask, lambda *at: self(*at) | other(*at))
+        return Twin(
+            self.mask | other.mask, lambda *at: self(*at) | other(*at), self.padding & other.padding
+        )
 
     def __repr__(self):
         return repr(self.mask)
@@ -58,7 +63,7 @@ def segments(ids, key_ids=None):
         own = _look_up(ids, b, row)
         return (own >= 0) & (own == _look_up(ids if key_ids is None else key_ids, b, j))
 
-    return Twin(masks.Segments(ids, key_ids), rule)
+    return Twin(masks.Segments(ids, key_ids), rule, np.asarray(ids) < 0)
 
 
 def blocks(layout, size):

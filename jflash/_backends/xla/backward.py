@@ -39,8 +39,10 @@ def backward(
     walks_twice = products_round and problem.has_all_keys
     # Otherwise the scores must be the forward pass's to the last bit, or they would not match its
     # delta and its normaliser. A CPU picks the order of a product's sums by its shape.
-    replays = not walks_twice and (products_round or tile.queries != tile.keys)
-    sweep, K = _Sweep(problem, d_result, tile, differentiable, replays), problem.sizes.K
+    K = problem.sizes.K
+    is_square = tile.queries * max(tile.heads // K, 1) == tile.keys
+    replays = not walks_twice and (products_round or not is_square)
+    sweep = _Sweep(problem, d_result, tile, differentiable, replays)
     row_sums = None
     if walks_twice:
         row_sums, normaliser = sweep.sums_of_rows()

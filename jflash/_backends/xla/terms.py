@@ -59,7 +59,7 @@ class TileTerms:
         """The logits over `Problem.logit_factor`. Those that are not `seen` become -inf."""
         if not self.problem.terms.change_logits:
             return _hide(scores, seen, group_axis=2 + self.tiled.side)
-        return self._values(seen, scores * scale_of(self.problem, self.queries), {})
+        return self._values(seen, self._scaled(scores), {})
 
     def with_pull_back(self, scores: jax.Array, seen: jax.Array | None, sums: Gradients) -> Any:
         """`values`, and a function from the logits' cotangent to the scaled scores' and `sums`."""
@@ -69,7 +69,7 @@ class TileTerms:
         wanted = {name: self._part(name, arrays[name]) for name in sums}
         if "bias" in wanted:
             wanted["bias"] = wanted["bias"].astype(scores.dtype)
-        scaled = scores * scale_of(self.problem, self.queries)
+        scaled = self._scaled(scores)
         values, pull_back = jax.vjp(functools.partial(self._values, seen), scaled, wanted)
         ordered: Callable[[Any], Any] = pull_back
         if self.problem.reproducible and wanted.keys() - {"bias"}:
@@ -87,6 +87,9 @@ class TileTerms:
         words = ([self._pick(x, side) for x in self.tiled.words[side]] for side in (0, 1))
         return jnp.where(self._outside(dropout.keeps(*words), x), x * dropout.gain, 0)
 
+    def _scaled(self, scores: jax.Array) -> jax.Array:
+        return _rounded(scores * scale_of(self.problem, self.queries))
+
     def _values(self, seen: jax.Array | None, scores: jax.Array, given: Gradients) -> jax.Array:
         arrays = self.problem.terms.arrays()
         parts = {name: self._part(name, x) for name, x in arrays.items() if name not in given}
@@ -99,14 +102,14 @@ class TileTerms:
         if terms.soft_cap is not None:
             logits = jnp.tanh(logits / float(terms.soft_cap))
             if terms.are_unbounded:
-                logits *= float(terms.soft_cap)
+                logits = _rounded(logits * float(terms.soft_cap))
         if terms.bias is not None:
             logits += terms.bias.astype(logits.dtype)
         if terms.slopes is not None:
             i, j = (self._pick(self.tiled.coordinates[side][2], side) for side in (0, 1))
             distance = (jnp.maximum(i, j) - jnp.minimum(i, j)).astype(jnp.uint32)
             slopes = self._pick(terms.slopes[..., None], 0).astype(logits.dtype)
-            logits -= slopes * distance.astype(logits.dtype)
+            logits -= _rounded(slopes * distance.astype(logits.dtype))
         if terms.score_mod is not None:
             logits, counts = self._modified(terms.score_mod, logits, counts)
         return self._outside(jnp.where(counts, logits, -jnp.inf), scores)
@@ -180,6 +183,15 @@ class _Window:
 
     def _of(self, x: jax.Array) -> jax.Array:
         return row_major(lax.dynamic_slice(x, self.starts, self.sizes))
+
+
+def _rounded(product: jax.Array) -> jax.Array:
+    """Keeps a product from being fused with a later sum, by adding a zero that no compiler knows.
+
+    XLA would do that in some loops and not in others. All must round a logit alike: at 1e9 its last
+    bit is worth 64.
+    """
+    return product + lax.optimization_barrier(np.zeros((), product.dtype))
 
 
 def _hide(logits: jax.Array, seen: jax.Array | None, group_axis: int) -> jax.Array:
