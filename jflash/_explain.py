@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from jflash import _backends
 from jflash._arguments import Call, parse
@@ -95,7 +96,8 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
         return None, total
     if not all(map(is_concrete, jax.tree.leaves((call.visibility, call.first_ids)))):
         return None, total
-    with jax.core.eval_context():  # Under a user's `jax.jit` too.
+    # Under a user's `jax.jit` too, and under a mesh of devices that this machine lacks.
+    with jax.core.eval_context(), use_abstract_mesh(AbstractMesh((), ())):
         known = jax.device_get((call.visibility, call.first_ids))
         counts = np.asarray(_counts(tile, batch, sizes, *known)).sum(2, dtype=np.int64)
     rows = np.minimum(np.arange(B) // tile.batch, len(counts) - 1)

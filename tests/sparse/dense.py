@@ -181,7 +181,7 @@ def check_addmm(drawn, a, b, alpha=1.0, beta=1.0, values=normal, **tolerances):
     assert_near(got, want, a.dtype, **tolerances)
 
 
-def check_softmax(drawn, **tolerances):
+def check_softmax(drawn, for_gradient=(), **tolerances):
     def function(data):
         return sparse.bsr_softmax(drawn.with_data(data)).data
 
@@ -189,4 +189,4 @@ def check_softmax(drawn, **tolerances):
     weights = softmax(drawn.dense(), drawn.is_stored)
     d_logits = summed(drawn.blocks(softmax_gradient(weights, drawn.dense(d_data))), drawn.bsr.data)
     assert_near(got[:1], [drawn.blocks(weights)], drawn.bsr.dtype, **tolerances)
-    assert_near(got[1:], [d_logits], drawn.bsr.dtype)
+    assert_near(got[1:], [d_logits], drawn.bsr.dtype, **dict(for_gradient))

@@ -72,7 +72,9 @@ def test_a_row_of_150000(dtype, block):
     drawn = draw((1, 150_000), block, dtype, positive, share=1)
     # PyTorch's atol exceeds every weight. Use float16's least step, and a float32 sum's error.
     atol, rtol = 2**-24 * (dtype == jnp.float16), max(RTOL[dtype], 150_000**0.5 * 2**-24)
-    dense.check_softmax(drawn, atol=atol, rtol=rtol)
+    # The gradient is a weight, which is about 1e-5, times a difference of cotangents below 5.
+    for_gradient = {"atol": 5 * (atol + rtol * 1e-5), "rtol": 0}
+    dense.check_softmax(drawn, for_gradient, atol=atol, rtol=rtol)
 
 
 @pytest.mark.parametrize(

@@ -182,11 +182,11 @@ def _shared_memory(config: tuning.Backward, operands: terms.Operands, problem: P
     halves, makes_dq = config.keys // 64, config.makes_dq
     word_readers = halves if operands.plan.dropout is None else 2
 
-    def exchange(stages: int, writers: int) -> Ring:
+    def exchange(stages: int, writers: int, dtype: Any = dtype) -> Ring:
         data = Tile.buffer(stages, config.keys, 64, dtype)
         return Ring.of(data, stages, arrivals=writers, readers=1, columns=64)
 
-    d_query = None
+    d_query, of_weights = None, jnp.float16 if config.sends_float16 else dtype
     if makes_dq and config.stores_dq(problem):
         d_query = Tile.buffer(1, 64, config.dq_columns, dtype)
     elif makes_dq and config.dq_stages:
@@ -197,7 +197,7 @@ def _shared_memory(config: tuning.Backward, operands: terms.Operands, problem: P
         queries=Ring.of_loads(config.stages, 64, H, dtype, readers=2, extras=1),
         d_outs=Ring.of_loads(config.stages, 64, Hv, dtype, readers=2, extras=1),
         per_query=plgpu.SMEM((2, config.stages, 64), jnp.float32),
-        weights=exchange(1, writers=1) if halves == 1 else None,
+        weights=exchange(1, writers=1, dtype=of_weights) if halves == 1 else None,
         d_scores=exchange(config.exchange_stages, writers=halves) if makes_dq else None,
         terms=operands.rings(config.stages, config.bias_stages, word_readers, halves),
         d_query=d_query,

@@ -36,6 +36,8 @@ from jflash._static import Numeric
 _LOG_SUM, _DELTA = 0, 1
 #: ptxas refuses a wider instruction in a block of four warpgroups.
 _WIDEST = 128
+#: With this factor, float16 holds weights from 1e-11 to 3.
+_INTO_FLOAT16 = 2.0**14
 
 
 class _Weights(NamedTuple):
@@ -194,7 +196,7 @@ class Kernel:
         ring, widest = self.shared.d_scores, _WIDEST
         if ring is None:
             return ptx.mma(d_scores, self.shared.queries[n], into=d_key, widest=widest)
-        if self.shared.weights is None:  # Otherwise `send_weights` has.
+        if not self.sends_remainder:  # Otherwise `send_weights` has.
             ring.acquire(n)
         # `ptx.store_matrix` holds more addresses, for which ptxas would serialise all products.
         ring[n].rows_of(half).ref[0] = d_scores
@@ -263,11 +265,14 @@ class Kernel:
         self.consume(one_item, shared.keys, shared.queries, shared.d_outs, *shared.terms)
 
     def send_weights(self, n: jax.Array, weights: jax.Array) -> None:
-        """To dK's warpgroup. For dQ's sake, what their rounding loses goes in the place of dS."""
+        """To dK's warpgroup. For dQ's sake, they go more exactly than in the inputs' dtype."""
         shared, rounded = self.shared, weights.astype(self.dtype)
         parts = [(shared.weights, rounded)]
-        if shared.d_scores is not None:
+        if self.config.sends_float16:
+            parts = [(shared.weights, (weights * _INTO_FLOAT16).astype(jnp.float16))]
+        elif self.sends_remainder:
             parts.append((shared.d_scores, (weights - ptx.widened(rounded)).astype(self.dtype)))
+        # Unpinned, the float32 weights would stay in registers during the waits.
         for ring, part in [(ring, ptx.pin(part)) for ring, part in parts]:
             ring.acquire(n)
             ptx.store_matrix(ring[n], part)
@@ -287,7 +292,9 @@ class Kernel:
                 shared.weights.wait(n)
                 weights = ptx.load_matrix(shared.weights[n])
                 d_weights = ptx.wait(product)
-                if shared.d_scores is not None:
+                if self.config.sends_float16:
+                    weights = ptx.widened(weights) * (1 / _INTO_FLOAT16)
+                elif self.sends_remainder:
                     lost = ptx.load_matrix(shared.d_scores[n])
                     weights = ptx.widened(weights) + ptx.widened(lost)
                 d_scores = self.d_scores(n, weights, d_weights, kept)
@@ -471,6 +478,11 @@ class Kernel:
     @property
     def dtype(self) -> Any:
         return self.inputs.key.array.dtype
+
+    @property
+    def sends_remainder(self) -> bool:
+        """Whether what the sent weights' rounding loses goes too, in the place of dS."""
+        return self.config.keys == 64 and self.config.makes_dq and not self.config.sends_float16
 
     @property
     def starts_from_delta(self) -> bool:

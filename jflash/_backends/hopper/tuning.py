@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jflash._backends.gpu import tables
 from jflash._backends.gpu.rules import bias_dtype
@@ -83,6 +84,8 @@ class Backward(NamedTuple):
       makes_dq: If not, there is no warpgroup for that, and the others have its registers.
       overlaps: Whether a warpgroup's registers hold the scores and dP together.
       holds_keys: Whether they also hold its keys and values.
+      sends_float16: Whether dV's warpgroup sends the weights to dK's as float16, for three more
+        bits than bfloat16 has. That is faster than sending a remainder.
       stages: How many tiles of queries and of dO shared memory holds.
       bias_stages: How many tiles of a bias.
       key_stages, value_stages: How many items' keys and values it holds.
@@ -97,6 +100,7 @@ class Backward(NamedTuple):
     makes_dq: bool = True
     overlaps: bool = False
     holds_keys: bool = False
+    sends_float16: bool = False
     stages: int = 2
     bias_stages: int = 2
     key_stages: int = 1
@@ -207,6 +211,10 @@ def backward(problem: Problem, makes_dq: bool) -> Backward:
         best = Backward(keys=64, key_stages=2, value_stages=2, dq_stages=0, registers=(208, 72, 24))
         if _is_plain(problem):  # The terms need the registers of the producer and of a wider dQ.
             best = best._replace(dq_columns=128 if sizes.H > 192 else 64, registers=(192, 96, 32))
+        # With these terms, all that a row sends may lie outside float16's range.
+        terms = problem.terms
+        if all(x is None for x in (terms.sinks, terms.soft_cap, terms.score_mod)):
+            best = best._replace(sends_float16=problem.query.dtype == jnp.bfloat16)
     if not makes_dq:
         best = best._replace(makes_dq=False, registers=(240, 0, 24))
     order = "value_stages", "key_stages", "bias_stages", "exchange_stages", "dq_stages", "stages"
