@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import AbstractMesh, Mesh, use_abstract_mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh, use_abstract_mesh
 
 
 class Target(NamedTuple):
@@ -59,8 +59,12 @@ def mesh_in(module: Any, size: int) -> AbstractMesh:
             for axes in re.findall(r"mesh<\[(.+?)\]", str(function.attributes[name])):
                 sizes = {axis: int(n) for axis, n in re.findall(r'"(.+?)"=(\d+)', axes)}
                 if math.prod(sizes.values()) == size:
-                    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
-    return AbstractMesh((size,), ("devices",))
+                    return _auto_mesh(sizes)
+    return _auto_mesh({"devices": size})
+
+
+def _auto_mesh(sizes: dict[str, int]) -> AbstractMesh:
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
 
 
 def device_platform(platform: str) -> str:
