@@ -128,7 +128,8 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
     Returns:
       The output, [..., T, N, Hv]. With `return_residual`, also lse: float32 [..., T, N], in
       natural logarithms, and differentiable. A query that sees no key has output 0, and lse -inf
-      or its sink. Padding may hold anything, NaN included. Its outputs and gradients are exactly 0.
+      or its sink. Padding may hold anything, NaN included, and so may keys that no query sees.
+      Their outputs and gradients are exactly 0.
 
     Raises:
       ValueError, TypeError: An argument is wrong, or the named implementation cannot serve.

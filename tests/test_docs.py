@@ -15,7 +15,7 @@ import jflash
 
 ROOT = pathlib.Path(__file__).parents[1]
 README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 

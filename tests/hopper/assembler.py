@@ -12,10 +12,13 @@ FROM_PIP = pathlib.Path(sysconfig.get_path("purelib"), "nvidia/cu13")
 _INSTRUCTION = re.compile(r"^\s*(?:@\S+\s+)?([a-z][\w.:]*)\s+(%[^;]*);", re.MULTILINE)
 
 
+def root():
+    return pathlib.Path(os.environ.get("CUDA_ROOT", FROM_PIP))
+
+
 def use_one_for_all():
     """XLA takes the ptxas of `CUDA_ROOT`, or else pip's. Mosaic GPU takes the first on `PATH`."""
-    root = pathlib.Path(os.environ.get("CUDA_ROOT", FROM_PIP))
-    folders = root / "bin", os.environ["PATH"], FROM_PIP / "bin"  # The last is for nvdisasm.
+    folders = root() / "bin", os.environ["PATH"], FROM_PIP / "bin"  # The last is for nvdisasm.
     os.environ["PATH"] = os.pathsep.join(map(str, folders))
 
 

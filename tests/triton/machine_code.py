@@ -1,10 +1,10 @@
 """A compiled Triton kernel, and the limits that it is held to."""
 
-import pathlib
 import re
 import subprocess
-import sysconfig
 from typing import NamedTuple
+
+from tests.hopper import assembler
 
 #: The most that a block may have, in KiB, from NVIDIA's table of compute capabilities.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -20,7 +20,7 @@ class Kernel(NamedTuple):
 
     def spilled_bytes(self, folder):
         """From the assembler that JAX would run at the first launch."""
-        ptxas = pathlib.Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin/ptxas")
+        ptxas = assembler.root() / "bin/ptxas"
         (folder / "kernel.ptx").write_text(self.ptx)
         command = [ptxas, "-v", "-arch", re.search(r"\.target (\w+)", self.ptx)[1], "kernel.ptx"]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr
