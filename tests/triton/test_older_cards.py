@@ -5,11 +5,12 @@ import pytest
 
 from jflash import _backends
 from jflash._backends.base import Device
-from tests.cases import CASES
+from tests.cases import CASES, lengths
 from tests.gpu import KINDS
 from tests.oracle import check, draw, taken_by
 from tests.sparse import cases
 from tests.term_cases import TERM_CASES
+from tests.test_large_logits import CALLS, of_every_size
 
 pytestmark = pytest.mark.parametrize("implementation", ["triton"], indirect=True)
 
@@ -35,6 +36,13 @@ def older_card(request, implementation, monkeypatch):
 def test_case(kind, H, name, older_card):
     (dtype, precision), (shape, options) = KINDS[kind], (CASES | TERM_CASES)[f"{name}_{H}"]
     check(draw(dtype, **shape), "triton", precision=precision, **taken_by("triton", options))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_large_logits(dtype, older_card):
+    """All kernels must order a score's sum alike."""
+    shape, options = CALLS["bias"]
+    check(of_every_size(dtype, **shape), "triton", **options, **lengths(keys=(170,)))
 
 
 @pytest.mark.parametrize("name", ["blocks_of_16", "blocks_64_by_32", "blocks_of_128"])

@@ -48,6 +48,8 @@ _ENOUGH_GROUPS = 3
 _ENOUGH_ITEMS = 8
 #: but into parts of no fewer than this, as each part's sum takes memory.
 _FEWEST_STEPS = 16
+#: Up to here, lse's roundings change a weight by less than a quarter of float16's epsilon.
+_LARGE_LOGIT = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +97,22 @@ class Backward(abc.ABC):
     @property
     def sweeps_d_query(self) -> bool:
         return must_sweep(self.problem)
+
+    @property
+    def may_have_peaks(self) -> bool:
+        """Not if a soft cap keeps all logits small. See `with_few_peaks`."""
+        terms = self.problem.terms
+        is_capped = not terms.are_unbounded and (terms.soft_cap or math.inf) <= _LARGE_LOGIT
+        return not is_capped or self.problem.query.dtype.itemsize > 2
+
+    def with_few_peaks(self) -> Normaliser:
+        """With a peak of 0 wherever lse alone is exact enough, so that a kernel may skip them."""
+        if self.problem.query.dtype.itemsize > 2:
+            return self.normaliser
+        (peak, log_sum), unit = self.normaliser, rules.log_unit(self.problem.terms)
+        logit = peak * (self.problem.logit_factor * np.float32(unit))
+        is_large = (jnp.abs(logit) > _LARGE_LOGIT * unit) & self.may_have_peaks
+        return Normaliser(jnp.where(is_large, peak, 0), log_sum + jnp.where(is_large, 0, logit))
 
     def most_heads_an_item(self, schedule: Schedule) -> int:
         """How many query heads an item of `along_keys` may sum over."""

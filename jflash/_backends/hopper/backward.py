@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.gpu import backward, rules
+from jflash._backends.gpu import backward
 from jflash._backends.hopper import accumulator, pieces, sweep_kernel, terms, tuning, work
 from jflash._backends.hopper.backward_kernel import Inputs, Kernel, Outputs, Shared
 from jflash._backends.hopper.launch import Role, launch
@@ -17,15 +17,12 @@ from jflash._backends.hopper.masking import Tests
 from jflash._backends.hopper.pieces import Pieces
 from jflash._backends.hopper.ring import Ring, Tensor, landing_barrier
 from jflash._backends.hopper.tile import Tile
-from jflash._normaliser import Normaliser
 from jflash._problem import Problem, Result
 from jflash._schedule import Schedule, TileShape
 from jflash._static import StaticFloat, ceil_div, round_up
 
 #: Walks that differ by more steps than this count as unequal.
 _FAR_APART = 32
-#: Up to here, lse's roundings change a weight by less than a quarter of float16's epsilon.
-_LARGE_LOGIT = 512
 
 
 class Backward(backward.Backward):
@@ -62,9 +59,10 @@ class Backward(backward.Backward):
             (cut.rows + cut.lanes - 1, min(S, config.keys), cut.width) if cut else (B, S, heads)
         )
         dtype = np.dtype(np.float32) if cut or heads > K else self.dtype
-        peak, log_sum = self._with_few_peaks()
-        has_peaks = None
-        if peak is not None:
+        (peak, log_sum), has_peaks = self.with_few_peaks(), None
+        if not self.may_have_peaks:
+            peak = None
+        else:
             has_peaks = jnp.abs(peak).reshape(B, heads, -1).max(2, keepdims=True).view(jnp.int32)
         inputs = Inputs(
             Tensor.of(problem.query, self.idle[0], 64),
@@ -100,19 +98,6 @@ class Backward(backward.Backward):
         if cut:
             d_key, d_value = (cut.add_up(x, schedule)[:, :S] for x in (d_key, d_value))
         return updated if written is None else written, d_key, d_value
-
-    def _with_few_peaks(self) -> Normaliser:
-        """With a peak of 0 wherever lse alone is exact enough, which the kernel then skips.
-
-        The peak is None if a soft cap keeps all logits that small.
-        """
-        (peak, log_sum), given = self.normaliser, self.problem.terms
-        unit = rules.log_unit(given)
-        logit = peak * (self.problem.logit_factor * np.float32(unit))
-        if not given.are_unbounded and (given.soft_cap or np.inf) <= _LARGE_LOGIT:
-            return Normaliser(None, log_sum + logit)
-        is_large = jnp.abs(logit) > _LARGE_LOGIT * unit
-        return Normaliser(jnp.where(is_large, peak, 0), log_sum + jnp.where(is_large, 0, logit))
 
     def _for_d_query(self, schedule: Schedule) -> tuple[Any, jax.Array | None]:
         """The shape of dQ if the kernel writes all of it, or else the array that it updates."""

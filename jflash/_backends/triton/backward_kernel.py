@@ -41,6 +41,7 @@ class _Tile(NamedTuple):
     d_weights: tl.tensor
     scale: tl.tensor
     bounds: Bounds
+    has_peaks: tl.tensor
 
 
 @triton.jit
@@ -60,7 +61,8 @@ def _recompute(
     values = hide(values, tile.bounds, tables, at, walk, step, plan)
     length: tl.constexpr = (plan.queries.length + _FILL - 1) // _FILL * _FILL
     first = (at.batch * plan.queries.heads + at.head) * length
-    values -= along(peak + first, at, plan.side, plan)
+    if tile.has_peaks:
+        values -= along(peak + first, at, plan.side, plan)
     weights = terms.exp(values * factor - along(log_sum + first, at, plan.side, plan), plan)
     d_weights = terms.dropped(tile.d_weights, tables, at, plan)
     d_logits = weights * (d_weights - along(delta + first, at, plan.side, plan))
@@ -73,6 +75,7 @@ def jflash_backward(
     key: tl.tensor,
     value: tl.tensor,
     d_out: tl.tensor,
+    any_peak: tl.tensor,
     peak: tl.tensor,
     log_sum: tl.tensor,
     delta: tl.tensor,
@@ -96,6 +99,7 @@ def jflash_backward(
     """
     tables = Tables(walks, masks, bits, flags, words, matrix)
     item, walk = take_item(tables, plan)
+    has_peaks = tl.load(any_peak) != 0
     heads: tl.constexpr = plan.queries.heads // plan.items.heads
     first = Place(item.batch, item.head * heads, item.row, item.row)
     k = load(key, plan.keys, tables, first, item.row, True)
@@ -113,7 +117,7 @@ def jflash_backward(
             q = load(query, plan.queries, tables, at, at.column, may_be_idle(walk, step, plan))
             do = load(d_out, plan.outs, tables, at, at.column, may_be_idle(walk, step, plan))
             scores = scores_of(k, q, None, plan)
-            tile = _Tile(scores, product(v, tl.trans(do), None, plan), scale, bounds)
+            tile = _Tile(scores, product(v, tl.trans(do), None, plan), scale, bounds, has_peaks)
             weights, _d_logits, d_scores = _recompute(
                 tile, peak, log_sum, delta, tables, at, walk, step, plan
             )
@@ -134,6 +138,7 @@ def jflash_sweep(
     key: tl.tensor,
     value: tl.tensor,
     d_out: tl.tensor,
+    any_peak: tl.tensor,
     peak: tl.tensor,
     log_sum: tl.tensor,
     delta: tl.tensor,
@@ -155,6 +160,7 @@ def jflash_sweep(
     """
     tables = Tables(walks, masks, bits, flags, words, matrix)
     item, walk = take_item(tables, plan)
+    has_peaks = tl.load(any_peak) != 0
     if plan.side:
         k = load(key, plan.keys, tables, item, item.row, True)
         v = load(value, plan.values, tables, item, item.row, True)
@@ -181,7 +187,7 @@ def jflash_sweep(
             v = load(value, plan.values, tables, at, at.column, may_be_idle(walk, step, plan))
             scores = scores_of(q, k, None, plan)
             d_weights = product(do, tl.trans(v), None, plan)
-        tile = _Tile(scores, d_weights, scale, bounds)
+        tile = _Tile(scores, d_weights, scale, bounds, has_peaks)
         weights, d_logits, d_scores = _recompute(
             tile, peak, log_sum, delta, tables, at, walk, step, plan
         )
@@ -208,6 +214,7 @@ def jflash_bias(
     key: tl.tensor,
     value: tl.tensor,
     d_out: tl.tensor,
+    any_peak: tl.tensor,
     peak: tl.tensor,
     log_sum: tl.tensor,
     delta: tl.tensor,
@@ -223,6 +230,7 @@ def jflash_bias(
     """An item is a tile of the bias. Its steps are the batch rows and heads that share it."""
     tables = Tables(walks, masks, bits, flags, words, matrix)
     item, walk = take_item(tables, plan)
+    has_peaks = tl.load(any_peak) != 0
     columns: tl.constexpr = (plan.keys.length + plan.columns - 1) // plan.columns
     row, column = item.row // columns, item.row % columns
 
@@ -239,6 +247,7 @@ def jflash_bias(
             _in_chunks(d_out, plan.outs, value, plan.values, tables, at, has_idle, plan),
             terms.floats_of(plan.scale, 0, tables, at, plan),
             bounds_of(tables, at, plan),
+            has_peaks,
         )
         total += _recompute(tile, peak, log_sum, delta, tables, at, walk, step, plan)[1]
 
