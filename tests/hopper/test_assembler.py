@@ -11,6 +11,7 @@ import pytest
 import jflash
 from jflash import masks
 from jflash._hoist import over_axes
+from tests.embedded import h200
 from tests.hopper import assembler
 from tests.hopper.test_compiled import arguments, everything
 from tests.integer_code import NAMED, PLACES, drawn
@@ -31,9 +32,17 @@ def on_a_grid(functions):
     return jax.jit(lambda *at: [over_axes(each, 2)(*at) for each in functions]).lower(*places)
 
 
-@pytest.mark.parametrize("name", ["chebyshev", "by selection", "hidden negation"])
-def test_plain_jax_is_at_risk(name, tmp_path):
-    found = assembler.ptx_of_xla(on_a_grid([functools.partial(NAMED[name], jnp)]), tmp_path)
+def with_a_table(name):
+    attend = functools.partial(jflash.attention, mask=as_mask(NAMED[name]))
+    return jax.jit(attend).lower(*arguments(T=1024, H=64)[0][:3])
+
+
+@pytest.mark.parametrize("name", ["neighbours", "hidden negation"])
+def test_the_check_fails_without_opaque(name, tmp_path, monkeypatch, request):
+    monkeypatch.setattr("jflash._replay.safe_operands", lambda _, operands: operands)
+    h200.forget_kernels()
+    request.addfinalizer(h200.forget_kernels)
+    found = assembler.ptx_of_xla(with_a_table(name), tmp_path)
     assert any(map(assembler.endangered_negations, found))
 
 
@@ -50,9 +59,9 @@ def test_mask_functions(tmp_path):
     assert_safe(on_a_grid([functools.partial(fn, 0, 0) for fn in functions]), tmp_path)
 
 
-def test_a_table_of_bits(tmp_path):
-    attend = functools.partial(jflash.attention, mask=as_mask(NAMED["neighbours"]))
-    assert_safe(jax.jit(attend).lower(*arguments(T=1024, H=64)[0][:3]), tmp_path)
+@pytest.mark.parametrize("name", ["neighbours", "hidden negation"])
+def test_a_table_of_bits(name, tmp_path):
+    assert_safe(with_a_table(name), tmp_path)
 
 
 @pytest.mark.parametrize("implementation", ["hopper", "xla"])
