@@ -51,7 +51,7 @@ def prepare(problem: Problem, result: Result, d_out: jax.Array) -> tuple[jax.Arr
     return sums[..., :T], accumulator
 
 
-def finish(problem: Problem, accumulator: jax.Array) -> jax.Array:
+def finish(problem: Problem, accumulator: jax.Array, factor: float) -> jax.Array:
     """The post-process: scales dQ, rounds it once, and drops what lies past the last query."""
     query, (B, N, tiles, *_) = problem.query, accumulator.shape
 
@@ -66,7 +66,7 @@ def finish(problem: Problem, accumulator: jax.Array) -> jax.Array:
         "jflash_finish",
         one_tile,
         (B, tiles, N),
-        (accumulator, column(problem.scale * problem.terms.gain, jnp.float32)),
+        (accumulator, column(problem.scale * (problem.terms.gain * factor), jnp.float32)),
         gradient_shapes(problem)["query"],
         Tile.buffer(1, 64, query.shape[3], query.dtype),
     )[0]

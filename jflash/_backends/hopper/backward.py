@@ -1,6 +1,7 @@
 """Launches the backward pass's kernels."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.gpu import backward
+from jflash._backends.gpu import backward, rules
 from jflash._backends.hopper import accumulator, pieces, sweep_kernel, terms, tuning, work
 from jflash._backends.hopper.backward_kernel import Inputs, Kernel, Outputs, Shared
 from jflash._backends.hopper.launch import Role, launch
@@ -69,7 +70,7 @@ class Backward(backward.Backward):
             Tensor.of(problem.key, self.idle[1], config.keys),
             Tensor.of(problem.value, self.idle[1], config.keys),
             Tensor.of(self.d_result.out, self.idle[0], 64),
-            log_sum,
+            log_sum - math.log(config.weight_factor) * rules.log_unit(problem.terms),
             peak,
             -self.delta,
             Tests.of(schedule),
@@ -94,7 +95,7 @@ class Backward(backward.Backward):
             blocks=queue.blocks,
         )
         if self.accumulator is not None:
-            written = accumulator.finish(problem, updated)
+            written = accumulator.finish(problem, updated, 1 / config.weight_factor)
         if cut:
             d_key, d_value = (cut.add_up(x, schedule)[:, :S] for x in (d_key, d_value))
         return updated if written is None else written, d_key, d_value

@@ -36,8 +36,6 @@ from jflash._static import Numeric
 _LOG_SUM, _DELTA = 0, 1
 #: ptxas refuses a wider instruction in a block of four warpgroups.
 _WIDEST = 128
-#: With this factor, float16 holds weights from 1e-11 to 3.
-_INTO_FLOAT16 = 2.0**14
 
 
 class _Weights(NamedTuple):
@@ -76,7 +74,7 @@ class Inputs(NamedTuple):
     key: Tensor
     value: Tensor
     d_out: Tensor
-    log_sum: Ref  # In `Plan.log_unit`.
+    log_sum: Ref  # In `Plan.log_unit`, and lowered to give the tuning's `weight_factor`.
     peak: Ref | None
     minus_delta: Ref  # Over dropout's gain, which only the finished gradients get.
     tests: Tests
@@ -269,7 +267,7 @@ class Kernel:
         shared, rounded = self.shared, weights.astype(self.dtype)
         parts = [(shared.weights, rounded)]
         if self.config.sends_float16:
-            parts = [(shared.weights, (weights * _INTO_FLOAT16).astype(jnp.float16))]
+            parts = [(shared.weights, weights.astype(jnp.float16))]
         elif self.sends_remainder:
             parts.append((shared.d_scores, (weights - ptx.widened(rounded)).astype(self.dtype)))
         # Unpinned, the float32 weights would stay in registers during the waits.
@@ -292,9 +290,7 @@ class Kernel:
                 shared.weights.wait(n)
                 weights = ptx.load_matrix(shared.weights[n])
                 d_weights = ptx.wait(product)
-                if self.config.sends_float16:
-                    weights = ptx.widened(weights) * (1 / _INTO_FLOAT16)
-                elif self.sends_remainder:
+                if self.sends_remainder:
                     lost = ptx.load_matrix(shared.d_scores[n])
                     weights = ptx.widened(weights) + ptx.widened(lost)
                 d_scores = self.d_scores(n, weights, d_weights, kept)
@@ -491,7 +487,7 @@ class Kernel:
 
     @property
     def gain(self) -> float:
-        return self.inputs.terms.plan.gain
+        return self.inputs.terms.plan.gain / self.config.weight_factor
 
     @property
     def group(self) -> np.int32:

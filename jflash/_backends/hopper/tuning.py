@@ -115,6 +115,11 @@ class Backward(NamedTuple):
     def tile(self) -> TileShape:
         return TileShape(64, self.keys)
 
+    @property
+    def weight_factor(self) -> float:
+        """The kernel's weights are this much too large. Float16 then holds them from 1e-11 to 3."""
+        return 2.0**14 if self.sends_float16 else 1.0
+
     def stores_dq(self, problem: Problem) -> bool:
         """Whether one tile has all keys, so that dQ needs no sum, and there is room to stage it."""
         return problem.has_all_keys and self.keys >= problem.sizes.S and self.dq_stages > 0
