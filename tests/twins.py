@@ -63,7 +63,7 @@ def segments(ids, key_ids=None):
         own = _look_up(ids, b, row)
         return (own >= 0) & (own == _look_up(ids if key_ids is None else key_ids, b, j))
 
-    return Twin(masks.Segments(ids, key_ids), rule, np.asarray(ids) < 0)
+    return Twin(masks.Segments(ids, key_ids), rule, ids < 0)
 
 
 def blocks(layout, size):

@@ -400,13 +400,13 @@ class Kernel:
         def one(masked: bool, n: jax.Array, state: Any) -> Any:
             def softmax(product: ptx.InFlight, pending: int) -> _Weights:
                 seen = tests.seen(place(n - first), 64) if masked and tests.can_hide else None
-                subtracts = has_peaks() if masked and may_have_peaks and tests.can_hide else True
+                subtracts = has_peaks() if masked and may_have_peaks else None
                 reader = self.reader(n, half)
                 reader.wait()
                 kept = reader.kept_bits()
                 scores = ptx.wait(product, pending)
                 values, factor, slopes = reader.logits(scores, item.scale, [terms.SCORE])
-                if masked and may_have_peaks:
+                if subtracts is not None:  # Without a branch, ptxas would load early and spill.
                     without_peaks = functools.partial(self.minus_peaks, index, n - first)
                     values = lax.cond(subtracts, without_peaks, lambda x: x, values)
                 if seen is not None:
