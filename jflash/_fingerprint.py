@@ -15,8 +15,12 @@ from jax.sharding import AbstractMesh, use_abstract_mesh
 _COMPILERS = ("jax", "jax-triton", "triton")
 
 
-def fingerprint(twin: Callable[..., Any], arrays: Sequence[Any], platform: str, label: Any) -> str:
+def fingerprint(
+    twin: Callable[..., Any], arrays: Sequence[Any], platform: str, label: Any
+) -> str | None:
     """Differs between two kernels unless they compute the same in the same way.
+
+    It is None for a kernel that calls Python, which XLA's partitioning callback cannot compile.
 
     Args:
       twin: Computes what the kernel does, in plain JAX. Its StableHLO has all that a user's
@@ -27,6 +31,8 @@ def fingerprint(twin: Callable[..., Any], arrays: Sequence[Any], platform: str, 
     """
     with use_abstract_mesh(AbstractMesh((), ())):
         meaning = jax.jit(twin).trace(*arrays).lower(lowering_platforms=(platform,)).as_text()
+    if re.search(r"custom_call @\w*python\w*callback", meaning):
+        return None
     way = re.sub(r" at 0x[0-9a-f]+", "", repr(label))
     return hashlib.sha256("\0".join([_installation(), way, meaning]).encode()).hexdigest()
 

@@ -6,7 +6,7 @@ A closure would leak its tracers into the kernels' own traces, and recompile for
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from jflash._replay import floats, is_float, replay, ruled_p, with_floats
 #: Primitives that may have a derivative other than that of their body.
 _WITH_RULES = {"custom_jvp_call", "custom_vjp_call", "call_hi_primitive"}
 #: Primitives that only pick or rearrange the elements of their first operand.
-_MOVES = {"gather", "dynamic_slice", "slice", "squeeze", "reshape", "transpose", "broadcast_in_dim"}
+MOVES = {"gather", "dynamic_slice", "slice", "squeeze", "reshape", "transpose", "broadcast_in_dim"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +100,16 @@ def rewired(jaxpr: Any, inputs: Sequence[Any], outputs: Sequence[Any], equations
     return core.Jaxpr([], inputs, outputs, equations, jaxpr.effects, debug_info=debug_info)
 
 
+def needed(equations: Iterable[Any], results: Iterable[Any]) -> list[Any]:
+    """The equations that the results depend on."""
+    kept, wanted = [], {x for x in results if isinstance(x, core.Var)}
+    for equation in reversed(list(equations)):
+        if wanted.intersection(equation.outvars):
+            kept.append(equation)
+            wanted.update(x for x in equation.invars if isinstance(x, core.Var))
+    return kept[::-1]
+
+
 def only_where(
     matters: jax.Array, program: Any, *arguments: Any, along: Sequence[str]
 ) -> list[Any]:
@@ -128,7 +138,7 @@ def only_where(
         return x if is_moved else x.astype(atom.aval.dtype)
 
     def step(equation: Any, operands: list[Any], usual: Callable[..., list[Any]]) -> list[Any]:
-        atoms, is_moved = equation.invars, equation.primitive.name in _MOVES
+        atoms, is_moved = equation.invars, equation.primitive.name in MOVES
         axes.update(dict.fromkeys(equation.outvars, frozenset().union(*map(axes_of, atoms))))
         return usual([guarded(*each, is_moved) for each in zip(operands, atoms, strict=True)])
 

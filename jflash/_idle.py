@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -17,6 +18,7 @@ from jax import lax
 
 from jflash import _masks
 from jflash._conditions import Grid, Range, pack
+from jflash._hiding import shown_by
 from jflash._hoist import over_axes
 from jflash._masks import Mask
 from jflash._problem import Problem
@@ -48,12 +50,9 @@ Idle: TypeAlias = Span | jax.Array | None
 
 def find(problem: Problem, side: int) -> Idle:
     """Among the queries (side 0) or the keys (side 1) of a problem with one batch axis."""
-    mask, bias = problem.visibility.mask, problem.terms.bias
-    if side == 1 and bias is not None:
-        mask &= (
-            _MatrixBias() if problem.terms.has_matrix_bias else _masks.Booleans(bias != -jnp.inf)
-        )
-    search = _Search(problem, side)
+    mask, search = problem.visibility.mask, _Search(problem, side)
+    if side == 1:
+        mask = functools.reduce(operator.and_, search.masks_of_terms(), mask)
     if _count_terms(mask) > _MOST_TERMS:
         return ~search.among_all_scores(mask).any(1)
 
@@ -109,6 +108,18 @@ class _Search:
         self.problem, self.side, counts = problem, side, problem.sizes[1:3]
         self.tokens = [problem.visibility.tokens(i, counts, counts[i]) for i in (0, 1)]
         self.own, self.other = self.tokens[side], self.tokens[1 - side]
+
+    def masks_of_terms(self) -> Iterator[Mask]:
+        """Where the bias and the `score_mod` are not -inf."""
+        terms, is_packed = self.problem.terms, self.problem.visibility.boundaries is not None
+        if terms.has_matrix_bias:
+            yield _MatrixBias()
+        elif terms.bias is not None:
+            yield _masks.Booleans(terms.bias != -jnp.inf)
+        if terms.score_mod is not None and (shown := shown_by(terms.score_mod)) is not None:
+            mask = object.__new__(_masks.FromFunction)._with(fn=shown)
+            by_query = shown.reads(2) or (is_packed and shown.reads(0))
+            yield mask if by_query else _masks.Booleans(self._sees(mask, 0, 1))
 
     def span(self, mask: Mask) -> Span | None:
         """For one range. Neighbours' ranges touch, so together the other side's make one."""

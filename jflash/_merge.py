@@ -9,6 +9,7 @@ from jax import lax
 
 from jflash._backends.base import accumulator_dtype
 from jflash._checks import check_float_array
+from jflash._debugging import checked, unchecked
 
 
 def merge(
@@ -16,7 +17,7 @@ def merge(
 ) -> tuple[jax.Array, jax.Array]:
     """Joins the results of the same queries on disjoint sets of keys. It is differentiable.
 
-    Give `sinks` to one part only.
+    Give `sinks` to one part only. The parts' shares are as exact as a float32 lse.
 
     Args:
       outs: Each part's output, [..., T, N, Hv], in a sequence or stacked along a first axis.
@@ -42,7 +43,9 @@ def merge(
             "outs must be parts of shape [..., T, N, Hv], and lses as many of shape [..., T, N]: "
             f"stacked, outs is {out} and lses {lse}"
         )
-    return _merge(outs, lses)
+    with unchecked():
+        merged, merged_lse = _merge(outs, lses)
+    return checked(merged, "jflash.merge"), merged_lse
 
 
 def _stacked_shape(name: str, parts: Any) -> tuple[int, ...]:

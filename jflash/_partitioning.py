@@ -57,6 +57,7 @@ def _partitioned(kernel: Kernel, arrays: Any, devices: tuple[Any, ...]) -> Any:
     """Tells XLA that batch rows and heads are independent. It gathers along all other axes."""
     batch, shapes = kernel.batch_shape(arrays), [x.shape for x in arrays]
     N, K = kernel.size("n", arrays), kernel.size("k", arrays)
+    has_x64 = jax.enable_x64.value
 
     def partition(_: Any, operands: Any, __: Any) -> Any:
         sizes, offered = _parts(operands[0].sharding, operands[0].shape)
@@ -65,7 +66,8 @@ def _partitioned(kernel: Kernel, arrays: Any, devices: tuple[Any, ...]) -> Any:
         inputs, outputs = (tuple(NamedSharding(mesh, x) for x in each) for each in specs)
 
         def local(*arrays: jax.Array) -> Arrays:
-            with use_abstract_mesh(AbstractMesh((), ())), jax.disable_jit(False):
+            no_mesh = use_abstract_mesh(AbstractMesh((), ()))
+            with no_mesh, jax.disable_jit(False), jax.enable_x64(has_x64):
                 return run(*arrays)
 
         return mesh, local, outputs, inputs

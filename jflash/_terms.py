@@ -52,6 +52,11 @@ class Terms:
         return any(x is not None for x in (self.bias, self.slopes, self.score_mod))
 
     @property
+    def may_hide(self) -> bool:
+        """Whether they may hide a score by adding -inf, which leaves a NaN as it is."""
+        return self.bias is not None or self.score_mod is not None
+
+    @property
     def has_matrix_bias(self) -> bool:
         """Whether the bias differs both between queries and between keys."""
         return self.bias is not None and min((1, 1, *self.bias.shape)[-2:]) > 1

@@ -8,7 +8,7 @@ Neither is traced before the program is lowered, since only then is its device k
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,16 @@ from jflash._symbolic import in_steps
 from jflash._target import Target, mesh_in, request_for_devices
 
 
+class Select(Protocol):
+    """Gives the back end, once the program is lowered."""
+
+    def __call__(self, target: Target) -> Hashable: ...
+
+    @property
+    def has_x64(self) -> bool:
+        """Whether `jax.enable_x64` was on for the call, as it must be when the kernel is traced."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Call:
     """Attributes:
@@ -47,7 +57,7 @@ class _Call:
 
     kernel: Kernel
     twin: Callable[..., Arrays]
-    select: Callable[[Target], Hashable]
+    select: Select
     label: tuple[Any, ...]
     whole: frozenset[int] = frozenset()
     transpose: Callable[[Arrays, Arrays], Sequence[Any]] | None = None
@@ -82,7 +92,7 @@ def numbered(arguments: Any) -> Any:
 def call_kernel(
     kernel: Callable[..., Any],
     twin: Callable[..., Any],
-    select: Callable[[Target], Hashable],
+    select: Select,
     arguments: tuple[Any, ...],
     axes: Any,
     outputs: Any,
@@ -218,15 +228,14 @@ def _lower(platform: str | None, context: Any, *operands: Any, call: _Call, **_:
     kernel, devices = call.on(backend), target.available[: target.size]
     # A callback can be neither exported nor made for devices that this process cannot name.
     can_call_back = not target.is_exported and len(devices) == target.size
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), jax.enable_x64(call.select.has_x64):
         if any(is_symbolic(*x.shape) for x in types):
-            run = in_steps(kernel, types, mesh)
-        elif has_auto_shares(mesh) and can_call_back:
+            return mlir.lower_fun(in_steps(kernel, types, mesh))(context, *operands)
+        if has_auto_shares(mesh) and can_call_back:
             twin, label = functools.partial(call.twin, backend), (backend, call.label, kernel[1:])
-            name = fingerprint(twin, _shapes(types), target.platform, label)
-            return lower_partitioned(context, operands, kernel, devices, name)
-        else:
-            run = on_shares(kernel, types, shares_of(kernel, types, mesh))
+            if name := fingerprint(twin, _shapes(types), target.platform, label):
+                return lower_partitioned(context, operands, kernel, devices, name)
+        run = on_shares(kernel, types, shares_of(kernel, types, mesh))
         return mlir.lower_fun(run)(context, *operands)
 
 

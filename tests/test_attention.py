@@ -128,6 +128,17 @@ def test_with_x64_enabled(implementation, dtype):
         )
 
 
+def test_x64_that_ends_before_the_program_is_lowered(implementation, dtype):
+    qkv, ids = draw(dtype, T=16)[:3], np.arange(16) // 4
+    attend = functools.partial(jflash.attention, implementation=implementation)
+
+    def with_long_ids(*qkv):
+        with jax.enable_x64():
+            return attend(*qkv, segment_ids=jnp.arange(16) // 4 << 32)
+
+    assert_close(jax.jit(with_long_ids)(*qkv), attend(*qkv, segment_ids=ids), dtype)
+
+
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(call=calls())
 def test_random_calls(call, implementation, dtype):

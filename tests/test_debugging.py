@@ -150,3 +150,15 @@ def test_merge_ignores_an_empty_part():
     with debugging():
         merged, _ = jflash.merge([out, np.nan * out], [lse, lse - np.inf])
     np.testing.assert_array_equal(merged, out)
+
+
+def test_an_lse_of_minus_infinity_passes():
+    out, lse = np.zeros((8, 2, 4), np.float32), np.full((8, 2), -np.inf, np.float32)
+    qkv, layout = np.ones((8, 3, 2, 4), np.float32), np.ones((2, 2), bool)
+    with debugging():
+        _, merged = jflash.merge([out, out], [lse, lse])
+        *_, padded_lse = flash_attn.flash_blocksparse_attn_func(
+            qkv, [0, 7], layout, 0.0, 8, return_attn_probs=True, block_size=4
+        )
+    np.testing.assert_array_equal(merged, lse)
+    np.testing.assert_array_equal(np.asarray(padded_lse)[..., 7], -np.inf)

@@ -14,7 +14,16 @@ from jflash._attention import as_problem, bind
 from jflash._reference import visible
 from tests import ring, twins
 from tests.cases import CAUSAL, ints, lengths
-from tests.oracle import assert_accurate, assert_close, check, check_inference, draw, with_padding
+from tests.oracle import (
+    assert_accurate,
+    assert_close,
+    check,
+    check_inference,
+    draw,
+    needs_score_mod,
+    with_gradients,
+    with_padding,
+)
 from tests.twins import bare, blocks, causal, chance, function, normal, prefix, runs, window
 
 SLOTS = np.arange(700)
@@ -62,6 +71,40 @@ def test_they_may_hold_nan(name, implementation, dtype):
 def test_in_inference(name, implementation, dtype):
     shape, options = CALLS[name]
     check_inference(draw(dtype, **shape), implementation, **options)
+
+
+HIDING = {
+    "where": lambda s, b, n, i, j: jnp.where(j <= i + 30, s, -jnp.inf),
+    "where, then more": lambda s, b, n, i, j: jnp.where(j > i + 30, -jnp.inf, s / 2) - abs(i - j),
+    "a sum": lambda s, b, n, i, j: s + jnp.where(j < 50 + b, n, -jnp.inf),
+    "a table": lambda s, b, n, i, j: s + jnp.asarray(np.where(SLOTS < 50, 1.0, -np.inf))[j],
+    "a logarithm": lambda s, b, n, i, j: s + jnp.log(jnp.maximum(50 - j, 0)),
+}
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_a_score_mod_that_hides(name, implementation, dtype):
+    needs_score_mod(implementation)
+    inputs = draw(dtype, B=2, T=20, S=200)
+    options = {"score_mod": HIDING[name], "implementation": implementation}
+    attend = functools.partial(jflash.attention, return_residual=True, **options)
+    results = jax.jit(lambda x: (attend(*x[:3]), with_gradients(attend, x)))
+    want = jax.device_get(results(inputs))
+    inputs.key[:, 51:] = inputs.value[:, 51:] = np.nan
+    assert_close(results(inputs), want, dtype)
+
+
+@pytest.mark.parametrize(
+    "score_mod",
+    [
+        lambda s, b, n, i, j: jnp.where(s > 1, s, -jnp.inf),
+        lambda s, b, n, i, j: jnp.maximum(jnp.where(j < 9, s, -jnp.inf), -3),
+        lambda s, b, n, i, j: jnp.exp(s + jnp.where(j < 9, 0, -jnp.inf)),
+        lambda s, b, n, i, j: s - jnp.arange(2.0)[n] * abs(i - j),
+    ],
+)
+def test_a_score_mod_that_only_seems_to(score_mod):
+    assert found(2, 40, 40, 2, score_mod=score_mod) == [None, None]
 
 
 def test_a_bias_that_some_batch_axes_share(implementation, dtype):

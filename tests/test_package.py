@@ -24,6 +24,7 @@ LAYERS = [
     "_replay",
     "_deterministic",
     "_hoist",
+    "_hiding",
     "_checks",
     "_precision",
     "_dropout",

@@ -178,6 +178,25 @@ def test_an_exported_program_with_another_sharding_than_the_usual_one():
     assert_close(export.export(function, platforms=["cpu"])(x).call(x), function(x), jnp.float32)
 
 
+def test_float64_in_a_part_of_a_sharded_program():
+    def function(x):
+        with jax.enable_x64():
+            return attending()(x.astype(jnp.float64)).astype(x.dtype)
+
+    x = jax.device_put(INPUTS.query, NamedSharding(mesh_of(), BY_BATCH_AND_HEAD))
+    assert_close(jax.jit(function)(x), attending()(x), jnp.float32)
+
+
+def test_a_sharded_mask_that_calls_python():
+    def causal(b, n, i, j):
+        answer = jax.ShapeDtypeStruct((), bool)
+        return jax.pure_callback(np.less_equal, answer, j, i, vmap_method="broadcast_all")
+
+    x = jax.device_put(INPUTS.query, NamedSharding(mesh_of(), BY_BATCH_AND_HEAD))
+    got = jax.jit(attending(mask=jflash.masks.FromFunction(causal)))(x)
+    assert_close(got, attending(is_causal=True)(x), jnp.float32)
+
+
 def test_shardings_that_only_jit_is_told():
     function = jax.jit(everything, in_shardings=shardings(mesh_of()))
     compiled = function.lower(INPUTS, LENGTHS).compile()

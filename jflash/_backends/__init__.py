@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import jax
+
 from jflash._backends.base import Backend, Device, SparseBackend
 from jflash._backends.devices import ANY_HOPPER, Undecided, device_of
 from jflash._backends.hopper import Hopper
@@ -35,12 +37,14 @@ class Deferred:
       arguments: They describe the call.
       refusal: Why the call has only types, and cannot be lowered.
       locate: Finds the device.
+      has_x64: The caller's setting, which may have ended by then.
     """
 
     decide: Callable[..., Any]
     arguments: tuple[Hashable, ...]
     refusal: str | None = None
     locate: Callable[[Target], Device] = dataclasses.field(default_factory=lambda: device_of)
+    has_x64: bool = dataclasses.field(default_factory=lambda: jax.enable_x64.value)
 
     def __call__(self, target: Target) -> Any:
         if self.refusal is not None:

@@ -86,8 +86,9 @@ def flash_blocksparse_attn_func(
     )
     if not return_attn_probs:
         return result
-    fixed = lax.stop_gradient((query, key, result[1], scale))
-    return result[0], *_by_sequence(*fixed, ends, mask, dropout, max_s, causal)
+    with unchecked():  # The lse of padding is -inf.
+        fixed = lax.stop_gradient((query, key, result[1], scale))
+        return result[0], *_by_sequence(*fixed, ends, mask, dropout, max_s, causal)
 
 
 def _sequences(cu_seqlens: Any, qkv: Any, max_s: int) -> Any:

@@ -68,6 +68,13 @@ def test_a_scale_that_is_not_positive(scale, sparse_kernels):
     check_softmax(random_layout(2, 5, 5), 16, jnp.float32, scale, True)
 
 
+@pytest.mark.parametrize("size", [1e10, 1e30])
+def test_large_logits_with_a_scale(size, sparse_kernels):
+    x = size * normal((1, 1, 16, 16), np.float32)
+    got = softmax(np.ones((1, 1, 1), int), 16)(x, scale=0.3)
+    np.testing.assert_array_equal(got, x == x.max(-1, keepdims=True))
+
+
 def test_a_row_that_is_all_hidden_and_a_false_promise(sparse_kernels):
     check_softmax(LAYOUT, 4, jnp.float32, 1.0, True, (2, 2, 8), is_dense=True)
     assert not softmax(LAYOUT, 4)(jnp.ones((1, 4, 4, 4)), is_causal=True)[0, 3].any()

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jflash._hoist import Program, hoist, rewired
+from jflash._hoist import Program, hoist, needed, rewired
 from jflash._replay import floats, is_float, replay, ruled_p, with_floats
 
 #: What a table has a value for. A head's may also depend on the batch row, as the others may.
@@ -102,16 +102,6 @@ def split(program: Program) -> Split:
     both = _with_derivatives(rewired(jaxpr, [score, *edge], jaxpr.outvars, per_score))
     _check(both.eqns)
     return Split(tables, makers, both)
-
-
-def needed(equations: Iterable[Any], results: Iterable[Any]) -> list[Any]:
-    """The equations that the results depend on."""
-    kept, wanted = [], set(_variables(results))
-    for equation in reversed(list(equations)):
-        if wanted.intersection(equation.outvars):
-            kept.append(equation)
-            wanted.update(_variables(equation.invars))
-    return kept[::-1]
 
 
 def _variables(atoms: Iterable[Any]) -> list[Any]:

@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.gpu.score_mod import COPIES, FROM_LIBRARY, needed
+from jflash._backends.gpu.score_mod import COPIES, FROM_LIBRARY
 from jflash._backends.hopper import ptx
 from jflash._backends.hopper.tile import MMA, side_by_side, strips
-from jflash._hoist import rewired
+from jflash._hoist import needed, rewired
 from jflash._opaque import ORDERING, is_traced_integer, safe_operands
 from jflash._replay import is_float, replay
 

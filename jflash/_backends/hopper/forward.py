@@ -35,9 +35,9 @@ def forward(problem: Problem, device: Device) -> Result:
     if packing or pieces.pays(schedule, B, heads, device.cores, tiles):
         queue = Pieces.cut(schedule, B, heads, device.cores)
     inputs = Inputs(
-        # A mask replaces the scores of idle queries and keys, but a bias of -inf only adds to them.
+        # A mask replaces the scores of idle queries and keys.
         Tensor(problem.query),
-        Tensor.of(problem.key, None if problem.terms.bias is None else idle_keys, tile.keys),
+        Tensor.of(problem.key, idle_keys if problem.terms.may_hide else None, tile.keys),
         Tensor.of(problem.value, idle_keys, tile.keys),
         Tests.of(schedule),
         terms.Operands.of(problem, tile, side=0, packing=packing),

@@ -19,11 +19,11 @@ from jflash._schedule import TileShape, by_query
 def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
     B, T, *_, Hv = problem.sizes
     (queries, keys), idle_keys = Tiled.both(problem, tile), _idle.find(problem, 1)
-    # A mask replaces the scores of idle tokens, but not their derivatives. A bias adds to them.
+    # A mask replaces the scores of idle tokens, but not their derivatives.
     # The backward pass cleans all, and can then share these copies.
     cleans_all = differentiable or problem.is_for_backward
     q = queries.split(problem.query, _idle.find(problem, 0) if cleans_all else None)
-    cleans_keys = cleans_all or problem.terms.bias is not None
+    cleans_keys = cleans_all or problem.terms.may_hide
     k = keys.split(problem.key, idle_keys if cleans_keys else None)
     v = keys.split(problem.value, idle_keys)
     loops = Loops(by_query(problem, tile), tile.keys, k.shape[1], differentiable)

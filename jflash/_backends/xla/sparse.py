@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jflash._backends.base import accumulator_dtype, sum_like
+from jflash._backends.xla.tiles import unfused
 from jflash._sharding import fold
 from jflash._sparse_problem import BLOCKS, LEFT, RIGHT, Pattern, Product, Softmax, batch_shape
 from jflash._static import Numeric, ceil_div
@@ -80,7 +81,7 @@ def softmax(problem: Softmax) -> jax.Array:
     if problem.is_causal:
         is_seen &= _places(pattern)[2] <= 0
     scale = _per_matrix(problem.scale, blocks)
-    logits = jnp.where(is_seen, blocks, 0).astype(scale.dtype) * scale
+    logits = unfused(jnp.where(is_seen, blocks, 0).astype(scale.dtype) * scale)
     if problem.relative is not None:
         index = _relative_index(problem, problem.batch_shape)
         logits += problem.relative.at[index].get(mode="fill", fill_value=0).astype(logits.dtype)

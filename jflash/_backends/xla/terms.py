@@ -11,7 +11,7 @@ from jax import lax
 
 from jflash._backends.base import accumulator_dtype
 from jflash._backends.xla.layout import row_major
-from jflash._backends.xla.tiles import scale_of
+from jflash._backends.xla.tiles import scale_of, unfused
 from jflash._conditions import Rows
 from jflash._deterministic import in_fixed_order
 from jflash._hoist import Hoisted, only_where, over_axes, widened
@@ -88,7 +88,7 @@ class TileTerms:
         return jnp.where(self._outside(dropout.keeps(*words), x), x * dropout.gain, 0)
 
     def _scaled(self, scores: jax.Array) -> jax.Array:
-        return _rounded(scores * scale_of(self.problem, self.queries))
+        return unfused(scores * scale_of(self.problem, self.queries))
 
     def _values(self, seen: jax.Array | None, scores: jax.Array, given: Gradients) -> jax.Array:
         arrays = self.problem.terms.arrays()
@@ -102,14 +102,14 @@ class TileTerms:
         if terms.soft_cap is not None:
             logits = jnp.tanh(logits / float(terms.soft_cap))
             if terms.are_unbounded:
-                logits = _rounded(logits * float(terms.soft_cap))
+                logits = unfused(logits * float(terms.soft_cap))
         if terms.bias is not None:
             logits += terms.bias.astype(logits.dtype)
         if terms.slopes is not None:
             i, j = (self._pick(self.tiled.coordinates[side][2], side) for side in (0, 1))
             distance = (jnp.maximum(i, j) - jnp.minimum(i, j)).astype(jnp.uint32)
             slopes = self._pick(terms.slopes[..., None], 0).astype(logits.dtype)
-            logits -= _rounded(slopes * distance.astype(logits.dtype))
+            logits -= unfused(slopes * distance.astype(logits.dtype))
         if terms.score_mod is not None:
             logits, counts = self._modified(terms.score_mod, logits, counts)
         return self._outside(jnp.where(counts, logits, -jnp.inf), scores)
@@ -183,15 +183,6 @@ class _Window:
 
     def _of(self, x: jax.Array) -> jax.Array:
         return row_major(lax.dynamic_slice(x, self.starts, self.sizes))
-
-
-def _rounded(product: jax.Array) -> jax.Array:
-    """Keeps a product from being fused with a later sum, by adding a zero that no compiler knows.
-
-    XLA would do that in some loops and not in others. All must round a logit alike: at 1e9 its last
-    bit is worth 64.
-    """
-    return product + lax.optimization_barrier(np.zeros((), product.dtype))
 
 
 def _hide(logits: jax.Array, seen: jax.Array | None, group_axis: int) -> jax.Array:

@@ -126,6 +126,15 @@ def factor_of(problem: Problem, rows: Rows) -> Numeric:
     return problem.logit_factor if problem.terms.change_logits else scale_of(problem, rows)
 
 
+def unfused(product: jax.Array) -> jax.Array:
+    """Keeps a product from being fused with a later sum, by adding a zero that no compiler knows.
+
+    XLA would do that in some loops and not in others. All must round a logit alike: at 1e9 its last
+    bit is worth 64.
+    """
+    return product + lax.optimization_barrier(np.zeros((), product.dtype))
+
+
 def weigh(values: jax.Array, maximum: jax.Array, factor: Numeric, axis: int) -> Any:
     """The weights of more values, how far the earlier ones shrink, and the new maximum."""
     new_maximum = jnp.maximum(maximum, lax.stop_gradient(values).max(axis, keepdims=True))

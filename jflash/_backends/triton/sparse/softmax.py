@@ -259,7 +259,7 @@ def _logits(sources: tl.tuple, mine: Rows, step: tl.tensor, plan: Plan) -> tl.te
     where, is_seen = _addresses(blocks, mine, step, plan)
     logits = tl.load(where, is_seen, float("-inf")).to(tl.float32)
     if plan.scale is not None:
-        logits *= scale
+        logits = tl.fma(logits, scale, 0.0)  # A plain product would fuse with later subtractions.
     if plan.relative is not None:
         where, has_one = _relative(relative, indices, mine, step, plan)
         logits += tl.load(where, has_one, 0.0).to(tl.float32)
