@@ -65,8 +65,8 @@ def test_padding_and_empty_rows_pass(way, implementation, dtype):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_nan_raises(way, implementation, dtype):
-    if way == "saved names" and jax.__version_info__ < (0, 11):
-        pytest.skip("JAX 0.10 raises a private exception there, for any function")
+    if way == "saved names" and jax.__version_info__ < (0, 12):
+        pytest.skip("before 0.12, JAX raises a private exception there, for any function")
     qkv = [np.array(x) for x in draw(dtype, B=2, T=8)[:3]]
     qkv[1][0, 0] = np.nan
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan"):
