@@ -128,9 +128,9 @@ class Kernel:
 
         outputs = self.outputs
         applied = (outputs if isinstance(outputs, Result) else outputs.result).remainder
-        softmax = Softmax.empty(
-            zeros(self.config.keys, self.dtype), applied is not None and not self.config.has_ones
-        )
+        counts_applied = applied is not None and not self.config.has_ones
+        weights = zeros(self.config.keys, self.dtype)
+        softmax = Softmax.empty(weights, counts_applied, self.holds_factor)
         nothing = self.no_output(), softmax
         shared.keys.wait(0)
         start: Any = (np.int32(1), np.int32(0), np.int32(0), *nothing)
@@ -165,7 +165,7 @@ class Kernel:
         if overlap:
             ending = end.ending()
         first = self.receive_scores(warpgroup, index, item, np.int32(0), n, scores, int(overlap))
-        start = Softmax.empty(previous.weights, previous.applied is not None)
+        start = Softmax.empty(previous.weights, previous.applied is not None, self.holds_factor)
         softmax, _ = self.update(warpgroup, n, start, first, is_first=True)
         pl.when(item.is_real)(lambda: shared.keys.wait(n + 1))
         if overlap:
@@ -284,6 +284,12 @@ class Kernel:
         remainder = None if factors.remainder is None else (outputs.remainder, factors.remainder)
         out *= along_rows(factors.out, out)
         write_out(out, staging, outputs.out, batch, row, head, remainder)
+
+    @property
+    def holds_factor(self) -> bool:
+        """Not if three warpgroups also hold the remainder's sums and a mask."""
+        config = self.config
+        return not (config.warpgroups == 3 and config.has_ones and self.inputs.tests.can_hide)
 
     @property
     def dtype(self) -> Any:

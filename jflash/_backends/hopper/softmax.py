@@ -43,21 +43,23 @@ class Softmax(NamedTuple):
     Attributes:
       weights: Of the latest tile. They are not yet in the output.
       reference: The logit whose weight is 1. It is -inf until the row sees a key.
-      factor: What turns the row's values into logits. See `rules.HUGE_REFERENCE`.
+      factor: What turns the row's values into logits. See `rules.HUGE_REFERENCE`. Where registers
+        are short it is None, and each tile derives it from the reference.
       totals: [64, 8]. Each thread sums its own weights, and they meet once, at the end.
       applied: Likewise for the rounded weights in the output, if the remainder needs them.
     """
 
     weights: jax.Array
     reference: jax.Array
-    factor: jax.Array
+    factor: jax.Array | None
     totals: jax.Array
     applied: jax.Array | None
 
     @classmethod
-    def empty(cls, weights: jax.Array, counts_applied: bool) -> "Softmax":
+    def empty(cls, weights: jax.Array, counts_applied: bool, holds_factor: bool) -> "Softmax":
+        factor = row_constant(1) if holds_factor else None
         applied = zeros(8) if counts_applied else None
-        return cls(weights, row_constant(-math.inf), row_constant(1), zeros(8), applied)
+        return cls(weights, row_constant(-math.inf), factor, zeros(8), applied)
 
     def update(
         self,
@@ -72,6 +74,12 @@ class Softmax(NamedTuple):
         peaks = functools.reduce(lax.max, strips(values))
         limit = self.reference + _SLACK / LOG2_E * plan.log_unit
 
+        def is_huge(logit: jax.Array) -> jax.Array:
+            return jnp.abs(logit) >= HUGE_REFERENCE
+
+        power, own = _float_of(_bits_of_next_power(factor)), self.factor
+        own = jnp.where(is_huge(self.reference), power, factor) if own is None else own
+
         def finite(reference: jax.Array) -> jax.Array:
             return _finite(reference) if can_hide or plan.are_unbounded else reference
 
@@ -81,22 +89,22 @@ class Softmax(NamedTuple):
         def from_peak(peak: jax.Array) -> tuple[jax.Array, jax.Array]:
             """A reference and its factor. Both products are made, which is the shorter chain."""
             if plan.are_unbounded:
-                return peak, self.factor
-            power, logit = _float_of(_bits_of_next_power(factor)), peak * factor
-            is_huge = jnp.abs(logit) >= HUGE_REFERENCE
-            return jnp.where(is_huge, peak * power, logit), jnp.where(is_huge, power, factor)
+                return peak, own
+            logit = peak * factor
+            where_huge = functools.partial(jnp.where, is_huge(logit))
+            return where_huge(peak * power, logit), where_huge(power, factor)
 
         def moved() -> Any:
             # Each row decides for itself, so that its bits do not depend on its neighbours.
             peak = peaks.max(axis=1)
-            moves, (reference, factors) = as_logits(peak, self.factor) > limit, from_peak(peak)
+            moves, (reference, factors) = as_logits(peak, own) > limit, from_peak(peak)
             reference = jnp.where(moves, reference, self.reference)
             shrink = plan.exp(self.reference - finite(reference))
             sums = jax.tree.map(lambda x: x * along_rows(shrink, x), self[3:])
-            return reference, jnp.where(moves, factors, self.factor), shrink, *sums
+            return reference, jnp.where(moves, factors, own), shrink, *sums
 
         def kept() -> Any:
-            return self.reference, self.factor, row_constant(1), self.totals, self.applied
+            return self.reference, own, row_constant(1), self.totals, self.applied
 
         moves = None
         if is_first:
@@ -104,7 +112,7 @@ class Softmax(NamedTuple):
         elif not skips:
             reference, factors, shrink, totals, applied = moved()
         else:
-            logits_of_peaks = as_logits(peaks, along_rows(self.factor, peaks))
+            logits_of_peaks = as_logits(peaks, along_rows(own, peaks))
             moves = ptx.any_in_warp(logits_of_peaks > along_rows(limit, peaks))
             reference, factors, shrink, totals, applied = lax.cond(moves, moved, kept)
         if plan.are_unbounded:
@@ -117,7 +125,8 @@ class Softmax(NamedTuple):
         if plan.dropout is not None:  # `applied` counts dropped weights too. Their sign marks them.
             dropped = jnp.zeros_like(weights) if applied is None else -weights
             weights = lax.select(reader.kept(), weights, dropped)
-        new = Softmax(ptx.pin(weights), reference, factors, ptx.pin(totals), applied)
+        held = None if self.factor is None else factors
+        new = Softmax(ptx.pin(weights), reference, held, ptx.pin(totals), applied)
         return new, Shrinkage(shrink, moves)
 
     def rounded(self, dtype: Any) -> "Softmax":
