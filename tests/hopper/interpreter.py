@@ -105,8 +105,8 @@ def zero_rows_between(tile, start, stop):
     store_matrix(tile, jnp.where((start <= row) & (row < stop), 0, matrix))
 
 
-def fill_with_ones(tile):
-    store_matrix(tile, jnp.ones(tile.shape, tile.ref.dtype))
+def fill(tile, value):
+    store_matrix(tile, jnp.full(tile.shape, value, tile.ref.dtype))
 
 
 def store(target, x):
@@ -189,7 +189,7 @@ def interpreted():
         "store": store,
         "load_rows": load_rows,
         "store_rows": store_rows,
-        "fill_with_ones": fill_with_ones,
+        "fill": fill,
         "zero_accumulated": zero_accumulated,
         "widened": lambda x: x.astype(jnp.float32),
         "any_in_warp": jnp.any,

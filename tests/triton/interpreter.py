@@ -62,7 +62,7 @@ def _call(kernel, *arguments, **options):
 
 @functools.cache
 def _rewritten(function):
-    stand_ins = {tile.tanh.fn: _tanh, tile.rounded.fn: _rounded}
+    stand_ins = {tile.tanh.fn: _tanh, tile.to_tf32.fn: _to_tf32}
     return stand_ins.get(function) or interpreter.InterpretedFunction(function).rewrite()
 
 
@@ -70,9 +70,7 @@ def _tanh(x, _):
     return tl.tensor(Handle(np.tanh(x.handle.data), x.dtype), x.type)
 
 
-def _rounded(x, dtype):
-    if not dtype.is_fp32():
-        return x.to(dtype).to(tl.float32)
+def _to_tf32(x):
     bits = (x.handle.data.view("u4") + 0x1000) & _TF32
     return tl.tensor(Handle(bits.view("f4"), x.dtype), x.type)
 

@@ -75,7 +75,7 @@ def _launch(
     shared = Shared(
         loads(config.query_stages, tile.queries, H),
         loads(config.stages, tile.keys, H),
-        loads(config.stages, tile.keys, Hv, has_spare=config.has_ones),
+        loads(config.stages, tile.keys, Hv, has_spare=config.has_gauge),
         staging if isinstance(outputs, Result) else None,
         inputs.terms.rings(config.stages, config.bias_stages, readers, readers),
         work.announcements(readers),

@@ -18,6 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jflash._backends.gpu import rules
 from jflash._backends.hopper import join, ptx, terms, tuning, work
 from jflash._backends.hopper.launch import Role
 from jflash._backends.hopper.masking import Place, Tests, everything
@@ -87,9 +88,9 @@ class Kernel:
                 self.load_queries(index, item)
             return lax.fori_loop(1, item.walk.count, load_step, state)
 
-        if self.config.has_ones:
+        if self.config.has_gauge:
             for stage in range(self.config.stages):
-                ptx.fill_with_ones(shared.values.spare(stage))
+                ptx.fill(shared.values.spare(stage), rules.gauge(self.dtype))
             plgpu.commit_smem()
         zero = np.int32(0)
         start = zero, Source(zero, zero, zero)
@@ -128,7 +129,7 @@ class Kernel:
 
         outputs = self.outputs
         applied = (outputs if isinstance(outputs, Result) else outputs.result).remainder
-        counts_applied = applied is not None and not self.config.has_ones
+        counts_applied = applied is not None and not self.config.has_gauge
         weights = zeros(self.config.keys, self.dtype)
         softmax = Softmax.empty(weights, counts_applied, self.holds_factor)
         nothing = self.no_output(), softmax
@@ -199,7 +200,7 @@ class Kernel:
         return shrinkage.applied_to(out), softmax.rounded(self.dtype)
 
     def no_output(self) -> jax.Array:
-        return zeros(self.shared.values.columns + 8 * self.config.has_ones)
+        return zeros(self.shared.values.columns + 8 * self.config.has_gauge)
 
     def reader(self, warpgroup: jax.Array, n: jax.Array) -> terms.Reader:
         return terms.Reader(self.inputs.terms, self.shared.terms, n, n, warpgroup)
@@ -265,8 +266,9 @@ class Kernel:
     def finish(self, warpgroup: jax.Array, index: Numeric, out: jax.Array, end: Ending) -> None:
         """Stores an item's results."""
         item, outputs = work.read(self.shared.items, index), self.outputs
-        if self.config.has_ones:
-            out, end = out[:, :-8], end._replace(applied=out[:, -8:].max(axis=1))
+        if self.config.has_gauge:
+            applied = out[:, -8:].max(axis=1) / rules.gauge(self.dtype)
+            out, end = out[:, :-8], end._replace(applied=applied)
         sink = None
         if self.inputs.tables.of_heads is not None:
             bits = work.read_word_of_head(self.shared.items, index)
@@ -289,7 +291,7 @@ class Kernel:
     def holds_factor(self) -> bool:
         """Not if three warpgroups also hold the remainder's sums and a mask."""
         config = self.config
-        return not (config.warpgroups == 3 and config.has_ones and self.inputs.tests.can_hide)
+        return not (config.warpgroups == 3 and config.has_gauge and self.inputs.tests.can_hide)
 
     @property
     def dtype(self) -> Any:

@@ -91,8 +91,8 @@ class Softmax(NamedTuple):
             if plan.are_unbounded:
                 return peak, own
             logit = peak * factor
-            where_huge = functools.partial(jnp.where, is_huge(logit))
-            return where_huge(peak * power, logit), where_huge(power, factor)
+            huge = is_huge(logit)
+            return jnp.where(huge, peak * power, logit), jnp.where(huge, power, factor)
 
         def moved() -> Any:
             # Each row decides for itself, so that its bits do not depend on its neighbours.

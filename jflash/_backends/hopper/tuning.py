@@ -35,8 +35,8 @@ class Forward(NamedTuple):
         the output's remainder. Packs need none.
       stages: How many tiles of keys and of values shared memory holds.
       bias_stages: How many tiles of a bias.
-      has_ones: Whether columns of ones follow the values, so that their product also sums the
-        rounded weights, for the remainder.
+      has_gauge: Whether columns of `rules.gauge` follow the values, so that their product also
+        sums the rounded weights, for the remainder.
       skips_rescaling: Whether a warp branches around the rescaling where no reference moves.
     """
 
@@ -48,7 +48,7 @@ class Forward(NamedTuple):
     staging_columns: int = 128
     stages: int = 2
     bias_stages: int = 2
-    has_ones: bool = False
+    has_gauge: bool = False
     skips_rescaling: bool = True
 
     @property
@@ -60,7 +60,7 @@ class Forward(NamedTuple):
         own = queries * (self.query_stages * H + 2 * self.staging_columns)
         return (
             own
-            + self.stages * self.keys * (H + Hv + 128 * self.has_ones)
+            + self.stages * self.keys * (H + Hv + 128 * self.has_gauge)
             + _term_bytes(problem, self, self.tile)
         )
 
@@ -195,10 +195,16 @@ def forward(problem: Problem) -> Forward:
     if is_plain and problem.visibility.has_only_ranges():  # Tables need whole words of keys.
         tiles = ceil_div(sizes.S, best.keys)
         best = best._replace(keys=round_up(ceil_div(sizes.S, tiles), 16))
-    has_ones = problem.wants_remainder and problem.terms.dropout is None and sizes.Hv in (64, 128)
-    savings = {"stages": 2, "has_ones": False, "staging_columns": 64, "query_stages": 1, "keys": 64}
+    has_gauge = problem.wants_remainder and problem.terms.dropout is None and sizes.Hv in (64, 128)
+    savings = {
+        "stages": 2,
+        "has_gauge": False,
+        "staging_columns": 64,
+        "query_stages": 1,
+        "keys": 64,
+    }
     last = [("bias_stages", 1), ("stages", 1)]
-    return _fitted(problem, best._replace(has_ones=has_ones), [*savings.items(), *last])
+    return _fitted(problem, best._replace(has_gauge=has_gauge), [*savings.items(), *last])
 
 
 def backward(problem: Problem, makes_dq: bool) -> Backward:

@@ -17,7 +17,6 @@ from jflash._backends.triton.tile import (
     operand,
     per_row,
     product,
-    rounded,
     scores_of,
     store,
 )
@@ -46,6 +45,7 @@ def forward(problem: Problem, device: Device) -> Result:
         device,
         has_remainder=problem.wants_remainder,
         has_normaliser=problem.wants_normaliser,
+        gauge=rules.gauge(problem.query.dtype),
     )
     normaliser = shapes.normaliser and Normaliser(peak, log_sum)
     return Result(*results)._replace(normaliser=normaliser).map_rows(lambda x: x[..., :T])
@@ -70,6 +70,7 @@ def jflash_forward(
     plan: tl.constexpr,
     has_remainder: tl.constexpr,
     has_normaliser: tl.constexpr,
+    gauge: tl.constexpr,
 ) -> None:
     tables = Tables(walks, masks, bits, flags, words, matrix)
     item, walk = take_item(tables, plan)
@@ -82,7 +83,9 @@ def jflash_forward(
 
     reference = tl.full((plan.rows,), -float("inf"), tl.float32)
     total = tl.zeros((plan.rows,), tl.float32)
-    applied = total  # The sum of the weights as the product with the values sees them.
+    # The sum of the weights as the product with the values sees them, in the narrowest product.
+    gauged = tl.zeros((plan.rows, 16), tl.float32)
+    gauges = tl.full((plan.columns, 16), gauge, q.dtype)
     weighted = tl.zeros((plan.rows, plan.values.width), tl.float32)
     for step in range(walk.count):
         at = Place(item.batch, item.head, item.row, word_at(walk, step, plan))
@@ -98,14 +101,15 @@ def jflash_forward(
         exponents = tl.fma(values, _row_factor(reference, factor, plan)[:, None], -base[:, None])
         weights = terms.exp(exponents, plan)
         total = total * shrink + tl.sum(weights, 1)
-        if has_remainder or plan.products == "tf32":
-            applied = applied * shrink + tl.sum(rounded(weights, q.dtype), 1)
         weights = operand(weights, q.dtype, plan)
+        if has_remainder or plan.products == "tf32":
+            gauged = product(weights, gauges, gauged * shrink[:, None], plan)
         v = load(value, plan.values, tables, at, at.column, may_be_idle(walk, step, plan))
         weighted = product(
             terms.dropped(weights, tables, at, plan), v, weighted * shrink[:, None], plan
         )
 
+    applied = tl.div_rn(tl.max(gauged, 1), gauge)
     # The largest value, and the logit of the weight 1 less that value's. Both are nearly exact.
     factor = terms.factor_of(scale, plan)
     row_factor = _row_factor(reference, factor, plan)

@@ -17,7 +17,7 @@ from jflash._backends.hopper.ptx.registers import (
     widened,
 )
 from jflash._backends.hopper.ptx.shared_memory import (
-    fill_with_ones,
+    fill,
     load_matrix,
     load_tile,
     load_words,
@@ -32,7 +32,7 @@ __all__ = [
     "any_in_warp",
     "await_turn",
     "fence",
-    "fill_with_ones",
+    "fill",
     "fma",
     "function",
     "gather",

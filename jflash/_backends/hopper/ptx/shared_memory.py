@@ -50,8 +50,8 @@ def zero_rows_between(tile: Tile, start: Numeric, stop: Numeric) -> None:
     _fill(tile, start, stop, 0)
 
 
-def fill_with_ones(tile: Tile) -> None:
-    _fill(tile, 0, tile.shape[0], int(np.ones((), tile.ref.dtype).view(np.uint16)))
+def fill(tile: Tile, value: float) -> None:
+    _fill(tile, 0, tile.shape[0], int(np.asarray(value, tile.ref.dtype).view(np.uint16)))
 
 
 def _fill(tile: Tile, start: Numeric, stop: Numeric, bits: int) -> None:
@@ -59,7 +59,7 @@ def _fill(tile: Tile, start: Numeric, stop: Numeric, bits: int) -> None:
     chunks = tile.chunks
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), asm.SCALAR, asm.SCALAR))
-    def fill(_: Any, ref: ir.Value, *rows: mgpu.FragmentedArray) -> None:
+    def run(_: Any, ref: ir.Value, *rows: mgpu.FragmentedArray) -> None:
         offsets = (c * asm.chunk_bytes(ref) for c in range(chunks))
         lines = [
             f".reg .b32 at, end, x; .reg .pred more; mov.b32 x, {bits << 16 | bits};",
@@ -72,7 +72,7 @@ def _fill(tile: Tile, start: Numeric, stop: Numeric, bits: int) -> None:
         operands = [asm.address(ref, 32), *(row.registers.item() for row in rows)]
         asm.statement(asm.block(lines), operands, "r,r,r")
 
-    fill(tile.ref, jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32))
+    run(tile.ref, jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32))
 
 
 def load_matrix(tile: Tile) -> jax.Array:
