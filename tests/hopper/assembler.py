@@ -41,6 +41,7 @@ def machine_code(ptx, folder):
 def ptx_of_xla(lowered, folder):
     """Compiles a program, and gives the PTX of all that XLA makes itself."""
     dumps = {"xla_dump_to": str(folder), "xla_dump_emitter_re": "llvm.*|ptx"}
+    dumps["xla_dump_buffer_assignment_analysis"] = False  # It can take minutes.
     lowered.compile(dumps | {"xla_backend_optimization_level": 3})  # The suite's flags lower it.
     found = [x.read_text() for x in sorted(folder.glob("*.ptx"))]
     assert found, "XLA dumped no PTX"
