@@ -17,7 +17,8 @@ from tests.hopper.test_compiled import arguments, everything
 from tests.integer_code import NAMED, PLACES, drawn
 from tests.test_integer_code import as_mask, as_score_mod, in_both_places, traced_options
 
-pytestmark = pytest.mark.usefixtures("compiler")
+# XLA can take minutes to write its dumps.
+pytestmark = [pytest.mark.usefixtures("compiler"), pytest.mark.timeout(900)]
 
 
 def assert_safe(lowered, folder):
