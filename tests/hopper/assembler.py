@@ -41,7 +41,8 @@ def machine_code(ptx, folder):
 def ptx_of_xla(lowered, folder):
     """Compiles a program, and gives the PTX of all that XLA makes itself."""
     dumps = {"xla_dump_to": str(folder), "xla_dump_emitter_re": "llvm.*|ptx"}
-    dumps["xla_dump_buffer_assignment_analysis"] = False  # It can take minutes.
+    # With dumps on, trying out the fusions' other emitters can take minutes.
+    dumps |= {"xla_gpu_autotune_level": 0, "xla_gpu_experimental_enable_fusion_autotuner": False}
     lowered.compile(dumps | {"xla_backend_optimization_level": 3})  # The suite's flags lower it.
     found = [x.read_text() for x in sorted(folder.glob("*.ptx"))]
     assert found, "XLA dumped no PTX"

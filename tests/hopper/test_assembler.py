@@ -17,8 +17,7 @@ from tests.hopper.test_compiled import arguments, everything
 from tests.integer_code import NAMED, PLACES, drawn
 from tests.test_integer_code import as_mask, as_score_mod, in_both_places, traced_options
 
-# XLA can take minutes to write its dumps.
-pytestmark = [pytest.mark.usefixtures("compiler"), pytest.mark.timeout(900)]
+pytestmark = pytest.mark.usefixtures("compiler")
 
 
 def assert_safe(lowered, folder):
