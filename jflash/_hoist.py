@@ -100,13 +100,17 @@ def rewired(jaxpr: Any, inputs: Sequence[Any], outputs: Sequence[Any], equations
     return core.Jaxpr([], inputs, outputs, equations, jaxpr.effects, debug_info=debug_info)
 
 
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    return [x for x in atoms if isinstance(x, core.Var)]
+
+
 def needed(equations: Iterable[Any], results: Iterable[Any]) -> list[Any]:
     """The equations that the results depend on."""
-    kept, wanted = [], {x for x in results if isinstance(x, core.Var)}
+    kept, wanted = [], set(variables(results))
     for equation in reversed(list(equations)):
         if wanted.intersection(equation.outvars):
             kept.append(equation)
-            wanted.update(x for x in equation.invars if isinstance(x, core.Var))
+            wanted.update(variables(equation.invars))
     return kept[::-1]
 
 

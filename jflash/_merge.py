@@ -1,7 +1,6 @@
 """`merge`: attention over a union of keys, from attention over its parts."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,37 +36,35 @@ def merge(
       >>> out.shape, lse.shape
       ((16, 2, 8), (16, 2))
     """
-    out, lse = _stacked_shape("outs", outs), _stacked_shape("lses", lses)
-    if out[:-1] != lse or len(lse) < 3:
-        raise ValueError(
-            "outs must be parts of shape [..., T, N, Hv], and lses as many of shape [..., T, N]: "
-            f"stacked, outs is {out} and lses {lse}"
-        )
-    with unchecked():
-        merged, merged_lse = _merge(outs, lses)
-    return checked(merged, "jflash.merge"), merged_lse
+    with unchecked():  # The ignored parts may hold anything.
+        out, lse = _stacked("outs", outs), _stacked("lses", lses)
+        if out.shape[:-1] != lse.shape or lse.ndim < 3:
+            raise ValueError(
+                "outs must be parts of shape [..., T, N, Hv], and lses as many of shape "
+                f"[..., T, N]: stacked, outs is {out.shape} and lses {lse.shape}"
+            )
+        out, lse = _merge(out, lse)
+    return checked(out, "jflash.merge"), lse
 
 
-def _stacked_shape(name: str, parts: Any) -> tuple[int, ...]:
+def _stacked(name: str, parts: Sequence[jax.Array] | jax.Array) -> jax.Array:
     if not isinstance(parts, list | tuple):
         check_float_array(name, parts)
-        shape = parts.shape
+        stacked = jnp.asarray(parts)
     else:
         for index, part in enumerate(parts):
             check_float_array(f"{name}[{index}]", part)
         if len(kinds := {(part.shape, str(part.dtype)) for part in parts}) > 1:
             found = sorted(kinds, key=str)
             raise ValueError(f"{name} must all have one shape and dtype, got {found}")
-        shape = (len(parts), *parts[0].shape) if parts else (0,)
-    if shape[:1] == (0,):
+        stacked = jnp.stack(parts) if parts else jnp.zeros(0)
+    if stacked.shape[:1] == (0,):
         raise ValueError(f"{name} must hold at least one part")
-    return shape
+    return stacked
 
 
 @jax.jit
-def _merge(outs: Any, lses: Any) -> tuple[jax.Array, jax.Array]:
-    # Stacked only here, since `jax.debug_nans` and `jax.debug_infs` would see the ignored parts.
-    outs, lses = (jnp.stack(x) if isinstance(x, list | tuple) else x for x in (outs, lses))
+def _merge(outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
     wide = accumulator_dtype(outs.dtype)
     lses = lses.astype(wide)
     maximum = lax.stop_gradient(lses.max(0))

@@ -14,9 +14,9 @@ from jax.sharding import PartitionSpec as P
 
 import jflash
 from jflash import masks
-from jflash._backends.hopper import lowering
 from tests import oracle, term_cases, test_sharding
 from tests.cases import CASES
+from tests.embedded import h200
 from tests.hopper import assembler, machine_code
 from tests.oracle import Inputs, with_gradients
 from tests.test_sharding import BY_BATCH_AND_HEAD, collectives, mesh_of
@@ -57,8 +57,7 @@ def kernels(compiled):
 
 @pytest.fixture
 def nothing_cached():
-    lowering._lowered.cache_clear()
-    jax.clear_caches()
+    h200.forget_kernels()
 
 
 @pytest.fixture

@@ -53,8 +53,6 @@ def in_the_interpreter(interpreter, monkeypatch):
 
     # One block: the interpreter would take the atomics of several for races.
     monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", 90, 1))
-    # Its callbacks cannot pass through a partitioning rule.
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
     with jax.default_device(jax.devices("cpu")[0]), interpreted():
         yield
 

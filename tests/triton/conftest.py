@@ -32,7 +32,6 @@ def kernels_of(tools, monkeypatch):
         return list(found)
 
     monkeypatch.setattr(triton_lib, "compile_ttir_inplace", recording)
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
     return lower
 
 
@@ -46,7 +45,5 @@ def in_the_interpreter(monkeypatch):
         monkeypatch.setattr(_backends, "device_of", lambda _: device)
 
     pretend(80)
-    # Its callbacks cannot pass through a partitioning rule.
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
     with jax.default_device(jax.devices("cpu")[0]), interpreted():
         yield pretend

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
-from jflash._hoist import Program, hoist, needed, rewired
+from jflash._hoist import Program, hoist, needed, rewired, variables
 from jflash._replay import floats, is_float, replay, ruled_p, with_floats
 
 #: What a table has a value for. A head's may also depend on the batch row, as the others may.
@@ -73,7 +72,7 @@ def split(program: Program) -> Split:
     reads |= {x: frozenset(each) for x, each in names.items()}
     per_score, inside = [], {score}
     for equation in jaxpr.eqns:
-        inputs = _variables(equation.invars)
+        inputs = variables(equation.invars)
         found = frozenset().union(*(reads[x] for x in inputs))
         reads |= dict.fromkeys(equation.outvars, found)
         is_constant = not found and inside.issuperset(inputs) and _fault(equation) is None
@@ -84,7 +83,7 @@ def split(program: Program) -> Split:
     _check(each for each in per_score if each.primitive is not ruled_p or each.params["pulls_back"])
 
     used = [*(x for each in per_score for x in each.invars), *jaxpr.outvars]
-    edge = [x for x in dict.fromkeys(_variables(used)) if x not in inside]
+    edge = [x for x in dict.fromkeys(variables(used)) if x not in inside]
     if len(edge) > MOST_TABLES:
         raise Unsupported(f"score_mod brings {len(edge)} values to each score, over {MOST_TABLES}")
 
@@ -102,10 +101,6 @@ def split(program: Program) -> Split:
     both = _with_derivatives(rewired(jaxpr, [score, *edge], jaxpr.outvars, per_score))
     _check(both.eqns)
     return Split(tables, makers, both)
-
-
-def _variables(atoms: Iterable[Any]) -> list[Any]:
-    return [x for x in atoms if isinstance(x, core.Var)]
 
 
 def _with_derivatives(jaxpr: Any) -> Any:
