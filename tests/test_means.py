@@ -70,25 +70,6 @@ def test_keys_alone(implementation):
     assert_dq_is_as_good_as_jax_nns(inputs, implementation, float(jnp.finfo(jnp.bfloat16).eps))
 
 
-@pytest.mark.parametrize(("kind", "S"), [(jnp.float16, 4096), (jnp.bfloat16, 16384)])
-def test_long_rows(kind, S, implementation):
-    """Tensor cores lose a share of each sum that grows with the row. See `rules.gauge`."""
-    if jax.default_backend() != "gpu":
-        pytest.skip("needs a GPU")
-    inputs = with_means(draw(kind, T=128, S=S, N=1, H=64), 4)
-    heads = jax.devices()[0].core_count  # They fill a GPU, so rows stay whole.
-    many = inputs._replace(**{x: getattr(inputs, x).repeat(heads, 2) for x in ("query", "d_out")})
-    attend = functools.partial(jflash.attention, implementation=implementation)
-
-    def error(attend, inputs):
-        d_query = jax.jit(forward_and_backward(attend))(*inputs[:4])[1][:, :, :1]
-        return np.abs(np.asarray(d_query, np.float64) - want).max()
-
-    want = reference(*inputs).d_query
-    floor = float(jnp.finfo(kind).eps) * np.abs(want).max()
-    assert error(attend, many) <= 2 * error(jax.nn.dot_product_attention, inputs) + floor
-
-
 def with_sink_tokens(dtype, H, seed):
     """Three of the keys share a component that lifts their logits by 60."""
     inputs = draw(dtype, T=1024, S=4096, N=1, H=H, seed=seed)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.hopper import backward, forward, pieces, tuning, work
+from jflash._backends.hopper import backward, forward, legs, pieces, tuning, work
 from jflash._backends.hopper.packing import Packing
 from jflash._backends.triton import backward as triton_backward
 from jflash._backends.triton import launch as triton_launch
@@ -77,6 +77,7 @@ def _triton_tiles(_, problem, device):
 #: A function, and what its result and its arguments tell.
 _WATCHED = [
     (forward, "_launch", _forward),
+    (legs, "room", lambda *_: ["legs"]),
     (backward.Backward, "along_keys", _groups),
     (backward.Backward, "_for_d_query", _d_query),
     (backward.Backward, "sweep", _sweep),

@@ -42,7 +42,7 @@ def test_every_plan_and_tuning_of_hopper():
     backward = {"jflash_delta", "jflash_finish", *(f"backward {x}" for x in SHARING)}
     backward |= {"dQ stored", "dQ updated", "dQ accumulated", "partly split groups"}
     training, inference = reached_on("hopper"), reached_on("hopper", is_inference=True)
-    assert (SHARED | FORWARD | backward) - training == set()
+    assert (SHARED | FORWARD | backward | {"legs"}) - training == set()
     assert FORWARD - inference == set()
     assert TUNING_LINES - training - inference == set()
 

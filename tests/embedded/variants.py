@@ -17,6 +17,7 @@ _CASES = CASES | TERM_CASES
 _CASES |= {
     "one_long_causal_row": Case(dict(T=2048, N=4, K=1, H=128), CAUSAL),
     "many_equal_items": Case(dict(B=9, T=384, N=6, H=128), {}),
+    "long_whole_rows": Case(dict(T=65, S=2400, N=132, K=1, H=16), {}),
     "halves_of_groups": Case(dict(B=50, T=130, N=8, K=2, H=64), CAUSAL),
 }
 #: Stacked results, both passes in place, and inference: each gives the kernels other buffers.
@@ -70,6 +71,7 @@ VARIANTS = [
     hopper("one_long_causal_row", "forward in pieces", "split groups", dtype=jnp.bfloat16),
     hopper("ragged_decode_unequal_rows", "packs", "forward in pieces", **EVERYWHERE),
     hopper("ragged_decode_256", "packs", "forward in pieces", dtype=jnp.bfloat16),
+    hopper("long_whole_rows", "forward in whole rows", "legs"),
     hopper("ragged_few_queries", "forward in pieces"),
     hopper("ragged_long_64", "backward in pieces"),
     hopper("grouped_whole_groups", "whole groups", dtype=jnp.bfloat16),

@@ -113,6 +113,14 @@ def store(target, x):
     target[...] = x
 
 
+def store_strips(target, x):
+    target[...] = jnp.stack(strips(x)).reshape(target.shape)
+
+
+def load_strips(source):
+    return jnp.concatenate(list(source[...].reshape(-1, 64, 8)), 1)
+
+
 def warps_among(rows):
     return 16 * jnp.arange(4)[:, None, None] < rows
 
@@ -189,6 +197,8 @@ def interpreted():
         "store": store,
         "load_rows": load_rows,
         "store_rows": store_rows,
+        "load_strips": load_strips,
+        "store_strips": store_strips,
         "fill": fill,
         "zero_accumulated": zero_accumulated,
         "widened": lambda x: x.astype(jnp.float32),

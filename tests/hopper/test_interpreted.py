@@ -9,6 +9,7 @@ import pytest
 
 from jflash import _backends
 from jflash._backends.base import Device
+from jflash._backends.hopper import legs
 from tests.cases import CASES
 from tests.oracle import (
     assert_close,
@@ -21,7 +22,8 @@ from tests.oracle import (
     with_means,
     with_padding,
 )
-from tests.term_cases import TERM_CASES, everything
+from tests.term_cases import TERM_CASES, dropout, everything
+from tests.test_long_rows import with_rising_logits
 
 #: Between them these reach every tuning, and every path through the kernels.
 NAMES = [
@@ -83,6 +85,12 @@ def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
     """With one tile of keys, the backward kernel's blocks need no atomics either."""
     monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", 90, 4))
     assert_parts_cancel(functools.partial(run, implementation="hopper"), jnp.bfloat16, T, N)
+
+
+def test_legs(in_the_interpreter, monkeypatch):
+    monkeypatch.setattr(legs, "KEYS", 256)
+    inputs = with_rising_logits(draw(jnp.bfloat16, T=70, S=760, N=2, H=80))
+    check(inputs, "hopper", **dropout(0.2))
 
 
 def test_inference(in_the_interpreter):

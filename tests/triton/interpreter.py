@@ -62,7 +62,7 @@ def _call(kernel, *arguments, **options):
 
 @functools.cache
 def _rewritten(function):
-    stand_ins = {tile.tanh.fn: _tanh, tile.to_tf32.fn: _to_tf32}
+    stand_ins = {tile.tanh.fn: _tanh, tile.rounded.fn: _rounded}
     return stand_ins.get(function) or interpreter.InterpretedFunction(function).rewrite()
 
 
@@ -70,7 +70,9 @@ def _tanh(x, _):
     return tl.tensor(Handle(np.tanh(x.handle.data), x.dtype), x.type)
 
 
-def _to_tf32(x):
+def _rounded(x, dtype):
+    if not dtype.is_fp32():
+        return x.to(dtype).to(tl.float32)
     bits = (x.handle.data.view("u4") + 0x1000) & _TF32
     return tl.tensor(Handle(bits.view("f4"), x.dtype), x.type)
 

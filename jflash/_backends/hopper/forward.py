@@ -9,7 +9,7 @@ from jax import lax
 
 from jflash import _idle
 from jflash._backends.base import Device, result_shapes
-from jflash._backends.hopper import join, pieces, terms, tuning, work
+from jflash._backends.hopper import join, legs, pieces, terms, tuning, work
 from jflash._backends.hopper.forward_kernel import Inputs, Kernel, Shared
 from jflash._backends.hopper.launch import Role, launch
 from jflash._backends.hopper.masking import Tests
@@ -66,28 +66,34 @@ def forward(problem: Problem, device: Device) -> Result:
 def _launch(
     problem: Problem, config: tuning.Forward, queue: work.Queue, inputs: Inputs, outputs: Any
 ) -> Any:
-    def roles(inputs: Inputs, outputs: Any, shared: Shared, counter: Ref) -> list[Role]:
-        return Kernel(config, queue, counter, inputs, outputs, shared).roles()
+    def roles(inputs: Inputs, written: Any, shared: Shared, counter: Ref) -> list[Role]:
+        outputs, aside = written
+        return Kernel(config, queue, counter, inputs, outputs, aside, shared).roles()
 
-    (*_, H, Hv), tile, readers = problem.sizes, config.tile, config.warpgroups
+    (_, _, S, _, _, H, Hv), tile, readers = problem.sizes, config.tile, config.warpgroups
     loads = functools.partial(Ring.of_loads, dtype=problem.query.dtype, readers=readers)
     staging = Tile.buffer(readers, 64, config.staging_columns, problem.query.dtype)
     shared = Shared(
         loads(config.query_stages, tile.queries, H),
         loads(config.stages, tile.keys, H),
-        loads(config.stages, tile.keys, Hv, has_spare=config.has_gauge),
+        loads(config.stages, tile.keys, Hv, has_spare=config.gauge_beside_values),
+        Tile.buffer(1, 8, tile.keys, problem.query.dtype) if config.gauge_is_apart else None,
         staging if isinstance(outputs, Result) else None,
         inputs.terms.rings(config.stages, config.bias_stages, readers, readers),
         work.announcements(readers),
         landing_barrier(),
     )
-    return launch(
+    aside = None
+    if config.has_gauge and S > legs.KEYS:
+        aside = legs.room(queue.blocks, readers, shared.values.columns + 8)
+    (outputs, _), _ = launch(
         "jflash_forward",
         roles,
         inputs,
-        outputs,
+        (outputs, aside),
         shared,
         updated=queue.new_counter(),
         warpgroups=readers + 1,
         blocks=queue.blocks,
-    )[0]
+    )
+    return outputs

@@ -19,14 +19,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.gpu import rules
-from jflash._backends.hopper import join, ptx, terms, tuning, work
+from jflash._backends.hopper import join, legs, ptx, terms, tuning, work
 from jflash._backends.hopper.launch import Role
 from jflash._backends.hopper.masking import Place, Tests, everything
 from jflash._backends.hopper.pieces import Pieces
 from jflash._backends.hopper.ring import Ring, Source, Tensor
 from jflash._backends.hopper.softmax import Ending, Shrinkage, Softmax
 from jflash._backends.hopper.staging import write_out
-from jflash._backends.hopper.tile import Ref, Tile, along_rows, start_packed_read, zeros
+from jflash._backends.hopper.tile import (
+    Ref,
+    Tile,
+    along_rows,
+    side_by_side,
+    start_packed_read,
+    zeros,
+)
 from jflash._problem import Result
 from jflash._static import Numeric
 
@@ -45,6 +52,7 @@ class Shared(NamedTuple):
     queries: Ring
     keys: Ring
     values: Ring
+    gauge: Ref | None  # Unless it stands beside the values.
     staging: Any
     terms: terms.Rings
     items: Ring
@@ -58,6 +66,7 @@ class Kernel:
     counter: Ref | None
     inputs: Inputs
     outputs: Result | join.Targets
+    aside: Ref | None  # `legs.room`, if rows go in legs.
     shared: Shared
 
     def roles(self) -> list[Role]:
@@ -89,8 +98,8 @@ class Kernel:
             return lax.fori_loop(1, item.walk.count, load_step, state)
 
         if self.config.has_gauge:
-            for stage in range(self.config.stages):
-                ptx.fill(shared.values.spare(stage), rules.gauge(self.dtype))
+            for tile in self.gauges():
+                ptx.fill(tile, rules.gauge(self.dtype))
             plgpu.commit_smem()
         zero = np.int32(0)
         start = zero, Source(zero, zero, zero)
@@ -122,17 +131,16 @@ class Kernel:
             item = work.read(shared.items, index)
             query, softmax = self.first_step(warpgroup, index, item, n, *previous)
             step = functools.partial(self.step, warpgroup, index, item, query, n)
-            state = lax.fori_loop(1, item.walk.count, step, (self.no_output(), softmax))
+            state = self.no_output(), softmax
+            if self.aside is None:
+                state = lax.fori_loop(1, item.walk.count, step, state)
+            else:
+                state = legs.walk(item.walk.count, step, state, self.aside, self.inputs.terms.plan)
             if not self.config.query_in_registers:
                 shared.queries.release(index)
             return item.walk.count, index + 1, n + item.walk.count, *state
 
-        outputs = self.outputs
-        applied = (outputs if isinstance(outputs, Result) else outputs.result).remainder
-        counts_applied = applied is not None and not self.config.has_gauge
-        weights = zeros(self.config.keys, self.dtype)
-        softmax = Softmax.empty(weights, counts_applied, self.holds_factor)
-        nothing = self.no_output(), softmax
+        nothing = self.no_output(), self.no_softmax()
         shared.keys.wait(0)
         start: Any = (np.int32(1), np.int32(0), np.int32(0), *nothing)
         lax.while_loop(lambda carry: carry[0] > 0, one_item, start)
@@ -155,22 +163,19 @@ class Kernel:
             pl.when(index > 0)(lambda: self.finish(warpgroup, index - 1, out, end))
 
         if not overlap:  # The queries are still on their way, which leaves time for this.
-            product, end = self.add_values(n, previous, out)
-            finish_previous(ptx.wait(product), end.ending())
+            finish_previous(_whole(self.add_values(n, previous, out)), previous.ending())
         query = self.receive_queries(warpgroup, index)
         self.await_turn(warpgroup)
         scores = ptx.mma(query, shared.keys[n].T)
-        if overlap:
-            product, end = self.add_values(n, previous, out)
+        products = self.add_values(n, previous, out) if overlap else []
         self.pass_turn(warpgroup)
         if overlap:
-            ending = end.ending()
-        first = self.receive_scores(warpgroup, index, item, np.int32(0), n, scores, int(overlap))
-        start = Softmax.empty(previous.weights, previous.applied is not None, self.holds_factor)
-        softmax, _ = self.update(warpgroup, n, start, first, is_first=True)
+            ending = previous.ending()
+        first = self.receive_scores(warpgroup, index, item, np.int32(0), n, scores, len(products))
+        softmax, _ = self.update(warpgroup, n, self.no_softmax(), first, is_first=True)
         pl.when(item.is_real)(lambda: shared.keys.wait(n + 1))
         if overlap:
-            out = ptx.wait(product)
+            out = _whole(products)
             if self.config.warpgroups == 3:  # As float32, the weights would spill meanwhile.
                 softmax = softmax._replace(weights=ptx.pin(softmax.rounded(self.dtype).weights))
             finish_previous(out, ending)
@@ -184,23 +189,35 @@ class Kernel:
         query: Tile | jax.Array,
         first: jax.Array,
         j: jax.Array,
-        state: tuple[jax.Array, Softmax],
-    ) -> tuple[jax.Array, Softmax]:
+        state: legs.State,
+    ) -> legs.State:
         shared, n, (out, softmax) = self.shared, first + j, state
         self.await_turn(warpgroup)
         scores = ptx.mma(query, shared.keys[n].T)
-        product, softmax = self.add_values(n, softmax, out)
+        products = self.add_values(n, softmax, out)
         self.pass_turn(warpgroup)
-        current = self.receive_scores(warpgroup, index, item, j, n, scores, pending=1)
+        current = self.receive_scores(warpgroup, index, item, j, n, scores, len(products))
         softmax, shrinkage = self.update(warpgroup, n, softmax, current, is_first=False)
         # This wait's branch also keeps ptxas from moving the next wait above the softmax.
         shared.keys.wait(n + 1)
-        out = ptx.wait(product)
+        out = _whole(products)
         shared.values.release(n)
         return shrinkage.applied_to(out), softmax.rounded(self.dtype)
 
     def no_output(self) -> jax.Array:
         return zeros(self.shared.values.columns + 8 * self.config.has_gauge)
+
+    def no_softmax(self) -> Softmax:
+        config = self.config
+        counts_kept = config.has_gauge and self.inputs.terms.plan.dropout is not None
+        # Three warpgroups that also hold the gauge's sums and a mask have no registers to spare.
+        is_tight = config.warpgroups == 3 and config.has_gauge and self.inputs.tests.can_hide
+        return Softmax.empty(zeros(config.keys, self.dtype), counts_kept, holds_factor=not is_tight)
+
+    def gauges(self) -> list[Tile]:
+        if self.shared.gauge is not None:
+            return [Tile(self.shared.gauge.at[0], self.config.keys)]
+        return [self.shared.values.spare(stage) for stage in range(self.config.stages)]
 
     def reader(self, warpgroup: jax.Array, n: jax.Array) -> terms.Reader:
         return terms.Reader(self.inputs.terms, self.shared.terms, n, n, warpgroup)
@@ -245,13 +262,17 @@ class Kernel:
         reader.release()
         return updated
 
-    def add_values(
-        self, n: jax.Array, softmax: Softmax, out: jax.Array
-    ) -> tuple[ptx.InFlight, Softmax]:
-        softmax = softmax.for_product(self.inputs.terms.plan)
-        values = self.shared.values[n]._replace(columns=out.shape[1])
+    def add_values(self, n: jax.Array, softmax: Softmax, out: jax.Array) -> list[ptx.InFlight]:
+        """Starts the products that make up the next `out`."""
+        values, weights = self.shared.values[n], softmax.weights
         self.shared.values.wait(n)
-        return ptx.mma(softmax.weights, values, into=out), softmax
+        if not self.config.gauge_is_apart:
+            return [ptx.mma(weights, values._replace(columns=out.shape[1]), into=out)]
+        (gauge,) = self.gauges()
+        return [
+            ptx.mma(weights, values, into=out[:, :-8]),
+            ptx.mma(weights, gauge.T, into=out[:, -8:]),
+        ]
 
     def receive_queries(self, warpgroup: jax.Array, index: jax.Array) -> Tile | jax.Array:
         self.shared.queries.wait(index)
@@ -288,12 +309,6 @@ class Kernel:
         write_out(out, staging, outputs.out, batch, row, head, remainder)
 
     @property
-    def holds_factor(self) -> bool:
-        """Not if three warpgroups also hold the remainder's sums and a mask."""
-        config = self.config
-        return not (config.warpgroups == 3 and config.has_gauge and self.inputs.tests.can_hide)
-
-    @property
     def dtype(self) -> Any:
         return self.inputs.value.array.dtype
 
@@ -307,3 +322,7 @@ class Kernel:
     def pass_turn(self, warpgroup: jax.Array) -> None:
         if self.config.take_turns:
             ptx.give_turn(lax.rem(warpgroup + 1, np.int32(self.config.warpgroups)))
+
+
+def _whole(products: list[ptx.InFlight]) -> jax.Array:
+    return side_by_side([ptx.wait(product) for product in products])

@@ -20,7 +20,7 @@ from jflash._backends.hopper import ptx, terms
 from jflash._backends.hopper.launch import launch_blocks
 from jflash._backends.hopper.packing import Packing
 from jflash._backends.hopper.pieces import Pieces
-from jflash._backends.hopper.softmax import Ending
+from jflash._backends.hopper.softmax import Ending, shrinkage
 from jflash._backends.hopper.tile import (
     PER_ROW,
     Ref,
@@ -79,9 +79,10 @@ class Targets:
         floats = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
         result = result_shapes(problem).map_outputs(lambda x: x.update(shape=(B * T * N, Hv)))
         per_row = floats((2 * queue.lanes, queue.width, height))
+        applied = per_row if problem.wants_remainder else None
         parts = Partial(
             floats((2 * queue.lanes * queue.width * min(packing.rows, height), Hv)),
-            Ending(per_row, per_row, per_row if problem.wants_remainder else None),
+            Ending(per_row, per_row, applied if problem.terms.dropout else None, applied),
         )
         return cls(result.map_rows(lambda _: floats((B, heads, tiles * height))), parts, packing)
 
@@ -180,7 +181,7 @@ def _sum(parts: list[Partial], plan: terms.Plan) -> Partial:
     reference = functools.reduce(lax.max, (x.ending.reference for x in parts))
 
     def shrunk(part: Partial) -> Any:
-        factor = part.ending.shrinkage(reference, plan)
+        factor = shrinkage(part.ending.reference, reference, plan)
         sums = jax.tree.map(lambda x: x * factor, part.ending[1:])
         return part.out * along_rows(factor, part.out), *sums
 

@@ -46,20 +46,20 @@ class Softmax(NamedTuple):
       factor: What turns the row's values into logits. See `rules.HUGE_REFERENCE`. Where registers
         are short it is None, and each tile derives it from the reference.
       totals: [64, 8]. Each thread sums its own weights, and they meet once, at the end.
-      applied: Likewise for the rounded weights in the output, if the remainder needs them.
+      kept: Likewise for the weights that dropout keeps, if the remainder needs them.
     """
 
     weights: jax.Array
     reference: jax.Array
     factor: jax.Array | None
     totals: jax.Array
-    applied: jax.Array | None
+    kept: jax.Array | None
 
     @classmethod
-    def empty(cls, weights: jax.Array, counts_applied: bool, holds_factor: bool) -> "Softmax":
+    def empty(cls, weights: jax.Array, counts_kept: bool, holds_factor: bool) -> "Softmax":
         factor = row_constant(1) if holds_factor else None
-        applied = zeros(8) if counts_applied else None
-        return cls(weights, row_constant(-math.inf), factor, zeros(8), applied)
+        kept = zeros(8) if counts_kept else None
+        return cls(weights, row_constant(-math.inf), factor, zeros(8), kept)
 
     def update(
         self,
@@ -103,18 +103,18 @@ class Softmax(NamedTuple):
             sums = jax.tree.map(lambda x: x * along_rows(shrink, x), self[3:])
             return reference, jnp.where(moves, factors, own), shrink, *sums
 
-        def kept() -> Any:
-            return self.reference, own, row_constant(1), self.totals, self.applied
+        def unmoved() -> Any:
+            return self.reference, own, row_constant(1), self.totals, self.kept
 
         moves = None
         if is_first:
-            (reference, factors), (*_, shrink, totals, applied) = from_peak(peaks.max(1)), kept()
+            (reference, factors), (*_, shrink, totals, kept) = from_peak(peaks.max(1)), unmoved()
         elif not skips:
-            reference, factors, shrink, totals, applied = moved()
+            reference, factors, shrink, totals, kept = moved()
         else:
             logits_of_peaks = as_logits(peaks, along_rows(own, peaks))
             moves = ptx.any_in_warp(logits_of_peaks > along_rows(limit, peaks))
-            reference, factors, shrink, totals, applied = lax.cond(moves, moved, kept)
+            reference, factors, shrink, totals, kept = lax.cond(moves, moved, unmoved)
         if plan.are_unbounded:
             exponents = plan.minus(values, along_rows(finite(reference), values))
         else:
@@ -122,43 +122,39 @@ class Softmax(NamedTuple):
             exponents = ptx.fma(values, along_rows(factors, values), minus_reference)
         weights = plan.exp(exponents)
         totals += functools.reduce(lax.add, strips(weights))
-        if plan.dropout is not None:  # `applied` counts dropped weights too. Their sign marks them.
-            dropped = jnp.zeros_like(weights) if applied is None else -weights
-            weights = lax.select(reader.kept(), weights, dropped)
+        if plan.dropout is not None:
+            weights = lax.select(reader.kept(), weights, jnp.zeros_like(weights))
+        if kept is not None:
+            kept = ptx.pin(functools.reduce(lax.add, strips(weights), kept))
         held = None if self.factor is None else factors
-        new = Softmax(ptx.pin(weights), reference, held, ptx.pin(totals), applied)
+        new = Softmax(ptx.pin(weights), reference, held, ptx.pin(totals), kept)
         return new, Shrinkage(shrink, moves)
 
     def rounded(self, dtype: Any) -> "Softmax":
         return self._replace(weights=self.weights.astype(dtype))
-
-    def for_product(self, plan: terms.Plan) -> "Softmax":
-        """Counts the rounded weights as applied, and zeroes the dropped ones."""
-        if self.applied is None:
-            return self
-        counted = weights = self.weights
-        if plan.dropout is not None:
-            counted, weights = jnp.abs(weights), jnp.maximum(weights, 0)
-        applied = ptx.pin(functools.reduce(lax.add, strips(ptx.widened(counted)), self.applied))
-        return self._replace(weights=weights, applied=applied)
 
     def ending(self) -> "Ending":
         return Ending(self.reference, *jax.tree.map(lambda x: x.sum(axis=1), self[3:]))
 
 
 class Ending(NamedTuple):
-    """A finished softmax, with one value for each row."""
+    """A finished softmax, with one value for each row.
+
+    Attributes:
+      reference, total, kept: As in `Softmax`.
+      applied: For the remainder, the kept weights' sum as the product with the values saw them.
+    """
 
     reference: Any
     total: Any
-    applied: Any
-
-    def shrinkage(self, reference: jax.Array, plan: terms.Plan) -> jax.Array:
-        """How far the weights shrink under a reference that is no lower."""
-        return plan.exp(self.reference - _finite(reference))
+    kept: Any
+    applied: Any = None
 
     def factors(self, plan: terms.Plan, scale: Numeric, sink: jax.Array | None) -> "Factors":
-        logit, total, applied = self
+        logit, total, kept, applied = self
+        remainder = None
+        if applied is not None:
+            remainder = jnp.where(applied == 0, 1.0, (total if kept is None else kept) / applied)
         gain: Numeric = plan.gain
         # The reference as a value, and what that leaves of it.
         peak, excess = jnp.where(logit == -jnp.inf, 0.0, logit), row_constant(0)
@@ -172,14 +168,14 @@ class Ending(NamedTuple):
         if sink is not None:
             lead = jnp.where(total == 0, jnp.inf, sink - logit)
             shrink, weight = plan.exp(-jnp.maximum(lead, 0.0)), plan.exp(jnp.minimum(lead, 0.0))
-            total, applied = jax.tree.map(lambda x: x * shrink + weight, (total, applied))
+            total = total * shrink + weight
             peak, excess = jnp.where(lead > 0, 0.0, peak), jnp.where(lead > 0, sink, excess)
             logit, gain = jnp.maximum(logit, sink), gain * shrink
-        logarithm, is_empty = jnp.log(total), total == 0
+        logarithm = jnp.log(total)
         return Factors(
-            jnp.where(is_empty, 0.0, 1 / total * gain),
+            jnp.where(total == 0, 0.0, 1 / total * gain),
             logit * (1 / plan.log_unit) + logarithm,
-            None if applied is None else jnp.where(is_empty, 0.0, total / applied),
+            remainder,
             Normaliser(peak, excess * (1 / plan.log_unit) + logarithm),
         )
 
@@ -190,7 +186,7 @@ class Factors(NamedTuple):
     Attributes:
       out: Turns the sum of the weighted values into the output.
       lse, normaliser: As in `Result`.
-      remainder: Turns the output into the one whose rounded weights add up to 1.
+      remainder: Turns the output into the one whose rounded weights have the true weights' sum.
     """
 
     out: Numeric
@@ -203,6 +199,11 @@ class Factors(NamedTuple):
         result.lse[place] = self.lse
         for target, x in zip(result.normaliser or (), self.normaliser, strict=False):
             target[place] = x
+
+
+def shrinkage(before: jax.Array, after: jax.Array, plan: terms.Plan) -> jax.Array:
+    """How far weights shrink from one reference to another that is no lower."""
+    return plan.exp(before - _finite(after))
 
 
 def _bits_of_next_power(x: Numeric) -> jax.Array:

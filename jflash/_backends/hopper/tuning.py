@@ -35,8 +35,8 @@ class Forward(NamedTuple):
         the output's remainder. Packs need none.
       stages: How many tiles of keys and of values shared memory holds.
       bias_stages: How many tiles of a bias.
-      has_gauge: Whether columns of `rules.gauge` follow the values, so that their product also
-        sums the rounded weights, for the remainder.
+      has_gauge: Whether a product with `rules.gauge` sums the rounded weights, for the remainder.
+      gauge_beside_values: Whether that is part of the product with the values, which is faster.
       skips_rescaling: Whether a warp branches around the rescaling where no reference moves.
     """
 
@@ -49,6 +49,7 @@ class Forward(NamedTuple):
     stages: int = 2
     bias_stages: int = 2
     has_gauge: bool = False
+    gauge_beside_values: bool = False
     skips_rescaling: bool = True
 
     @property
@@ -58,11 +59,13 @@ class Forward(NamedTuple):
     def shared_bytes(self, problem: Problem) -> int:
         (H, Hv), queries = _row_bytes(problem.sizes), self.tile.queries
         own = queries * (self.query_stages * H + 2 * self.staging_columns)
-        return (
-            own
-            + self.stages * self.keys * (H + Hv + 128 * self.has_gauge)
-            + _term_bytes(problem, self, self.tile)
-        )
+        own += self.gauge_is_apart * 16 * round_up(self.keys, 64)
+        streamed = self.stages * self.keys * (H + Hv + 128 * self.gauge_beside_values)
+        return own + streamed + _term_bytes(problem, self, self.tile)
+
+    @property
+    def gauge_is_apart(self) -> bool:
+        return self.has_gauge and not self.gauge_beside_values
 
     @property
     def prefetches_queries(self) -> bool:
@@ -195,16 +198,17 @@ def forward(problem: Problem) -> Forward:
     if is_plain and problem.visibility.has_only_ranges():  # Tables need whole words of keys.
         tiles = ceil_div(sizes.S, best.keys)
         best = best._replace(keys=round_up(ceil_div(sizes.S, tiles), 16))
-    has_gauge = problem.wants_remainder and problem.terms.dropout is None and sizes.Hv in (64, 128)
+    if problem.wants_remainder:
+        best = best._replace(has_gauge=True, gauge_beside_values=sizes.Hv in (64, 128))
     savings = {
         "stages": 2,
-        "has_gauge": False,
+        "gauge_beside_values": False,
         "staging_columns": 64,
         "query_stages": 1,
         "keys": 64,
     }
     last = [("bias_stages", 1), ("stages", 1)]
-    return _fitted(problem, best._replace(has_gauge=has_gauge), [*savings.items(), *last])
+    return _fitted(problem, best, [*savings.items(), *last])
 
 
 def backward(problem: Problem, makes_dq: bool) -> Backward:

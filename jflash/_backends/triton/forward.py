@@ -17,6 +17,7 @@ from jflash._backends.triton.tile import (
     operand,
     per_row,
     product,
+    rounded,
     scores_of,
     store,
 )
@@ -33,6 +34,13 @@ def forward(problem: Problem, device: Device) -> Result:
     (B, T, _, N, *_), config = problem.sizes, tuning.of(problem, device).forward
     schedule, idle = by_query(problem, config.tile(0)), (None, _idle.find(problem, 1))
     plan, tables = plans.make(problem, schedule, 0, (B, N), device, idle)
+    # An exact product already keeps each tile's sum apart.
+    sums_apart = problem.is_for_backward and plan.products != "exact"
+    if sums_apart:
+        width = min(plan.values.width, tuning.SUMMED_APART)
+        plan = plan._replace(
+            values=plan.values._replace(width=width), outs=plan.outs._replace(width=width)
+        )
     tensors = [for_products(x, problem) for x in (problem.query, problem.key, problem.value)]
     filled = B, N, round_up(T, config.rows)
     shapes = result_shapes(problem).map_rows(lambda x: jax.ShapeDtypeStruct(filled, x.dtype))
@@ -45,7 +53,7 @@ def forward(problem: Problem, device: Device) -> Result:
         device,
         has_remainder=problem.wants_remainder,
         has_normaliser=problem.wants_normaliser,
-        gauge=rules.gauge(problem.query.dtype),
+        sums_apart=sums_apart,
     )
     normaliser = shapes.normaliser and Normaliser(peak, log_sum)
     return Result(*results)._replace(normaliser=normaliser).map_rows(lambda x: x[..., :T])
@@ -70,8 +78,12 @@ def jflash_forward(
     plan: tl.constexpr,
     has_remainder: tl.constexpr,
     has_normaliser: tl.constexpr,
-    gauge: tl.constexpr,
+    sums_apart: tl.constexpr,
 ) -> None:
+    """With `sums_apart`, each tile's values are summed from zero, and the threads add the sums.
+
+    Tensor cores would lose a share that grows with the row. See `rules.gauge`.
+    """
     tables = Tables(walks, masks, bits, flags, words, matrix)
     item, walk = take_item(tables, plan)
     # A mask replaces the scores of idle queries and keys, but a bias of -inf only adds to them.
@@ -83,10 +95,9 @@ def jflash_forward(
 
     reference = tl.full((plan.rows,), -float("inf"), tl.float32)
     total = tl.zeros((plan.rows,), tl.float32)
-    # The sum of the weights as the product with the values sees them, in the narrowest product.
-    gauged = tl.zeros((plan.rows, 16), tl.float32)
-    gauges = tl.full((plan.columns, 16), gauge, q.dtype)
-    weighted = tl.zeros((plan.rows, plan.values.width), tl.float32)
+    applied = total  # The sum of the weights as the product with the values sees them.
+    chunks: tl.constexpr = (plan.values.size + plan.values.width - 1) // plan.values.width
+    weighted = (tl.zeros((plan.rows, plan.values.width), tl.float32),) * chunks
     for step in range(walk.count):
         at = Place(item.batch, item.head, item.row, word_at(walk, step, plan))
         k = load(key, plan.keys, tables, at, at.column, True if plan.has_bias else None)
@@ -101,15 +112,20 @@ def jflash_forward(
         exponents = tl.fma(values, _row_factor(reference, factor, plan)[:, None], -base[:, None])
         weights = terms.exp(exponents, plan)
         total = total * shrink + tl.sum(weights, 1)
-        weights = operand(weights, q.dtype, plan)
         if has_remainder or plan.products == "tf32":
-            gauged = product(weights, gauges, gauged * shrink[:, None], plan)
-        v = load(value, plan.values, tables, at, at.column, may_be_idle(walk, step, plan))
-        weighted = product(
-            terms.dropped(weights, tables, at, plan), v, weighted * shrink[:, None], plan
-        )
+            applied = applied * shrink + tl.sum(rounded(weights, q.dtype), 1)
+        weights = terms.dropped(operand(weights, q.dtype, plan), tables, at, plan)
+        before, weighted = weighted, ()
+        for chunk in tl.static_range(chunks):
+            v = load(
+                value, plan.values, tables, at, at.column, may_be_idle(walk, step, plan), chunk
+            )
+            if sums_apart:
+                summed = tl.fma(before[chunk], shrink[:, None], product(weights, v, None, plan))
+            else:
+                summed = product(weights, v, before[chunk] * shrink[:, None], plan)
+            weighted += (summed,)
 
-    applied = tl.div_rn(tl.max(gauged, 1), gauge)
     # The largest value, and the logit of the weight 1 less that value's. Both are nearly exact.
     factor = terms.factor_of(scale, plan)
     row_factor = _row_factor(reference, factor, plan)
@@ -127,11 +143,13 @@ def jflash_forward(
     total, applied = tl.where(is_empty, 1.0, total), tl.where(is_empty, 1.0, applied)
 
     # In float32 the output has room for what a remainder would add.
-    result = weighted * (gain / (applied if plan.products == "tf32" else total))[:, None]
-    store(out, plan.outs, item, result)
-    if has_remainder:
-        unrounded = weighted * (gain / applied)[:, None]
-        store(remainder, plan.outs, item, unrounded - result.to(q.dtype).to(tl.float32))
+    by_total = gain / (applied if plan.products == "tf32" else total)
+    for chunk in tl.static_range(chunks):
+        result = weighted[chunk] * by_total[:, None]
+        store(out, plan.outs, item, result, chunk)
+        if has_remainder:
+            lost = weighted[chunk] * (gain / applied)[:, None] - result.to(q.dtype).to(tl.float32)
+            store(remainder, plan.outs, item, lost, chunk)
     unit: tl.constexpr = 1.0 if plan.are_unbounded else 1 / terms.LOG2_E
     rest = tl.where(is_empty, -float("inf"), excess * unit + tl.log(total))
     tl.store(lse + per_row(item, plan), largest * (factor * unit) + rest)

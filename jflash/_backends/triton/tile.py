@@ -8,10 +8,17 @@ from triton.language.extra import libdevice
 
 from jflash._backends.triton.plan import Plan, Table, Tensor
 
-#: Rounds $2 and $3, into $0 and $1.
+#: Each rounds $2 and $3, into $0 and $1.
 _TF32 = tl.constexpr(
     "cvt.rna.tf32.f32 $0, $2; and.b32 $0, $0, 0xffffe000;"
     "cvt.rna.tf32.f32 $1, $3; and.b32 $1, $1, 0xffffe000;"
+)
+_BFLOAT16 = tl.constexpr(
+    "cvt.rn.bf16x2.f32 $1, $3, $2; shl.b32 $0, $1, 16; and.b32 $1, $1, 0xffff0000;"
+)
+_FLOAT16 = tl.constexpr(
+    "{ .reg .b16 a, b; cvt.rn.f16x2.f32 $1, $3, $2; mov.b32 {a, b}, $1;"
+    " cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
 )
 
 
@@ -101,10 +108,12 @@ def load(
 
 
 @triton.jit
-def store(start: tl.tensor, tensor: Tensor, item: Place, x: tl.tensor) -> None:
+def store(
+    start: tl.tensor, tensor: Tensor, item: Place, x: tl.tensor, chunk: tl.tensor = 0
+) -> None:
     """An item's row of tiles, rounded to the tensor's dtype."""
-    where = addresses(start, tensor, item.batch, item.head, item.row)
-    tl.store(where, x.to(start.dtype.element_ty), exists(tensor, item.row, 0))
+    where = addresses(start + chunk * tensor.width, tensor, item.batch, item.head, item.row)
+    tl.store(where, x.to(start.dtype.element_ty), exists(tensor, item.row, chunk))
 
 
 @triton.jit
@@ -156,12 +165,17 @@ def _thirds(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 @triton.jit
 def operand(x: tl.tensor, dtype: tl.constexpr, plan: Plan) -> tl.tensor:
     """float32, rounded for a product."""
-    return to_tf32(x) if plan.products == "tf32" else x.to(dtype)
+    return rounded(x, dtype) if plan.products == "tf32" else x.to(dtype)
 
 
 @triton.jit
-def to_tf32(x: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(_TF32, "=&r,=&r,r,r", [x], tl.float32, True, 2)
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """To 16 bits, or for float32 to TF32, and back.
+
+    Two casts would round one number at a time, at an eighth of the rate for pairs.
+    """
+    ptx: tl.constexpr = _TF32 if dtype.is_fp32() else _FLOAT16 if dtype.is_fp16() else _BFLOAT16
+    return tl.inline_asm_elementwise(ptx, "=&r,=&r,r,r", [x], tl.float32, True, 2)
 
 
 @triton.jit

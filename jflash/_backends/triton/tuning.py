@@ -98,6 +98,8 @@ TABLES |= dict.fromkeys((86, 87, 89, 120, 121), _SMALL)
 #: The kernel for dBias keeps no operand, so it takes the heads in chunks of this many columns. But
 #: in chunks, the parts of an exact score would add up in another order than in the forward pass.
 CHUNK = {"16 bits": 64, "tf32": 64, "exact": 256}
+#: The forward kernel has registers for a second sum of this many columns of the values.
+SUMMED_APART = 128
 _BIAS = {"16 bits": (64, 64, 4, 2), "tf32": (64, 32, 4, 2), "exact": (32, 32, 4, 1)}
 
 

@@ -5,7 +5,14 @@ JAX's interpreter cannot run PTX: the tests replace each function here by plain 
 
 from jflash._backends.hopper.ptx.accumulator import accumulate, load_accumulated, zero_accumulated
 from jflash._backends.hopper.ptx.barriers import await_turn, fence, give_turn, take_ticket
-from jflash._backends.hopper.ptx.global_memory import gather, load_rows, store, store_rows
+from jflash._backends.hopper.ptx.global_memory import (
+    gather,
+    load_rows,
+    load_strips,
+    store,
+    store_rows,
+    store_strips,
+)
 from jflash._backends.hopper.ptx.products import InFlight, mma, wait
 from jflash._backends.hopper.ptx.registers import (
     any_in_warp,
@@ -41,6 +48,7 @@ __all__ = [
     "load_accumulated",
     "load_matrix",
     "load_rows",
+    "load_strips",
     "load_tile",
     "load_words",
     "mma",
@@ -49,6 +57,7 @@ __all__ = [
     "store",
     "store_matrix",
     "store_rows",
+    "store_strips",
     "take_ticket",
     "wait",
     "widened",

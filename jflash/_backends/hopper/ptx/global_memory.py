@@ -86,6 +86,42 @@ def store(target: Ref, x: jax.Array) -> None:
     write(target, x)
 
 
+def store_strips(target: Ref, x: jax.Array) -> None:
+    """Writes float32 `x` to [strips, 512], in the order of the registers."""
+    count = x.shape[1] // 2
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MMA))
+    def write(_: Any, target: ir.Value, x: mgpu.FragmentedArray) -> None:
+        code = _each_strip("st.global.cg.v4.f32 {at}, {four};", count)
+        asm.statement(code, [*asm.elements(x), asm.address(target, 64)], "f," * count + "l")
+
+    write(target, x)
+
+
+def load_strips(source: Ref) -> jax.Array:
+    """What this warpgroup's `store_strips` wrote."""
+    shape, count = (64, 8 * source.shape[0]), 4 * source.shape[0]
+
+    @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY,), return_type=asm.matrix_type(shape))
+    def read(_: Any, source: ir.Value) -> mgpu.FragmentedArray:
+        code = _each_strip("ld.global.cg.v4.f32 {four}, {at};", count)
+        return asm.matrix_of(code, [asm.address(source, 64)], ["=f"] * count + ["l"], shape)
+
+    return read(source)
+
+
+def _each_strip(instruction: str, count: int) -> str:
+    """The operands are `count` floats, and then the first strip's address."""
+    lines = [
+        ".reg .b32 thread; .reg .b64 at; mov.u32 thread, %tid.x; and.b32 thread, thread, 127;",
+        f"mad.wide.u32 at, thread, 16, ${count};",
+    ]
+    for first in range(0, count, 4):
+        four = asm.braces([f"${first + i}" for i in range(4)])
+        lines.append(instruction.format(at=f"[at + {512 * first}]", four=four))
+    return asm.block(lines)
+
+
 def _row_addresses(
     ref: ir.Value, rows: mgpu.FragmentedArray, column: mgpu.FragmentedArray, first: int
 ) -> tuple[list[str], list[ir.Value]]:
