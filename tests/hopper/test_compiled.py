@@ -111,6 +111,13 @@ def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
     assert_fast(ptxas_report(), kernels=3)
 
 
+@pytest.mark.parametrize("H", [64, 128, 256])
+def test_legs_are_fast(H, ptxas_report):
+    function = functools.partial(everything, is_causal=True)
+    jax.jit(function).lower(*arguments(T=16387, K=4, H=H)).compile()
+    assert_fast(ptxas_report(), kernels=2)
+
+
 @pytest.mark.parametrize(("T", "H"), [(1, 128), (8, 64), (32, 128), (4, 256)])
 def test_decoding_is_two_fast_kernels_and_no_copy(T, H, ptxas_report):
     def step(query, cache, lengths):

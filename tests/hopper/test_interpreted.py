@@ -88,7 +88,7 @@ def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
 
 
 def test_legs(in_the_interpreter, monkeypatch):
-    monkeypatch.setattr(legs, "KEYS", 256)
+    monkeypatch.setitem(legs.KEYS, "bfloat16", 256)
     inputs = with_rising_logits(draw(jnp.bfloat16, T=70, S=760, N=2, H=80))
     check(inputs, "hopper", **dropout(0.2))
 

@@ -9,6 +9,7 @@ sweep recomputes dS and adds it up in registers, so in a fixed order. Its items 
 
 import abc
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -105,6 +106,7 @@ class Backward(abc.ABC):
         is_capped = not terms.are_unbounded and (terms.soft_cap or math.inf) <= _LARGE_LOGIT
         return not is_capped or self.problem.query.dtype.itemsize > 2
 
+    @functools.cached_property
     def with_few_peaks(self) -> Normaliser:
         """With a peak of 0 wherever lse alone is exact enough, so that a kernel may skip them."""
         if self.problem.query.dtype.itemsize > 2:

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jflash._problem import Problem, Sizes
 from jflash._terms import Terms
@@ -38,16 +37,6 @@ def log_unit(terms: Terms) -> float:
     which would overflow in that unit.
     """
     return 1.0 if terms.are_unbounded else LOG2_E
-
-
-def gauge(dtype: Any) -> float:
-    """What the weights are multiplied by, on the tensor cores, to get their sum.
-
-    Tensor cores cut each addend off below the last bit of the sum. So on 4,096 keys the weighted
-    values fall short by 2e-5, which delta must not. The weights' sum falls short alike if their
-    products use all bits, as those with 1 would not.
-    """
-    return float(np.asarray(1 + 425 / 1024).astype(dtype))
 
 
 def has_rough_tanh(problem: Problem) -> bool:

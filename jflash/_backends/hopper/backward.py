@@ -60,7 +60,7 @@ class Backward(backward.Backward):
             (cut.rows + cut.lanes - 1, min(S, config.keys), cut.width) if cut else (B, S, heads)
         )
         dtype = np.dtype(np.float32) if cut or heads > K else self.dtype
-        (peak, log_sum), has_peaks = self.with_few_peaks(), None
+        (peak, log_sum), has_peaks = self.with_few_peaks, None
         if not self.may_have_peaks:
             peak = None
         else:

@@ -84,7 +84,7 @@ def _launch(
         landing_barrier(),
     )
     aside = None
-    if config.has_gauge and S > legs.KEYS:
+    if problem.wants_remainder and legs.KEYS[problem.query.dtype.name] < S:
         aside = legs.room(queue.blocks, readers, shared.values.columns + 8)
     (outputs, _), _ = launch(
         "jflash_forward",

@@ -18,7 +18,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.gpu import rules
 from jflash._backends.hopper import join, legs, ptx, terms, tuning, work
 from jflash._backends.hopper.launch import Role
 from jflash._backends.hopper.masking import Place, Tests, everything
@@ -99,7 +98,7 @@ class Kernel:
 
         if self.config.has_gauge:
             for tile in self.gauges():
-                ptx.fill(tile, rules.gauge(self.dtype))
+                ptx.fill(tile, _gauge(self.dtype))
             plgpu.commit_smem()
         zero = np.int32(0)
         start = zero, Source(zero, zero, zero)
@@ -288,7 +287,7 @@ class Kernel:
         """Stores an item's results."""
         item, outputs = work.read(self.shared.items, index), self.outputs
         if self.config.has_gauge:
-            applied = out[:, -8:].max(axis=1) / rules.gauge(self.dtype)
+            applied = out[:, -8:].max(axis=1) / _gauge(self.dtype)
             out, end = out[:, :-8], end._replace(applied=applied)
         sink = None
         if self.inputs.tables.of_heads is not None:
@@ -322,6 +321,16 @@ class Kernel:
     def pass_turn(self, warpgroup: jax.Array) -> None:
         if self.config.take_turns:
             ptx.give_turn(lax.rem(warpgroup + 1, np.int32(self.config.warpgroups)))
+
+
+def _gauge(dtype: Any) -> float:
+    """What the weights are multiplied by, on the tensor cores, to get their sum.
+
+    Tensor cores cut each addend off below the last bit of the sum. So on 4,096 keys the weighted
+    values fall short by 2e-5, which delta must not. The weights' sum falls short alike if their
+    products use all bits, as those with 1 would not.
+    """
+    return float(np.asarray(1 + 425 / 1024).astype(dtype))
 
 
 def _whole(products: list[ptx.InFlight]) -> jax.Array:

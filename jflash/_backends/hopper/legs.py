@@ -18,8 +18,8 @@ from jflash._backends.hopper.softmax import Softmax, shrinkage
 from jflash._backends.hopper.tile import Ref, along_rows, side_by_side, zeros
 from jflash._static import Numeric, power_of_two
 
-#: In a leg.
-KEYS = 2048
+#: The most keys in a leg. Each further leg costs up to two steps, and bfloat16 needs fewer.
+KEYS = {"float16": 2048, "bfloat16": 8192}
 #: The registers hold this many columns of the earlier sum beside the leg's own.
 _COLUMNS_AT_ONCE = 72
 
@@ -40,13 +40,16 @@ def walk(
     plan: terms.Plan,
 ) -> State:
     """Takes the steps from 1 up to `count`. `aside` is `room`."""
-    steps = np.int32(KEYS // power_of_two(state[1].weights.shape[1]))
+    weights = state[1].weights
+    steps = np.int32(KEYS[weights.dtype.name] // power_of_two(weights.shape[1]))
 
     def one(j: jax.Array, state: State) -> State:
         out, softmax = step(j, state)
+        # Unpinned, the weights would stay float32 across the branch, and spill.
         softmax = softmax._replace(weights=ptx.pin(softmax.weights))
 
         def end_leg() -> jax.Array:
+            # j >> 30 is 0, but it keeps LLVM from hoisting an address that would then spill.
             own = aside.at[lax.axis_index("block") + (j >> 30), lax.axis_index("warpgroup")]
             total = lax.cond(j > steps, lambda: _with_earlier(out, softmax, own, plan), lambda: out)
             return lax.cond(j < count - 1, lambda: _put_aside(total, softmax, own), lambda: total)

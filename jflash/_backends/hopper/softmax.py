@@ -74,11 +74,8 @@ class Softmax(NamedTuple):
         peaks = functools.reduce(lax.max, strips(values))
         limit = self.reference + _SLACK / LOG2_E * plan.log_unit
 
-        def is_huge(logit: jax.Array) -> jax.Array:
-            return jnp.abs(logit) >= HUGE_REFERENCE
-
         power, own = _float_of(_bits_of_next_power(factor)), self.factor
-        own = jnp.where(is_huge(self.reference), power, factor) if own is None else own
+        own = jnp.where(_is_huge(self.reference), power, factor) if own is None else own
 
         def finite(reference: jax.Array) -> jax.Array:
             return _finite(reference) if can_hide or plan.are_unbounded else reference
@@ -91,7 +88,7 @@ class Softmax(NamedTuple):
             if plan.are_unbounded:
                 return peak, own
             logit = peak * factor
-            huge = is_huge(logit)
+            huge = _is_huge(logit)
             return jnp.where(huge, peak * power, logit), jnp.where(huge, power, factor)
 
         def moved() -> Any:
@@ -160,7 +157,7 @@ class Ending(NamedTuple):
         peak, excess = jnp.where(logit == -jnp.inf, 0.0, logit), row_constant(0)
         if not plan.are_unbounded:
             factor, reference = plan.factor(scale), peak
-            is_huge = jnp.abs(reference) >= HUGE_REFERENCE
+            is_huge = _is_huge(reference)
             exact = reference * _float_of(0x7F000000 - _bits_of_next_power(factor))
             logit = jnp.where(is_huge, exact * factor, logit)
             peak = jnp.where(is_huge, exact, reference * (1 / factor))
@@ -204,6 +201,10 @@ class Factors(NamedTuple):
 def shrinkage(before: jax.Array, after: jax.Array, plan: terms.Plan) -> jax.Array:
     """How far weights shrink from one reference to another that is no lower."""
     return plan.exp(before - _finite(after))
+
+
+def _is_huge(logit: jax.Array) -> jax.Array:
+    return jnp.abs(logit) >= HUGE_REFERENCE
 
 
 def _bits_of_next_power(x: Numeric) -> jax.Array:

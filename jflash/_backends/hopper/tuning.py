@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jflash._backends.gpu import tables
 from jflash._backends.gpu.rules import bias_dtype
 from jflash._backends.hopper.packing import Packing
+from jflash._masks import atoms
 from jflash._problem import Problem, Sizes
 from jflash._schedule import TileShape
 from jflash._static import ceil_div, round_up
@@ -35,7 +36,7 @@ class Forward(NamedTuple):
         the output's remainder. Packs need none.
       stages: How many tiles of keys and of values shared memory holds.
       bias_stages: How many tiles of a bias.
-      has_gauge: Whether a product with `rules.gauge` sums the rounded weights, for the remainder.
+      has_gauge: Whether a product with a constant sums the rounded weights, for the remainder.
       gauge_beside_values: Whether that is part of the product with the values, which is faster.
       skips_rescaling: Whether a warp branches around the rescaling where no reference moves.
     """
@@ -194,7 +195,9 @@ def forward(problem: Problem) -> Forward:
     is_small = max(sizes.H, sizes.Hv) <= 64 and not packing
     if is_small and sizes.S > 512 and not problem.is_for_backward:
         # Here the branch costs more than it saves: it parts the exponentials from the other work.
-        best = best._replace(skips_rescaling=False, take_turns=not is_plain)
+        is_unmasked = not list(atoms(problem.visibility.mask))
+        take_turns = not is_plain or (best.warpgroups == 2 and is_unmasked)
+        best = best._replace(skips_rescaling=False, take_turns=take_turns)
     if is_plain and problem.visibility.has_only_ranges():  # Tables need whole words of keys.
         tiles = ceil_div(sizes.S, best.keys)
         best = best._replace(keys=round_up(ceil_div(sizes.S, tiles), 16))

@@ -94,6 +94,6 @@ class Backward(backward.Backward):
 
     def _inputs(self, tables: list[Any]) -> list[Any]:
         tensors = self.problem.query, self.problem.key, self.problem.value, self.d_result.out
-        peak, log_sum = self.with_few_peaks()
+        peak, log_sum = self.with_few_peaks
         any_peak = (peak != 0).any().astype(np.int32).reshape(1)
         return [*tensors, any_peak, peak, log_sum, self.delta, *tables]

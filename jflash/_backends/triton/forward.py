@@ -82,7 +82,7 @@ def jflash_forward(
 ) -> None:
     """With `sums_apart`, each tile's values are summed from zero, and the threads add the sums.
 
-    Tensor cores would lose a share that grows with the row. See `rules.gauge`.
+    Tensor cores would lose a share that grows with the row, and delta must not.
     """
     tables = Tables(walks, masks, bits, flags, words, matrix)
     item, walk = take_item(tables, plan)
@@ -115,11 +115,10 @@ def jflash_forward(
         if has_remainder or plan.products == "tf32":
             applied = applied * shrink + tl.sum(rounded(weights, q.dtype), 1)
         weights = terms.dropped(operand(weights, q.dtype, plan), tables, at, plan)
+        has_idle = may_be_idle(walk, step, plan)
         before, weighted = weighted, ()
         for chunk in tl.static_range(chunks):
-            v = load(
-                value, plan.values, tables, at, at.column, may_be_idle(walk, step, plan), chunk
-            )
+            v = load(value, plan.values, tables, at, at.column, has_idle, chunk)
             if sums_apart:
                 summed = tl.fma(before[chunk], shrink[:, None], product(weights, v, None, plan))
             else:
