@@ -77,7 +77,7 @@ def _triton_tiles(_, problem, device):
 #: A function, and what its result and its arguments tell.
 _WATCHED = [
     (forward, "_launch", _forward),
-    (legs, "room", lambda *_: ["legs"]),
+    (legs, "room", lambda room, *_: ["legs"] if room else []),
     (backward.Backward, "along_keys", _groups),
     (backward.Backward, "_for_d_query", _d_query),
     (backward.Backward, "sweep", _sweep),

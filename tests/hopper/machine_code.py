@@ -73,7 +73,8 @@ def overwritten_operands(sass):
             before[j].append(i)
     written, found = [x.written for x in code], []
     for i, product in enumerate(code):
-        if product.left and "tnspB" not in product.operands[2]:
+        is_gauge = "64x8x" in product.name  # Like the values, it takes weights.
+        if product.left and "tnspB" not in product.operands[2] and not is_gauge:
             for r in product.left:
                 paths = _reached(before[i], lambda j, r=r: [] if r in written[j] else before[j])
                 found += [code[j] for j in paths if r in written[j]]

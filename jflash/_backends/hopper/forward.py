@@ -70,7 +70,7 @@ def _launch(
         outputs, aside = written
         return Kernel(config, queue, counter, inputs, outputs, aside, shared).roles()
 
-    (_, _, S, _, _, H, Hv), tile, readers = problem.sizes, config.tile, config.warpgroups
+    (*_, H, Hv), tile, readers = problem.sizes, config.tile, config.warpgroups
     loads = functools.partial(Ring.of_loads, dtype=problem.query.dtype, readers=readers)
     staging = Tile.buffer(readers, 64, config.staging_columns, problem.query.dtype)
     shared = Shared(
@@ -83,9 +83,7 @@ def _launch(
         work.announcements(readers),
         landing_barrier(),
     )
-    aside = None
-    if problem.wants_remainder and legs.KEYS[problem.query.dtype.name] < S:
-        aside = legs.room(queue.blocks, readers, shared.values.columns + 8)
+    aside = legs.room(problem, queue.blocks, readers, shared.values.columns + 8)
     (outputs, _), _ = launch(
         "jflash_forward",
         roles,

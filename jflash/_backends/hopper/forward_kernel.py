@@ -18,8 +18,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.hopper import join, legs, ptx, terms, tuning, work
+from jflash._backends.hopper import join, ptx, terms, tuning, work
 from jflash._backends.hopper.launch import Role
+from jflash._backends.hopper.legs import Legs
 from jflash._backends.hopper.masking import Place, Tests, everything
 from jflash._backends.hopper.pieces import Pieces
 from jflash._backends.hopper.ring import Ring, Source, Tensor
@@ -130,11 +131,7 @@ class Kernel:
             item = work.read(shared.items, index)
             query, softmax = self.first_step(warpgroup, index, item, n, *previous)
             step = functools.partial(self.step, warpgroup, index, item, query, n)
-            state = self.no_output(), softmax
-            if self.aside is None:
-                state = lax.fori_loop(1, item.walk.count, step, state)
-            else:
-                state = legs.walk(item.walk.count, step, state, self.aside, self.inputs.terms.plan)
+            state = lax.fori_loop(1, item.walk.count, step, (self.no_output(), softmax))
             if not self.config.query_in_registers:
                 shared.queries.release(index)
             return item.walk.count, index + 1, n + item.walk.count, *state
@@ -188,8 +185,8 @@ class Kernel:
         query: Tile | jax.Array,
         first: jax.Array,
         j: jax.Array,
-        state: legs.State,
-    ) -> legs.State:
+        state: tuple[jax.Array, Softmax],
+    ) -> tuple[jax.Array, Softmax]:
         shared, n, (out, softmax) = self.shared, first + j, state
         self.await_turn(warpgroup)
         scores = ptx.mma(query, shared.keys[n].T)
@@ -201,7 +198,12 @@ class Kernel:
         shared.keys.wait(n + 1)
         out = _whole(products)
         shared.values.release(n)
-        return shrinkage.applied_to(out), softmax.rounded(self.dtype)
+        if self.aside is None:
+            return shrinkage.applied_to(out), softmax.rounded(self.dtype)
+        # As float32, the weights would spill in a leg's end.
+        softmax = softmax._replace(weights=ptx.pin(softmax.rounded(self.dtype).weights))
+        legs = Legs(self.aside, item.walk.count, self.inputs.terms.plan)
+        return legs.after(j, out, softmax, shrinkage), softmax
 
     def no_output(self) -> jax.Array:
         return zeros(self.shared.values.columns + 8 * self.config.has_gauge)
@@ -268,10 +270,8 @@ class Kernel:
         if not self.config.gauge_is_apart:
             return [ptx.mma(weights, values._replace(columns=out.shape[1]), into=out)]
         (gauge,) = self.gauges()
-        return [
-            ptx.mma(weights, values, into=out[:, :-8]),
-            ptx.mma(weights, gauge.T, into=out[:, -8:]),
-        ]
+        gauged = ptx.mma(weights, gauge.T, into=out[:, -8:])  # Started last, it costs 1 to 2% more.
+        return [ptx.mma(weights, values, into=out[:, :-8]), gauged]
 
     def receive_queries(self, warpgroup: jax.Array, index: jax.Array) -> Tile | jax.Array:
         self.shared.queries.wait(index)

@@ -61,7 +61,8 @@ def _recompute(
     values = hide(values, tile.bounds, tables, at, walk, step, plan)
     length: tl.constexpr = (plan.queries.length + _FILL - 1) // _FILL * _FILL
     first = (at.batch * plan.queries.heads + at.head) * length
-    if tile.has_peaks:
+    # In wide heads, a branch would make Triton share the products badly among the warps.
+    if plan.keys.width > 128 or plan.values.width > 128 or tile.has_peaks:
         values -= along(peak + first, at, plan.side, plan)
     weights = terms.exp(values * factor - along(log_sum + first, at, plan.side, plan), plan)
     d_weights = terms.dropped(tile.d_weights, tables, at, plan)
