@@ -9,13 +9,13 @@ import pytest
 
 from jflash import _backends
 from tests.cases import CAUSAL, Case, lengths
-from tests.oracle import check, draw, with_means
+from tests.oracle import check, draw, run, with_means
 from tests.term_cases import dropout
 from tests.test_means import assert_dq_is_as_good_as_jax_nns
 from tests.twins import array, normal
 
 _LATE = array(np.arange(6200) >= 47 * np.arange(130)[:, None])
-#: For `with_rising_logits`.
+#: For `with_spikes`.
 CASES = {
     "three_warpgroups": Case(dict(T=2101, S=4500, N=1, H=64), CAUSAL | {"query_offset": 2399}),
     "rows_that_start_late": Case(dict(T=130, S=6200, H=128), {"mask": _LATE, "sinks": normal(2)}),
@@ -33,17 +33,29 @@ def two_multiprocessors(monkeypatch):
     monkeypatch.setattr(_backends, "device_of", lambda _: device)
 
 
-def with_rising_logits(inputs):
-    """By 20 along each row, so that its reference moves a few times."""
-    _, S, _, H = inputs.key.shape
-    inputs.query[..., 0], inputs.key[..., 0] = H**0.5, np.linspace(0, 20, S)[:, None]
+def with_spikes(inputs):
+    """A few keys stand out, more so for later queries, whose reference then moves between legs."""
+    T, (_, S, _, H) = inputs.query.shape[1], inputs.key.shape
+    inputs.query[..., 0], inputs.key[..., 0] = np.linspace(0, H**0.5, T)[:, None], 0
+    for share, logit in [(0.2, 4), (0.45, 9), (0.6, 10), (0.8, 16)]:
+        inputs.key[:, int(share * S), :, 0] = logit
     return inputs
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, implementation):
     shape, options = CASES[name]
-    check(with_rising_logits(draw(jnp.float16, **shape)), implementation, **options)
+    check(with_spikes(draw(jnp.float16, **shape)), implementation, **options)
+
+
+def test_dropout_that_keeps_next_to_nothing(implementation):
+    """Where it drops both peaks, the first weights are subnormal and the others round to 0."""
+    inputs = draw(jnp.float16, T=128, S=2048, H=64)
+    inputs.query[..., 0], inputs.query[..., 1:] = 8, 0
+    inputs.key[..., 0] = np.where(np.arange(2048) < 256, 0, 82)[:, None]
+    inputs.key[:, 130, :, 0], inputs.key[:, 260, :, 0] = 50, 100
+    results = run(inputs, implementation=implementation, **dropout(0.5))
+    assert all(np.isfinite(x).all() for x in results)
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")

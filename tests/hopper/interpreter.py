@@ -26,7 +26,8 @@ class Deferred(NamedTuple):
 
 
 def load_matrix(tile):
-    return jnp.concatenate([tile.ref[c] for c in range(tile.chunks)], 1)[:, : tile.columns]
+    chunks = [tile.ref[c % tile.ref.shape[0]] for c in range(tile.chunks)]
+    return jnp.concatenate(chunks, 1)[:, : tile.columns]
 
 
 def store_matrix(tile, x, first_chunk=0):

@@ -23,7 +23,7 @@ from tests.oracle import (
     with_padding,
 )
 from tests.term_cases import TERM_CASES, dropout, everything
-from tests.test_long_rows import with_rising_logits
+from tests.test_long_rows import with_spikes
 
 #: Between them these reach every tuning, and every path through the kernels.
 NAMES = [
@@ -89,7 +89,7 @@ def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
 
 def test_legs(in_the_interpreter, monkeypatch):
     monkeypatch.setitem(legs.KEYS, "bfloat16", 256)
-    inputs = with_rising_logits(draw(jnp.bfloat16, T=70, S=760, N=2, H=80))
+    inputs = with_spikes(draw(jnp.bfloat16, T=70, S=760, N=2, H=80))
     check(inputs, "hopper", **dropout(0.2))
 
 

@@ -16,7 +16,7 @@ from jflash._backends.hopper.masking import Tests
 from jflash._backends.hopper.packing import Packing
 from jflash._backends.hopper.pieces import Pieces
 from jflash._backends.hopper.ring import Ring, Tensor, landing_barrier
-from jflash._backends.hopper.tile import Ref, Tile
+from jflash._backends.hopper.tile import CHUNK, Ref, Tile
 from jflash._problem import Problem, Result
 from jflash._schedule import by_query
 from jflash._static import ceil_div, round_up
@@ -77,7 +77,7 @@ def _launch(
         loads(config.query_stages, tile.queries, H),
         loads(config.stages, tile.keys, H),
         loads(config.stages, tile.keys, Hv, has_spare=config.gauge_beside_values),
-        Tile.buffer(1, 8, tile.keys, problem.query.dtype) if config.gauge_is_apart else None,
+        Tile.buffer(1, 8, CHUNK, problem.query.dtype) if config.gauge_is_apart else None,
         staging if isinstance(outputs, Result) else None,
         inputs.terms.rings(config.stages, config.bias_stages, readers, readers),
         work.announcements(readers),

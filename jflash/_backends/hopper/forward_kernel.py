@@ -27,6 +27,7 @@ from jflash._backends.hopper.ring import Ring, Source, Tensor
 from jflash._backends.hopper.softmax import Ending, Shrinkage, Softmax
 from jflash._backends.hopper.staging import write_out
 from jflash._backends.hopper.tile import (
+    CHUNK,
     Ref,
     Tile,
     along_rows,
@@ -217,7 +218,7 @@ class Kernel:
 
     def gauges(self) -> list[Tile]:
         if self.shared.gauge is not None:
-            return [Tile(self.shared.gauge.at[0], self.config.keys)]
+            return [Tile(self.shared.gauge.at[0], CHUNK)]
         return [self.shared.values.spare(stage) for stage in range(self.config.stages)]
 
     def reader(self, warpgroup: jax.Array, n: jax.Array) -> terms.Reader:
@@ -269,7 +270,7 @@ class Kernel:
         self.shared.values.wait(n)
         if not self.config.gauge_is_apart:
             return [ptx.mma(weights, values._replace(columns=out.shape[1]), into=out)]
-        (gauge,) = self.gauges()
+        gauge = self.gauges()[0]._replace(columns=self.config.keys)
         gauged = ptx.mma(weights, gauge.T, into=out[:, -8:])  # Started last, it costs 1 to 2% more.
         return [ptx.mma(weights, values, into=out[:, :-8]), gauged]
 

@@ -151,7 +151,8 @@ class Ending(NamedTuple):
         logit, total, kept, applied = self
         remainder = None
         if applied is not None:
-            remainder = jnp.where(applied == 0, 1.0, (total if kept is None else kept) / applied)
+            # All that dropout keeps may round to nothing, and the ratio must not overflow then.
+            remainder = jnp.where(applied < 1e-30, 1.0, (total if kept is None else kept) / applied)
         gain: Numeric = plan.gain
         # The reference as a value, and what that leaves of it.
         peak, excess = jnp.where(logit == -jnp.inf, 0.0, logit), row_constant(0)

@@ -60,7 +60,7 @@ class Forward(NamedTuple):
     def shared_bytes(self, problem: Problem) -> int:
         (H, Hv), queries = _row_bytes(problem.sizes), self.tile.queries
         own = queries * (self.query_stages * H + 2 * self.staging_columns)
-        own += self.gauge_is_apart * 16 * round_up(self.keys, 64)
+        own += 1024 * self.gauge_is_apart
         streamed = self.stages * self.keys * (H + Hv + 128 * self.gauge_beside_values)
         return own + streamed + _term_bytes(problem, self, self.tile)
 

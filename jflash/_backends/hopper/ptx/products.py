@@ -31,7 +31,8 @@ class InFlight(NamedTuple):
 def mma(a: Tile | jax.Array, b: Tile, into: jax.Array | None = None, widest: int = 256) -> InFlight:
     """Starts `a @ b`, or `into + a @ b`, in float32.
 
-    `a` has 64 rows. One instruction makes at most `widest` columns, a multiple of 64.
+    `a` has 64 rows. One instruction makes at most `widest` columns, a multiple of 64. If a
+    transposed `b` has too few chunks for its depth, they repeat.
     """
     depth, n = b.shape
     assert (a.shape, depth % 16, n % 8) == ((64, depth), 0, 0), (a.shape, b.shape)
@@ -102,4 +103,5 @@ def _descriptor(ref: ir.Value, depth: int, along_rows: bool) -> tuple[ir.Value, 
     if along_rows:
         offsets = [k * asm.ROW_BYTES for k in range(0, depth, 16)]
         return arith.addi(address, mgpu.c((chunk >> 4) << 16, i32)), offsets
-    return address, [k // CHUNK * chunk + k % CHUNK * 2 for k in range(0, depth, 16)]
+    chunks = ir.MemRefType(ref.type).shape[0]
+    return address, [k // CHUNK % chunks * chunk + k % CHUNK * 2 for k in range(0, depth, 16)]
