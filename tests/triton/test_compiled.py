@@ -13,7 +13,7 @@ import pytest
 import jflash
 from jflash._backends.triton import tuning
 from tests import oracle
-from tests.cases import CASES
+from tests.cases import CASES, lengths
 from tests.gpu import KINDS
 from tests.hopper.assembler import endangered_negations
 from tests.hopper.test_compiled import on_four_gpus
@@ -93,6 +93,14 @@ def test_other_cases_fit_the_smallest_card(name, kernels_of):
 def test_the_other_cards_assemble(capability, kernels_of, tmp_path):
     for kernel in kernels_of(capability, runner(), oracle.draw(jnp.bfloat16)):
         assert kernel.spilled_bytes(tmp_path) <= MOST_SPILLED_BYTES
+
+
+def test_idle_tokens_leave_the_pipelines_their_depth(kernels_of):
+    def shared_bytes(**options):
+        kernels = kernels_of(90, runner(**options), oracle.draw(jnp.bfloat16, T=512, H=128))
+        return [kernel.shared_bytes for kernel in kernels]
+
+    assert shared_bytes(**lengths([400], [300])) == shared_bytes()
 
 
 def test_layers_of_one_shape_compile_once(kernels_of):

@@ -158,16 +158,16 @@ def make(
     (_, T, S, N, K, H, Hv), terms, tile = problem.sizes, problem.terms, schedule.tile
     lengths = round_up(T, tile.queries), round_up(S, tile.keys)
     walks, masks, bits, flags, words = buffers = [_Buffer() for _ in range(5)]
-
-    def width(size: int) -> int:
-        return tuning.width(min(size, tuning.CHUNK[tuning.products(problem)]) if by_tile else size)
+    key_width, value_width = tuning.chunks(problem) if by_tile else map(tuning.width, (H, Hv))
 
     def is_real(idle: Idle, count: int, length: int) -> Table | None:
         if (is_idle := _idle.flags(idle, count)) is None:
             return None
-        # Triton orders a product's sum by the narrowest load behind its operands, masks included.
-        # With bytes here, a score's last bit would differ between the kernels.
-        return flags.add(jnp.pad(~is_idle, ((0, 0), (0, length - count)))[:, None].astype(np.int32))
+        # As wide as the inputs. Triton orders a product's sum by the narrowest load behind its
+        # operands, so with narrower flags a score's last bit would differ between the kernels.
+        # Wider ones would take a stage of the pipeline from the tiles that they mask.
+        dtype = np.int16 if problem.query.dtype.itemsize == 2 else np.int32
+        return flags.add(jnp.pad(~is_idle, ((0, 0), (0, length - count)))[:, None].astype(dtype))
 
     def word_table(name: str, own_side: int = 0) -> Table | None:
         if (x := values.get(name)) is None:
@@ -193,10 +193,10 @@ def make(
         columns=tile[1 - side],
         products=tuning.products(problem),
         items=_items(schedule, items, walks, device, problem.sizes.B * N * by_tile),
-        queries=Tensor(T, N, H, tile.queries, width(H), 1, real[0]),
-        outs=Tensor(T, N, Hv, tile.queries, width(Hv), 1, real[0]),
-        keys=Tensor(S, K, H, tile.keys, width(H), N // K, real[1]),
-        values=Tensor(S, K, Hv, tile.keys, width(Hv), N // K, real[1]),
+        queries=Tensor(T, N, H, tile.queries, key_width, 1, real[0]),
+        outs=Tensor(T, N, Hv, tile.queries, value_width, 1, real[0]),
+        keys=Tensor(S, K, H, tile.keys, key_width, N // K, real[1]),
+        values=Tensor(S, K, Hv, tile.keys, value_width, N // K, real[1]),
         ranges=Test("range", lo, hi) if schedule.has_masked_tiles else None,
         rest=None if schedule.rest is None else _test(schedule.rest, masks, bits),
         scale=words.add(scale),

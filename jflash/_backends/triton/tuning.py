@@ -95,9 +95,8 @@ _BLACKWELL = _AMPERE | {
 TABLES = {80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
 TABLES |= dict.fromkeys((86, 87, 89, 120, 121), _SMALL)
 
-#: The kernel for dBias keeps no operand, so it takes the heads in chunks of this many columns. But
-#: in chunks, the parts of an exact score would add up in another order than in the forward pass.
-CHUNK = {"16 bits": 64, "tf32": 64, "exact": 256}
+#: The kernel for dBias keeps no operand, so it takes the heads in chunks of this many columns.
+_CHUNK = 64
 #: The forward kernel has registers for a second sum of this many columns of the values.
 SUMMED_APART = 128
 _BIAS = {"16 bits": (64, 64, 4, 2), "tf32": (64, 32, 4, 2), "exact": (32, 32, 4, 1)}
@@ -108,7 +107,7 @@ def of(problem: Problem, device: Device) -> Tuning:
     *configs, adds_dq = TABLES[device.capability][kind, columns]
     forward, keys, queries = (_with_terms(Config(*each), problem) for each in configs)
     bias = Config(*_BIAS[kind])
-    if min(columns, CHUNK[kind]) > 128:
+    if chunks(problem)[0] > 128:
         bias = bias._replace(rows=FEWEST_ROWS)
     return Tuning(forward, keys, queries, bias, adds_dq)
 
@@ -122,6 +121,15 @@ def products(problem: Problem) -> str:
 def width(size: int) -> int:
     """A tile's columns for a head of this size. Triton's tiles are powers of two."""
     return max(power_of_two(size), FEWEST_ROWS)
+
+
+def chunks(problem: Problem) -> tuple[int, int]:
+    """How many columns of the keys and of the values the kernel for dBias takes at a time.
+
+    In chunks, the parts of an exact score would add up in another order than in the forward pass.
+    """
+    keys, values = map(width, problem.sizes[-2:])
+    return keys if products(problem) == "exact" else min(keys, _CHUNK), min(values, _CHUNK)
 
 
 def _with_terms(config: Config, problem: Problem) -> Config:
