@@ -50,7 +50,7 @@ class Legs(NamedTuple):
         def rarely() -> jax.Array:
             # j >> 30 is 0, but it keeps LLVM from hoisting an address that would then spill.
             aside = self.room.at[lax.axis_index("block") + (j >> 30), lax.axis_index("warpgroup")]
-            own = out * along_rows(shrink.factor, out)
+            own = shrink.times(out)
             whole = lax.cond(
                 ends_leg & (j > steps), lambda: self._with_earlier(own, softmax, aside), lambda: own
             )

@@ -30,11 +30,14 @@ class Shrinkage(NamedTuple):
     factor: jax.Array
     is_needed: Any
 
-    def applied_to(self, out: jax.Array) -> jax.Array:
-        def shrunk() -> jax.Array:
-            return out * along_rows(self.factor, out)
+    def times(self, out: jax.Array) -> jax.Array:
+        return out * along_rows(self.factor, out)
 
-        return shrunk() if self.is_needed is None else lax.cond(self.is_needed, shrunk, lambda: out)
+    def applied_to(self, out: jax.Array) -> jax.Array:
+        """`times`, behind a branch where the kernel has one."""
+        if self.is_needed is None:
+            return self.times(out)
+        return lax.cond(self.is_needed, lambda: self.times(out), lambda: out)
 
 
 class Softmax(NamedTuple):
