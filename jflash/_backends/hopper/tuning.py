@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jflash._backends.gpu import tables
 from jflash._backends.gpu.rules import bias_dtype
 from jflash._backends.hopper.packing import Packing
-from jflash._backends.hopper.tile import CHUNK
 from jflash._masks import atoms
 from jflash._problem import Problem, Sizes
 from jflash._schedule import TileShape
@@ -61,7 +60,7 @@ class Forward(NamedTuple):
     def shared_bytes(self, problem: Problem) -> int:
         (H, Hv), queries = _row_bytes(problem.sizes), self.tile.queries
         own = queries * (self.query_stages * H + 2 * self.staging_columns)
-        own += 8 * CHUNK * 2 * self.gauge_is_apart
+        own += 8 * 128 * self.gauge_is_apart  # Eight lines of shared memory.
         streamed = self.stages * self.keys * (H + Hv + 128 * self.gauge_beside_values)
         return own + streamed + _term_bytes(problem, self, self.tile)
 
