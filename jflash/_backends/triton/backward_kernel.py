@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from jflash._backends.gpu.backward import LARGEST_TILE
-from jflash._backends.triton import terms
+from jflash._backends.triton import terms, tuning
 from jflash._backends.triton.plan import Plan, Tensor
 from jflash._backends.triton.tile import (
     Place,
@@ -32,6 +32,7 @@ from jflash._backends.triton.walk import (
 )
 
 _FILL = tl.constexpr(LARGEST_TILE)
+_WIDEST_BRANCHED = tl.constexpr(tuning.WIDEST_BRANCHED)
 
 
 class _Tile(NamedTuple):
@@ -61,8 +62,7 @@ def _recompute(
     values = hide(values, tile.bounds, tables, at, walk, step, plan)
     length: tl.constexpr = (plan.queries.length + _FILL - 1) // _FILL * _FILL
     first = (at.batch * plan.queries.heads + at.head) * length
-    # In wide heads, a branch would make Triton share the products badly among the warps.
-    if plan.keys.width > 128 or plan.values.width > 128 or tile.has_peaks:
+    if plan.keys.width > _WIDEST_BRANCHED or plan.values.width > _WIDEST_BRANCHED or tile.has_peaks:
         values -= along(peak + first, at, plan.side, plan)
     weights = terms.exp(values * factor - along(log_sum + first, at, plan.side, plan), plan)
     d_weights = terms.dropped(tile.d_weights, tables, at, plan)

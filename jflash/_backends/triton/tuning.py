@@ -99,6 +99,8 @@ TABLES |= dict.fromkeys((86, 87, 89, 120, 121), _SMALL)
 _CHUNK = 64
 #: The forward kernel has registers for a second sum of this many columns of the values.
 SUMMED_APART = 128
+#: In wider heads, a branch in a backward kernel makes Triton share the products badly among warps.
+WIDEST_BRANCHED = 128
 _BIAS = {"16 bits": (64, 64, 4, 2), "tf32": (64, 32, 4, 2), "exact": (32, 32, 4, 1)}
 
 
