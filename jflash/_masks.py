@@ -4,6 +4,7 @@ They only hold data. `_visibility` applies them to a call.
 """
 
 import dataclasses
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
@@ -14,6 +15,9 @@ from jax.typing import ArrayLike
 
 from jflash import _checks
 from jflash._static import INT32_MAX
+
+#: Masks are walked by recursion, here and in JAX, and a program has code for each of their parts.
+MOST_LEVELS, MOST_PARTS = 32, 512
 
 
 class Mask:
@@ -37,13 +41,13 @@ class Mask:
         return self
 
     def __and__(self, other: "Mask | ArrayLike") -> "Mask":
-        return Intersection.of(self, as_mask("the other side of &", other))
+        return _limited(Intersection.flat(self, as_mask("the other side of &", other)))
 
     def __rand__(self, other: ArrayLike) -> "Mask":
         return as_mask("the other side of &", other) & self
 
     def __or__(self, other: "Mask | ArrayLike") -> "Mask":
-        return Union.of(self, as_mask("the other side of |", other))
+        return _limited(Union.flat(self, as_mask("the other side of |", other)))
 
     def __ror__(self, other: ArrayLike) -> "Mask":
         return as_mask("the other side of |", other) | self
@@ -172,7 +176,7 @@ class Joined(Mask):
     operator: ClassVar[str]
 
     @classmethod
-    def of(cls, *masks: Mask) -> Self:
+    def flat(cls, *masks: Mask) -> Self:
         lists = (mask.parts if isinstance(mask, cls) else (mask,) for mask in masks)
         return cls(tuple(part for parts in lists for part in parts))
 
@@ -186,6 +190,17 @@ class Intersection(Joined):
 
     operator = "&"
 
+    @staticmethod
+    def of(*masks: Mask) -> "Combined":
+        return Combined(Intersection.flat(*masks).parts)
+
+
+class Combined(Intersection):
+    """A user's masks with what a call's options add, which does not count towards their limits."""
+
+    def __and__(self, other: Mask | ArrayLike) -> Mask:
+        return self.of(self, _limited(as_mask("the other side of &", other)))
+
 
 class Union(Joined):
     """A query sees a key if it does under any part."""
@@ -197,7 +212,29 @@ def as_mask(name: str, x: Any) -> Mask:
     if isinstance(x, Mask):
         return x
     x = np.asarray(x) if isinstance(x, bool) else x
-    return Booleans(_checks.array_of(name, x, "a boolean array or one of jflash.masks", jnp.bool_))
+    what = "a boolean array or one of jflash.masks"
+    x = _checks.array_of(name, x, what, jnp.bool_, jnp.floating)
+    if x.dtype != jnp.bool_:
+        raise TypeError(f"{name} must be {what}, got {x.dtype}. An additive mask goes in bias")
+    return Booleans(x)
+
+
+def _limited(mask: Mask) -> Mask:
+    """It is joined from two masks within the limits, so measuring it is quick."""
+    if _levels(mask) > MOST_LEVELS:
+        excess = f"nests & and | more than {MOST_LEVELS} levels deep"
+    elif sum(1 for _ in atoms(mask)) > MOST_PARTS:
+        excess = f"has more than {MOST_PARTS} parts, counting each use of one"
+    else:
+        return mask
+    raise ValueError(
+        f"mask {textwrap.shorten(repr(mask), 120, placeholder=' ...')} {excess}. "
+        "Say the same with one FromFunction, Blocks, Segments or boolean array"
+    )
+
+
+def _levels(mask: Mask) -> int:
+    return 1 + max(map(_levels, mask.parts), default=0) if isinstance(mask, Joined) else 0
 
 
 def map_atoms(function: Callable[[Mask], Mask], mask: Mask) -> Mask:
