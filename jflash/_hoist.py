@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jflash import _pickling
 from jflash._replay import floats, is_float, replay, ruled_p, with_floats
 
 #: Primitives that may have a derivative other than that of their body.
@@ -36,6 +37,14 @@ class Program:
 
     def __deepcopy__(self, _: Any) -> "Program":
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.name, _pickling.dumps(self.jaxpr, self.name))
+
+
+def _unpickled(name: str, stored: Any) -> Program:
+    jaxpr = _pickling.loads(stored, name)
+    return Program(name, jaxpr, _fingerprint(jaxpr))
 
 
 @jax.tree_util.register_dataclass
@@ -237,7 +246,8 @@ def _fingerprint(x: Any) -> Hashable:
     """Equal for jaxprs that differ only in their variables' identity."""
     if isinstance(x, tuple | list):
         return tuple(map(_fingerprint, x))
-    if not isinstance(x, core.Jaxpr | core.ClosedJaxpr) or getattr(x, "consts", None):
+    constants = getattr(x, "consts", ())  # What a jitted function captures inside control flow.
+    if not isinstance(x, core.Jaxpr | core.ClosedJaxpr) or not all(map(_has_bytes, constants)):
         return x
     jaxpr: Any = x.jaxpr if isinstance(x, core.ClosedJaxpr) else x
     numbers: dict[Any, int] = {}
@@ -249,7 +259,15 @@ def _fingerprint(x: Any) -> Hashable:
 
     def equation(each: Any) -> Hashable:
         atoms = tuple(map(name, [*each.invars, *each.outvars]))
-        return each.primitive, atoms, _fingerprint(list(each.params.items()))
+        parameters = _pickling.meaningful_parameters(each)
+        return each.primitive, atoms, _fingerprint(list(parameters.items()))
 
     inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
-    return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
+    values = tuple(np.asarray(each).tobytes() for each in constants)
+    return values, inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
+
+
+def _has_bytes(x: Any) -> bool:
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
+        return isinstance(x, np.ndarray)
+    return x.is_fully_addressable and not jnp.issubdtype(x.dtype, jax.dtypes.extended)

@@ -22,6 +22,7 @@ LAYERS = [
     "_symbolic",
     "_transforms",
     "_replay",
+    "_pickling",
     "_deterministic",
     "_hoist",
     "_hiding",
