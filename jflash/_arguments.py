@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import Precision
 
-from jflash import _checks, _masks
+from jflash import _checks, _masks, _shards, _spoiled
 from jflash._checks import (
     ARRAY_TYPES,
     check_broadcasts,
@@ -20,6 +21,7 @@ from jflash._checks import (
 from jflash._masks import Mask
 from jflash._precision import parse_precision
 from jflash._problem import Sizes
+from jflash._spoiled import Spoiled
 from jflash._static import INT32_MAX, Numeric, StaticInt, ceil_div, is_symbolic
 from jflash._term_arguments import parse_terms
 from jflash._terms import Terms
@@ -42,6 +44,7 @@ class Call:
     forward_mode: bool = dataclasses.field(default=False, metadata={"static": True})
     #: `batch_offset` and `head_offset`.
     first_ids: tuple[Numeric, Numeric] = (StaticInt(0), StaticInt(0))
+    spoiled: Spoiled | None = None
 
     @property
     def sizes(self) -> Sizes:
@@ -73,11 +76,13 @@ def parse(
     forward_mode: Any,
     boundaries: tuple[Any, Any] | None = None,
     shards: int = 1,
+    ring: Hashable = (),
     **terms: Any,
 ) -> Call:
     """Takes `attention`'s arguments, and `attention_varlen`'s two `cu_seqlens` as `boundaries`.
 
-    In a ring of `shards` devices, lengths and layouts are those of that many times the tokens.
+    In a ring of `shards` devices, along the mesh axes `ring`, lengths and layouts are those of that
+    many times the tokens.
     """
     _check_operands(query, key, value)
     sizes, batch = Sizes.of(query, key, value), query.shape[:-3]
@@ -94,6 +99,8 @@ def parse(
         parts.append(_masks.as_mask("mask", mask))
         check_mask(parts[-1], batch, sizes, boundaries is not None, shards)
     offset = _checks.integers("query_offset", query_offset, -INT32_MAX, INT32_MAX)
+    if isinstance(offset, jax.Array | np.ndarray) and batch and offset.shape == (*batch, 1):
+        offset = offset[..., 0]
     check_per_row("query_offset", offset, batch)
     if isinstance(offset, int) and offset and not isinstance(query, jax.core.Tracer):
         offset = np.int32(offset)  # A decoding loop outside jax.jit must not compile at each step.
@@ -102,7 +109,10 @@ def parse(
         _lengths("key_value_seq_lengths", key_value_seq_lengths, shards * sizes.S, batch),
     )
     visibility = Visibility(_masks.Intersection.of(*parts), offset, lengths, boundaries)
-    return Call(
+    if boundaries is not None:
+        _check_layouts_cover(visibility.mask, boundaries)
+    first_ids = _first_id("batch_offset", batch_offset), _first_id("head_offset", head_offset)
+    call = Call(
         query,
         key,
         value,
@@ -112,14 +122,45 @@ def parse(
         parse_precision(precision, query.dtype),
         flag("reproducible", reproducible),
         flag("forward_mode", forward_mode),
-        (_first_id("batch_offset", batch_offset), _first_id("head_offset", head_offset)),
+        first_ids,
+        _spoiled.find(visibility, first_ids, (shards * sizes.T, shards * sizes.S)),
     )
+    return _on_this_shard(call, (batch_offset, head_offset), ring)
+
+
+def _on_this_shard(call: Call, offsets: tuple[Any, Any], ring: Hashable) -> Call:
+    """Inside `jax.shard_map`, sees to all that reads b or n where no offsets number the shards."""
+    terms, visibility, tensors = call.terms, call.visibility, (call.query, call.key)
+    parts = _masks.atoms(visibility.mask)
+    functions = [(f"mask {x}", x.fn, 0) for x in parts if isinstance(x, _masks.FromFunction)]
+    functions += [("score_mod", terms.score_mod, 1)] if terms.score_mod else []
+    # One offset for all rows places a share of the queries. One for each row tells nothing.
+    placing = [] if np.ndim(visibility.query_offset) else [visibility.query_offset]
+    rows = call.sizes.B if visibility.boundaries is None else visibility.boundaries[0].size - 1
+    for name, function, first in functions:
+        axes = _shards.unnumbered_axes(tensors, offsets, placing, ring)
+        _shards.check_tables(name, function, first, (rows, call.sizes.N), offsets, axes)
+    if terms.dropout is None:
+        return call
+    axes = _shards.unnumbered_axes(tensors, offsets, [*placing, terms.dropout.key], ring)
+    terms = dataclasses.replace(terms, dropout=terms.dropout.by_shard(axes))
+    return dataclasses.replace(call, terms=terms)
+
+
+def _check_layouts_cover(mask: Mask, boundaries: tuple[Any, Any]) -> None:
+    limits = _spoiled.longest_sequences(mask)
+    for x, most, what in zip(boundaries, limits, ("queries", "keys"), strict=True):
+        if _checks.is_concrete(x) and (longest := np.diff(np.asarray(x)).max(initial=0)) > most:
+            raise ValueError(
+                f"mask {mask} covers {most} {what}, but a sequence has {longest}: give a layout "
+                "for the longest"
+            )
 
 
 def check_mask(
     mask: Mask, batch: tuple[int, ...], sizes: Sizes, is_packed: bool = False, shards: int = 1
 ) -> None:
-    """Checks that the mask's arrays fit the call."""
+    """Checks that the mask's arrays fit the call, and values that were traced when it was made."""
     _, T, S, N, *_ = sizes
     for part in _masks.atoms(mask):
         name = f"mask {part}"
@@ -129,10 +170,14 @@ def check_mask(
                     f"attention_varlen takes no boolean arrays or segments, got {name}"
                 )
             case _masks.Window(left, right):
-                check_per_row(f"the left side of {name}", left, None)
-                check_per_row(f"the right side of {name}", right, None)
+                for side, x in (
+                    (f"the left side of {name}", left),
+                    (f"the right side of {name}", right),
+                ):
+                    check_per_row(side, _checks.reach(side, x), None)
             case _masks.Prefix(length):
-                check_per_row(f"the length of {name}", length, batch)
+                name = f"the length of {name}"
+                check_per_row(name, _checks.integers(name, length, 0, INT32_MAX), batch)
             case _masks.Segments():
                 _check_ids(name, part, batch, sizes)
             case _masks.Booleans(array):
@@ -213,7 +258,7 @@ def _window(size: Any) -> Mask:
 
 
 def _first_id(name: str, offset: Any) -> Numeric:
-    offset = _checks.integers(name, offset, 0, INT32_MAX)
+    offset = _checks.integers(name, 0 if offset is None else offset, 0, INT32_MAX)
     check_per_row(name, offset, None)
     return offset
 

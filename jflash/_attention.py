@@ -71,8 +71,8 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
     return_residual: bool = False,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     query_offset: ArrayLike = 0,
-    batch_offset: ArrayLike = 0,
-    head_offset: ArrayLike = 0,
+    batch_offset: ArrayLike | None = None,
+    head_offset: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
@@ -108,10 +108,11 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
       return_residual: Whether to return the logits' log-sum-exp too.
       segment_ids: Integers [..., T], or a pair for queries and keys. A query sees the keys that
         have its id. Tokens with a negative id are padding.
-      query_offset: The position of query 0 among the keys: an int, or one for each batch row.
-        0 aligns a causal mask at the top left, and S - T at the bottom right.
+      query_offset: The position of query 0 among the keys: an int, or one for each batch row, as
+        [...] or [..., 1]. 0 aligns a causal mask at the top left, and S - T at the bottom right.
       batch_offset: Added to the b that dropout, `score_mod` and mask functions see. Inside
         `jax.shard_map`, the number of the shard's first batch row makes them match one device.
+        Without offsets, shards count from 0 and each drops other weights.
       head_offset: The same for n, and the shard's first head.
       logits_soft_cap: A positive c, which turns each scaled score s into c * tanh(s / c).
       alibi_slopes: [N]. Adds -slope * |i - j| to the logit of the query at position i and key j.
@@ -129,7 +130,8 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
       The output, [..., T, N, Hv]. With `return_residual`, also lse: float32 [..., T, N], in
       natural logarithms, and differentiable. A query that sees no key has output 0, and lse -inf
       or its sink. Padding may hold anything, NaN included, and so may keys that no query sees.
-      Their outputs and gradients are exactly 0.
+      Their outputs and gradients are exactly 0. A traced value that would be refused if it were
+      known gives NaN in the rows that it affects.
 
     Raises:
       ValueError, TypeError: An argument is wrong, or the named implementation cannot serve.
@@ -219,36 +221,43 @@ def as_problem(call: Call) -> Problem:
     batch, N = call.query.shape[:-3], call.sizes.N
     ones = (1,) * len(batch)
     terms = dataclasses.replace(call.terms, dropout=(x := call.terms.dropout) and x.with_words())
-    visibility, terms = (with_batch_axes(each, len(batch)) for each in (call.visibility, terms))
-    call = vary_alike(dataclasses.replace(call, visibility=visibility, terms=terms))
-    query, scale = _with_positive_scale(call)
+    parts: Any = {"visibility": call.visibility, "terms": terms, "spoiled": call.spoiled}
+    parts = {name: x and with_batch_axes(x, len(batch)) for name, x in parts.items()}
+    call = vary_alike(dataclasses.replace(call, **parts))
+    query, *factors = _with_positive_scale(call)
+    scale, stretch = jax.tree.map(lambda x: x.reshape(ones), factors)
     first_row, first_head = map(as_int32, call.first_ids)
     return Problem(
         query,
         call.key,
         call.value,
-        jax.tree.map(lambda x: x.reshape(ones), scale),
+        scale,
         call.visibility,
         batch_ids=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch) + first_row,
         head_ids=jnp.arange(N, dtype=jnp.int32).reshape(*ones, N) + first_head,
-        terms=call.terms,
+        terms=dataclasses.replace(call.terms, stretch=stretch),
+        spoiled=call.spoiled,
         precision=call.precision,
         reproducible=call.reproducible,
     )
 
 
-def _with_positive_scale(call: Call) -> tuple[jax.Array, Any]:
-    """Moves the scale's sign onto the queries, which is exact. The kernels get its magnitude."""
+def _with_positive_scale(call: Call) -> tuple[jax.Array, Any, jax.Array | None]:
+    """The queries with the scale's sign, which is exact, its magnitude, and `Terms.stretch`."""
     query, scale, wide = call.query, call.scale, accumulator_dtype(call.query.dtype)
     if isinstance(scale, float):
         if abs(scale) < np.finfo(wide).tiny:
-            return query * 0, StaticFloat(1)
-        return query if scale > 0 else -query, StaticFloat(abs(scale))
+            return query * 0, StaticFloat(1), None
+        return query if scale > 0 else -query, StaticFloat(abs(scale)), None
     fixed = lax.stop_gradient(scale).astype(wide)
     magnitude = jnp.where(fixed == 0, 1, jnp.abs(fixed))
-    # Equal to the sign, but with the derivative that carries the scale's gradient.
-    sign = jnp.sign(fixed) + (scale.astype(wide) - fixed) / magnitude
+    # Equal to 0, but with the derivative that carries the scale's gradient.
+    change, stretch = (scale.astype(wide) - fixed) / magnitude, None
+    if query.dtype == jnp.float16:
+        change, stretch = change * (fixed == 0).astype(wide), 1 + change * jnp.sign(fixed)
+    sign = jnp.sign(fixed) + change
     # NaN in an idle query must not reach that gradient, which sums over all queries.
     is_finite = jnp.isfinite(query)
     signed = (jnp.where(is_finite, query, 0).astype(wide) * sign).astype(query.dtype)
-    return jnp.where(is_finite, signed, query * jnp.sign(fixed).astype(query.dtype)), magnitude
+    signed = jnp.where(is_finite, signed, query * jnp.sign(fixed).astype(query.dtype))
+    return signed, magnitude, stretch

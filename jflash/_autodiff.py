@@ -114,7 +114,7 @@ def _in_reverse_only(arrays: Gradients) -> Gradients:
 @functools.partial(_in_reverse_only.defjvp, symbolic_zeros=True)
 def _mark_tangents(primals: Any, tangents: Any) -> Any:
     def marked(x: Any) -> Any:
-        return x if isinstance(x, SymbolicZero) else _refusal_p.bind(x)
+        return x if isinstance(x, SymbolicZero) else _refusal_p.bind(x, *primals[0].values())
 
     return primals[0], {name: marked(x) for name, x in tangents[0].items()}
 
@@ -123,12 +123,15 @@ def _refuse(*_: Any) -> NoReturn:
     raise TypeError(_NO_FORWARD_MODE)
 
 
+#: Passes a tangent on, but can only be transposed. It takes the primals too, so that a derivative
+#: by any of them fails here as well.
 _refusal_p = core.Primitive("jflash_refusal")
 _refusal_p.def_impl(_refuse)
-_refusal_p.def_abstract_eval(lambda x: x)
+_refusal_p.def_abstract_eval(lambda x, *_: x)
 mlir.register_lowering(_refusal_p, _refuse)
-batching.defvectorized(_refusal_p)
-ad.deflinear2(_refusal_p, lambda cotangent, _: [cotangent])
+batching.fancy_primitive_batchers[_refusal_p] = lambda _, xs, axes: (_refusal_p.bind(*xs), axes[0])
+ad.primitive_transposes[_refusal_p] = lambda cotangent, _, *rest: [cotangent, *[None] * len(rest)]
+ad.primitive_jvps[_refusal_p] = _refuse
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

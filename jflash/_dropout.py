@@ -6,11 +6,13 @@ costs a kernel two instructions, in any tiling and with either side as its rows.
 """
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.random import threefry2x32_p
 
 from jflash._sharding import vary_alike
@@ -23,11 +25,13 @@ class Dropout:
     """Attributes:
     rate: The share of weights to drop, between 0 and 1.
     key: A JAX key of either style. After `with_words` it is uint32 [..., words].
+    shard: Inside `jax.shard_map`, a number that makes shards drop different weights, or None.
     is_broadcast: Whether all batch rows and heads drop the same weights, as Flax's layers may ask.
     """
 
     rate: StaticFloat
     key: Any
+    shard: Any = None
     is_broadcast: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
@@ -40,9 +44,17 @@ class Dropout:
         """The least number that keeps a weight."""
         return min(round(self.rate * 2**32), 2**32 - 1)
 
+    def by_shard(self, axes: tuple[Hashable, ...]) -> "Dropout":
+        """With other numbers for each shard along these mesh axes."""
+        return dataclasses.replace(self, shard=lax.axis_index(axes)) if axes else self
+
     def with_words(self) -> "Dropout":
+        """The shard's number becomes two more words of the key."""
         is_typed = jnp.issubdtype(self.key.dtype, jax.dtypes.prng_key)
-        return dataclasses.replace(self, key=jax.random.key_data(self.key)) if is_typed else self
+        words = jax.random.key_data(self.key) if is_typed else self.key
+        if self.shard is not None and not self.is_broadcast:
+            words = jnp.append(words, jnp.full(2, self.shard, jnp.uint32))
+        return dataclasses.replace(self, key=words, shard=None)
 
     def words(self, side: int, b: Numeric, n: Numeric, position: Numeric) -> list[jax.Array]:
         """Those of queries (side 0) or keys (1), as uint32 [B or 1, N, tokens]."""

@@ -6,10 +6,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jflash import _stretch
 from jflash._backends.base import Backend, delta_of, result_shapes, sink_gradient, sum_like
 from jflash._normaliser import Normaliser
 from jflash._problem import Gradients, Problem, Result
 from jflash._sharding import fold
+from jflash._spoiled import with_nan
 from jflash._static import round_up
 
 
@@ -25,9 +27,13 @@ def forward(backend: Backend, problem: Problem) -> Result:
         lse += result.lse
         result = result._replace(lse=lse, normaliser=result.normaliser and Normaliser.of_small(lse))
     else:
-        result = backend.forward(_with_columns(problem, backend)).map_outputs(lambda x: x[..., :Hv])
+        result = _stretch.forward(backend, _for(backend, problem))
+        result = result.map_outputs(lambda x: x[..., :Hv])
     if sinks is not None and (padding := problem.visibility.padding(0, T)) is not None:
         result = result._replace(lse=jnp.where(padding[:, None], -jnp.inf, result.lse))
+    if (spoiled := problem.spoiled) is not None:
+        out = backend.spoil(result.out, spoiled.queries)
+        result = result._replace(out=out, lse=with_nan(result.lse, spoiled.queries[:, None]))
     return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), result)
 
 
@@ -41,9 +47,12 @@ def backward(backend: Backend, problem: Problem, result: Result, d_result: Resul
         found |= sink_gradient(problem, results[0], delta_of(results[0], results[1], T))
     else:
         widened = (each.map_outputs(lambda x: _widen(x, backend)) for each in results)
-        found = backend.backward(_with_columns(problem, backend), *widened)
+        found = _stretch.backward(backend, _for(backend, problem), *widened)
         for name, size in (("query", H), ("key", H), ("value", Hv)):
             found[name] = found[name][..., :size]
+    if (spoiled := problem.spoiled) is not None:
+        found["query"] = backend.spoil(found["query"], spoiled.queries)
+        found |= {name: backend.spoil(found[name], spoiled.keys) for name in ("key", "value")}
 
     def unfolded(gradient: jax.Array, like: jax.Array) -> jax.Array:
         if gradient.size == like.size:
@@ -60,6 +69,6 @@ def _widen(x: jax.Array, backend: Backend) -> jax.Array:
     return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, spare))) if spare else x
 
 
-def _with_columns(problem: Problem, backend: Backend) -> Problem:
+def _for(backend: Backend, problem: Problem) -> Problem:
     query, key, value = (_widen(x, backend) for x in (problem.query, problem.key, problem.value))
-    return dataclasses.replace(problem, query=query, key=key, value=value)
+    return dataclasses.replace(problem, query=query, key=key, value=value, spoiled=None)

@@ -10,6 +10,7 @@ from jax.lax import Precision
 
 from jflash._normaliser import Normaliser
 from jflash._sharding import fold
+from jflash._spoiled import Spoiled
 from jflash._static import Numeric
 from jflash._terms import Terms
 from jflash._visibility import Visibility, per_row
@@ -56,11 +57,12 @@ class Problem:
       batch_ids: [...]. Each row's index in the user's batch, which sharding and vmap hide.
       head_ids: [..., N]. Each head's index among the user's heads.
       terms: What else happens to the logits and the weights.
+      spoiled: The tokens whose results and gradients become NaN, or None. No back end sees it.
       precision: Of float32 products.
       reproducible: Whether every sum must have a fixed order.
       is_for_backward: Whether the forward pass must also make what only the backward pass reads.
-      has_all_keys: If not, the backward pass gets the results of more keys than it sees, and
-        leaves dQ, dK and dV unrounded, as they are parts of sums.
+      has_all_keys: If not, the backward pass gets the results of more keys than it sees.
+      is_unrounded: Whether dQ, dK and dV stay in float32, as they do when they enter sums.
       wanted: The names of the terms' arrays whose gradients are to be made.
     """
 
@@ -72,10 +74,12 @@ class Problem:
     batch_ids: jax.Array
     head_ids: jax.Array
     terms: Terms = dataclasses.field(default_factory=Terms)
+    spoiled: Spoiled | None = None
     precision: Precision = dataclasses.field(default=Precision.DEFAULT, metadata=_STATIC)
     reproducible: bool = dataclasses.field(default=False, metadata=_STATIC)
     is_for_backward: bool = dataclasses.field(default=False, metadata=_STATIC)
     has_all_keys: bool = dataclasses.field(default=True, metadata=_STATIC)
+    is_unrounded: bool = dataclasses.field(default=False, metadata=_STATIC)
     wanted: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
 
     @property
@@ -132,6 +136,7 @@ class Problem:
     def axes(self) -> Any:
         """This pytree with each array replaced by the names of its axes after the batch."""
         named: Any = _TENSOR_AXES | {"head_ids": "n"}
+        named["spoiled"] = self.spoiled and self.spoiled.axes()
         per_row = jax.tree.map(lambda _: "", self)
         return dataclasses.replace(
             per_row, **named, visibility=self.visibility.axes(), terms=self.terms.axes()

@@ -8,9 +8,11 @@ import numpy as np
 
 from jflash import _checks
 from jflash._backends.base import accumulator_dtype
+from jflash._debugging import unchecked
 from jflash._dropout import Dropout
 from jflash._hoist import Hoisted
 from jflash._problem import Sizes
+from jflash._spoiled import with_nan
 from jflash._static import StaticFloat
 from jflash._terms import Terms
 
@@ -32,7 +34,7 @@ def parse_terms(
         _soft_cap(logits_soft_cap),
         _bias(bias, batch, sizes),
         _per_head("alibi_slopes", alibi_slopes, sizes.N),
-        _score_mod(score_mod, dtype),
+        parse_score_mod(score_mod, dtype),
         _per_head("sinks", sinks, sizes.N, may_hide=True),
         parse_dropout("dropout_rate", dropout_rate, dropout_key),
     )
@@ -67,10 +69,13 @@ def _per_head(name: str, x: Any, N: int, may_hide: bool = False) -> Any:
         values = np.asarray(x, np.float64)
         if (bad := values[~np.isfinite(values) & ~(may_hide & (values == -np.inf))]).size:
             raise ValueError(f"{name} must be finite{' or -inf' * may_hide}, got {bad[0]}")
+    elif isinstance(x, jax.Array):
+        with unchecked():
+            return with_nan(x, x == np.inf if may_hide else jnp.isinf(x))
     return x
 
 
-def _score_mod(function: Any, dtype: Any) -> Hoisted | None:
+def parse_score_mod(function: Any, dtype: Any) -> Hoisted | None:
     if function is None:
         return None
     wanted = "a JAX function from the scalars (score, b, n, i, j) to a float"

@@ -14,7 +14,7 @@ from jflash._replay import is_float
 from jflash._sharding import fold
 from jflash._static import Numeric, StaticFloat
 
-_ARRAYS = ("bias", "slopes", "sinks")
+_ARRAYS = ("stretch", "bias", "slopes", "sinks")
 
 
 @jax.tree_util.register_dataclass
@@ -23,6 +23,7 @@ class Terms:
     """In the order in which they apply. Each is None if the call has none.
 
     Attributes:
+      stretch: [...]. A factor of the scores whose value is 1. Only its derivative matters.
       soft_cap: Turns a scaled score s into soft_cap * tanh(s / soft_cap).
       bias: [..., N, T, S], where any axis may have size 1.
       slopes: ALiBi's, [..., N].
@@ -32,6 +33,7 @@ class Terms:
       bias_batch: Once the batch axes are folded into one: each one's size, and its size in `bias`.
     """
 
+    stretch: Any = dataclasses.field(default=None, kw_only=True)
     soft_cap: StaticFloat | None = None
     bias: Any = None
     slopes: Any = None
@@ -84,7 +86,8 @@ class Terms:
     def axes(self) -> Any:
         """This pytree with each array replaced by the names of its axes after the batch."""
         has_heads = self.bias is not None and self.bias.shape[-3:-2] not in [(), (1,)]
-        names = {"bias": "n _ _" if has_heads else "_ _ _", "slopes": "n", "sinks": "n"}
+        names = {"stretch": "", "slopes": "n", "sinks": "n"}
+        names["bias"] = "n _ _" if has_heads else "_ _ _"
         present: Any = {name: x for name, x in names.items() if getattr(self, name) is not None}
         return dataclasses.replace(
             self,

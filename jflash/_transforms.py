@@ -52,7 +52,7 @@ class _Call:
     label: The kernel's name, and then all else that tells it from others with the same twin.
     whole: The inputs that must have every axis of a `jax.vmap`, as their gradients will.
     transpose: Replaces the twin's. It maps the inputs and the cotangents to the inputs' own.
-    refusal: Why the kernel may only be transposed, and not run.
+    refusal: Why the kernel may only be transposed, and neither run nor differentiated.
     """
 
     kernel: Kernel
@@ -114,7 +114,7 @@ def call_kernel(
       shapes: Like the results. It has their dtypes, and ends in their sizes after the batch.
       transpose: For a kernel that is linear in its last argument. Called with the arguments and
         the results' cotangents, it returns that argument's.
-      refusal: Makes it an error to run the kernel, with this message. It may still be transposed.
+      refusal: Makes it an error, with this message, to do anything but transpose the kernel.
     """
     arrays, structure = jax.tree.flatten(arguments)
     results = jax.tree.structure(outputs)
@@ -171,6 +171,8 @@ def _of_some(call: _Call, backend: Hashable, arrays: Arrays, places: list[int]) 
 
 
 def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _Call, **_: Any) -> Any:
+    if call.refusal is not None:
+        raise TypeError(call.refusal)
     kernel, count = call.kernel, len(primals)
     places = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
 
@@ -182,7 +184,7 @@ def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _Call, **_: An
 
     inputs = kernel.inputs + [kernel.inputs[i] for i in places]
     pushed, label = kernel._replace(run=jvp, inputs=inputs), ("jvp", *call.label)
-    derivative = _Call(pushed, jvp, call.select, label, call.whole, refusal=call.refusal)
+    derivative = _Call(pushed, jvp, call.select, label, call.whole)
     return call(*primals), derivative(*primals, *(tangents[i] for i in places))
 
 

@@ -34,7 +34,7 @@ def attention_varlen(
         `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, which may be none. Later ones are padding.
       cu_seqlens_k: The same for the keys. The default is `cu_seqlens_q`.
       **options: Those of `attention` that are not per batch row or token. `Blocks` applies within
-        each sequence, and hides what lies beyond its layout. For a mask function, `score_mod` and
+        each sequence, and must cover the longest. For a mask function, `score_mod` and
         dropout, b is the sequence.
 
     Returns:

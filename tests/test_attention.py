@@ -271,13 +271,6 @@ def test_scores_far_below_zero_beside_a_ragged_edge(implementation, dtype):
     check(inputs._replace(query=inputs.query - 6, key=inputs.key + 6), implementation)
 
 
-def test_traced_lengths_out_of_range_are_clipped(implementation, dtype):
-    inputs = draw(dtype, B=2, T=140)
-    wild = {"query_seq_lengths": ints(2**31 - 1, 9), "key_value_seq_lengths": ints(999, -(2**31))}
-    results = run(inputs, implementation=implementation, **wild)
-    assert_accurate(results, inputs, **wild)
-
-
 def test_lse_is_a_natural_logarithm(implementation, dtype):
     q, k, v, *_ = draw(dtype, T=128)
     _, lse = jflash.attention(0 * q, k, v, return_residual=True, implementation=implementation)

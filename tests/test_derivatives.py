@@ -125,6 +125,22 @@ def test_jvp_needs_forward_mode(bias, implementation, dtype):
         jax.jvp(lambda q: jflash.attention(q, k, v, bias, implementation=implementation), [q], [q])
 
 
+@pytest.mark.parametrize("sinks", [None, np.ones(2, np.float32)], ids=["plain", "a term"])
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit, jax.checkpoint, jax.vmap])
+@pytest.mark.parametrize("by", ["query", "key", "tangent"])
+def test_the_gradient_of_a_jvp_needs_forward_mode(by, around, sinks):
+    q, k, v, *_ = draw(jnp.float32, T=4, H=8)
+    attend = around(lambda q, k, v: jflash.attention(q, k, v, sinks=sinks))
+
+    def loss(x):
+        given = {"query": q, "key": k, "tangent": v} | {by: x}
+        along = [given["query"]], [given["tangent"]]
+        return jax.jvp(lambda q: attend(q, given["key"], v), *along)[1].sum()
+
+    with pytest.raises(TypeError, match="forward_mode=True"):
+        jax.make_jaxpr(jax.grad(loss))(q)
+
+
 @pytest.mark.parametrize("with_jvp", [False, True])
 def test_forward_mode_keeps_the_backward_kernel(with_jvp, implementation, dtype):
     """As in MeanFlow, whose target holds a tangent and gets no gradient."""

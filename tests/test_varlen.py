@@ -57,7 +57,11 @@ CASES = {
     "ragged_bottom_right": (*UNEQUAL, CAUSAL),
     "window": (*UNEQUAL, {"local_window_size": (70, 3), "query_offset": -2}),
     "prefix": (*UNEQUAL, {"mask": twins.causal() | twins.prefix(20)}),
-    "ragged_blocks": (*UNEQUAL, {"mask": twins.blocks(twins.chance(0.7, 4, 12, 2), (16, 256))}),
+    "ragged_blocks": (*UNEQUAL, {"mask": twins.blocks(twins.chance(0.7, 4, 19, 3), (16, 256))}),
+    "a_small_layout_in_a_union": (
+        *UNEQUAL,
+        {"mask": twins.blocks(twins.chance(0.7, 4, 12, 2), (16, 256)) | twins.window(9, 0)},
+    ),
     "function": (*UNEQUAL, {"mask": twins.function(lambda b, n, i, j: (i - j + n) % 7 > b)}),
     "many_short": (dict(T=600, H=256), np.arange(0, 595, 7, np.int32), None, CAUSAL),
     "no_sequence": (dict(T=9), ints(0), None, {}),
@@ -81,17 +85,9 @@ def test_causal_aligns_at_the_bottom_right(implementation, dtype):
     assert list((weights[:, 0] > 0).sum(1)) == [4, 5, 0, 0, 0, 1, 2]
 
 
-def test_ragged_traced_boundaries_that_are_wrong(implementation, dtype):
-    inputs, wild = draw(dtype, T=300), ints(10, 200, 50, -(2**31), 2**31 - 1, 7)
-    forced = ints(10, 200, 200, 200, 300, 300)
-    with jax.disable_jit(False):  # Concrete boundaries would be refused.
-        results = run(inputs, wild, None, implementation, is_causal=True)
-    assert_accurate(results, inputs, **packed(300, 300, 2, forced, forced, is_causal=True))
-
-
 def test_new_boundaries_and_vmap(implementation, dtype, compiles):
     q, k, v, *_ = (jnp.asarray(x[0]) for x in draw(dtype, T=90))
-    options = {"mask": masks.Blocks(np.tri(3, dtype=bool), 20), "implementation": implementation}
+    options = {"mask": masks.Blocks(np.tri(4, dtype=bool), 20), "implementation": implementation}
     attend = functools.partial(jflash.attention_varlen, q, k, v, **options)
     first, second = ints(0, 50, 90), ints(0, 1, 70)
     attend(first)
@@ -125,6 +121,7 @@ X = np.ones((9, 2, 8), np.float32)
         ("mask", masks.Segments(np.zeros(9, int)), ValueError),
         ("mask", masks.Prefix([1, 2]), ValueError),
         ("mask", masks.Blocks(np.ones((2, 2, 3, 3), bool), 4), ValueError),
+        ("mask", masks.Blocks(np.ones((9, 1), bool), 1), ValueError),
         ("max_seqlen", 9, TypeError),
     ],
 )

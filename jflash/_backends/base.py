@@ -45,6 +45,10 @@ class Backend(Protocol):
     def head_multiple(self) -> int:
         """Its problems' head sizes are padded to a multiple of this."""
 
+    @property
+    def is_differentiable(self) -> bool:
+        """Whether JAX can differentiate its passes."""
+
     def unsupported(self, sizes: Sizes, dtype: Any, terms: Terms) -> str | None:
         """Why it cannot serve, or None if it can."""
 
@@ -54,6 +58,9 @@ class Backend(Protocol):
     def forward(self, problem: Problem) -> Result: ...
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients: ...
+
+    def spoil(self, x: jax.Array, flags: jax.Array) -> jax.Array:
+        """[B, tokens, heads, size] with NaN in the tokens flagged in [B or 1, tokens or 1]."""
 
 
 class SparseBackend(Protocol):
@@ -142,7 +149,7 @@ def sum_like(x: jax.Array, like: jax.Array) -> jax.Array:
 
 def gradient_shapes(problem: Problem) -> dict[str, Any]:
     shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in problem.arrays().items()}
-    if not problem.has_all_keys:
+    if problem.is_unrounded:
         for name in ("query", "key", "value"):
             shapes[name] = shapes[name].update(dtype=accumulator_dtype(problem.query.dtype))
     return shapes

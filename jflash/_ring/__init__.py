@@ -64,7 +64,7 @@ def ring_attention(
     arguments, implementation, return_residual = bind(query, key, value, **options)
     if arguments["bias"] is not None:
         raise TypeError("ring_attention takes no bias: use alibi_slopes or score_mod")
-    call = parse(**arguments, shards=tokens.shards)
+    call = parse(**arguments, shards=tokens.shards, ring=axis_name)
     _check(call, tokens)
 
     device, visibility = lax.axis_index(axis_name), call.visibility

@@ -22,6 +22,7 @@ from jflash._problem import Gradients, Problem, Result
 from jflash._ring.order import Order
 from jflash._ring.pieces import Chunk, Keys, piece, without_keys
 from jflash._ring.route import Route
+from jflash._spoiled import with_nan
 from jflash._static import Numeric
 
 
@@ -40,7 +41,13 @@ class Ring(Passes):
             return self._each_pair(route, keys, shift, visit, sums), []
 
         sums, _ = self._around(route, problem, step, _Sums.of(kernel(without_keys(problem))), [])
-        return sums.result(problem)
+        result = sums.result(problem)
+        if (spoiled := problem.spoiled) is None:
+            return result
+        return result._replace(
+            out=with_nan(result.out, spoiled.queries[..., None, None]),
+            lse=with_nan(result.lse, spoiled.queries[..., None, :]),
+        )
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         route, kernel, arrays = Route.of(problem, self.order), super().backward, problem.arrays()
@@ -67,6 +74,9 @@ class Ring(Passes):
         own, of_keys = self._around(route, problem, step, own, list(zeros.values()))
         rounded = [x.astype(problem.key.dtype) for x in of_keys]
         found = own | self._send(dict(zip(zeros, rounded, strict=True)), -route.shifts()[-1])
+        if (spoiled := problem.spoiled) is not None:
+            flags = {"query": spoiled.queries, "key": spoiled.keys, "value": spoiled.keys}
+            found |= {name: with_nan(found[name], x[..., None, None]) for name, x in flags.items()}
         return {name: found[name].astype(x.dtype) for name, x in arrays.items()}
 
     def _around(

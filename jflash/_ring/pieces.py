@@ -90,7 +90,9 @@ def piece(problem: Problem, keys: Keys, rows: Chunk, columns: Chunk) -> Problem:
         visibility=visibility,
         terms=dataclasses.replace(problem.terms, sinks=None),
         wanted=tuple(name for name in problem.wanted if name != "sinks"),
+        spoiled=None,
         has_all_keys=False,
+        is_unrounded=True,
     )
 
 
@@ -108,4 +110,5 @@ def without_keys(problem: Problem) -> Problem:
         key=none.of(problem.key),
         value=none.of(problem.value),
         visibility=dataclasses.replace(whole, mask=_masks.map_atoms(cut, whole.mask)),
+        spoiled=None,
     )

@@ -38,9 +38,14 @@ def live_blocks(blockmask: Any, is_converted: bool) -> Any:
     live = _from_table(_checks.integers(name, blockmask, -1, 4 * blockmask.shape[1] - 1))
     if _checks.is_concrete(blockmask):
         with jax.ensure_compile_time_eval():
-            if (_table(_from_table(blockmask)) != blockmask).any():
+            if is_no_table(blockmask):
                 raise ValueError(f"{name} must be a table from convert_blockmask")
     return live
+
+
+def is_no_table(integers: Any) -> jax.Array:
+    """Whether `convert_blockmask` cannot have made them."""
+    return (_table(_from_table(integers)) != jnp.asarray(integers)).any()
 
 
 @jax.jit

@@ -29,6 +29,8 @@ PROGRAMS = {
     "hopper-ragged_few_keys_by_length-float16": USUAL[:2],
     "hopper-ragged_triangle-float16": USUAL[:2],
     "hopper-ragged_reproducible_128-float16": USUAL[:2],
+    "hopper-ragged_many_items_128-float16": USUAL[2:],
+    "triton-ragged_many_items_128-float16": USUAL[2:],
     "triton-whole_tiles-float16": USUAL[:2],
     "triton-ragged_lengths_64-tf32": USUAL,
 }

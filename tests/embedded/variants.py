@@ -84,6 +84,7 @@ VARIANTS = [
     *(hopper(f"ragged_every_term_{H}", *SWEEPS) for H in (64, 128, 256)),
     triton("whole_tiles", jnp.float16, "sweep of queries"),
     triton("grouped_whole_groups", jnp.bfloat16, "whole groups"),
+    triton("ragged_many_items_128", jnp.float16, "jflash_spoil"),
     triton("ragged_every_term_64", jnp.float16, "sweep of queries", "sweep of the bias"),
     triton("ragged_bias_2x1x1x270", jnp.float16, "sweep of keys"),
     triton("ragged_lengths_256", jnp.bfloat16, "split groups"),

@@ -9,6 +9,7 @@ import pytest
 
 from jflash import _backends
 from jflash._backends.base import Device
+from jflash._backends.gpu import lowering
 from jflash._backends.hopper import legs
 from tests.cases import CASES
 from tests.oracle import (
@@ -24,6 +25,7 @@ from tests.oracle import (
 )
 from tests.term_cases import TERM_CASES, dropout, everything
 from tests.test_long_rows import with_spikes
+from tests.test_spoiled import assert_lengths_spoil_their_rows
 
 #: Between them these reach every tuning, and every path through the kernels.
 NAMES = [
@@ -105,3 +107,8 @@ def test_every_term(in_the_interpreter):
 
 def test_keys_and_values_with_a_mean(in_the_interpreter):
     check(with_means(draw(jnp.bfloat16, T=130, N=1, H=72), 32), "hopper")
+
+
+def test_spoiled_rows(in_the_interpreter, monkeypatch):
+    monkeypatch.setattr(lowering, "FEW_ELEMENTS", 0)
+    assert_lengths_spoil_their_rows(functools.partial(run, implementation="hopper"), jnp.float16, 9)

@@ -40,7 +40,7 @@ def unwrapped(x):
     return getattr(x, "_make", tuple)(map(unwrapped, x)) if isinstance(x, tuple) else x
 
 
-def triton_call(*inputs, kernel, out_shape, grid, zeroed_outputs, **options):
+def triton_call(*inputs, kernel, out_shape, grid, zeroed_outputs, input_output_aliases, **options):
     constants = {name: unwrapped(x) for name, x in options.items() if name in kernel.arg_names}
 
     def run(*inputs):
@@ -48,6 +48,8 @@ def triton_call(*inputs, kernel, out_shape, grid, zeroed_outputs, **options):
         outputs = [np.full(x.shape, -1, f"i{x.dtype.itemsize}").view(x.dtype) for x in out_shape]
         for place in zeroed_outputs:
             outputs[place][...] = 0
+        for source, place in input_output_aliases.items():
+            outputs[place][...] = inputs[source]
         arrays = [*(np.array(x, order="C") for x in inputs), *outputs]
         with _ONE_AT_A_TIME, _switched(arrays), np.errstate(all="ignore"):
             interpreter.InterpretedFunction(kernel.fn)[grid](*map(Buffer, arrays), **constants)

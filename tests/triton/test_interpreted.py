@@ -1,14 +1,18 @@
 """The Triton kernels against the reference, in Triton's interpreter."""
 
+import functools
+
 import jax.numpy as jnp
 import pytest
 
 from jflash import _conditions
+from jflash._backends.gpu import lowering
 from tests.cases import CASES, lengths
 from tests.gpu import KINDS
-from tests.oracle import check, draw, taken_by, with_means
+from tests.oracle import check, draw, run, taken_by, with_means
 from tests.term_cases import TERM_CASES, everything
 from tests.test_means import assert_tf32_costs_one_mean
+from tests.test_spoiled import assert_lengths_spoil_their_rows
 from tests.twins import array, chance, prefix, window
 
 #: Between them these reach every path through the kernels.
@@ -76,3 +80,10 @@ def test_keys_and_values_with_a_mean(in_the_interpreter):
 
 def test_a_mean_in_tf32(in_the_interpreter):
     assert_tf32_costs_one_mean("triton")
+
+
+def test_spoiled_rows(in_the_interpreter, monkeypatch):
+    monkeypatch.setattr(lowering, "FEW_ELEMENTS", 0)
+    assert_lengths_spoil_their_rows(
+        functools.partial(run, implementation="triton"), jnp.float16, 19
+    )

@@ -48,5 +48,11 @@ class Hopper(GpuBackend):
         # Imported here, so that `import jflash` does not load Pallas.
         from jflash._backends.hopper.backward import Backward
         from jflash._backends.hopper.forward import forward
+        from jflash._backends.hopper.spoil import spoil
 
-        return functools.partial(lowered_once, forward if which == "forward" else Backward.run)
+        passes: dict[str, Callable[..., Any]] = {
+            "forward": forward,
+            "backward": Backward.run,
+            "spoil": spoil,
+        }
+        return functools.partial(lowered_once, passes[which])

@@ -126,7 +126,7 @@ class Backward(NamedTuple):
 
     def stores_dq(self, problem: Problem) -> bool:
         """Whether one tile has all keys, so that dQ needs no sum, and there is room to stage it."""
-        return problem.has_all_keys and self.keys >= problem.sizes.S and self.dq_stages > 0
+        return not problem.is_unrounded and self.keys >= problem.sizes.S and self.dq_stages > 0
 
     def shared_bytes(self, problem: Problem) -> int:
         H, Hv = _row_bytes(problem.sizes)

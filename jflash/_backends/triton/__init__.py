@@ -64,10 +64,12 @@ class Triton(GpuBackend):
         from jflash._backends.triton.forward import forward
         from jflash._backends.triton.sparse.products import product
         from jflash._backends.triton.sparse.softmax import softmax, softmax_backward
+        from jflash._backends.triton.spoil import spoil
 
         passes: dict[str, Callable[..., Any]] = {
             "forward": forward,
             "backward": Backward.run,
+            "spoil": spoil,
             "product": product,
             "softmax": softmax,
             "softmax_backward": softmax_backward,

@@ -44,9 +44,14 @@ def call(
     config: Any,
     device: Device,
     zeroed: tuple[int, ...] = (),
+    in_place: bool = False,
     **constants: Any,
 ) -> list[Any]:
-    """`outputs` are shapes, None stands for an absent array, and `config` has warps and stages."""
+    """`outputs` are shapes, None stands for an absent array, and `config` has warps and stages.
+
+    With `in_place`, the first output starts as the first input.
+    """
+    inputs = in_own_buffers(inputs) if in_place else inputs
     if programs > INT32_MAX:
         raise ValueError(f"the call has {programs} tiles, more than a GPU's grid holds: split it")
     results = bridge().triton_call(
@@ -59,6 +64,7 @@ def call(
         num_stages=config.stages,
         compute_capability=device.capability,
         zeroed_outputs=zeroed,
+        input_output_aliases={0: 0} if in_place else {},
         **{name: constant(x) for name, x in constants.items()},
     )
     present = [None if like is None else x for x, like in zip(results, outputs, strict=True)]

@@ -18,6 +18,7 @@ from jflash._backends.xla.forward import forward
 from jflash._problem import Gradients, Problem, Result, Sizes
 from jflash._schedule import TileShape
 from jflash._sparse_problem import Product, Softmax
+from jflash._spoiled import with_nan
 from jflash._static import ceil_div, round_up
 from jflash._terms import Terms
 
@@ -47,6 +48,9 @@ class Xla:
         tile, products_round = self.tile(problem), self.device.platform != "cpu"
         with _precision_of(problem):
             return backward(problem, result, d_result, tile, self.is_differentiable, products_round)
+
+    def spoil(self, x: jax.Array, flags: jax.Array) -> jax.Array:
+        return with_nan(x, flags[..., None, None])
 
     def product(self, problem: Product) -> jax.Array:
         return sparse.product(problem, at_once=2**19 if self.device.platform == "cpu" else 2**26)

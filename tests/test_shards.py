@@ -1,0 +1,129 @@
+"""Inside `jax.shard_map`: dropout, and functions of b and n, where offsets are missing."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jflash
+from jflash import masks
+from jflash.compat import flash_attn
+from tests import twins
+from tests.oracle import assert_close, draw
+from tests.test_sharding import BY_BATCH_AND_HEAD, mesh_of
+
+T, KEY = 32, np.uint32([3, 4])
+DROPOUT = {"dropout_rate": 0.5, "dropout_key": KEY}
+#: With these, the output is the weights.
+ZEROS = np.zeros((2, T, 2, T), np.float32)
+IDENTITY = ZEROS + np.eye(T, dtype=np.float32)[:, None]
+
+
+def mapped(function, spec=BY_BATCH_AND_HEAD, **how):
+    return jax.jit(jax.shard_map(function, mesh=mesh_of(), in_specs=spec, out_specs=spec, **how))
+
+
+def kept(function, *spec, **how):
+    """[B, N, T, S]"""
+    return np.asarray(mapped(function, *spec, **how)(ZEROS, ZEROS, IDENTITY)).swapaxes(1, 2) > 0
+
+
+def assert_independent(*each):
+    agreement = [(a == b).mean() for i, a in enumerate(each) for b in each[:i]]
+    np.testing.assert_allclose(agreement, 0.5, atol=0.07)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shards_drop_different_weights(check_vma):
+    def both(q, k, v):
+        out, pull_back = jax.vjp(lambda v: jflash.attention(q, k, v, **DROPOUT), v)
+        return out, pull_back(v)[0]
+
+    out, d_value = map(np.asarray, mapped(both, check_vma=check_vma)(ZEROS, ZEROS, IDENTITY))
+    assert_independent(*(out.swapaxes(1, 2) > 0).reshape(4, T, T))
+    assert_close(d_value.swapaxes(1, 3), out, jnp.float32)
+
+
+def test_shards_with_the_same_queries_drop_alike():
+    """Or else `shard_map` would refuse to return the result as replicated."""
+    assert_independent(*kept(functools.partial(jflash.attention, **DROPOUT), P("data"))[:, 0])
+
+
+def test_one_offset_leaves_the_other_axis_to_differ():
+    def attend(q, k, v):
+        return jflash.attention(q, k, v, **DROPOUT, head_offset=jax.lax.axis_index("model"))
+
+    assert_independent(*kept(attend).reshape(4, T, T))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_with_offsets_it_is_as_on_one_device(check_vma):
+    def attend(q, k, v):
+        row = jax.lax.axis_index(("data",))
+        return jflash.attention(q, k, v, **DROPOUT, batch_offset=row)
+
+    got = kept(attend, P("data"), check_vma=check_vma)
+    np.testing.assert_array_equal(got, twins.kept(KEY, 0.5, 2, 2, T, T))
+
+
+def test_a_share_of_the_queries_needs_only_its_offset():
+    def attend(q, *_):
+        first = jax.lax.axis_index("data") * q.shape[1]
+        return jflash.attention(q, ZEROS, IDENTITY, **DROPOUT, query_offset=first)
+
+    np.testing.assert_array_equal(kept(attend, P(None, "data")), twins.kept(KEY, 0.5, 2, 2, T, T))
+
+
+def test_a_key_for_each_shard_is_used_as_it_is():
+    def attend(q, k, v):
+        key = KEY + jax.lax.axis_index("data").astype(jnp.uint32)
+        return jflash.attention(q, k, v, dropout_rate=0.5, dropout_key=key)
+
+    np.testing.assert_array_equal(kept(attend, P("data"))[1:], twins.kept(KEY + 1, 0.5, 1, 2, T, T))
+
+
+def test_rings_differ():
+    ring = functools.partial(jflash.ring_attention, axis_name="model", **DROPOUT)
+    assert_independent(*kept(ring, P("data", "model")).reshape(4, T, T))
+
+
+def test_flaxs_broadcast_dropout_stays_shared():
+    pytest.importorskip("flax")
+    attend = functools.partial(jflash.nn.linen.attention_fn, dropout_rate=0.5, dropout_rng=KEY)
+    assert (kept(attend) == twins.kept(KEY, 0.5, 1, 1, T, T)).all()
+
+
+def test_flash_attns_mask_of_dropout_is_the_shards():
+    def attend(*qkv):
+        arguments = jnp.stack(qkv, 2)[0], [0, T], np.ones((2, 1)), 0.5, T
+        options = {"return_attn_probs": True, "dropout_key": KEY}
+        out, weights, _ = flash_attn.flash_blocksparse_attn_func(*arguments, **options)
+        return out[None], weights.swapaxes(1, 2)
+
+    out, weights = (np.asarray(x) > 0 for x in mapped(attend, P("data"))(ZEROS, ZEROS, IDENTITY))
+    np.testing.assert_array_equal(out, weights)
+    assert_independent(*out)
+
+
+TABLE = jnp.array([2, 5])
+
+
+@pytest.mark.parametrize(
+    ("options", "lacking"),
+    [
+        ({"score_mod": lambda s, b, n, i, j: s + TABLE[n] * (j % 2)}, "head_offset"),
+        ({"mask": masks.FromFunction(lambda b, n, i, j: j < (2 * TABLE)[b])}, "batch_offset"),
+    ],
+)
+def test_a_table_for_all_shards_needs_an_offset(options, lacking):
+    qkv, axis = draw(jnp.float32, B=2, T=8)[:3], {"head_offset": "model", "batch_offset": "data"}
+    with pytest.raises(ValueError, match=f"counts only this shard's 1 .* Pass {lacking}"):
+        mapped(functools.partial(jflash.attention, **options))(*qkv)
+
+    def attend(*qkv):
+        return jflash.attention(*qkv, **options, **{lacking: jax.lax.axis_index(axis[lacking])})
+
+    assert_close(mapped(attend)(*qkv), jflash.attention(*qkv, **options), jnp.float32)
