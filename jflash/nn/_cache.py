@@ -4,19 +4,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.sharding import auto_axes
 
 from jflash import _checks, _masks
 from jflash._arguments import as_segments
-from jflash._debugging import unchecked
 from jflash._masks import Mask
 from jflash._opaque import opaque
-from jflash._static import ceil_div, is_symbolic
+from jflash._static import as_int32, ceil_div, is_symbolic
 from jflash.nn._options import Options
+
+_OF_QUERIES, _OF_KEYS = "query_seq_lengths", "key_value_seq_lengths"
 
 
 class Cache(NamedTuple):
-    """Flax's, under its names: [..., S, K, H], [..., S, K, Hv], and how many tokens they hold."""
+    """Flax's, under its names: [..., S, K, H], [..., S, K, Hv], and how many tokens they hold.
+
+    That is one number, as in Flax, until a call has lengths by row. Then it is [...].
+    """
 
     cached_key: Any
     cached_value: Any
@@ -28,26 +34,38 @@ class Cache(NamedTuple):
 
     def step(
         self, query: jax.Array, key: jax.Array, value: jax.Array, options: Options
-    ) -> tuple["Cache", jax.Array, Options]:
-        """The cache with the new tokens, and the query and options for attending to it."""
-        start, T, S = self.cache_index, query.shape[-3], self.cached_key.shape[-3]
+    ) -> tuple["Cache", Options]:
+        """The cache with the new tokens, and the options for attending to it.
+
+        `query_seq_lengths` count the call's real tokens, and `key_value_seq_lengths` the cache's
+        once it has them. Either makes the later tokens padding, which takes no position.
+        """
+        T, S = query.shape[-3], self.cached_key.shape[-3]
         self._check(T, key, value, options)
-        stop = start + T
-        keys, values = (
-            lax.dynamic_update_slice_in_dim(old, new, start, old.ndim - 3)
-            for old, new in zip(self, (key, value), strict=False)
-        )
-        length = stop
-        if "key_value_seq_lengths" in options:
-            name = "key_value_seq_lengths"
-            length = jnp.minimum(stop, opaque(_checks.integers(name, options[name], 0, S)))
-        options = at_position(options, start, query, S) | {
-            "key_value_seq_lengths": jnp.minimum(length, S)
+        lengths = {
+            name: _lengths(name, options[name], most, query.shape[:-3])
+            for name, most in ((_OF_QUERIES, T), (_OF_KEYS, S))
+            if name in options
         }
-        # A traced index cannot be checked, and a full cache would lose its last tokens unnoticed.
-        with unchecked():
-            query = jnp.where(stop > S, jnp.nan, query)
-        return Cache(keys, values, stop), query, {"is_causal": True} | options
+        self._check_room(T, lengths)
+        start = jnp.asarray(self.cache_index)
+        stop = start + (as_int32(lengths[_OF_QUERIES]).clip(0, T) if _OF_QUERIES in lengths else T)
+        seen = stop  # Outside the cache, it makes attention give NaN.
+        if _OF_KEYS in lengths:
+            total = opaque(as_int32(lengths[_OF_KEYS]))
+            stop = total.clip(opaque(start), opaque(stop))
+            seen = jnp.where((total < start) | (total > S), -1, stop)
+
+        is_even = not lengths and not start.ndim
+        write = _written_alike if is_even else _written_by_row
+        cache = Cache(
+            write(self.cached_key, key, start), write(self.cached_value, value, start), stop
+        )
+        if not (is_even and T == S):
+            options = rows_from(start, options, query, S)
+        # As a column, it can be added to `jnp.arange(T)` like a scalar.
+        offset = start[..., None] if start.ndim else start
+        return cache, with_defaults(options) | {"query_offset": offset, _OF_KEYS: seen}
 
     def _check(self, T: int, key: jax.Array, value: jax.Array, options: Options) -> None:
         if "query_offset" in options:
@@ -60,10 +78,59 @@ class Cache(NamedTuple):
                 )
             if new.dtype != old.dtype:
                 raise TypeError(f"{name} must have the layer's dtype, {new.dtype}, not {old.dtype}")
-        S, is_known = self.cached_key.shape[-3], _checks.is_concrete(self.cache_index)
-        needed = T + (int(self.cache_index) if is_known else 0)
-        if not is_symbolic(T, S) and needed > S:
-            raise ValueError(f"with decode=True, a cache of {S} tokens cannot hold {needed}")
+        _checks.check_per_row("cache_index", self.cache_index, key.shape[:-3])
+
+    def _check_room(self, T: int, lengths: Options) -> None:
+        """As far as the values are known."""
+        S = self.cached_key.shape[-3]
+        if is_symbolic(T, S):
+            return
+        needed = T
+        if all(map(_checks.is_concrete, [self.cache_index, *lengths.values()])):
+            start, known = jax.tree.map(
+                lambda x: np.asarray(x, np.int64), (self.cache_index, lengths)
+            )
+            stop = start + known.get(_OF_QUERIES, T)
+            if ((total := known.get(_OF_KEYS, stop)) < start).any():
+                raise ValueError(
+                    f"{_OF_KEYS} is {total}, but the cache already holds {start} tokens. It "
+                    "counts them all: give a padded prompt its lengths too"
+                )
+            needed = max(needed, np.minimum(stop, total).max(initial=0))
+        if needed > S:
+            raise ValueError(
+                f"with decode=True, a cache of {S} tokens cannot hold {needed}: first make one as "
+                "long as the whole text, by init or init_cache"
+            )
+
+
+def with_defaults(options: Options) -> Options:
+    """Those of a layer that decodes."""
+    return {"is_causal": True} | options
+
+
+def _lengths(name: str, x: Any, most: int, batch: tuple[int, ...]) -> Any:
+    x = _checks.integers(name, x, 0, most)
+    _checks.check_per_row(name, x, batch)
+    return np.int32(x) if isinstance(x, int) else x.reshape(batch if x.ndim else ())
+
+
+def _written_alike(cached: jax.Array, new: jax.Array, start: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(cached, new, start, cached.ndim - 3)
+
+
+def _written_by_row(cached: jax.Array, new: jax.Array, start: jax.Array) -> jax.Array:
+    """Each row from its own start. Padding may reach past the end, where it is dropped."""
+
+    def write(cached: jax.Array, new: jax.Array, start: jax.Array) -> jax.Array:
+        if cached.ndim > 3:
+            return jax.vmap(write)(cached, new, jnp.broadcast_to(start, cached.shape[:-3]))
+        return cached.at[start + jnp.arange(len(new), dtype=start.dtype)].set(new, mode="drop")
+
+    cached, sharding = jnp.asarray(cached), jax.typeof(cached).sharding
+    if axes := sharding.mesh.explicit_axes:  # A scatter has no rule for them.
+        return auto_axes(write, axes=axes, out_sharding=sharding)(cached, new, start)
+    return write(cached, new, start)
 
 
 def position_in(mask: Any, batch: tuple[int, ...]) -> jax.Array:
@@ -75,12 +142,9 @@ def position_in(mask: Any, batch: tuple[int, ...]) -> jax.Array:
     return last.reshape(()) if last.size == 1 else jnp.broadcast_to(last, batch)
 
 
-def at_position(options: Options, start: jax.Array, query: jax.Array, S: int) -> Options:
+def rows_from(start: jax.Array, options: Options, query: jax.Array, S: int) -> Options:
     """For queries from `start` on. Arrays with a row for each of S positions keep only theirs."""
-    batch, T = query.shape[:-3], query.shape[-3]
-    options = options | {"query_offset": start}
-    if T == S:
-        return options
+    batch, T, options = query.shape[:-3], query.shape[-3], dict(options)
     positions = start[..., None] + jnp.arange(T).reshape(*[1] * start.ndim, T)
 
     def own(x: Any, axes: int, axis: int, rows: jax.Array = positions) -> jax.Array:

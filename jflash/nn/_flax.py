@@ -1,29 +1,31 @@
 """What Flax's two kinds of layer share: `attention_fn`, and the handling of their arguments."""
 
 import dataclasses
+import functools
 import inspect
 from typing import Any
 
 import jax
 from jax import lax
 
-from jflash import _checks
+from jflash import _checks, _masks
 from jflash._arguments import parse
 from jflash._attention import attention, bind, serve
 from jflash._masks import as_mask
-from jflash.nn import _cache, _options
-from jflash.nn._options import Options
+from jflash._spoiled import Spoiled, union
+from jflash.nn import _cache, _caller, _options
+from jflash.nn._options import IS_ADDITIVE, Options
 
 
 class AttentionFn:
     """`jflash.attention` as the `attention_fn` of Flax's `MultiHeadAttention`, in linen and nnx.
 
     Pass it as it is, or first call it with keywords alone, which binds a mask and the options of
-    `jflash.attention`. `functools.partial` cannot do that: Flax would replace the mask and
-    `is_causal` with its own. A bound mask joins the layer's by "and".
+    `jflash.attention`. A bound mask joins the layer's by "and".
 
-    Flax's layers do not tell whether they decode. So one query with an array as its mask stands at
-    the last key that this mask shows, unless a `query_offset` is bound.
+    A step of a layer with `decode=True` stands at the last key that its mask shows. For any other
+    lone query with an array as its mask, an option that depends on the position needs a bound
+    `query_offset`, or `decode=True` to treat it as such a step.
 
     Example:
       >>> import flax.linen as nn, jax, jflash
@@ -76,6 +78,7 @@ class AttentionFn:
         force_fp32_for_softmax: bool = False,  # The softmax always is.
         qk_attn_weights_einsum: Any = None,
         attn_weights_value_einsum: Any = None,
+        decode: bool | None = None,
         **options: Any,
     ) -> Any:
         if module is not None:
@@ -85,17 +88,13 @@ class AttentionFn:
                 "qk_attn_weights_einsum_cls and attn_weights_value_einsum_cls cannot be served: "
                 "jflash's products are inside its kernels"
             )
-        own = {"bias": bias, "mask": mask, "precision": precision}
-        later = _options.given(options | own, also=("precision",))
-        is_from_layer = deterministic is not None
-        if is_from_layer and later.get("is_causal") is False and "is_causal" in self._bound:
-            del later["is_causal"]  # nnx always passes one.
-        options = _options.joined(self._bound, later)
+        own = {"bias": bias, "mask": mask, "precision": precision, "decode": decode}
+        later = _options.given(options | own, also=("precision", "decode"))
         if query is None and key is None and value is None:
             of_layer = broadcast_dropout, dropout_rng, dropout_rate, deterministic, dtype
             if any(x is not None for x in of_layer):
                 raise TypeError("attention_fn cannot bind dropout or dtype: give them to the layer")
-            return AttentionFn(**options)
+            return AttentionFn(**_options.joined(self._bound, later))
 
         for name, x in (("query", query), ("key", key), ("value", value)):
             if not isinstance(x, _checks.ARRAY_TYPES) or x.ndim < 3:
@@ -103,8 +102,19 @@ class AttentionFn:
                     f"{name} must be an array [..., length, heads, head size], got "
                     f"{_checks.brief(x)}. To bind a mask and options, give keywords alone"
                 )
+        caller = _caller.find(inspect.currentframe().f_back)  # type: ignore[union-attr]
+        bound = self(**caller.replaced)._bound
+        is_from_layer = deterministic is not None
+        if is_from_layer and later.get("is_causal") is False and "is_causal" in bound:
+            del later["is_causal"]  # nnx always passes one.
+        options = _options.joined(bound, later)
+        if caller.is_nnx:
+            from jflash.nn import _captures  # It imports nnx.
+
+            _captures.check(options.get("score_mod"), query.dtype)
+        is_additive, decode = options.pop(IS_ADDITIVE, None), options.pop("decode", None)
         if query.shape[-3] == 1 and _options.is_array_mask(later) and "query_offset" not in options:
-            options = _as_step(options, later["mask"], query, key)
+            options = _of_lone_query(options, later["mask"], query, key, caller.decodes or decode)
         if dropout_rate and not deterministic:
             if dropout_rng is None:
                 raise ValueError(f"dropout_rate={dropout_rate} needs a dropout_rng")
@@ -114,30 +124,57 @@ class AttentionFn:
         if (dropout := call.terms.dropout) and (broadcast_dropout is None or broadcast_dropout):
             dropout = dataclasses.replace(dropout, is_broadcast=True)
             call = dataclasses.replace(call, terms=dataclasses.replace(call.terms, dropout=dropout))
+        if is_additive is not None:
+            call = dataclasses.replace(call, spoiled=union(call.spoiled, Spoiled.rows(is_additive)))
         return serve(call, *how)
 
 
 attention_fn = AttentionFn()
 
 
-def _as_step(options: Options, mask: Any, query: Any, key: Any) -> Options:
+def _of_lone_query(options: Options, mask: Any, query: Any, key: Any, decode: Any) -> Options:
     """Flax tells the position of a decoding step only through its mask."""
     (*batch, _, N, _), S = query.shape, key.shape[-3]
     (array,) = jax.tree.leaves(as_mask("mask", mask))
     _checks.check_broadcasts("mask", array.shape, tuple(batch), (N, 1, S))
     if S in (0, 1) or array.shape[-1:] != (S,):
         return options
-    return _cache.at_position(options, _cache.position_in(array, tuple(batch)), query, S)
+    if decode is None and (names := _by_position(options)):
+        raise ValueError(
+            f"with {names[0]}, a lone query needs a position. Bind query_offset to attention_fn, "
+            "as 0 for a class token, or decode=True if it stands at the last key that mask shows"
+        )
+    if decode is not None and not _checks.flag("decode", decode):
+        return options
+    position = _cache.position_in(array, tuple(batch))
+    return _cache.rows_from(position, options, query, S) | {"query_offset": position}
+
+
+def _by_position(options: Options) -> list[str]:
+    """The options whose effect depends on where a query stands."""
+    names = "is_causal", "local_window_size", "alibi_slopes", "score_mod"
+    rules = _masks.Causal | _masks.Window | _masks.FromFunction
+    parts = _masks.atoms(as_mask("mask", options["mask"]))
+    found = [name for name in names if options.get(name, False) is not False]
+    return found + [f"mask {part}" for part in parts if isinstance(part, rules)]
 
 
 def unbound(function: Any) -> tuple[Any, Options]:
     """A layer's function, and the options bound to it, which the layer treats as its own."""
-    if function is attention:
-        return attention_fn, {}
-    if not isinstance(function, AttentionFn):
-        return function, {}
-    options = dict(function._bound)
+    function, options = _options.peeled(function)
+    keywords: Options = {}
+    if isinstance(function, functools.partial) and _is_jflashs(function.func):
+        function, keywords = function.func, function.keywords
+    if not _is_jflashs(function):
+        return function, options
+    bound = (attention_fn if function is attention else function)(**keywords)._bound
+    options = _options.joined(bound, options)
+    options = {name: x for name, x in options.items() if name != "decode"}  # The layer knows.
     return attention_fn(precision=options.pop("precision", None)), options
+
+
+def _is_jflashs(function: Any) -> bool:
+    return function is attention or isinstance(function, AttentionFn)
 
 
 def takes(function: Any, name: str) -> bool:

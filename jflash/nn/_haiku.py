@@ -1,16 +1,18 @@
 """The layer for Haiku."""
 
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jflash import _checks
 from jflash._attention import attention
+from jflash._masks import Mask
 from jflash.nn import _options
-from jflash.nn._cache import Cache
+from jflash.nn._cache import Cache, with_defaults
 from jflash.nn._options import FLAX_HAS, Options
 
 with _options.needing("dm-haiku", "haiku"):
@@ -29,6 +31,7 @@ class MultiHeadAttention(hk.MultiHeadAttention):
       decode: Whether to keep a cache of keys and values, under `hk.transform_with_state`. `init`
         makes it as long as its input. A call may then bring any number of tokens, which are causal
         unless `is_causal=False`. Segment ids, layouts, masks and a bias may cover the whole cache.
+        A call with lengths gives each row its own position in the cache.
       attention_fn: Gets the projections, the options and any `input_positions`. To add rotary
         embeddings, give a function that ends in `jflash.attention`.
     """
@@ -77,48 +80,90 @@ class MultiHeadAttention(hk.MultiHeadAttention):
         **options: Any,
     ) -> jax.Array:
         """Takes Haiku's arguments, and then options. `deterministic=True` turns dropout off."""
+        batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
+        function, bound = _options.peeled(self.attention_fn, also=FLAX_HAS)
         later = _options.given(options | {"mask": mask}, also=FLAX_HAS)
-        options = _options.joined(self._options, later)
+        for each in (bound, self._options, later):
+            _check_rank(each.get("mask"), batch)
+        options = _options.joined(bound, self._options, later)
+        is_additive = options.pop(_options.IS_ADDITIVE, None)
         if _checks.flag("deterministic", deterministic):
             options.pop("dropout_rate", None)
         if options.get("dropout_rate") and "dropout_key" not in options:
             options["dropout_key"] = hk.next_rng_key()
 
-        linear = functools.partial(
-            hk.Linear, w_init=self.w_init, with_bias=self.with_bias, b_init=self.b_init
-        )
-        batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
+        def project(name: str, x: Any, size: int) -> jax.Array:
+            x, heads = self._linear_projection(x, size, name), _heads(self, name)
+            if x.shape[-2] != heads:
+                raise ValueError(
+                    f"_linear_projection must give the {name} {heads} heads, as num_heads and "
+                    f"num_kv_heads say, got shape {x.shape}"
+                )
+            return x if x.shape[:-3] == batch else jnp.broadcast_to(x, batch + x.shape[-3:])
 
-        def project(name: str, x: Any, heads: int, size: int) -> jax.Array:
-            x = linear(heads * size, name=name)(x)
-            if x.shape[:-2] != batch:
-                x = jnp.broadcast_to(x, batch + x.shape[-2:])
-            return x.reshape(*x.shape[:-1], heads, size)
+        with _policy_of_haikus_layer(self) as cast_to_output:
+            query, key, value = _options.in_one_dtype(
+                project("query", query, self.key_size),
+                project("key", key, self.key_size),
+                project("value", value, self.value_size),
+            )
+            if self.decode:
+                key, value, options = _through_cache(query, key, value, options)
+            mixed = function(query, key, value, **options, **_options.positions(input_positions))
+            mixed = mixed.reshape(*mixed.shape[:-2], mixed.shape[-2] * mixed.shape[-1])
+            out = cast_to_output(_linear(self, self.model_size)(mixed))
+        return _options.unless_additive(out, is_additive)
 
-        query, key, value = _options.in_one_dtype(
-            project("query", query, self.num_heads, self.key_size),
-            project("key", key, self.num_kv_heads, self.key_size),
-            project("value", value, self.num_kv_heads, self.value_size),
+    @hk.transparent
+    def _linear_projection(self, x: Any, head_size: int, name: str | None = None) -> jax.Array:
+        """Haiku's, with `num_kv_heads` heads for the key and the value."""
+        heads = _heads(self, name)
+        return _linear(self, heads * head_size, name)(x).reshape(*x.shape[:-1], heads, head_size)
+
+
+def _heads(layer: MultiHeadAttention, name: str | None) -> int:
+    return layer.num_kv_heads if name in ("key", "value") else layer.num_heads
+
+
+def _linear(layer: MultiHeadAttention, size: int, name: str | None = None) -> hk.Linear:
+    return hk.Linear(size, layer.with_bias, layer.w_init, layer.b_init, name)
+
+
+def _check_rank(mask: Any, batch: tuple[int, ...]) -> None:
+    """Haiku wants all axes. Fewer are taken here, unless one of them could be the batch's."""
+    shape = () if isinstance(mask, Mask) else np.shape(mask)
+    is_by_row = any(size != 1 for size in shape[:-2]) or (shape[:-1] == batch != (1,))
+    if batch and len(shape) < len(batch) + 3 and is_by_row:
+        raise ValueError(
+            f"mask must have {len(batch) + 3} axes, [..., heads, queries, keys], where any may "
+            f"have size 1, got shape {shape}. Give one of [batch, queries, keys] as mask[:, None]"
         )
-        if self.decode:
-            query, key, value, options = _through_cache(query, key, value, options)
-        mixed = self.attention_fn(
-            query, key, value, **options, **_options.positions(input_positions)
-        )
-        mixed = mixed.reshape(*mixed.shape[:-2], self.num_heads * self.value_size)
-        return linear(self.model_size)(mixed)
+
+
+@contextlib.contextmanager
+def _policy_of_haikus_layer(layer: MultiHeadAttention) -> Iterator[Callable[[Any], Any]]:
+    """Applies one that was set for the layer that this replaces, and yields its cast of the output.
+
+    Haiku looks policies up by exact class.
+    """
+    policies = hk.mixed_precision
+    policy = policies.get_policy(hk.MultiHeadAttention)
+    if policy is None or type(layer) is not MultiHeadAttention or policies.get_policy(type(layer)):
+        yield lambda x: x
+        return
+    inner = policies.get_policy(hk.Linear) or policy.with_output_dtype(policy.compute_dtype)
+    with policies.push_policy(hk.Linear, inner):
+        yield policy.cast_to_output
 
 
 def _through_cache(
     query: jax.Array, key: jax.Array, value: jax.Array, options: Options
-) -> tuple[jax.Array, jax.Array, jax.Array, Options]:
+) -> tuple[jax.Array, jax.Array, Options]:
     if hk.running_init():
         for name, empty in Cache.like(key, value)._asdict().items():
             hk.set_state(name, empty)
-        return query, key, value, options
-    cache, query, options = Cache(*map(hk.get_state, Cache._fields)).step(
-        query, key, value, options
-    )
+        return key, value, with_defaults(options)
+    cache, options = Cache(*map(hk.get_state, Cache._fields)).step(query, key, value, options)
     for name, x in cache._asdict().items():
         hk.set_state(name, x)
-    return query, cache.cached_key, cache.cached_value, options
+    return cache.cached_key, cache.cached_value, options

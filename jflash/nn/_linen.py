@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jflash.nn import _flax, _options
-from jflash.nn._cache import Cache
+from jflash.nn._cache import Cache, with_defaults
 from jflash.nn._options import Options
 
 with _options.needing("flax", "flax"):
@@ -21,7 +21,8 @@ class MultiHeadAttention(nn.MultiHeadAttention):
     "and", and any other option of a call replaces the layer's. None is no option.
 
     With `decode=True` a call may bring any number of tokens, which are causal unless
-    `is_causal=False`. Segment ids, layouts, masks and a bias may then cover the whole cache.
+    `is_causal=False`. Segment ids, layouts, masks and a bias may then cover the whole cache. A call
+    with lengths gives each row its own position in the cache.
 
     Attributes:
       num_kv_heads: How many heads the keys and values have. It divides `num_heads`, its default.
@@ -69,19 +70,20 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         function, bound = _flax.unbound(self.attention_fn)
         own = _options.given({name: getattr(self, name) for name in _options.NAMES})
         options = _options.joined(bound, own, _options.given(options | {"mask": mask}))
+        is_additive = options.pop(_options.IS_ADDITIVE, None)
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
                 raise ValueError("inputs_kv cannot be given with inputs_k or inputs_v")
             inputs_k = inputs_kv
         query, key, value = _project(self, *_flax.three_inputs(inputs_q, inputs_k, inputs_v))
         if self.decode:
-            query, key, value, options = _through_cache(self, query, key, value, options)
+            key, value, options = _through_cache(self, query, key, value, options)
         keywords = _flax_keywords(self, deterministic, dropout_rng)
         keywords = {name: x for name, x in keywords.items() if _flax.takes(function, name)}
         keywords |= {"module": self} if sow_weights else {}
         keywords |= _flax.keywords_for(function, options, input_positions)
         mixed = function(query, key, value, **keywords)
-        return _dense(self)(
+        out = _dense(self)(
             self.out_features or inputs_q.shape[-1],
             axis=(-2, -1),
             kernel_init=self.out_kernel_init or self.kernel_init,
@@ -90,6 +92,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             dot_general_cls=self.out_dot_general_cls,
             name="out",
         )(mixed)
+        return _options.unless_additive(out, is_additive)
 
 
 def _dense(layer: MultiHeadAttention) -> Callable[..., nn.DenseGeneral]:
@@ -117,17 +120,18 @@ def _project(layer: MultiHeadAttention, *inputs: Any) -> tuple[jax.Array, jax.Ar
 
 def _through_cache(
     layer: MultiHeadAttention, query: jax.Array, key: jax.Array, value: jax.Array, options: Options
-) -> tuple[jax.Array, jax.Array, jax.Array, Options]:
-    """As in Flax, a call that finds no cache makes an empty one of its own length."""
+) -> tuple[jax.Array, jax.Array, Options]:
+    """A call that finds no cache makes one of its own length, which `init` leaves empty."""
     if not layer.has_variable("cache", "cached_key"):
         for name, empty in Cache.like(key, value)._asdict().items():
             layer.variable("cache", name, lambda x: x, empty)
-        return query, key, value, options
+        if layer.is_initializing():
+            return key, value, with_defaults(options)
     held = Cache(*(layer.get_variable("cache", name) for name in Cache._fields))
-    cache, query, options = held.step(query, key, value, options)
+    cache, options = held.step(query, key, value, options)
     for name, x in cache._asdict().items():
         layer.put_variable("cache", name, x)
-    return query, cache.cached_key, cache.cached_value, options
+    return cache.cached_key, cache.cached_value, options
 
 
 def _flax_keywords(layer: MultiHeadAttention, deterministic: Any, dropout_rng: Any) -> Options:

@@ -15,6 +15,8 @@ from jflash.nn._options import Options
 with _options.needing("flax", "flax"):
     from flax import nnx
 
+    from jflash.nn import _captures, _rope
+
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
     """`flax.nnx.MultiHeadAttention` on jflash, with the same arguments, parameters and cache.
@@ -24,11 +26,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     options are attributes, so those with arrays are its variables. An `nnx.Param` is learned.
 
     With `decode=True` a call may bring any number of tokens, which are causal unless
-    `is_causal=False`. Segment ids, layouts, masks and a bias may then cover the whole cache.
+    `is_causal=False`. Segment ids, layouts, masks and a bias may then cover the whole cache. A call
+    with lengths gives each row its own position in the cache.
 
     Args:
       attention_fn: Gets the projections, Flax's arguments, the options and any `input_positions`.
-        To add rotary embeddings, give a function that ends in `jflash.nn.nnx.attention_fn`.
+        To add rotary embeddings, give a function that ends in `jflash.nn.nnx.attention_fn`, or
+        Flax's `dot_product_attention_with_rope`, whose rotation then runs before the cache.
     """
 
     def __init__(
@@ -59,21 +63,33 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         **options: Any,
     ) -> jax.Array:
         """Takes Flax's arguments, and then options. `mask` may be one of `jflash.masks` too."""
-        function, bound = _flax.unbound(self.attention_fn)
+        function, rope = _rope.split(self.attention_fn)
+        function, bound = _flax.unbound(function)
         own = _values({name: getattr(self, name, None) for name in _options.NAMES})
         later = _values(options | {"mask": mask, "is_causal": is_causal})
         options = _options.joined(bound, own, later)
         inputs = _flax.three_inputs(inputs_q, inputs_k, inputs_v)
         query, key, value = self._project(inputs, qkv_sharding)
-        if self._setting("decode", decode):
-            cache, query, options = self._cache().step(query, key, value, options)
-            for name, x in cache._asdict().items():
-                getattr(self, name)[...] = x
+        is_additive, decode = (
+            options.pop(_options.IS_ADDITIVE, None),
+            self._setting("decode", decode),
+        )
+        if not _has_variables(getattr(self, "score_mod", None)):
+            _captures.check((bound | own).get("score_mod"), query.dtype)
+        if rope is not None:
+            start = self._cache().cache_index if decode else 0
+            offset = start if decode else options.get("query_offset", 0)
+            query = _rope.rotated(rope, query, offset, input_positions)
+            key, input_positions = _rope.rotated(rope, key, start, input_positions), None
+        if decode:
+            cache, options = self._cache().step(query, key, value, options)
+            self._keep(cache)
             key, value, _ = cache
         keywords = self._flax_keywords(deterministic, rngs)
         keywords["module"] = self if sow_weights else None
         keywords |= _flax.keywords_for(function, options, input_positions)
-        return self.out(function(query, key, value, **keywords), out_sharding=out_sharding)
+        out = self.out(function(query, key, value, **keywords), out_sharding=out_sharding)
+        return _options.unless_additive(out, is_additive)
 
     def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
         """Makes an empty cache for inputs of up to this shape, by default in the layer's dtype."""
@@ -95,6 +111,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             raise ValueError("decode=True needs a cache: call init_cache first")
         return Cache(*(getattr(self, name)[...] for name in Cache._fields))
 
+    def _keep(self, cache: Cache) -> None:
+        for name, x in cache._asdict().items():
+            if (variable := getattr(self, name)).shape == x.shape:
+                variable[...] = x
+            else:
+                variable.set_value(x)
+
     def _setting(self, name: str, in_call: bool | None) -> bool:
         if (setting := getattr(self, name) if in_call is None else in_call) is None:
             raise ValueError(f"{name} must be True or False, in the layer or in the call")
@@ -115,12 +138,16 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         }
 
 
-def _as_attribute(option: Any) -> Any:
+def _has_variables(option: Any) -> bool:
     leaves = jax.tree.leaves(option, is_leaf=lambda x: isinstance(x, nnx.Variable))
-    if any(isinstance(x, nnx.Variable) for x in leaves):
+    return any(isinstance(x, nnx.Variable) for x in leaves)
+
+
+def _as_attribute(option: Any) -> Any:
+    if _has_variables(option):
         return nnx.data(option)
     # nnx cannot update an array inside a mask, but it can replace a variable's whole value.
-    has_arrays = any(isinstance(x, _checks.ARRAY_TYPES) for x in leaves)
+    has_arrays = any(isinstance(x, _checks.ARRAY_TYPES) for x in jax.tree.leaves(option))
     return nnx.Variable(option) if has_arrays else option
 
 

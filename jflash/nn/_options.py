@@ -14,6 +14,7 @@ import numpy as np
 from jflash import _checks
 from jflash._attention import attention
 from jflash._masks import Intersection, Mask, as_mask
+from jflash._spoiled import with_nan
 
 Options = dict[str, Any]
 
@@ -25,6 +26,8 @@ NAMES = tuple(
     for name in inspect.signature(attention).parameters
     if name not in ("query", "key", "value", "return_residual", *FLAX_HAS)
 )
+#: Among the options: for each batch row, whether a traced mask of numbers has a negative one.
+IS_ADDITIVE = "is_additive"
 
 
 def given(options: Options, also: tuple[str, ...] = ()) -> Options:
@@ -35,13 +38,48 @@ def given(options: Options, also: tuple[str, ...] = ()) -> Options:
     found = {name: x for name, x in options.items() if x is not None}
     mask = found.get("mask")
     if isinstance(mask, jax.Array | np.ndarray) and jnp.issubdtype(mask.dtype, jnp.number):
-        found["mask"] = mask.astype(bool)
+        found |= _from_numbers(mask)
     return found
+
+
+def _from_numbers(mask: Any) -> Options:
+    """As booleans, a mask of 0 and -1e9 would show just the keys that it is meant to hide."""
+    if not _checks.is_concrete(mask):
+        is_additive = (mask < 0).any(tuple(range(mask.ndim))[-3:])
+        return {"mask": mask.astype(bool), IS_ADDITIVE: is_additive}
+    with jax.ensure_compile_time_eval():
+        if (mask < 0).any():
+            raise ValueError(
+                f"mask shows a key wherever it is not 0, but it holds {mask.min()}. Give an "
+                "additive mask as bias, or give mask == 0 as the mask"
+            )
+    return {"mask": mask.astype(bool)}
+
+
+def unless_additive(out: jax.Array, is_additive: jax.Array | None) -> jax.Array:
+    """A layer's output, with NaN in the batch rows whose mask was additive."""
+    if is_additive is None:
+        return out
+    shape = (1,) * out.ndim + is_additive.shape + (1, 1)
+    return with_nan(out, is_additive.reshape(shape[-out.ndim :]))
+
+
+def peeled(function: Any, also: tuple[str, ...] = ()) -> tuple[Any, Options]:
+    """A function without the options that `functools.partial` bound to it, and those options."""
+    if not isinstance(function, functools.partial):
+        return function, {}
+    own = {name: x for name, x in function.keywords.items() if name in NAMES + also}
+    rest = {name: x for name, x in function.keywords.items() if name not in own}
+    if rest or function.args:
+        return functools.partial(function.func, *function.args, **rest), given(own, also)
+    return function.func, given(own, also)
 
 
 def joined(*groups: Options) -> Options:
     """Masks join by "and". Any other later option replaces an earlier one."""
     every = functools.reduce(operator.or_, groups)
+    if flags := [each[IS_ADDITIVE] for each in groups if IS_ADDITIVE in each]:
+        every = every | {IS_ADDITIVE: functools.reduce(operator.or_, jnp.broadcast_arrays(*flags))}
     if len(masks := [each["mask"] for each in groups if "mask" in each]) > 1:
         return every | {"mask": Intersection.of(*(as_mask("mask", x) for x in masks))}
     return every

@@ -203,7 +203,7 @@ def test_flaxs_function_serves_the_layer(make):
     x, mask = inputs(), twins.chance(0.6, 2, 1, 40, 40)
     got = make(True, x, attention_fn=function)(x, mask=mask)
     assert_close(got, make(False, x)(x, mask=mask), jnp.float32)
-    with pytest.raises(TypeError, match=r"attention_fn must take .*query_offset"):
+    with pytest.raises(TypeError, match=r"attention_fn must take .*its cache"):
         make(True, x, attention_fn=function, decode=True)(x[:, :1])
 
 

@@ -1,0 +1,229 @@
+"""Uses that look right to someone who knows the framework: each is right, or is refused."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jflash
+from jflash import masks
+from tests.nn.frameworks import EACH_FLAX, HEADS, WIDTH, haiku, inputs, linen, nnx
+from tests.nn.test_layers import steps
+from tests.oracle import assert_close
+
+pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
+nn, flax = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
+attention_fn = jflash.nn.linen.attention_fn
+
+X = inputs(T=8)
+CAUSAL = np.tri(8, dtype=bool)[None, None]
+SLOPES = np.float32([0.5, 0.25, 0.1, 0.05])
+
+
+def passing_on(query, key, value, mask=None, **options):
+    return attention_fn(query, key, value, mask=mask, **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "is_ours", "function"),
+    [
+        *((make, is_ours, attention_fn) for make in (linen, nnx) for is_ours in (True, False)),
+        *((make, True, jflash.attention) for make in (linen, haiku)),
+        (nnx, True, passing_on),
+        (linen, False, passing_on),
+    ],
+)
+def test_what_partial_binds_is_kept(make, is_ours, function):
+    bound = functools.partial(function, mask=masks.Window(2, None), is_causal=True)
+    given = np.arange(8)[None, None, None] != 3
+    want = make(False, X)(X, mask=CAUSAL & ~np.tri(8, k=-3, dtype=bool) & given)
+    assert_close(make(is_ours, X, attention_fn=bound)(X, mask=given), want, jnp.float32)
+
+
+@EACH_FLAX
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_dropout_that_the_layer_would_replace_is_refused(make, is_ours):
+    with pytest.raises(TypeError, match="cannot bind dropout"):
+        make(is_ours, X, attention_fn=functools.partial(attention_fn, dropout_rate=0.1))(X)
+
+
+def test_what_linen_would_leave_out_is_refused():
+    def function(*projections, **options):
+        return attention_fn(*projections, **options)
+
+    with pytest.raises(TypeError, match="must name mask"):
+        linen(False, X, attention_fn=function)(X, mask=CAUSAL)
+    with pytest.raises(TypeError, match="must name dropout_rng"):
+        linen(False, X, attention_fn=function, dropout_rate=0.1)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [(linen, {"alibi_slopes": SLOPES}), (nnx, {"mask": masks.Window(2, 2)})],
+    ids=["slopes", "a window"],
+)
+def test_a_lone_query_needs_its_position(make, options):
+    shown = np.arange(8)[None, None, None] < 6
+
+    def attend(**position):
+        layer = make(False, X, attention_fn=attention_fn(**options, **position))
+        return layer(X[:, 5:6], X, mask=shown)
+
+    with pytest.raises(ValueError, match=r"Bind query_offset .* or decode=True"):
+        attend()
+    plain = make(False, X, attention_fn=attention_fn(**options))
+    assert_close(attend(query_offset=0), plain(X[:, 5:6], X[:, :6]), jnp.float32)
+    assert_close(attend(decode=True), plain(X[:, :6])[:, 5:], jnp.float32)
+
+
+def test_a_linen_prompt_makes_its_cache():
+    layer, parameters = (
+        jflash.nn.linen.MultiHeadAttention(HEADS, decode=True),
+        linen(True, X).parameters,
+    )
+    variables, want = (
+        {"params": parameters["MultiHeadAttention_0"]},
+        linen(False, X)(X, mask=CAUSAL),
+    )
+    out, state = layer.apply(variables, X, mutable="cache")
+    assert_close(out, want, jnp.float32)
+    _, stored = steps(linen(False, X, decode=True), X, [1] * 8)
+    assert_close(state, stored, jnp.float32)
+    with pytest.raises(ValueError, match=r"cannot hold 9: first make one .* by init"):
+        layer.apply(variables | state, X[:, :1], mutable="cache")
+    out, fresh = layer.init_with_output(jax.random.key(0), X)
+    assert_close(out, layer.apply({"params": fresh["params"]}, X, mutable="cache")[0], jnp.float32)
+
+
+ADDITIVE = np.where(CAUSAL, 0, -1e9).astype(np.float32)
+WAYS = [(linen, True), (nnx, True), (haiku, True), (linen, False), (nnx, False)]
+
+
+@pytest.mark.parametrize(("make", "is_ours"), WAYS)
+def test_an_additive_mask(make, is_ours):
+    layer = make(is_ours, X, **{} if is_ours else {"attention_fn": attention_fn})
+    for mask in (ADDITIVE, jnp.asarray(ADDITIVE), np.where(CAUSAL, 0, -np.inf)):
+        with pytest.raises(ValueError, match="additive mask as bias"):
+            jax.eval_shape(lambda mask=mask: layer(X, mask=mask))
+    out = jax.jit(lambda mask: layer(X, mask=mask))(np.concatenate([ADDITIVE, CAUSAL]))
+    assert np.isnan(out[0]).all()
+    assert_close(out[1], make(False, X)(X, mask=CAUSAL)[1], jnp.float32)
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 4), (4, 4)])
+def test_haiku_refuses_a_mask_whose_first_axis_may_be_the_batch(shape):
+    x = inputs(B=HEADS, T=HEADS)
+    with pytest.raises(ValueError, match=r"mask must have 4 axes"):
+        haiku(True, x)(x, mask=np.ones(shape, bool))
+
+
+def test_haiku_takes_a_mask_for_all_rows():
+    assert_close(haiku(True, X)(X, mask=CAUSAL[0, 0]), haiku(False, X)(X, mask=CAUSAL), jnp.float32)
+
+
+def test_haiku_uses_a_subclasss_projection():
+    hk = pytest.importorskip("haiku")
+
+    def run(base, **settings):
+        class Normalised(base):
+            def _linear_projection(self, x, head_size, name=None):
+                heads = super()._linear_projection(x, head_size, name)
+                return hk.LayerNorm(-1, True, True)(heads)
+
+        layer = functools.partial(Normalised, HEADS, 8, w_init=hk.initializers.VarianceScaling())
+        model = hk.transform(lambda x: layer(**settings)(x, x, x))
+        parameters = model.init(jax.random.key(0), X)
+        return parameters, model.apply(parameters, None, X)
+
+    ours, theirs = run(jflash.nn.haiku.MultiHeadAttention), run(hk.MultiHeadAttention)
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    assert_close(ours, theirs, jnp.float32)
+
+
+def test_haiku_follows_the_policy_of_its_own_layer():
+    hk, jmp = pytest.importorskip("haiku"), pytest.importorskip("jmp")
+    seen = []
+
+    def function(query, *rest, **options):
+        seen.append(query.dtype)
+        return jflash.attention(query, *rest, **options)
+
+    with hk.mixed_precision.push_policy(
+        hk.MultiHeadAttention, jmp.get_policy("p=f32,c=bf16,o=f16")
+    ):
+        ours, theirs = haiku(True, X, attention_fn=function), haiku(False, X)
+        got, want = ours(X), theirs(X)
+    assert (got.dtype, set(seen)) == (want.dtype, {np.dtype(jnp.bfloat16)})
+    assert {x.dtype for x in jax.tree.leaves(ours.parameters)} == {np.dtype("float32")}
+    assert_close(got, want, jnp.bfloat16)
+
+
+class Decay(flax.Module):
+    def __init__(self):
+        self.rates = flax.Param(jnp.array(SLOPES))
+
+    def __call__(self, s, b, n, i, j):
+        return s - self.rates[n] * abs(i - j)
+
+
+class Model(flax.Module):
+    """`way` says how the layer gets its `score_mod`."""
+
+    def __init__(self, way):
+        def closure(*arguments):
+            return self.decay(*arguments)
+
+        kind = flax.MultiHeadAttention if way == "flax" else jflash.nn.nnx.MultiHeadAttention
+        settings = {
+            "closure": {"score_mod": closure},
+            "bound": {"attention_fn": attention_fn(score_mod=closure)},
+            "flax": {"attention_fn": attention_fn(score_mod=closure)},
+            "module": {"score_mod": Decay()},
+            "slopes": {"alibi_slopes": flax.Param(jnp.array(SLOPES))},
+        }
+        self.layer = kind(HEADS, WIDTH, decode=False, rngs=flax.Rngs(0), **settings.get(way, {}))
+        self.decay, self.way = Decay(), way
+
+    def __call__(self):
+        options = {"score_mod": lambda *x: self.decay(*x)} if self.way == "call" else {}
+        return jnp.square(self.layer(X, **options)).sum()
+
+
+def test_nnx_learns_what_a_score_mod_holds():
+    gradient = flax.jit(flax.grad(lambda model: model()))
+    want = gradient(Model("slopes"))["layer"]["alibi_slopes"]
+    assert_close(gradient(Model("module"))["layer"]["score_mod"], want, jnp.float32)
+    assert_close(gradient(Model("call"))["decay"], want, jnp.float32)
+
+
+@pytest.mark.parametrize("way", ["closure", "bound", "flax"])
+def test_nnx_refuses_a_parameter_that_it_could_not_learn(way):
+    with pytest.raises(ValueError, match=r"score_mod captures an nnx\.Param"):
+        flax.grad(lambda model: model())(Model(way))
+
+
+@pytest.fixture
+def rotary():
+    if not hasattr(flax, "RoPE"):
+        pytest.skip("this Flax has no rotary attention")
+    return functools.partial(flax.dot_product_attention_with_rope, rope=flax.RoPE(100.0))
+
+
+def test_flaxs_rotary_function_runs_on_jflash(rotary):
+    want = nnx(False, X, attention_fn=rotary)(X, is_causal=True)
+    layer = nnx(True, X, attention_fn=rotary, is_causal=True)
+    assert "jflash_kernel" in str(jax.make_jaxpr(layer)(X))
+    assert_close(layer(X), want, jnp.float32)
+    decoder = nnx(True, X, attention_fn=rotary, decode=True)
+    assert_close(steps(decoder, X, [5, 1, 1, 1])[0], want, jnp.float32)
+
+
+def test_flaxs_rotary_function_follows_input_positions(rotary):
+    places = np.array([[0, 2, 3, 7], [1, 2, 4, 5]])
+    x = np.take_along_axis(X, places[..., None], 1)
+    shown = np.stack([np.isin(np.arange(8), row) for row in places])[:, None, None]
+    want = nnx(False, X, attention_fn=rotary)(X, mask=shown & CAUSAL)
+    got = nnx(True, X, attention_fn=rotary, decode=True)(x, input_positions=places)
+    assert_close(got, np.take_along_axis(want, places[..., None], 1), jnp.float32)
