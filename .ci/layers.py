@@ -8,8 +8,8 @@ import numpy as np
 
 import jflash
 
-X = np.random.default_rng(0).standard_normal((2, 24, 16), np.float32)
-CAUSAL = np.tri(24, dtype=bool)[None, None]
+X: Any = np.random.default_rng(0).standard_normal((2, 24, 16), np.float32)
+CAUSAL: Any = np.tri(24, dtype=bool)[None, None]
 
 
 def linen() -> tuple[Any, Any]:
