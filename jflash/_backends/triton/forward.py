@@ -135,7 +135,7 @@ def jflash_forward(
         sink = terms.floats_of(plan.sinks, 0, tables, item, plan)
         lead = tl.where(total == 0, float("inf"), sink - (largest * factor + excess))
         shrink = terms.exp(-tl.maximum(lead, 0.0), plan)
-        weight = terms.exp(tl.minimum(lead, 0.0), plan)
+        weight = terms.exp(tl.minimum(lead, 0.0, tl.PropagateNan.ALL), plan)
         total, applied, gain = total * shrink + weight, applied * shrink + weight, gain * shrink
         largest, excess = tl.where(lead > 0, 0.0, largest), tl.where(lead > 0, sink, excess)
     is_empty = total == 0
