@@ -1,6 +1,7 @@
 """The Triton kernels against the reference, in Triton's interpreter."""
 
 import functools
+import operator
 
 import jax.numpy as jnp
 import pytest
@@ -11,6 +12,7 @@ from tests.cases import CASES, lengths
 from tests.gpu import KINDS
 from tests.oracle import check, draw, run, taken_by, with_means
 from tests.term_cases import TERM_CASES, everything
+from tests.test_mask_limits import nested
 from tests.test_means import assert_tf32_costs_one_mean
 from tests.test_spoiled import assert_lengths_spoil_their_rows
 from tests.twins import array, chance, prefix, window
@@ -72,6 +74,10 @@ def test_dq_added_atomically(precision, in_the_interpreter):
 def test_unions_without_a_list_of_tiles(in_the_interpreter, monkeypatch):
     monkeypatch.setattr(_conditions, "MOST_LISTED", 0)
     check(draw(jnp.float16, T=401, N=1), "triton", mask=window(50, 0) | prefix(40))
+
+
+def test_the_deepest_mask(in_the_interpreter):
+    check(draw(jnp.float32, T=40, N=1), "triton", mask=nested(operator.or_))
 
 
 def test_keys_and_values_with_a_mean(in_the_interpreter):

@@ -4,6 +4,7 @@ A kernel has a fixed list of pointers, and a mask may have any number of parts. 
 dtype lie end to end in one buffer, and the plan says where.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -55,14 +56,14 @@ class Test(NamedTuple):
 
     Attributes:
       kind: "range", "ids", "bits", "and" or "or".
-      first, second: `lo` and `hi`, the rows' and the columns' ids, the classes and the words, or
-        two more tests. A side of a range that hides nothing is None.
+      first, second: `lo` and `hi`, the rows' and the columns' ids, or the classes and the words.
+        A side of a range that hides nothing is None. "and" and "or" have neither.
       cell, words, tiles: For bits: the columns that share one, a tile's words, and a class's tiles.
     """
 
     kind: str
-    first: Any
-    second: Any
+    first: Any = None
+    second: Any = None
     cell: int = 1
     words: int = 1
     tiles: int = 1
@@ -109,7 +110,7 @@ class Plan(NamedTuple):
     keys: Tensor
     values: Tensor
     ranges: Test | None
-    rest: Test | None
+    rest: tuple[Test, ...]
 
     scale: Table
     soft_cap: float | None
@@ -198,7 +199,7 @@ def make(
         keys=Tensor(S, K, H, tile.keys, key_width, N // K, real[1]),
         values=Tensor(S, K, Hv, tile.keys, value_width, N // K, real[1]),
         ranges=Test("range", lo, hi) if schedule.has_masked_tiles else None,
-        rest=None if schedule.rest is None else _test(schedule.rest, masks, bits),
+        rest=() if schedule.rest is None else tuple(_tests(schedule.rest, masks, bits)),
         scale=words.add(scale),
         soft_cap=terms.soft_cap and float(terms.soft_cap),
         has_rough_tanh=rules.has_rough_tanh(problem),
@@ -231,16 +232,18 @@ def _items(
     return Items(walks.add(entries), entries.shape[3], schedule.route.runs, *items, tiles, together)
 
 
-def _test(condition: Condition, masks: _Buffer, bits: _Buffer) -> Test:
+def _tests(condition: Condition, masks: _Buffer, bits: _Buffer) -> Iterator[Test]:
+    """In postfix order. Triton's time to hash a nested constant doubles with each level."""
     match condition:
         case Range(lo, hi):
-            return Test("range", masks.add(lo), masks.add(hi))
+            yield Test("range", masks.add(lo), masks.add(hi))
         case SameId(rows, columns):
-            return Test("ids", masks.add(rows), masks.add(columns))
+            yield Test("ids", masks.add(rows), masks.add(columns))
         case Bits(words, classes):
             *_, tiles, count = words.shape
-            return Test("bits", masks.add(classes), bits.add(words), condition.cell, count, tiles)
-    first, *others = (_test(part, masks, bits) for part in condition.parts)
-    for other in others:
-        first = Test("or" if condition.is_union else "and", first, other)
-    return first
+            yield Test("bits", masks.add(classes), bits.add(words), condition.cell, count, tiles)
+        case _:
+            for index, part in enumerate(condition.parts):
+                yield from _tests(part, masks, bits)
+                if index:
+                    yield Test("or" if condition.is_union else "and")

@@ -106,18 +106,27 @@ def hide(
                 x = tl.where(column >= bounds.lo - first, x, -float("inf"))
             if plan.ranges.second is not None:
                 x = tl.where(column < bounds.hi - first, x, -float("inf"))
-        if plan.rest is not None and step < walk.irregular:
-            x = tl.where(_sees(plan.rest, tables, at, plan), x, -float("inf"))
+        if len(plan.rest) > 0 and step < walk.irregular:
+            x = tl.where(_sees(tables, at, plan), x, -float("inf"))
     return x
 
 
 @triton.jit
-def _sees(test: Test, tables: Tables, at: Place, plan: Plan) -> tl.tensor:
-    if test.kind == "and":
-        seen = _sees(test.first, tables, at, plan) & _sees(test.second, tables, at, plan)
-    elif test.kind == "or":
-        seen = _sees(test.first, tables, at, plan) | _sees(test.second, tables, at, plan)
-    elif test.kind == "bits":
+def _sees(tables: Tables, at: Place, plan: Plan) -> tl.tensor:
+    stack = ()  # type: tuple[tl.tensor, ...]
+    for i in tl.static_range(len(plan.rest)):
+        if plan.rest[i].kind == "and":
+            stack = (stack[1] & stack[0],) + stack[2:]  # noqa: RUF005
+        elif plan.rest[i].kind == "or":
+            stack = (stack[1] | stack[0],) + stack[2:]  # noqa: RUF005
+        else:
+            stack = (_passes(plan.rest[i], tables, at, plan),) + stack  # noqa: RUF005
+    return stack[0]
+
+
+@triton.jit
+def _passes(test: Test, tables: Tables, at: Place, plan: Plan) -> tl.tensor:
+    if test.kind == "bits":
         seen = _look_up(test, tables, at, plan)
     else:
         first = along(share(tables.masks, test.first, at.batch, at.head), at, 0, plan)
