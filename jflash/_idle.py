@@ -52,7 +52,7 @@ def find(problem: Problem, side: int) -> Idle:
     """Among the queries (side 0) or the keys (side 1) of a problem with one batch axis."""
     mask, search = problem.visibility.mask, _Search(problem, side)
     if side == 1:
-        mask = functools.reduce(operator.and_, search.masks_of_terms(), mask)
+        mask = _masks.Intersection.of(mask, *search.masks_of_terms())
     if _count_terms(mask) > _MOST_TERMS:
         return ~search.among_all_scores(mask).any(1)
 

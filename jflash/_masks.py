@@ -41,13 +41,13 @@ class Mask:
         return self
 
     def __and__(self, other: "Mask | ArrayLike") -> "Mask":
-        return _limited(Intersection.flat(self, as_mask("the other side of &", other)))
+        return _limited(Intersection.of(self, as_mask("the other side of &", other)))
 
     def __rand__(self, other: ArrayLike) -> "Mask":
         return as_mask("the other side of &", other) & self
 
     def __or__(self, other: "Mask | ArrayLike") -> "Mask":
-        return _limited(Union.flat(self, as_mask("the other side of |", other)))
+        return _limited(Union.of(self, as_mask("the other side of |", other)))
 
     def __ror__(self, other: ArrayLike) -> "Mask":
         return as_mask("the other side of |", other) | self
@@ -176,7 +176,8 @@ class Joined(Mask):
     operator: ClassVar[str]
 
     @classmethod
-    def flat(cls, *masks: Mask) -> Self:
+    def of(cls, *masks: Mask) -> Self:
+        """For what a call adds to a user's mask. Only `&` and `|` enforce the limits."""
         lists = (mask.parts if isinstance(mask, cls) else (mask,) for mask in masks)
         return cls(tuple(part for parts in lists for part in parts))
 
@@ -189,17 +190,6 @@ class Intersection(Joined):
     """A query sees a key if it does under every part. With no parts it sees them all."""
 
     operator = "&"
-
-    @staticmethod
-    def of(*masks: Mask) -> "Combined":
-        return Combined(Intersection.flat(*masks).parts)
-
-
-class Combined(Intersection):
-    """A user's masks with what a call's options add, which does not count towards their limits."""
-
-    def __and__(self, other: Mask | ArrayLike) -> Mask:
-        return self.of(self, _limited(as_mask("the other side of &", other)))
 
 
 class Union(Joined):

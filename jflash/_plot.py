@@ -1,6 +1,7 @@
 """`masks.plot`: a picture of a mask and of its tile schedule."""
 
 import functools
+import textwrap
 from typing import Any
 
 import jax
@@ -97,7 +98,7 @@ def plot(
         columnspacing=1,
     )
     ax.set(xlabel="key", ylabel="query", aspect="equal" if 0.25 <= T / S <= 4 else "auto")
-    ax.set_title(repr(mask), fontsize="small", wrap=True)
+    ax.set_title(textwrap.shorten(repr(mask), 200), fontsize="small", wrap=True)
     return ax
 
 
