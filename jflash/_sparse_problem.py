@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash._static import Numeric
+from jflash._debugging import unchecked
+from jflash._static import Numeric, is_symbolic
 
 #: The operands of a `Product`.
 BLOCKS, LEFT, RIGHT = range(3)
@@ -31,18 +32,20 @@ class Layout(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pattern:
-    """Which blocks are stored. Traced values cannot be checked, so every reader clips them.
+    """Which blocks are stored. The values may be anything, so every reader clips them.
 
     Attributes:
       indptr: int32 [..., groups * rows + 1]. Where each row's entries start, and the last one's
         end. Later entries are spare: they are not read, and their results are zeros.
       indices: int32 [..., entries]. Each one's column within its group.
       layout: The sizes.
+      needs_check: Whether it may be malformed. All results of a malformed matrix are NaN.
     """
 
     indptr: Numeric
     indices: Numeric
     layout: Layout = dataclasses.field(metadata=_STATIC)
+    needs_check: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def batch_rank(self) -> int:
@@ -66,8 +69,31 @@ class Pattern:
 
     def is_used(self) -> jax.Array:
         """[..., entries, 1, 1]"""
-        entries = lax.broadcasted_iota(jnp.int32, self.indices.shape, self.batch_rank)
+        shape = (1,) * self.batch_rank + (self.entries,)
+        entries = lax.broadcasted_iota(jnp.int32, shape, self.batch_rank)
         return (entries < self.indptr[..., -1:])[..., None, None]
+
+    def is_malformed(self) -> jax.Array:
+        """[...]. Which matrices break a rule that `BSR`'s constructor checks."""
+
+        def one(indptr: jax.Array, indices: jax.Array) -> jax.Array:
+            starts, stops, entries = indptr[:-1], indptr[1:], self.entries
+            is_wrong = (indptr[0] != 0) | (indptr[-1] > entries) | (stops < starts).any()
+            if not is_symbolic(entries) and entries == 0:
+                return is_wrong
+            is_used, columns = (
+                jnp.arange(entries, dtype=jnp.int32) < indptr[-1],
+                self.layout.columns,
+            )
+            is_right = jnp.where(is_used, (indices >= 0) & (indices < columns), indices == columns)
+            # An index may fail to rise only at the start of a row, so the two counts must agree.
+            falls = is_used & (indices <= jnp.roll(indices, 1))
+            at_starts = (starts < stops) & falls.at[starts].get(mode="clip")
+            return is_wrong | ~is_right.all() | (falls.sum() != at_starts.sum())
+
+        # XLA would take minutes to fold a large pattern that is a constant.
+        arrays = map(lax.optimization_barrier, (self.indptr, self.indices))
+        return jnp.vectorize(one, signature="(p),(e)->()")(*arrays)
 
     def transposed(self) -> tuple["Pattern", jax.Array]:
         """The pattern of the transposed matrices, and where each of its entries is stored."""
@@ -183,6 +209,13 @@ class Softmax:
 
 def batch_shape(tree: Any, rank: int) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(tree)))
+
+
+def nan_where(is_bad: jax.Array, x: jax.Array) -> jax.Array:
+    """`x` with NaN in the batch rows that are bad. It is a product, so derivatives are NaN too."""
+    with unchecked():
+        factor = jnp.where(is_bad, jnp.nan, 1).astype(x.dtype)
+    return x * jnp.expand_dims(factor, range(factor.ndim, x.ndim))
 
 
 def _count_up_to(rising: jax.Array, limits: jax.Array) -> jax.Array:

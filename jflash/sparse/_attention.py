@@ -1,18 +1,22 @@
 """Attention under a BSR mask, on the fused kernels."""
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash._attention import attention
-from jflash._masks import Blocks
-from jflash._sparse_problem import Pattern
+from jflash._arguments import parse
+from jflash._attention import bind, serve
+from jflash._debugging import checked, unchecked
+from jflash._masks import Blocks, Intersection, Mask
+from jflash._sparse_problem import nan_where
+from jflash._spoiled import Spoiled
 from jflash._static import is_symbolic
-from jflash.sparse._bsr import BSR, check_shapes, pattern_of
-from jflash.sparse._conversions import to_dense
+from jflash.sparse import _mask
+from jflash.sparse._bsr import BSR, check_shapes
 from jflash.sparse._operands import check_dtypes, check_matrices, common_batch, dtype_of, mismatch
 
 
@@ -27,21 +31,26 @@ def scaled_dot_product_attention(
     *,
     dropout_key: jax.Array | None = None,
 ) -> jax.Array:
-    """Attention in which a query sees the keys of its stored blocks. No score is stored.
+    """Attention under a block-sparse mask. No score is stored.
 
     Args:
       query: [..., L, E]. The batch axes of all four operands broadcast.
       key: [..., S, E].
       value: [..., S, Ev].
-      attn_mask: [..., L, S], boolean or of `query`'s dtype. Only its pattern counts: False or -inf
-        in a stored block hides nothing, and no value is added.
+      attn_mask: [..., L, S], boolean or of `query`'s dtype. A query sees the keys of its stored
+        blocks, except where they hold False. Boolean data that is traced, or hides a key, costs a
+        bit for each of the L * S scores. Other data gives only its pattern, and is not added.
       dropout_p: The share of the weights to drop, from 0 to 1.
       is_causal: Must be False. `jflash.attention` joins `Blocks` with any other mask.
       scale: Multiplies the logits, and may not be 0. The default is E ** -0.5.
       dropout_key: A JAX random key.
 
     Returns:
-      [..., L, Ev]. A query with no stored block gets zeros.
+      [..., L, Ev]. A query that sees no key gets zeros.
+
+    Raises:
+      ValueError: An argument is wrong. So is a matrix of `attn_mask` whose stored blocks hold -inf,
+        or zeros among other floats, as those would hide nothing. If traced, it gives NaN.
     """
     dense: dict[str, Any] = {"query": query, "key": key, "value": value}
     batch = _check_operands(dense, attn_mask)
@@ -59,38 +68,72 @@ def scaled_dot_product_attention(
     if rate and dropout_key is None:
         raise ValueError(f"dropout_p={rate} needs a dropout_key")
 
-    # The longest axis along which the keys and values are shared becomes a group of heads.
-    batch = 1, *batch
-    q, k, v, layout = (
-        jnp.expand_dims(x, range(len(batch) + 2 - x.ndim))
-        for x in (*dense.values(), _layout(pattern_of(attn_mask)))
-    )
-    fixed = [i for i, size in enumerate(batch) if not is_symbolic(size)]
-    axis = max(fixed, key=lambda i: batch[i] * (k.shape[i] == v.shape[i] == 1))
-    shared = *batch[:axis], 1, *batch[axis + 1 :]
-    q, k, v = (
-        jnp.moveaxis(jnp.broadcast_to(x, shape + x.shape[-2:]), axis, -2)
-        for x, shape in ((q, batch), (k, shared), (v, shared))
-    )
-    out = attention(
-        q,
-        k,
-        v,
-        mask=Blocks(jnp.moveaxis(layout, axis, -3), attn_mask.blocksize),
-        scale=scale,
-        dropout_rate=rate % 1,
-        dropout_key=dropout_key,
-        precision="highest",
-    )
-    out = jnp.moveaxis(out, -2, axis)[0]
-    return jnp.zeros_like(out) if rate == 1 else out
+    with unchecked():
+        reading = _mask.read("attn_mask", attn_mask)
+        # A mask function's arrays cannot be sharded by head. Dropout numbers the heads, and must
+        # draw the same whether or not the data is known.
+        is_by_row = reading.elements is not None or (attn_mask.dtype == bool and rate > 0)
+        heads = _Heads.of(batch, [key, value, *[attn_mask] * is_by_row])
+        options = {"scale": scale, "dropout_rate": rate % 1, "dropout_key": dropout_key}
+        out = _attend(heads, query, key, value, reading, precision="highest", **options)
+    return jnp.zeros_like(out) if rate == 1 else checked(out, "jflash's attention")
 
 
-@jax.jit
-def _layout(pattern: Pattern) -> jax.Array:
-    """A boolean for each block, [..., rows, columns]."""
-    points = Pattern(pattern.indptr, pattern.indices, pattern.layout._replace(height=1, width=1))
-    return to_dense(points, jnp.ones_like(pattern.indices, bool)[..., None, None])
+class _Heads(NamedTuple):
+    """The batch axis that becomes a group of heads. `batch` begins with a spare one, of size 1."""
+
+    batch: tuple[int, ...]
+    axis: int
+
+    @classmethod
+    def of(cls, batch: tuple[int, ...], sharers: list[Any]) -> "_Heads":
+        """The longest axis along which all of these matrices are shared."""
+        batch = 1, *batch
+        shapes = [(1,) * (len(batch) + 2 - x.ndim) + x.shape for x in sharers]
+        fixed = [i for i, size in enumerate(batch) if not is_symbolic(size)]
+        return cls(batch, max(fixed, key=lambda i: batch[i] * all(x[i] == 1 for x in shapes)))
+
+    def operand(self, x: Any, is_shared: bool) -> jax.Array:
+        """Matrices as [..., tokens, heads, head size]."""
+        batch = [1 if is_shared and i == self.axis else size for i, size in enumerate(self.batch)]
+        return jnp.moveaxis(jnp.broadcast_to(x, (*batch, *x.shape[-2:])), self.axis, -2)
+
+    def table(self, x: jax.Array, rank: int) -> jax.Array:
+        """An array with `rank` axes after its batch, as [..., heads or 1, those axes]."""
+        x = jnp.expand_dims(x, range(len(self.batch) + rank - x.ndim))
+        return jnp.moveaxis(x, self.axis, -1 - rank)
+
+
+def _attend(
+    heads: _Heads, query: Any, key: Any, value: Any, reading: _mask.Reading, **options: Any
+) -> jax.Array:
+    pattern, elements, is_bad = reading
+    operands = heads.operand(query, False), heads.operand(key, True), heads.operand(value, True)
+    arguments, *how = bind(*operands, **options)
+    call = parse(**arguments)
+
+    bad_heads = None
+    if is_bad is not None:
+        is_bad = heads.table(is_bad, 0)
+        if is_bad.shape[-1] == 1:
+            call = dataclasses.replace(call, spoiled=Spoiled.rows(is_bad.squeeze(-1)))
+        else:
+            bad_heads = is_bad[..., None, None]
+
+    mask: Mask
+    if elements is not None:
+        bits = heads.table(_mask.bits_of(pattern, elements), 2).squeeze(-3)
+        mask = _mask.by_element(bits, pattern.layout.width)
+    else:
+        layout = heads.table(_mask.layout_of(pattern), 2)
+        # A bad head sees all keys, so that its NaN reaches the gradient of each.
+        mask = Blocks(layout if bad_heads is None else layout | bad_heads, pattern.layout[-2:])
+
+    visibility = dataclasses.replace(call.visibility, mask=Intersection.of(mask))
+    out = serve(dataclasses.replace(call, visibility=visibility), *how)
+    if bad_heads is not None:  # XLA fuses this with the move of the heads.
+        out = nan_where(bad_heads.swapaxes(-2, -3), out)
+    return jnp.moveaxis(out, -2, heads.axis)[0]
 
 
 def _check_operands(dense: dict[str, Any], mask: BSR) -> tuple[int, ...]:

@@ -13,6 +13,8 @@ from jflash import _checks
 from jflash._sparse_problem import Layout, Pattern
 from jflash._static import INT32_MAX, as_int32, is_symbolic
 from jflash.sparse import _conversions
+from jflash.sparse._known import now_if_known
+from jflash.sparse._nan import holds_nan
 
 #: Each array's name, and how many axes it has after the batch.
 _RANKS = {"data": 3, "indices": 1, "indptr": 1}
@@ -23,7 +25,8 @@ _RANKS = {"data": 3, "indices": 1, "indptr": 1}
 class BSR:
     """Matrices in block compressed sparse row format: a pytree of three arrays.
 
-    The arrays' batch axes broadcast, so a batch may share one pattern. Concrete values are checked.
+    The arrays' batch axes broadcast, so a batch may share one pattern. A malformed pattern raises
+    an error here if it is concrete. Otherwise, all that is computed from its matrix is NaN.
 
     Attributes:
       data: [..., nnz, block height, block width].
@@ -86,13 +89,14 @@ class BSR:
         """Stores the blocks of `x`, [..., M, N], that hold anything but zeros.
 
         `nnz` is the number of blocks to make room for. It is needed if `x` is traced, or if its
-        matrices have different numbers. If a traced `x` has more, the last are lost, and
-        floating-point data becomes NaN. A use that reads only the pattern does not show that.
+        matrices have different numbers. If a traced matrix has more, its `indptr` ends at that
+        number, above `nnz`. It is then malformed, and all that is computed from it is NaN.
         """
         return unchecked(*_conversions.from_dense(x, blocksize, nnz))
 
     def todense(self) -> jax.Array:
-        check_shapes("BSR", self)
+        """A malformed matrix is all NaN. Booleans and integers raise an error, or traced are 0."""
+        _check_convertible(self, holds_nan(self))
         return _conversions.to_dense(pattern_of(self), self.data)
 
     @classmethod
@@ -105,6 +109,7 @@ class BSR:
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.bsr_array`. SciPy lacks narrower floats, so those become float32."""
+        _check_convertible(self, shows_nan=False)
         return _conversions.to_scipy(self.data, self.indices, self.indptr, self.shape)
 
     @classmethod
@@ -118,8 +123,11 @@ class BSR:
         return unchecked(*_conversions.from_bcsr(matrix, blocksize, nnz))
 
     def to_bcsr(self) -> Any:
-        """A `jax.experimental.sparse.BCSR` with every element of every block, zeros included."""
-        check_shapes("BSR", self)
+        """A `jax.experimental.sparse.BCSR` with every element of every block, zeros included.
+
+        A malformed matrix is as in `todense`, with its elements spread over the rows.
+        """
+        _check_convertible(self, holds_nan(self) and self.nnz != 0)
         return _conversions.to_bcsr(pattern_of(self), self.data, self.shape)
 
     def tree_flatten(self) -> Any:
@@ -150,7 +158,8 @@ def unchecked(data: Any, indices: Any, indptr: Any, shape: tuple[int, ...]) -> B
 def pattern_of(matrix: BSR) -> Pattern:
     (M, N), (height, width) = matrix.shape[-2:], matrix.blocksize
     layout = Layout(1, M // height, N // width, height, width)
-    return Pattern(as_int32(matrix.indptr), as_int32(matrix.indices), layout)
+    indptr, indices = (now_if_known(as_int32, x) for x in (matrix.indptr, matrix.indices))
+    return Pattern(indptr, indices, layout, needs_check=True)
 
 
 def check_shapes(name: str, matrix: Any) -> None:
@@ -184,11 +193,24 @@ def _batch_shape(matrix: BSR) -> tuple[int, ...]:
 
 
 def _stored(convert: Any, x: Any) -> Any:
-    return x if isinstance(x, jax.ShapeDtypeStruct) else convert(x)
+    return x if isinstance(x, jax.ShapeDtypeStruct) else now_if_known(convert, x)
+
+
+def _check_convertible(matrix: BSR, shows_nan: bool) -> None:
+    """A malformed pattern must raise an error, unless the result `shows_nan`."""
+    check_shapes("BSR", matrix)
+    if not shows_nan:
+        _check_pattern(matrix.indices, matrix.indptr, matrix.shape[-1] // matrix.blocksize[1])
 
 
 def _check_pattern(indices: Any, indptr: Any, columns: int) -> None:
     nnz = indices.shape[-1]
+    is_known = _checks.is_concrete(indptr) and not is_symbolic(nnz)
+    if is_known and (most := np.asarray(indptr)[..., -1].max(initial=0)) > nnz:
+        raise ValueError(
+            f"BSR's indptr must lie between 0 and its {nnz} blocks, got {most}. If it comes from "
+            f"a traced fromdense or from_bcsr, blocks were lost: pass nnz={most} or more"
+        )
     _checks.integers("BSR's indptr", indptr, 0, nnz)
     _checks.integers("BSR's indices", indices, 0, columns)
     if not _checks.is_concrete(indptr):

@@ -12,6 +12,8 @@ from jax import lax
 from jflash import _checks
 from jflash._sparse_problem import Pattern
 from jflash._static import INT32_MAX, as_int32
+from jflash.sparse._known import now_if_known
+from jflash.sparse._nan import as_nan, with_nan_gradient
 
 Parts = tuple[Any, Any, Any, tuple[int, ...]]
 
@@ -23,11 +25,15 @@ def from_dense(x: Any, blocksize: Any, nnz: Any) -> Parts:
     rows, height, columns, width = _grid("x", x.shape, blocksize)
     if rows * columns > INT32_MAX:
         raise ValueError(f"x has too many blocks for int32 indices: {rows} by {columns}")
-    with jax.ensure_compile_time_eval():
-        grid = jnp.reshape(x, (*x.shape[:-2], rows, height, columns, width))
+
+    def convert(x: Any) -> Any:
+        # With Explicit sharding, a reshape may split only one axis, or join one.
+        strips = jnp.reshape(x, (*x.shape[:-1], columns, width))
+        grid = strips.reshape(*x.shape[:-2], rows, height, columns, width)
         is_stored = (grid != 0).any((-3, -1))
-        nnz = _room("x", is_stored.sum((-2, -1)), nnz)
-    data, indices, indptr = _gather_blocks(grid, is_stored, nnz)
+        return _gather_blocks(grid, is_stored, _room("x", is_stored.sum((-2, -1)), nnz))
+
+    data, indices, indptr = now_if_known(convert, x)
     return data, indices, indptr, x.shape
 
 
@@ -36,10 +42,12 @@ def _gather_blocks(grid: jax.Array, is_stored: jax.Array, nnz: int) -> tuple[jax
     @functools.partial(jnp.vectorize, signature="(r,h,c,w),(r,c)->(e,h,w),(e),(p)")
     def one(grid: jax.Array, is_stored: jax.Array) -> tuple[jax.Array, ...]:
         rows, columns = jnp.nonzero(is_stored, size=nnz, fill_value=is_stored.shape)
-        data = jnp.zeros((nnz, *grid.shape[1::2]), grid.dtype)
+        data, indptr = jnp.zeros((nnz, *grid.shape[1::2]), grid.dtype), _ends(is_stored.sum(1))
+        is_bad = indptr[-1] > nnz
         if grid.size:
+            grid = with_nan_gradient(grid, is_bad)
             data = grid.at[rows, :, columns].get(mode="fill", fill_value=0)
-        return _assembled(data, columns, is_stored.sum(1))
+        return as_nan(data, is_bad), columns.astype(jnp.int32), indptr
 
     return one(grid, is_stored)
 
@@ -48,14 +56,19 @@ def _gather_blocks(grid: jax.Array, is_stored: jax.Array, nnz: int) -> tuple[jax
 def to_dense(pattern: Pattern, data: jax.Array) -> jax.Array:
     _, rows, columns, height, width = pattern.layout
 
-    @functools.partial(jnp.vectorize, signature="(e,h,w),(e),(e)->(m,n)")
-    def one(data: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+    @functools.partial(jnp.vectorize, signature="(e,h,w),(e),(e),()->(m,n)")
+    def one(data: jax.Array, row: jax.Array, column: jax.Array, is_bad: jax.Array) -> jax.Array:
         grid = jnp.zeros_like(data, shape=(rows, height, columns, width))
+        if pattern.needs_check:
+            grid, row = as_nan(grid, is_bad), jnp.where(is_bad, rows, row)
+            data = with_nan_gradient(data, is_bad)
         if grid.size:
             grid = _added(grid.at[row, :, column], data)
-        return grid.reshape(rows * height, columns * width)
+        strips = grid.reshape(rows * height, columns, width)
+        return strips.reshape(rows * height, columns * width)
 
-    return one(data, pattern.rows(), pattern.columns())
+    is_bad = pattern.needs_check and pattern.is_malformed()
+    return one(data, pattern.rows(), pattern.columns(), is_bad)
 
 
 def from_scipy(matrix: Any, blocksize: Any) -> Parts:
@@ -96,12 +109,33 @@ def from_bcsr(matrix: Any, blocksize: Any, nnz: Any) -> Parts:
     if not isinstance(matrix, BCSR) or matrix.n_dense:
         raise TypeError(f"matrix must be a BCSR without dense axes, got {_checks.brief(matrix)}")
     grid, batch = _grid("matrix", matrix.shape, blocksize), matrix.shape[:-2]
-    with jax.ensure_compile_time_eval():
-        places = _sort_into_blocks(matrix.indices, matrix.indptr, grid)
-        nnz = _room("matrix", places[-1].sum(-1), nnz)
-    data = jnp.broadcast_to(matrix.data, (*batch, matrix.nse))
-    data, indices, indptr = _fill_blocks(data, places, grid, nnz)
+
+    def sort(indices: Any, indptr: Any) -> Any:
+        is_bad = _is_malformed_bcsr(indices, indptr)
+        if _checks.is_concrete(is_bad) and is_bad.any():
+            raise ValueError(
+                f"matrix is malformed: its indptr must rise from 0 to at most {matrix.nse}, and "
+                "its indices cannot be negative"
+            )
+        places = _sort_into_blocks(indices, indptr, grid)
+        return places, is_bad, _room("matrix", places[-1].sum(-1), nnz)
+
+    def fill(data: Any, places: Any, is_bad: Any, nnz: int) -> Any:
+        return _fill_blocks(jnp.broadcast_to(data, (*batch, matrix.nse)), places, is_bad, grid, nnz)
+
+    found = now_if_known(sort, matrix.indices, matrix.indptr)
+    data, indices, indptr = now_if_known(fill, matrix.data, *found)
     return data, indices, indptr, matrix.shape
+
+
+@jax.jit
+@functools.partial(jnp.vectorize, signature="(n),(p)->()")
+def _is_malformed_bcsr(indices: jax.Array, indptr: jax.Array) -> jax.Array:
+    """Its indices may repeat, in any order. Those past the last column are padding."""
+    indices, indptr = as_int32(indices), as_int32(indptr)
+    is_negative = (indices < 0) & (jnp.arange(len(indices)) < indptr[-1])
+    falls = (indptr[1:] < indptr[:-1]).any()
+    return (indptr[0] != 0) | (indptr[-1] > len(indices)) | falls | is_negative.any()
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -121,21 +155,24 @@ def _sort_into_blocks(indices: jax.Array, indptr: jax.Array, grid: tuple[int, ..
     return one(as_int32(indices), as_int32(indptr))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _fill_blocks(values: jax.Array, places: Any, grid: tuple[int, ...], nnz: int) -> Any:
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _fill_blocks(values: Any, places: Any, is_bad: Any, grid: tuple[int, ...], nnz: int) -> Any:
     rows, height, columns, width = grid
 
-    @functools.partial(jnp.vectorize, signature="(n),(n),(n),(n),(n)->(e,h,w),(e),(p)")
-    def one(values: Any, m: Any, n: Any, numbers: Any, is_first: Any) -> tuple[jax.Array, ...]:
+    @functools.partial(jnp.vectorize, signature="(n),(n),(n),(n),(n),()->(e,h,w),(e),(p)")
+    def one(values: Any, m: Any, n: Any, numbers: Any, is_first: Any, is_bad: Any) -> Any:
+        counts = jnp.zeros(rows + 1, jnp.int32).at[m // height].add(is_first)
+        indptr = jnp.where(is_bad, -1, _ends(counts[:-1]))
+        is_bad |= indptr[-1] > nnz
+        values = with_nan_gradient(values, is_bad)
         entry = jnp.where(m < rows * height, jnp.cumsum(is_first) - 1, nnz)
         data, indices = jnp.zeros((nnz, height, width), values.dtype), jnp.full(nnz, columns)
         if nnz:
             data = _added(data.at[entry, m % height, n % width], values[numbers])
             indices = indices.at[entry].set((n // width).astype(indices.dtype), mode="drop")
-        counts = jnp.zeros(rows + 1, jnp.int32).at[m // height].add(is_first)
-        return _assembled(data, indices, counts[:-1])
+        return as_nan(data, is_bad), indices.astype(jnp.int32), indptr
 
-    return one(values, *places)
+    return one(values, *places, is_bad)
 
 
 def to_bcsr(pattern: Pattern, data: jax.Array, shape: tuple[int, ...]) -> Any:
@@ -150,19 +187,31 @@ def to_bcsr(pattern: Pattern, data: jax.Array, shape: tuple[int, ...]) -> Any:
 def _by_element(pattern: Pattern, data: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     (_, rows, columns, height, width), nnz = pattern.layout, pattern.entries
 
-    @functools.partial(jnp.vectorize, signature="(e,h,w),(e),(e),(p)->(n),(n),(q)")
-    def one(data: Any, row: Any, column: Any, indptr: Any) -> tuple[jax.Array, ...]:
+    @functools.partial(jnp.vectorize, signature="(e,h,w),(e),(e),(p),()->(n),(n),(q)")
+    def one(data: Any, row: Any, column: Any, indptr: Any, is_bad: Any) -> tuple[jax.Array, ...]:
         entry, i, j = (lax.broadcasted_iota(jnp.int32, data.shape, axis) for axis in range(3))
         counts = jnp.diff(indptr, append=nnz)  # The spare blocks make one more row.
         first, count = (x[row, None, None] for x in (indptr, counts))
         places = ((first * height + i * count + entry - first) * width + j).ravel()
         is_used = (row < rows)[:, None, None]
         n = jnp.where(is_used, column[:, None, None] * width + j, columns * width).ravel()
-        values = jnp.where(is_used, data, jnp.zeros((), data.dtype)).ravel()
-        ends = jnp.cumsum(jnp.repeat(counts[:-1] * width, height), dtype=jnp.int32)
-        return *(jnp.zeros_like(x).at[places].set(x) for x in (values, n)), jnp.pad(ends, (1, 0))
+        values = jnp.where(is_used, with_nan_gradient(data, is_bad), jnp.zeros((), data.dtype))
+        found = places, n, _ends(jnp.repeat(counts[:-1] * width, height))
+        spread = _spread(data.size, rows * height, columns * width)
+        places, n, ends = (jnp.where(is_bad, *pair) for pair in zip(spread, found, strict=True))
+        values = as_nan(values, is_bad).ravel()
+        return *(jnp.zeros_like(x).at[places].set(x) for x in (values, n)), ends
 
-    return one(data, pattern.rows(), pattern.columns(), pattern.indptr)
+    return one(data, pattern.rows(), pattern.columns(), pattern.indptr, pattern.is_malformed())
+
+
+def _spread(count: int, M: int, N: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The places, indices and indptr of a CSR matrix with elements in as many rows as it can."""
+    each = jax.core.min_dim(jax.core.max_dim(count // max(M, 1), 1), N)
+    rows = jax.core.min_dim(count, M)
+    places, row = (jnp.arange(x, dtype=jnp.int32) for x in (count, M + 1))
+    indices = jnp.where(places < rows * each, places % jnp.maximum(each, 1), N)
+    return places, indices, jnp.minimum(row, rows) * each
 
 
 def _added(places: Any, values: jax.Array) -> jax.Array:
@@ -198,9 +247,6 @@ def _room(name: str, counts: jax.Array, nnz: Any) -> int:
     return most if nnz is None else nnz
 
 
-def _assembled(data: jax.Array, indices: jax.Array, counts: jax.Array) -> tuple[jax.Array, ...]:
-    """One matrix's three arrays, from how many blocks each row should have."""
-    indptr = jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))
-    if jnp.issubdtype(data.dtype, jnp.inexact):
-        data = jnp.where(indptr[-1] > len(data), jnp.nan, data)
-    return data, indices.astype(jnp.int32), indptr.clip(max=len(data))
+def _ends(counts: jax.Array) -> jax.Array:
+    """An `indptr`, from each row's count. If blocks were lost, it ends above `nnz` to say so."""
+    return jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jflash._backends import Deferred, choose_sparse
 from jflash._backends.base import SparseBackend, accumulator_dtype, sum_like
 from jflash._backends.xla import Xla
-from jflash._backends.xla.sparse import scaled
+from jflash._backends.xla.sparse import checked_by, scaled
 from jflash._debugging import checked, unchecked
 from jflash._sharding import vary_alike, with_batch_axes
-from jflash._sparse_problem import BLOCK_AXES, Product, Softmax
+from jflash._sparse_problem import BLOCK_AXES, Product, Softmax, nan_where
 from jflash._static import Numeric, StaticFloat
 from jflash._transforms import call_kernel, numbered
 
@@ -72,13 +72,28 @@ def _call(
 @functools.partial(jax.jit, static_argnums=0)
 def _local_product(backend: SparseBackend, problem: Product) -> jax.Array:
     like, pattern = problem.result, problem.pattern
+    if pattern.needs_check:
+        problem = dataclasses.replace(problem, scale=_checked_scale(problem))
     if 0 not in (*problem.batch_shape, *pattern.layout, pattern.entries, problem.free):
         return backend.product(problem)
     zeros = jnp.zeros_like(problem.operands[problem.wanted - 1], shape=like.shape)
+    if pattern.needs_check:
+        zeros = nan_where(jnp.isnan(problem.scale), zeros)
     if problem.addend is None:
         return zeros
     addend = jnp.where(pattern.is_used(), problem.addend, 0)
     return zeros + scaled(addend, problem.weight).astype(like.dtype)
+
+
+def _checked_scale(problem: Product) -> jax.Array:
+    """NaN for each batch row of the result that a malformed matrix adds to.
+
+    A back end scales all of the result as it writes it, empty rows and spare blocks too.
+    """
+    like, is_bad = problem.result, problem.pattern.is_malformed()
+    is_bad = is_bad.any([i for i in range(is_bad.ndim) if like.shape[i] == 1], keepdims=True)
+    scale = jnp.asarray(problem.scale, accumulator_dtype(like.dtype))
+    return nan_where(is_bad, scale.reshape(scale.shape or (1,) * is_bad.ndim))
 
 
 def _call_product(select: Deferred, problem: Product) -> jax.Array:
@@ -110,8 +125,10 @@ def _pull_product_back(select: Deferred, problem: Product, d_result: Any) -> tup
         found["scale"] = _factor_gradient(problem.scale, unscaled, d_result)
     if addend is not None:
         d_result = jnp.where(problem.pattern.is_used(), d_result, 0)
-        found["addend"] = sum_like(scaled(d_result, problem.weight), addend)
+        d_addend = checked_by(problem.pattern, scaled(d_result, problem.weight))
+        found["addend"] = sum_like(d_addend, addend)
         if not isinstance(problem.weight, float):
+            d_result = checked_by(problem.pattern, d_result)
             found["weight"] = _factor_gradient(problem.weight, addend, d_result)
     return (_with_gradients(problem, found),)
 
@@ -123,14 +140,16 @@ _product.defvjp(_product_and_problem, _pull_product_back)
 @functools.partial(jax.jit, static_argnums=0)
 def _local_softmax(backend: SparseBackend, problem: Softmax) -> jax.Array:
     if 0 in (*problem.result.shape, *problem.pattern.layout):
-        return jnp.zeros_like(problem.blocks, shape=problem.result.shape)
+        zeros = jnp.zeros_like(problem.blocks, shape=problem.result.shape)
+        return checked_by(problem.pattern, zeros)
     return backend.softmax(problem)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _local_softmax_backward(backend: SparseBackend, problem: Softmax, d_result: jax.Array) -> Any:
     if 0 in (*problem.result.shape, *problem.pattern.layout):
-        return jax.tree.map(jnp.zeros_like, (problem.blocks, problem.relative))
+        d_blocks, d_relative = jax.tree.map(jnp.zeros_like, (problem.blocks, problem.relative))
+        return checked_by(problem.pattern, d_blocks), d_relative
     return backend.softmax_backward(problem, d_result)
 
 

@@ -15,15 +15,15 @@ from tests.sparse.dense import BATCHES, DTYPES, RTOL, draw, label, normal, pairw
 pytestmark = pytest.mark.usefixtures("each_default")
 
 
-def test_only_the_pattern_counts():
-    for block in ([True, False], np.array([0, -np.inf], "f2")):
+def test_a_worked_example():
+    for block, want in [([True, False], 10), ([True, True], 15), (np.array([1, 9], "f2"), 15)]:
         mask = BSR(np.array([[block]]), [0], [0, 1, 1], (2, 4))
         q, k, v = (
             np.zeros((2, 1), "f2"),
             np.ones((4, 1), "f2"),
             np.array([[10, 20, 30, 40]], "f2").T,
         )
-        assert scaled_dot_product_attention(q, k, v, mask).tolist() == [[15], [0]]
+        assert scaled_dot_product_attention(q, k, v, mask).tolist() == [[want], [0]]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +92,6 @@ def test_dropping_everything_gives_zeros():
 
 def test_no_score_is_stored():
     x, mask = jnp.ones((8192, 16), "f2"), draw((8192, 8192), 128, bool, share=0.5).bsr
-    gradient = jax.grad(lambda x, mask: scaled_dot_product_attention(x, x, x, mask).sum())
-    memory = jax.jit(gradient).lower(x, mask).compile().memory_analysis()
+    gradient = jax.grad(lambda x: scaled_dot_product_attention(x, x, x, mask).sum())
+    memory = jax.jit(gradient).lower(x).compile().memory_analysis()
     assert memory.temp_size_in_bytes < mask.data.size

@@ -141,6 +141,14 @@ def test_attention_on_a_sharded_batch(kind, shared):
     assert set(collectives(compiled)) <= {"all-reduce"}
 
 
+def test_conversions_of_an_explicitly_sharded_batch():
+    mesh = jax.make_mesh((4,), ("batch",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    x = normal((4, 4, 4), "f4")
+    round_trip = jax.jit(lambda x: BSR.fromdense(x, 2, 4).todense())
+    with jax.set_mesh(mesh):
+        np.testing.assert_array_equal(round_trip(jax.device_put(x, P("batch"))), x)
+
+
 def test_bad_traced_patterns_stay_in_bounds(monkeypatch):
     """memcheck runs this without jit, where the constructor would refuse the patterns."""
     monkeypatch.setattr("jflash.sparse._bsr._check_pattern", lambda *_: None)
@@ -148,7 +156,8 @@ def test_bad_traced_patterns_stay_in_bounds(monkeypatch):
     function, wild = jax.jit(step(loss)), np.array([2**31 - 1, -(2**31), 3, -1], np.int32)
     want = function(data, indices, indptr, x)
     for bad in itertools.product([indices, wild], [indptr, wild, wild[::-1], indptr[::-1]]):
-        assert jax.block_until_ready(function(data, *bad, x))[1][1].shape == x.shape
+        is_good = bad[0] is indices and bad[1] is indptr
+        assert all(np.isnan(y).all() != is_good for y in jax.tree.leaves(function(data, *bad, x)))
     assert_close(function(data, indices, indptr, x), want, jnp.float32)
 
 

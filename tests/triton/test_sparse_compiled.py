@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jflash import sparse
 from jflash.compat.triton_ops import matmul, softmax
 from tests.triton.machine_code import SHARED_MEMORY
 
@@ -43,6 +44,18 @@ def compile_all(kernels_of, capability, block, dtype, free):
 def test_it_fits_the_card(capability, block, dtype, kernels_of, tmp_path):
     for kernel in compile_all(kernels_of, capability, block, dtype, 512):
         assert kernel.shared_bytes <= SHARED_MEMORY[capability] * 1024, kernel.name
+        assert kernel.spilled_bytes(tmp_path) <= 256, kernel.name
+
+
+def test_the_kernels_of_a_bsr_which_may_be_malformed(kernels_of, tmp_path):
+    def loss(bsr, x):
+        return sparse.bsr_dense_mm(sparse.bsr_softmax(bsr), x).sum()
+
+    bsr = sparse.BSR.fromdense(np.ones((256, 256), jnp.bfloat16), 128)
+    x = jax.ShapeDtypeStruct((256, 2**14), jnp.bfloat16)
+    kernels = kernels_of(90, jax.value_and_grad(loss, allow_int=True), bsr, x)
+    assert len({kernel.name for kernel in kernels}) == 4
+    for kernel in kernels:
         assert kernel.spilled_bytes(tmp_path) <= 256, kernel.name
 
 

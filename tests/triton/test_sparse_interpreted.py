@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 from tests.compat.blocksparse import check_matmul, check_softmax, random_layout
-from tests.sparse import cases, test_operations, test_transforms
+from tests.sparse import cases, test_malformed, test_operations, test_transforms
 
 pytestmark = pytest.mark.usefixtures("in_the_interpreter")
 
@@ -40,6 +40,13 @@ def test_values_that_are_not_finite():
     test_operations.test_extreme_logits()
     test_operations.test_a_factor_of_zero_hides_nan(0, 0, 1, [0, 0], jnp.float32)
     test_operations.test_empty_rows_are_zeros_and_untouched_rows_are_not_read()
+
+
+def test_malformed_patterns_give_nan():
+    test_malformed.test_the_product("triton")
+    test_malformed.test_the_gradient_of_a_shared_operand("triton")
+    test_malformed.test_the_sampled_product("triton")
+    test_malformed.test_the_softmax("triton")
 
 
 def test_bad_traced_patterns(monkeypatch):

@@ -10,7 +10,16 @@ from jax import lax
 from jflash._backends.base import accumulator_dtype, sum_like
 from jflash._backends.xla.tiles import unfused
 from jflash._sharding import fold
-from jflash._sparse_problem import BLOCKS, LEFT, RIGHT, Pattern, Product, Softmax, batch_shape
+from jflash._sparse_problem import (
+    BLOCKS,
+    LEFT,
+    RIGHT,
+    Pattern,
+    Product,
+    Softmax,
+    batch_shape,
+    nan_where,
+)
 from jflash._static import Numeric, ceil_div
 
 _FORMULAS = {BLOCKS: "behf,bewf->behw", LEFT: "behw,bewf->behf", RIGHT: "behw,behf->bewf"}
@@ -75,6 +84,11 @@ def scaled(x: jax.Array, factor: Numeric) -> jax.Array:
     return jnp.where((factor == 0) & ~jnp.isfinite(x), 0, x).astype(factor.dtype) * factor
 
 
+def checked_by(pattern: Pattern, x: jax.Array) -> jax.Array:
+    """`x`, with NaN in the batch rows whose pattern is malformed."""
+    return nan_where(pattern.is_malformed(), x) if pattern.needs_check else x
+
+
 def softmax(problem: Softmax) -> jax.Array:
     pattern, blocks = problem.pattern, problem.blocks
     is_seen = pattern.is_used()
@@ -89,7 +103,7 @@ def softmax(problem: Softmax) -> jax.Array:
     most = _over_rows(pattern, lax.stop_gradient(logits), "max", -jnp.inf)
     weights = jnp.exp(logits - jnp.where(most == -jnp.inf, 0, most))
     total = _over_rows(pattern, weights, "add", 0)
-    return (weights / jnp.where(total == 0, 1, total)).astype(blocks.dtype)
+    return checked_by(pattern, weights / jnp.where(total == 0, 1, total)).astype(blocks.dtype)
 
 
 def softmax_backward(problem: Softmax, d_result: jax.Array) -> tuple[jax.Array, Any]:
@@ -99,7 +113,7 @@ def softmax_backward(problem: Softmax, d_result: jax.Array) -> tuple[jax.Array, 
         jnp.where(pattern.is_used(), x, 0).astype(scale.dtype) for x in (problem.blocks, d_result)
     )
     d_logits = weights * (d_weights - _over_rows(pattern, weights * d_weights, "add", 0))
-    d_blocks = sum_like(d_logits * scale, problem.blocks)
+    d_blocks = sum_like(checked_by(pattern, d_logits * scale), problem.blocks)
     if relative is None:
         return d_blocks, None
     index = _relative_index(problem, d_logits.shape[:-3])

@@ -4,6 +4,7 @@ A program takes a few rows in steps. The last step stays in registers, so a row 
 is read once. Earlier steps are read again, latest first, while the cache still holds them.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from jflash._backends.triton.sparse.stacks import (
 )
 from jflash._backends.triton.terms import LOG2_E
 from jflash._backends.triton.tile import strided
-from jflash._sparse_problem import Softmax, batch_shape
+from jflash._sparse_problem import Pattern, Softmax, batch_shape
 
 
 class Relative(NamedTuple):
@@ -53,12 +54,13 @@ class Plan(NamedTuple):
     scale: tuple[Digit, ...] | None
     relative: Relative | None
     is_causal: bool
+    may_be_void: bool
 
 
 class Rows(NamedTuple):
     """A program's batch row, row of blocks, tile within it, and the row's entries.
 
-    `used` counts those of all rows.
+    `used` counts those of all rows. It is negative if the pattern is void.
     """
 
     b: tl.tensor
@@ -70,12 +72,14 @@ class Rows(NamedTuple):
 
 
 def softmax(problem: Softmax, device: Device) -> jax.Array:
+    problem = dataclasses.replace(problem, pattern=_voided(problem.pattern))
     pattern, relative = problem.pattern, problem.relative
     inputs = [pattern.indptr, pattern.indices, problem.blocks, relative]
     return _launch(jflash_softmax, problem, inputs, [problem.result], relative, device)[0]
 
 
 def softmax_backward(problem: Softmax, d_result: jax.Array, device: Device) -> tuple[Any, Any]:
+    problem = dataclasses.replace(problem, pattern=_voided(problem.pattern))
     pattern, relative, blocks = problem.pattern, problem.relative, problem.blocks
     batch = batch_shape((problem, d_result), pattern.batch_rank)
 
@@ -87,6 +91,14 @@ def softmax_backward(problem: Softmax, d_result: jax.Array, device: Device) -> t
     inputs, outputs = [pattern.indptr, pattern.indices, blocks, d_result], [summands(blocks), table]
     found = _launch(jflash_softmax_backward, problem, inputs, outputs, table, device)
     return jax.tree.map(sum_like, tuple(found), (blocks, relative))
+
+
+def _voided(pattern: Pattern) -> Pattern:
+    """A malformed matrix gets an `indptr` of -1: its rows are empty, and its spare blocks NaN."""
+    if not pattern.needs_check:
+        return pattern
+    indptr = jnp.where(pattern.is_malformed()[..., None], -1, pattern.indptr)
+    return dataclasses.replace(pattern, indptr=indptr)
 
 
 def _launch(
@@ -112,6 +124,7 @@ def _launch(
         scale_digits,
         relative,
         problem.is_causal,
+        pattern.needs_check,
     )
     programs = math.prod(batch.shape) * plan.stored.rows * plan.rows.tiles
     zeroed = (1,) if is_backward and table is not None else ()
@@ -181,7 +194,7 @@ def _my_rows(indptr: tl.tensor, plan: Plan) -> tl.tuple:
     rest, i = digit(tl.program_id(0), plan.rows.tiles)
     b, row = digit(rest, stored.rows)
     first, count = span(indptr, stored, b, row)
-    used = clipped(tl.load(share(indptr, stored.indptr, b) + stored.rows), stored.entries)
+    used = tl.load(share(indptr, stored.indptr, b) + stored.rows)
     last = tl.maximum(count * plan.columns.tiles - 1, 0) // plan.pieces
     return Rows(b, row, i, first, count, used), last
 
@@ -312,7 +325,8 @@ def _clear_spare(out: tl.tensor, mine: Rows, plan: Plan) -> None:
     stored: tl.constexpr = plan.stored
     size: tl.constexpr = plan.rows.size * plan.columns.size
     turn = (mine.row * plan.rows.tiles + mine.i).to(tl.int64)
-    start = mine.used.to(tl.int64) * size + turn * 1024
+    start = clipped(mine.used, stored.entries).to(tl.int64) * size + turn * 1024
+    filler = tl.where(mine.used < 0, float("nan"), 0.0) if plan.may_be_void else 0.0
     for offset in range(start, stored.entries * size, stored.rows * plan.rows.tiles * 1024):
         places = offset + strided(1024, 1)
-        tl.store(out + places, 0.0, places < stored.entries * size)
+        tl.store(out + places, filler, places < stored.entries * size)

@@ -1,0 +1,127 @@
+"""What a BSR means as a mask of attention: booleans count, and other data leaves a pattern."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jflash import _checks
+from jflash._conditions import pack
+from jflash._hoist import Hoisted, hoist
+from jflash._masks import FromFunction
+from jflash._sparse_problem import Pattern
+from jflash._static import ceil_div
+from jflash.sparse._bsr import BSR, pattern_of
+from jflash.sparse._conversions import to_dense
+from jflash.sparse._known import now_if_known
+
+_WORD_BITS = 32
+
+
+class Reading(NamedTuple):
+    """Attributes:
+    pattern: The stored blocks.
+    elements: The boolean data, or None if it is known to hide nothing in them.
+    is_bad: [...]. Which matrices must give NaN, or None if it is known that none must.
+    """
+
+    pattern: Pattern
+    elements: Any
+    is_bad: Any
+
+
+def read(name: str, mask: BSR) -> Reading:
+    """Concrete arrays are looked at now, also under `jax.jit`, and cost the program nothing."""
+    pattern, data = pattern_of(mask), now_if_known(lax.stop_gradient, mask.data)
+    is_bad = _unless_none(_is_malformed, pattern)
+    pattern = dataclasses.replace(pattern, needs_check=False)
+    if 0 in (*data.shape, *pattern.layout):
+        return Reading(pattern, None, is_bad)
+    if data.dtype == bool:
+        is_plain = _unless_none(_holds_false, data) is None
+        is_plain = is_plain or _unless_none(_hides, pattern, data) is None
+        return Reading(pattern, None if is_plain else data, is_bad)
+
+    is_refused = _unless_none(_looks_like_a_mask, pattern, data)
+    if is_refused is None:
+        return Reading(pattern, None, is_bad)
+    if _checks.is_concrete(is_refused):
+        raise ValueError(
+            f"{name}'s stored blocks hold -inf, or zeros among other values, but {data.dtype} data "
+            "gives only a pattern, and would hide no key within it. Give it boolean data: True "
+            "where a query sees a key, or all True for the pattern alone"
+        )
+    return Reading(pattern, None, is_refused if is_bad is None else is_refused | is_bad)
+
+
+@jax.jit
+def layout_of(pattern: Pattern) -> jax.Array:
+    """A boolean for each block, [..., rows, columns]."""
+    return _laid_out(pattern, jnp.ones_like(pattern.indices, bool)[..., None, None])
+
+
+@jax.jit
+def bits_of(pattern: Pattern, elements: jax.Array) -> jax.Array:
+    """A bit for each score, [..., L, words]. Each row of a block has words of its own."""
+    width = pattern.layout.width
+    return _laid_out(pattern, pack(elements, width, min(width, _WORD_BITS)).squeeze(-2))
+
+
+def by_element(bits: jax.Array, width: int) -> FromFunction:
+    """The mask that reads `bits_of` blocks of this width.
+
+    The array keeps the call's batch axes, as that of a mask under `jax.vmap` does. So it is sharded
+    with the batch, and the function reads neither b nor n.
+    """
+    words = ceil_div(width, _WORD_BITS)
+
+    def attn_mask(bits: jax.Array, b: Any, n: Any, i: Any, j: Any) -> jax.Array:
+        block, column = jnp.divmod(j, width)
+        # One index at a time. With both, XLA would store them for every score.
+        word = bits.at[i].get(mode="clip").at[block * words + column % words].get(mode="clip")
+        return (word.astype(jnp.int32) >> column // words) & 1 != 0
+
+    matrix = jax.ShapeDtypeStruct(bits.shape[-2:], bits.dtype)
+    function, _ = hoist(attn_mask, matrix, *[jax.ShapeDtypeStruct((), jnp.int32)] * 4)
+    function = Hoisted((*function.captured, bits), function.program)
+    return object.__new__(FromFunction)._with(fn=function)
+
+
+def _laid_out(pattern: Pattern, blocks: jax.Array) -> jax.Array:
+    """Dense matrices, from blocks of any size."""
+    layout = pattern.layout._replace(height=blocks.shape[-2], width=blocks.shape[-1])
+    return to_dense(dataclasses.replace(pattern, layout=layout), blocks)
+
+
+def _unless_none(find: Callable[..., jax.Array], *arguments: Any) -> jax.Array | None:
+    """The flags that it finds, or None if they are known and none is set."""
+    flags = now_if_known(find, *arguments)
+    return None if _checks.is_concrete(flags) and not jax.device_get(flags).any() else flags
+
+
+_is_malformed = jax.jit(Pattern.is_malformed)
+
+
+@jax.jit
+def _holds_false(data: jax.Array) -> jax.Array:
+    return ~data.all((-3, -2, -1))
+
+
+@jax.jit
+def _hides(pattern: Pattern, data: jax.Array) -> jax.Array:
+    return _in_used_blocks(pattern, ~data)
+
+
+@jax.jit
+def _looks_like_a_mask(pattern: Pattern, data: jax.Array) -> jax.Array:
+    holds = functools.partial(_in_used_blocks, pattern)
+    return holds(data == -jnp.inf) | (holds(data == 0) & holds(data != 0))
+
+
+def _in_used_blocks(pattern: Pattern, is_so: jax.Array) -> jax.Array:
+    by_block, is_used = jnp.broadcast_arrays(is_so.any((-2, -1)), pattern.is_used()[..., 0, 0])
+    return (by_block & is_used).any(-1)
