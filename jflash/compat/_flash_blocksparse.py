@@ -9,16 +9,17 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jflash import _checks
+from jflash import _checks, _shards
 from jflash._arguments import default_scale
 from jflash._backends.base import accumulator_dtype
 from jflash._debugging import unchecked
 from jflash._dropout import Dropout
 from jflash._masks import Blocks
+from jflash._spoiled import with_nan
 from jflash._static import Numeric, ceil_div
 from jflash._term_arguments import parse_dropout
 from jflash._varlen import attention_varlen, parse_boundaries
-from jflash.compat._blockmask import live_blocks
+from jflash.compat._blockmask import is_no_table, live_blocks
 
 
 def flash_blocksparse_attn_func(
@@ -43,8 +44,7 @@ def flash_blocksparse_attn_func(
       blockmask: Query i sees key j of its sequence if `blockmask[i // 16, j // 256]` is not zero.
         Positions restart in each sequence. It must cover `max_s`, and may be traced.
       dropout_p: The share of the weights to drop, from 0 up to but without 1.
-      max_s: A static bound on the lengths. Traced ones cannot be checked: what lies beyond
-        `blockmask` is hidden.
+      max_s: A static bound on the lengths. A traced sequence that outgrows `blockmask` gets NaN.
       softmax_scale: Multiplies the logits. The default is D ** -0.5.
       causal: Whether query i sees only the keys j <= i.
       return_attn_probs: Whether to return S_dmask and lse too. They have no gradient.
@@ -84,8 +84,12 @@ def flash_blocksparse_attn_func(
         dropout_key=dropout_key,
         return_residual=_checks.flag("return_attn_probs", return_attn_probs),
     )
+    if not convert_mask and not _checks.is_concrete(blockmask):
+        result = jax.tree.map(lambda x: with_nan(x, is_no_table(blockmask)), result)
     if not return_attn_probs:
         return result
+    if dropout is not None:
+        dropout = dropout.by_shard(_shards.unnumbered_axes([query], (None, None), [dropout.key]))
     with unchecked():  # The lse of padding is -inf.
         fixed = lax.stop_gradient((query, key, result[1], scale))
         return result[0], *_by_sequence(*fixed, ends, mask, dropout, max_s, causal)
