@@ -77,12 +77,13 @@ def parse(
     boundaries: tuple[Any, Any] | None = None,
     shards: int = 1,
     ring: Hashable = (),
+    broadcast_dropout: bool = False,
     **terms: Any,
 ) -> Call:
     """Takes `attention`'s arguments, and `attention_varlen`'s two `cu_seqlens` as `boundaries`.
 
     In a ring of `shards` devices, along the mesh axes `ring`, lengths and layouts are those of that
-    many times the tokens.
+    many times the tokens. With Flax's `broadcast_dropout`, all rows and heads drop alike.
     """
     _check_operands(query, key, value)
     sizes, batch = Sizes.of(query, key, value), query.shape[:-3]
@@ -125,10 +126,12 @@ def parse(
         first_ids,
         _spoiled.find(visibility, first_ids, (shards * sizes.T, shards * sizes.S)),
     )
-    return _on_this_shard(call, (batch_offset, head_offset), ring)
+    return _on_this_shard(call, (batch_offset, head_offset), ring, broadcast_dropout)
 
 
-def _on_this_shard(call: Call, offsets: tuple[Any, Any], ring: Hashable) -> Call:
+def _on_this_shard(
+    call: Call, offsets: tuple[Any, Any], ring: Hashable, broadcast_dropout: bool
+) -> Call:
     """Inside `jax.shard_map`, sees to all that reads b or n where no offsets number the shards."""
     terms, visibility, tensors = call.terms, call.visibility, (call.query, call.key)
     parts = _masks.atoms(visibility.mask)
@@ -138,13 +141,16 @@ def _on_this_shard(call: Call, offsets: tuple[Any, Any], ring: Hashable) -> Call
     placing = [] if np.ndim(visibility.query_offset) else [visibility.query_offset]
     rows = call.sizes.B if visibility.boundaries is None else visibility.boundaries[0].size - 1
     for name, function, first in functions:
-        axes = _shards.unnumbered_axes(tensors, offsets, placing, ring)
+        axes = _shards.differing_axes(tensors, [*offsets, *placing], ring)
         _shards.check_tables(name, function, first, (rows, call.sizes.N), offsets, axes)
     if terms.dropout is None:
         return call
-    axes = _shards.unnumbered_axes(tensors, offsets, [*placing, terms.dropout.key], ring)
-    terms = dataclasses.replace(terms, dropout=terms.dropout.by_shard(axes))
-    return dataclasses.replace(call, terms=terms)
+    if broadcast_dropout:
+        dropout = dataclasses.replace(terms.dropout, is_broadcast=True)
+    else:
+        numbering = [*placing, terms.dropout.key]
+        dropout = terms.dropout.by_shard(_shards.dropout_axes(tensors, offsets, numbering, ring))
+    return dataclasses.replace(call, terms=dataclasses.replace(terms, dropout=dropout))
 
 
 def _check_layouts_cover(mask: Mask, boundaries: tuple[Any, Any]) -> None:

@@ -2,30 +2,24 @@
 
 import dataclasses
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
 
 from jflash import _local
 from jflash._backends import Deferred
 from jflash._backends.base import Backend, gradient_shapes, result_shapes
 from jflash._backends.xla import Xla
 from jflash._problem import Gradients, Problem, Result
+from jflash._reverse_only import NO_FORWARD_MODE, in_reverse_only
 from jflash._transforms import call_kernel, numbered
 
 #: The names of the output and of lse, for `jax.checkpoint_policies.save_only_these_names`.
 #: A policy that saves both keeps the forward kernel from running again in the backward pass.
 RESIDUAL_NAMES = ("jflash_out", "jflash_lse")
-
-_NO_FORWARD_MODE = (
-    "jflash.attention needs forward_mode=True for forward-mode autodiff (jvp), and ring_attention "
-    "has none"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +71,7 @@ def attend(passes: Passes, problem: Problem, forward_mode: bool) -> Result:
     # learned, and under the gradient of a vmap it makes a shared one's once for each element.
     if forward_mode or problem.terms.arrays():
         return _with_tangent(passes, forward_mode, problem)
-    return _with_cotangent(passes, problem.with_arrays(_in_reverse_only(problem.arrays())))
+    return _with_cotangent(passes, problem.with_arrays(in_reverse_only(problem.arrays())))
 
 
 def _for_backward(run: Any, problem: Problem) -> Result:
@@ -103,35 +97,6 @@ def _pull_back(passes: Passes, kept: tuple[Problem, Result], d_result: Result) -
 
 
 _with_cotangent.defvjp(_attend_and_keep, _pull_back)
-
-
-@jax.custom_jvp
-def _in_reverse_only(arrays: Gradients) -> Gradients:
-    """The identity. A `jax.jvp` fails here, with advice, before it would in `custom_vjp`."""
-    return arrays
-
-
-@functools.partial(_in_reverse_only.defjvp, symbolic_zeros=True)
-def _mark_tangents(primals: Any, tangents: Any) -> Any:
-    def marked(x: Any) -> Any:
-        return x if isinstance(x, SymbolicZero) else _refusal_p.bind(x, *primals[0].values())
-
-    return primals[0], {name: marked(x) for name, x in tangents[0].items()}
-
-
-def _refuse(*_: Any) -> NoReturn:
-    raise TypeError(_NO_FORWARD_MODE)
-
-
-#: Passes a tangent on, but can only be transposed. It takes the primals too, so that a derivative
-#: by any of them fails here as well.
-_refusal_p = core.Primitive("jflash_refusal")
-_refusal_p.def_impl(_refuse)
-_refusal_p.def_abstract_eval(lambda x, *_: x)
-mlir.register_lowering(_refusal_p, _refuse)
-batching.fancy_primitive_batchers[_refusal_p] = lambda _, xs, axes: (_refusal_p.bind(*xs), axes[0])
-ad.primitive_transposes[_refusal_p] = lambda cotangent, _, *rest: [cotangent, *[None] * len(rest)]
-ad.primitive_jvps[_refusal_p] = _refuse
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -175,7 +140,7 @@ def _push_forward(passes: Passes, forward_mode: bool, primals: Any, tangents: An
         plain.axes(),
         plain,
         transpose,
-        None if forward_mode else _NO_FORWARD_MODE,
+        None if forward_mode else NO_FORWARD_MODE,
     )
     if not is_for_backward:
         return plain, d_result

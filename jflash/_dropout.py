@@ -52,7 +52,7 @@ class Dropout:
         """The shard's number becomes two more words of the key."""
         is_typed = jnp.issubdtype(self.key.dtype, jax.dtypes.prng_key)
         words = jax.random.key_data(self.key) if is_typed else self.key
-        if self.shard is not None and not self.is_broadcast:
+        if self.shard is not None:
             words = jnp.append(words, jnp.full(2, self.shard, jnp.uint32))
         return dataclasses.replace(self, key=words, shard=None)
 

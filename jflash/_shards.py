@@ -14,26 +14,39 @@ from jax import lax
 from jflash._hoist import Hoisted, needed, variables
 
 
-def unnumbered_axes(
-    tensors: Sequence[Any], offsets: tuple[Any, Any], numbering: Sequence[Any], ring: Hashable = ()
+def differing_axes(
+    tensors: Sequence[Any], numbering: Sequence[Any], ring: Hashable
 ) -> tuple[Hashable, ...]:
-    """The mesh axes along which shards may differ, with nothing that tells their tokens apart.
+    """The mesh axes along which shards may differ, with nothing known to tell their tokens apart.
 
     Args:
       tensors: The query and the key.
-      offsets: `batch_offset` and `head_offset`, each None unless it was given.
-      numbering: Other values that tell shards apart, if they vary.
+      numbering: Values that tell shards apart along the axes on which they vary.
       ring: The axes of a ring, which numbers its tokens itself.
     """
-    mesh, given = jax.sharding.get_abstract_mesh(), [x for x in offsets if x is not None]
-    own = jax.tree.leaves(ring)
+    mesh, own = jax.sharding.get_abstract_mesh(), jax.tree.leaves(ring)
     axes = tuple(x for x in mesh.manual_axes if mesh.shape[x] > 1 and x not in own)
-    if not axes or len(given) == len(offsets):
+    if not _are_tracked(axes):
+        return axes
+    return tuple(x for x in axes if x in _varying(*tensors) - _varying(*numbering))
+
+
+def dropout_axes(
+    tensors: Sequence[Any], offsets: tuple[Any, Any], numbering: Sequence[Any], ring: Hashable = ()
+) -> tuple[Hashable, ...]:
+    """Those along which dropout must differ. Each of the two offsets is None unless it is given."""
+    given = [x for x in offsets if x is not None]
+    axes = differing_axes(tensors, [*given, *numbering], ring)
+    if len(given) == len(offsets) or (given and not _are_tracked(axes)):
         return ()
-    if not _varying(lax.axis_index(axes)):  # With `check_vma=False`, JAX tells nothing.
-        return () if given else axes
-    differing = _varying(*tensors) - _varying(*given, *numbering)
-    return tuple(x for x in axes if x in differing)
+    # Copies must drop alike, or their gradient is wrong. A lone axis is there to split the work.
+    if len(axes) > 1 and not _are_tracked(axes):
+        raise ValueError(
+            f"with check_vma=False, dropout cannot tell along which of the mesh axes {axes} the "
+            "shards are copies. Pass batch_offset or head_offset: the numbers of the shard's first "
+            "batch row and head, or 0 if dropout_key already differs wherever the shards do"
+        )
+    return axes
 
 
 def check_tables(
@@ -45,36 +58,52 @@ def check_tables(
       name: The argument that holds it.
       function: Its argument number `first` is b, and the next is n.
       counts: The shard's batch rows and heads.
-      offsets, axes: The `offsets` of `unnumbered_axes`, and its result.
+      offsets: `batch_offset` and `head_offset`, each None unless it is given.
+      axes: The `differing_axes`.
     """
     sizes = [jax.sharding.get_abstract_mesh().shape[x] for x in axes]
     shards = {math.prod(x) for i in range(len(axes)) for x in itertools.combinations(sizes, i + 1)}
     meanings = ("b", "batch rows", "batch_offset"), ("n", "heads", "head_offset")
     for place, (count, offset, meaning) in enumerate(zip(counts, offsets, meanings, strict=True)):
-        for table in _tables(function, first + place) if shards and offset is None else ():
-            is_for_all = any(count * x in table.shape for x in shards) and count not in table.shape
-            if is_for_all and not _varying(table):
+        for length in (
+            _indexed_lengths(function, first + place) if shards and offset is None else ()
+        ):
+            if any(length == count * x for x in shards):
                 letter, what, option = meaning
                 raise ValueError(
-                    f"{name} indexes an array of shape {table.shape} by {letter}, which inside "
+                    f"{name} indexes an axis of {length} by {letter}, which inside "
                     f"jax.shard_map counts only this shard's {count} {what}. Pass {option}: the "
                     f"number of the shard's first among all {what}, or 0 to count from it"
                 )
 
 
-def _tables(function: Hoisted, argument: int) -> Iterator[Any]:
-    """The captured arrays from which the function takes an element by this argument."""
-    jaxpr = function.program.jaxpr
-    captured = dict(zip(jaxpr.invars, function.captured, strict=False))
+def _indexed_lengths(function: Hoisted, argument: int) -> Iterator[int]:
+    """Of the axes that this argument alone indexes, in arrays that all shards have alike."""
+    jaxpr, count = function.program.jaxpr, len(function.captured)
+    makers: dict[Any, Any] = {x: each for each in jaxpr.eqns for x in each.outvars}
+    of_shard = {x for x, own in zip(jaxpr.invars, function.captured, strict=False) if _varying(own)}
 
-    def sources(atoms: Any) -> list[Any]:
-        earlier = (x for each in needed(jaxpr.eqns, atoms) for x in each.invars)
-        return variables([*atoms, *earlier])
+    def sources(atom: Any) -> set[Any]:
+        return set(variables([atom, *(x for y in needed(jaxpr.eqns, [atom]) for x in y.invars)]))
 
     for equation in jaxpr.eqns:
-        is_look_up = equation.primitive.name in ("gather", "dynamic_slice")
-        if is_look_up and jaxpr.invars[len(captured) + argument] in sources(equation.invars[1:]):
-            yield from (captured[x] for x in sources(equation.invars[:1]) if x in captured)
+        if equation.primitive.name not in ("dynamic_slice", "gather"):
+            continue
+        table: Any = equation.invars[0]
+        indices, axes = equation.invars[1:], range(table.aval.ndim)
+        if equation.primitive.name == "gather":
+            axes = equation.params["dimension_numbers"].start_index_map
+            maker = makers.get(indices[0]) if variables(indices) else None
+            indices = maker.invars if maker and maker.primitive.name == "concatenate" else indices
+        for axis, index in zip(axes, indices, strict=False):
+            by = sources(index) & set(jaxpr.invars[count:])
+            if by == {jaxpr.invars[count + argument]} and not sources(table) & of_shard:
+                yield table.aval.shape[axis]
+
+
+def _are_tracked(axes: tuple[Hashable, ...]) -> bool:
+    """Whether types tell along which of them an array varies: not with `check_vma=False`."""
+    return not axes or bool(_varying(lax.axis_index(axes)))
 
 
 def _varying(*values: Any) -> set[Hashable]:

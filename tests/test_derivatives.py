@@ -141,6 +141,14 @@ def test_the_gradient_of_a_jvp_needs_forward_mode(by, around, sinks):
         jax.make_jaxpr(jax.grad(loss))(q)
 
 
+def test_a_mapped_jvp_needs_forward_mode():
+    q, k, v, *_ = draw(jnp.float32, T=4, H=8)
+    forward = jax.jacfwd(lambda q: jflash.attention(q, k, v).sum())
+    for function in (forward, jax.jacrev(forward)):
+        with pytest.raises(TypeError, match="forward_mode=True"):
+            function(q)
+
+
 @pytest.mark.parametrize("with_jvp", [False, True])
 def test_forward_mode_keeps_the_backward_kernel(with_jvp, implementation, dtype):
     """As in MeanFlow, whose target holds a tangent and gets no gradient."""

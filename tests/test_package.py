@@ -44,6 +44,7 @@ LAYERS = [
     "_backends",
     "_stretch",
     "_local",
+    "_reverse_only",
     "_autodiff",
     "_term_arguments",
     "_arguments",

@@ -36,15 +36,22 @@ def assert_independent(*each):
     np.testing.assert_allclose(agreement, 0.5, atol=0.07)
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_shards_drop_different_weights(check_vma):
+def test_shards_drop_different_weights():
     def both(q, k, v):
         out, pull_back = jax.vjp(lambda v: jflash.attention(q, k, v, **DROPOUT), v)
         return out, pull_back(v)[0]
 
-    out, d_value = map(np.asarray, mapped(both, check_vma=check_vma)(ZEROS, ZEROS, IDENTITY))
+    out, d_value = map(np.asarray, mapped(both)(ZEROS, ZEROS, IDENTITY))
     assert_independent(*(out.swapaxes(1, 2) > 0).reshape(4, T, T))
     assert_close(d_value.swapaxes(1, 3), out, jnp.float32)
+
+
+def test_where_jax_does_not_tell_which_shards_are_copies():
+    attend = functools.partial(jflash.attention, **DROPOUT)
+    weights = jax.pmap(attend, devices=jax.devices("cpu")[:2])(ZEROS, ZEROS, IDENTITY)
+    assert_independent(*np.asarray(weights) > 0)
+    with pytest.raises(ValueError, match="Pass batch_offset or head_offset"):
+        kept(attend, P("data"), check_vma=False)
 
 
 def test_shards_with_the_same_queries_drop_alike():
@@ -115,6 +122,8 @@ TABLE = jnp.array([2, 5])
     ("options", "lacking"),
     [
         ({"score_mod": lambda s, b, n, i, j: s + TABLE[n] * (j % 2)}, "head_offset"),
+        ({"score_mod": lambda s, b, n, i, j: s * TABLE[:, None][n, j // 8]}, "head_offset"),
+        ({"score_mod": lambda s, b, n, i, j: s * jnp.arange(2.0)[n]}, "head_offset"),
         ({"mask": masks.FromFunction(lambda b, n, i, j: j < (2 * TABLE)[b])}, "batch_offset"),
     ],
 )
@@ -127,3 +136,12 @@ def test_a_table_for_all_shards_needs_an_offset(options, lacking):
         return jflash.attention(*qkv, **options, **{lacking: jax.lax.axis_index(axis[lacking])})
 
     assert_close(mapped(attend)(*qkv), jflash.attention(*qkv, **options), jnp.float32)
+
+
+def test_a_table_by_head_serves_shards_of_the_batch():
+    """Its other axis is as long as the heads of all shards would be."""
+    table, qkv = jnp.asarray(twins.normal(2, 4)), draw(jnp.float32, B=2, T=8)[:3]
+    attend = functools.partial(
+        jflash.attention, score_mod=lambda s, b, n, i, j: s + table[n, j % 4]
+    )
+    assert_close(mapped(attend, P("data"))(*qkv), attend(*qkv), jnp.float32)

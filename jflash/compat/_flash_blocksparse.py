@@ -89,7 +89,7 @@ def flash_blocksparse_attn_func(
     if not return_attn_probs:
         return result
     if dropout is not None:
-        dropout = dropout.by_shard(_shards.unnumbered_axes([query], (None, None), [dropout.key]))
+        dropout = dropout.by_shard(_shards.dropout_axes([query], (None, None), [dropout.key]))
     with unchecked():  # The lse of padding is -inf.
         fixed = lax.stop_gradient((query, key, result[1], scale))
         return result[0], *_by_sequence(*fixed, ends, mask, dropout, max_s, causal)

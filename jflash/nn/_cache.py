@@ -1,5 +1,6 @@
 """A decoding step: its tokens join a cache of keys and values, and attend from their positions."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from jflash._opaque import opaque
 from jflash._static import as_int32, ceil_div, is_symbolic
 from jflash.nn._options import Options
 
-_OF_QUERIES, _OF_KEYS = "query_seq_lengths", "key_value_seq_lengths"
+_OF_QUERIES, _OF_KEYS = _LENGTHS = "query_seq_lengths", "key_value_seq_lengths"
 
 
 class Cache(NamedTuple):
@@ -49,13 +50,7 @@ class Cache(NamedTuple):
         }
         self._check_room(T, lengths)
         start = jnp.asarray(self.cache_index)
-        stop = start + (as_int32(lengths[_OF_QUERIES]).clip(0, T) if _OF_QUERIES in lengths else T)
-        seen = stop  # Outside the cache, it makes attention give NaN.
-        if _OF_KEYS in lengths:
-            total = opaque(as_int32(lengths[_OF_KEYS]))
-            stop = total.clip(opaque(start), opaque(stop))
-            seen = jnp.where((total < start) | (total > S), -1, stop)
-
+        stop = _stop(start, T, S, lengths)
         is_even = not lengths and not start.ndim
         write = _written_alike if is_even else _written_by_row
         cache = Cache(
@@ -65,7 +60,7 @@ class Cache(NamedTuple):
             options = rows_from(start, options, query, S)
         # As a column, it can be added to `jnp.arange(T)` like a scalar.
         offset = start[..., None] if start.ndim else start
-        return cache, with_defaults(options) | {"query_offset": offset, _OF_KEYS: seen}
+        return cache, with_defaults(options) | {"query_offset": offset, _OF_KEYS: stop}
 
     def _check(self, T: int, key: jax.Array, value: jax.Array, options: Options) -> None:
         if "query_offset" in options:
@@ -91,10 +86,12 @@ class Cache(NamedTuple):
                 lambda x: np.asarray(x, np.int64), (self.cache_index, lengths)
             )
             stop = start + known.get(_OF_QUERIES, T)
-            if ((total := known.get(_OF_KEYS, stop)) < start).any():
+            total = known.get(_OF_KEYS, stop)
+            adds_nothing = _OF_QUERIES not in known and T and total.size and (total == start).all()
+            if adds_nothing or (total < start).any():
                 raise ValueError(
                     f"{_OF_KEYS} is {total}, but the cache already holds {start} tokens. It "
-                    "counts them all: give a padded prompt its lengths too"
+                    "counts those and the call's, and a padded prompt needs its lengths too"
                 )
             needed = max(needed, np.minimum(stop, total).max(initial=0))
         if needed > S:
@@ -107,6 +104,21 @@ class Cache(NamedTuple):
 def with_defaults(options: Options) -> Options:
     """Those of a layer that decodes."""
     return {"is_causal": True} | options
+
+
+def _stop(start: jax.Array, T: int, S: int, lengths: Options) -> jax.Array:
+    """The index after a call. What `_check_room` would refuse puts it past the cache for good.
+
+    As the keys' length, that makes `attention` give NaN.
+    """
+    count, total = (opaque(as_int32(lengths[x])) if x in lengths else None for x in _LENGTHS)
+    stop, faults = start + T, []
+    if count is not None:
+        stop, faults = start + count, [count < 0, count > T]
+    if total is not None:
+        stop, faults = jnp.minimum(opaque(stop), total), [*faults, total < start, total > S]
+        faults += [(total == start).all()] if count is None and T != 0 else []
+    return functools.reduce(lambda x, is_wrong: jnp.where(is_wrong, S + 1, x), faults, stop)
 
 
 def _lengths(name: str, x: Any, most: int, batch: tuple[int, ...]) -> Any:

@@ -11,48 +11,58 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 _LINEN, _NNX = "flax.linen.attention", "flax.nnx.nn.attention"
+_REPLACED = "mask", "is_causal", "precision", "dropout_rate"
 
 
 class Caller(NamedTuple):
     """Attributes:
-    is_nnx: Whether Flax's nnx layer is calling.
-    decodes: Whether Flax's layer is calling with `decode=True`.
-    replaced: The keywords of a `functools.partial` that it has replaced with its own.
+    replaced: The keywords of a `functools.partial` that Flax's layer has replaced with its own.
+    kept_by_nnx: The layer's `attention_fn`, if that is nnx's layer.
+    cache_index: The position of the step, if the layer decodes.
     """
 
-    is_nnx: bool
-    decodes: bool
     replaced: dict[str, Any]
+    kept_by_nnx: Any = None
+    cache_index: Any = None
 
 
-def find(frame: FrameType | None) -> Caller:
-    """From this frame up, past the user's own functions.
+def find(frame: FrameType | None, keys: int) -> Caller:
+    """From this frame up, for a call with this many keys.
 
-    Not past JAX's, since a transformation may reuse its trace for another layer.
+    A transformation may reuse its trace for another layer, so what lies past one can only raise.
     """
-    module = ""
+    is_transformed = False
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module.partition(".")[0] in ("flax", "jax", "jflash"):
+        if module in (_LINEN, _NNX) and "self" in frame.f_locals:
+            return _of_layer(module, frame.f_locals, keys, is_transformed)
+        if module.startswith("jflash."):
             break
+        is_transformed |= module.startswith("jax.")
         frame = frame.f_back
-    if frame is None or module not in (_LINEN, _NNX) or "self" not in frame.f_locals:
-        return Caller(is_nnx=False, decodes=False, replaced={})
-    arguments = frame.f_locals
-    layer, in_call = arguments["self"], arguments.get("decode")
-    function = layer.attention_fn
+    return Caller({})
+
+
+def _of_layer(module: str, variables: Any, keys: int, is_transformed: bool) -> Caller:
+    function = variables["self"].attention_fn
     if module == _LINEN:
-        _check_nothing_is_left_out(function, arguments)
+        _check_nothing_is_left_out(function, variables)
     bound: Any = function.keywords if isinstance(function, functools.partial) else {}
-    replaced = {
-        x: bound[x] for x in ("mask", "is_causal", "precision", "dropout_rate") if x in bound
-    }
-    return Caller(module == _NNX, bool(layer.decode if in_call is None else in_call), replaced)
+    replaced: Any = {name: bound[name] for name in _REPLACED if name in bound}
+    if is_transformed and replaced:
+        raise TypeError(
+            f"Flax's layer replaces the {next(iter(replaced))} that functools.partial bound: bind "
+            "it by calling jflash's attention_fn with keywords alone"
+        )
+    # A function in between may have cut the cache, and then the index is not that of these keys.
+    is_whole = not is_transformed and variables.get("max_length") == keys
+    index = variables.get("cur_index") if is_whole else None
+    return Caller(replaced, function if module == _NNX else None, index)
 
 
-def _check_nothing_is_left_out(function: Any, arguments: dict[str, Any]) -> None:
-    needed = ["mask"] if arguments.get("mask") is not None else []
-    if arguments["self"].dropout_rate and arguments.get("dropout_rng") is not None:
+def _check_nothing_is_left_out(function: Any, variables: Any) -> None:
+    needed = ["mask"] if variables.get("mask") is not None else []
+    if variables["self"].dropout_rate and variables.get("dropout_rng") is not None:
         needed += ["dropout_rng", "dropout_rate"]
     if lacking := [x for x in needed if x not in inspect.signature(function).parameters]:
         raise TypeError(

@@ -1,29 +1,66 @@
-"""Refuses a `score_mod` that an nnx layer keeps, if it closes over a parameter.
+"""Refuses a function that an nnx layer keeps, if it reads a parameter through its closure.
 
 nnx's transformations copy the modules, but not a closure. That would go on reading the
 original, which gets no gradient. Adopting the parameter would move it in the model's checkpoint.
 """
 
-import gc
-import weakref
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+import numpy as np
 from flax import nnx
 
-from jflash._term_arguments import parse_score_mod
-
-#: By their ids, the arrays that belong to no parameter. Looking takes some milliseconds.
-_constants: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+from jflash._checks import is_concrete
 
 
-def check(score_mod: Any, dtype: Any) -> None:
-    hoisted = parse_score_mod(score_mod, dtype)
-    unknown = [x for x in (hoisted.captured if hoisted else ()) if id(x) not in _constants]
-    # A trace shows the arrays that were read, but not through which object.
-    if unknown and any(isinstance(x, nnx.Param) for x in gc.get_referrers(*unknown)):
+def check(name: str, function: Any, arrays_read: Callable[[], Any]) -> None:
+    """`arrays_read` gives a pytree of those that the function's trace holds."""
+    values = [x.get_value() for x in _reachable(function) if isinstance(x, nnx.Param)]
+    arrays = jax.tree.leaves(arrays_read()) if values else []
+    if any(_is_from(x, value) for x in arrays for value in values):
         raise ValueError(
-            "score_mod captures an nnx.Param, which would get no gradient, since nnx cannot see "
-            "into a function that a layer keeps. Give score_mod in the call of jflash's layer, or "
-            "give its constructor an nnx.Module that holds the parameter and has such a __call__"
+            f"{name} captures an nnx.Param, which would get no gradient, since nnx cannot see "
+            "into a function that a layer keeps. Give the option in the call of jflash's layer, or "
+            "give its constructor a score_mod that is an nnx.Module and holds the parameter"
         )
-    _constants.update({id(x): x for x in unknown})
+
+
+def _is_from(x: Any, value: Any) -> bool:
+    """A restored parameter may hold a NumPy array, of which a trace has a copy."""
+    if isinstance(value, np.ndarray) and is_concrete(x) and x.shape == value.shape:
+        return x.dtype == value.dtype and np.array_equal(x, value)
+    return x is value
+
+
+def _reachable(start: Any) -> Iterator[Any]:
+    waiting = [start]
+    seen: dict[int, Any] = {}  # It holds the objects, so that no id is used twice.
+    while waiting:
+        if id(x := waiting.pop()) not in seen:
+            yield seen.setdefault(id(x), x)
+            waiting += _held_by(x)
+
+
+def _held_by(x: Any) -> list[Any]:
+    match x:
+        case type() | types.ModuleType() | nnx.Variable() | jax.Array():
+            return []
+        case functools.partial():
+            return [x.func, x.args, x.keywords]
+        case types.MethodType():
+            return [x.__self__]
+        case types.FunctionType() if not (x.__module__ or "").startswith(("jax.", "flax.")):
+            used = [x.__globals__.get(name) for name in x.__code__.co_names]
+            return [*used, x.__closure__, x.__defaults__, x.__kwdefaults__]
+        case types.CellType():
+            with contextlib.suppress(ValueError):  # It is empty.
+                return [x.cell_contents]
+        case dict():
+            return list(x.values())
+        case list() | tuple():
+            return list(x)
+    return list(getattr(x, "__dict__", {}).values())

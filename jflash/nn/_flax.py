@@ -6,6 +6,7 @@ import inspect
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jflash import _checks, _masks
@@ -23,9 +24,9 @@ class AttentionFn:
     Pass it as it is, or first call it with keywords alone, which binds a mask and the options of
     `jflash.attention`. A bound mask joins the layer's by "and".
 
-    A step of a layer with `decode=True` stands at the last key that its mask shows. For any other
-    lone query with an array as its mask, an option that depends on the position needs a bound
-    `query_offset`, or `decode=True` to treat it as such a step.
+    A step of a layer with `decode=True` stands at its cache's index. For any other lone query with
+    an array as its mask, an option that depends on the position needs a bound `query_offset`, or
+    `decode=True`, which puts it at the last key that the mask shows.
 
     Example:
       >>> import flax.linen as nn, jax, jflash
@@ -102,38 +103,59 @@ class AttentionFn:
                     f"{name} must be an array [..., length, heads, head size], got "
                     f"{_checks.brief(x)}. To bind a mask and options, give keywords alone"
                 )
-        caller = _caller.find(inspect.currentframe().f_back)  # type: ignore[union-attr]
+        frame: Any = inspect.currentframe()
+        caller = _caller.find(frame.f_back, key.shape[-3])
         bound = self(**caller.replaced)._bound
         is_from_layer = deterministic is not None
         if is_from_layer and later.get("is_causal") is False and "is_causal" in bound:
             del later["is_causal"]  # nnx always passes one.
         options = _options.joined(bound, later)
-        if caller.is_nnx:
-            from jflash.nn import _captures  # It imports nnx.
-
-            _captures.check(options.get("score_mod"), query.dtype)
-        is_additive, decode = options.pop(IS_ADDITIVE, None), options.pop("decode", None)
-        if query.shape[-3] == 1 and _options.is_array_mask(later) and "query_offset" not in options:
-            options = _of_lone_query(options, later["mask"], query, key, caller.decodes or decode)
+        wrong_rows, decode = [options.pop(IS_ADDITIVE, None)], options.pop("decode", None)
+        if (index := caller.cache_index) is not None and query.shape[-3] == 1:
+            wrong_rows += _wrong_for_step(index, key.shape[-3], bound.get("query_offset"))
+            if "query_offset" not in options:
+                options = _at(index, options, query, key)
+        elif (
+            query.shape[-3] == 1 and _options.is_array_mask(later) and "query_offset" not in options
+        ):
+            options = _of_lone_query(options, later["mask"], query, key, decode)
         if dropout_rate and not deterministic:
             if dropout_rng is None:
                 raise ValueError(f"dropout_rate={dropout_rate} needs a dropout_rng")
             options |= {"dropout_rate": dropout_rate, "dropout_key": dropout_rng}
         arguments, *how = bind(*_options.in_one_dtype(query, key, value, dtype=dtype), **options)
-        call = parse(**arguments)
-        if (dropout := call.terms.dropout) and (broadcast_dropout is None or broadcast_dropout):
-            dropout = dataclasses.replace(dropout, is_broadcast=True)
-            call = dataclasses.replace(call, terms=dataclasses.replace(call.terms, dropout=dropout))
-        if is_additive is not None:
-            call = dataclasses.replace(call, spoiled=union(call.spoiled, Spoiled.rows(is_additive)))
-        return serve(call, *how)
+        is_broadcast = broadcast_dropout is None or bool(broadcast_dropout)
+        call = parse(**arguments, broadcast_dropout=is_broadcast)
+        if caller.kept_by_nnx is not None:
+            from jflash.nn import _captures  # It imports nnx.
+
+            _captures.check("score_mod or a term", caller.kept_by_nnx, call.terms.arrays)
+        spoiled = union(call.spoiled, *(Spoiled.rows(x) for x in wrong_rows if x is not None))
+        return serve(dataclasses.replace(call, spoiled=spoiled), *how)
 
 
 attention_fn = AttentionFn()
 
 
+def _wrong_for_step(index: Any, S: int, offset: Any) -> list[jax.Array]:
+    """Flags for a step past the cache, and a bound offset that is not its own. Known ones raise."""
+    faults = {f"with decode=True, a cache of {S} tokens cannot hold one more": index >= S}
+    if offset is not None:
+        advice = "with decode=True, the cache decides the position: bind no other query_offset"
+        faults[advice] = (jnp.asarray(offset) != index).any()
+    for message, flag in faults.items():
+        if _checks.is_concrete(flag) and flag:
+            raise ValueError(message)
+    return [flag for flag in faults.values() if not _checks.is_concrete(flag)]
+
+
+def _at(position: Any, options: Options, query: Any, key: Any) -> Options:
+    rows = _cache.rows_from(jnp.asarray(position), options, query, key.shape[-3])
+    return rows | {"query_offset": position}
+
+
 def _of_lone_query(options: Options, mask: Any, query: Any, key: Any, decode: Any) -> Options:
-    """Flax tells the position of a decoding step only through its mask."""
+    """Where no cache is known, only the mask can tell the position of a decoding step."""
     (*batch, _, N, _), S = query.shape, key.shape[-3]
     (array,) = jax.tree.leaves(as_mask("mask", mask))
     _checks.check_broadcasts("mask", array.shape, tuple(batch), (N, 1, S))
@@ -146,8 +168,7 @@ def _of_lone_query(options: Options, mask: Any, query: Any, key: Any, decode: An
         )
     if decode is not None and not _checks.flag("decode", decode):
         return options
-    position = _cache.position_in(array, tuple(batch))
-    return _cache.rows_from(position, options, query, S) | {"query_offset": position}
+    return _at(_cache.position_in(array, tuple(batch)), options, query, key)
 
 
 def _by_position(options: Options) -> list[str]:
@@ -192,7 +213,10 @@ def keywords_for(function: Any, options: Options, input_positions: Any) -> Optio
             f"attention_fn must take {', '.join(lacking)}, for the layer's options or its cache: "
             "give a function that passes its keywords on to jflash's attention_fn"
         )
-    return {"mask": None} | options | _options.positions(input_positions)
+    # Flax always passes a mask. But None would replace one that the function binds by `partial`.
+    mask = inspect.signature(function).parameters.get("mask")
+    needed: Options = {"mask": None} if mask and mask.default is mask.empty else {}
+    return needed | options | _options.positions(input_positions)
 
 
 def three_inputs(inputs_q: Any, inputs_k: Any, inputs_v: Any) -> tuple[Any, Any, Any]:

@@ -6,11 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jflash import _checks
+from jflash import _checks, _masks
 from jflash._attention import attention
-from jflash._masks import Mask
 from jflash.nn import _options
 from jflash.nn._cache import Cache, with_defaults
 from jflash.nn._options import FLAX_HAS, Options
@@ -131,13 +129,15 @@ def _linear(layer: MultiHeadAttention, size: int, name: str | None = None) -> hk
 
 def _check_rank(mask: Any, batch: tuple[int, ...]) -> None:
     """Haiku wants all axes. Fewer are taken here, unless one of them could be the batch's."""
-    shape = () if isinstance(mask, Mask) else np.shape(mask)
-    is_by_row = any(size != 1 for size in shape[:-2]) or (shape[:-1] == batch != (1,))
-    if batch and len(shape) < len(batch) + 3 and is_by_row:
-        raise ValueError(
-            f"mask must have {len(batch) + 3} axes, [..., heads, queries, keys], where any may "
-            f"have size 1, got shape {shape}. Give one of [batch, queries, keys] as mask[:, None]"
-        )
+    parts = _masks.atoms(_masks.as_mask("mask", mask)) if batch and mask is not None else ()
+    for shape in (x.array.shape for x in parts if isinstance(x, _masks.Booleans)):
+        has_leading_axis = any(size != 1 for size in shape[:-2])
+        may_be_of_keys = shape[:-1] == batch and batch != (1,)
+        if len(shape) < len(batch) + 3 and (has_leading_axis or may_be_of_keys):
+            raise ValueError(
+                f"mask must have {len(batch) + 3} axes, [..., heads, queries, keys], where any may "
+                f"have size 1, got shape {shape}. Give [batch, queries, keys] as mask[:, None]"
+            )
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jflash import _checks
+from jflash._term_arguments import parse_score_mod
 from jflash.nn import _flax, _options
 from jflash.nn._cache import Cache
 from jflash.nn._options import Options
@@ -75,7 +76,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             self._setting("decode", decode),
         )
         if not _has_variables(getattr(self, "score_mod", None)):
-            _captures.check((bound | own).get("score_mod"), query.dtype)
+            kept = (bound | own).get("score_mod")
+            _captures.check("score_mod", kept, lambda: parse_score_mod(kept, query.dtype))
         if rope is not None:
             start = self._cache().cache_index if decode else 0
             offset = start if decode else options.get("query_offset", 0)

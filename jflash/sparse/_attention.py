@@ -49,8 +49,8 @@ def scaled_dot_product_attention(
       [..., L, Ev]. A query that sees no key gets zeros.
 
     Raises:
-      ValueError: An argument is wrong. So is a matrix of `attn_mask` whose stored blocks hold -inf,
-        or zeros among other floats, as those would hide nothing. If traced, it gives NaN.
+      ValueError: An argument is wrong. So is a matrix of `attn_mask` whose stored blocks hold -9000
+        or less, or zeros among other floats, as those would hide nothing. If traced, it gives NaN.
     """
     dense: dict[str, Any] = {"query": query, "key": key, "value": value}
     batch = _check_operands(dense, attn_mask)

@@ -22,6 +22,10 @@ from jflash.sparse._known import now_if_known
 _WORD_BITS = 32
 
 
+#: Additive masks hide a key by -10,000 or less, which bfloat16 may round up a little.
+_HIDING = -9000
+
+
 class Reading(NamedTuple):
     """Attributes:
     pattern: The stored blocks.
@@ -51,9 +55,9 @@ def read(name: str, mask: BSR) -> Reading:
         return Reading(pattern, None, is_bad)
     if _checks.is_concrete(is_refused):
         raise ValueError(
-            f"{name}'s stored blocks hold -inf, or zeros among other values, but {data.dtype} data "
-            "gives only a pattern, and would hide no key within it. Give it boolean data: True "
-            "where a query sees a key, or all True for the pattern alone"
+            f"{name}'s stored blocks hold -inf, a large negative number, or zeros among other "
+            f"values, but {data.dtype} data gives only a pattern, and would hide no key within it. "
+            "Give it boolean data: True where a query sees a key, or all True for the pattern alone"
         )
     return Reading(pattern, None, is_refused if is_bad is None else is_refused | is_bad)
 
@@ -119,7 +123,7 @@ def _hides(pattern: Pattern, data: jax.Array) -> jax.Array:
 @jax.jit
 def _looks_like_a_mask(pattern: Pattern, data: jax.Array) -> jax.Array:
     holds = functools.partial(_in_used_blocks, pattern)
-    return holds(data == -jnp.inf) | (holds(data == 0) & holds(data != 0))
+    return holds(data <= _HIDING) | (holds(data == 0) & holds(data != 0))
 
 
 def _in_used_blocks(pattern: Pattern, is_so: jax.Array) -> jax.Array:

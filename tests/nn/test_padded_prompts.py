@@ -110,6 +110,18 @@ def test_lengths_that_do_not_fit_the_cache(lengths, message):
     assert_close(out[0, 0], haiku(True, x)(x, is_causal=True)[0, 4], jnp.float32)
 
 
+def test_lengths_that_leave_out_the_step():
+    x, lengths = inputs(T=6), {OF_KEYS: ints(4, 2)}
+    layer = haiku(True, x, decode=True)
+    _, cache = layer.apply(layer.parameters, layer.cache, x[:, :4], x[:, :4], **lengths)
+    step = functools.partial(layer.apply, layer.parameters, cache, x[:, 4:5], x[:, 4:5])
+    with pytest.raises(ValueError, match="counts those and the call's"):
+        step(**lengths)
+    out, cache = jax.jit(step)(**lengths)
+    later, _ = jax.jit(layer.apply)(layer.parameters, cache, x[:, 5:], x[:, 5:])
+    assert np.isnan([out, later]).all()
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_rows_need_no_collective(kind):
     x, mesh = inputs(B=4, T=8), mesh_of(kind, (4, 1))

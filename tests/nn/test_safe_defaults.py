@@ -49,6 +49,44 @@ def test_dropout_that_the_layer_would_replace_is_refused(make, is_ours):
         make(is_ours, X, attention_fn=functools.partial(attention_fn, dropout_rate=0.1))(X)
 
 
+def test_a_partial_inside_a_function_keeps_its_mask():
+    def function(*projections, **options):
+        return functools.partial(attention_fn, mask=masks.Causal())(*projections, **options)
+
+    want = linen(False, X)(X, mask=CAUSAL)
+    assert_close(linen(True, X, attention_fn=function)(X), want, jnp.float32)
+
+
+def test_a_partial_around_a_transformation_is_refused():
+    def function(query, key, value, mask=None):
+        return jax.checkpoint(attention_fn)(query, key, value, mask=mask)
+
+    with pytest.raises(TypeError, match="replaces the mask"):
+        linen(False, X, attention_fn=functools.partial(function, mask=masks.Causal()))
+
+
+@EACH_FLAX
+def test_a_step_stands_at_flaxs_index(make):
+    """Its mask hides its own key, and the last step is past the cache."""
+    x, shown, bound = (
+        X[:, :4],
+        np.arange(3)[None, None, None] != 2,
+        attention_fn(alibi_slopes=SLOPES),
+    )
+    got, _ = steps(make(False, x[:, :3], attention_fn=bound, decode=True), x, [1] * 4, mask=shown)
+    want = make(False, x, attention_fn=bound)(x[:, :3], mask=shown & CAUSAL[..., :3, :3])
+    assert_close(got[:, :3], want, jnp.float32)
+    assert np.isnan(got[:, 3]).all()
+
+
+def test_a_step_takes_no_other_offset():
+    layer = linen(False, X, attention_fn=attention_fn(query_offset=0), decode=True)
+    out, cache = steps(layer, X[:, :2], [1, 1])
+    assert np.isnan(out).any((0, 2)).tolist() == [False, True]
+    with pytest.raises(ValueError, match="bind no other query_offset"):
+        layer.apply(layer.parameters, cache, X[:, :1])
+
+
 def test_what_linen_would_leave_out_is_refused():
     def function(*projections, **options):
         return attention_fn(*projections, **options)
@@ -117,6 +155,8 @@ def test_haiku_refuses_a_mask_whose_first_axis_may_be_the_batch(shape):
     x = inputs(B=HEADS, T=HEADS)
     with pytest.raises(ValueError, match=r"mask must have 4 axes"):
         haiku(True, x)(x, mask=np.ones(shape, bool))
+    with pytest.raises(ValueError, match=r"mask must have 4 axes"):
+        haiku(True, x)(x, mask=np.ones(shape, bool) & masks.Causal())
 
 
 def test_haiku_takes_a_mask_for_all_rows():
@@ -200,8 +240,24 @@ def test_nnx_learns_what_a_score_mod_holds():
 
 @pytest.mark.parametrize("way", ["closure", "bound", "flax"])
 def test_nnx_refuses_a_parameter_that_it_could_not_learn(way):
-    with pytest.raises(ValueError, match=r"score_mod captures an nnx\.Param"):
+    with pytest.raises(ValueError, match=r"score_mod .*captures an nnx\.Param"):
         flax.grad(lambda model: model())(Model(way))
+
+
+def test_nnx_refuses_one_that_was_restored_from_numpy():
+    model = Model("closure")
+    flax.update(model, jax.device_get(flax.state(model)))
+    model.layer.score_mod = lambda s, b, n, *_: s * jnp.asarray(model.decay.rates[...])[n]
+    with pytest.raises(ValueError, match=r"captures an nnx\.Param"):
+        model()
+
+
+def test_nnx_takes_a_constant_that_a_parameter_started_from():
+    rates = jnp.array(SLOPES)
+    kept, want = flax.Param(rates), nnx(True, X, alibi_slopes=SLOPES)(X)
+    layer = nnx(True, X, score_mod=lambda s, b, n, i, j: s - rates[n] * abs(i - j))
+    assert kept.get_value() is rates
+    assert_close(layer(X), want, jnp.float32)
 
 
 @pytest.fixture

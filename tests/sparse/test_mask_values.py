@@ -121,8 +121,8 @@ def test_a_known_pattern_costs_only_its_blocks(used, monkeypatch):
 
 @pytest.mark.parametrize(
     "values",
-    [CAUSAL, np.where(CAUSAL, 1, -np.inf), np.where(CAUSAL, 0, -1e9)],
-    ids=["ones", "-inf", "-1e9"],
+    [CAUSAL, np.where(CAUSAL, 1, -np.inf), np.where(CAUSAL, 0, -1e9), np.full(CAUSAL.shape, -1e4)],
+    ids=["ones", "-inf", "-1e9", "only hidden blocks"],
 )
 def test_floats_that_look_like_a_mask_are_refused(values):
     def attend(x):
