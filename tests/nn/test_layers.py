@@ -277,6 +277,17 @@ def test_linen_takes_every_option_and_its_transformations():
     assert_close(got, x, jnp.float32)
 
 
+def assert_rows_need_no_collective(function, arrays, mesh):
+    """The first of the arrays are parameters, and the rest are sharded by batch row."""
+    by_row = jax.tree.map(lambda x: NamedSharding(mesh, P(*["data"][: x.ndim])), arrays[1:])
+    placed = jax.device_put(arrays, (NamedSharding(mesh, P()), *by_row))
+    want = jax.jit(function)(*arrays)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(function).lower(*placed).compile()
+    assert not collectives(compiled)
+    assert_close(compiled(*placed), want, jnp.float32)
+
+
 @EACH
 @pytest.mark.parametrize(("kind", "decode"), [(AxisType.Auto, False), (AxisType.Explicit, True)])
 def test_sharded_batch_needs_no_collective(make, kind, decode):
@@ -287,13 +298,7 @@ def test_sharded_batch_needs_no_collective(make, kind, decode):
         return layer.apply(parameters, cache, x, x, segment_ids=ids)[0]
 
     arrays = layer.parameters, layer.cache, x[:, :9] if decode else x, ids
-    by_row = jax.tree.map(lambda x: NamedSharding(mesh, P(*["data"][: x.ndim])), arrays[1:])
-    placed = jax.device_put(arrays, (NamedSharding(mesh, P()), *by_row))
-    want = jax.jit(function)(*arrays)
-    with jax.set_mesh(mesh):
-        compiled = jax.jit(function).lower(*placed).compile()
-    assert not collectives(compiled)
-    assert_close(compiled(*placed), want, jnp.float32)
+    assert_rows_need_no_collective(function, arrays, mesh)
 
 
 @EACH

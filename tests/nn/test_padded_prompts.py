@@ -6,17 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType
 
 import jflash
 from jflash import masks
 from tests import twins
 from tests.cases import ints
 from tests.nn.frameworks import EACH, EACH_FLAX, haiku, inputs, linen
-from tests.nn.test_layers import steps
+from tests.nn.test_layers import assert_rows_need_no_collective, steps
 from tests.oracle import assert_close
-from tests.test_sharding import collectives, mesh_of
+from tests.test_sharding import mesh_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 
@@ -132,10 +131,4 @@ def test_sharded_rows_need_no_collective(kind):
         return layer.apply(parameters, cache, x[:, 6:], x[:, 6:])
 
     arrays = layer.parameters, layer.cache, x, ints(6, 1, 0, 3)
-    by_row = jax.tree.map(lambda x: NamedSharding(mesh, P(*["data"][: x.ndim])), arrays[1:])
-    placed = jax.device_put(arrays, (NamedSharding(mesh, P()), *by_row))
-    want = jax.jit(function)(*arrays)
-    with jax.set_mesh(mesh):
-        compiled = jax.jit(function).lower(*placed).compile()
-    assert not collectives(compiled)
-    assert_close(compiled(*placed), want, jnp.float32)
+    assert_rows_need_no_collective(function, arrays, mesh)
