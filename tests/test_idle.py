@@ -133,7 +133,7 @@ def test_around_a_ring(implementation, dtype):
 
 
 @pytest.mark.parametrize(
-    "mask", [masks.Window(9, 0), masks.Blocks(np.eye(4, dtype=bool), 16) & masks.Window(20, 20)]
+    "mask", [masks.Window(9, 0), masks.Blocks(np.eye(5, dtype=bool), 16) & masks.Window(20, 20)]
 )
 def test_in_packed_sequences(mask, implementation, dtype):
     """The second sequence has no queries, and the others have keys that the mask hides."""

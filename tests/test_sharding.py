@@ -281,7 +281,7 @@ def test_a_mesh_does_not_change_how_a_users_functions_are_read(how):
         def modified(s, b, n, i, j):
             return jax.nn.relu(s) - jax.nn.relu(table[n] * abs(i - j))
 
-        program = _term_arguments._score_mod(modified, jnp.bfloat16).program
+        program = _term_arguments.parse_score_mod(modified, jnp.bfloat16).program
         found.append([each.kind for each in score_mod.split.__wrapped__(program).tables])
         function = jflash.masks.FromFunction(lambda b, n, i, j: i < table[j]).fn
         found.append(list(map(function.reads, range(4))))

@@ -150,7 +150,7 @@ def test_a_decoding_layer():
     params = jax.jit(layer.init)(jax.random.key(0), jnp.ones((1, 4, 8)))["params"]
 
     def step(x):
-        _, state = layer.apply({"params": params}, x, mutable="cache")
+        state = {"cache": layer.init(jax.random.key(0), x)["cache"]}
         return layer.apply({"params": params} | state, x[:, :2], mutable="cache")[0]
 
     check_exported(step, ["b, 4, 8"], jnp.float32)

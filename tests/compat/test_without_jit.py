@@ -15,6 +15,7 @@ DENSE = normal((1, 1, 8, 8), "f2").astype("f4")
 PACKED = normal((1, 3, 4, 4), "f4")
 TABLE = np.array([[3, 5], [6, -1]])
 BSR = jax.tree.map(np.asarray, sparse.BSR.fromdense(np.tril(DENSE), 4))
+CAUSAL = jax.tree.map(np.asarray, sparse.BSR.fromdense(np.tril(DENSE) != 0, 4))
 
 
 def blocksparse_attention(x):
@@ -34,7 +35,7 @@ FUNCTIONS = {
     "bsr_dense_mm": lambda x: sparse.bsr_dense_mm(BSR, x),
     "sampled_addmm": lambda x: sparse.sampled_addmm(BSR, x, DENSE).data,
     "bsr_softmax": lambda x: x[0, 0, 0, 0] * sparse.bsr_softmax(BSR).todense(),
-    "attention": lambda x: sparse.scaled_dot_product_attention(x, DENSE, DENSE, BSR),
+    "attention": lambda x: sparse.scaled_dot_product_attention(x, DENSE, DENSE, CAUSAL),
     "sdd": lambda x: triton_ops.matmul(LAYOUT, 4, "sdd")(x, DENSE),
     "dds": lambda x: triton_ops.matmul(LAYOUT, 4, "dds")(x, PACKED),
     "softmax": lambda x: triton_ops.softmax(LAYOUT, 4)(PACKED, rel_logits=x, is_causal=True),

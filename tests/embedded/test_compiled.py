@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jflash import _spoiled
 from tests.embedded import h200, sparse
 from tests.embedded.programs import SURROUNDINGS
 from tests.embedded.variants import USUAL, VARIANTS
@@ -100,6 +101,8 @@ def test_decoding_reads_a_stacked_cache_where_it_lies(program):
 @pytest.fixture
 def without_barriers(monkeypatch):
     monkeypatch.setattr(jax.lax, "optimization_barrier", lambda x: x)
+    # The check of traced lengths also comes between a kernel and the stack, where there is one.
+    monkeypatch.setattr(_spoiled, "find", lambda *_: None)
     h200.forget_kernels()
     yield
     h200.forget_kernels()

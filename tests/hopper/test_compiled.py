@@ -7,6 +7,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.experimental import topologies
 from jax.sharding import AxisType, NamedSharding
@@ -25,7 +26,7 @@ from tests.twins import modifier, normal
 #: A few spilled words stay outside the inner loops. A spilled tile is 128 bytes at least.
 MOST_SPILLED_BYTES = 64
 BOTH_PASSES = ["backward", "delta", "finish", "forward"]
-SMALL = {"delta", "finish", "join"}
+SMALL = {"delta", "finish", "join", "spoil"}
 
 
 def arguments(shape=(1, 1), kind=AxisType.Auto, T=4096, K=16, H=128, Hv=None, S=None):
@@ -48,11 +49,11 @@ def everything(inputs, lengths=None, **options):
     return with_gradients(attend, inputs)
 
 
-def kernels(compiled):
+def kernels(compiled, without=("spoil",)):
     calls = re.findall(
         r'custom_call_target="mosaic_gpu.*?jflash_([a-z]+)(?:/|_mosaic)', compiled.as_text()
     )
-    return sorted(calls)
+    return sorted(x for x in calls if x not in without)
 
 
 @pytest.fixture
@@ -179,6 +180,18 @@ def test_few_queries_in_a_large_batch_take_little_memory(compiler):
 @pytest.mark.parametrize("name", [x for x in CASES if "decode" in x or "few" in x])
 def test_packs_and_pieces_lower(name, compiler):
     assert_lowers(*CASES[name])
+
+
+def test_only_traced_lengths_are_checked_and_in_place(compiler):
+    def attend(query, lengths):
+        return jflash.attention(query, query, query, key_value_seq_lengths=lengths)
+
+    (query, *_), lengths = arguments(T=1024, H=64)
+    traced = jax.jit(attend).lower(query, lengths).compile()
+    assert kernels(traced, without=()) == ["forward", "spoil"]
+    assert traced.memory_analysis().temp_size_in_bytes < query.size // 8
+    known = jax.jit(lambda query: attend(query, np.arange(4))).lower(query)
+    assert "jflash_spoil" not in known.as_text(debug_info=True)
 
 
 def test_one_tile_of_keys_needs_no_accumulator(ptxas_report):

@@ -119,7 +119,8 @@ def test_layers_of_one_shape_compile_once(kernels_of):
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_four_gpus_need_no_collective(how, tools):
     compiled = on_four_gpus(how, is_causal=True, implementation="triton")
-    assert compiled.as_text().count('custom_call_target="triton_kernel_call"') == 3
+    # Forward, backward and a sweep, and the check of the lengths on the output and on dQ.
+    assert compiled.as_text().count('custom_call_target="triton_kernel_call"') == 5
     assert not collectives(compiled)
 
 
