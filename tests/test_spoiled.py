@@ -144,6 +144,10 @@ def test_flash_attns_blockmask():
     out = jax.jit(attend)(ints(0, 3, 12), live)
     assert np.isnan(out[3:]).all()
     assert_close(out[:3], jflash.attention(*qkv[:3].swapaxes(0, 1)), jnp.float32)
+    _, weights, lse = jax.jit(functools.partial(attend, return_attn_probs=True))(
+        ints(0, 3, 12), 1 + np.eye(3)
+    )
+    assert [np.isnan(x[b]).mean() for x in (weights, lse) for b in (0, 1)] == [0, 1, 0, 1]
     converted = jax.jit(functools.partial(attend, ints(0, 3, 11), convert_mask=False))
     assert np.isnan(converted(live)).all()
     assert_close(converted(flash_attn.convert_blockmask(live))[:3], out[:3], jnp.float32)

@@ -44,7 +44,8 @@ def flash_blocksparse_attn_func(
       blockmask: Query i sees key j of its sequence if `blockmask[i // 16, j // 256]` is not zero.
         Positions restart in each sequence. It must cover `max_s`, and may be traced.
       dropout_p: The share of the weights to drop, from 0 up to but without 1.
-      max_s: A static bound on the lengths. A traced sequence that outgrows `blockmask` gets NaN.
+      max_s: A static bound on the lengths. A traced sequence that is longer has NaN in S_dmask and
+        lse, and in the context too if it outgrows `blockmask`.
       softmax_scale: Multiplies the logits. The default is D ** -0.5.
       causal: Whether query i sees only the keys j <= i.
       return_attn_probs: Whether to return S_dmask and lse too. They have no gradient.
@@ -146,4 +147,6 @@ def _by_sequence(
             [x[..., None] for x in of_queries], [x[:, :, None] for x in of_keys]
         )
         weights = jnp.where(is_kept, weights, -weights)
-    return jnp.where(is_seen, weights, 0).astype(query.dtype), jnp.where(is_real, lse, -jnp.inf)
+    weights, lse = jnp.where(is_seen, weights, 0), jnp.where(is_real, lse, -jnp.inf)
+    is_cut = ends[b + 1] - ends[b] > max_s
+    return with_nan(weights, is_cut[..., None]).astype(query.dtype), with_nan(lse, is_cut)
