@@ -43,8 +43,8 @@ def dropout_axes(
     if len(axes) > 1 and not _are_tracked(axes):
         raise ValueError(
             f"with check_vma=False, dropout cannot tell along which of the mesh axes {axes} the "
-            "shards are copies. Pass batch_offset or head_offset: the numbers of the shard's first "
-            "batch row and head, or 0 if dropout_key already differs wherever the shards do"
+            "shards are copies. Pass batch_offset and head_offset: the numbers of the shard's "
+            "first batch row and head, or 0 if dropout_key already differs wherever the shards do"
         )
     return axes
 
@@ -96,8 +96,14 @@ def _indexed_lengths(function: Hoisted, argument: int) -> Iterator[int]:
             maker = makers.get(indices[0]) if variables(indices) else None
             indices = maker.invars if maker and maker.primitive.name == "concatenate" else indices
         for axis, index in zip(axes, indices, strict=False):
-            by = sources(index) & set(jaxpr.invars[count:])
-            if by == {jaxpr.invars[count + argument]} and not sources(table) & of_shard:
+            # An index that reads an array or the mesh may already be that among all shards.
+            on_mesh = any(x.primitive.name == "axis_index" for x in needed(jaxpr.eqns, [index]))
+            by = sources(index) & set(jaxpr.invars)
+            if (
+                not on_mesh
+                and by == {jaxpr.invars[count + argument]}
+                and not sources(table) & of_shard
+            ):
                 yield table.aval.shape[axis]
 
 

@@ -50,7 +50,7 @@ def test_where_jax_does_not_tell_which_shards_are_copies():
     attend = functools.partial(jflash.attention, **DROPOUT)
     weights = jax.pmap(attend, devices=jax.devices("cpu")[:2])(ZEROS, ZEROS, IDENTITY)
     assert_independent(*np.asarray(weights) > 0)
-    with pytest.raises(ValueError, match="Pass batch_offset or head_offset"):
+    with pytest.raises(ValueError, match="Pass batch_offset and head_offset"):
         kept(attend, P("data"), check_vma=False)
 
 
@@ -145,3 +145,14 @@ def test_a_table_by_head_serves_shards_of_the_batch():
         jflash.attention, score_mod=lambda s, b, n, i, j: s + table[n, j % 4]
     )
     assert_close(mapped(attend, P("data"))(*qkv), attend(*qkv), jnp.float32)
+
+
+def test_a_function_that_numbers_the_shards_itself():
+    qkv = draw(jnp.float32, B=2, T=8)[:3]
+
+    def attend(*qkv):
+        first = jax.lax.axis_index("data")
+        return jflash.attention(*qkv, score_mod=lambda s, b, *_: s * TABLE[first + b])
+
+    want = jflash.attention(*qkv, score_mod=lambda s, b, *_: s * TABLE[b])
+    assert_close(mapped(attend, P("data"))(*qkv), want, jnp.float32)

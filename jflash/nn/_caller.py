@@ -18,11 +18,13 @@ class Caller(NamedTuple):
     """Attributes:
     replaced: The keywords of a `functools.partial` that Flax's layer has replaced with its own.
     kept_by_nnx: The layer's `attention_fn`, if that is nnx's layer.
-    cache_index: The position of the step, if the layer decodes.
+    decodes: Whether the layer does.
+    cache_index: The position of the step, if it is known.
     """
 
     replaced: dict[str, Any]
     kept_by_nnx: Any = None
+    decodes: bool = False
     cache_index: Any = None
 
 
@@ -57,13 +59,14 @@ def _of_layer(module: str, variables: Any, keys: int, is_transformed: bool) -> C
     # A function in between may have cut the cache, and then the index is not that of these keys.
     is_whole = not is_transformed and variables.get("max_length") == keys
     index = variables.get("cur_index") if is_whole else None
-    return Caller(replaced, function if module == _NNX else None, index)
+    return Caller(replaced, function if module == _NNX else None, "cur_index" in variables, index)
 
 
 def _check_nothing_is_left_out(function: Any, variables: Any) -> None:
     needed = ["mask"] if variables.get("mask") is not None else []
-    if variables["self"].dropout_rate and variables.get("dropout_rng") is not None:
-        needed += ["dropout_rng", "dropout_rate"]
+    if (layer := variables["self"]).dropout_rate and variables.get("dropout_rng") is not None:
+        needed += ["dropout_rng", "dropout_rate", "deterministic"]
+        needed += [] if layer.broadcast_dropout else ["broadcast_dropout"]
     if lacking := [x for x in needed if x not in inspect.signature(function).parameters]:
         raise TypeError(
             f"attention_fn must name {', '.join(lacking)} among its parameters, or Flax's layer "

@@ -25,8 +25,22 @@ def check(name: str, function: Any, arrays_read: Callable[[], Any]) -> None:
         raise ValueError(
             f"{name} captures an nnx.Param, which would get no gradient, since nnx cannot see "
             "into a function that a layer keeps. Give the option in the call of jflash's layer, or "
-            "give its constructor a score_mod that is an nnx.Module and holds the parameter"
+            "make the function an nnx.Module that holds the parameter"
         )
+
+
+def has_variables(attribute: Any) -> bool:
+    """Whether nnx sees any in it, which then are a part of the layer's state."""
+    leaves = jax.tree.leaves(attribute, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    return any(isinstance(x, nnx.Variable) for x in leaves)
+
+
+def read_by(function: Any, projections: Any, keywords: dict[str, Any]) -> list[Any]:
+    """The arrays that an `attention_fn` reads, apart from those that the layer gives it."""
+    keywords = {name: x for name, x in keywords.items() if name != "score_mod"}
+    traced = jax.make_jaxpr(lambda *x: function(*x, **keywords))(*projections)
+    given = set(map(id, jax.tree.leaves(keywords)))
+    return [x for x in traced.consts if id(x) not in given]
 
 
 def _is_from(x: Any, value: Any) -> bool:
@@ -52,9 +66,9 @@ def _held_by(x: Any) -> list[Any]:
         case functools.partial():
             return [x.func, x.args, x.keywords]
         case types.MethodType():
-            return [x.__self__]
+            return [x.__self__, x.__func__]
         case types.FunctionType() if not (x.__module__ or "").startswith(("jax.", "flax.")):
-            used = [x.__globals__.get(name) for name in x.__code__.co_names]
+            used = [x.__globals__.get(name) for name in _names_in(x.__code__)]
             return [*used, x.__closure__, x.__defaults__, x.__kwdefaults__]
         case types.CellType():
             with contextlib.suppress(ValueError):  # It is empty.
@@ -63,4 +77,11 @@ def _held_by(x: Any) -> list[Any]:
             return list(x.values())
         case list() | tuple():
             return list(x)
-    return list(getattr(x, "__dict__", {}).values())
+    return [*getattr(x, "__dict__", {}).values(), vars(type(x)).get("__call__")]
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names_in(inner)

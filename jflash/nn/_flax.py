@@ -115,10 +115,14 @@ class AttentionFn:
             wrong_rows += _wrong_for_step(index, key.shape[-3], bound.get("query_offset"))
             if "query_offset" not in options:
                 options = _at(index, options, query, key)
-        elif (
-            query.shape[-3] == 1 and _options.is_array_mask(later) and "query_offset" not in options
-        ):
-            options = _of_lone_query(options, later["mask"], query, key, decode)
+        elif query.shape[-3] == 1 and "query_offset" not in options:
+            if _options.is_array_mask(later):
+                options = _of_lone_query(options, later["mask"], query, key, decode)
+            elif (caller.decodes or decode) and key.shape[-3] > 1 and _by_position(options):
+                raise ValueError(
+                    f"with {_by_position(options)[0]}, a decoding step needs a position: give "
+                    "attention_fn a query_offset, or decode=True and the layer's mask as it is"
+                )
         if dropout_rate and not deterministic:
             if dropout_rng is None:
                 raise ValueError(f"dropout_rate={dropout_rate} needs a dropout_rng")
@@ -129,7 +133,8 @@ class AttentionFn:
         if caller.kept_by_nnx is not None:
             from jflash.nn import _captures  # It imports nnx.
 
-            _captures.check("score_mod or a term", caller.kept_by_nnx, call.terms.arrays)
+            if not _captures.has_variables(caller.kept_by_nnx):
+                _captures.check("score_mod or a term", caller.kept_by_nnx, call.terms.arrays)
         spoiled = union(call.spoiled, *(Spoiled.rows(x) for x in wrong_rows if x is not None))
         return serve(dataclasses.replace(call, spoiled=spoiled), *how)
 
@@ -175,7 +180,7 @@ def _by_position(options: Options) -> list[str]:
     """The options whose effect depends on where a query stands."""
     names = "is_causal", "local_window_size", "alibi_slopes", "score_mod"
     rules = _masks.Causal | _masks.Window | _masks.FromFunction
-    parts = _masks.atoms(as_mask("mask", options["mask"]))
+    parts = _masks.atoms(as_mask("mask", options.get("mask", True)))
     found = [name for name in names if options.get(name, False) is not False]
     return found + [f"mask {part}" for part in parts if isinstance(part, rules)]
 

@@ -1,5 +1,6 @@
 """The layer for `flax.nnx`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,7 +76,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             options.pop(_options.IS_ADDITIVE, None),
             self._setting("decode", decode),
         )
-        if not _has_variables(getattr(self, "score_mod", None)):
+        if not _captures.has_variables(getattr(self, "score_mod", None)):
             kept = (bound | own).get("score_mod")
             _captures.check("score_mod", kept, lambda: parse_score_mod(kept, query.dtype))
         if rope is not None:
@@ -90,6 +91,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         keywords = self._flax_keywords(deterministic, rngs)
         keywords["module"] = self if sow_weights else None
         keywords |= _flax.keywords_for(function, options, input_positions)
+        if not _captures.has_variables(function):
+            projections = query, key, value
+            read = functools.partial(_captures.read_by, function, projections, keywords)
+            _captures.check("attention_fn", function, read)
         out = self.out(function(query, key, value, **keywords), out_sharding=out_sharding)
         return _options.unless_additive(out, is_additive)
 
@@ -140,13 +145,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         }
 
 
-def _has_variables(option: Any) -> bool:
-    leaves = jax.tree.leaves(option, is_leaf=lambda x: isinstance(x, nnx.Variable))
-    return any(isinstance(x, nnx.Variable) for x in leaves)
-
-
 def _as_attribute(option: Any) -> Any:
-    if _has_variables(option):
+    if _captures.has_variables(option):
         return nnx.data(option)
     # nnx cannot update an array inside a mask, but it can replace a variable's whole value.
     has_arrays = any(isinstance(x, _checks.ARRAY_TYPES) for x in jax.tree.leaves(option))

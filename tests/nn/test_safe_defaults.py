@@ -79,6 +79,15 @@ def test_a_step_stands_at_flaxs_index(make):
     assert np.isnan(got[:, 3]).all()
 
 
+def test_a_step_whose_position_is_lost_is_refused():
+    def function(query, key, value, mask):
+        attend = attention_fn(alibi_slopes=SLOPES)
+        return jax.checkpoint(attend)(query, key, value, None if mask is None else jnp.log(mask))
+
+    with pytest.raises(ValueError, match="a decoding step needs a position"):
+        linen(False, X, attention_fn=function, decode=True)(X[:, :1])
+
+
 def test_a_step_takes_no_other_offset():
     layer = linen(False, X, attention_fn=attention_fn(query_offset=0), decode=True)
     out, cache = steps(layer, X[:, :2], [1, 1])
@@ -93,7 +102,7 @@ def test_what_linen_would_leave_out_is_refused():
 
     with pytest.raises(TypeError, match="must name mask"):
         linen(False, X, attention_fn=function)(X, mask=CAUSAL)
-    with pytest.raises(TypeError, match="must name dropout_rng"):
+    with pytest.raises(TypeError, match="must name dropout_rng, dropout_rate, deterministic"):
         linen(False, X, attention_fn=function, dropout_rate=0.1)
 
 
@@ -215,11 +224,15 @@ class Model(flax.Module):
         def closure(*arguments):
             return self.decay(*arguments)
 
+        def wrapper(*projections, **options):
+            return attention_fn(*projections, sinks=jnp.exp(self.decay.rates[...]), **options)
+
         kind = flax.MultiHeadAttention if way == "flax" else jflash.nn.nnx.MultiHeadAttention
         settings = {
             "closure": {"score_mod": closure},
             "bound": {"attention_fn": attention_fn(score_mod=closure)},
             "flax": {"attention_fn": attention_fn(score_mod=closure)},
+            "wrapper": {"attention_fn": wrapper},
             "module": {"score_mod": Decay()},
             "slopes": {"alibi_slopes": flax.Param(jnp.array(SLOPES))},
         }
@@ -238,9 +251,9 @@ def test_nnx_learns_what_a_score_mod_holds():
     assert_close(gradient(Model("call"))["decay"], want, jnp.float32)
 
 
-@pytest.mark.parametrize("way", ["closure", "bound", "flax"])
+@pytest.mark.parametrize("way", ["closure", "bound", "flax", "wrapper"])
 def test_nnx_refuses_a_parameter_that_it_could_not_learn(way):
-    with pytest.raises(ValueError, match=r"score_mod .*captures an nnx\.Param"):
+    with pytest.raises(ValueError, match=r"captures an nnx\.Param"):
         flax.grad(lambda model: model())(Model(way))
 
 
@@ -250,6 +263,29 @@ def test_nnx_refuses_one_that_was_restored_from_numpy():
     model.layer.score_mod = lambda s, b, n, *_: s * jnp.asarray(model.decay.rates[...])[n]
     with pytest.raises(ValueError, match=r"captures an nnx\.Param"):
         model()
+
+
+GLOBAL = Decay()
+
+
+class Callable:
+    def __call__(self, *arguments):
+        return sum(GLOBAL(*arguments) for _ in range(1))
+
+
+def test_nnx_refuses_a_global_one():
+    with pytest.raises(ValueError, match=r"captures an nnx\.Param"):
+        nnx(True, X, score_mod=Callable())(X)
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_nnx_takes_a_module_as_attention_fn(is_ours):
+    class Sloped(Decay):
+        def __call__(self, *projections, **options):
+            return attention_fn(*projections, alibi_slopes=self.rates[...], **options)
+
+    want = nnx(True, X, alibi_slopes=SLOPES)(X)
+    assert_close(nnx(is_ours, X, attention_fn=Sloped())(X), want, jnp.float32)
 
 
 def test_nnx_takes_a_constant_that_a_parameter_started_from():
