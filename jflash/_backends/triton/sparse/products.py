@@ -243,4 +243,6 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scaled(x: tl.tensor, multiplier: tl.tensor, digits: tl.constexpr) -> tl.tensor:
-    return x if digits is None else tl.where(multiplier == 0, 0.0, x * multiplier)
+    if digits is not None and multiplier != 1:  # A pattern's check passes a 1, unless it fails.
+        x = tl.where(multiplier == 0, 0.0, x * multiplier)
+    return x
