@@ -16,6 +16,9 @@ from flax import nnx
 
 from jflash._checks import is_concrete
 
+#: Their functions close over no parameter, and lead on to hundreds of others.
+_LIBRARIES = "jax.", "flax.", "jflash."
+
 
 def check(name: str, function: Any, arrays_read: Callable[[], Any]) -> None:
     """`arrays_read` gives a pytree of those that the function's trace holds."""
@@ -67,7 +70,7 @@ def _held_by(x: Any) -> list[Any]:
             return [x.func, x.args, x.keywords]
         case types.MethodType():
             return [x.__self__, x.__func__]
-        case types.FunctionType() if not (x.__module__ or "").startswith(("jax.", "flax.")):
+        case types.FunctionType() if not (x.__module__ or "").startswith(_LIBRARIES):
             used = [x.__globals__.get(name) for name in _names_in(x.__code__)]
             return [*used, x.__closure__, x.__defaults__, x.__kwdefaults__]
         case types.CellType():
