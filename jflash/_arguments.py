@@ -106,8 +106,8 @@ def parse(
     if isinstance(offset, int) and offset and not isinstance(query, jax.core.Tracer):
         offset = np.int32(offset)  # A decoding loop outside jax.jit must not compile at each step.
     lengths = (
-        _lengths("query_seq_lengths", query_seq_lengths, shards * sizes.T, batch),
-        _lengths("key_value_seq_lengths", key_value_seq_lengths, shards * sizes.S, batch),
+        parse_lengths("query_seq_lengths", query_seq_lengths, shards * sizes.T, batch),
+        parse_lengths("key_value_seq_lengths", key_value_seq_lengths, shards * sizes.S, batch),
     )
     visibility = Visibility(_masks.Intersection.of(*parts), offset, lengths, boundaries)
     if boundaries is not None:
@@ -269,7 +269,7 @@ def _first_id(name: str, offset: Any) -> Numeric:
     return offset
 
 
-def _lengths(name: str, lengths: Any, most: int, batch: tuple[int, ...]) -> Numeric | None:
+def parse_lengths(name: str, lengths: Any, most: int, batch: tuple[int, ...]) -> Numeric | None:
     if lengths is None:
         return None
     lengths = _checks.integers(name, lengths, 0, most)

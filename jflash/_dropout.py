@@ -25,13 +25,11 @@ class Dropout:
     """Attributes:
     rate: The share of weights to drop, between 0 and 1.
     key: A JAX key of either style. After `with_words` it is uint32 [..., words].
-    shard: Inside `jax.shard_map`, a number that makes shards drop different weights, or None.
     is_broadcast: Whether all batch rows and heads drop the same weights, as Flax's layers may ask.
     """
 
     rate: StaticFloat
     key: Any
-    shard: Any = None
     is_broadcast: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
@@ -45,16 +43,15 @@ class Dropout:
         return min(round(self.rate * 2**32), 2**32 - 1)
 
     def by_shard(self, axes: tuple[Hashable, ...]) -> "Dropout":
-        """With other numbers for each shard along these mesh axes."""
-        return dataclasses.replace(self, shard=lax.axis_index(axes)) if axes else self
+        """With other numbers for each shard along these mesh axes: two more words of the key."""
+        if not axes:
+            return self
+        shard = jnp.full(2, lax.axis_index(axes), jnp.uint32)
+        return dataclasses.replace(self, key=jnp.append(self.with_words().key, shard))
 
     def with_words(self) -> "Dropout":
-        """The shard's number becomes two more words of the key."""
         is_typed = jnp.issubdtype(self.key.dtype, jax.dtypes.prng_key)
-        words = jax.random.key_data(self.key) if is_typed else self.key
-        if self.shard is not None:
-            words = jnp.append(words, jnp.full(2, self.shard, jnp.uint32))
-        return dataclasses.replace(self, key=words, shard=None)
+        return dataclasses.replace(self, key=jax.random.key_data(self.key)) if is_typed else self
 
     def words(self, side: int, b: Numeric, n: Numeric, position: Numeric) -> list[jax.Array]:
         """Those of queries (side 0) or keys (1), as uint32 [B or 1, N, tokens]."""

@@ -161,16 +161,17 @@ def _conventional(kernel: Kernel, types: Any, mesh: Any, offered: list[Axes]) ->
 
 def vary_alike(tree: Any) -> Any:
     """Inside `jax.shard_map`, marks every array as varying over each axis that any one does."""
-    axes = frozenset().union(*map(_varying, jax.tree.leaves(tree)))
+    axes = varying_axes(tree)
     return jax.tree.map(lambda x: _vary(x, axes), tree)
 
 
-def _varying(x: jax.Array) -> frozenset[Any]:
-    return jax.typeof(x).mat.varying
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """Inside `jax.shard_map`, the mesh axes over which any of its arrays varies."""
+    return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
 
 
 def _vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
-    missing = tuple(axes - _varying(x))
+    missing = tuple(axes - varying_axes(x))
     return lax.pcast(x, missing, to="varying") if missing else x
 
 

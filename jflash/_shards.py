@@ -12,6 +12,7 @@ import jax
 from jax import lax
 
 from jflash._hoist import Hoisted, needed, variables
+from jflash._sharding import varying_axes
 
 
 def differing_axes(
@@ -28,7 +29,7 @@ def differing_axes(
     axes = tuple(x for x in mesh.manual_axes if mesh.shape[x] > 1 and x not in own)
     if not _are_tracked(axes):
         return axes
-    return tuple(x for x in axes if x in _varying(*tensors) - _varying(*numbering))
+    return tuple(x for x in axes if x in varying_axes(tensors) - varying_axes(numbering))
 
 
 def dropout_axes(
@@ -65,9 +66,9 @@ def check_tables(
     shards = {math.prod(x) for i in range(len(axes)) for x in itertools.combinations(sizes, i + 1)}
     meanings = ("b", "batch rows", "batch_offset"), ("n", "heads", "head_offset")
     for place, (count, offset, meaning) in enumerate(zip(counts, offsets, meanings, strict=True)):
-        for length in (
-            _indexed_lengths(function, first + place) if shards and offset is None else ()
-        ):
+        if not shards or offset is not None:
+            continue
+        for length in _indexed_lengths(function, first + place):
             if any(length == count * x for x in shards):
                 letter, what, option = meaning
                 raise ValueError(
@@ -81,7 +82,9 @@ def _indexed_lengths(function: Hoisted, argument: int) -> Iterator[int]:
     """Of the axes that this argument alone indexes, in arrays that all shards have alike."""
     jaxpr, count = function.program.jaxpr, len(function.captured)
     makers: dict[Any, Any] = {x: each for each in jaxpr.eqns for x in each.outvars}
-    of_shard = {x for x, own in zip(jaxpr.invars, function.captured, strict=False) if _varying(own)}
+    of_shard = {
+        x for x, own in zip(jaxpr.invars, function.captured, strict=False) if varying_axes(own)
+    }
 
     def sources(atom: Any) -> set[Any]:
         return set(variables([atom, *(x for y in needed(jaxpr.eqns, [atom]) for x in y.invars)]))
@@ -109,8 +112,4 @@ def _indexed_lengths(function: Hoisted, argument: int) -> Iterator[int]:
 
 def _are_tracked(axes: tuple[Hashable, ...]) -> bool:
     """Whether types tell along which of them an array varies: not with `check_vma=False`."""
-    return not axes or bool(_varying(lax.axis_index(axes)))
-
-
-def _varying(*values: Any) -> set[Hashable]:
-    return {axis for x in values if isinstance(x, jax.Array) for axis in jax.typeof(x).mat.varying}
+    return not axes or bool(varying_axes(lax.axis_index(axes)))

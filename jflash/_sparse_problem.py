@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash._debugging import unchecked
 from jflash._static import Numeric, is_symbolic
 
 #: The operands of a `Product`.
@@ -209,13 +208,6 @@ class Softmax:
 
 def batch_shape(tree: Any, rank: int) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(tree)))
-
-
-def nan_where(is_bad: jax.Array, x: jax.Array) -> jax.Array:
-    """`x` with NaN in the batch rows that are bad. It is a product, so derivatives are NaN too."""
-    with unchecked():
-        factor = jnp.where(is_bad, jnp.nan, 1).astype(x.dtype)
-    return x * jnp.expand_dims(factor, range(factor.ndim, x.ndim))
 
 
 def _count_up_to(rising: jax.Array, limits: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ import numpy as np
 
 from jflash import _masks
 from jflash._checks import is_concrete
+from jflash._debugging import unchecked
 from jflash._opaque import opaque
 from jflash._static import INT32_MAX, INT32_MIN, Numeric, as_int32, is_symbolic
 from jflash._visibility import Visibility
@@ -46,8 +47,10 @@ def union(*parts: Spoiled | None) -> Spoiled | None:
 
 
 def with_nan(x: jax.Array, flags: jax.Array) -> jax.Array:
-    """It is a product, so that derivatives are NaN too. `flags` has `x`'s rank, or is a scalar."""
-    return x * jnp.where(flags, np.array(np.nan, x.dtype), np.array(1, x.dtype))
+    """`flags` broadcast against `x`'s first axes. It is a product, so derivatives are NaN too."""
+    with unchecked():
+        factor = jnp.where(flags, np.array(np.nan, x.dtype), np.array(1, x.dtype))
+    return x * jnp.expand_dims(factor, range(factor.ndim, x.ndim))
 
 
 def find(

@@ -45,7 +45,7 @@ class Ring(Passes):
         if (spoiled := problem.spoiled) is None:
             return result
         return result._replace(
-            out=with_nan(result.out, spoiled.queries[..., None, None]),
+            out=with_nan(result.out, spoiled.queries),
             lse=with_nan(result.lse, spoiled.queries[..., None, :]),
         )
 
@@ -76,7 +76,7 @@ class Ring(Passes):
         found = own | self._send(dict(zip(zeros, rounded, strict=True)), -route.shifts()[-1])
         if (spoiled := problem.spoiled) is not None:
             flags = {"query": spoiled.queries, "key": spoiled.keys, "value": spoiled.keys}
-            found |= {name: with_nan(found[name], x[..., None, None]) for name, x in flags.items()}
+            found |= {name: with_nan(found[name], x) for name, x in flags.items()}
         return {name: found[name].astype(x.dtype) for name, x in arrays.items()}
 
     def _around(

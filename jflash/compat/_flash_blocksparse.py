@@ -86,7 +86,7 @@ def flash_blocksparse_attn_func(
         return_residual=_checks.flag("return_attn_probs", return_attn_probs),
     )
     if not convert_mask and not _checks.is_concrete(blockmask):
-        result = jax.tree.map(lambda x: with_nan(x, is_no_table(blockmask)), result)
+        result = jax.tree.map(functools.partial(with_nan, flags=is_no_table(blockmask)), result)
     if not return_attn_probs:
         return result
     if dropout is not None:
@@ -149,4 +149,4 @@ def _by_sequence(
         weights = jnp.where(is_kept, weights, -weights)
     weights, lse = jnp.where(is_seen, weights, 0), jnp.where(is_real, lse, -jnp.inf)
     is_cut = ends[b + 1] - ends[b] > max_s
-    return with_nan(weights, is_cut[..., None]).astype(query.dtype), with_nan(lse, is_cut)
+    return with_nan(weights, is_cut).astype(query.dtype), with_nan(lse, is_cut)

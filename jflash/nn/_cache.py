@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import auto_axes
 
 from jflash import _checks, _masks
-from jflash._arguments import as_segments
+from jflash._arguments import as_segments, parse_lengths
 from jflash._masks import Mask
 from jflash._opaque import opaque
 from jflash._static import as_int32, ceil_div, is_symbolic
@@ -122,9 +122,9 @@ def _stop(start: jax.Array, T: int, S: int, lengths: Options) -> jax.Array:
 
 
 def _lengths(name: str, x: Any, most: int, batch: tuple[int, ...]) -> Any:
-    x = _checks.integers(name, x, 0, most)
-    _checks.check_per_row(name, x, batch)
-    return np.int32(x) if isinstance(x, int) else x.reshape(batch if x.ndim else ())
+    """Without the axis of 1 that unbatched input may have, which the index would take on."""
+    x = parse_lengths(name, x, most, batch)
+    return x.reshape(batch if x.ndim else ())
 
 
 def _written_alike(cached: jax.Array, new: jax.Array, start: jax.Array) -> jax.Array:

@@ -12,8 +12,7 @@ from jflash._arguments import parse
 from jflash._attention import bind, serve
 from jflash._debugging import checked, unchecked
 from jflash._masks import Blocks, Intersection, Mask
-from jflash._sparse_problem import nan_where
-from jflash._spoiled import Spoiled
+from jflash._spoiled import Spoiled, with_nan
 from jflash._static import is_symbolic
 from jflash.sparse import _mask
 from jflash.sparse._bsr import BSR, check_shapes
@@ -132,7 +131,7 @@ def _attend(
     visibility = dataclasses.replace(call.visibility, mask=Intersection.of(mask))
     out = serve(dataclasses.replace(call, visibility=visibility), *how)
     if bad_heads is not None:  # XLA fuses this with the move of the heads.
-        out = nan_where(bad_heads.swapaxes(-2, -3), out)
+        out = with_nan(out, bad_heads.swapaxes(-2, -3))
     return jnp.moveaxis(out, -2, heads.axis)[0]
 
 

@@ -15,7 +15,8 @@ from jflash._backends.xla import Xla
 from jflash._backends.xla.sparse import checked_by, scaled
 from jflash._debugging import checked, unchecked
 from jflash._sharding import vary_alike, with_batch_axes
-from jflash._sparse_problem import BLOCK_AXES, Product, Softmax, nan_where
+from jflash._sparse_problem import BLOCK_AXES, Product, Softmax
+from jflash._spoiled import with_nan
 from jflash._static import Numeric, StaticFloat
 from jflash._transforms import call_kernel, numbered
 
@@ -78,7 +79,7 @@ def _local_product(backend: SparseBackend, problem: Product) -> jax.Array:
         return backend.product(problem)
     zeros = jnp.zeros_like(problem.operands[problem.wanted - 1], shape=like.shape)
     if pattern.needs_check:
-        zeros = nan_where(jnp.isnan(problem.scale), zeros)
+        zeros = with_nan(zeros, jnp.isnan(problem.scale))
     if problem.addend is None:
         return zeros
     addend = jnp.where(pattern.is_used(), problem.addend, 0)
@@ -93,7 +94,7 @@ def _checked_scale(problem: Product) -> jax.Array:
     like, is_bad = problem.result, problem.pattern.is_malformed()
     is_bad = is_bad.any([i for i in range(is_bad.ndim) if like.shape[i] == 1], keepdims=True)
     scale = jnp.asarray(problem.scale, accumulator_dtype(like.dtype))
-    return nan_where(is_bad, scale.reshape(scale.shape or (1,) * is_bad.ndim))
+    return with_nan(scale.reshape(scale.shape or (1,) * is_bad.ndim), is_bad)
 
 
 def _call_product(select: Deferred, problem: Product) -> jax.Array:

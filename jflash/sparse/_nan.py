@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jflash._debugging import unchecked
-from jflash._sparse_problem import nan_where
+from jflash._spoiled import with_nan
 
 
 def holds_nan(x: Any) -> bool:
@@ -34,4 +34,4 @@ def _with_nan_gradient(x: jax.Array, is_bad: jax.Array) -> jax.Array:
     return jnp.where(jnp.expand_dims(is_bad, range(is_bad.ndim, x.ndim)), x, x)
 
 
-_with_nan_gradient.defjvps(lambda tangent, _, x, is_bad: nan_where(is_bad, tangent), None)
+_with_nan_gradient.defjvps(lambda tangent, _, x, is_bad: with_nan(tangent, is_bad), None)

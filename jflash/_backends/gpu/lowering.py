@@ -41,7 +41,7 @@ class GpuBackend:
         """XLA would rewrite all of `x`, though as a rule no flag is set. A kernel skips that."""
         B, tokens, heads, size = x.shape
         if x.size <= FEW_ELEMENTS or size % self.head_multiple or B * tokens >= INT32_MAX - 64:
-            return with_nan(x, flags[..., None, None])
+            return with_nan(x, flags)
         flat = x.reshape(B * tokens, heads * size), jnp.broadcast_to(flags, (B, tokens)).ravel()
         return self._launch("spoil", flat, flat[0]).reshape(x.shape)
 

@@ -50,7 +50,7 @@ class Xla:
             return backward(problem, result, d_result, tile, self.is_differentiable, products_round)
 
     def spoil(self, x: jax.Array, flags: jax.Array) -> jax.Array:
-        return with_nan(x, flags[..., None, None])
+        return with_nan(x, flags)
 
     def product(self, problem: Product) -> jax.Array:
         return sparse.product(problem, at_once=2**19 if self.device.platform == "cpu" else 2**26)

@@ -10,16 +10,8 @@ from jax import lax
 from jflash._backends.base import accumulator_dtype, sum_like
 from jflash._backends.xla.tiles import unfused
 from jflash._sharding import fold
-from jflash._sparse_problem import (
-    BLOCKS,
-    LEFT,
-    RIGHT,
-    Pattern,
-    Product,
-    Softmax,
-    batch_shape,
-    nan_where,
-)
+from jflash._sparse_problem import BLOCKS, LEFT, RIGHT, Pattern, Product, Softmax, batch_shape
+from jflash._spoiled import with_nan
 from jflash._static import Numeric, ceil_div
 
 _FORMULAS = {BLOCKS: "behf,bewf->behw", LEFT: "behw,bewf->behf", RIGHT: "behw,behf->bewf"}
@@ -86,7 +78,7 @@ def scaled(x: jax.Array, factor: Numeric) -> jax.Array:
 
 def checked_by(pattern: Pattern, x: jax.Array) -> jax.Array:
     """`x`, with NaN in the batch rows whose pattern is malformed."""
-    return nan_where(pattern.is_malformed(), x) if pattern.needs_check else x
+    return with_nan(x, pattern.is_malformed()) if pattern.needs_check else x
 
 
 def softmax(problem: Softmax) -> jax.Array:
