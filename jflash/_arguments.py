@@ -194,6 +194,7 @@ def check_mask(
                     "Map over a stack of masks with jax.vmap"
                 )
             case _masks.Blocks(layout, (height, width)):
+                _checks.check_not_additive(f"the layout of {name}", layout)
                 queries, keys = shards * T, shards * S
                 blocks = ceil_div(queries, height), ceil_div(keys, width)
                 if layout.shape[-2:] != blocks and not is_packed:

@@ -18,6 +18,7 @@ from jflash._autodiff import Passes, attend
 from jflash._backends import Choice, Deferred, check_implementation, choose
 from jflash._backends.base import Backend, accumulator_dtype
 from jflash._backends.xla import warn_of_xla
+from jflash._caller import check_plain_call
 from jflash._checks import flag
 from jflash._debugging import checked, unchecked
 from jflash._masks import Mask
@@ -142,31 +143,31 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
       >>> jflash.attention(query, key, key, is_causal=True).shape
       (2, 128, 8, 64)
     """
-    call = parse(
-        query,
-        key,
-        value,
-        bias=bias,
-        mask=mask,
-        scale=scale,
-        is_causal=is_causal,
-        local_window_size=local_window_size,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-        segment_ids=segment_ids,
-        query_offset=query_offset,
-        batch_offset=batch_offset,
-        head_offset=head_offset,
-        logits_soft_cap=logits_soft_cap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        score_mod=score_mod,
-        dropout_rate=dropout_rate,
-        dropout_key=dropout_key,
-        precision=precision,
-        reproducible=reproducible,
-        forward_mode=forward_mode,
-    )
+    options: dict[str, Any] = {
+        "bias": bias,
+        "mask": mask,
+        "scale": scale,
+        "is_causal": is_causal,
+        "local_window_size": local_window_size,
+        "query_seq_lengths": query_seq_lengths,
+        "key_value_seq_lengths": key_value_seq_lengths,
+        "segment_ids": segment_ids,
+        "query_offset": query_offset,
+        "batch_offset": batch_offset,
+        "head_offset": head_offset,
+        "logits_soft_cap": logits_soft_cap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "score_mod": score_mod,
+        "dropout_rate": dropout_rate,
+        "dropout_key": dropout_key,
+        "precision": precision,
+        "reproducible": reproducible,
+        "forward_mode": forward_mode,
+    }
+    call = parse(query, key, value, **options)
+    frame: Any = inspect.currentframe()
+    check_plain_call(frame.f_back, query, key, options)
     return serve(call, implementation, return_residual)
 
 

@@ -118,6 +118,16 @@ def reach(name: str, x: Any) -> Numeric | None:
     return integers(name, x, 0, INT32_MAX)
 
 
+def check_not_additive(name: str, layout: Any) -> None:
+    """A layout of 0 and -10,000 would show just the blocks that it is meant to hide."""
+    is_signed = jnp.issubdtype(layout.dtype, jnp.signedinteger)
+    if is_signed and is_concrete(layout) and (least := np.asarray(layout).min(initial=0)) < 0:
+        raise ValueError(
+            f"{name} shows a block wherever it is not 0, but it holds {least}. Give booleans, "
+            "such as layout == 0 for an additive mask"
+        )
+
+
 def segment_ids(name: str, x: Any) -> Any:
     x = array_of(name, x, "an integer array", jnp.integer)
     if not x.ndim:

@@ -124,8 +124,8 @@ class Blocks(Mask):
     """Query i sees key j if `layout[..., i // block_size[0], j // block_size[1]]` is set.
 
     Attributes:
-      layout: Booleans or integers, [R, C], [N, R, C] or [B, N, R, C]. B and N may be 1. R and C
-        are the numbers of blocks in T and S, rounded up.
+      layout: Booleans, or integers that are not negative: [R, C], [N, R, C] or [B, N, R, C]. B and
+        N may be 1. R and C are the numbers of blocks in T and S, rounded up.
       block_size: The queries and the keys in a block, or one int for both.
     """
 
@@ -137,6 +137,7 @@ class Blocks(Mask):
         layout = _checks.array_of("Blocks' layout", self.layout, what, jnp.bool_, jnp.integer)
         if layout.ndim < 2:
             raise ValueError(f"Blocks' layout must be [..., R, C], got shape {layout.shape}")
+        _checks.check_not_additive("Blocks' layout", layout)
         self._with(
             layout=layout != 0 if isinstance(layout, np.ndarray) else layout,
             block_size=_checks.pair("Blocks' block_size", self.block_size),

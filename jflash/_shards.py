@@ -3,16 +3,21 @@
 JAX tells along which mesh axes an array varies, but not which of its own axes was split.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
+from jax.sharding import AbstractMesh
 
-from jflash._hoist import Hoisted, needed, variables
+from jflash._hoist import Hoisted, needed, rewired, variables
+from jflash._replay import replay
 from jflash._sharding import varying_axes
+from jflash._static import is_symbolic
 
 
 def differing_axes(
@@ -68,8 +73,8 @@ def check_tables(
     for place, (count, offset, meaning) in enumerate(zip(counts, offsets, meanings, strict=True)):
         if not shards or offset is not None:
             continue
-        for length in _indexed_lengths(function, first + place):
-            if any(length == count * x for x in shards):
+        for length, reached in _lookups(function, first + place, count):
+            if any(length == reached * x for x in shards):
                 letter, what, option = meaning
                 raise ValueError(
                     f"{name} indexes an axis of {length} by {letter}, which inside "
@@ -78,8 +83,12 @@ def check_tables(
                 )
 
 
-def _indexed_lengths(function: Hoisted, argument: int) -> Iterator[int]:
-    """Of the axes that this argument alone indexes, in arrays that all shards have alike."""
+def _lookups(function: Hoisted, argument: int, values: int) -> Iterator[tuple[int, int]]:
+    """For each axis that this argument alone indexes, in an array that all shards have alike.
+
+    Yields its length, and how many of its entries the argument's first `values` reach: a table by
+    group of heads has fewer entries than there are heads.
+    """
     jaxpr, count = function.program.jaxpr, len(function.captured)
     makers: dict[Any, Any] = {x: each for each in jaxpr.eqns for x in each.outvars}
     of_shard = {
@@ -107,7 +116,16 @@ def _indexed_lengths(function: Hoisted, argument: int) -> Iterator[int]:
                 and by == {jaxpr.invars[count + argument]}
                 and not sources(table) & of_shard
             ):
-                yield table.aval.shape[axis]
+                program = rewired(jaxpr, list(by), [index], needed(jaxpr.eqns, [index]))
+                yield table.aval.shape[axis], _distinct_results(program, values)
+
+
+def _distinct_results(program: Any, values: int) -> int:
+    if is_symbolic(values):
+        return values
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        (results,) = jax.vmap(functools.partial(replay, program))(np.arange(values, dtype=np.int32))
+    return len(np.unique(results, axis=0))
 
 
 def _are_tracked(axes: tuple[Hashable, ...]) -> bool:

@@ -63,6 +63,10 @@ def find(
         if _is_unchecked(x)
         for flags in _outside(x, least, most)
     ]
+    for part in _masks.atoms(visibility.mask):
+        layout = part.layout if isinstance(part, _masks.Blocks) else None
+        if layout is not None and _is_unchecked(layout) and layout.dtype.kind == "i":
+            found.append(Spoiled.rows((opaque(layout) < 0).any(range(layout.ndim)[-3:])))
     if visibility.boundaries is not None and any(map(_is_unchecked, visibility.boundaries)):
         found.append(_of_packed(visibility, counts))
     return union(*found)

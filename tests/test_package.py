@@ -48,6 +48,8 @@ LAYERS = [
     "_autodiff",
     "_term_arguments",
     "_arguments",
+    "_captures",
+    "_caller",
     "_attention",
     "_varlen",
     "_ring",

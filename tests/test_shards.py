@@ -105,7 +105,7 @@ def test_flaxs_broadcast_dropout_stays_shared():
 
 def test_flash_attns_mask_of_dropout_is_the_shards():
     def attend(*qkv):
-        arguments = jnp.stack(qkv, 2)[0], [0, T], np.ones((2, 1)), 0.5, T
+        arguments = jnp.stack(qkv, 2)[0], [0, T], np.ones((2, 1), int), 0.5, T
         options = {"return_attn_probs": True, "dropout_key": KEY}
         out, weights, _ = flash_attn.flash_blocksparse_attn_func(*arguments, **options)
         return out[None], weights.swapaxes(1, 2)
@@ -136,6 +136,14 @@ def test_a_table_for_all_shards_needs_an_offset(options, lacking):
         return jflash.attention(*qkv, **options, **{lacking: jax.lax.axis_index(axis[lacking])})
 
     assert_close(mapped(attend)(*qkv), jflash.attention(*qkv, **options), jnp.float32)
+
+
+def test_a_table_by_group_of_heads_needs_an_offset():
+    qkv = [twins.normal(2, 8, 4, 8)] * 3
+    attend = functools.partial(jflash.attention, score_mod=lambda s, b, n, *_: s * TABLE[n // 2])
+    with pytest.raises(ValueError, match="Pass head_offset"):
+        mapped(attend)(*qkv)
+    assert_close(mapped(attend, P("data"))(*qkv), attend(*qkv), jnp.float32)
 
 
 def test_a_table_by_head_serves_shards_of_the_batch():

@@ -89,6 +89,24 @@ def test_a_mask_that_was_made_under_jit_is_checked_when_used():
             jflash.attention(q, k, v, mask=jax.jit(make)(-1))
 
 
+def test_an_additive_layout(implementation, dtype):
+    (q, k, v, *_), shown = draw(dtype, B=2, T=8, H=8), np.tri(2, dtype=np.int32)
+    layout = np.stack([(shown - 1) * 10_000, shown])[:, None]
+
+    def attend(layout):
+        return jflash.attention(
+            q, k, v, mask=masks.Blocks(layout, 4), implementation=implementation
+        )
+
+    out = jax.jit(attend)(layout)
+    assert np.isnan(out[0]).all()
+    assert_close(out[1], attend(shown)[1], dtype)
+    with pytest.raises(ValueError, match=r"Blocks' layout .* holds -10000"):
+        attend(layout)
+    with pytest.raises(ValueError, match=r"the layout of mask .* holds -10000"):
+        jflash.attention(q, k, v, mask=jax.jit(lambda x: masks.Blocks(x, 4))(layout))
+
+
 def test_ragged_boundaries(implementation, dtype, by_a_kernel):
     inputs, wild = draw(dtype, T=300), ints(10, 70, 100, 200, 150, 250, 290)
     with jax.disable_jit(False):  # Concrete boundaries would be refused.

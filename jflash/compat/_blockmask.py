@@ -8,6 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jflash import _checks
+from jflash.sparse._known import now_if_known
 
 
 def convert_blockmask(blockmask: ArrayLike, causal: bool = False) -> jax.Array:
@@ -32,20 +33,28 @@ def live_blocks(blockmask: Any, is_converted: bool) -> Any:
     blockmask = _checks.array_of("blockmask", blockmask, what, *kinds)
     if blockmask.ndim != 2:
         raise ValueError(f"blockmask must have two axes, got shape {blockmask.shape}")
-    if not is_converted:
-        return blockmask != 0
     name = "with convert_mask=False, blockmask"
-    live = _from_table(_checks.integers(name, blockmask, -1, 4 * blockmask.shape[1] - 1))
-    if _checks.is_concrete(blockmask):
-        with jax.ensure_compile_time_eval():
-            if is_no_table(blockmask):
-                raise ValueError(f"{name} must be a table from convert_blockmask")
-    return live
+    if is_converted:
+        _checks.integers(name, blockmask, -1, 4 * blockmask.shape[1] - 1)
+    if _checks.is_concrete(blockmask) and jnp.issubdtype(blockmask.dtype, jnp.integer):
+        is_wrong = now_if_known(is_in_other_form, blockmask, is_converted)
+        if is_wrong and is_converted:
+            raise ValueError(f"{name} must be a table from convert_blockmask")
+        if is_wrong:
+            raise ValueError(
+                "blockmask is already a table from convert_blockmask: give it to "
+                "flash_blocksparse_attn_func with convert_mask=False"
+            )
+    return _from_table(blockmask) if is_converted else blockmask != 0
 
 
-def is_no_table(integers: Any) -> jax.Array:
-    """Whether `convert_blockmask` cannot have made them."""
-    return (_table(_from_table(integers)) != jnp.asarray(integers)).any()
+def is_in_other_form(integers: Any, is_converted: bool) -> jax.Array:
+    """Whether they are a table if they should be a plain mask, or are none if they should be one.
+
+    No mask of zeros and ones is a table: a row's last live block adds 2, and no block leaves -1.
+    """
+    is_table = (_table(_from_table(integers)) == jnp.asarray(integers)).all()
+    return ~is_table if is_converted else is_table & (integers.size > 0)
 
 
 @jax.jit

@@ -19,7 +19,7 @@ from jflash._spoiled import with_nan
 from jflash._static import Numeric, ceil_div
 from jflash._term_arguments import parse_dropout
 from jflash._varlen import attention_varlen, parse_boundaries
-from jflash.compat._blockmask import is_no_table, live_blocks
+from jflash.compat._blockmask import is_in_other_form, live_blocks
 
 
 def flash_blocksparse_attn_func(
@@ -85,8 +85,9 @@ def flash_blocksparse_attn_func(
         dropout_key=dropout_key,
         return_residual=_checks.flag("return_attn_probs", return_attn_probs),
     )
-    if not convert_mask and not _checks.is_concrete(blockmask):
-        result = jax.tree.map(functools.partial(with_nan, flags=is_no_table(blockmask)), result)
+    if isinstance(blockmask, jax.core.Tracer) and jnp.issubdtype(blockmask.dtype, jnp.integer):
+        is_wrong = is_in_other_form(blockmask, not convert_mask)
+        result = jax.tree.map(functools.partial(with_nan, flags=is_wrong), result)
     if not return_attn_probs:
         return result
     if dropout is not None:

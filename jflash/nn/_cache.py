@@ -91,7 +91,8 @@ class Cache(NamedTuple):
             if adds_nothing or (total < start).any():
                 raise ValueError(
                     f"{_OF_KEYS} is {total}, but the cache already holds {start} tokens. It "
-                    "counts those and the call's, and a padded prompt needs its lengths too"
+                    "counts those and the call's, and a padded prompt needs its lengths too. For a "
+                    f"call that is all padding, give {_OF_QUERIES}"
                 )
             needed = max(needed, np.minimum(stop, total).max(initial=0))
         if needed > S:

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash import _checks, _masks
+from jflash import _caller, _checks
 from jflash._arguments import parse
 from jflash._attention import attention, bind, serve
 from jflash._masks import as_mask
 from jflash._spoiled import Spoiled, union
-from jflash.nn import _cache, _caller, _options
+from jflash.nn import _cache, _options
 from jflash.nn._options import IS_ADDITIVE, Options
 
 
@@ -118,11 +118,8 @@ class AttentionFn:
         elif query.shape[-3] == 1 and "query_offset" not in options:
             if _options.is_array_mask(later):
                 options = _of_lone_query(options, later["mask"], query, key, decode)
-            elif (caller.decodes or decode) and key.shape[-3] > 1 and _by_position(options):
-                raise ValueError(
-                    f"with {_by_position(options)[0]}, a decoding step needs a position: give "
-                    "attention_fn a query_offset, or decode=True and the layer's mask as it is"
-                )
+            elif (caller.decodes or decode) and key.shape[-3] > 1:
+                _check_needs_no_position(options, query)
         if dropout_rate and not deterministic:
             if dropout_rng is None:
                 raise ValueError(f"dropout_rate={dropout_rate} needs a dropout_rng")
@@ -130,11 +127,6 @@ class AttentionFn:
         arguments, *how = bind(*_options.in_one_dtype(query, key, value, dtype=dtype), **options)
         is_broadcast = broadcast_dropout is None or bool(broadcast_dropout)
         call = parse(**arguments, broadcast_dropout=is_broadcast)
-        if caller.kept_by_nnx is not None:
-            from jflash.nn import _captures  # It imports nnx.
-
-            if not _captures.has_variables(caller.kept_by_nnx):
-                _captures.check("score_mod or a term", caller.kept_by_nnx, call.terms.arrays)
         spoiled = union(call.spoiled, *(Spoiled.rows(x) for x in wrong_rows if x is not None))
         return serve(dataclasses.replace(call, spoiled=spoiled), *how)
 
@@ -159,6 +151,14 @@ def _at(position: Any, options: Options, query: Any, key: Any) -> Options:
     return rows | {"query_offset": position}
 
 
+def _check_needs_no_position(options: Options, query: Any) -> None:
+    if names := _caller.by_position(options, query.dtype):
+        raise ValueError(
+            f"with {names[0]}, a decoding step needs a position: give attention_fn a "
+            "query_offset, or decode=True and the layer's mask as it is"
+        )
+
+
 def _of_lone_query(options: Options, mask: Any, query: Any, key: Any, decode: Any) -> Options:
     """Where no cache is known, only the mask can tell the position of a decoding step."""
     (*batch, _, N, _), S = query.shape, key.shape[-3]
@@ -166,7 +166,7 @@ def _of_lone_query(options: Options, mask: Any, query: Any, key: Any, decode: An
     _checks.check_broadcasts("mask", array.shape, tuple(batch), (N, 1, S))
     if S in (0, 1) or array.shape[-1:] != (S,):
         return options
-    if decode is None and (names := _by_position(options)):
+    if decode is None and (names := _caller.by_position(options, query.dtype)):
         raise ValueError(
             f"with {names[0]}, a lone query needs a position. Bind query_offset to attention_fn, "
             "as 0 for a class token, or decode=True if it stands at the last key that mask shows"
@@ -174,15 +174,6 @@ def _of_lone_query(options: Options, mask: Any, query: Any, key: Any, decode: An
     if decode is not None and not _checks.flag("decode", decode):
         return options
     return _at(_cache.position_in(array, tuple(batch)), options, query, key)
-
-
-def _by_position(options: Options) -> list[str]:
-    """The options whose effect depends on where a query stands."""
-    names = "is_causal", "local_window_size", "alibi_slopes", "score_mod"
-    rules = _masks.Causal | _masks.Window | _masks.FromFunction
-    parts = _masks.atoms(as_mask("mask", options.get("mask", True)))
-    found = [name for name in names if options.get(name, False) is not False]
-    return found + [f"mask {part}" for part in parts if isinstance(part, rules)]
 
 
 def unbound(function: Any) -> tuple[Any, Options]:

@@ -17,7 +17,8 @@ from jflash.nn._options import Options
 with _options.needing("flax", "flax"):
     from flax import nnx
 
-    from jflash.nn import _captures, _rope
+    from jflash import _captures
+    from jflash.nn import _rope
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -76,9 +77,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             options.pop(_options.IS_ADDITIVE, None),
             self._setting("decode", decode),
         )
-        if not _captures.has_variables(getattr(self, "score_mod", None)):
-            kept = (bound | own).get("score_mod")
-            _captures.check("score_mod", kept, lambda: parse_score_mod(kept, query.dtype))
+        kept = (bound | own).get("score_mod")
+        _captures.check("score_mod", kept, self, lambda: parse_score_mod(kept, query.dtype))
         if rope is not None:
             start = self._cache().cache_index if decode else 0
             offset = start if decode else options.get("query_offset", 0)
@@ -91,10 +91,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         keywords = self._flax_keywords(deterministic, rngs)
         keywords["module"] = self if sow_weights else None
         keywords |= _flax.keywords_for(function, options, input_positions)
-        if not _captures.has_variables(function):
-            projections = query, key, value
-            read = functools.partial(_captures.read_by, function, projections, keywords)
-            _captures.check("attention_fn", function, read)
+        read = functools.partial(_captures.read_by, function, (query, key, value), keywords)
+        _captures.check("attention_fn", function, self, read)
         out = self.out(function(query, key, value, **keywords), out_sharding=out_sharding)
         return _options.unless_additive(out, is_additive)
 
@@ -146,10 +144,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
 
 def _as_attribute(option: Any) -> Any:
-    if _captures.has_variables(option):
+    leaves = jax.tree.leaves(option, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    if any(isinstance(x, nnx.Variable) for x in leaves):
         return nnx.data(option)
     # nnx cannot update an array inside a mask, but it can replace a variable's whole value.
-    has_arrays = any(isinstance(x, _checks.ARRAY_TYPES) for x in jax.tree.leaves(option))
+    has_arrays = any(isinstance(x, _checks.ARRAY_TYPES) for x in leaves)
     return nnx.Variable(option) if has_arrays else option
 
 

@@ -28,6 +28,17 @@ def test_convert_blockmask_traced_and_causal():
     assert jax.jit(lambda x: convert_blockmask(x, True))(MASK).tolist() == TABLE
 
 
+@pytest.mark.parametrize("live", [np.tri(3), np.ones((3, 3)), np.zeros((3, 3))])
+def test_a_table_is_not_taken_for_a_mask(live):
+    def call(blockmask):
+        return attend(np.ones((6, 3, 1, 8), "f4"), [0, 6], blockmask, 0.0, 6, block_size=2)
+
+    with pytest.raises(ValueError, match="with convert_mask=False"):
+        call(convert_blockmask(live))
+    assert np.isnan(jax.jit(call)(convert_blockmask(live))).all()
+    np.testing.assert_allclose(jax.jit(call)(2 * live.astype(int)), live.max(), atol=1e-6)
+
+
 def test_the_worked_example_of_attention(each_default):
     qkv, blockmask = np.zeros((302, 3, 1, 16), "f2"), np.ones((32, 2), int)
     qkv[:, 2], blockmask[:2] = np.r_[:2, :300][:, None, None], [[0, 1], [1, 0]]

@@ -1,5 +1,6 @@
 """Uses that look right to someone who knows the framework: each is right, or is refused."""
 
+import dataclasses
 import functools
 
 import jax
@@ -96,9 +97,10 @@ def test_a_step_takes_no_other_offset():
         layer.apply(layer.parameters, cache, X[:, :1])
 
 
-def test_what_linen_would_leave_out_is_refused():
+@pytest.mark.parametrize("inner", [attention_fn, jflash.attention], ids=["attention_fn", "plain"])
+def test_what_linen_would_leave_out_is_refused(inner):
     def function(*projections, **options):
-        return attention_fn(*projections, **options)
+        return inner(*projections, **options)
 
     with pytest.raises(TypeError, match="must name mask"):
         linen(False, X, attention_fn=function)(X, mask=CAUSAL)
@@ -123,6 +125,40 @@ def test_a_lone_query_needs_its_position(make, options):
     plain = make(False, X, attention_fn=attention_fn(**options))
     assert_close(attend(query_offset=0), plain(X[:, 5:6], X[:, :6]), jnp.float32)
     assert_close(attend(decode=True), plain(X[:, :6])[:, 5:], jnp.float32)
+
+
+def test_a_lone_query_needs_no_position_that_nothing_reads():
+    options = {"score_mod": lambda s, b, n, i, j: s + j % 2}
+    options["mask"] = masks.FromFunction(lambda b, n, i, j: j != 1)
+    layer = linen(False, X, attention_fn=attention_fn(**options))
+    got = layer(X[:, :1], X, mask=np.arange(8)[None, None, None] < 6)
+    assert_close(got, layer(X[:, :1], X[:, :6]), jnp.float32)
+
+
+def plainly(query, key, value, mask=None, *, options, **_):
+    """Ends in `jflash.attention`, and not in `attention_fn`."""
+    mask = None if mask is None else mask > 0
+    return jflash.attention(query, key, value, mask=mask, **options)
+
+
+def test_the_plain_function_in_flaxs_layer_loses_nothing_bound():
+    with pytest.raises(TypeError, match="replaces the mask"):
+        linen(False, X, attention_fn=functools.partial(jflash.attention, mask=masks.Causal()))
+    with pytest.raises(TypeError, match="replaces the is_causal"):
+        nnx(False, X, attention_fn=functools.partial(plainly, options={}, is_causal=True))(X)
+    causal = linen(False, X, attention_fn=functools.partial(jflash.attention, is_causal=True))
+    assert_close(causal(X), linen(False, X)(X, mask=CAUSAL), jnp.float32)
+
+
+@EACH_FLAX
+def test_the_plain_function_decodes_only_without_positions(make):
+    def decoded(**options):
+        function = functools.partial(plainly, options=options)
+        return steps(make(False, X, attention_fn=function, decode=True), X[:, :3], [1] * 3)[0]
+
+    assert_close(decoded(), make(False, X)(X, mask=CAUSAL)[:, :3], jnp.float32)
+    with pytest.raises(ValueError, match=r"with alibi_slopes, a decoding step .* needs a position"):
+        decoded(alibi_slopes=SLOPES)
 
 
 def test_a_linen_prompt_makes_its_cache():
@@ -217,6 +253,24 @@ class Decay(flax.Module):
         return s - self.rates[n] * abs(i - j)
 
 
+class Gated(flax.Module):
+    """It has a parameter of its own, beside a function."""
+
+    def __init__(self, function):
+        self.gate, self.function = flax.Param(jnp.ones(())), function
+
+    def __call__(self, *arguments):
+        return self.gate[...] * self.function(*arguments)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Slotted:
+    function: object
+
+    def __call__(self, *arguments):
+        return self.function(*arguments)
+
+
 class Model(flax.Module):
     """`way` says how the layer gets its `score_mod`."""
 
@@ -227,12 +281,21 @@ class Model(flax.Module):
         def wrapper(*projections, **options):
             return attention_fn(*projections, sinks=jnp.exp(self.decay.rates[...]), **options)
 
-        kind = flax.MultiHeadAttention if way == "flax" else jflash.nn.nnx.MultiHeadAttention
+        def plain(*projections, **_):
+            return jflash.attention(*projections, scale=self.decay.rates[0])
+
+        is_flaxs = way.startswith("flax")
+        kind = flax.MultiHeadAttention if is_flaxs else jflash.nn.nnx.MultiHeadAttention
         settings = {
             "closure": {"score_mod": closure},
             "bound": {"attention_fn": attention_fn(score_mod=closure)},
             "flax": {"attention_fn": attention_fn(score_mod=closure)},
             "wrapper": {"attention_fn": wrapper},
+            "flax wrapper": {"attention_fn": wrapper},
+            "flax plain": {"attention_fn": plain},
+            "checkpoint": {"score_mod": jax.checkpoint(closure)},
+            "slots": {"score_mod": Slotted(closure)},
+            "gated": {"score_mod": Gated(closure)},
             "module": {"score_mod": Decay()},
             "slopes": {"alibi_slopes": flax.Param(jnp.array(SLOPES))},
         }
@@ -251,10 +314,32 @@ def test_nnx_learns_what_a_score_mod_holds():
     assert_close(gradient(Model("call"))["decay"], want, jnp.float32)
 
 
-@pytest.mark.parametrize("way", ["closure", "bound", "flax", "wrapper"])
+LOST = ["closure", "bound", "wrapper", "checkpoint", "slots", "gated"]
+
+
+@pytest.mark.parametrize("way", [*LOST, "flax", "flax wrapper", "flax plain"])
 def test_nnx_refuses_a_parameter_that_it_could_not_learn(way):
     with pytest.raises(ValueError, match=r"captures an nnx\.Param"):
         flax.grad(lambda model: model())(Model(way))
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+@pytest.mark.parametrize("counts", [True, False])
+def test_nnx_takes_a_function_that_reaches_a_parameter_and_reads_none(is_ours, counts):
+    owner = Decay()
+    owner.slopes, owner.calls = tuple(SLOPES.tolist()), flax.Variable(jnp.int32(0))
+
+    def function(*projections, **options):
+        if counts:
+            owner.calls[...] += 1
+        return attention_fn(*projections, alibi_slopes=owner.slopes, **options)
+
+    layer = nnx(is_ours, X, attention_fn=function, decode=True)
+    first, cache = layer.apply(layer.parameters, layer.cache, X[:, :1])
+    second, _ = layer.apply(layer.parameters, cache, X[:, 1:2])
+    want = nnx(True, X, alibi_slopes=SLOPES, is_causal=True)(X[:, :2])
+    assert_close(jnp.concatenate([first, second], 1), want, jnp.float32)
+    assert owner.calls[...] == 2 * counts
 
 
 def test_nnx_refuses_one_that_was_restored_from_numpy():

@@ -6,6 +6,7 @@ original, which gets no gradient. Adopting the parameter would move it in the mo
 
 import contextlib
 import functools
+import gc
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from flax.errors import TraceContextError
 
 from jflash._checks import is_concrete
 
@@ -20,9 +22,12 @@ from jflash._checks import is_concrete
 _LIBRARIES = "jax.", "flax.", "jflash."
 
 
-def check(name: str, function: Any, arrays_read: Callable[[], Any]) -> None:
+def check(name: str, function: Any, layer: nnx.Module, arrays_read: Callable[[], Any]) -> None:
     """`arrays_read` gives a pytree of those that the function's trace holds."""
     values = [x.get_value() for x in _reachable(function) if isinstance(x, nnx.Param)]
+    if values:  # nnx does see those of a function that is a module of the layer.
+        seen = set(map(id, jax.tree.leaves(nnx.state(layer, nnx.Param))))
+        values = [x for x in values if id(x) not in seen]
     arrays = jax.tree.leaves(arrays_read()) if values else []
     if any(_is_from(x, value) for x in arrays for value in values):
         raise ValueError(
@@ -32,16 +37,13 @@ def check(name: str, function: Any, arrays_read: Callable[[], Any]) -> None:
         )
 
 
-def has_variables(attribute: Any) -> bool:
-    """Whether nnx sees any in it, which then are a part of the layer's state."""
-    leaves = jax.tree.leaves(attribute, is_leaf=lambda x: isinstance(x, nnx.Variable))
-    return any(isinstance(x, nnx.Variable) for x in leaves)
-
-
 def read_by(function: Any, projections: Any, keywords: dict[str, Any]) -> list[Any]:
     """The arrays that an `attention_fn` reads, apart from those that the layer gives it."""
     keywords = {name: x for name, x in keywords.items() if name != "score_mod"}
-    traced = jax.make_jaxpr(lambda *x: function(*x, **keywords))(*projections)
+    try:
+        traced = jax.make_jaxpr(lambda *x: function(*x, **keywords))(*projections)
+    except (jax.errors.JAXTypeError, TraceContextError):
+        return []  # It reads values or changes a module, so it is for use outside jax.jit.
     given = set(map(id, jax.tree.leaves(keywords)))
     return [x for x in traced.consts if id(x) not in given]
 
@@ -72,7 +74,7 @@ def _held_by(x: Any) -> list[Any]:
             return [x.__self__, x.__func__]
         case types.FunctionType() if not (x.__module__ or "").startswith(_LIBRARIES):
             used = [x.__globals__.get(name) for name in _names_in(x.__code__)]
-            return [*used, x.__closure__, x.__defaults__, x.__kwdefaults__]
+            return [*used, x.__closure__, x.__defaults__, x.__kwdefaults__, x.__dict__]
         case types.CellType():
             with contextlib.suppress(ValueError):  # It is empty.
                 return [x.cell_contents]
@@ -80,7 +82,9 @@ def _held_by(x: Any) -> list[Any]:
             return list(x.values())
         case list() | tuple():
             return list(x)
-    return [*getattr(x, "__dict__", {}).values(), vars(type(x)).get("__call__")]
+    has_slots = hasattr(type(x), "__slots__") and not type(x).__module__.startswith(_LIBRARIES)
+    methods = [vars(each).get("__call__") for each in type(x).__mro__]
+    return [getattr(x, "__dict__", None), *methods, *(gc.get_referents(x) if has_slots else ())]
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

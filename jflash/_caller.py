@@ -1,0 +1,143 @@
+"""What Flax's own layer knows, and does not tell its `attention_fn`.
+
+It passes no word of its cache, replaces what `functools.partial` bound, and in linen leaves out the
+arguments that a function does not name. Each would give a wrong result without an error. The
+layer's frame on the stack is the only place to learn of them.
+"""
+
+import functools
+import inspect
+from types import FrameType
+from typing import Any, NamedTuple
+
+from jflash import _checks, _masks
+from jflash._term_arguments import parse_score_mod
+
+_LINEN, _NNX = "flax.linen.attention", "flax.nnx.nn.attention"
+_REPLACED = "mask", "precision", "dropout_rate"
+
+
+class Caller(NamedTuple):
+    """Attributes:
+    replaced: The keywords of a `functools.partial` that Flax's layer has replaced with its own.
+    decodes: Whether the layer does.
+    cache_index: The position of the step, if it is known.
+    """
+
+    replaced: dict[str, Any]
+    decodes: bool = False
+    cache_index: Any = None
+
+
+def find(frame: FrameType | None, keys: int) -> Caller:
+    """From this frame up, for a call with this many keys.
+
+    A transformation may reuse its trace for another layer, so what lies past one can only raise.
+    """
+    is_transformed = False
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code is _call_again.__code__:
+            return _of_layer(_NNX, frame.f_locals["variables"], keys, is_transformed)
+        if module in (_LINEN, _NNX) and "self" in frame.f_locals:
+            caller = _of_layer(module, frame.f_locals, keys, is_transformed)
+            if module == _NNX:
+                _check_captures(frame.f_locals)
+            return caller
+        if module.startswith("jflash."):
+            break
+        is_transformed |= module.startswith("jax.")
+        frame = frame.f_back
+    return Caller({})
+
+
+def check_plain_call(frame: FrameType | None, query: Any, key: Any, options: Any) -> None:
+    """Refuses what `jflash.attention` would get wrong in Flax's layer, of which it takes no hint.
+
+    `frame` made the call, and `options` are its other arguments.
+    """
+    caller = find(frame, key.shape[-3])
+    _refuse_replaced(caller.replaced)
+    offset, index = options["query_offset"], caller.cache_index
+    if not caller.decodes or key.shape[-3] == 1 or not isinstance(offset, int) or offset:
+        return
+    is_first_step = index is not None and _checks.is_concrete(index) and index == 0
+    if not is_first_step and (names := by_position(options, query.dtype)):
+        raise ValueError(
+            f"with {names[0]}, a decoding step of Flax's layer needs a position. In place of "
+            "jflash.attention call jflash's attention_fn, which finds it, or give a query_offset"
+        )
+
+
+def by_position(options: dict[str, Any], dtype: Any) -> list[str]:
+    """Those of `attention`'s options whose effect depends on where a query stands."""
+    given = {name: x for name, x in options.items() if x is not None and x is not False}
+    found = [name for name in given if name in ("is_causal", "local_window_size", "alibi_slopes")]
+    if (score_mod := parse_score_mod(given.get("score_mod"), dtype)) and score_mod.reads(3):
+        found.append("score_mod")
+    for part in _masks.atoms(_masks.as_mask("mask", given.get("mask", True))):
+        reads_i = isinstance(part, _masks.FromFunction) and part.fn.reads(2)
+        if reads_i or isinstance(part, _masks.Causal | _masks.Window):
+            found.append(f"mask {part}")
+    return found
+
+
+def _of_layer(module: str, variables: Any, keys: int, is_transformed: bool) -> Caller:
+    function = variables["self"].attention_fn
+    if module == _LINEN:
+        _check_nothing_is_left_out(function, variables)
+    replaced = _replaced(module, function) if isinstance(function, functools.partial) else {}
+    if is_transformed:
+        _refuse_replaced(replaced)
+    # A function in between may have cut the cache, and then the index is not that of these keys.
+    is_whole = not is_transformed and variables.get("max_length") == keys
+    index = variables.get("cur_index") if is_whole else None
+    return Caller(replaced, "cur_index" in variables, index)
+
+
+def _replaced(module: str, function: functools.partial[Any]) -> dict[str, Any]:
+    if module == _LINEN:
+        passed = [name for name in _REPLACED if name in inspect.signature(function).parameters]
+    else:
+        passed = [*_REPLACED, "is_causal"]
+    return {name: x for name, x in function.keywords.items() if name in passed and x is not None}
+
+
+def _refuse_replaced(replaced: dict[str, Any]) -> None:
+    if replaced:
+        raise TypeError(
+            f"Flax's layer replaces the {next(iter(replaced))} that functools.partial bound: bind "
+            "it by calling jflash's attention_fn with keywords alone"
+        )
+
+
+def _check_nothing_is_left_out(function: Any, variables: Any) -> None:
+    needed = ["mask"] if variables.get("mask") is not None else []
+    if (layer := variables["self"]).dropout_rate and variables.get("dropout_rng") is not None:
+        needed += ["dropout_rng", "dropout_rate", "deterministic"]
+        needed += [] if layer.broadcast_dropout else ["broadcast_dropout"]
+    if lacking := [x for x in needed if x not in inspect.signature(function).parameters]:
+        raise TypeError(
+            f"attention_fn must name {', '.join(lacking)} among its parameters, or Flax's layer "
+            "leaves that out. jflash.nn.linen.MultiHeadAttention also passes them as **keywords"
+        )
+
+
+def _check_captures(variables: Any) -> None:
+    """The function may have computed an option from a parameter, so only its whole trace tells."""
+    from jflash import _captures  # It imports nnx.
+
+    layer, projections = variables["self"], [variables[x] for x in ("query", "key", "value")]
+    again = functools.partial(_call_again, variables)
+    read = functools.partial(_captures.read_by, again, projections, {})
+    _captures.check("attention_fn", layer.attention_fn, layer, read)
+
+
+def _call_again(variables: Any, *projections: Any) -> Any:
+    """As nnx's layer did. `find` takes this frame for the layer's."""
+    layer = variables["self"]
+    of_call = "mask", "dropout_rng", "deterministic", "is_causal"
+    of_layer = "dropout_rate", "broadcast_dropout", "dtype", "precision"
+    keywords = {name: variables[name] for name in of_call} | variables.get("attn_kwargs", {})
+    keywords |= {name: getattr(layer, name) for name in of_layer}
+    return layer.attention_fn(*projections, **keywords, module=None)
