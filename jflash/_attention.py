@@ -167,7 +167,7 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
     }
     call = parse(query, key, value, **options)
     frame: Any = inspect.currentframe()
-    check_plain_call(frame.f_back, query, key, options)
+    check_plain_call(frame.f_back, call, options)
     return serve(call, implementation, return_residual)
 
 

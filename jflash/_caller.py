@@ -11,22 +11,32 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from jflash import _checks, _masks
+from jflash._arguments import Call
 from jflash._term_arguments import parse_score_mod
 
 _LINEN, _NNX = "flax.linen.attention", "flax.nnx.nn.attention"
-_REPLACED = "mask", "precision", "dropout_rate"
 
 
 class Caller(NamedTuple):
     """Attributes:
     replaced: The keywords of a `functools.partial` that Flax's layer has replaced with its own.
+    nnx_layer: The layer, if it is nnx's.
     decodes: Whether the layer does.
     cache_index: The position of the step, if it is known.
     """
 
     replaced: dict[str, Any]
+    nnx_layer: Any = None
     decodes: bool = False
     cache_index: Any = None
+
+    def check_captures(self, call: Call) -> None:
+        """Looks only at the call's own arrays: to run the function again could have effects."""
+        if (layer := self.nnx_layer) is not None:
+            from jflash import _captures  # It imports nnx.
+
+            read = call.terms, call.scale
+            _captures.check("score_mod or a term", layer.attention_fn, layer, lambda: read)
 
 
 def find(frame: FrameType | None, keys: int) -> Caller:
@@ -37,13 +47,8 @@ def find(frame: FrameType | None, keys: int) -> Caller:
     is_transformed = False
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if frame.f_code is _call_again.__code__:
-            return _of_layer(_NNX, frame.f_locals["variables"], keys, is_transformed)
         if module in (_LINEN, _NNX) and "self" in frame.f_locals:
-            caller = _of_layer(module, frame.f_locals, keys, is_transformed)
-            if module == _NNX:
-                _check_captures(frame.f_locals)
-            return caller
+            return _of_layer(module, frame.f_locals, keys, is_transformed)
         if module.startswith("jflash."):
             break
         is_transformed |= module.startswith("jax.")
@@ -51,21 +56,23 @@ def find(frame: FrameType | None, keys: int) -> Caller:
     return Caller({})
 
 
-def check_plain_call(frame: FrameType | None, query: Any, key: Any, options: Any) -> None:
+def check_plain_call(frame: FrameType | None, call: Call, options: dict[str, Any]) -> None:
     """Refuses what `jflash.attention` would get wrong in Flax's layer, of which it takes no hint.
 
-    `frame` made the call, and `options` are its other arguments.
+    `frame` made the call, and `options` are its arguments as they were given.
     """
-    caller = find(frame, key.shape[-3])
+    caller = find(frame, keys := call.key.shape[-3])
     _refuse_replaced(caller.replaced)
+    caller.check_captures(call)
     offset, index = options["query_offset"], caller.cache_index
-    if not caller.decodes or key.shape[-3] == 1 or not isinstance(offset, int) or offset:
+    if not caller.decodes or keys == 1 or not isinstance(offset, int) or offset:
         return
     is_first_step = index is not None and _checks.is_concrete(index) and index == 0
-    if not is_first_step and (names := by_position(options, query.dtype)):
+    if not is_first_step and (names := by_position(options, call.query.dtype)):
         raise ValueError(
             f"with {names[0]}, a decoding step of Flax's layer needs a position. In place of "
-            "jflash.attention call jflash's attention_fn, which finds it, or give a query_offset"
+            "jflash.attention call jflash's attention_fn, which finds it, or give an array as "
+            "query_offset"
         )
 
 
@@ -86,21 +93,31 @@ def _of_layer(module: str, variables: Any, keys: int, is_transformed: bool) -> C
     function = variables["self"].attention_fn
     if module == _LINEN:
         _check_nothing_is_left_out(function, variables)
-    replaced = _replaced(module, function) if isinstance(function, functools.partial) else {}
+    replaced = _replaced(module, variables) if isinstance(function, functools.partial) else {}
     if is_transformed:
         _refuse_replaced(replaced)
     # A function in between may have cut the cache, and then the index is not that of these keys.
     is_whole = not is_transformed and variables.get("max_length") == keys
     index = variables.get("cur_index") if is_whole else None
-    return Caller(replaced, "cur_index" in variables, index)
+    nnx_layer = variables["self"] if module == _NNX else None
+    return Caller(replaced, nnx_layer, "cur_index" in variables, index)
 
 
-def _replaced(module: str, function: functools.partial[Any]) -> dict[str, Any]:
-    if module == _LINEN:
-        passed = [name for name in _REPLACED if name in inspect.signature(function).parameters]
+def _replaced(module: str, variables: Any) -> dict[str, Any]:
+    """The keywords of the layer's `functools.partial` for which it passes other values."""
+    layer = variables["self"]
+    passed = {name: getattr(layer, name) for name in ("precision", "dropout_rate")}
+    passed["mask"] = variables.get("mask")
+    if module == _NNX:
+        passed["is_causal"] = variables.get("is_causal")
     else:
-        passed = [*_REPLACED, "is_causal"]
-    return {name: x for name, x in function.keywords.items() if name in passed and x is not None}
+        named = inspect.signature(layer.attention_fn).parameters
+        passed = {name: x for name, x in passed.items() if name in named}
+    return {
+        name: x
+        for name, x in layer.attention_fn.keywords.items()
+        if name in passed and x is not None and (name == "mask" or x != passed[name])
+    }
 
 
 def _refuse_replaced(replaced: dict[str, Any]) -> None:
@@ -121,23 +138,3 @@ def _check_nothing_is_left_out(function: Any, variables: Any) -> None:
             f"attention_fn must name {', '.join(lacking)} among its parameters, or Flax's layer "
             "leaves that out. jflash.nn.linen.MultiHeadAttention also passes them as **keywords"
         )
-
-
-def _check_captures(variables: Any) -> None:
-    """The function may have computed an option from a parameter, so only its whole trace tells."""
-    from jflash import _captures  # It imports nnx.
-
-    layer, projections = variables["self"], [variables[x] for x in ("query", "key", "value")]
-    again = functools.partial(_call_again, variables)
-    read = functools.partial(_captures.read_by, again, projections, {})
-    _captures.check("attention_fn", layer.attention_fn, layer, read)
-
-
-def _call_again(variables: Any, *projections: Any) -> Any:
-    """As nnx's layer did. `find` takes this frame for the layer's."""
-    layer = variables["self"]
-    of_call = "mask", "dropout_rng", "deterministic", "is_causal"
-    of_layer = "dropout_rate", "broadcast_dropout", "dtype", "precision"
-    keywords = {name: variables[name] for name in of_call} | variables.get("attn_kwargs", {})
-    keywords |= {name: getattr(layer, name) for name in of_layer}
-    return layer.attention_fn(*projections, **keywords, module=None)

@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from flax.errors import TraceContextError
 
 from jflash._checks import is_concrete
 
@@ -40,10 +39,7 @@ def check(name: str, function: Any, layer: nnx.Module, arrays_read: Callable[[],
 def read_by(function: Any, projections: Any, keywords: dict[str, Any]) -> list[Any]:
     """The arrays that an `attention_fn` reads, apart from those that the layer gives it."""
     keywords = {name: x for name, x in keywords.items() if name != "score_mod"}
-    try:
-        traced = jax.make_jaxpr(lambda *x: function(*x, **keywords))(*projections)
-    except (jax.errors.JAXTypeError, TraceContextError):
-        return []  # It reads values or changes a module, so it is for use outside jax.jit.
+    traced = jax.make_jaxpr(lambda *x: function(*x, **keywords))(*projections)
     given = set(map(id, jax.tree.leaves(keywords)))
     return [x for x in traced.consts if id(x) not in given]
 

@@ -3,7 +3,6 @@
 JAX tells along which mesh axes an array varies, but not which of its own axes was split.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -12,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import AbstractMesh
 
 from jflash._hoist import Hoisted, needed, rewired, variables
+from jflash._known import on_host
 from jflash._replay import replay
 from jflash._sharding import varying_axes
 from jflash._static import is_symbolic
@@ -73,8 +72,8 @@ def check_tables(
     for place, (count, offset, meaning) in enumerate(zip(counts, offsets, meanings, strict=True)):
         if not shards or offset is not None:
             continue
-        for length, reached in _lookups(function, first + place, count):
-            if any(length == reached * x for x in shards):
+        for length, index in _lookups(function, first + place):
+            if any(_is_for_all(length, index, count, x) for x in shards):
                 letter, what, option = meaning
                 raise ValueError(
                     f"{name} indexes an axis of {length} by {letter}, which inside "
@@ -83,11 +82,19 @@ def check_tables(
                 )
 
 
-def _lookups(function: Hoisted, argument: int, values: int) -> Iterator[tuple[int, int]]:
+def _is_for_all(length: int, index: Any, count: int, shards: int) -> bool:
+    """Whether an axis has an entry for each row or head of all shards, or for each group."""
+    if length == count * shards or is_symbolic(count):
+        return length == count * shards
+    every = np.arange(count * shards, dtype=np.int32)
+    entries = on_host(jax.vmap(lambda x: replay(index, x)[0]), every)
+    return bool(count and entries[:count].max() < entries.max() == length - 1)
+
+
+def _lookups(function: Hoisted, argument: int) -> Iterator[tuple[int, Any]]:
     """For each axis that this argument alone indexes, in an array that all shards have alike.
 
-    Yields its length, and how many of its entries the argument's first `values` reach: a table by
-    group of heads has fewer entries than there are heads.
+    Yields its length, and the jaxpr that makes the index from the argument.
     """
     jaxpr, count = function.program.jaxpr, len(function.captured)
     makers: dict[Any, Any] = {x: each for each in jaxpr.eqns for x in each.outvars}
@@ -117,15 +124,7 @@ def _lookups(function: Hoisted, argument: int, values: int) -> Iterator[tuple[in
                 and not sources(table) & of_shard
             ):
                 program = rewired(jaxpr, list(by), [index], needed(jaxpr.eqns, [index]))
-                yield table.aval.shape[axis], _distinct_results(program, values)
-
-
-def _distinct_results(program: Any, values: int) -> int:
-    if is_symbolic(values):
-        return values
-    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        (results,) = jax.vmap(functools.partial(replay, program))(np.arange(values, dtype=np.int32))
-    return len(np.unique(results, axis=0))
+                yield table.aval.shape[axis], program
 
 
 def _are_tracked(axes: tuple[Hashable, ...]) -> bool:

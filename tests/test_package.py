@@ -27,6 +27,7 @@ LAYERS = [
     "_hoist",
     "_hiding",
     "_checks",
+    "_known",
     "_precision",
     "_dropout",
     "_terms",

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jflash
@@ -138,12 +139,15 @@ def test_a_table_for_all_shards_needs_an_offset(options, lacking):
     assert_close(mapped(attend)(*qkv), jflash.attention(*qkv, **options), jnp.float32)
 
 
-def test_a_table_by_group_of_heads_needs_an_offset():
-    qkv = [twins.normal(2, 8, 4, 8)] * 3
-    attend = functools.partial(jflash.attention, score_mod=lambda s, b, n, *_: s * TABLE[n // 2])
+@pytest.mark.parametrize(("entries", "whole_heads"), [(2, {}), (4, {"head_offset": 0})])
+def test_a_table_by_group_of_heads_needs_an_offset(entries, whole_heads):
+    """With unused entries, shards of the batch look like shards of twice the heads."""
+    qkv, table = [twins.normal(2, 8, 4, 8)] * 3, jnp.arange(entries)
+    attend = functools.partial(jflash.attention, score_mod=lambda s, b, n, *_: s * table[n // 2])
     with pytest.raises(ValueError, match="Pass head_offset"):
         mapped(attend)(*qkv)
-    assert_close(mapped(attend, P("data"))(*qkv), attend(*qkv), jnp.float32)
+    by_batch = mapped(functools.partial(attend, **whole_heads), P("data"))
+    assert_close(by_batch(*qkv), attend(*qkv), jnp.float32)
 
 
 def test_a_table_by_head_serves_shards_of_the_batch():
@@ -153,6 +157,28 @@ def test_a_table_by_head_serves_shards_of_the_batch():
         jflash.attention, score_mod=lambda s, b, n, i, j: s + table[n, j % 4]
     )
     assert_close(mapped(attend, P("data"))(*qkv), attend(*qkv), jnp.float32)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_known_masks_are_checked_under_a_context_mesh(kind):
+    pytest.importorskip("flax")
+    x, shown, live = twins.normal(2, 8, 2, 8), jnp.tri(8), np.tri(8, dtype=np.int32)
+    table, spec = np.asarray(flash_attn.convert_blockmask(live)), P(None, None, "model")
+
+    def attend(x):
+        packed = functools.partial(
+            flash_attn.flash_blocksparse_attn_func, jnp.stack([x[0]] * 3, 1), [0, 8], block_size=1
+        )
+        by_table, by_blocks = packed(table, 0.0, 8, convert_mask=False), packed(live, 0.0, 8)
+        return jnp.stack(
+            [by_table, by_blocks, jflash.nn.linen.attention_fn(x, x, x, mask=shown)[0]]
+        )
+
+    want = jax.nn.dot_product_attention(x, x, x, is_causal=True)[0]
+    with jax.set_mesh(mesh_of(kind)):
+        function = jax.jit(jax.shard_map(attend, in_specs=spec, out_specs=spec))
+        got = np.asarray(function(jax.device_put(np.asarray(x), spec)))
+    assert_close(got, np.stack([want] * 3), jnp.float32)
 
 
 def test_a_function_that_numbers_the_shards_itself():

@@ -8,7 +8,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash.sparse._known import now_if_known
+from jflash._known import on_host
+from jflash._static import is_symbolic
 
 
 def convert_blockmask(blockmask: ArrayLike, causal: bool = False) -> jax.Array:
@@ -36,8 +37,8 @@ def live_blocks(blockmask: Any, is_converted: bool) -> Any:
     name = "with convert_mask=False, blockmask"
     if is_converted:
         _checks.integers(name, blockmask, -1, 4 * blockmask.shape[1] - 1)
-    if _checks.is_concrete(blockmask) and jnp.issubdtype(blockmask.dtype, jnp.integer):
-        is_wrong = now_if_known(is_in_other_form, blockmask, is_converted)
+    if _checks.is_concrete(blockmask):
+        is_wrong = on_host(is_in_other_form, blockmask, is_converted)
         if is_wrong and is_converted:
             raise ValueError(f"{name} must be a table from convert_blockmask")
         if is_wrong:
@@ -48,19 +49,24 @@ def live_blocks(blockmask: Any, is_converted: bool) -> Any:
     return _from_table(blockmask) if is_converted else blockmask != 0
 
 
-def is_in_other_form(integers: Any, is_converted: bool) -> jax.Array:
-    """Whether they are a table if they should be a plain mask, or are none if they should be one.
+def is_in_other_form(blockmask: Any, is_converted: bool) -> jax.Array | bool:
+    """Whether it is a table that should be a plain mask, or none that should be a table.
 
     No mask of zeros and ones is a table: a row's last live block adds 2, and no block leaves -1.
     """
-    is_table = (_table(_from_table(integers)) == jnp.asarray(integers)).all()
-    return ~is_table if is_converted else is_table & (integers.size > 0)
+    may_be_table = jnp.issubdtype(blockmask.dtype, jnp.integer) and not is_symbolic(blockmask.size)
+    if not is_converted and not (may_be_table and blockmask.size):
+        return False
+    integers = jnp.asarray(blockmask).astype(jnp.int32)
+    if any(jax.typeof(integers).sharding.spec):
+        integers = jax.sharding.reshard(integers, jax.P())
+    return (_table(_from_table(integers)) == integers).all() != is_converted
 
 
 @jax.jit
 def _table(live: jax.Array) -> jax.Array:
     so_far, end = jnp.cumsum(live, 1), 4 * len(live)
-    flags = (so_far == 1) + 2 * (so_far == live.sum(1, keepdims=True))
+    flags = jnp.where(so_far == 1, 1, 0) + jnp.where(so_far == live.sum(1, keepdims=True), 2, 0)
     entries = jnp.where(live, 4 * lax.broadcasted_iota(jnp.int32, live.shape, 0) + flags, end)
     entries = entries.T.sort(1)
     return jnp.where(entries == end, -1, entries).astype(jnp.int32)

@@ -15,6 +15,7 @@ from jflash._backends.base import accumulator_dtype
 from jflash._debugging import unchecked
 from jflash._dropout import Dropout
 from jflash._masks import Blocks
+from jflash._opaque import is_traced_integer
 from jflash._spoiled import with_nan
 from jflash._static import Numeric, ceil_div
 from jflash._term_arguments import parse_dropout
@@ -85,9 +86,9 @@ def flash_blocksparse_attn_func(
         dropout_key=dropout_key,
         return_residual=_checks.flag("return_attn_probs", return_attn_probs),
     )
-    if isinstance(blockmask, jax.core.Tracer) and jnp.issubdtype(blockmask.dtype, jnp.integer):
+    if is_traced_integer(blockmask):
         is_wrong = is_in_other_form(blockmask, not convert_mask)
-        result = jax.tree.map(functools.partial(with_nan, flags=is_wrong), result)
+        result = jax.tree.map(functools.partial(with_nan, flags=jnp.asarray(is_wrong)), result)
     if not return_attn_probs:
         return result
     if dropout is not None:

@@ -127,6 +127,7 @@ class AttentionFn:
         arguments, *how = bind(*_options.in_one_dtype(query, key, value, dtype=dtype), **options)
         is_broadcast = broadcast_dropout is None or bool(broadcast_dropout)
         call = parse(**arguments, broadcast_dropout=is_broadcast)
+        caller.check_captures(call)
         spoiled = union(call.spoiled, *(Spoiled.rows(x) for x in wrong_rows if x is not None))
         return serve(dataclasses.replace(call, spoiled=spoiled), *how)
 

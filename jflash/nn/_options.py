@@ -13,6 +13,7 @@ import numpy as np
 
 from jflash import _checks
 from jflash._attention import attention
+from jflash._known import on_host
 from jflash._masks import Intersection, Mask, as_mask
 from jflash._spoiled import with_nan
 
@@ -47,12 +48,11 @@ def _from_numbers(mask: Any) -> Options:
     if not _checks.is_concrete(mask):
         is_additive = (mask < 0).any(tuple(range(mask.ndim))[-3:])
         return {"mask": mask.astype(bool), IS_ADDITIVE: is_additive}
-    with jax.ensure_compile_time_eval():
-        if (mask < 0).any():
-            raise ValueError(
-                f"mask shows a key wherever it is not 0, but it holds {mask.min()}. Give an "
-                "additive mask as bias, or give mask == 0 as the mask"
-            )
+    if (least := on_host(lambda x: x.min(initial=0, where=x < 0), mask)) < 0:
+        raise ValueError(
+            f"mask shows a key wherever it is not 0, but it holds {least}. Give an additive mask "
+            "as bias, or give mask == 0 as the mask"
+        )
     return {"mask": mask.astype(bool)}
 
 

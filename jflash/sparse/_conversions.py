@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from jflash import _checks
+from jflash._known import now_if_known
 from jflash._sparse_problem import Pattern
 from jflash._static import INT32_MAX, as_int32
-from jflash.sparse._known import now_if_known
 from jflash.sparse._nan import as_nan, with_nan_gradient
 
 Parts = tuple[Any, Any, Any, tuple[int, ...]]

@@ -12,12 +12,12 @@ from jax import lax
 from jflash import _checks
 from jflash._conditions import pack
 from jflash._hoist import Hoisted, hoist
+from jflash._known import now_if_known
 from jflash._masks import FromFunction
 from jflash._sparse_problem import Pattern
 from jflash._static import ceil_div
 from jflash.sparse._bsr import BSR, pattern_of
 from jflash.sparse._conversions import to_dense
-from jflash.sparse._known import now_if_known
 
 _WORD_BITS = 32
 

@@ -146,6 +146,8 @@ def test_the_plain_function_in_flaxs_layer_loses_nothing_bound():
         linen(False, X, attention_fn=functools.partial(jflash.attention, mask=masks.Causal()))
     with pytest.raises(TypeError, match="replaces the is_causal"):
         nnx(False, X, attention_fn=functools.partial(plainly, options={}, is_causal=True))(X)
+    alike = functools.partial(plainly, options={}, is_causal=False, dropout_rate=0.0)
+    assert_close(nnx(False, X, attention_fn=alike)(X), nnx(False, X)(X), jnp.float32)
     causal = linen(False, X, attention_fn=functools.partial(jflash.attention, is_causal=True))
     assert_close(causal(X), linen(False, X)(X, mask=CAUSAL), jnp.float32)
 
@@ -282,7 +284,7 @@ class Model(flax.Module):
             return attention_fn(*projections, sinks=jnp.exp(self.decay.rates[...]), **options)
 
         def plain(*projections, **_):
-            return jflash.attention(*projections, scale=self.decay.rates[0])
+            return jflash.attention(*projections, score_mod=closure)
 
         is_flaxs = way.startswith("flax")
         kind = flax.MultiHeadAttention if is_flaxs else jflash.nn.nnx.MultiHeadAttention
@@ -291,7 +293,6 @@ class Model(flax.Module):
             "bound": {"attention_fn": attention_fn(score_mod=closure)},
             "flax": {"attention_fn": attention_fn(score_mod=closure)},
             "wrapper": {"attention_fn": wrapper},
-            "flax wrapper": {"attention_fn": wrapper},
             "flax plain": {"attention_fn": plain},
             "checkpoint": {"score_mod": jax.checkpoint(closure)},
             "slots": {"score_mod": Slotted(closure)},
@@ -317,29 +318,22 @@ def test_nnx_learns_what_a_score_mod_holds():
 LOST = ["closure", "bound", "wrapper", "checkpoint", "slots", "gated"]
 
 
-@pytest.mark.parametrize("way", [*LOST, "flax", "flax wrapper", "flax plain"])
+@pytest.mark.parametrize("way", [*LOST, "flax", "flax plain"])
 def test_nnx_refuses_a_parameter_that_it_could_not_learn(way):
     with pytest.raises(ValueError, match=r"captures an nnx\.Param"):
         flax.grad(lambda model: model())(Model(way))
 
 
-@pytest.mark.parametrize("is_ours", [True, False])
-@pytest.mark.parametrize("counts", [True, False])
-def test_nnx_takes_a_function_that_reaches_a_parameter_and_reads_none(is_ours, counts):
-    owner = Decay()
-    owner.slopes, owner.calls = tuple(SLOPES.tolist()), flax.Variable(jnp.int32(0))
+def test_flaxs_layer_runs_once_a_function_that_reaches_a_parameter_and_reads_none():
+    owner, inner = Decay(), jax.jit(jflash.attention)
+    owner.calls = flax.Variable(jnp.int32(0))
 
-    def function(*projections, **options):
-        if counts:
-            owner.calls[...] += 1
-        return attention_fn(*projections, alibi_slopes=owner.slopes, **options)
+    def function(*projections, **_):
+        owner.calls[...] += 1
+        return inner(*projections)
 
-    layer = nnx(is_ours, X, attention_fn=function, decode=True)
-    first, cache = layer.apply(layer.parameters, layer.cache, X[:, :1])
-    second, _ = layer.apply(layer.parameters, cache, X[:, 1:2])
-    want = nnx(True, X, alibi_slopes=SLOPES, is_causal=True)(X[:, :2])
-    assert_close(jnp.concatenate([first, second], 1), want, jnp.float32)
-    assert owner.calls[...] == 2 * counts
+    assert_close(nnx(False, X, attention_fn=function)(X), nnx(False, X)(X), jnp.float32)
+    assert owner.calls[...] == 1
 
 
 def test_nnx_refuses_one_that_was_restored_from_numpy():

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from jflash._checks import is_concrete
 
@@ -18,3 +20,11 @@ def now_if_known(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     with jax.core.eval_context():
         return function(*arguments)
+
+
+def on_host(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)` as a NumPy array, for a check. The arguments are concrete."""
+    mesh = jax.sharding.get_abstract_mesh()
+    outside = AbstractMesh((), ()) if mesh.manual_axes else mesh  # Of `jax.shard_map`.
+    with jax.core.eval_context(), use_abstract_mesh(outside), jax.transfer_guard("allow"):
+        return np.asarray(function(*arguments))
