@@ -18,6 +18,7 @@ from jflash._checks import (
     check_per_row,
     flag,
 )
+from jflash._hoist import Hoisted
 from jflash._masks import Mask
 from jflash._precision import parse_precision
 from jflash._problem import Sizes
@@ -54,6 +55,18 @@ class Call:
     def symbolic_size(self) -> str | None:
         """Why the kernels cannot take these shapes, or None if they can."""
         return _checks.symbolic_size(3, query=self.query, key=self.key, value=self.value)
+
+    @property
+    def functions(self) -> list[tuple[str, Hoisted, int]]:
+        """The user's, each with its name and the number of its argument b. Then come n, i and j."""
+        parts = _masks.atoms(self.visibility.mask)
+        found = [(f"mask {x}", x.fn, 0) for x in parts if isinstance(x, _masks.FromFunction)]
+        return found + ([("score_mod", self.terms.score_mod, 1)] if self.terms.score_mod else [])
+
+    def spoiling(self, *wrong_rows: jax.Array | None) -> "Call":
+        """With NaN as the result of the batch rows that any of these flags."""
+        rows = (Spoiled.rows(x) for x in wrong_rows if x is not None)
+        return dataclasses.replace(self, spoiled=_spoiled.union(self.spoiled, *rows))
 
 
 def parse(
@@ -126,23 +139,21 @@ def parse(
         first_ids,
         _spoiled.find(visibility, first_ids, (shards * sizes.T, shards * sizes.S)),
     )
-    return _on_this_shard(call, (batch_offset, head_offset), ring, broadcast_dropout)
+    pairs = zip((batch_offset, head_offset), first_ids, strict=True)
+    offsets = tuple(None if given is None else checked for given, checked in pairs)
+    return _on_this_shard(call, offsets, ring, broadcast_dropout)
 
 
-def _on_this_shard(
-    call: Call, offsets: tuple[Any, Any], ring: Hashable, broadcast_dropout: bool
-) -> Call:
-    """Inside `jax.shard_map`, sees to all that reads b or n where no offsets number the shards."""
+def _on_this_shard(call: Call, offsets: Any, ring: Hashable, broadcast_dropout: bool) -> Call:
+    """Sees to all that reads b or n, which `jax.shard_map` and the offsets number."""
     terms, visibility, tensors = call.terms, call.visibility, (call.query, call.key)
-    parts = _masks.atoms(visibility.mask)
-    functions = [(f"mask {x}", x.fn, 0) for x in parts if isinstance(x, _masks.FromFunction)]
-    functions += [("score_mod", terms.score_mod, 1)] if terms.score_mod else []
     # One offset for all rows places a share of the queries. One for each row tells nothing.
     placing = [] if np.ndim(visibility.query_offset) else [visibility.query_offset]
     rows = call.sizes.B if visibility.boundaries is None else visibility.boundaries[0].size - 1
-    for name, function, first in functions:
+    for name, function, first in call.functions:
         axes = _shards.differing_axes(tensors, [*offsets, *placing], ring)
-        _shards.check_tables(name, function, first, (rows, call.sizes.N), offsets, axes)
+        flags = _shards.check_tables(name, function, first, (rows, call.sizes.N), offsets, axes)
+        call = call.spoiling(*flags)
     if terms.dropout is None:
         return call
     if broadcast_dropout:

@@ -13,12 +13,12 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jflash import _caller
 from jflash._arguments import Call, parse
 from jflash._autodiff import Passes, attend
 from jflash._backends import Choice, Deferred, check_implementation, choose
 from jflash._backends.base import Backend, accumulator_dtype
 from jflash._backends.xla import warn_of_xla
-from jflash._caller import check_plain_call
 from jflash._checks import flag
 from jflash._debugging import checked, unchecked
 from jflash._masks import Mask
@@ -165,9 +165,7 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
         "reproducible": reproducible,
         "forward_mode": forward_mode,
     }
-    call = parse(query, key, value, **options)
-    frame: Any = inspect.currentframe()
-    check_plain_call(frame.f_back, call, options)
+    call = _caller.checked(parse(query, key, value, **options), options, inspect.currentframe())
     return serve(call, implementation, return_residual)
 
 

@@ -7,8 +7,10 @@ layer's frame on the stack is the only place to learn of them.
 
 import functools
 import inspect
-from types import FrameType
 from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
 
 from jflash import _checks, _masks
 from jflash._arguments import Call
@@ -23,15 +25,22 @@ class Caller(NamedTuple):
     nnx_layer: The layer, if it is nnx's.
     decodes: Whether the layer does.
     cache_index: The position of the step, if it is known.
+    hides_deterministic: Whether it has dropout that is off, and its function is not told so.
     """
 
     replaced: dict[str, Any]
     nnx_layer: Any = None
     decodes: bool = False
     cache_index: Any = None
+    hides_deterministic: bool = False
 
-    def check_captures(self, call: Call) -> None:
+    def check(self, call: Call) -> None:
         """Looks only at the call's own arrays: to run the function again could have effects."""
+        if self.hides_deterministic and call.terms.dropout is not None:
+            raise TypeError(
+                "attention_fn drops weights though the layer is deterministic. It must name "
+                "deterministic among its parameters, as jflash.nn.linen.attention_fn does"
+            )
         if (layer := self.nnx_layer) is not None:
             from jflash import _captures  # It imports nnx.
 
@@ -39,34 +48,38 @@ class Caller(NamedTuple):
             _captures.check("score_mod or a term", layer.attention_fn, layer, lambda: read)
 
 
-def find(frame: FrameType | None, keys: int) -> Caller:
-    """From this frame up, for a call with this many keys.
+def find(frame: Any, keys: int) -> Caller:
+    """Above the frame of one of jflash's functions, for a call with this many keys.
 
     A transformation may reuse its trace for another layer, so what lies past one can only raise.
     """
     is_transformed = False
-    while frame is not None:
+    while (frame := frame.f_back) is not None:
         module = frame.f_globals.get("__name__", "")
         if module in (_LINEN, _NNX) and "self" in frame.f_locals:
             return _of_layer(module, frame.f_locals, keys, is_transformed)
         if module.startswith("jflash."):
             break
         is_transformed |= module.startswith("jax.")
-        frame = frame.f_back
     return Caller({})
 
 
-def check_plain_call(frame: FrameType | None, call: Call, options: dict[str, Any]) -> None:
-    """Refuses what `jflash.attention` would get wrong in Flax's layer, of which it takes no hint.
+def checked(call: Call, options: dict[str, Any], frame: Any) -> Call:
+    """Refuses what a function would get wrong in Flax's layer, of which it takes no hint.
 
-    `frame` made the call, and `options` are its arguments as they were given.
+    `frame` is the function's, and `options` are its arguments as they were given.
     """
     caller = find(frame, keys := call.key.shape[-3])
     _refuse_replaced(caller.replaced)
-    caller.check_captures(call)
+    caller.check(call)
     offset, index = options["query_offset"], caller.cache_index
-    if not caller.decodes or keys == 1 or not isinstance(offset, int) or offset:
-        return
+    is_packed = call.visibility.boundaries is not None  # Its queries stand at their last keys.
+    if not caller.decodes or keys == 1 or is_packed or not isinstance(offset, int):
+        return call
+    if offset:
+        if index is None or not by_position(options, call.query.dtype):
+            return call
+        return call.spoiling(*wrong_for_step(index, keys, offset))
     is_first_step = index is not None and _checks.is_concrete(index) and index == 0
     if not is_first_step and (names := by_position(options, call.query.dtype)):
         raise ValueError(
@@ -74,6 +87,29 @@ def check_plain_call(frame: FrameType | None, call: Call, options: dict[str, Any
             "jflash.attention call jflash's attention_fn, which finds it, or give an array as "
             "query_offset"
         )
+    return call
+
+
+def wrong_for_step(index: Any, S: int, offset: Any) -> list[jax.Array]:
+    """Flags for a step past the cache, and an offset that is not its own. Known ones raise."""
+    faults = {f"with decode=True, a cache of {S} tokens cannot hold one more": index >= S}
+    if offset is not None:
+        advice = (
+            "with decode=True, the cache decides the position: use jflash's attention_fn, and give "
+            "it no other query_offset"
+        )
+        faults[advice] = (jnp.asarray(offset) != index).any()
+    for message, flag in faults.items():
+        if _checks.is_concrete(flag) and flag:
+            raise ValueError(message)
+    return [flag for flag in faults.values() if not _checks.is_concrete(flag)]
+
+
+def needed_for_dropout(layer: Any, deterministic: Any) -> list[str]:
+    """The arguments without which a linen layer's function would lose its dropout."""
+    if deterministic or not layer.dropout_rate:
+        return []
+    return ["dropout_rng", "dropout_rate"] + ["broadcast_dropout"] * (not layer.broadcast_dropout)
 
 
 def by_position(options: dict[str, Any], dtype: Any) -> list[str]:
@@ -90,17 +126,22 @@ def by_position(options: dict[str, Any], dtype: Any) -> list[str]:
 
 
 def _of_layer(module: str, variables: Any, keys: int, is_transformed: bool) -> Caller:
-    function = variables["self"].attention_fn
+    layer = variables["self"]
+    function, hides_deterministic = layer.attention_fn, False
     if module == _LINEN:
-        _check_nothing_is_left_out(function, variables)
+        named = inspect.signature(function).parameters
+        deterministic = layer.deterministic or variables.get("deterministic")
+        _check_nothing_is_left_out(named, variables, deterministic)
+        if layer.dropout_rate and deterministic:
+            hides_deterministic = "deterministic" not in named
     replaced = _replaced(module, variables) if isinstance(function, functools.partial) else {}
     if is_transformed:
         _refuse_replaced(replaced)
     # A function in between may have cut the cache, and then the index is not that of these keys.
     is_whole = not is_transformed and variables.get("max_length") == keys
     index = variables.get("cur_index") if is_whole else None
-    nnx_layer = variables["self"] if module == _NNX else None
-    return Caller(replaced, nnx_layer, "cur_index" in variables, index)
+    nnx_layer = layer if module == _NNX else None
+    return Caller(replaced, nnx_layer, "cur_index" in variables, index, hides_deterministic)
 
 
 def _replaced(module: str, variables: Any) -> dict[str, Any]:
@@ -128,12 +169,10 @@ def _refuse_replaced(replaced: dict[str, Any]) -> None:
         )
 
 
-def _check_nothing_is_left_out(function: Any, variables: Any) -> None:
+def _check_nothing_is_left_out(named: Any, variables: Any, deterministic: Any) -> None:
     needed = ["mask"] if variables.get("mask") is not None else []
-    if (layer := variables["self"]).dropout_rate and variables.get("dropout_rng") is not None:
-        needed += ["dropout_rng", "dropout_rate", "deterministic"]
-        needed += [] if layer.broadcast_dropout else ["broadcast_dropout"]
-    if lacking := [x for x in needed if x not in inspect.signature(function).parameters]:
+    needed += needed_for_dropout(variables["self"], deterministic)
+    if lacking := [x for x in needed if x not in named]:
         raise TypeError(
             f"attention_fn must name {', '.join(lacking)} among its parameters, or Flax's layer "
             "leaves that out. jflash.nn.linen.MultiHeadAttention also passes them as **keywords"

@@ -5,6 +5,7 @@ original, which gets no gradient. Adopting the parameter would move it in the mo
 """
 
 import contextlib
+import dis
 import functools
 import gc
 import types
@@ -14,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from flax.errors import TraceContextError
 
 from jflash._checks import is_concrete
 
@@ -39,7 +41,10 @@ def check(name: str, function: Any, layer: nnx.Module, arrays_read: Callable[[],
 def read_by(function: Any, projections: Any, keywords: dict[str, Any]) -> list[Any]:
     """The arrays that an `attention_fn` reads, apart from those that the layer gives it."""
     keywords = {name: x for name, x in keywords.items() if name != "score_mod"}
-    traced = jax.make_jaxpr(lambda *x: function(*x, **keywords))(*projections)
+    try:
+        traced = jax.make_jaxpr(lambda *x: function(*x, **keywords))(*projections)
+    except (TraceContextError, jax.errors.JAXTypeError):
+        return []  # It changes a variable or needs values, so it can only run once, as it is.
     given = set(map(id, jax.tree.leaves(keywords)))
     return [x for x in traced.consts if id(x) not in given]
 
@@ -69,7 +74,7 @@ def _held_by(x: Any) -> list[Any]:
         case types.MethodType():
             return [x.__self__, x.__func__]
         case types.FunctionType() if not (x.__module__ or "").startswith(_LIBRARIES):
-            used = [x.__globals__.get(name) for name in _names_in(x.__code__)]
+            used = [x.__globals__.get(name) for name in _globals_in(x.__code__)]
             return [*used, x.__closure__, x.__defaults__, x.__kwdefaults__, x.__dict__]
         case types.CellType():
             with contextlib.suppress(ValueError):  # It is empty.
@@ -83,8 +88,7 @@ def _held_by(x: Any) -> list[Any]:
     return [getattr(x, "__dict__", None), *methods, *(gc.get_referents(x) if has_slots else ())]
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)
+@functools.lru_cache(1024)
+def _globals_in(code: types.CodeType) -> frozenset[str]:
+    own = frozenset(x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
+    return own.union(*(_globals_in(x) for x in code.co_consts if isinstance(x, types.CodeType)))

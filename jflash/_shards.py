@@ -1,6 +1,7 @@
 """Inside `jax.shard_map`, b and n count from each shard's first row and head unless offsets say.
 
-JAX tells along which mesh axes an array varies, but not which of its own axes was split.
+JAX tells along which mesh axes an array varies, but not which of its own axes was split. In a ring,
+i and j count through all shards.
 """
 
 import itertools
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jflash._checks import is_concrete
 from jflash._hoist import Hoisted, needed, rewired, variables
 from jflash._known import on_host
 from jflash._replay import replay
@@ -29,8 +31,7 @@ def differing_axes(
       numbering: Values that tell shards apart along the axes on which they vary.
       ring: The axes of a ring, which numbers its tokens itself.
     """
-    mesh, own = jax.sharding.get_abstract_mesh(), jax.tree.leaves(ring)
-    axes = tuple(x for x in mesh.manual_axes if mesh.shape[x] > 1 and x not in own)
+    axes = tuple(x for x in _manual_axes() if x not in jax.tree.leaves(ring))
     if not _are_tracked(axes):
         return axes
     return tuple(x for x in axes if x in varying_axes(tensors) - varying_axes(numbering))
@@ -56,8 +57,8 @@ def dropout_axes(
 
 def check_tables(
     name: str, function: Hoisted, first: int, counts: tuple[int, int], offsets: Any, axes: Any
-) -> None:
-    """Refuses a function that looks up the shard's own b or n in a table for all shards.
+) -> list[jax.Array]:
+    """Refuses a shard's own b or n in a table for all shards, and the reverse.
 
     Args:
       name: The argument that holds it.
@@ -65,36 +66,93 @@ def check_tables(
       counts: The shard's batch rows and heads.
       offsets: `batch_offset` and `head_offset`, each None unless it is given.
       axes: The `differing_axes`.
+
+    Returns:
+      Flags for the faults that only a traced offset's value can show.
     """
     sizes = [jax.sharding.get_abstract_mesh().shape[x] for x in axes]
     shards = {math.prod(x) for i in range(len(axes)) for x in itertools.combinations(sizes, i + 1)}
     meanings = ("b", "batch rows", "batch_offset"), ("n", "heads", "head_offset")
+    flags = []
     for place, (count, offset, meaning) in enumerate(zip(counts, offsets, meanings, strict=True)):
-        if not shards or offset is not None:
+        if offset is None and not shards:
             continue
-        for length, index in _lookups(function, first + place):
-            if any(_is_for_all(length, index, count, x) for x in shards):
-                letter, what, option = meaning
+        letter, what, option = meaning
+        for length, index, is_shared in _lookups(function, first + place):
+            lookup = f"{name} indexes an axis of {length} by {letter}"
+            if offset is None:
+                if is_shared and any(_is_for_all(length, index, count, x) for x in shards):
+                    raise ValueError(
+                        f"{lookup}, which inside jax.shard_map counts only this shard's {count} "
+                        f"{what}. Pass {option}: the number of the shard's first among all {what}, "
+                        "or 0 to count from it"
+                    )
+            elif _is_for_one(length, index, count):
+                if _is_surely_not_zero(offset):
+                    raise ValueError(
+                        f"{lookup}, which with {option} counts past these {count} {what}. Subtract "
+                        f"the offset from {letter}, or give the array for all {what}"
+                    )
+                flags += [] if is_concrete(offset) else [(offset != 0).any()]
+    return flags
+
+
+def check_ring_tables(name: str, function: Hoisted, first: int, counts: tuple[int, int]) -> None:
+    """Refuses i or j in a table for one device's queries or keys. Argument `first` is i."""
+    for place, (letter, count) in enumerate(zip("ij", counts, strict=True)):
+        for length, index, _ in _lookups(function, first + place):
+            if _is_for_one(length, index, count):
                 raise ValueError(
-                    f"{name} indexes an axis of {length} by {letter}, which inside "
-                    f"jax.shard_map counts only this shard's {count} {what}. Pass {option}: the "
-                    f"number of the shard's first among all {what}, or 0 to count from it"
+                    f"{name} indexes an axis of {length} by {letter}, which in a ring counts past "
+                    f"this device's {count} tokens. Give the array for the whole sequence, in its "
+                    "true order, or use segment_ids"
                 )
+
+
+def differs_along(axes: Hashable, x: Any) -> jax.Array | None:
+    """Where these integers are not the same on all shards. None if they are known to be."""
+    names = tuple(jax.tree.leaves(axes))
+    if is_concrete(x) or lax.axis_size(names) == 1:
+        return None
+    if _are_tracked(names) and not (names := tuple(y for y in names if y in varying_axes(x))):
+        return None
+    return lax.pmax(x, names) != lax.pmin(x, names)
+
+
+def _is_surely_not_zero(offset: Any) -> bool:
+    if is_concrete(offset):
+        return bool(np.any(np.asarray(offset)))
+    return not varying_axes(offset).isdisjoint(_manual_axes())
+
+
+def _is_for_one(length: int, index: Any, count: int) -> bool:
+    """Whether the first `count` indices use up an axis, and the next pass it.
+
+    An axis of one entry gives the same for any index.
+    """
+    if is_symbolic(length, count) or length == 1 or not count:
+        return False
+    entries = _entries(index, 2 * count)
+    return bool(entries[:count].max() == length - 1 < entries.max())
 
 
 def _is_for_all(length: int, index: Any, count: int, shards: int) -> bool:
     """Whether an axis has an entry for each row or head of all shards, or for each group."""
     if length == count * shards or is_symbolic(count):
         return length == count * shards
-    every = np.arange(count * shards, dtype=np.int32)
-    entries = on_host(jax.vmap(lambda x: replay(index, x)[0]), every)
+    entries = _entries(index, count * shards)
     return bool(count and entries[:count].max() < entries.max() == length - 1)
 
 
-def _lookups(function: Hoisted, argument: int) -> Iterator[tuple[int, Any]]:
-    """For each axis that this argument alone indexes, in an array that all shards have alike.
+def _entries(index: Any, count: int) -> np.ndarray:
+    return on_host(jax.vmap(lambda x: replay(index, x)[0]), np.arange(count, dtype=np.int32))
 
-    Yields its length, and the jaxpr that makes the index from the argument.
+
+def _lookups(function: Hoisted, argument: int) -> Iterator[tuple[int, Any, bool]]:
+    """For each axis that this argument alone indexes.
+
+    Yields its length, the jaxpr that makes the index from the argument, and whether all shards have
+    the same array.
     """
     jaxpr, count = function.program.jaxpr, len(function.captured)
     makers: dict[Any, Any] = {x: each for each in jaxpr.eqns for x in each.outvars}
@@ -118,13 +176,15 @@ def _lookups(function: Hoisted, argument: int) -> Iterator[tuple[int, Any]]:
             # An index that reads an array or the mesh may already be that among all shards.
             on_mesh = any(x.primitive.name == "axis_index" for x in needed(jaxpr.eqns, [index]))
             by = sources(index) & set(jaxpr.invars)
-            if (
-                not on_mesh
-                and by == {jaxpr.invars[count + argument]}
-                and not sources(table) & of_shard
-            ):
+            if not on_mesh and by == {jaxpr.invars[count + argument]}:
                 program = rewired(jaxpr, list(by), [index], needed(jaxpr.eqns, [index]))
-                yield table.aval.shape[axis], program
+                yield table.aval.shape[axis], program, not sources(table) & of_shard
+
+
+def _manual_axes() -> tuple[Hashable, ...]:
+    """Those of a surrounding `jax.shard_map` that have several shards."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return tuple(x for x in mesh.manual_axes if mesh.shape[x] > 1)
 
 
 def _are_tracked(axes: tuple[Hashable, ...]) -> bool:

@@ -1,11 +1,12 @@
 """`attention_varlen`: attention within sequences that are packed end to end."""
 
+import inspect
 from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
 
-from jflash import _checks
+from jflash import _caller, _checks
 from jflash._arguments import parse
 from jflash._attention import bind, serve
 
@@ -63,7 +64,8 @@ def attention_varlen(
             f"cu_seqlens_k must have cu_seqlens_q's shape, {of_queries.shape}, got {of_keys.shape}"
         )
     arguments, *how = bind(query, key, value, **options)
-    return serve(parse(**arguments, boundaries=(of_queries, of_keys)), *how)
+    call = parse(**arguments, boundaries=(of_queries, of_keys))
+    return serve(_caller.checked(call, arguments, inspect.currentframe()), *how)
 
 
 def parse_boundaries(name: str, x: Any, tokens: Any) -> Any:

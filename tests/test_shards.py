@@ -181,6 +181,16 @@ def test_known_masks_are_checked_under_a_context_mesh(kind):
     assert_close(got, np.stack([want] * 3), jnp.float32)
 
 
+def test_a_sharded_block_mask_is_checked_without_a_context_mesh():
+    x, live = twins.normal(8, 2, 8), np.tri(8, dtype=np.int32)
+    sharded = jax.device_put(live, jax.NamedSharding(mesh_of(AxisType.Explicit), P("data")))
+    attend = functools.partial(
+        flash_attn.flash_blocksparse_attn_func, np.stack([x] * 3, 1), [0, 8], block_size=1
+    )
+    got = jax.jit(lambda live: attend(live, 0.0, 8))(sharded)
+    assert_close(got, jax.nn.dot_product_attention(x, x, x, is_causal=True), jnp.float32)
+
+
 def test_a_function_that_numbers_the_shards_itself():
     qkv = draw(jnp.float32, B=2, T=8)[:3]
 
@@ -190,3 +200,96 @@ def test_a_function_that_numbers_the_shards_itself():
 
     want = jflash.attention(*qkv, score_mod=lambda s, b, *_: s * TABLE[b])
     assert_close(mapped(attend, P("data"))(*qkv), want, jnp.float32)
+
+
+def at_first_row(options_of, **how):
+    """Attention by batch shards with `batch_offset`, and a table that is sharded with them."""
+
+    def attend(q, k, v, table):
+        first = jax.lax.axis_index("data") * len(q)
+        return jflash.attention(q, k, v, batch_offset=first, **options_of(table, first))
+
+    return mapped(attend, P("data"), **how)
+
+
+def test_a_shards_own_table_is_not_indexed_past_its_end():
+    qkv, rates = draw(jnp.float32, B=4, T=8)[:3], np.float32([1, 2, 3, 4])
+    want = jax.nn.dot_product_attention(qkv[0] * rates[:, None, None, None], *qkv[1:])
+
+    def past(table, _):
+        return {"score_mod": lambda s, b, *_: s * table[b]}
+
+    def within(table, first):
+        return {"score_mod": lambda s, b, *_: s * table[b - first]}
+
+    assert_close(at_first_row(within)(*qkv, rates), want, jnp.float32)
+    with pytest.raises(ValueError, match="with batch_offset counts past these 2 batch rows"):
+        at_first_row(past)(*qkv, rates)
+    unchecked = np.asarray(at_first_row(past, check_vma=False)(*qkv, rates))
+    assert_close(unchecked[:2], want[:2], jnp.float32)
+    assert np.isnan(unchecked[2:]).all()
+
+
+def test_a_table_of_these_heads_serves_only_an_offset_of_0():
+    x = twins.normal(1, 8, 2, 8)
+    attend = functools.partial(
+        jflash.attention, x, x, x, score_mod=lambda s, b, n, *_: s * TABLE[n]
+    )
+    want = jax.nn.dot_product_attention(x * TABLE[:, None], x, x)
+    assert_close(jax.jit(attend)(head_offset=0), want, jnp.float32)
+    assert np.isnan(jax.jit(attend)(head_offset=2)).all()
+    with pytest.raises(ValueError, match="with head_offset counts past these 2 heads"):
+        attend(head_offset=2)
+
+
+def in_ring(options_of, per_token, **how):
+    x = twins.normal(1, 16, 2, 8)
+
+    def attend(x, own):
+        return jflash.ring_attention(x, x, x, axis_name="data", **options_of(own))
+
+    return x, lambda x: mapped(attend, P(None, "data"), **how)(x, per_token)
+
+
+def test_a_ring_refuses_a_table_of_one_devices_tokens():
+    ids = np.int32([[0] * 5 + [1] * 6 + [2] * 5])
+
+    def by(ids):
+        return {"mask": masks.FromFunction(lambda b, n, i, j: ids[b, i] == ids[b, j])}
+
+    x, ring = in_ring(by, ids)
+    with pytest.raises(ValueError, match="in a ring counts past this device's 8 tokens"):
+        ring(x)
+    x, ring = in_ring(lambda own: by(jax.lax.all_gather(own, "data", axis=1, tiled=True)), ids)
+    want = jax.nn.dot_product_attention(x, x, x, mask=ids[0, :, None] == ids[0])
+    assert_close(ring(x), want, jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("options", "check_vma"),
+    [
+        (lambda n: {"key_value_seq_lengths": n}, True),
+        (lambda n: {"query_seq_lengths": n}, False),
+        (lambda n: {"mask": masks.Causal() | masks.Prefix(n)}, True),
+        (lambda n: {"is_causal": True, "query_offset": n}, True),
+    ],
+)
+def test_a_ring_gives_nan_where_its_devices_disagree(options, check_vma):
+    real = np.arange(16)[None] < 12
+    x, ring = in_ring(lambda own: options(own.sum(1)), real, check_vma=check_vma)
+    assert np.isnan(ring(x)).all()
+
+
+def test_a_ring_takes_lengths_that_only_might_differ():
+    def gathered(own):
+        return {"key_value_seq_lengths": jax.lax.all_gather(own.sum(1), "data").sum(0)}
+
+    def gradient(attend):
+        def loss(x):
+            return jax.lax.scan(lambda x, _: (attend(x), None), x, length=2)[0].sum()
+
+        return jax.jit(jax.grad(loss))(x)
+
+    x, ring = in_ring(gathered, np.arange(16)[None] < 12)
+    want = gradient(lambda x: jax.nn.dot_product_attention(x, x[:, :12], x[:, :12]))
+    assert_close(gradient(ring), want, jnp.float32)

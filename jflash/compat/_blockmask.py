@@ -58,8 +58,8 @@ def is_in_other_form(blockmask: Any, is_converted: bool) -> jax.Array | bool:
     if not is_converted and not (may_be_table and blockmask.size):
         return False
     integers = jnp.asarray(blockmask).astype(jnp.int32)
-    if any(jax.typeof(integers).sharding.spec):
-        integers = jax.sharding.reshard(integers, jax.P())
+    if any((sharding := jax.typeof(integers).sharding).spec):
+        integers = jax.sharding.reshard(integers, sharding.update(spec=jax.P()))
     return (_table(_from_table(integers)) == integers).all() != is_converted
 
 

@@ -103,8 +103,11 @@ class Cache(NamedTuple):
 
 
 def with_defaults(options: Options) -> Options:
-    """Those of a layer that decodes."""
-    return {"is_causal": True} | options
+    """Those of a layer that decodes. Causality would undo the rest of `Causal() | ...`."""
+    mask = options.get("mask")
+    parts = mask.parts if isinstance(mask, _masks.Intersection) else (mask,)
+    atoms = (x for part in parts if isinstance(part, _masks.Union) for x in _masks.atoms(part))
+    return {"is_causal": not any(isinstance(x, _masks.Causal) for x in atoms)} | options
 
 
 def _stop(start: jax.Array, T: int, S: int, lengths: Options) -> jax.Array:

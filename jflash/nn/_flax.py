@@ -1,6 +1,5 @@
 """What Flax's two kinds of layer share: `attention_fn`, and the handling of their arguments."""
 
-import dataclasses
 import functools
 import inspect
 from typing import Any
@@ -13,7 +12,6 @@ from jflash import _caller, _checks
 from jflash._arguments import parse
 from jflash._attention import attention, bind, serve
 from jflash._masks import as_mask
-from jflash._spoiled import Spoiled, union
 from jflash.nn import _cache, _options
 from jflash.nn._options import IS_ADDITIVE, Options
 
@@ -103,8 +101,7 @@ class AttentionFn:
                     f"{name} must be an array [..., length, heads, head size], got "
                     f"{_checks.brief(x)}. To bind a mask and options, give keywords alone"
                 )
-        frame: Any = inspect.currentframe()
-        caller = _caller.find(frame.f_back, key.shape[-3])
+        caller = _caller.find(inspect.currentframe(), key.shape[-3])
         bound = self(**caller.replaced)._bound
         is_from_layer = deterministic is not None
         if is_from_layer and later.get("is_causal") is False and "is_causal" in bound:
@@ -112,7 +109,8 @@ class AttentionFn:
         options = _options.joined(bound, later)
         wrong_rows, decode = [options.pop(IS_ADDITIVE, None)], options.pop("decode", None)
         if (index := caller.cache_index) is not None and query.shape[-3] == 1:
-            wrong_rows += _wrong_for_step(index, key.shape[-3], bound.get("query_offset"))
+            offset = _fixed_offset(bound, options, query)
+            wrong_rows += _caller.wrong_for_step(index, key.shape[-3], offset)
             if "query_offset" not in options:
                 options = _at(index, options, query, key)
         elif query.shape[-3] == 1 and "query_offset" not in options:
@@ -127,24 +125,19 @@ class AttentionFn:
         arguments, *how = bind(*_options.in_one_dtype(query, key, value, dtype=dtype), **options)
         is_broadcast = broadcast_dropout is None or bool(broadcast_dropout)
         call = parse(**arguments, broadcast_dropout=is_broadcast)
-        caller.check_captures(call)
-        spoiled = union(call.spoiled, *(Spoiled.rows(x) for x in wrong_rows if x is not None))
-        return serve(dataclasses.replace(call, spoiled=spoiled), *how)
+        caller.check(call)
+        return serve(call.spoiling(*wrong_rows), *how)
 
 
 attention_fn = AttentionFn()
 
 
-def _wrong_for_step(index: Any, S: int, offset: Any) -> list[jax.Array]:
-    """Flags for a step past the cache, and a bound offset that is not its own. Known ones raise."""
-    faults = {f"with decode=True, a cache of {S} tokens cannot hold one more": index >= S}
-    if offset is not None:
-        advice = "with decode=True, the cache decides the position: bind no other query_offset"
-        faults[advice] = (jnp.asarray(offset) != index).any()
-    for message, flag in faults.items():
-        if _checks.is_concrete(flag) and flag:
-            raise ValueError(message)
-    return [flag for flag in faults.values() if not _checks.is_concrete(flag)]
+def _fixed_offset(bound: Options, options: Options, query: Any) -> Any:
+    """One that cannot follow the steps. With an array, a function places the query itself."""
+    offset = options.get("query_offset")
+    if isinstance(offset, int) and _caller.by_position(options, query.dtype):
+        return offset
+    return bound.get("query_offset")
 
 
 def _at(position: Any, options: Options, query: Any, key: Any) -> Options:

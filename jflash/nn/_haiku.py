@@ -28,8 +28,8 @@ class MultiHeadAttention(hk.MultiHeadAttention):
       num_kv_heads: How many heads the keys and values have. It divides `num_heads`, its default.
       decode: Whether to keep a cache of keys and values, under `hk.transform_with_state`. `init`
         makes it as long as its input. A call may then bring any number of tokens, which are causal
-        unless `is_causal=False`. Segment ids, layouts, masks and a bias may cover the whole cache.
-        A call with lengths gives each row its own position in the cache.
+        unless `is_causal=False` or the mask is `Causal() | ...`. Segment ids, layouts, masks and a
+        bias may cover the whole cache. A call with lengths gives each row its own position there.
       attention_fn: Gets the projections, the options and any `input_positions`. To add rotary
         embeddings, give a function that ends in `jflash.attention`.
     """

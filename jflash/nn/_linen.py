@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jflash._caller import needed_for_dropout
 from jflash.nn import _flax, _options
 from jflash.nn._cache import Cache, with_defaults
 from jflash.nn._options import Options
@@ -21,8 +22,8 @@ class MultiHeadAttention(nn.MultiHeadAttention):
     "and", and any other option of a call replaces the layer's. None is no option.
 
     With `decode=True` a call may bring any number of tokens, which are causal unless
-    `is_causal=False`. Segment ids, layouts, masks and a bias may then cover the whole cache. A call
-    with lengths gives each row its own position in the cache.
+    `is_causal=False` or the mask is `Causal() | ...`. Segment ids, layouts, masks and a bias may
+    then cover the whole cache. A call with lengths gives each row its own position in the cache.
 
     Attributes:
       num_kv_heads: How many heads the keys and values have. It divides `num_heads`, its default.
@@ -78,8 +79,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         query, key, value = _project(self, *_flax.three_inputs(inputs_q, inputs_k, inputs_v))
         if self.decode:
             key, value, options = _through_cache(self, query, key, value, options)
-        keywords = _flax_keywords(self, deterministic, dropout_rng)
-        keywords = {name: x for name, x in keywords.items() if _flax.takes(function, name)}
+        keywords = _taken_by(function, self, _flax_keywords(self, deterministic, dropout_rng))
         keywords |= {"module": self} if sow_weights else {}
         keywords |= _flax.keywords_for(function, options, input_positions)
         mixed = function(query, key, value, **keywords)
@@ -132,6 +132,18 @@ def _through_cache(
     for name, x in cache._asdict().items():
         layer.put_variable("cache", name, x)
     return cache.cached_key, cache.cached_value, options
+
+
+def _taken_by(function: Any, layer: MultiHeadAttention, keywords: Options) -> Options:
+    needed = needed_for_dropout(layer, keywords["deterministic"])
+    if lacking := [name for name in needed if not _flax.takes(function, name)]:
+        raise TypeError(
+            f"attention_fn must take {', '.join(lacking)}, for the layer's dropout: give a "
+            "function that passes its keywords on to jflash's attention_fn"
+        )
+    if keywords["deterministic"] and not _flax.takes(function, "deterministic"):
+        keywords = keywords | {"dropout_rate": 0.0}
+    return {name: x for name, x in keywords.items() if _flax.takes(function, name)}
 
 
 def _flax_keywords(layer: MultiHeadAttention, deterministic: Any, dropout_rng: Any) -> Options:

@@ -29,8 +29,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     options are attributes, so those with arrays are its variables. An `nnx.Param` is learned.
 
     With `decode=True` a call may bring any number of tokens, which are causal unless
-    `is_causal=False`. Segment ids, layouts, masks and a bias may then cover the whole cache. A call
-    with lengths gives each row its own position in the cache.
+    `is_causal=False` or the mask is `Causal() | ...`. Segment ids, layouts, masks and a bias may
+    then cover the whole cache. A call with lengths gives each row its own position in the cache.
 
     Args:
       attention_fn: Gets the projections, Flax's arguments, the options and any `input_positions`.

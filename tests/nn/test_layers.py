@@ -166,9 +166,10 @@ def test_the_cache_is_flaxs(make):
     assert_close(ours, theirs, jnp.float32)
 
 
-def test_a_prefix_is_decoded_without_causality():
+@pytest.mark.parametrize("is_causal", [None, False])
+def test_a_prefix_is_decoded_without_causality(is_causal):
     x, mask = inputs(), masks.Causal() | masks.Prefix(ints(9, 4))
-    settings = {"mask": mask & masks.Segments(IDS), "is_causal": False}
+    settings = {"mask": mask & masks.Segments(IDS), "is_causal": is_causal}
     got, _ = steps(haiku(True, x, decode=True, **settings), x, [10] * 4)
     assert_close(got, haiku(True, x, **settings)(x), jnp.float32)
 

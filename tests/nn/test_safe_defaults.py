@@ -93,19 +93,70 @@ def test_a_step_takes_no_other_offset():
     layer = linen(False, X, attention_fn=attention_fn(query_offset=0), decode=True)
     out, cache = steps(layer, X[:, :2], [1, 1])
     assert np.isnan(out).any((0, 2)).tolist() == [False, True]
-    with pytest.raises(ValueError, match="bind no other query_offset"):
+    with pytest.raises(ValueError, match="no other query_offset"):
         layer.apply(layer.parameters, cache, X[:, :1])
 
 
 @pytest.mark.parametrize("inner", [attention_fn, jflash.attention], ids=["attention_fn", "plain"])
+def test_a_step_does_not_stand_at_the_end_of_flaxs_cache(inner):
+    def function(query, key, value, mask=None):
+        offset, mask = key.shape[1] - query.shape[1], None if mask is None else mask > 0
+        return inner(query, key, value, mask=mask, local_window_size=(2, 0), query_offset=offset)
+
+    layer = linen(False, X, attention_fn=function, decode=True)
+    with pytest.raises(ValueError, match="no other query_offset"):
+        layer(X[:, :1])
+    assert np.isnan(steps(layer, X, [1] * 8)[0]).any((0, 2)).tolist() == [True] * 7 + [False]
+
+
+def packed(*projections, **options):
+    return jflash.attention_varlen(*(x[0] for x in projections), [0, 8], **options)[None]
+
+
+def in_a_ring(*projections, **options):
+    ring = functools.partial(jflash.ring_attention, axis_name="ring", **options)
+    return jax.vmap(ring, axis_name="ring")(*(x[None] for x in projections))[0]
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [attention_fn, jflash.attention, packed, in_a_ring],
+    ids=["attention_fn", "plain", "packed", "ring"],
+)
 def test_what_linen_would_leave_out_is_refused(inner):
     def function(*projections, **options):
         return inner(*projections, **options)
 
     with pytest.raises(TypeError, match="must name mask"):
         linen(False, X, attention_fn=function)(X, mask=CAUSAL)
-    with pytest.raises(TypeError, match="must name dropout_rng, dropout_rate, deterministic"):
+    with pytest.raises(TypeError, match="must name dropout_rng, dropout_rate among"):
         linen(False, X, attention_fn=function, dropout_rate=0.1)
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_linen_loses_no_dropout_and_adds_none(is_ours):
+    def applied(function, deterministic):
+        kind = jflash.nn.linen.MultiHeadAttention if is_ours else nn.MultiHeadAttention
+        layer = kind(HEADS, dropout_rate=0.5, attention_fn=function)
+        return layer.apply(variables, X, deterministic=deterministic, dropout_rng=key)
+
+    def without(query, key, value):
+        return attention_fn(query, key, value)
+
+    def always(query, key, value, dropout_rate, dropout_rng):
+        return attention_fn(query, key, value, dropout_rate=dropout_rate, dropout_rng=dropout_rng)
+
+    key = jax.random.key(0)
+    want, variables = nn.MultiHeadAttention(HEADS).init_with_output(key, X)
+    with pytest.raises(TypeError, match="dropout_rng, dropout_rate"):
+        applied(without, deterministic=False)
+    assert_close(applied(without, deterministic=True), want, jnp.float32)
+    assert_close(applied(always, False), applied(attention_fn, False), jnp.float32)
+    if is_ours:
+        assert_close(applied(always, deterministic=True), want, jnp.float32)
+    else:
+        with pytest.raises(TypeError, match="though the layer is deterministic"):
+            applied(always, deterministic=True)
 
 
 @pytest.mark.parametrize(
@@ -324,7 +375,8 @@ def test_nnx_refuses_a_parameter_that_it_could_not_learn(way):
         flax.grad(lambda model: model())(Model(way))
 
 
-def test_flaxs_layer_runs_once_a_function_that_reaches_a_parameter_and_reads_none():
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_a_function_that_reaches_a_parameter_and_reads_none_runs_once(is_ours):
     owner, inner = Decay(), jax.jit(jflash.attention)
     owner.calls = flax.Variable(jnp.int32(0))
 
@@ -332,7 +384,7 @@ def test_flaxs_layer_runs_once_a_function_that_reaches_a_parameter_and_reads_non
         owner.calls[...] += 1
         return inner(*projections)
 
-    assert_close(nnx(False, X, attention_fn=function)(X), nnx(False, X)(X), jnp.float32)
+    assert_close(nnx(is_ours, X, attention_fn=function)(X), nnx(False, X)(X), jnp.float32)
     assert owner.calls[...] == 1
 
 
