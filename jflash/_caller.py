@@ -77,7 +77,7 @@ def checked(call: Call, options: dict[str, Any], frame: Any) -> Call:
     if not caller.decodes or keys == 1 or is_packed or not isinstance(offset, int):
         return call
     if offset:
-        if index is None or not by_position(options, call.query.dtype):
+        if index is None or not offset_matters(options, call.query.dtype, keys):
             return call
         return call.spoiling(*wrong_for_step(index, keys, offset))
     is_first_step = index is not None and _checks.is_concrete(index) and index == 0
@@ -105,9 +105,17 @@ def wrong_for_step(index: Any, S: int, offset: Any) -> list[jax.Array]:
     return [flag for flag in faults.values() if not _checks.is_concrete(flag)]
 
 
+def offset_matters(options: dict[str, Any], dtype: Any, S: int) -> bool:
+    """For a step with a fixed one. At the last key, causality leaves all to the layer's mask."""
+    names = set(by_position(options, dtype))
+    if options["query_offset"] >= S - 1 and options.get("mask") is not None:
+        names -= {"is_causal"}
+    return bool(names)
+
+
 def needed_for_dropout(layer: Any, deterministic: Any) -> list[str]:
     """The arguments without which a linen layer's function would lose its dropout."""
-    if deterministic or not layer.dropout_rate:
+    if not layer.dropout_rate or deterministic:
         return []
     return ["dropout_rng", "dropout_rate"] + ["broadcast_dropout"] * (not layer.broadcast_dropout)
 
@@ -130,10 +138,10 @@ def _of_layer(module: str, variables: Any, keys: int, is_transformed: bool) -> C
     function, hides_deterministic = layer.attention_fn, False
     if module == _LINEN:
         named = inspect.signature(function).parameters
-        deterministic = layer.deterministic or variables.get("deterministic")
+        # Without dropout, it may be traced.
+        deterministic = layer.dropout_rate and (layer.deterministic or variables["deterministic"])
         _check_nothing_is_left_out(named, variables, deterministic)
-        if layer.dropout_rate and deterministic:
-            hides_deterministic = "deterministic" not in named
+        hides_deterministic = bool(deterministic) and "deterministic" not in named
     replaced = _replaced(module, variables) if isinstance(function, functools.partial) else {}
     if is_transformed:
         _refuse_replaced(replaced)

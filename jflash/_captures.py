@@ -41,10 +41,15 @@ def check(name: str, function: Any, layer: nnx.Module, arrays_read: Callable[[],
 def read_by(function: Any, projections: Any, keywords: dict[str, Any]) -> list[Any]:
     """The arrays that an `attention_fn` reads, apart from those that the layer gives it."""
     keywords = {name: x for name, x in keywords.items() if name != "score_mod"}
+
+    def run(*arrays: Any) -> Any:
+        copy = nnx.clone(function) if isinstance(function, nnx.Module) else function
+        return copy(*arrays, **keywords)
+
     try:
-        traced = jax.make_jaxpr(lambda *x: function(*x, **keywords))(*projections)
+        traced = jax.make_jaxpr(run)(*projections)
     except (TraceContextError, jax.errors.JAXTypeError):
-        return []  # It changes a variable or needs values, so it can only run once, as it is.
+        return []  # It changes a variable that it captures, or needs values: it only runs eagerly.
     given = set(map(id, jax.tree.leaves(keywords)))
     return [x for x in traced.consts if id(x) not in given]
 

@@ -7,7 +7,7 @@ i and j count through all shards.
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,6 +19,22 @@ from jflash._known import on_host
 from jflash._replay import replay
 from jflash._sharding import varying_axes
 from jflash._static import is_symbolic
+
+
+class _Lookup(NamedTuple):
+    """An axis of an array that one of a function's arguments alone indexes.
+
+    Attributes:
+      length: The axis's.
+      index: The jaxpr that makes the index from the argument.
+      is_shared: Whether all shards have the same array.
+      expects_overrun: Whether the function asks for clipping, or for zeros, past the end.
+    """
+
+    length: int
+    index: Any
+    is_shared: bool
+    expects_overrun: bool
 
 
 def differing_axes(
@@ -78,19 +94,19 @@ def check_tables(
         if offset is None and not shards:
             continue
         letter, what, option = meaning
-        for length, index, is_shared in _lookups(function, first + place):
-            lookup = f"{name} indexes an axis of {length} by {letter}"
+        for lookup in _lookups(function, first + place):
+            fault = f"{name} indexes an axis of {lookup.length} by {letter}"
             if offset is None:
-                if is_shared and any(_is_for_all(length, index, count, x) for x in shards):
+                if lookup.is_shared and any(_is_for_all(lookup, count, x) for x in shards):
                     raise ValueError(
-                        f"{lookup}, which inside jax.shard_map counts only this shard's {count} "
+                        f"{fault}, which inside jax.shard_map counts only this shard's {count} "
                         f"{what}. Pass {option}: the number of the shard's first among all {what}, "
                         "or 0 to count from it"
                     )
-            elif _is_for_one(length, index, count):
+            elif _is_for_one(lookup, count):
                 if _is_surely_not_zero(offset):
                     raise ValueError(
-                        f"{lookup}, which with {option} counts past these {count} {what}. Subtract "
+                        f"{fault}, which with {option} counts past these {count} {what}. Subtract "
                         f"the offset from {letter}, or give the array for all {what}"
                     )
                 flags += [] if is_concrete(offset) else [(offset != 0).any()]
@@ -100,12 +116,12 @@ def check_tables(
 def check_ring_tables(name: str, function: Hoisted, first: int, counts: tuple[int, int]) -> None:
     """Refuses i or j in a table for one device's queries or keys. Argument `first` is i."""
     for place, (letter, count) in enumerate(zip("ij", counts, strict=True)):
-        for length, index, _ in _lookups(function, first + place):
-            if _is_for_one(length, index, count):
+        for lookup in _lookups(function, first + place):
+            if _is_for_one(lookup, count):
                 raise ValueError(
-                    f"{name} indexes an axis of {length} by {letter}, which in a ring counts past "
-                    f"this device's {count} tokens. Give the array for the whole sequence, in its "
-                    "true order, or use segment_ids"
+                    f"{name} indexes an axis of {lookup.length} by {letter}, which in a ring "
+                    f"counts past this device's {count} tokens. Give the array for the whole "
+                    "sequence, in its true order, or use segment_ids"
                 )
 
 
@@ -125,22 +141,25 @@ def _is_surely_not_zero(offset: Any) -> bool:
     return not varying_axes(offset).isdisjoint(_manual_axes())
 
 
-def _is_for_one(length: int, index: Any, count: int) -> bool:
-    """Whether the first `count` indices use up an axis, and the next pass it.
+def _is_for_one(lookup: _Lookup, count: int) -> bool:
+    """Whether the first `count` indices run from an axis's start to its end, and the next pass it.
 
     An axis of one entry gives the same for any index.
     """
-    if is_symbolic(length, count) or length == 1 or not count:
+    length = lookup.length
+    if lookup.expects_overrun or is_symbolic(length, count) or length == 1 or not count:
         return False
-    entries = _entries(index, 2 * count)
-    return bool(entries[:count].max() == length - 1 < entries.max())
+    entries = _entries(lookup.index, 2 * count).ravel()
+    rises = entries[0] == 0 and (np.diff(entries) >= 0).all()
+    return bool(rises and entries[count - 1] == length - 1 < entries[-1])
 
 
-def _is_for_all(length: int, index: Any, count: int, shards: int) -> bool:
+def _is_for_all(lookup: _Lookup, count: int, shards: int) -> bool:
     """Whether an axis has an entry for each row or head of all shards, or for each group."""
+    length = lookup.length
     if length == count * shards or is_symbolic(count):
         return length == count * shards
-    entries = _entries(index, count * shards)
+    entries = _entries(lookup.index, count * shards)
     return bool(count and entries[:count].max() < entries.max() == length - 1)
 
 
@@ -148,12 +167,7 @@ def _entries(index: Any, count: int) -> np.ndarray:
     return on_host(jax.vmap(lambda x: replay(index, x)[0]), np.arange(count, dtype=np.int32))
 
 
-def _lookups(function: Hoisted, argument: int) -> Iterator[tuple[int, Any, bool]]:
-    """For each axis that this argument alone indexes.
-
-    Yields its length, the jaxpr that makes the index from the argument, and whether all shards have
-    the same array.
-    """
+def _lookups(function: Hoisted, argument: int) -> Iterator[_Lookup]:
     jaxpr, count = function.program.jaxpr, len(function.captured)
     makers: dict[Any, Any] = {x: each for each in jaxpr.eqns for x in each.outvars}
     of_shard = {
@@ -172,13 +186,16 @@ def _lookups(function: Hoisted, argument: int) -> Iterator[tuple[int, Any, bool]
             axes = equation.params["dimension_numbers"].start_index_map
             maker = makers.get(indices[0]) if variables(indices) else None
             indices = maker.invars if maker and maker.primitive.name == "concatenate" else indices
+        is_clipped = equation.params.get("mode") == lax.GatherScatterMode.CLIP
+        is_filled = equation.params.get("fill_value") == 0
         for axis, index in zip(axes, indices, strict=False):
             # An index that reads an array or the mesh may already be that among all shards.
             on_mesh = any(x.primitive.name == "axis_index" for x in needed(jaxpr.eqns, [index]))
             by = sources(index) & set(jaxpr.invars)
             if not on_mesh and by == {jaxpr.invars[count + argument]}:
                 program = rewired(jaxpr, list(by), [index], needed(jaxpr.eqns, [index]))
-                yield table.aval.shape[axis], program, not sources(table) & of_shard
+                is_shared = not sources(table) & of_shard
+                yield _Lookup(table.aval.shape[axis], program, is_shared, is_clipped or is_filled)
 
 
 def _manual_axes() -> tuple[Hashable, ...]:

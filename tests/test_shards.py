@@ -242,6 +242,21 @@ def test_a_table_of_these_heads_serves_only_an_offset_of_0():
         attend(head_offset=2)
 
 
+@pytest.mark.parametrize(
+    ("entry", "factors"),
+    [
+        (lambda n: TABLE[n - 1], [2, 5]),
+        (lambda n: jnp.take(TABLE, n, mode="clip"), [5, 5]),
+        (lambda n: TABLE.at[n].get(mode="fill", fill_value=0), [5, 0]),
+    ],
+)
+def test_a_function_may_see_to_the_offset_itself(entry, factors):
+    x = twins.normal(1, 8, 2, 8)
+    got = jflash.attention(x, x, x, head_offset=1, score_mod=lambda s, b, n, *_: s * entry(n))
+    want = jax.nn.dot_product_attention(x * np.float32(factors)[:, None], x, x)
+    assert_close(got, want, jnp.float32)
+
+
 def in_ring(options_of, per_token, **how):
     x = twins.normal(1, 16, 2, 8)
 

@@ -103,11 +103,15 @@ class Cache(NamedTuple):
 
 
 def with_defaults(options: Options) -> Options:
-    """Those of a layer that decodes. Causality would undo the rest of `Causal() | ...`."""
-    mask = options.get("mask")
+    """Those of a layer that decodes."""
+    return {"is_causal": not widens_causal(options.get("mask"))} | options
+
+
+def widens_causal(mask: Any) -> bool:
+    """Whether it holds `Causal() | ...`, of which causality would undo the rest."""
     parts = mask.parts if isinstance(mask, _masks.Intersection) else (mask,)
     atoms = (x for part in parts if isinstance(part, _masks.Union) for x in _masks.atoms(part))
-    return {"is_causal": not any(isinstance(x, _masks.Causal) for x in atoms)} | options
+    return any(isinstance(x, _masks.Causal) for x in atoms)
 
 
 def _stop(start: jax.Array, T: int, S: int, lengths: Options) -> jax.Array:

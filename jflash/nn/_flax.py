@@ -106,10 +106,12 @@ class AttentionFn:
         is_from_layer = deterministic is not None
         if is_from_layer and later.get("is_causal") is False and "is_causal" in bound:
             del later["is_causal"]  # nnx always passes one.
+        if later.get("is_causal") is True and "query_offset" in later:
+            _check_is_not_undone(bound.get("mask"))
         options = _options.joined(bound, later)
         wrong_rows, decode = [options.pop(IS_ADDITIVE, None)], options.pop("decode", None)
         if (index := caller.cache_index) is not None and query.shape[-3] == 1:
-            offset = _fixed_offset(bound, options, query)
+            offset = _fixed_offset(bound, options, query, key)
             wrong_rows += _caller.wrong_for_step(index, key.shape[-3], offset)
             if "query_offset" not in options:
                 options = _at(index, options, query, key)
@@ -132,10 +134,19 @@ class AttentionFn:
 attention_fn = AttentionFn()
 
 
-def _fixed_offset(bound: Options, options: Options, query: Any) -> Any:
+def _check_is_not_undone(mask: Any) -> None:
+    """A decoding layer is causal by default, and cannot see what a function in between binds."""
+    if _cache.widens_causal(mask):
+        raise ValueError(
+            f"is_causal, a decoding layer's default, would undo part of the bound mask {mask}: "
+            "give the layer that mask, or is_causal=False"
+        )
+
+
+def _fixed_offset(bound: Options, options: Options, query: Any, key: Any) -> Any:
     """One that cannot follow the steps. With an array, a function places the query itself."""
     offset = options.get("query_offset")
-    if isinstance(offset, int) and _caller.by_position(options, query.dtype):
+    if isinstance(offset, int) and _caller.offset_matters(options, query.dtype, key.shape[-3]):
         return offset
     return bound.get("query_offset")
 

@@ -109,6 +109,32 @@ def test_a_step_does_not_stand_at_the_end_of_flaxs_cache(inner):
     assert np.isnan(steps(layer, X, [1] * 8)[0]).any((0, 2)).tolist() == [True] * 7 + [False]
 
 
+@pytest.mark.parametrize("inner", [attention_fn, jflash.attention], ids=["attention_fn", "plain"])
+def test_a_causal_step_may_stand_at_the_end_of_flaxs_cache(inner):
+    def function(query, key, value, mask=None):
+        offset, mask = key.shape[1] - query.shape[1], None if mask is None else mask > 0
+        return inner(query, key, value, mask=mask, is_causal=True, query_offset=offset)
+
+    got, _ = steps(linen(False, X, attention_fn=function, decode=True), X, [1] * 8)
+    assert_close(got, linen(False, X)(X, mask=CAUSAL), jnp.float32)
+
+
+def test_a_prefix_that_the_decoding_layer_cannot_see():
+    def function(*projections, **options):
+        return attention_fn(mask=masks.Causal() | masks.Prefix(3))(*projections, **options)
+
+    with pytest.raises(ValueError, match="would undo part of the bound mask"):
+        nnx(True, X, attention_fn=function, decode=True)(X)
+    got = nnx(True, X, attention_fn=function, decode=True, is_causal=False)(X)
+    assert_close(got, nnx(False, X)(X, mask=CAUSAL | (np.arange(8) < 3)), jnp.float32)
+
+
+def test_without_dropout_deterministic_may_be_traced():
+    layer = linen(False, X, attention_fn=attention_fn)
+    got = jax.jit(lambda flag: layer(X, deterministic=flag))(True)
+    assert_close(got, linen(False, X)(X), jnp.float32)
+
+
 def packed(*projections, **options):
     return jflash.attention_varlen(*(x[0] for x in projections), [0, 8], **options)[None]
 
@@ -324,6 +350,17 @@ class Slotted:
         return self.function(*arguments)
 
 
+class Counting(flax.Module):
+    """It changes a variable of its own, beside a function."""
+
+    def __init__(self, function):
+        self.calls, self.function = flax.Variable(jnp.int32(0)), function
+
+    def __call__(self, *arguments, **options):
+        self.calls[...] += 1
+        return self.function(*arguments, **options)
+
+
 class Model(flax.Module):
     """`way` says how the layer gets its `score_mod`."""
 
@@ -344,6 +381,7 @@ class Model(flax.Module):
             "bound": {"attention_fn": attention_fn(score_mod=closure)},
             "flax": {"attention_fn": attention_fn(score_mod=closure)},
             "wrapper": {"attention_fn": wrapper},
+            "stateful": {"attention_fn": Counting(wrapper)},
             "flax plain": {"attention_fn": plain},
             "checkpoint": {"score_mod": jax.checkpoint(closure)},
             "slots": {"score_mod": Slotted(closure)},
@@ -366,7 +404,7 @@ def test_nnx_learns_what_a_score_mod_holds():
     assert_close(gradient(Model("call"))["decay"], want, jnp.float32)
 
 
-LOST = ["closure", "bound", "wrapper", "checkpoint", "slots", "gated"]
+LOST = ["closure", "bound", "wrapper", "stateful", "checkpoint", "slots", "gated"]
 
 
 @pytest.mark.parametrize("way", [*LOST, "flax", "flax plain"])
@@ -386,6 +424,16 @@ def test_a_function_that_reaches_a_parameter_and_reads_none_runs_once(is_ours):
 
     assert_close(nnx(is_ours, X, attention_fn=function)(X), nnx(False, X)(X), jnp.float32)
     assert owner.calls[...] == 1
+
+
+def test_a_stateful_module_that_reaches_a_parameter_runs_once():
+    owner = Decay()
+    function = Counting(lambda *x, **options: owner and attention_fn(*x, **options))
+    layer = jflash.nn.nnx.MultiHeadAttention(
+        HEADS, WIDTH, decode=False, attention_fn=function, rngs=flax.Rngs(0)
+    )
+    assert_close(flax.jit(lambda layer: layer(X))(layer), nnx(False, X)(X), jnp.float32)
+    assert function.calls[...] == 1
 
 
 def test_nnx_refuses_one_that_was_restored_from_numpy():
