@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import Precision
 
-from jflash import _checks, _masks, _shards, _spoiled
+from jflash import _checks, _masks, _shards, _spoiled, _tables
 from jflash._checks import (
     ARRAY_TYPES,
     check_broadcasts,
@@ -150,9 +150,10 @@ def _on_this_shard(call: Call, offsets: Any, ring: Hashable, broadcast_dropout: 
     # One offset for all rows places a share of the queries. One for each row tells nothing.
     placing = [] if np.ndim(visibility.query_offset) else [visibility.query_offset]
     rows = call.sizes.B if visibility.boundaries is None else visibility.boundaries[0].size - 1
+    counts = rows, call.sizes.N
     for name, function, first in call.functions:
         axes = _shards.differing_axes(tensors, [*offsets, *placing], ring)
-        flags = _shards.check_tables(name, function, first, (rows, call.sizes.N), offsets, axes)
+        flags = _tables.check_rows_and_heads(name, function, first, counts, offsets, axes)
         call = call.spoiling(*flags)
     if terms.dropout is None:
         return call

@@ -95,9 +95,7 @@ def _ranges(
     yield visibility.query_offset, INT32_MIN, INT32_MAX
     for length, count in zip(visibility.lengths, counts, strict=True):
         yield length, 0, INT32_MAX if is_symbolic(count) else count
-    parts = _masks.atoms(visibility.mask)
-    of_mask = [x for x in parts if isinstance(x, _masks.Window | _masks.Prefix)]
-    for x in jax.tree.leaves((of_mask, first_ids)):
+    for x in jax.tree.leaves((visibility.reaches(), first_ids)):
         yield x, 0, INT32_MAX
 
 

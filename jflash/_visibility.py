@@ -87,6 +87,11 @@ class Visibility:
         by_row, by_head = (any(fn.reads(argument) for fn in functions) for argument in (0, 1))
         return has_rows or by_row, has_heads or by_head
 
+    def reaches(self) -> list[Numeric]:
+        """The sides of the mask's windows, and the lengths of its prefixes."""
+        parts = _masks.atoms(self.mask)
+        return jax.tree.leaves([x for x in parts if isinstance(x, _masks.Window | _masks.Prefix)])
+
     def has_only_ranges(self) -> bool:
         """Whether each query sees a few ranges of keys, and no key is padding."""
         ranges = _masks.Causal | _masks.Window | _masks.Prefix

@@ -35,6 +35,7 @@ LAYERS = [
     "_visibility",
     "_spoiled",
     "_shards",
+    "_tables",
     "_conditions",
     "_translate",
     "_normaliser",

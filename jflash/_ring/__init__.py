@@ -10,7 +10,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jflash import _caller, _masks, _shards
+from jflash import _caller, _masks, _shards, _tables
 from jflash._arguments import Call, parse
 from jflash._attention import bind, serve
 from jflash._ring.order import CHUNKS, Order
@@ -69,23 +69,15 @@ def ring_attention(
     call = parse(**arguments, shards=tokens.shards, ring=axis_name)
     _check(call, tokens)
     call = _caller.checked(call, arguments, inspect.currentframe())
-    call = call.spoiling(*(_shards.differs_along(axis_name, x) for x in _of_whole_sequence(call)))
 
     device, visibility = lax.axis_index(axis_name), call.visibility
+    of_whole = jax.tree.leaves((visibility.query_offset, visibility.lengths, visibility.reaches()))
+    call = call.spoiling(*(_shards.differs_along(axis_name, x) for x in of_whole))
     pairs = zip(visibility.lengths, call.sizes[1:3], strict=True)
     lengths: Any = tuple(None if x is None else tokens.share(x, device, n) for x, n in pairs)
     call = dataclasses.replace(call, visibility=dataclasses.replace(visibility, lengths=lengths))
     passes = functools.partial(Ring, axis_name=axis_name, order=tokens)
     return serve(vary_alike((call, device))[0], implementation, return_residual, passes)
-
-
-def _of_whole_sequence(call: Call) -> list[Any]:
-    """The lengths and positions, on which all devices must agree."""
-    visibility = call.visibility
-    rules = [
-        x for x in _masks.atoms(visibility.mask) if isinstance(x, _masks.Window | _masks.Prefix)
-    ]
-    return jax.tree.leaves((visibility.query_offset, visibility.lengths, rules))
 
 
 def _check(call: Call, order: Order) -> None:
@@ -100,7 +92,7 @@ def _check(call: Call, order: Order) -> None:
         if count * order.shards > INT32_MAX:
             raise ValueError(f"{name} must have fewer than 2**31 tokens on all devices together")
     for name, function, first in call.functions if order.shards > 1 else ():
-        _shards.check_ring_tables(name, function, first + 2, counts)
+        _tables.check_ring_tokens(name, function, first + 2, counts)
     chunk = tuple(count // order.chunks for count in counts)
     for part in _masks.atoms(call.visibility.mask):
         match part:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -204,16 +205,20 @@ def takes(function: Any, name: str) -> bool:
     return name in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
 
 
+def check_takes(function: Any, names: Iterable[str], purpose: str) -> None:
+    if lacking := [name for name in names if not takes(function, name)]:
+        raise TypeError(
+            f"attention_fn must take {', '.join(lacking)}, for {purpose}: give a function that "
+            "passes its keywords on to jflash's attention_fn"
+        )
+
+
 def keywords_for(function: Any, options: Options, input_positions: Any) -> Options:
     """A layer's options as keywords. With no more than an array as mask, any function can serve."""
     if _options.is_array_mask(options) and (len(options) > 1 or isinstance(function, AttentionFn)):
         # The layer knows its positions, so `attention_fn` must not look for them in this array.
         options = options | {"mask": as_mask("mask", options["mask"])}
-    if lacking := [name for name in options if not takes(function, name)]:
-        raise TypeError(
-            f"attention_fn must take {', '.join(lacking)}, for the layer's options or its cache: "
-            "give a function that passes its keywords on to jflash's attention_fn"
-        )
+    check_takes(function, options, "the layer's options or its cache")
     # Flax always passes a mask. But None would replace one that the function binds by `partial`.
     mask = inspect.signature(function).parameters.get("mask")
     needed: Options = {"mask": None} if mask and mask.default is mask.empty else {}

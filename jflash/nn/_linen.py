@@ -136,11 +136,7 @@ def _through_cache(
 
 def _taken_by(function: Any, layer: MultiHeadAttention, keywords: Options) -> Options:
     needed = needed_for_dropout(layer, keywords["deterministic"])
-    if lacking := [name for name in needed if not _flax.takes(function, name)]:
-        raise TypeError(
-            f"attention_fn must take {', '.join(lacking)}, for the layer's dropout: give a "
-            "function that passes its keywords on to jflash's attention_fn"
-        )
+    _flax.check_takes(function, needed, "the layer's dropout")
     if keywords["deterministic"] and not _flax.takes(function, "deterministic"):
         keywords = keywords | {"dropout_rate": 0.0}
     return {name: x for name, x in keywords.items() if _flax.takes(function, name)}

@@ -12,7 +12,7 @@ from jflash._arguments import parse
 from jflash._attention import bind, serve
 from jflash._debugging import checked, unchecked
 from jflash._masks import Blocks, Intersection, Mask
-from jflash._spoiled import Spoiled, with_nan
+from jflash._spoiled import with_nan
 from jflash._static import is_symbolic
 from jflash.sparse import _mask
 from jflash.sparse._bsr import BSR, check_shapes
@@ -115,7 +115,7 @@ def _attend(
     if is_bad is not None:
         is_bad = heads.table(is_bad, 0)
         if is_bad.shape[-1] == 1:
-            call = dataclasses.replace(call, spoiled=Spoiled.rows(is_bad.squeeze(-1)))
+            call = call.spoiling(is_bad.squeeze(-1))
         else:
             bad_heads = is_bad[..., None, None]
 

@@ -93,7 +93,7 @@ def test_a_step_takes_no_other_offset():
     layer = linen(False, X, attention_fn=attention_fn(query_offset=0), decode=True)
     out, cache = steps(layer, X[:, :2], [1, 1])
     assert np.isnan(out).any((0, 2)).tolist() == [False, True]
-    with pytest.raises(ValueError, match="no other query_offset"):
+    with pytest.raises(ValueError, match="give it no other query_offset"):
         layer.apply(layer.parameters, cache, X[:, :1])
 
 
@@ -104,7 +104,7 @@ def test_a_step_does_not_stand_at_the_end_of_flaxs_cache(inner):
         return inner(query, key, value, mask=mask, local_window_size=(2, 0), query_offset=offset)
 
     layer = linen(False, X, attention_fn=function, decode=True)
-    with pytest.raises(ValueError, match="no other query_offset"):
+    with pytest.raises(ValueError, match="give it no other query_offset"):
         layer(X[:, :1])
     assert np.isnan(steps(layer, X, [1] * 8)[0]).any((0, 2)).tolist() == [True] * 7 + [False]
 
