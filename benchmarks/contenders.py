@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jflash
-from jflash._timing import forward_and_backward
+from jflash._selfcheck.timing import forward_and_backward
 
 #: How many of each batch row's tokens are not padding, if there is any.
 Lengths: TypeAlias = jax.Array | None

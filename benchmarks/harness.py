@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import contenders
-from jflash._timing import forward_and_backward, take_turns
+from jflash._selfcheck.timing import forward_and_backward, take_turns
 
 PASSES = ("forward", "both")
 #: The share of JAX's memory that the inputs of cells may take together. Its pool grows by doubling.

@@ -12,7 +12,7 @@ import optax
 
 import jflash
 from examples.language_model import rotary
-from jflash._timing import take_turns
+from jflash._selfcheck.timing import take_turns
 from jflash.nn.linen import MultiHeadAttention, attention_fn
 
 

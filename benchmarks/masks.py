@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks import contenders, harness, report
 from benchmarks.harness import PASSES
 from benchmarks.mask_cases import CASES, MASK_SET, UNMASKED, VIDEO
-from jflash._timing import forward_and_backward
+from jflash._selfcheck.timing import forward_and_backward
 
 _FLEX = "FlexAttention"
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import jflash
-from jflash._timing import forward_and_backward, take_turns
+from jflash._selfcheck.timing import forward_and_backward, take_turns
 
 N, K, H = 32, 8, 128
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 import jflash
 from jflash import masks
-from jflash._timing import forward_and_backward, take_turns
+from jflash._selfcheck.timing import forward_and_backward, take_turns
 
 
 def compiled(

@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import contenders, report
 from jflash import sparse
-from jflash._timing import take_turns
+from jflash._selfcheck.timing import take_turns
 from jflash.compat import flash_attn, triton_ops
 
 SIDE, INNER, SHARE, BLOCKS = 8192, 1024, 0.1, (16, 32, 64, 128)

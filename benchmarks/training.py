@@ -7,7 +7,7 @@ import numpy as np
 
 import jflash
 from examples.language_model import SIZES, Trainer, Transformer, batches, default_text
-from jflash._timing import take_turns
+from jflash._selfcheck.timing import take_turns
 
 
 def main() -> None:

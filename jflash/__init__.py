@@ -1,13 +1,13 @@
 """Flash attention for JAX: exact, in linear memory, at kernel speed."""
 
 from jflash import compat, masks, nn, sparse
-from jflash._attention import attention
-from jflash._autodiff import RESIDUAL_NAMES
-from jflash._explain import explain
-from jflash._merge import merge
+from jflash._api.attention import attention
+from jflash._api.explain import explain
+from jflash._api.merge import merge
+from jflash._api.varlen import attention_varlen
+from jflash._dispatch.autodiff import RESIDUAL_NAMES
 from jflash._ring import ring_attention
 from jflash._ring.order import from_zigzag, to_zigzag
-from jflash._varlen import attention_varlen
 
 __all__ = [
     "RESIDUAL_NAMES",

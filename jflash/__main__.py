@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jflash
-from jflash._reference import reference
-from jflash._timing import forward_and_backward, take_turns
+from jflash._selfcheck.reference import reference
+from jflash._selfcheck.timing import forward_and_backward, take_turns
 
 
 def main() -> int:

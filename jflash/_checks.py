@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jflash._hoist import Hoisted, hoist
-from jflash._static import INT32_MAX, Numeric, StaticFloat, StaticInt, is_symbolic
+from jflash._functions.closures import Hoisted, hoist
+from jflash._jax.numbers import INT32_MAX, Numeric, is_symbolic
+from jflash._static import StaticFloat, StaticInt
 
 ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash._static import INT32_MAX
+from jflash._jax.numbers import INT32_MAX
 
 #: Masks are walked by recursion, here and in JAX, and a program has code for each of their parts.
 MOST_LEVELS, MOST_PARTS = 32, 512

@@ -1,20 +1,9 @@
-"""Numbers that are known at trace time, and arithmetic that keeps them so.
+"""Python numbers that `jax.jit` does not trace.
 
-A schedule that depends only on shapes and static numbers is computed with NumPy, and reaches
-the kernel as a constant. The same code runs on `jax.numpy` as soon as one input is traced.
+Pickles of masks and layers name these classes, so this module must keep its path.
 """
 
-from types import ModuleType
-from typing import Any, TypeAlias
-
 import jax
-import jax.numpy as jnp
-import numpy as np
-
-INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
-
-#: A Python number, a NumPy array or a JAX array.
-Numeric: TypeAlias = Any
 
 
 @jax.tree_util.register_static
@@ -25,44 +14,3 @@ class StaticInt(int):
 @jax.tree_util.register_static
 class StaticFloat(float):
     """A float that a pytree keeps in its structure, where `jax.jit` does not trace it."""
-
-
-def is_symbolic(*sizes: Any) -> bool:
-    """Whether any is an expression in the variables of `jax.export.symbolic_shape`."""
-    return any(map(jax.export.is_symbolic_dim, sizes))
-
-
-def array_module(*values: Any) -> ModuleType:
-    """NumPy, unless `values` hold a JAX array."""
-    return jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(values)) else np
-
-
-def column(value: Numeric, dtype: Any) -> Numeric:
-    """A static number as [1, 1], or an array with a value per batch row as [B, 1]."""
-    return array_module(value).asarray(value, dtype).reshape(-1, 1)
-
-
-def saturating_add(a: Numeric, b: Numeric) -> Numeric:
-    """a + b in int32, stopping at the ends of its range: a window may be as wide as INT32_MAX."""
-    xp = array_module(a, b)
-    return a + xp.clip(b, INT32_MIN - xp.minimum(a, 0), INT32_MAX - xp.maximum(a, 0))
-
-
-def as_int32(x: Numeric) -> jax.Array:
-    """Integers of any width as int32, stopping at the ends of its range."""
-    x = jnp.asarray(x)
-    limits = jnp.iinfo(x.dtype)
-    least, most = max(limits.min, INT32_MIN), min(limits.max, INT32_MAX)
-    return x if x.dtype == jnp.int32 else x.clip(least, most).astype(jnp.int32)
-
-
-def ceil_div(a: Numeric, b: Numeric) -> Numeric:
-    return (a + (b - 1)) // b
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()

@@ -6,7 +6,7 @@ Example:
   Causal() & (Window(left=128, right=None) | Prefix(length=4))
 """
 
+from jflash._api.plot import plot
 from jflash._masks import Blocks, Causal, FromFunction, Prefix, Segments, Window
-from jflash._plot import plot
 
 __all__ = ["Blocks", "Causal", "FromFunction", "Prefix", "Segments", "Window", "plot"]

@@ -21,10 +21,11 @@ import jax.numpy as jnp
 import pytest
 
 import jflash
-from jflash import _attention, _backends
-from jflash._backends.triton import Triton, missing_package
-from jflash._backends.xla import Xla
+from jflash._api import attention
+from jflash._backends.triton import cannot_compile, missing_package
+from jflash._dispatch import choose, devices
 from jflash.sparse import _kernels
+from jflash.sparse._backends import SparseXla
 from tests import gpu, selection
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -104,10 +105,10 @@ def in_float32(implementation, dtype):
 @pytest.fixture(params=["xla", "triton"])
 def sparse_kernels(request, monkeypatch):
     """Each back end of the block-sparse operations in turn."""
-    device = _backends.device_of([])
+    device = devices.device_of([])
     if request.param == "xla":
-        monkeypatch.setattr(_kernels, "choose_sparse", lambda *_: Xla(device))
-    elif reason := Triton(device).cannot_compile(jnp.float32, "") or missing_package():
+        monkeypatch.setattr(_kernels, "choose_sparse", lambda *_: SparseXla(device))
+    elif reason := cannot_compile(device, jnp.float32, "") or missing_package():
         pytest.skip(f"the Triton back end cannot serve: {reason}")
     return request.param
 
@@ -115,7 +116,11 @@ def sparse_kernels(request, monkeypatch):
 @pytest.fixture
 def each_default(implementation, monkeypatch):
     """Each back end in turn, for the functions that take no `implementation`."""
-    monkeypatch.setattr(_attention, "choose", lambda _, *x: _backends.choose(implementation, *x))
+
+    def backend_for(request, *rest):
+        return choose.backend_for(request._replace(implementation=implementation), *rest)
+
+    monkeypatch.setattr(attention, "backend_for", backend_for)
     return implementation
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 import jflash
-from jflash import _transforms
-from jflash._target import Target
+from jflash._jax import kernel_call
+from jflash._jax.target import Target
 
 #: The dtype and precision of each kind of product.
 KINDS = {
@@ -43,11 +43,7 @@ def why_not_ready():
     return None
 
 
-def traced_in_place(backend, which, operands, _):
-    return backend.on_gpu(which)(*operands, backend.device)
-
-
-def called_in_place(call, *arrays, usual=_transforms._Call.__call__):
+def called_in_place(call, *arrays, usual=kernel_call._Call.__call__):
     if call.transpose:
         return usual(call, *arrays)
     return call.on(call.select(Target("cuda"))).run(*arrays)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jflash
-from jflash._reference import reference, visible
+from jflash._selfcheck.reference import reference, visible
 from tests import twins
 
 MASKING = (

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jflash
-from jflash import _conditions
-from jflash._reference import reference
+from jflash._schedule import conditions
+from jflash._selfcheck.reference import reference
 from tests import twins
 from tests.cases import CASES, calls, ints
 from tests.oracle import (
@@ -166,7 +166,7 @@ def test_random_masks(call, seed, implementation, dtype):
 
 
 def test_unions_without_a_list_of_tiles(implementation, dtype, monkeypatch):
-    monkeypatch.setattr(_conditions, "MOST_LISTED", 0)
+    monkeypatch.setattr(conditions, "MOST_LISTED", 0)
     ids = twins.runs((4, 300, 1, 500, 4, 100, -1, 111))
     mask = twins.causal() & (twins.window(150, 0) | twins.prefix(ints(140)) | twins.segments(ids))
     check(draw(dtype, T=1011, N=1), implementation, mask=mask)

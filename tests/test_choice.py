@@ -13,11 +13,11 @@ from jax import export
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jflash
-from jflash import _backends
-from jflash._backends import devices, triton, xla
+from jflash._backends import triton
 from jflash._backends.base import Device
-from jflash._reference import reference
-from jflash._timing import forward_and_backward
+from jflash._dispatch import choose, devices
+from jflash._selfcheck.reference import reference
+from jflash._selfcheck.timing import forward_and_backward
 from tests.gpu import needs
 from tests.oracle import assert_close, draw
 
@@ -45,8 +45,8 @@ def installed(monkeypatch):
 @pytest.fixture
 def pretend(monkeypatch):
     def device(kind, capability):
-        monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", kind, capability, 132))
-        monkeypatch.setattr(xla, "_warned_about", set())
+        monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", kind, capability, 132))
+        monkeypatch.setattr(choose, "_warned_about", set())
 
     return device
 
@@ -207,7 +207,7 @@ def test_hopper_replaces_triton_under_export(pretend, installed):
 def test_a_mesh_names_the_model(kind, capability):
     device = AbstractDevice(device_kind=kind, num_cores=None, platform="gpu")
     with use_abstract_mesh(AbstractMesh((1,), ("x",), abstract_device=device)):
-        assert _backends.device_of([]).capability == capability
+        assert devices.device_of([]).capability == capability
 
 
 @pytest.mark.parametrize(("given", "capability"), [("8.6", 86), ("12.0", 120), ("gfx942", 0)])

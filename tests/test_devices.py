@@ -20,12 +20,12 @@ from jax.sharding import (
 )
 
 import jflash
-from jflash import _backends, _local, _target, sparse
-from jflash._backends import devices, xla
+from jflash import sparse
+from jflash._backends import xla
 from jflash._backends.base import Device
-from jflash._problem import Sizes
-from jflash._terms import Terms
-from jflash._timing import forward_and_backward
+from jflash._dispatch import choose, devices, per_device
+from jflash._jax import target
+from jflash._selfcheck.timing import forward_and_backward
 from tests.gpu import needs
 from tests.oracle import assert_accurate, assert_close, draw, with_gradients
 from tests.test_sharding import BY_BATCH_AND_HEAD, collectives, mesh_of
@@ -39,7 +39,7 @@ PATTERN = sparse.BSR.fromdense(np.tri(32, dtype=np.float32), 16)
 
 @pytest.fixture(autouse=True)
 def not_warned_yet(monkeypatch):
-    monkeypatch.setattr(xla, "_warned_about", set())
+    monkeypatch.setattr(choose, "_warned_about", set())
 
 
 @pytest.fixture
@@ -52,8 +52,8 @@ def served(monkeypatch):
             found.append((backend.name, backend.device.platform, backend.device.capability))
             return usual(backend if backend.name == "xla" else xla.Xla(backend.device), *arguments)
 
-        usual = getattr(_local, name)
-        monkeypatch.setattr(_local, name, run)
+        usual = getattr(per_device, name)
+        monkeypatch.setattr(per_device, name, run)
 
     jax.clear_caches()
     recording("forward"), recording("backward")
@@ -66,7 +66,7 @@ def with_gpus(monkeypatch):
     """Makes this a machine with these GPUs."""
 
     def have(*gpus):
-        monkeypatch.setattr(_target, "devices_of", lambda x: gpus if x == "cuda" else ())
+        monkeypatch.setattr(target, "devices_of", lambda x: gpus if x == "cuda" else ())
 
     with jax.default_device(jax.devices("cpu")[0]):
         have()
@@ -133,12 +133,13 @@ def test_cards_of_two_kinds(with_gpus, served):
 
 
 @pytest.mark.parametrize("name", [None, "hopper", "triton"])
-def test_one_program_on_cards_of_two_kinds(name):
+def test_one_program_on_cards_of_two_kinds(name, monkeypatch):
     gpus = cards(H200)[0], cards(A100)[0]
     first = Mesh(gpus[:1], "x").abstract_mesh.abstract_device
-    device = _backends.device_of(_target.Target("cuda", 2, gpus, gpus, first))
+    device = devices.device_of(target.Target("cuda", 2, gpus, gpus, first))
+    monkeypatch.setattr(devices, "device_of", lambda _: device)
     with pytest.raises(ValueError, match="Put it on GPUs of one kind"):
-        _backends.choose(name, Sizes.of(*like()[:3]), jnp.bfloat16, Terms(), device)
+        jflash.explain(*like()[:3], implementation=name)
 
 
 def test_a_client_with_cards_of_two_kinds_tells_the_programs_own(with_gpus, monkeypatch):
@@ -150,7 +151,7 @@ def test_a_client_with_cards_of_two_kinds_tells_the_programs_own(with_gpus, monk
         seen.append(target.assigned)
         return Device("cpu", "cpu")
 
-    monkeypatch.setattr(_backends, "device_of", recording)
+    monkeypatch.setattr(devices, "device_of", recording)
     function = jax.jit(jflash.attention)
     for device in cpus[:2]:
         function.lower(*like(sharding=on(device))[:3])

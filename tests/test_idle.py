@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import jflash
-from jflash import _idle, masks
-from jflash._arguments import parse
-from jflash._attention import as_problem, bind
-from jflash._reference import visible
+from jflash import masks
+from jflash._api.attention import as_problem, bind
+from jflash._api.call import parse
+from jflash._schedule import idle_tokens
+from jflash._selfcheck.reference import visible
 from tests import ring, twins
 from tests.cases import CAUSAL, ints, lengths
 from tests.oracle import (
@@ -179,7 +180,7 @@ def found(B, T, S, N, **options):
     @jax.jit
     def both(call):
         problem = as_problem(call).folded()
-        return [_idle.flags(_idle.find(problem, side), (T, S)[side]) for side in (0, 1)]
+        return [idle_tokens.flags(idle_tokens.find(problem, side), (T, S)[side]) for side in (0, 1)]
 
     return both(parse(**bind(query, key, key, **options)[0]))
 
@@ -198,15 +199,15 @@ def test_exactly_they_are_found(seed, monkeypatch):
     random = np.random.default_rng(seed)
     B, N, T, S = 2, 2, *map(int, random.integers(1, [(4, 60)[seed % 2], 200]))
     if seed % 3:
-        monkeypatch.setattr(_idle, "MOST_COMPARED", 0)
-        monkeypatch.setattr(_idle, "SCORES_AT_ONCE", 1000)
+        monkeypatch.setattr(idle_tokens, "MOST_COMPARED", 0)
+        monkeypatch.setattr(idle_tokens, "SCORES_AT_ONCE", 1000)
     mask = twins.random_mask(random, B, N, T, S, linear=seed % 3 == 1, depth=3)
     options = {"query_offset": random.integers(-9, S, B, np.int32), "mask": mask}
     assert_exact(B, T, S, N, local_window_size=(int(random.integers(S)), 9), **options)
 
 
 def test_under_several_ids_and_a_key_mask(monkeypatch):
-    monkeypatch.setattr(_idle, "MOST_COMPARED", 0)
+    monkeypatch.setattr(idle_tokens, "MOST_COMPARED", 0)
     ids = np.random.default_rng(0).integers(-1, 3, (4, 2, 64), np.int32)
     mask = twins.segments(*ids[:2]) & twins.segments(*ids[2:]) & window(5, 2)
     assert_exact(2, 64, 64, 2, mask=mask & twins.array(chance(0.6, 2, 1, 64)))

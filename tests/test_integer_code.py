@@ -9,8 +9,8 @@ import pytest
 
 import jflash
 from jflash import masks
-from jflash._hoist import over_axes
-from jflash._reference import visible
+from jflash._functions.closures import over_axes
+from jflash._selfcheck.reference import visible
 from tests import oracle
 from tests.integer_code import LENGTH, NAMED, PLACES, dense, drawn
 

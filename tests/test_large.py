@@ -9,8 +9,8 @@ import pytest
 
 import jflash
 from jflash import masks
-from jflash._reference import reference
-from jflash._timing import forward_and_backward
+from jflash._selfcheck.reference import reference
+from jflash._selfcheck.timing import forward_and_backward
 from tests import twins
 from tests.oracle import Inputs, assert_accurate, draw, run, with_gradients, with_padding
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jflash
-from jflash import _backends
 from jflash._backends.base import Device
-from jflash._reference import reference
+from jflash._dispatch import devices
+from jflash._selfcheck.reference import reference
 from tests import ring
 from tests.cases import CAUSAL, decoding
 from tests.oracle import assert_accurate, assert_close, check, check_inference, draw, run, taken_by
@@ -77,7 +77,7 @@ def test_around_a_ring(implementation, dtype):
 
 
 def test_on_an_accelerators_path(monkeypatch):
-    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "an accelerator"))
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "an accelerator"))
     check(of_every_size(jnp.float32, T=200, S=1300), "xla", sinks=normal(2))
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jflash import _backends
+from jflash._dispatch import devices
 from tests.cases import CAUSAL, Case, lengths
 from tests.oracle import check, draw, run, with_means
 from tests.term_cases import dropout
@@ -29,8 +29,8 @@ CASES = {
 @pytest.fixture(autouse=True)
 def two_multiprocessors(monkeypatch):
     """With more, these few rows would be cut into short pieces."""
-    device = dataclasses.replace(_backends.device_of([]), cores=2)
-    monkeypatch.setattr(_backends, "device_of", lambda _: device)
+    device = dataclasses.replace(devices.device_of([]), cores=2)
+    monkeypatch.setattr(devices, "device_of", lambda _: device)
 
 
 def with_spikes(inputs):

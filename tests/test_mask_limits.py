@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import jflash
-from jflash._reference import reference
+from jflash._selfcheck.reference import reference
 from jflash.masks import Causal, Prefix, Window, plot
 from tests import twins
 from tests.oracle import draw

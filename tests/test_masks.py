@@ -247,7 +247,7 @@ def test_a_function_captures_tracers(wrap, attend, dtype):
 
 
 def test_tables_in_several_strips(implementation, dtype, monkeypatch):
-    monkeypatch.setattr("jflash._translate.SCORES_AT_ONCE", 20_000)
+    monkeypatch.setattr("jflash._schedule.from_mask.SCORES_AT_ONCE", 20_000)
     mask = twins.function(lambda b, n, i, j: i % 9 > j % 8) | twins.array(chance(0.2, 2, 203, 203))
     check(
         draw(dtype, T=203), implementation, mask=mask | twins.blocks(chance(0.2, 203, 68), (1, 3))

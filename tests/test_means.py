@@ -13,11 +13,11 @@ import pytest
 from jax import lax
 
 import jflash
-from jflash import _backends
 from jflash._backends import xla
 from jflash._backends.base import Device
-from jflash._reference import reference
-from jflash._timing import forward_and_backward
+from jflash._dispatch import devices
+from jflash._selfcheck.reference import reference
+from jflash._selfcheck.timing import forward_and_backward
 from tests import ring
 from tests.cases import CASES
 from tests.oracle import assert_accurate, assert_parts_cancel, check, draw, run, with_means
@@ -107,7 +107,7 @@ def test_large_scores_on_oblong_tiles(T, S, H):
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
     """The XLA back end takes an accelerator's path, on any machine."""
-    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "an accelerator"))
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "an accelerator"))
 
 
 @pytest.fixture

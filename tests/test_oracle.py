@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jflash._reference import reference
+from jflash._selfcheck.reference import reference
 from tests.oracle import assert_accurate, assert_close, draw, with_means
 from tests.sparse.dense import assert_near
 

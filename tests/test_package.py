@@ -122,4 +122,6 @@ def test_imports_point_one_way(layer):
 
 
 def test_the_reference_is_independent():
-    assert not [name for name in imports(ROOT / "jflash/_reference.py") if name.startswith("j")]
+    assert not [
+        name for name in imports(ROOT / "jflash/_selfcheck/reference.py") if name.startswith("j")
+    ]

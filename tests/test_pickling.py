@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import jflash
-from jflash._reference import reference
+from jflash._selfcheck.reference import reference
 from jflash.masks import Blocks, Causal, FromFunction, Prefix, Segments, Window
 from jflash.sparse import BSR
 from tests.oracle import draw

@@ -10,8 +10,8 @@ import pytest
 from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 
 import jflash
-from jflash._precision import parse_precision
-from jflash._reference import reference
+from jflash._api.precision import parse_precision
+from jflash._selfcheck.reference import reference
 from tests.cases import CASES
 from tests.oracle import check, draw, run, taken_by
 from tests.term_cases import TERM_CASES

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jflash._deterministic import in_fixed_order
+from jflash._functions.ordered_scatter import in_fixed_order
 from tests import twins
 from tests.oracle import attend, check, draw, learned, taken_by, with_gradients
 from tests.term_cases import everything, relative_bias

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jflash
-from jflash._reference import reference
+from jflash._selfcheck.reference import reference
 from tests import ring
 from tests.oracle import draw, with_padding
 

@@ -11,14 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jflash
-from jflash import _conditions, _schedule, masks
-from jflash._conditions import Rows
-from jflash._problem import Problem
-from jflash._reference import visible
-from jflash._schedule import TileShape, by_key, by_query
-from jflash._sharding import with_batch_axes
+from jflash import masks
+from jflash._jax.sharding import with_batch_axes
+from jflash._problem.problem import Problem
+from jflash._problem.visibility import Visibility
+from jflash._schedule import conditions, walks
+from jflash._schedule.conditions import Rows
+from jflash._schedule.walks import TileShape, by_key, by_query
+from jflash._selfcheck.reference import visible
 from jflash._static import StaticInt
-from jflash._visibility import Visibility
 from tests import twins
 from tests.cases import INT32_MAX
 from tests.twins import blocks, causal, chance, prefix, runs, segments, window
@@ -50,8 +51,8 @@ def routes(schedule):
         *(np.asarray(x)[0, 0] for x in (*schedule.walks, schedule.words)), strict=True
     ):
         count, masked, irregular = walk
-        with mock.patch.object(_schedule, "jnp", np):
-            order = [int(schedule.route.tile(words.__getitem__, j)) for j in range(count)]
+        with mock.patch.object(walks, "jnp", np):
+            order = [int(schedule.encoding.tile(words.__getitem__, j)) for j in range(count)]
         yield sorted(order), sorted(order[masked:]), order[irregular:masked]
 
 
@@ -79,23 +80,23 @@ def checked_routes(twin, T, S, tile, by, most_listed):
     @jax.jit
     def made(mask):
         schedule = build(by, Visibility(mask, StaticInt(0)), T, S, tile)
-        static.append(schedule.route)
+        static.append(schedule.encoding)
         rows = Rows(*np.ix_([0], [0], range(len(dense) * dense.shape[1])))
         tiles, width = dense.shape[2:]
         seen = jax.vmap(lambda tile: schedule.sees(rows, tile, width)[0, 0], out_axes=1)(
             np.arange(tiles)
         )
-        return schedule._replace(route=None, rest=None), seen
+        return schedule._replace(encoding=None, rest=None), seen
 
     static, dense = [], by_tile(visible(1, T, S, mask=twin)[0, 0], by, tile)
-    with mock.patch.object(_conditions, "MOST_LISTED", most_listed):
+    with mock.patch.object(conditions, "MOST_LISTED", most_listed):
         schedule, seen = jax.device_get(made(twin.mask))
     np.testing.assert_array_equal(seen.reshape(dense.shape), dense)
     lo, hi = (x[0, 0, :, None] for x in schedule.ranges)
     in_range = ((lo <= np.arange(seen[0].size)) & (np.arange(seen[0].size) < hi)).reshape(
         dense.shape
     )
-    for row, (visited, full, regular) in enumerate(routes(schedule._replace(route=static[0]))):
+    for row, (visited, full, regular) in enumerate(routes(schedule._replace(encoding=static[0]))):
         assert set(np.flatnonzero(dense[row].any((0, 2)))) <= set(visited)
         assert len(set(visited)) == len(visited)
         assert dense[row][:, full].all()

@@ -10,7 +10,7 @@ from jax import lax
 
 import jflash
 from jflash._backends.gpu import score_mod as splitter
-from jflash._hoist import hoist
+from jflash._functions.closures import hoist
 from tests.oracle import assert_close, check, draw, needs_score_mod, plain_formula
 from tests.term_cases import relative_bias
 from tests.twins import modifier, normal
@@ -164,9 +164,9 @@ def test_new_captured_values_do_not_recompile(implementation, dtype):
 
         return jflash.attention(q, k, v, score_mod=mod, implementation=implementation)
 
-    before, size = attend(first), jflash._attention._run._cache_size()
+    before, size = attend(first), jflash._api.attention._run._cache_size()
     assert not np.allclose(attend(second), before)
-    assert jflash._attention._run._cache_size() == size
+    assert jflash._api.attention._run._cache_size() == size
 
 
 def test_captured_tracers_in_scan_checkpoint_and_vmap(implementation, dtype):

@@ -12,8 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jflash
-from jflash import _attention, _term_arguments
-from jflash._backends import Choice
+from jflash._api import attention, term_options
 from jflash._backends.base import Device
 from jflash._backends.gpu import score_mod
 from jflash._backends.xla import Xla
@@ -281,7 +280,7 @@ def test_a_mesh_does_not_change_how_a_users_functions_are_read(how):
         def modified(s, b, n, i, j):
             return jax.nn.relu(s) - jax.nn.relu(table[n] * abs(i - j))
 
-        program = _term_arguments.parse_score_mod(modified, jnp.bfloat16).program
+        program = term_options.parse_score_mod(modified, jnp.bfloat16).program
         found.append([each.kind for each in score_mod.split.__wrapped__(program).tables])
         function = jflash.masks.FromFunction(lambda b, n, i, j: i < table[j]).fn
         found.append(list(map(function.reads, range(4))))
@@ -421,7 +420,7 @@ class ReportsIds(Xla):
 
 def test_kernels_get_the_users_batch_and_head_ids(monkeypatch):
     device = Device("cpu", "cpu")
-    monkeypatch.setattr(_attention, "choose", lambda *_: Choice(ReportsIds(device), {}, device))
+    monkeypatch.setattr(attention, "backend_for", lambda *_: ReportsIds(device))
     x = jax.device_put(
         np.ones((3, 4, 5, 6, 8)), NamedSharding(mesh_of(), P(None, *BY_BATCH_AND_HEAD))
     )

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import jflash
-from jflash import _spoiled, masks
-from jflash._backends.gpu import lowering
-from jflash._visibility import Visibility
+from jflash import masks
+from jflash._backends.gpu import backend
+from jflash._problem import spoiling
+from jflash._problem.visibility import Visibility
 from jflash.compat import flash_attn
 from tests import ring
 from tests.cases import ints
@@ -33,7 +34,7 @@ def assert_lengths_spoil_their_rows(run, dtype, T=70):
 
 @pytest.fixture
 def by_a_kernel(monkeypatch):
-    monkeypatch.setattr(lowering, "FEW_ELEMENTS", 0)
+    monkeypatch.setattr(backend, "FEW_ELEMENTS", 0)
 
 
 def test_ragged_lengths(implementation, dtype, by_a_kernel):
@@ -144,7 +145,7 @@ def test_which_packed_queries(of_queries, of_keys, spoiled):
     assert list(np.flatnonzero(_find(visibility).queries)) == list(spoiled)
 
 
-_find = jax.jit(lambda visibility: _spoiled.find(visibility, (0, 0), (10, 10)))
+_find = jax.jit(lambda visibility: spoiling.find(visibility, (0, 0), (10, 10)))
 
 
 def test_a_ring():

@@ -18,8 +18,10 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jflash
-from jflash import _backends, _partitioning, masks, sparse
+from jflash import masks, sparse
 from jflash._backends.base import Device
+from jflash._dispatch import devices
+from jflash._jax import partitioning
 from tests.oracle import assert_close, draw
 from tests.test_sharding import BY_BATCH_AND_HEAD, LENGTHS, collectives, everything, mesh_of
 
@@ -89,11 +91,11 @@ def test_so_does_a_derivative_of_the_users_own():
 
 
 def test_so_do_the_back_end_and_the_card(monkeypatch):
-    monkeypatch.setattr(_backends.triton, "missing_package", lambda: None)
+    monkeypatch.setattr("jflash._backends.triton.missing_package", lambda: None)
     found = set()
     for capability, name in ((80, "triton"), (86, "triton"), (86, "xla")):
         device = Device("gpu", "any", capability, 80)
-        monkeypatch.setattr(_backends, "device_of", lambda _, device=device: device)
+        monkeypatch.setattr(devices, "device_of", lambda _, device=device: device)
         found.add(fingerprints(attending(implementation=name)))
     assert len(found) == 3
 
@@ -217,8 +219,8 @@ def test_shares_are_found_on_any_number_of_devices(shape):
                 n: (slice(7 * j, None), slice(None), slice(7 * i, None)) for n, (i, j) in places
             }
 
-    sizes, offered = _partitioning._parts(Sharding(), (120, 5, 120))
-    grid = dict(zip(_partitioning._part_names(sizes), np.indices(sizes), strict=True))
+    sizes, offered = partitioning._parts(Sharding(), (120, 5, 120))
+    grid = dict(zip(partitioning._part_names(sizes), np.indices(sizes), strict=True))
     for names, want in zip(offered[::-2], np.indices(shape), strict=True):
         share = functools.reduce(lambda at, x: at * (grid[x].max() + 1) + grid[x], names, 0)
         assert np.all(np.ravel(share) == want.ravel())

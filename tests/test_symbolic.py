@@ -11,8 +11,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jflash
-from jflash import _backends, _symbolic, masks, sparse
-from jflash._backends.devices import ANY_HOPPER
+from jflash import masks, sparse
+from jflash._dispatch import devices
+from jflash._dispatch.devices import ANY_HOPPER
+from jflash._jax import symbolic
 from jflash.compat import flash_attn, triton_ops
 from tests.gpu import needs
 from tests.oracle import assert_close
@@ -125,7 +127,7 @@ def check_exported(function, specs, dtype):
 
 @pytest.fixture(autouse=True)
 def steps_of_two_rows(monkeypatch):
-    monkeypatch.setattr(_symbolic, "_MOST_ROWS", 2)
+    monkeypatch.setattr(symbolic, "_MOST_ROWS", 2)
 
 
 @pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
@@ -161,7 +163,7 @@ def test_a_decoding_layer():
 @pytest.mark.parametrize("function", [masked, with_terms, packed])
 def test_the_hopper_kernels_are_exported(function, monkeypatch):
     needs((0, 11, 2), "absl", "jax_cuda13_plugin")
-    monkeypatch.setattr(_backends, "device_of", lambda _: ANY_HOPPER)
+    monkeypatch.setattr(devices, "device_of", lambda _: ANY_HOPPER)
     given = types(ATTENTION[function], jnp.bfloat16)
     program = export.export(with_gradients(function), platforms=["cuda"])(*given)
     assert "jflash_forward" in program.mlir_module()

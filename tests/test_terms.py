@@ -11,7 +11,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jflash
-from jflash._reference import reference, visible
+from jflash._selfcheck.reference import reference, visible
 from tests import twins
 from tests.cases import calls, lengths
 from tests.oracle import (

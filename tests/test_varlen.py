@@ -9,7 +9,7 @@ import pytest
 
 import jflash
 from jflash import masks
-from jflash._reference import visible
+from jflash._selfcheck.reference import visible
 from tests import oracle, twins
 from tests.cases import CAUSAL, ints, lengths
 from tests.oracle import assert_accurate, assert_close, draw, with_gradients, with_padding

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.random import threefry_2x32
 
 from jflash import masks
-from jflash._reference import ScoreMod
+from jflash._selfcheck.reference import ScoreMod
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,18 +1,19 @@
 """What a back end is, and the steps before and after the backward kernel, which all share."""
 
+import abc
 import dataclasses
-from typing import Any, Protocol
+import enum
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash._normaliser import Normaliser
-from jflash._problem import Gradients, Problem, Result, Sizes
-from jflash._schedule import TileShape
-from jflash._sparse_problem import Product, Softmax
-from jflash._static import Numeric, column
-from jflash._terms import Terms
+from jflash._jax.numbers import Numeric, accumulator_dtype, column
+from jflash._problem.normaliser import Normaliser
+from jflash._problem.problem import Gradients, Problem, Result
+from jflash._problem.spoiling import with_nan
+from jflash._schedule.walks import TileShape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,53 +33,66 @@ class Device:
     cores: int = 1
 
 
-class Backend(Protocol):
-    """A hashable object. Its problems have one batch axis, and no size that is zero."""
+class Pass(enum.Enum):
+    """What a program may ask of a back end."""
 
-    @property
-    def name(self) -> str: ...
+    FORWARD = "forward"
+    #: It reads what the same back end's forward pass stored. Both must make each logit alike to
+    #: the last bit, so a call that is differentiated gets one back end for the two.
+    BACKWARD = "backward"
+    #: `jax.jvp` of `forward`, on a back end that is made with `is_differentiable`.
+    JVP = "jvp"
 
-    @property
-    def device(self) -> Device: ...
 
-    @property
-    def head_multiple(self) -> int:
-        """Its problems' head sizes are padded to a multiple of this."""
+@dataclasses.dataclass(frozen=True)
+class Backend(abc.ABC):
+    """The kernels for one kind of device.
 
-    @property
-    def is_differentiable(self) -> bool:
-        """Whether JAX can differentiate its passes."""
+    The problems that it runs have one batch axis, one device's share of the batch rows and heads,
+    a positive scale, and no size that is zero.
 
-    def unsupported(self, sizes: Sizes, dtype: Any, terms: Terms) -> str | None:
-        """Why it cannot serve, or None if it can."""
+    Attributes:
+      device: Decides the tiles and the machine code.
+      is_differentiable: Whether JAX will differentiate its passes.
+    """
 
+    device: Device
+    is_differentiable: bool = False
+
+    #: What users give as `implementation`.
+    name: ClassVar[str]
+    #: Head sizes are padded to a multiple of this before it sees them.
+    head_multiple: ClassVar[int] = 1
+    #: Whether `jax.export` takes its kernels.
+    is_exportable: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def unsupported(self, problem: Problem, which: Pass) -> str | None:
+        """Why it cannot run this pass, in words for the user, or None if it can.
+
+        `problem` is the whole call, before sharding and folding. It holds only shapes and dtypes,
+        and a symbolic size stands there as 1.
+        """
+
+    def slower(self, problem: Problem) -> str | None:
+        """Why a later back end, other than XLA, should have this problem if it can serve."""
+        return None
+
+    @abc.abstractmethod
     def tile(self, problem: Problem) -> TileShape:
         """The tiles of `forward`."""
 
-    def forward(self, problem: Problem) -> Result: ...
+    @abc.abstractmethod
+    def forward(self, problem: Problem) -> Result:
+        """The results, in the types of `result_shapes`."""
 
-    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients: ...
+    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        """The gradients, in the types of `gradient_shapes`. Only for `Pass.BACKWARD`."""
+        raise NotImplementedError(f"the {self.name} back end has no backward pass")
 
     def spoil(self, x: jax.Array, flags: jax.Array) -> jax.Array:
         """[B, tokens, heads, size] with NaN in the tokens flagged in [B or 1, tokens or 1]."""
-
-
-class SparseBackend(Protocol):
-    """A hashable object. Its problems have no size that is zero."""
-
-    @property
-    def device(self) -> Device: ...
-
-    def product(self, problem: Product) -> jax.Array: ...
-
-    def softmax(self, problem: Softmax) -> jax.Array: ...
-
-    def softmax_backward(self, problem: Softmax, d_result: jax.Array) -> tuple[jax.Array, Any]:
-        """The gradients of the blocks and of the relative logits."""
-
-
-def accumulator_dtype(dtype: Any) -> Any:
-    return jnp.float64 if dtype == jnp.float64 else jnp.float32
+        return with_nan(x, flags)
 
 
 def result_shapes(problem: Problem) -> Result:
@@ -87,7 +101,7 @@ def result_shapes(problem: Problem) -> Result:
     out = jax.ShapeDtypeStruct((B, T, N, Hv), problem.query.dtype)
     lse = jax.ShapeDtypeStruct((B, N, T), accumulator_dtype(out.dtype))
     normaliser = Normaliser(lse, lse) if problem.wants_normaliser else None
-    return Result(out, lse, out if problem.wants_remainder else None, normaliser)
+    return Result(out, lse, out if problem.wants_out_correction else None, normaliser)
 
 
 def safe_lse(result: Result, rows: int) -> jax.Array:
@@ -120,8 +134,8 @@ def delta_of(
     lse = result.lse
     if row_sums is None:
         out = result.out.astype(lse.dtype)
-        if result.remainder is not None:
-            out += result.remainder.astype(lse.dtype)
+        if result.out_correction is not None:
+            out += result.out_correction.astype(lse.dtype)
         row_sums = (out * d_result.out.astype(lse.dtype)).sum(-1).swapaxes(1, 2)
     delta = jnp.where(lse == -jnp.inf, 0, row_sums - d_result.lse)
     return jnp.pad(delta, ((0, 0), (0, 0), (0, rows - lse.shape[2])))

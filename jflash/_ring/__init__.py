@@ -10,13 +10,14 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jflash import _caller, _masks, _shards, _tables
-from jflash._arguments import Call, parse
-from jflash._attention import bind, serve
+from jflash import _masks
+from jflash._api import flax_caller, lookups, shard_axes
+from jflash._api.attention import bind, serve
+from jflash._api.call import Call, parse
+from jflash._jax.numbers import INT32_MAX
+from jflash._jax.sharding import vary_alike
 from jflash._ring.order import CHUNKS, Order
 from jflash._ring.passes import Ring
-from jflash._sharding import vary_alike
-from jflash._static import INT32_MAX
 
 
 def ring_attention(
@@ -68,11 +69,11 @@ def ring_attention(
         raise TypeError("ring_attention takes no bias: use alibi_slopes or score_mod")
     call = parse(**arguments, shards=tokens.shards, ring=axis_name)
     _check(call, tokens)
-    call = _caller.checked(call, arguments, inspect.currentframe())
+    call = flax_caller.checked(call, arguments, inspect.currentframe())
 
     device, visibility = lax.axis_index(axis_name), call.visibility
     of_whole = jax.tree.leaves((visibility.query_offset, visibility.lengths, visibility.reaches()))
-    call = call.spoiling(*(_shards.differs_along(axis_name, x) for x in of_whole))
+    call = call.spoiling(*(shard_axes.differs_along(axis_name, x) for x in of_whole))
     pairs = zip(visibility.lengths, call.sizes[1:3], strict=True)
     lengths: Any = tuple(None if x is None else tokens.share(x, device, n) for x, n in pairs)
     call = dataclasses.replace(call, visibility=dataclasses.replace(visibility, lengths=lengths))
@@ -92,7 +93,7 @@ def _check(call: Call, order: Order) -> None:
         if count * order.shards > INT32_MAX:
             raise ValueError(f"{name} must have fewer than 2**31 tokens on all devices together")
     for name, function, first in call.functions if order.shards > 1 else ():
-        _tables.check_ring_tokens(name, function, first + 2, counts)
+        lookups.check_ring_tokens(name, function, first + 2, counts)
     chunk = tuple(count // order.chunks for count in counts)
     for part in _masks.atoms(call.visibility.mask):
         match part:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import auto_axes
 
 from jflash import _checks
-from jflash._static import Numeric, array_module, as_int32
+from jflash._jax.numbers import Numeric, array_module, as_int32
 
 #: How many runs of neighbouring tokens a device holds, by the name of the order.
 CHUNKS = {"contiguous": 1, "zigzag": 2}

@@ -15,15 +15,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash._autodiff import Passes
-from jflash._backends.base import accumulator_dtype
-from jflash._normaliser import Normaliser
-from jflash._problem import Gradients, Problem, Result
+from jflash._dispatch.autodiff import Passes
+from jflash._jax.numbers import Numeric, accumulator_dtype
+from jflash._problem.normaliser import Normaliser
+from jflash._problem.problem import Gradients, Problem, Result
+from jflash._problem.spoiling import with_nan
+from jflash._ring.chunks import Chunk, Keys, of_chunks, without_keys
+from jflash._ring.hops import Hops
 from jflash._ring.order import Order
-from jflash._ring.pieces import Chunk, Keys, piece, without_keys
-from jflash._ring.route import Route
-from jflash._spoiled import with_nan
-from jflash._static import Numeric
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,15 +31,17 @@ class Ring(Passes):
     order: Order
 
     def forward(self, problem: Problem) -> Result:
-        route, kernel = Route.of(problem, self.order), super().forward
+        hops, kernel = Hops.of(problem, self.order), super().forward
 
         def visit(sums: _Sums, keys: Keys, rows: Chunk, columns: Chunk) -> _Sums:
-            return sums.add(rows, kernel(piece(problem, keys, rows, columns)), problem.logit_factor)
+            return sums.add(
+                rows, kernel(of_chunks(problem, keys, rows, columns)), problem.logit_factor
+            )
 
         def step(sums: _Sums, keys: Keys, shift: jax.Array) -> tuple[_Sums, list[jax.Array]]:
-            return self._each_pair(route, keys, shift, visit, sums), []
+            return self._each_pair(hops, keys, shift, visit, sums), []
 
-        sums, _ = self._around(route, problem, step, _Sums.of(kernel(without_keys(problem))), [])
+        sums, _ = self._around(hops, problem, step, _Sums.of(kernel(without_keys(problem))), [])
         result = sums.result(problem)
         if (spoiled := problem.spoiled) is None:
             return result
@@ -50,12 +51,12 @@ class Ring(Passes):
         )
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        route, kernel, arrays = Route.of(problem, self.order), super().backward, problem.arrays()
+        hops, kernel, arrays = Hops.of(problem, self.order), super().backward, problem.arrays()
         wide = accumulator_dtype(problem.query.dtype)
         zeros = {name: jnp.zeros_like(arrays[name], wide) for name in ("key", "value")}
 
         def visit(sums: Gradients, keys: Keys, rows: Chunk, columns: Chunk) -> Gradients:
-            part = piece(problem, keys, rows, columns)
+            part = of_chunks(problem, keys, rows, columns)
             found = kernel(part, rows.of_result(result), rows.of_result(d_result))
             chunks = {"query": rows, "key": columns, "value": columns}
             return sums | {
@@ -66,31 +67,31 @@ class Ring(Passes):
             }
 
         def step(own: Gradients, keys: Keys, shift: jax.Array) -> tuple[Gradients, list[jax.Array]]:
-            sums = self._each_pair(route, keys, shift, visit, own | zeros)
+            sums = self._each_pair(hops, keys, shift, visit, own | zeros)
             return {name: sums[name] for name in own}, [sums[name] for name in zeros]
 
         start = kernel(without_keys(problem), result, d_result)
         own = {name: _widened(x) for name, x in start.items() if name not in zeros}
-        own, of_keys = self._around(route, problem, step, own, list(zeros.values()))
+        own, of_keys = self._around(hops, problem, step, own, list(zeros.values()))
         rounded = [x.astype(problem.key.dtype) for x in of_keys]
-        found = own | self._send(dict(zip(zeros, rounded, strict=True)), -route.shifts()[-1])
+        found = own | self._send(dict(zip(zeros, rounded, strict=True)), -hops.shifts()[-1])
         if (spoiled := problem.spoiled) is not None:
             flags = {"query": spoiled.queries, "key": spoiled.keys, "value": spoiled.keys}
             found |= {name: with_nan(found[name], x) for name, x in flags.items()}
         return {name: found[name].astype(x.dtype) for name, x in arrays.items()}
 
     def _around(
-        self, route: Route, problem: Problem, step: Callable[..., Any], state: Any, sums: list[Any]
+        self, hops: Hops, problem: Problem, step: Callable[..., Any], state: Any, sums: list[Any]
     ) -> Any:
         """Calls `step(state, keys, shift)` with the keys of each device that some device needs.
 
         It returns a new state, and what to add to the `sums` that follow those keys.
         """
-        shifts = route.shifts()
+        shifts = hops.shifts()
 
-        def moved(keys: Keys, sums: list[Any], hops: int) -> tuple[Keys, list[Any]]:
-            key, value, *sums = self._send_as_one([keys.key, keys.value, *sums], hops)
-            return Keys(key, value, *self._send((keys.ids, keys.length), hops)), sums
+        def moved(keys: Keys, sums: list[Any], distance: int) -> tuple[Keys, list[Any]]:
+            key, value, *sums = self._send_as_one([keys.key, keys.value, *sums], distance)
+            return Keys(key, value, *self._send((keys.ids, keys.length), distance)), sums
 
         def hop(carry: tuple[Any, Keys, list[Any]], shift: jax.Array) -> Any:
             state, keys, sums = carry
@@ -103,18 +104,18 @@ class Ring(Passes):
         return state, sums
 
     def _each_pair(
-        self, route: Route, keys: Keys, shift: jax.Array, visit: Callable[..., Any], state: Any
+        self, hops: Hops, keys: Keys, shift: jax.Array, visit: Callable[..., Any], state: Any
     ) -> Any:
         """Calls `visit(state, keys, rows, columns)` for each pair of chunks that may be visible."""
         device = lax.axis_index(self.axis_name)
         counts, sees = (
-            route.counts().take(route.shifts(), 1, mode="wrap"),
-            route.sees(device, shift),
+            hops.counts().take(hops.shifts(), 1, mode="wrap"),
+            hops.sees(device, shift),
         )
 
         def one(state: Any, pair: jax.Array) -> Any:
-            indices = map(operator.mul, divmod(pair, self.order.chunks), route.sizes)
-            rows, columns = map(Chunk, indices, route.starts(device, shift, pair), route.sizes)
+            indices = map(operator.mul, divmod(pair, self.order.chunks), hops.sizes)
+            rows, columns = map(Chunk, indices, hops.starts(device, shift, pair), hops.sizes)
             run = functools.partial(visit, keys=keys, rows=rows, columns=columns)
             if counts.min() == counts.max():
                 return run(state), None
@@ -123,17 +124,17 @@ class Ring(Passes):
         pairs = jnp.argsort(~sees, stable=True)[: counts.max()].astype(jnp.int32)
         return lax.scan(one, state, pairs)[0]
 
-    def _send(self, tree: Any, hops: int) -> Any:
+    def _send(self, tree: Any, distance: int) -> Any:
         shards = self.order.shards
-        pairs = [(i, (i + hops) % shards) for i in range(shards)]
-        return lax.ppermute(tree, self.axis_name, pairs) if hops % shards else tree
+        pairs = [(i, (i + distance) % shards) for i in range(shards)]
+        return lax.ppermute(tree, self.axis_name, pairs) if distance % shards else tree
 
-    def _send_as_one(self, arrays: list[jax.Array], hops: int) -> list[jax.Array]:
+    def _send_as_one(self, arrays: list[jax.Array], distance: int) -> list[jax.Array]:
         """Side by side in their widest dtype, as XLA overlaps just one transfer with kernels."""
-        if hops % self.order.shards == 0:
+        if distance % self.order.shards == 0:
             return arrays
         widest = max((x.dtype for x in arrays), key=lambda dtype: dtype.itemsize)
-        arrived = self._send(jnp.concatenate([x.astype(widest) for x in arrays], -1), hops)
+        arrived = self._send(jnp.concatenate([x.astype(widest) for x in arrays], -1), distance)
         parts = lax.split(arrived, [x.shape[-1] for x in arrays], arrived.ndim - 1)
         return [part.astype(x.dtype) for part, x in zip(parts, arrays, strict=True)]
 
@@ -165,20 +166,20 @@ class _Sums(NamedTuple):
         return _Sums(outputs, jax.tree.map(put, self.normaliser, merged))
 
     def result(self, problem: Problem) -> Result:
-        wide, *remainders = self.outputs
+        wide, *corrections = self.outputs
         # XLA may skip a conversion to 16 bits and back.
         rounded = lax.optimization_barrier(wide.astype(problem.query.dtype))
-        lost = sum(remainders, wide - rounded.astype(wide.dtype))
+        lost = sum(corrections, wide - rounded.astype(wide.dtype))
         return Result(
             rounded,
             self.normaliser.lse(problem.logit_factor),
-            lost.astype(rounded.dtype) if problem.wants_remainder else None,
+            lost.astype(rounded.dtype) if problem.wants_out_correction else None,
             self.normaliser if problem.wants_normaliser else None,
         )
 
 
 def _outputs(result: Result) -> list[jax.Array]:
-    return jax.tree.leaves((result.out, result.remainder))
+    return jax.tree.leaves((result.out, result.out_correction))
 
 
 def _per_row(x: jax.Array) -> jax.Array:

@@ -8,8 +8,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash._known import on_host
-from jflash._static import is_symbolic
+from jflash._jax.concrete import on_host
+from jflash._jax.numbers import is_symbolic
 
 
 def convert_blockmask(blockmask: ArrayLike, causal: bool = False) -> jax.Array:

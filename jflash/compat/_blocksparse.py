@@ -10,9 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash._sparse_problem import BLOCKS, LEFT, RIGHT, Layout, Pattern, Product, Softmax
 from jflash.sparse._kernels import ONE, run
 from jflash.sparse._operands import check_dtypes, mismatch
+from jflash.sparse._problem import BLOCKS, LEFT, RIGHT, Layout, Pattern, Product, Softmax
 
 
 class _Operation:

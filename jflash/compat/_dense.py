@@ -5,7 +5,8 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jflash import _attention, _checks
+from jflash import _checks
+from jflash._api.attention import attention as dense_attention
 
 
 def attention(
@@ -36,7 +37,7 @@ def attention(
         if dtype != wanted:
             raise TypeError(f"{name} must have q's dtype, {wanted}, got {dtype}")
     # Each head becomes a batch row with one head, so that nothing is transposed.
-    return _attention.attention(
+    return dense_attention(
         *(x[..., None, :] for x in operands.values()),
         scale=None if sm_scale is None else _checks.factor("sm_scale", sm_scale, dtype),
         is_causal=_checks.flag("causal", causal),

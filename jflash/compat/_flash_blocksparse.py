@@ -9,17 +9,17 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jflash import _checks, _shards
-from jflash._arguments import default_scale
-from jflash._backends.base import accumulator_dtype
-from jflash._debugging import unchecked
-from jflash._dropout import Dropout
+from jflash import _checks
+from jflash._api import shard_axes
+from jflash._api.call import default_scale
+from jflash._api.term_options import parse_dropout
+from jflash._api.varlen import attention_varlen, parse_boundaries
+from jflash._jax.debugging import unchecked
+from jflash._jax.numbers import Numeric, accumulator_dtype, ceil_div
+from jflash._jax.opaque import is_traced_integer
 from jflash._masks import Blocks
-from jflash._opaque import is_traced_integer
-from jflash._spoiled import with_nan
-from jflash._static import Numeric, ceil_div
-from jflash._term_arguments import parse_dropout
-from jflash._varlen import attention_varlen, parse_boundaries
+from jflash._problem.dropout import Dropout
+from jflash._problem.spoiling import with_nan
 from jflash.compat._blockmask import is_in_other_form, live_blocks
 
 
@@ -92,7 +92,7 @@ def flash_blocksparse_attn_func(
     if not return_attn_probs:
         return result
     if dropout is not None:
-        dropout = dropout.by_shard(_shards.dropout_axes([query], (None, None), [dropout.key]))
+        dropout = dropout.by_shard(shard_axes.dropout_axes([query], (None, None), [dropout.key]))
     with unchecked():  # The lse of padding is -inf.
         fixed = lax.stop_gradient((query, key, result[1], scale))
         return result[0], *_by_sequence(*fixed, ends, mask, dropout, max_s, causal)

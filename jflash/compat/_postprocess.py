@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jflash import _checks
 from jflash._backends.base import finish_gradient
-from jflash._static import INT32_MIN, Numeric, round_up
+from jflash._jax.numbers import INT32_MIN, Numeric, round_up
 
 _DTYPES = (jnp.float16, jnp.bfloat16)
 

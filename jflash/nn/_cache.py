@@ -10,10 +10,10 @@ from jax import lax
 from jax.sharding import auto_axes
 
 from jflash import _checks, _masks
-from jflash._arguments import as_segments, parse_lengths
+from jflash._api.call import as_segments, parse_lengths
+from jflash._jax.numbers import as_int32, ceil_div, is_symbolic
+from jflash._jax.opaque import opaque
 from jflash._masks import Mask
-from jflash._opaque import opaque
-from jflash._static import as_int32, ceil_div, is_symbolic
 from jflash.nn._options import Options
 
 _OF_QUERIES, _OF_KEYS = _LENGTHS = "query_seq_lengths", "key_value_seq_lengths"

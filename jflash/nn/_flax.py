@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash import _caller, _checks
-from jflash._arguments import parse
-from jflash._attention import attention, bind, serve
+from jflash import _checks
+from jflash._api import flax_caller
+from jflash._api.attention import attention, bind, serve
+from jflash._api.call import parse
 from jflash._masks import as_mask
 from jflash.nn import _cache, _options
 from jflash.nn._options import IS_ADDITIVE, Options
@@ -102,7 +103,7 @@ class AttentionFn:
                     f"{name} must be an array [..., length, heads, head size], got "
                     f"{_checks.brief(x)}. To bind a mask and options, give keywords alone"
                 )
-        caller = _caller.find(inspect.currentframe(), key.shape[-3])
+        caller = flax_caller.find(inspect.currentframe(), key.shape[-3])
         bound = self(**caller.replaced)._bound
         is_from_layer = deterministic is not None
         if is_from_layer and later.get("is_causal") is False and "is_causal" in bound:
@@ -113,7 +114,7 @@ class AttentionFn:
         wrong_rows, decode = [options.pop(IS_ADDITIVE, None)], options.pop("decode", None)
         if (index := caller.cache_index) is not None and query.shape[-3] == 1:
             offset = _fixed_offset(bound, options, query, key)
-            wrong_rows += _caller.wrong_for_step(index, key.shape[-3], offset)
+            wrong_rows += flax_caller.wrong_for_step(index, key.shape[-3], offset)
             if "query_offset" not in options:
                 options = _at(index, options, query, key)
         elif query.shape[-3] == 1 and "query_offset" not in options:
@@ -147,7 +148,7 @@ def _check_is_not_undone(mask: Any) -> None:
 def _fixed_offset(bound: Options, options: Options, query: Any, key: Any) -> Any:
     """One that cannot follow the steps. With an array, a function places the query itself."""
     offset = options.get("query_offset")
-    if isinstance(offset, int) and _caller.offset_matters(options, query.dtype, key.shape[-3]):
+    if isinstance(offset, int) and flax_caller.offset_matters(options, query.dtype, key.shape[-3]):
         return offset
     return bound.get("query_offset")
 
@@ -158,7 +159,7 @@ def _at(position: Any, options: Options, query: Any, key: Any) -> Options:
 
 
 def _check_needs_no_position(options: Options, query: Any) -> None:
-    if names := _caller.by_position(options, query.dtype):
+    if names := flax_caller.by_position(options, query.dtype):
         raise ValueError(
             f"with {names[0]}, a decoding step needs a position: give attention_fn a "
             "query_offset, or decode=True and the layer's mask as it is"
@@ -172,7 +173,7 @@ def _of_lone_query(options: Options, mask: Any, query: Any, key: Any, decode: An
     _checks.check_broadcasts("mask", array.shape, tuple(batch), (N, 1, S))
     if S in (0, 1) or array.shape[-1:] != (S,):
         return options
-    if decode is None and (names := _caller.by_position(options, query.dtype)):
+    if decode is None and (names := flax_caller.by_position(options, query.dtype)):
         raise ValueError(
             f"with {names[0]}, a lone query needs a position. Bind query_offset to attention_fn, "
             "as 0 for a class token, or decode=True if it stands at the last key that mask shows"

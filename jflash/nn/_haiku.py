@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jflash import _checks, _masks
-from jflash._attention import attention
+from jflash._api.attention import attention
 from jflash.nn import _options
 from jflash.nn._cache import Cache, with_defaults
 from jflash.nn._options import FLAX_HAS, Options

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jflash._caller import needed_for_dropout
+from jflash._api.flax_caller import needed_for_dropout
 from jflash.nn import _flax, _options
 from jflash.nn._cache import Cache, with_defaults
 from jflash.nn._options import Options

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jflash import _checks
-from jflash._term_arguments import parse_score_mod
+from jflash._api.term_options import parse_score_mod
 from jflash.nn import _flax, _options
 from jflash.nn._cache import Cache
 from jflash.nn._options import Options
@@ -17,7 +17,7 @@ from jflash.nn._options import Options
 with _options.needing("flax", "flax"):
     from flax import nnx
 
-    from jflash import _captures
+    from jflash._api import nnx_captures
     from jflash.nn import _rope
 
 
@@ -78,7 +78,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             self._setting("decode", decode),
         )
         kept = (bound | own).get("score_mod")
-        _captures.check("score_mod", kept, self, lambda: parse_score_mod(kept, query.dtype))
+        nnx_captures.check("score_mod", kept, self, lambda: parse_score_mod(kept, query.dtype))
         if rope is not None:
             start = self._cache().cache_index if decode else 0
             offset = start if decode else options.get("query_offset", 0)
@@ -91,8 +91,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         keywords = self._flax_keywords(deterministic, rngs)
         keywords["module"] = self if sow_weights else None
         keywords |= _flax.keywords_for(function, options, input_positions)
-        read = functools.partial(_captures.read_by, function, (query, key, value), keywords)
-        _captures.check("attention_fn", function, self, read)
+        read = functools.partial(nnx_captures.read_by, function, (query, key, value), keywords)
+        nnx_captures.check("attention_fn", function, self, read)
         out = self.out(function(query, key, value, **keywords), out_sharding=out_sharding)
         return _options.unless_additive(out, is_additive)
 

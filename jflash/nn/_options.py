@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jflash import _checks
-from jflash._attention import attention
-from jflash._known import on_host
+from jflash._api.attention import attention
+from jflash._jax.concrete import on_host
 from jflash._masks import Intersection, Mask, as_mask
-from jflash._spoiled import with_nan
+from jflash._problem.spoiling import with_nan
 
 Options = dict[str, Any]
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash._arguments import parse
-from jflash._attention import bind, serve
-from jflash._debugging import checked, unchecked
+from jflash._api.attention import bind, serve
+from jflash._api.call import parse
+from jflash._jax.debugging import checked, unchecked
+from jflash._jax.numbers import is_symbolic
 from jflash._masks import Blocks, Intersection, Mask
-from jflash._spoiled import with_nan
-from jflash._static import is_symbolic
+from jflash._problem.spoiling import with_nan
 from jflash.sparse import _mask
 from jflash.sparse._bsr import BSR, check_shapes
 from jflash.sparse._operands import check_dtypes, check_matrices, common_batch, dtype_of, mismatch

@@ -10,11 +10,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash._known import now_if_known
-from jflash._sparse_problem import Layout, Pattern
-from jflash._static import INT32_MAX, as_int32, is_symbolic
+from jflash._jax.concrete import now_if_known
+from jflash._jax.numbers import INT32_MAX, as_int32, is_symbolic
 from jflash.sparse import _conversions
 from jflash.sparse._nan import holds_nan
+from jflash.sparse._problem import Layout, Pattern
 
 #: Each array's name, and how many axes it has after the batch.
 _RANKS = {"data": 3, "indices": 1, "indptr": 1}

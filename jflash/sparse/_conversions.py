@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 
 from jflash import _checks
-from jflash._known import now_if_known
-from jflash._sparse_problem import Pattern
-from jflash._static import INT32_MAX, as_int32
+from jflash._jax.concrete import now_if_known
+from jflash._jax.numbers import INT32_MAX, as_int32
 from jflash.sparse._nan import as_nan, with_nan_gradient
+from jflash.sparse._problem import Pattern
 
 Parts = tuple[Any, Any, Any, tuple[int, ...]]
 

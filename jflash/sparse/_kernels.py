@@ -9,16 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jflash._backends import Deferred, choose_sparse
-from jflash._backends.base import SparseBackend, accumulator_dtype, sum_like
-from jflash._backends.xla import Xla
-from jflash._backends.xla.sparse import checked_by, scaled
-from jflash._debugging import checked, unchecked
-from jflash._sharding import vary_alike, with_batch_axes
-from jflash._sparse_problem import BLOCK_AXES, Product, Softmax
-from jflash._spoiled import with_nan
-from jflash._static import Numeric, StaticFloat
-from jflash._transforms import call_kernel, numbered
+from jflash._backends.base import sum_like
+from jflash._dispatch.choose import Deferred
+from jflash._jax.debugging import checked, unchecked
+from jflash._jax.kernel_call import call_kernel, numbered
+from jflash._jax.numbers import Numeric, accumulator_dtype
+from jflash._jax.sharding import vary_alike, with_batch_axes
+from jflash._problem.spoiling import with_nan
+from jflash._static import StaticFloat
+from jflash.sparse._backends import SparseBackend, SparseXla, choose_sparse
+from jflash.sparse._problem import BLOCK_AXES, Product, Softmax
+from jflash.sparse._xla import checked_by, scaled
 
 ONE = StaticFloat(1)
 
@@ -31,7 +32,7 @@ def run(problem: Product | Softmax, refusal: str | None) -> jax.Array:
     values = problem.operands if isinstance(problem, Product) else [problem.blocks]
     dtype = jax.dtypes.canonicalize_dtype(next(x.dtype for x in values if x is not None))
     with unchecked():
-        result = _run(Deferred(choose_sparse, (dtype,), refusal), problem)
+        result = _run(Deferred(choose_sparse, dtype, refusal), problem)
     return checked(result, f"jflash's block-sparse {type(problem).__name__.lower()}")
 
 
@@ -62,12 +63,12 @@ def _call(
     def on(backend: SparseBackend, _: jax.Array, *rest: Any) -> Any:
         return step(backend, *rest)
 
-    def twin(backend: SparseBackend, *rest: Any) -> Any:
-        return on(Xla(backend.device), *rest)
+    def differentiable(backend: SparseBackend, *rest: Any) -> Any:
+        return on(SparseXla(backend.device), *rest)
 
     axes = "", problem.axes(), *[BLOCK_AXES] * (len(arguments) - 2)
     kernel, results = functools.wraps(step)(on), outputs(numbered(arguments)[1])
-    return call_kernel(kernel, twin, select, arguments, axes, results, shapes)
+    return call_kernel(kernel, differentiable, select, arguments, axes, results, shapes)
 
 
 @functools.partial(jax.jit, static_argnums=0)

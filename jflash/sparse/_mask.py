@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jflash import _checks
-from jflash._conditions import pack
-from jflash._hoist import Hoisted, hoist
-from jflash._known import now_if_known
+from jflash._functions.closures import Hoisted, hoist
+from jflash._jax.concrete import now_if_known
+from jflash._jax.numbers import ceil_div
 from jflash._masks import FromFunction
-from jflash._sparse_problem import Pattern
-from jflash._static import ceil_div
+from jflash._schedule.conditions import pack_bits
 from jflash.sparse._bsr import BSR, pattern_of
 from jflash.sparse._conversions import to_dense
+from jflash.sparse._problem import Pattern
 
 _WORD_BITS = 32
 
@@ -72,7 +72,7 @@ def layout_of(pattern: Pattern) -> jax.Array:
 def bits_of(pattern: Pattern, elements: jax.Array) -> jax.Array:
     """A bit for each score, [..., L, words]. Each row of a block has words of its own."""
     width = pattern.layout.width
-    return _laid_out(pattern, pack(elements, width, min(width, _WORD_BITS)).squeeze(-2))
+    return _laid_out(pattern, pack_bits(elements, width, min(width, _WORD_BITS)).squeeze(-2))
 
 
 def by_element(bits: jax.Array, width: int) -> FromFunction:

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jflash._debugging import unchecked
-from jflash._spoiled import with_nan
+from jflash._jax.debugging import unchecked
+from jflash._problem.spoiling import with_nan
 
 
 def holds_nan(x: Any) -> bool:

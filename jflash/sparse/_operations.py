@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash._sparse_problem import BLOCKS, LEFT, Product, Softmax
 from jflash.sparse._bsr import BSR, check_shapes, pattern_of, unchecked
 from jflash.sparse._kernels import ONE, run
 from jflash.sparse._operands import check_dtypes, check_matrices, common_batch, mismatch
+from jflash.sparse._problem import BLOCKS, LEFT, Product, Softmax
 
 
 def sampled_addmm(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jflash import _attention
+import jflash
 from jflash.compat.triton_ops import attention
 from tests.sparse import dense
 from tests.sparse.dense import normal
@@ -30,7 +30,7 @@ def test_the_worked_example(each_default, dtype):
     rtol = 4 * float(jnp.finfo(dtype).eps)
     np.testing.assert_allclose(np.squeeze([out, *pull_back(q)]), want, atol=5e-5, rtol=rtol)
     options = {"scale": 0.5, "is_causal": True, "return_residual": True}
-    _, lse = _attention.attention(*(x.swapaxes(1, 2) for x in (q, k, v)), **options)
+    _, lse = jflash.attention(*(x.swapaxes(1, 2) for x in (q, k, v)), **options)
     np.testing.assert_allclose(lse.ravel(), [0, 1.3133], atol=5e-5)
 
 
@@ -50,7 +50,9 @@ def test_any_scale_and_length(scale, each_default):
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_what_makes_it_reproducible(sequence_parallel, monkeypatch):
     calls, x = [], jnp.ones((1, 1, 8, 8))
-    monkeypatch.setattr(_attention, "serve", lambda call, *_: calls.append(call) or call.query)
+    monkeypatch.setattr(
+        "jflash._api.attention.serve", lambda call, *_: calls.append(call) or call.query
+    )
     attention(x, x, x, sequence_parallel=sequence_parallel)
     assert [call.reproducible for call in calls] == [not sequence_parallel]
 

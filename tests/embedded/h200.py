@@ -6,7 +6,7 @@ import jax
 from jax.experimental import topologies
 
 import tests.hopper
-from jflash._backends.hopper import lowering
+from jflash._backends.mosaic import lowering_cache
 from tests.embedded.programs import spare_donations
 
 
@@ -22,5 +22,5 @@ def lower(function, arguments):
 
 def forget_kernels():
     """For a test that changes how they are traced."""
-    lowering._lowered.cache_clear()
+    lowering_cache._lowered.cache_clear()
     jax.clear_caches()

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.hopper import backward, forward, legs, pieces, tuning, work
-from jflash._backends.hopper.packing import Packing
+from jflash._backends.hopper import backward, forward, legs, tuning
+from jflash._backends.mosaic import stream_k, tile_scheduler
+from jflash._backends.mosaic.pack_gqa import Packing
 from jflash._backends.triton import backward as triton_backward
 from jflash._backends.triton import launch as triton_launch
 from jflash._backends.triton import tuning as triton_tuning
@@ -32,7 +33,7 @@ TRITON_TILES = {f"tiles for {kind}, {width}" for kind, width in triton_tuning.TA
 
 
 def _sharing(queue):
-    if isinstance(queue, pieces.Pieces):
+    if isinstance(queue, stream_k.Pieces):
         return "in pieces"
     if queue.on_demand:
         return "on demand" if queue.phases else "on demand, traced"
@@ -53,7 +54,7 @@ def _groups(_, kernels, schedule, heads):
 
 def _groups_and_atomics(_, kernels, *rest):
     yield from _groups(_, kernels, *rest)
-    if not kernels.sweeps_d_query:
+    if not kernels.reduces_d_query:
         yield "dQ by atomics"
 
 
@@ -61,7 +62,7 @@ def _d_query(found, kernels, schedule):
     written, _ = found
     if kernels.accumulator is not None:
         yield "dQ accumulated"
-    elif not kernels.sweeps_d_query:
+    elif not kernels.reduces_d_query:
         yield "dQ updated" if written is None else "dQ stored"
 
 
@@ -80,9 +81,9 @@ _WATCHED = [
     (legs, "room", lambda room, *_: ["legs"] if room else []),
     (backward.Backward, "along_keys", _groups),
     (backward.Backward, "_for_d_query", _d_query),
-    (backward.Backward, "sweep", _sweep),
+    (backward.Backward, "reduction", _sweep),
     (triton_backward.Backward, "along_keys", _groups_and_atomics),
-    (triton_backward.Backward, "sweep", _sweep),
+    (triton_backward.Backward, "reduction", _sweep),
     (triton_tuning, "of", _triton_tiles),
 ]
 
@@ -137,7 +138,7 @@ def reached(function, arguments):
     with contextlib.ExitStack() as stack:
         for context in (
             *(_watch(owner, name, functools.partial(note, tell)) for owner, name, tell in _WATCHED),
-            _watch(work.Queue, "new_counter", lambda _, queue: queues.append(queue)),
+            _watch(tile_scheduler.Queue, "new_counter", lambda _, queue: queues.append(queue)),
             _lines_of_the_tuning(found),
             mock.patch.object(plgpu, "kernel", mosaic),
             mock.patch.object(triton_launch.bridge(), "triton_call", triton),

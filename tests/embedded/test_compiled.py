@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jflash import _spoiled
+from jflash._problem import spoiling
 from tests.embedded import h200, sparse
 from tests.embedded.programs import SURROUNDINGS
 from tests.embedded.variants import USUAL, VARIANTS
@@ -102,7 +102,7 @@ def test_decoding_reads_a_stacked_cache_where_it_lies(program):
 def without_barriers(monkeypatch):
     monkeypatch.setattr(jax.lax, "optimization_barrier", lambda x: x)
     # The check of traced lengths also comes between a kernel and the stack, where there is one.
-    monkeypatch.setattr(_spoiled, "find", lambda *_: None)
+    monkeypatch.setattr(spoiling, "find", lambda *_: None)
     h200.forget_kernels()
     yield
     h200.forget_kernels()

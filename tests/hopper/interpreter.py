@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash import _transforms
 from jflash._backends import hopper
-from jflash._backends.hopper import forward_kernel, ptx
-from jflash._backends.hopper.tile import CHUNK, Tile, strips
-from tests.gpu import called_in_place, traced_in_place
+from jflash._backends.hopper import forward_kernel
+from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic.tile import CHUNK, Tile, strips
+from jflash._jax import kernel_call
+from tests.gpu import called_in_place
 
 
 class Deferred(NamedTuple):
@@ -211,10 +212,9 @@ def interpreted():
         mock.patch.multiple(ptx, **stand_ins),
         mock.patch.object(pl, "run_state", run_state),
         mock.patch.object(forward_kernel, "start_packed_read", start_packed_read),
-        mock.patch.object(hopper.Hopper, "_launch", traced_in_place),
         mock.patch.object(hopper, "lowered_once", lambda kernel, *arguments: kernel(*arguments)),
         # The interpreter's callbacks and references cannot pass through the kernels' primitive.
-        mock.patch.object(_transforms._Call, "__call__", called_in_place),
+        mock.patch.object(kernel_call._Call, "__call__", called_in_place),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield

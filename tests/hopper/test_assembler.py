@@ -10,7 +10,7 @@ import pytest
 
 import jflash
 from jflash import masks
-from jflash._hoist import over_axes
+from jflash._functions.closures import over_axes
 from tests.embedded import h200
 from tests.hopper import assembler
 from tests.hopper.test_compiled import arguments, everything
@@ -39,7 +39,7 @@ def with_a_table(name):
 
 @pytest.mark.parametrize("name", ["neighbours", "hidden negation"])
 def test_the_check_fails_without_opaque(name, tmp_path, monkeypatch, request):
-    monkeypatch.setattr("jflash._replay.safe_operands", lambda _, operands: operands)
+    monkeypatch.setattr("jflash._functions.interpreter.safe_operands", lambda _, operands: operands)
     h200.forget_kernels()
     request.addfinalizer(h200.forget_kernels)
     found = assembler.ptx_of_xla(with_a_table(name), tmp_path)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jflash import _backends
 from jflash._backends.base import Device
-from jflash._backends.gpu import lowering
+from jflash._backends.gpu import backend
 from jflash._backends.hopper import legs
+from jflash._dispatch import devices
 from tests.cases import CASES
 from tests.oracle import (
     assert_close,
@@ -56,7 +56,7 @@ def in_the_interpreter(interpreter, monkeypatch):
     from tests.hopper.interpreter import interpreted
 
     # One block: the interpreter would take the atomics of several for races.
-    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", 90, 1))
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, 1))
     with jax.default_device(jax.devices("cpu")[0]), interpreted():
         yield
 
@@ -72,7 +72,7 @@ def test_case(name, in_the_interpreter):
 )
 def test_pieces(name, in_the_interpreter, monkeypatch):
     """The forward pass alone, whose blocks need no atomics."""
-    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", 90, 6))
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, 6))
     shape, options = (CASES | TERM_CASES)[name]
     inputs = with_padding(draw(jnp.bfloat16, **shape), np.nan, **options)
     hopper, xla = (
@@ -85,7 +85,7 @@ def test_pieces(name, in_the_interpreter, monkeypatch):
 @pytest.mark.parametrize(("T", "N"), [(1536, 1), (100, 3)], ids=["pieces", "heads"])
 def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
     """With one tile of keys, the backward kernel's blocks need no atomics either."""
-    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "interpreter", 90, 4))
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, 4))
     assert_parts_cancel(functools.partial(run, implementation="hopper"), jnp.bfloat16, T, N)
 
 
@@ -110,5 +110,5 @@ def test_keys_and_values_with_a_mean(in_the_interpreter):
 
 
 def test_spoiled_rows(in_the_interpreter, monkeypatch):
-    monkeypatch.setattr(lowering, "FEW_ELEMENTS", 0)
+    monkeypatch.setattr(backend, "FEW_ELEMENTS", 0)
     assert_lengths_spoil_their_rows(functools.partial(run, implementation="hopper"), jnp.float16, 9)

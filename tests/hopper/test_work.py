@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jflash._schedule import Walk
+from jflash._schedule.walks import Walk
 from tests.gpu import needs
 
 BLOCKS, HEADS = 132, 16
@@ -28,11 +28,11 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_all_blocks_end_together(name, traced):
     needs((0, 11, 2), "absl")
-    from jflash._backends.hopper.work import Queue
+    from jflash._backends.mosaic.tile_scheduler import Queue
 
     counts = np.array(STEPS[name], np.int32)[:, None]
     counts = jnp.asarray(counts) if traced else counts
-    schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), route=None)
+    schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), encoding=None)
     queue = Queue.of(schedule, len(counts), HEADS, BLOCKS)
     numbers = jnp.arange(counts.size * HEADS)
     heads, ranks = map(np.asarray, queue.locate(queue.plan(counts), numbers))
@@ -54,11 +54,11 @@ def test_all_blocks_end_together(name, traced):
 def test_pieces_share_out_each_step_once_and_evenly(steps, heads, traced):
     """So decoding takes the time of its lengths, however unequal they are."""
     needs((0, 11, 2), "absl")
-    from jflash._backends.hopper.pieces import Pieces
-    from jflash._backends.hopper.work import Tables
+    from jflash._backends.mosaic.stream_k import Pieces
+    from jflash._backends.mosaic.tile_scheduler import Tables
 
     counts = np.maximum(np.array(steps, np.int32), 1)[:, None, None]
-    schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), route=None)
+    schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), encoding=None)
     queue = Pieces.cut(schedule, len(steps), heads, BLOCKS)
     entries = jnp.stack([0 * counts, counts, counts // 2, counts // 3], -1).reshape(-1, 4)
     plan = jnp.asarray(queue.plan(jnp.asarray(counts) if traced else counts))

@@ -10,7 +10,7 @@ import pytest
 
 import jflash
 from jflash import masks
-from jflash._reference import visible
+from jflash._selfcheck.reference import visible
 from tests import twins
 from tests.nn.frameworks import EACH_FLAX, HEADS, inputs, linen, nnx, trained, with_gradients
 from tests.nn.test_layers import IDS, LAYOUT, assert_alike, steps

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jflash
 from jflash import masks
-from jflash._reference import visible
+from jflash._selfcheck.reference import visible
 from tests import twins
 from tests.cases import ints
 from tests.nn.frameworks import (

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jflash import _backends, sparse
-from jflash._backends import xla
+from jflash import sparse
 from jflash._backends.base import Device
+from jflash._dispatch import choose, devices
 
 BSR = sparse.BSR.fromdense(np.ones((2, 4, 6), "f4"), 2)
 MASK = sparse.BSR.fromdense(np.ones((4, 6), bool), 2)
@@ -87,8 +87,8 @@ def test_a_bad_argument(name, change, message):
 
 
 def test_xla_on_a_gpu_warns_once(monkeypatch, recwarn):
-    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "Tesla T4", 75))
-    monkeypatch.setattr(xla, "_warned_about", set())
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "Tesla T4", 75))
+    monkeypatch.setattr(choose, "_warned_about", set())
     for _ in range(2):
         assert (sparse.bsr_dense_mm(**VALID["bsr_dense_mm"]) == 6).all()
     (warning,) = recwarn

@@ -199,7 +199,7 @@ def test_a_sharded_batch_needs_no_collective():
 
 
 def test_static_layouts_are_not_checked(monkeypatch):
-    monkeypatch.delattr("jflash._sparse_problem.Pattern.is_malformed")
+    monkeypatch.delattr("jflash.sparse._problem.Pattern.is_malformed")
     layout, x = np.ones((1, 1, 1), bool), jnp.ones((1, 1, 5, 5))
     softmax, matmul = triton_ops.softmax(layout, 5), triton_ops.matmul(layout, 5, "dsd")
     jax.jit(jax.grad(lambda x: matmul(softmax(x), x).sum())).lower(x)

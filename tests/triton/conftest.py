@@ -1,8 +1,8 @@
 import jax
 import pytest
 
-from jflash import _backends
 from jflash._backends.base import Device
+from jflash._dispatch import devices
 from tests.gpu import needs
 from tests.triton.machine_code import Kernel
 
@@ -25,7 +25,7 @@ def kernels_of(tools, monkeypatch):
         return result
 
     def lower(capability, function, *arguments):
-        monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "any", capability, 80))
+        monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "any", capability, 80))
         triton_lib._COMPILED_KERNEL_CACHE.clear()
         found.clear()
         jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
@@ -42,7 +42,7 @@ def in_the_interpreter(monkeypatch):
 
     def pretend(capability, cores=1):
         device = Device("gpu", "interpreter", capability, cores)
-        monkeypatch.setattr(_backends, "device_of", lambda _: device)
+        monkeypatch.setattr(devices, "device_of", lambda _: device)
 
     pretend(80)
     with jax.default_device(jax.devices("cpu")[0]), interpreted():

@@ -17,9 +17,9 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from jflash import _transforms
-from jflash._backends.triton import Triton, launch, tile
-from tests.gpu import called_in_place, traced_in_place
+from jflash._backends.triton import launch, tile
+from jflash._jax import kernel_call
+from tests.gpu import called_in_place
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 #: XLA may run independent kernels on several threads, and the switch is global.
@@ -152,7 +152,6 @@ def _switched(arrays):
 def interpreted():
     with (
         mock.patch.object(launch, "bridge", return_value=mock.Mock(triton_call=triton_call)),
-        mock.patch.object(Triton, "_launch", traced_in_place),
-        mock.patch.object(_transforms._Call, "__call__", called_in_place),
+        mock.patch.object(kernel_call._Call, "__call__", called_in_place),
     ):
         yield

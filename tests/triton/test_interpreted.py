@@ -6,8 +6,8 @@ import operator
 import jax.numpy as jnp
 import pytest
 
-from jflash import _conditions
-from jflash._backends.gpu import lowering
+from jflash._backends.gpu import backend
+from jflash._schedule import conditions
 from tests.cases import CASES, lengths
 from tests.gpu import KINDS
 from tests.oracle import check, draw, run, taken_by, with_means
@@ -72,7 +72,7 @@ def test_dq_added_atomically(precision, in_the_interpreter):
 
 
 def test_unions_without_a_list_of_tiles(in_the_interpreter, monkeypatch):
-    monkeypatch.setattr(_conditions, "MOST_LISTED", 0)
+    monkeypatch.setattr(conditions, "MOST_LISTED", 0)
     check(draw(jnp.float16, T=401, N=1), "triton", mask=window(50, 0) | prefix(40))
 
 
@@ -89,7 +89,7 @@ def test_a_mean_in_tf32(in_the_interpreter):
 
 
 def test_spoiled_rows(in_the_interpreter, monkeypatch):
-    monkeypatch.setattr(lowering, "FEW_ELEMENTS", 0)
+    monkeypatch.setattr(backend, "FEW_ELEMENTS", 0)
     assert_lengths_spoil_their_rows(
         functools.partial(run, implementation="triton"), jnp.float16, 19
     )

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import pytest
 
-from jflash import _backends
 from jflash._backends.base import Device
+from jflash._dispatch import devices
 from tests.cases import CASES, lengths
 from tests.gpu import KINDS
 from tests.oracle import check, draw, taken_by
@@ -21,13 +21,13 @@ def older_card(request, implementation, monkeypatch):
 
     capability = request.param
     runtime = launch.bridge().triton_lib.triton_kernel_call_lib
-    own, usual = _backends.device_of([]).capability, runtime.TritonKernel
+    own, usual = devices.device_of([]).capability, runtime.TritonKernel
     if capability == 80 and own not in (90, 100, 103):
         pytest.skip("needs a GPU with more shared memory than an A100")
     if capability > own:
         pytest.skip("needs a later GPU")
     monkeypatch.setattr(runtime, "TritonKernel", lambda *parts: usual(*parts[:-1], own))
-    monkeypatch.setattr(_backends, "device_of", lambda _: Device("gpu", "older", capability, 80))
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "older", capability, 80))
 
 
 @pytest.mark.parametrize("name", ["ragged_lengths", "ragged_every_term"])

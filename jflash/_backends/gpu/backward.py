@@ -17,7 +17,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jflash import _idle
 from jflash._backends.base import (
     Device,
     delta_of,
@@ -27,12 +26,13 @@ from jflash._backends.base import (
     sink_weights,
     sum_heads,
 )
-from jflash._backends.gpu import rules, tables
+from jflash._backends.gpu import limits, tables
 from jflash._backends.gpu.score_mod import KEY
-from jflash._normaliser import Normaliser
-from jflash._problem import Gradients, Problem, Result
-from jflash._schedule import Schedule, TileShape, by_key, by_query, by_tile
-from jflash._static import ceil_div, round_up
+from jflash._jax.numbers import ceil_div, round_up
+from jflash._problem.normaliser import Normaliser
+from jflash._problem.problem import Gradients, Problem, Result
+from jflash._schedule import idle_tokens
+from jflash._schedule.walks import Schedule, TileShape, by_key, by_query, by_tile
 
 #: The name of the derivative by the scaled score. Among a sweep's sums it stands for dQ.
 SCORE = "score"
@@ -54,7 +54,7 @@ _LARGE_LOGIT = 512
 
 
 @dataclasses.dataclass(frozen=True)
-class Backward(abc.ABC):
+class BackwardPass(abc.ABC):
     """A back end adds the kernels.
 
     Attributes:
@@ -71,7 +71,7 @@ class Backward(abc.ABC):
     delta: jax.Array
     device: Device
     accumulator: jax.Array | None
-    idle: tuple[_idle.Idle, _idle.Idle]
+    idle: tuple[idle_tokens.Idle, idle_tokens.Idle]
 
     @classmethod
     def run(cls, problem: Problem, result: Result, d_result: Result, device: Device) -> Gradients:
@@ -79,11 +79,11 @@ class Backward(abc.ABC):
         row_sums, accumulator = cls.prepare(problem, result, d_result)
         delta = delta_of(result, d_result, length, row_sums)
         peak, log_sum = safe_normaliser(result, length)
-        normaliser = Normaliser(peak, log_sum * np.float32(rules.log_unit(problem.terms)))
-        idle = _idle.find(problem, 0), _idle.find(problem, 1)
+        normaliser = Normaliser(peak, log_sum * np.float32(limits.log_unit(problem.terms)))
+        idle = idle_tokens.find(problem, 0), idle_tokens.find(problem, 1)
         over_gain = delta / problem.terms.gain
         kernels = cls(problem, result, d_result, normaliser, over_gain, device, accumulator, idle)
-        return sink_gradient(problem, result, delta) | kernels._of_keys() | kernels._swept()
+        return sink_gradient(problem, result, delta) | kernels._of_keys() | kernels._reduced()
 
     @classmethod
     def prepare(cls, problem: Problem, result: Result, d_result: Result) -> tuple[Any, Any]:
@@ -96,8 +96,8 @@ class Backward(abc.ABC):
         return gradient_shapes(self.problem)["query"].dtype
 
     @property
-    def sweeps_d_query(self) -> bool:
-        return must_sweep(self.problem)
+    def reduces_d_query(self) -> bool:
+        return needs_reduction(self.problem)
 
     @property
     def may_have_peaks(self) -> bool:
@@ -111,7 +111,7 @@ class Backward(abc.ABC):
         """With a peak of 0 wherever lse alone is exact enough, so that a kernel may skip them."""
         if self.problem.query.dtype.itemsize > 2:
             return self.normaliser
-        (peak, log_sum), unit = self.normaliser, rules.log_unit(self.problem.terms)
+        (peak, log_sum), unit = self.normaliser, limits.log_unit(self.problem.terms)
         logit = peak * (self.problem.logit_factor * np.float32(unit))
         is_large = (jnp.abs(logit) > _LARGE_LOGIT * unit) & self.may_have_peaks
         return Normaliser(jnp.where(is_large, peak, 0), log_sum + jnp.where(is_large, 0, logit))
@@ -132,11 +132,11 @@ class Backward(abc.ABC):
         """
 
     @abc.abstractmethod
-    def sweep_tile(self, side: int, by_tile: bool) -> TileShape:
-        """The tiles of `sweep`."""
+    def reduction_tile(self, side: int, by_tile: bool) -> TileShape:
+        """The tiles of `reduction`."""
 
     @abc.abstractmethod
-    def sweep(
+    def reduction(
         self, side: int, by_tile: bool, schedule: Schedule, items: Any, outputs: dict[str, Any]
     ) -> dict[str, jax.Array]:
         """Sums of these shapes, by what they are the gradient of.
@@ -164,13 +164,13 @@ class Backward(abc.ABC):
             found["query"] = d_query
         return found
 
-    def _swept(self) -> Gradients:
+    def _reduced(self) -> Gradients:
         problem, found = self.problem, {}
         wanted = tables.wanted(problem)
         of_queries, of_keys = (
             [x.name for x in wanted if (x.kind == KEY) == side] for side in (0, 1)
         )
-        if self.sweeps_d_query:
+        if self.reduces_d_query:
             extra = [TOTAL, *(WEIGHTED + name for name in of_queries)] if wanted else []
             sums = self._along_rows(0, of_queries + extra)
             found["query"] = sums[SCORE]
@@ -198,18 +198,18 @@ class Backward(abc.ABC):
 
     def _along_rows(self, side: int, names: list[str]) -> dict[str, jax.Array]:
         """These sums for each query (side 0), and then dQ too, or for each key."""
-        problem, tile = self.problem, self.sweep_tile(side, by_tile=False)
+        problem, tile = self.problem, self.reduction_tile(side, by_tile=False)
         B, N, length = problem.sizes.B, problem.sizes.N, problem.sizes[1 + side]
         per_row = jax.ShapeDtypeStruct((B, N, round_up(length, LARGEST_TILE)), jnp.float32)
         outputs: dict[str, Any] = dict.fromkeys(names, per_row)
         if side == 0:
             outputs[SCORE] = jax.ShapeDtypeStruct(problem.query.shape, self.dtype)
         schedule = (by_key if side else by_query)(problem, tile)
-        sums = self.sweep(side, False, schedule, (B, N), outputs)
+        sums = self.reduction(side, False, schedule, (B, N), outputs)
         return sums | {name: sums[name][..., :length] for name in names}
 
     def _of_bias(self) -> jax.Array:
-        problem, tile = self.problem, self.sweep_tile(0, by_tile=True)
+        problem, tile = self.problem, self.reduction_tile(0, by_tile=True)
         bias = problem.terms.bias
         (rows, heads, T, S), sharers = bias.shape, _sharers(problem)
         filled = round_up(T, tile.queries), round_up(S, tile.keys)
@@ -220,14 +220,14 @@ class Backward(abc.ABC):
         parts = ceil_div(count, steps)
         sharers = np.pad(sharers, ((0, 0), (0, 0), (0, parts * steps - count)), constant_values=-1)
         sharers = np.concatenate(np.split(sharers, parts, axis=2))
-        dtype = jnp.float32 if parts > 1 else rules.bias_dtype(bias.dtype)
+        dtype = jnp.float32 if parts > 1 else limits.bias_dtype(bias.dtype)
         outputs = {"bias": jax.ShapeDtypeStruct((parts * rows, heads, *filled), dtype)}
         schedule = by_tile(problem, tile, sharers)
-        sums = self.sweep(0, True, schedule, (parts * rows, heads), outputs)["bias"]
+        sums = self.reduction(0, True, schedule, (parts * rows, heads), outputs)["bias"]
         return sums.reshape(parts, rows, heads, *filled)[..., :T, :S].sum(0).astype(bias.dtype)
 
 
-def must_sweep(problem: Problem) -> bool:
+def needs_reduction(problem: Problem) -> bool:
     """Whether a sweep must make dQ, or visits the queries anyway."""
     return problem.reproducible or bool(tables.wanted(problem))
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jflash._hoist import Program, hoist, needed, rewired, variables
-from jflash._replay import floats, is_float, replay, ruled_p, with_floats
+from jflash._functions.closures import Program, hoist, needed, rewired, variables
+from jflash._functions.interpreter import floats, is_float, replay, ruled_p, with_floats
 
 #: What a table has a value for. A head's may also depend on the batch row, as the others may.
 HEAD, QUERY, KEY = KINDS = "head", "query", "key"

@@ -10,12 +10,12 @@ from jax import lax
 
 from jflash._backends.base import sum_like
 from jflash._backends.gpu.score_mod import HEAD, KEY, KINDS, QUERY, Table, split
-from jflash._deterministic import in_fixed_order
-from jflash._hoist import only_where, over_axes, widened
-from jflash._problem import Gradients, Problem
-from jflash._replay import is_float, replay
-from jflash._terms import Terms, captured_name
-from jflash._visibility import per_row
+from jflash._functions.closures import only_where, over_axes, widened
+from jflash._functions.interpreter import is_float, replay
+from jflash._functions.ordered_scatter import in_fixed_order
+from jflash._problem.problem import Gradients, Problem
+from jflash._problem.terms import Terms, captured_name
+from jflash._problem.visibility import per_row
 
 _FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
 SIDES = QUERY, KEY

@@ -1,6 +1,5 @@
 """The Hopper back end: warp-specialised, persistent kernels in Pallas Mosaic GPU."""
 
-import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jflash._backends.gpu import rules, score_mod
-from jflash._backends.gpu.lowering import GpuBackend
+from jflash._backends.gpu import limits, score_mod
+from jflash._backends.gpu.backend import GpuBackend, GpuKernels, Results
 from jflash._backends.hopper import tuning
-from jflash._backends.hopper.lowering import lowered_once
-from jflash._problem import Problem, Sizes
-from jflash._schedule import TileShape
-from jflash._terms import Terms
+from jflash._backends.mosaic.lowering_cache import lowered_once
+from jflash._problem.problem import Problem
+from jflash._schedule.walks import TileShape
 
 _OLDEST_JAX = (0, 11, 2)
 
@@ -22,7 +20,9 @@ _OLDEST_JAX = (0, 11, 2)
 class Hopper(GpuBackend):
     name = "hopper"
 
-    def unsupported(self, sizes: Sizes, dtype: Any, terms: Terms) -> str | None:
+    def cannot_run(self, problem: Problem) -> str | None:
+        dtype = problem.query.dtype
+        terms = problem.terms
         if self.device.capability != 90:
             return f"it needs a GPU of compute capability 9.0 (H100, H200), not {self.device.kind}"
         if jax.__version_info__ < _OLDEST_JAX:
@@ -39,20 +39,23 @@ class Hopper(GpuBackend):
                 score_mod.split(terms.score_mod.program)
         except score_mod.Unsupported as reason:
             return str(reason)
-        return rules.too_large(sizes, terms)
+        return limits.too_large(problem.sizes, terms)
 
     def tile(self, problem: Problem) -> TileShape:
         return tuning.forward(problem).tile
 
-    def on_gpu(self, which: str) -> Callable[..., Any]:
-        # Imported here, so that `import jflash` does not load Pallas.
+    def slower(self, problem: Problem) -> str | None:
+        # Most of each of its larger tiles would be empty.
+        sizes = problem.sizes
+        is_short = max(sizes.lengths) <= 64 and max(sizes.H, sizes.Hv) <= 32
+        return "Triton is faster on sequences this short" if is_short else None
+
+    def kernels(self) -> GpuKernels:
         from jflash._backends.hopper.backward import Backward
         from jflash._backends.hopper.forward import forward
-        from jflash._backends.hopper.spoil import spoil
+        from jflash._backends.mosaic.spoil import spoil
 
-        passes: dict[str, Callable[..., Any]] = {
-            "forward": forward,
-            "backward": Backward.run,
-            "spoil": spoil,
-        }
-        return functools.partial(lowered_once, passes[which])
+        return GpuKernels(forward, Backward.run, spoil)
+
+    def launch(self, kernel: Callable[..., Results], *operands: Any) -> Results:
+        return lowered_once(kernel, *operands, self.device)

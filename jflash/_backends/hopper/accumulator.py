@@ -13,18 +13,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.base import gradient_shapes
-from jflash._backends.hopper import ptx
-from jflash._backends.hopper.launch import launch_blocks
-from jflash._backends.hopper.staging import write_out
-from jflash._backends.hopper.tile import CHUNK, Ref, Tile, start_read, strips
-from jflash._problem import Problem, Result
-from jflash._static import ceil_div, column
+from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic.launch import launch_blocks
+from jflash._backends.mosaic.staging import write_out
+from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, start_read, strips
+from jflash._jax.numbers import ceil_div, column
+from jflash._problem.problem import Problem, Result
 
 
 def prepare(problem: Problem, result: Result, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
     """rowsum(O * dO) as [B, N, T], and an accumulator of zeros, with tiles for `ptx.accumulate`."""
     B, T, _, N, _, H, Hv = problem.sizes
-    tensors, tiles = [d_out, *jax.tree.leaves((result.out, result.remainder))], ceil_div(T, 64)
+    tensors, tiles = [d_out, *jax.tree.leaves((result.out, result.out_correction))], ceil_div(T, 64)
 
     def one_tile(place: Any, tensors: list[Ref], outputs: list[Ref], shared: Any, _: None) -> None:
         (batch, tile, head), (sums, accumulator), (buffer, landed) = place, outputs, shared

@@ -10,27 +10,29 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.gpu import backward, rules
-from jflash._backends.hopper import accumulator, pieces, sweep_kernel, terms, tuning, work
+from jflash._backends.gpu import backward, limits
+from jflash._backends.hopper import accumulator, reduction_kernel, tuning
 from jflash._backends.hopper.backward_kernel import Inputs, Kernel, Outputs, Shared
-from jflash._backends.hopper.launch import Role, launch
-from jflash._backends.hopper.masking import Tests
-from jflash._backends.hopper.pieces import Pieces
-from jflash._backends.hopper.ring import Ring, Tensor, landing_barrier
-from jflash._backends.hopper.tile import Tile
-from jflash._problem import Problem, Result
-from jflash._schedule import Schedule, TileShape
-from jflash._static import StaticFloat, ceil_div, round_up
+from jflash._backends.mosaic import stream_k, terms, tile_scheduler
+from jflash._backends.mosaic.launch import Role, launch
+from jflash._backends.mosaic.masking import Tests
+from jflash._backends.mosaic.pipeline import Ring, Tensor, landing_barrier
+from jflash._backends.mosaic.stream_k import Pieces
+from jflash._backends.mosaic.tile import Tile
+from jflash._jax.numbers import ceil_div, round_up
+from jflash._problem.problem import Problem, Result
+from jflash._schedule.walks import Schedule, TileShape
+from jflash._static import StaticFloat
 
 #: Walks that differ by more steps than this count as unequal.
 _FAR_APART = 32
 
 
-class Backward(backward.Backward):
+class Backward(backward.BackwardPass):
     @classmethod
     def prepare(cls, problem: Problem, result: Result, d_result: Result) -> tuple[Any, Any]:
         """Neither, if a sweep or a single tile of keys makes dQ without an accumulator."""
-        if backward.must_sweep(problem) or tuning.backward(problem, True).stores_dq(problem):
+        if backward.needs_reduction(problem) or tuning.backward(problem, True).stores_dq(problem):
             return None, None
         return accumulator.prepare(problem, result, d_result.out)
 
@@ -46,16 +48,16 @@ class Backward(backward.Backward):
         return 2 if drifts and N > 4 * K and S <= T else super().most_heads_an_item(schedule)
 
     def key_tile(self) -> TileShape:
-        return tuning.backward(self.problem, not self.sweeps_d_query).tile
+        return tuning.backward(self.problem, not self.reduces_d_query).tile
 
     def along_keys(self, schedule: Schedule, heads: int) -> tuple[Any, Any, Any]:
         problem, cores = self.problem, self.device.cores
         B, T, S, _, K, H, Hv = problem.sizes
-        config = tuning.backward(problem, makes_dq=not self.sweeps_d_query)
+        config = tuning.backward(problem, makes_dq=not self.reduces_d_query)
         cut = None
-        if pieces.pays(schedule, B, heads, cores, ceil_div(T, 64)):
+        if stream_k.pays(schedule, B, heads, cores, ceil_div(T, 64)):
             cut = Pieces.cut(schedule, B, heads, cores).for_adding_up(schedule)
-        queue = cut or work.Queue.of(schedule, B, heads, cores)
+        queue = cut or tile_scheduler.Queue.of(schedule, B, heads, cores)
         places = (
             (cut.rows + cut.lanes - 1, min(S, config.keys), cut.width) if cut else (B, S, heads)
         )
@@ -70,7 +72,7 @@ class Backward(backward.Backward):
             Tensor.of(problem.key, self.idle[1], config.keys),
             Tensor.of(problem.value, self.idle[1], config.keys),
             Tensor.of(self.d_result.out, self.idle[0], 64),
-            log_sum - math.log(config.weight_factor) * rules.log_unit(problem.terms),
+            log_sum - math.log(config.weight_factor) * limits.log_unit(problem.terms),
             peak,
             -self.delta,
             Tests.of(schedule),
@@ -103,7 +105,7 @@ class Backward(backward.Backward):
     def _for_d_query(self, schedule: Schedule) -> tuple[Any, jax.Array | None]:
         """The shape of dQ if the kernel writes all of it, or else the array that it updates."""
         query, counts = self.problem.query, schedule.walks.count
-        if self.sweeps_d_query or self.accumulator is not None:
+        if self.reduces_d_query or self.accumulator is not None:
             return None, self.accumulator
         if isinstance(counts, np.ndarray) and (counts == ceil_div(query.shape[1], 64)).all():
             return jax.ShapeDtypeStruct(query.shape, query.dtype), None
@@ -111,14 +113,14 @@ class Backward(backward.Backward):
         _, zero = lax.optimization_barrier((self.delta, np.zeros((), query.dtype)))
         return None, jnp.full(query.shape, zero)
 
-    def sweep_tile(self, side: int, by_tile: bool) -> TileShape:
+    def reduction_tile(self, side: int, by_tile: bool) -> TileShape:
         return tuning.sweep(self.problem, by_tile).tile(side)
 
-    def sweep(
+    def reduction(
         self, side: int, by_tile: bool, schedule: Schedule, items: Any, outputs: dict[str, Any]
     ) -> dict[str, jax.Array]:
         problem, tile, config = self.problem, schedule.tile, tuning.sweep(self.problem, by_tile)
-        queue = work.Queue.of(schedule, items[0], items[1], self.device.cores)
+        queue = tile_scheduler.Queue.of(schedule, items[0], items[1], self.device.cores)
         length = round_up(problem.sizes.T, tile.queries)
         per_query = self.normaliser._asdict() | {"delta": self.delta}
         per_query = {name: x[..., :length] for name, x in per_query.items()}
@@ -134,14 +136,14 @@ class Backward(backward.Backward):
             return tuple(Ring.of_loads(stages, rows, size, dtype, readers=2) for size in sizes)
 
         def roles(inputs: Any, outputs: Any, shared: Any, counter: Any) -> list[Role]:
-            return sweep_kernel.Kernel(config, queue, counter, inputs, outputs, shared).roles()
+            return reduction_kernel.Kernel(config, queue, counter, inputs, outputs, shared).roles()
 
         # Only dQ takes an item's scale, and the items of a bias are not the batch's.
         scaled = dataclasses.replace(problem, scale=StaticFloat(1)) if by_tile else problem
         sums, _ = launch(
             "jflash_bias" if by_tile else "jflash_sweep",
             roles,
-            sweep_kernel.Inputs(
+            reduction_kernel.Inputs(
                 pairs[side],
                 pairs[1 - side],
                 Tests.of(schedule),
@@ -149,11 +151,11 @@ class Backward(backward.Backward):
                 queue.tables(scaled, schedule),
             ),
             outputs,
-            sweep_kernel.Shared(
+            reduction_kernel.Shared(
                 rings(config.row_stages, 128),
                 rings(config.stages, config.columns),
                 operands.rings(config.stages, config.bias_stages, readers=2, bias_readers=2),
-                work.announcements(readers=2),
+                tile_scheduler.announcements(readers=2),
                 landing_barrier(),
             ),
             updated=queue.new_counter(),
@@ -188,6 +190,6 @@ def _shared_memory(config: tuning.Backward, operands: terms.Operands, problem: P
         terms=operands.rings(config.stages, config.bias_stages, word_readers, halves),
         d_query=d_query,
         staging=Tile.buffer(halves, 64, config.staging_columns, dtype),
-        items=work.announcements(readers=2 + makes_dq),
+        items=tile_scheduler.announcements(readers=2 + makes_dq),
         landed=landing_barrier(),
     )

@@ -18,20 +18,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.hopper import ptx, terms, tuning, work
-from jflash._backends.hopper.launch import Role
-from jflash._backends.hopper.masking import Place, Tests
-from jflash._backends.hopper.ring import Ring, Source, Tensor
-from jflash._backends.hopper.staging import write_out
-from jflash._backends.hopper.tile import (
-    CHUNK,
-    PER_COLUMN,
-    Ref,
-    Tile,
-    along_columns,
-    zeros,
-)
-from jflash._static import Numeric
+from jflash._backends.hopper import tuning
+from jflash._backends.mosaic import ptx, terms, tile_scheduler
+from jflash._backends.mosaic.launch import Role
+from jflash._backends.mosaic.masking import Place, Tests
+from jflash._backends.mosaic.pipeline import Ring, Source, Tensor
+from jflash._backends.mosaic.staging import write_out
+from jflash._backends.mosaic.tile import CHUNK, PER_COLUMN, Ref, Tile, along_columns, zeros
+from jflash._jax.numbers import Numeric
 
 _LOG_SUM, _DELTA = 0, 1
 #: ptxas refuses a wider instruction in a block of four warpgroups.
@@ -79,7 +73,7 @@ class Inputs(NamedTuple):
     minus_delta: Ref  # Over dropout's gain, which only the finished gradients get.
     tests: Tests
     terms: terms.Operands
-    tables: work.Tables  # An item's word is 0 if all peaks of its query heads are.
+    tables: tile_scheduler.Tables  # An item's word is 0 if all peaks of its query heads are.
 
 
 class Shared(NamedTuple):
@@ -100,7 +94,7 @@ class Shared(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     config: tuning.Backward
-    queue: work.Queue
+    queue: tile_scheduler.Queue
     counter: Ref | None
     inputs: Inputs
     outputs: Outputs
@@ -124,7 +118,7 @@ class Kernel:
             _DELTA: (shared.d_outs, inputs.d_out, inputs.minus_delta),
         }
 
-        def load_item(index: jax.Array, item: work.Item, n: Numeric) -> Numeric:
+        def load_item(index: jax.Array, item: tile_scheduler.Item, n: Numeric) -> Numeric:
             def load_keys_and_values() -> None:
                 source = Source(item.batch, item.tile, lax.div(item.head, parts))
                 shared.values.load(index, inputs.value, source, shared.landed)
@@ -155,7 +149,7 @@ class Kernel:
     def make_dk_and_dv(self, half: jax.Array) -> None:
         shared = self.shared
 
-        def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
+        def one_item(index: jax.Array, item: tile_scheduler.Item, first: jax.Array) -> None:
             def mine(ring: Ring, n: jax.Array) -> Tile:
                 # n >> 30 is 0, but it keeps LLVM from hoisting addresses that would then spill.
                 return ring[index].rows_of(half + (n >> 30))
@@ -241,7 +235,7 @@ class Kernel:
     def make_dv(self, _: jax.Array) -> None:
         shared, dtype = self.shared, self.dtype
 
-        def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
+        def one_item(index: jax.Array, item: tile_scheduler.Item, first: jax.Array) -> None:
             def step(n: jax.Array, softmax: _Softmax, d_value: jax.Array) -> jax.Array:
                 shared.queries.wait(n)
                 scores = ptx.mma(shared.keys[index], shared.queries[n].T)
@@ -279,7 +273,7 @@ class Kernel:
     def make_dk(self, _: jax.Array) -> None:
         shared, drops = self.shared, self.inputs.terms.plan.dropout is not None
 
-        def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
+        def one_item(index: jax.Array, item: tile_scheduler.Item, first: jax.Array) -> None:
             def step(n: jax.Array, d_key: jax.Array) -> jax.Array:
                 reader = self.reader(n, 0)
                 reader.wait(words=drops, bias=False)
@@ -318,14 +312,14 @@ class Kernel:
         chunks = columns // CHUNK
         pieces = shared.keys[0].chunks // chunks
 
-        def one_item(index: jax.Array, item: work.Item, first: jax.Array) -> None:
+        def one_item(index: jax.Array, item: tile_scheduler.Item, first: jax.Array) -> None:
             steps = self.steps(item)
 
             def one_piece(j: jax.Array, piece: jax.Array, _: None) -> None:
                 n, is_last = first + j, piece == pieces - 1
                 key = Tile(shared.keys[index].ref.at[pl.ds(piece * chunks, chunks)], columns)
                 product = ptx.mma(shared.d_scores[n].T, key)
-                here = work.read(shared.items, index)
+                here = tile_scheduler.read(shared.items, index)
                 place, d_query = self.place(here, j), ptx.wait(product)
                 shared.d_scores.release(n, when=is_last)
                 shared.keys.release(index, when=is_last & (j == steps - 1))
@@ -342,7 +336,12 @@ class Kernel:
         self.consume(one_item, shared.keys, shared.d_scores)
 
     def send_dq(
-        self, x: jax.Array, item: work.Item, place: Any, piece: jax.Array, number: jax.Array
+        self,
+        x: jax.Array,
+        item: tile_scheduler.Item,
+        place: Any,
+        piece: jax.Array,
+        number: jax.Array,
     ) -> None:
         """Adds a block's piece number `number` of dQ to the accumulator, or stores it as it is."""
         target, stages, (tile, head) = self.outputs.query, self.shared.d_query, place
@@ -358,17 +357,19 @@ class Kernel:
             x, staging = x * (item.scale * self.gain), Tile(stages.at[0], columns)
             write_out(x, staging, target, item.batch, 64 * tile, head, column=piece * columns)
 
-    def consume(self, one_item: Callable[[Any, work.Item, Any], None], *rings: Ring | None) -> None:
+    def consume(
+        self, one_item: Callable[[Any, tile_scheduler.Item, Any], None], *rings: Ring | None
+    ) -> None:
         """Calls `one_item(index, item, its first step)` on each item, as a reader of `rings`."""
 
         def counting_steps(index: jax.Array, n: Numeric) -> Numeric:
-            item = work.read(self.shared.items, index)
+            item = tile_scheduler.read(self.shared.items, index)
             one_item(index, item, n)
-            return n + self.steps(work.read(self.shared.items, index))
+            return n + self.steps(tile_scheduler.read(self.shared.items, index))
 
         for ring in filter(None, rings):
             ring.open()
-        work.consume(self.shared.items, counting_steps, np.int32(0))
+        tile_scheduler.consume(self.shared.items, counting_steps, np.int32(0))
         plgpu.wait_smem_to_gmem(0)
 
     def sweep(
@@ -385,17 +386,17 @@ class Kernel:
         """
 
         def place(j: Numeric) -> Place:
-            item = work.read(self.shared.items, index)
+            item = tile_scheduler.read(self.shared.items, index)
             is_irregular = j < item.walk.irregular * self.group
             return Place(
                 item.batch, item.head, self.row(item, half), self.place(item, j)[0], is_irregular
             )
 
-        item, tests = work.read(self.shared.items, index), self.inputs.tests
+        item, tests = tile_scheduler.read(self.shared.items, index), self.inputs.tests
         may_have_peaks = self.inputs.peak is not None
 
         def has_peaks() -> jax.Array:
-            return work.read_word_of_head(self.shared.items, index) != 0
+            return tile_scheduler.read_word_of_head(self.shared.items, index) != 0
 
         def one(masked: bool, n: jax.Array, state: Any) -> Any:
             def softmax(product: ptx.InFlight, pending: int) -> _Weights:
@@ -431,7 +432,7 @@ class Kernel:
     def minus_peaks(self, index: jax.Array, j: Numeric, values: jax.Array) -> jax.Array:
         """Few items need this, so it reads global memory and leaves the producer alone."""
         assert self.inputs.peak is not None
-        item = work.read(self.shared.items, index)
+        item = tile_scheduler.read(self.shared.items, index)
         tile, head = self.place(item, j)
         own = self.inputs.peak.at[item.batch, head, pl.ds(tile * 64, 64)]
         peaks = plgpu.load(own, layout=PER_COLUMN, optimized=False)
@@ -466,7 +467,7 @@ class Kernel:
         target: Ref,
         staging: Tile | None = None,
     ) -> None:
-        item = work.read(self.shared.items, index)
+        item = tile_scheduler.read(self.shared.items, index)
         staging = staging or Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
         batch, row, head = self.queue.destination(item, self.config.keys)
         write_out(x, staging, target, batch, row + 64 * half, head)
@@ -494,13 +495,13 @@ class Kernel:
         """How many query heads an item serves."""
         return np.int32(self.inputs.query.array.shape[2] // self.queue.heads)
 
-    def steps(self, item: work.Item) -> Numeric:
+    def steps(self, item: tile_scheduler.Item) -> Numeric:
         return item.walk.count * self.group
 
-    def place(self, item: work.Item, j: Numeric) -> tuple[Numeric, Numeric]:
+    def place(self, item: tile_scheduler.Item, j: Numeric) -> tuple[Numeric, Numeric]:
         """The tile of queries and the query head of an item's step j."""
         step, member = lax.div(j, self.group), lax.rem(j, self.group)
         return self.queue.tile(self.inputs.tables, item, step), item.head * self.group + member
 
-    def row(self, item: work.Item, half: Numeric) -> Numeric:
+    def row(self, item: tile_scheduler.Item, half: Numeric) -> Numeric:
         return item.tile * self.config.keys + half * 64

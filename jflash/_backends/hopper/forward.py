@@ -7,32 +7,33 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash import _idle
 from jflash._backends.base import Device, result_shapes
-from jflash._backends.hopper import join, legs, pieces, terms, tuning, work
+from jflash._backends.hopper import combine, legs, tuning
 from jflash._backends.hopper.forward_kernel import Inputs, Kernel, Shared
-from jflash._backends.hopper.launch import Role, launch
-from jflash._backends.hopper.masking import Tests
-from jflash._backends.hopper.packing import Packing
-from jflash._backends.hopper.pieces import Pieces
-from jflash._backends.hopper.ring import Ring, Tensor, landing_barrier
-from jflash._backends.hopper.tile import CHUNK, Ref, Tile
-from jflash._problem import Problem, Result
-from jflash._schedule import by_query
-from jflash._static import ceil_div, round_up
+from jflash._backends.mosaic import stream_k, terms, tile_scheduler
+from jflash._backends.mosaic.launch import Role, launch
+from jflash._backends.mosaic.masking import Tests
+from jflash._backends.mosaic.pack_gqa import Packing
+from jflash._backends.mosaic.pipeline import Ring, Tensor, landing_barrier
+from jflash._backends.mosaic.stream_k import Pieces
+from jflash._backends.mosaic.tile import CHUNK, Ref, Tile
+from jflash._jax.numbers import ceil_div, round_up
+from jflash._problem.problem import Problem, Result
+from jflash._schedule import idle_tokens
+from jflash._schedule.walks import by_query
 
 
 def forward(problem: Problem, device: Device) -> Result:
     B, T, S, N, *_ = problem.sizes
     config, heads = tuning.forward(problem), N
-    tile, idle_keys = config.tile, _idle.find(problem, 1)
+    tile, idle_keys = config.tile, idle_tokens.find(problem, 1)
     if packing := Packing.of(problem):
         problem = packing.problem(problem)
         schedule, heads = packing.schedule(problem, tile), N // packing.heads
     else:
         schedule = by_query(problem, tile)
-    queue, tiles = work.Queue.of(schedule, B, heads, device.cores), ceil_div(S, tile.keys)
-    if packing or pieces.pays(schedule, B, heads, device.cores, tiles):
+    queue, tiles = tile_scheduler.Queue.of(schedule, B, heads, device.cores), ceil_div(S, tile.keys)
+    if packing or stream_k.pays(schedule, B, heads, device.cores, tiles):
         queue = Pieces.cut(schedule, B, heads, device.cores)
     inputs = Inputs(
         # A mask replaces the scores of idle queries and keys.
@@ -52,9 +53,9 @@ def forward(problem: Problem, device: Device) -> Result:
         packing = packing or Packing(heads=1, queries=T)  # Which leaves all in its place.
         if sinks is not None:
             inputs = inputs._replace(sinks=packing.table(sinks, queue.shape[2] * tile.queries))
-        shapes = join.Targets.shapes(problem, queue, packing, tile.queries)
+        shapes = combine.Targets.shapes(problem, queue, packing, tile.queries)
         written = _launch(problem, config, queue, inputs, shapes)
-        return join.join(written, queue, join.Given(inputs.tables, inputs.sinks, plan))
+        return combine.join(written, queue, combine.Given(inputs.tables, inputs.sinks, plan))
     if sinks is not None:
         bits = lax.bitcast_convert_type(sinks, jnp.int32)
         inputs = inputs._replace(tables=inputs.tables._replace(of_heads=bits))
@@ -64,7 +65,11 @@ def forward(problem: Problem, device: Device) -> Result:
 
 
 def _launch(
-    problem: Problem, config: tuning.Forward, queue: work.Queue, inputs: Inputs, outputs: Any
+    problem: Problem,
+    config: tuning.Forward,
+    queue: tile_scheduler.Queue,
+    inputs: Inputs,
+    outputs: Any,
 ) -> Any:
     def roles(inputs: Inputs, written: Any, shared: Shared, counter: Ref) -> list[Role]:
         outputs, aside = written
@@ -80,7 +85,7 @@ def _launch(
         Tile.buffer(1, 8, CHUNK, problem.query.dtype) if config.gauge_is_apart else None,
         staging if isinstance(outputs, Result) else None,
         inputs.terms.rings(config.stages, config.bias_stages, readers, readers),
-        work.announcements(readers),
+        tile_scheduler.announcements(readers),
         landing_barrier(),
     )
     aside = legs.room(problem, queue.blocks, readers, shared.values.columns + 8)

@@ -18,15 +18,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.hopper import join, ptx, terms, tuning, work
-from jflash._backends.hopper.launch import Role
+from jflash._backends.hopper import combine, tuning
 from jflash._backends.hopper.legs import Legs
-from jflash._backends.hopper.masking import Place, Tests, everything
-from jflash._backends.hopper.pieces import Pieces
-from jflash._backends.hopper.ring import Ring, Source, Tensor
 from jflash._backends.hopper.softmax import Ending, Shrinkage, Softmax
-from jflash._backends.hopper.staging import write_out
-from jflash._backends.hopper.tile import (
+from jflash._backends.mosaic import ptx, terms, tile_scheduler
+from jflash._backends.mosaic.launch import Role
+from jflash._backends.mosaic.masking import Place, Tests, everything
+from jflash._backends.mosaic.pipeline import Ring, Source, Tensor
+from jflash._backends.mosaic.staging import write_out
+from jflash._backends.mosaic.stream_k import Pieces
+from jflash._backends.mosaic.tile import (
     CHUNK,
     Ref,
     Tile,
@@ -35,8 +36,8 @@ from jflash._backends.hopper.tile import (
     start_packed_read,
     zeros,
 )
-from jflash._problem import Result
-from jflash._static import Numeric
+from jflash._jax.numbers import Numeric
+from jflash._problem.problem import Result
 
 
 class Inputs(NamedTuple):
@@ -45,7 +46,7 @@ class Inputs(NamedTuple):
     value: Tensor
     tests: Tests
     terms: terms.Operands
-    tables: work.Tables
+    tables: tile_scheduler.Tables
     sinks: Ref | None  # For pieces, with a value for each row. Otherwise they are in the tables.
 
 
@@ -63,10 +64,10 @@ class Shared(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     config: tuning.Forward
-    queue: work.Queue
+    queue: tile_scheduler.Queue
     counter: Ref | None
     inputs: Inputs
-    outputs: Result | join.Targets
+    outputs: Result | combine.Targets
     aside: Ref | None  # `legs.room`, if rows go in legs.
     shared: Shared
 
@@ -78,7 +79,7 @@ class Kernel:
         inputs, shared = self.inputs, self.shared
         group = np.int32(self.queue.heads // inputs.key.array.shape[2])
 
-        def load_item(index: jax.Array, item: work.Item, state: Any) -> Any:
+        def load_item(index: jax.Array, item: tile_scheduler.Item, state: Any) -> Any:
             head = lax.div(item.head, group)
 
             def load_step(j: Numeric, state: tuple[Numeric, Source]) -> tuple[Numeric, Source]:
@@ -106,7 +107,7 @@ class Kernel:
         start = zero, Source(zero, zero, zero)
         self.queue.produce(inputs.tables, self.counter, shared.items, load_item, start)
 
-    def load_queries(self, index: jax.Array, item: work.Item) -> None:
+    def load_queries(self, index: jax.Array, item: tile_scheduler.Item) -> None:
         ring, query = self.shared.queries, self.inputs.query
         members = query.array.shape[2] // self.queue.heads
         if members == 1:
@@ -129,7 +130,7 @@ class Kernel:
         def one_item(carry: Any) -> Any:
             _, index, n, *previous = carry
             shared.items.wait(index)
-            item = work.read(shared.items, index)
+            item = tile_scheduler.read(shared.items, index)
             query, softmax = self.first_step(warpgroup, index, item, n, *previous)
             step = functools.partial(self.step, warpgroup, index, item, query, n)
             state = lax.fori_loop(1, item.walk.count, step, (self.no_output(), softmax))
@@ -147,7 +148,7 @@ class Kernel:
         self,
         warpgroup: jax.Array,
         index: jax.Array,
-        item: work.Item,
+        item: tile_scheduler.Item,
         n: jax.Array,
         out: jax.Array,
         previous: Softmax,
@@ -182,7 +183,7 @@ class Kernel:
         self,
         warpgroup: jax.Array,
         index: jax.Array,
-        item: work.Item,
+        item: tile_scheduler.Item,
         query: Tile | jax.Array,
         first: jax.Array,
         j: jax.Array,
@@ -228,7 +229,7 @@ class Kernel:
         self,
         warpgroup: jax.Array,
         index: jax.Array,
-        item: work.Item,
+        item: tile_scheduler.Item,
         j: Numeric,
         n: jax.Array,
         product: ptx.InFlight,
@@ -238,7 +239,7 @@ class Kernel:
         tests, is_masked = self.inputs.tests, j < item.walk.masked
 
         def look() -> jax.Array:
-            item = work.read(self.shared.items, index)
+            item = tile_scheduler.read(self.shared.items, index)
             row, tile = self.row(warpgroup, item), self.queue.tile(self.inputs.tables, item, j)
             place = Place(item.batch, item.head, row, tile, j < item.walk.irregular)
             return tests.seen(place, self.config.keys)
@@ -286,33 +287,37 @@ class Kernel:
 
     def finish(self, warpgroup: jax.Array, index: Numeric, out: jax.Array, end: Ending) -> None:
         """Stores an item's results."""
-        item, outputs = work.read(self.shared.items, index), self.outputs
+        item, outputs = tile_scheduler.read(self.shared.items, index), self.outputs
         if self.config.has_gauge:
             applied = out[:, -8:].max(axis=1) / _gauge(self.dtype)
             out, end = out[:, :-8], end._replace(applied=applied)
         sink = None
         if self.inputs.tables.of_heads is not None:
-            bits = work.read_word_of_head(self.shared.items, index)
+            bits = tile_scheduler.read_word_of_head(self.shared.items, index)
             sink = lax.bitcast_convert_type(bits, np.float32)
         self.shared.items.release(index)
-        if isinstance(outputs, join.Targets):
+        if isinstance(outputs, combine.Targets):
             assert isinstance(self.queue, Pieces)
-            given = join.Given(self.inputs.tables, self.inputs.sinks, self.inputs.terms.plan)
-            outputs.write(self.queue, given, item, 64 * warpgroup, join.Partial(out, end))
+            given = combine.Given(self.inputs.tables, self.inputs.sinks, self.inputs.terms.plan)
+            outputs.write(self.queue, given, item, 64 * warpgroup, combine.Partial(out, end))
             return
         batch, row, head = item.batch, self.row(warpgroup, item), item.head
         factors = end.factors(self.inputs.terms.plan, item.scale, sink)
         factors.store_per_row(outputs, batch, head, pl.ds(row, 64))
         staging = Tile(self.shared.staging.at[warpgroup], self.config.staging_columns)
-        remainder = None if factors.remainder is None else (outputs.remainder, factors.remainder)
+        out_correction = (
+            None
+            if factors.out_correction is None
+            else (outputs.out_correction, factors.out_correction)
+        )
         out *= along_rows(factors.out, out)
-        write_out(out, staging, outputs.out, batch, row, head, remainder)
+        write_out(out, staging, outputs.out, batch, row, head, out_correction)
 
     @property
     def dtype(self) -> Any:
         return self.inputs.value.array.dtype
 
-    def row(self, warpgroup: jax.Array, item: work.Item) -> jax.Array:
+    def row(self, warpgroup: jax.Array, item: tile_scheduler.Item) -> jax.Array:
         return item.tile * self.config.tile.queries + warpgroup * 64
 
     def await_turn(self, warpgroup: jax.Array) -> None:

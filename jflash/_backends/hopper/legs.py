@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash._backends.hopper import ptx, terms
 from jflash._backends.hopper.softmax import Shrinkage, Softmax, shrinkage
-from jflash._backends.hopper.tile import Ref, along_rows, side_by_side, zeros
-from jflash._problem import Problem
-from jflash._static import Numeric, power_of_two
+from jflash._backends.mosaic import ptx, terms
+from jflash._backends.mosaic.tile import Ref, along_rows, side_by_side, zeros
+from jflash._jax.numbers import Numeric, power_of_two
+from jflash._problem.problem import Problem
 
 #: The most keys in a leg. Each further leg costs up to two steps, and bfloat16 needs fewer.
 KEYS = {"float16": 2048, "bfloat16": 8192}
@@ -26,7 +26,7 @@ _COLUMNS_AT_ONCE = 72
 def room(problem: Problem, blocks: int, warpgroups: int, columns: int) -> Any:
     """For each warpgroup's sum, and one more strip for its reference. None if one leg will do."""
     most = KEYS[problem.query.dtype.name]
-    if not problem.wants_remainder or most >= problem.sizes.S:
+    if not problem.wants_out_correction or most >= problem.sizes.S:
         return None
     return jax.ShapeDtypeStruct((blocks, warpgroups, columns // 8 + 1, 512), jnp.float32)
 

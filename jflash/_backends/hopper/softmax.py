@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash._backends.gpu.rules import HUGE_REFERENCE, LOG2_E
-from jflash._backends.hopper import ptx, terms
-from jflash._backends.hopper.tile import along_rows, row_constant, strips, zeros
-from jflash._normaliser import Normaliser
-from jflash._problem import Result
-from jflash._static import Numeric
+from jflash._backends.gpu.limits import HUGE_REFERENCE, LOG2_E
+from jflash._backends.mosaic import ptx, terms
+from jflash._backends.mosaic.tile import along_rows, row_constant, strips, zeros
+from jflash._jax.numbers import Numeric
+from jflash._problem.normaliser import Normaliser
+from jflash._problem.problem import Result
 
 #: A row keeps its reference until a weight would pass 2 to this power, so that few tiles have to
 #: rescale the output.
@@ -152,10 +152,12 @@ class Ending(NamedTuple):
 
     def factors(self, plan: terms.Plan, scale: Numeric, sink: jax.Array | None) -> "Factors":
         logit, total, kept, applied = self
-        remainder = None
+        out_correction = None
         if applied is not None:
             # All that dropout keeps may round to nothing, and the ratio must not overflow then.
-            remainder = jnp.where(applied < 1e-30, 1.0, (total if kept is None else kept) / applied)
+            out_correction = jnp.where(
+                applied < 1e-30, 1.0, (total if kept is None else kept) / applied
+            )
         gain: Numeric = plan.gain
         # The reference as a value, and what that leaves of it.
         peak, excess = jnp.where(logit == -jnp.inf, 0.0, logit), row_constant(0)
@@ -176,7 +178,7 @@ class Ending(NamedTuple):
         return Factors(
             jnp.where(total == 0, 0.0, 1 / total * gain),
             logit * (1 / plan.log_unit) + logarithm,
-            remainder,
+            out_correction,
             Normaliser(peak, excess * (1 / plan.log_unit) + logarithm),
         )
 
@@ -187,12 +189,12 @@ class Factors(NamedTuple):
     Attributes:
       out: Turns the sum of the weighted values into the output.
       lse, normaliser: As in `Result`.
-      remainder: Turns the output into the one whose rounded weights have the true weights' sum.
+      out_correction: Makes the output the one whose rounded weights have the true weights' sum.
     """
 
     out: Numeric
     lse: Numeric
-    remainder: Numeric | None
+    out_correction: Numeric | None
     normaliser: Normaliser
 
     def store_per_row(self, result: Result, *place: Any) -> None:

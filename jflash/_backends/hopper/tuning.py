@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from jflash._backends.gpu import tables
-from jflash._backends.gpu.rules import bias_dtype
-from jflash._backends.hopper.packing import Packing
+from jflash._backends.gpu.limits import bias_dtype
+from jflash._backends.mosaic.pack_gqa import Packing
+from jflash._jax.numbers import ceil_div, round_up
 from jflash._masks import atoms
-from jflash._problem import Problem, Sizes
-from jflash._schedule import TileShape
-from jflash._static import ceil_div, round_up
+from jflash._problem.problem import Problem
+from jflash._schedule.walks import TileShape
+from jflash._sizes import Sizes
 
 #: What is left beside the barriers and the announcements of items.
 _SHARED_BYTES = 225 * 1024
@@ -201,7 +202,7 @@ def forward(problem: Problem) -> Forward:
     if is_plain and problem.visibility.has_only_ranges():  # Tables need whole words of keys.
         tiles = ceil_div(sizes.S, best.keys)
         best = best._replace(keys=round_up(ceil_div(sizes.S, tiles), 16))
-    if problem.wants_remainder:
+    if problem.wants_out_correction:
         best = best._replace(has_gauge=True, gauge_beside_values=sizes.Hv in (64, 128))
     savings = {
         "stages": 2,

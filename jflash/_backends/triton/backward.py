@@ -12,15 +12,15 @@ from jflash._backends.triton import plan as plans
 from jflash._backends.triton import tuning
 from jflash._backends.triton.backward_kernel import jflash_backward, jflash_bias, jflash_sweep
 from jflash._backends.triton.launch import for_products, launch
-from jflash._problem import Gradients, Problem, Result
-from jflash._schedule import Schedule, TileShape
-from jflash._static import round_up
+from jflash._jax.numbers import round_up
+from jflash._problem.problem import Gradients, Problem, Result
+from jflash._schedule.walks import Schedule, TileShape
 
 #: Each sum's place among those of `jflash_sweep`.
 _PLACES = {TOTAL: 0, "bias": 0, WEIGHTED + "bias": 1, "slopes": 2, WEIGHTED + "slopes": 3}
 
 
-class Backward(backward.Backward):
+class Backward(backward.BackwardPass):
     @classmethod
     def run(cls, problem: Problem, result: Result, d_result: Result, device: Device) -> Gradients:
         tensors = {x: for_products(getattr(problem, x), problem) for x in ("query", "key", "value")}
@@ -28,8 +28,8 @@ class Backward(backward.Backward):
         return super().run(problem.with_arrays(tensors), result, d_result, device)
 
     @property
-    def sweeps_d_query(self) -> bool:
-        return super().sweeps_d_query or not self._tuning.adds_dq
+    def reduces_d_query(self) -> bool:
+        return super().reduces_d_query or not self._tuning.adds_dq
 
     def key_tile(self) -> TileShape:
         return self._tuning.keys.tile(1)
@@ -44,7 +44,7 @@ class Backward(backward.Backward):
         )
         d_query: Any = None
         accumulator = None
-        if not self.sweeps_d_query:  # It holds whole tiles, so that the atomics need no mask.
+        if not self.reduces_d_query:  # It holds whole tiles, so that the atomics need no mask.
             length, size = round_up(T, plan.columns), plan.queries.width
             accumulator = plan.queries._replace(length=length, size=size)
             d_query = jax.ShapeDtypeStruct((B, length, N, size), np.float32)
@@ -65,10 +65,10 @@ class Backward(backward.Backward):
             d_query = finish_gradient(d_query, gradient_shapes(self.problem)["query"], scale)
         return d_query, d_key, d_value
 
-    def sweep_tile(self, side: int, by_tile: bool) -> TileShape:
+    def reduction_tile(self, side: int, by_tile: bool) -> TileShape:
         return self._sweep_config(side, by_tile).tile(side)
 
-    def sweep(
+    def reduction(
         self, side: int, by_tile: bool, schedule: Schedule, items: Any, outputs: dict[str, Any]
     ) -> dict[str, jax.Array]:
         plan, tables = plans.make(

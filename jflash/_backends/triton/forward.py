@@ -4,9 +4,8 @@ import jax
 import triton
 import triton.language as tl
 
-from jflash import _idle
 from jflash._backends.base import Device, result_shapes
-from jflash._backends.gpu import rules
+from jflash._backends.gpu import limits
 from jflash._backends.triton import plan as plans
 from jflash._backends.triton import terms, tuning
 from jflash._backends.triton.launch import for_products, launch
@@ -22,17 +21,18 @@ from jflash._backends.triton.tile import (
     store,
 )
 from jflash._backends.triton.walk import bounds_of, hide, may_be_idle, take_item, word_at
-from jflash._normaliser import Normaliser
-from jflash._problem import Problem, Result
-from jflash._schedule import by_query
-from jflash._static import round_up
+from jflash._jax.numbers import round_up
+from jflash._problem.normaliser import Normaliser
+from jflash._problem.problem import Problem, Result
+from jflash._schedule import idle_tokens
+from jflash._schedule.walks import by_query
 
-_HUGE_REFERENCE = tl.constexpr(rules.HUGE_REFERENCE)
+_HUGE_REFERENCE = tl.constexpr(limits.HUGE_REFERENCE)
 
 
 def forward(problem: Problem, device: Device) -> Result:
     (B, T, _, N, *_), config = problem.sizes, tuning.of(problem, device).forward
-    schedule, idle = by_query(problem, config.tile(0)), (None, _idle.find(problem, 1))
+    schedule, idle = by_query(problem, config.tile(0)), (None, idle_tokens.find(problem, 1))
     plan, tables = plans.make(problem, schedule, 0, (B, N), device, idle)
     # An exact product already keeps each tile's sum apart.
     sums_apart = problem.is_for_backward and plan.products != "exact"
@@ -51,7 +51,7 @@ def forward(problem: Problem, device: Device) -> Result:
         plan,
         config,
         device,
-        has_remainder=problem.wants_remainder,
+        has_out_correction=problem.wants_out_correction,
         has_normaliser=problem.wants_normaliser,
         sums_apart=sums_apart,
     )
@@ -72,11 +72,11 @@ def jflash_forward(
     matrix: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
-    remainder: tl.tensor,
+    out_correction: tl.tensor,
     peak: tl.tensor,
     log_sum: tl.tensor,
     plan: tl.constexpr,
-    has_remainder: tl.constexpr,
+    has_out_correction: tl.constexpr,
     has_normaliser: tl.constexpr,
     sums_apart: tl.constexpr,
 ) -> None:
@@ -112,7 +112,7 @@ def jflash_forward(
         exponents = tl.fma(values, _row_factor(reference, factor, plan)[:, None], -base[:, None])
         weights = terms.exp(exponents, plan)
         total = total * shrink + tl.sum(weights, 1)
-        if has_remainder or plan.products == "tf32":
+        if has_out_correction or plan.products == "tf32":
             applied = applied * shrink + tl.sum(rounded(weights, q.dtype), 1)
         weights = terms.dropped(operand(weights, q.dtype, plan), tables, at, plan)
         has_idle = may_be_idle(walk, step, plan)
@@ -146,9 +146,9 @@ def jflash_forward(
     for chunk in tl.static_range(chunks):
         result = weighted[chunk] * by_total[:, None]
         store(out, plan.outs, item, result, chunk)
-        if has_remainder:
+        if has_out_correction:
             lost = weighted[chunk] * (gain / applied)[:, None] - result.to(q.dtype).to(tl.float32)
-            store(remainder, plan.outs, item, lost, chunk)
+            store(out_correction, plan.outs, item, lost, chunk)
     unit: tl.constexpr = 1.0 if plan.are_unbounded else 1 / terms.LOG2_E
     rest = tl.where(is_empty, -float("inf"), excess * unit + tl.log(total))
     tl.store(lse + per_row(item, plan), largest * (factor * unit) + rest)

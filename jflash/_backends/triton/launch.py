@@ -14,8 +14,8 @@ from jflash._backends.base import Device
 from jflash._backends.gpu.buffers import in_own_buffers
 from jflash._backends.triton import tuning
 from jflash._backends.triton.plan import Plan
-from jflash._problem import Problem
-from jflash._static import INT32_MAX
+from jflash._jax.numbers import INT32_MAX
+from jflash._problem.problem import Problem
 
 _CACHE = "TRITON_CACHE_DIR"
 _ABSENT = jax.ShapeDtypeStruct((0,), np.int32)

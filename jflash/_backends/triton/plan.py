@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jflash import _idle
 from jflash._backends.base import Device
-from jflash._backends.gpu import rules, tables
+from jflash._backends.gpu import limits, tables
 from jflash._backends.triton import tuning
-from jflash._conditions import Bits, Condition, Range, SameId
-from jflash._idle import Idle
-from jflash._problem import Problem
-from jflash._schedule import Schedule
-from jflash._static import Numeric, array_module, ceil_div, column, round_up
+from jflash._jax.numbers import Numeric, array_module, ceil_div, column, round_up
+from jflash._problem.problem import Problem
+from jflash._schedule import idle_tokens
+from jflash._schedule.conditions import Bits, Condition, Range, SameId
+from jflash._schedule.idle_tokens import Idle
+from jflash._schedule.walks import Schedule
 
 #: Unequal items go longest first, for so many heads at a time that each multiprocessor gets this
 #: many items. All then end together, and the keys of those few heads stay in L2.
@@ -162,7 +162,7 @@ def make(
     key_width, value_width = tuning.chunks(problem) if by_tile else map(tuning.width, (H, Hv))
 
     def is_real(idle: Idle, count: int, length: int) -> Table | None:
-        if (is_idle := _idle.flags(idle, count)) is None:
+        if (is_idle := idle_tokens.flags(idle, count)) is None:
             return None
         # As wide as the inputs. Triton orders a product's sum by the narrowest load behind its
         # operands, so with narrower flags a score's last bit would differ between the kernels.
@@ -178,7 +178,7 @@ def make(
     real = list(map(is_real, idle, (T, S), lengths))
     values = tables.values(problem, side, lengths)
     if terms.sinks is not None:
-        values["sinks"] = terms.sinks[..., None].astype(np.float32) * rules.log_unit(terms)
+        values["sinks"] = terms.sinks[..., None].astype(np.float32) * limits.log_unit(terms)
     scale = column(problem.scale, np.float32)[..., None].view(np.int32)
     lo, hi = (
         masks.add(x) if is_tested else None
@@ -186,7 +186,7 @@ def make(
             schedule.ranges, (schedule.tests_lo, schedule.tests_hi), strict=True
         )
     )
-    bias = rules.loadable(terms.bias) if terms.has_matrix_bias else None
+    bias = limits.loadable(terms.bias) if terms.has_matrix_bias else None
     bias_side = int(terms.bias is not None and terms.bias.shape[3] > 1)
     plan = Plan(
         side=side,
@@ -202,7 +202,7 @@ def make(
         rest=() if schedule.rest is None else tuple(_tests(schedule.rest, masks, bits)),
         scale=words.add(scale),
         soft_cap=terms.soft_cap and float(terms.soft_cap),
-        has_rough_tanh=rules.has_rough_tanh(problem),
+        has_rough_tanh=limits.has_rough_tanh(problem),
         are_unbounded=terms.are_unbounded,
         has_bias=terms.bias is not None,
         matrix=None if bias is None else Matrix(terms.bias_batch, *bias.shape[1:]),
@@ -224,12 +224,14 @@ def _items(
     counts, entries, heads = schedule.walks.count, schedule.longest_first(), items[0] * items[1]
     tiles, together = counts.shape[2], 1
     # A list has a word for each tile, and these tiles are small. It lists tiles, or `members`.
-    if schedule.route.runs is None and max(*entries.shape[2:], members) < 2**15:
+    if schedule.encoding.runs is None and max(*entries.shape[2:], members) < 2**15:
         entries = entries.astype(np.int16)
     if not isinstance(counts, np.ndarray) or counts.min() < counts.max():
         wished = ceil_div(_ITEMS_TOGETHER * device.cores, tiles)
         together = ceil_div(heads, max(heads // wished, 1))
-    return Items(walks.add(entries), entries.shape[3], schedule.route.runs, *items, tiles, together)
+    return Items(
+        walks.add(entries), entries.shape[3], schedule.encoding.runs, *items, tiles, together
+    )
 
 
 def _tests(condition: Condition, masks: _Buffer, bits: _Buffer) -> Iterator[Test]:

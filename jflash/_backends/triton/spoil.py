@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from jflash._backends.base import Device
-from jflash._backends.gpu.lowering import shapes_of
+from jflash._backends.gpu.backend import shapes_of
 from jflash._backends.triton.launch import call
-from jflash._static import round_up
+from jflash._jax.numbers import round_up
 
 _ROWS = tl.constexpr(64)
 _CONFIG = types.SimpleNamespace(warps=1, stages=1)

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from jflash._backends.gpu import rules
+from jflash._backends.gpu import limits
 from jflash._backends.triton.plan import Matrix, Plan, Table
 from jflash._backends.triton.tile import Place, Tables, along, share, strided, tanh
 
-LOG2_E = tl.constexpr(rules.LOG2_E)
+LOG2_E = tl.constexpr(limits.LOG2_E)
 
 
 @triton.jit

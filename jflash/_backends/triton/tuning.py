@@ -9,9 +9,9 @@ from typing import NamedTuple
 from jax.lax import Precision
 
 from jflash._backends.base import Device
-from jflash._problem import Problem
-from jflash._schedule import TileShape
-from jflash._static import power_of_two
+from jflash._jax.numbers import power_of_two
+from jflash._problem.problem import Problem
+from jflash._schedule.walks import TileShape
 
 #: The shortest side of a product in Triton.
 FEWEST_ROWS = 16

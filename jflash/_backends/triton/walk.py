@@ -5,11 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jflash import _schedule
 from jflash._backends.triton.plan import Plan, Test
 from jflash._backends.triton.tile import Place, Tables, along, share
+from jflash._schedule import walks
 
-_HEADER = tl.constexpr(_schedule.HEADER)
+_HEADER = tl.constexpr(walks.HEADER)
 
 
 class Walk(NamedTuple):

@@ -5,39 +5,25 @@ On a CPU, those whose masks differ go one by one.
 """
 
 import dataclasses
-import inspect
-import warnings
 from typing import Any
 
 import jax
 
-from jflash._backends.base import Device
-from jflash._backends.xla import sparse
+from jflash._backends.base import Backend, Pass
 from jflash._backends.xla.backward import backward
 from jflash._backends.xla.forward import forward
-from jflash._problem import Gradients, Problem, Result, Sizes
-from jflash._schedule import TileShape
-from jflash._sparse_problem import Product, Softmax
-from jflash._spoiled import with_nan
-from jflash._static import ceil_div, round_up
-from jflash._terms import Terms
-
-_warned_about: set[str] = set()
+from jflash._jax.numbers import ceil_div, round_up
+from jflash._problem.problem import Gradients, Problem, Result
+from jflash._schedule.walks import TileShape
 
 
 @dataclasses.dataclass(frozen=True)
-class Xla:
-    """Attributes:
-    device: Decides the tiles.
-    is_differentiable: Whether JAX can differentiate both passes, in either mode, at some cost.
-    """
+class Xla(Backend):
+    """With `is_differentiable`, JAX can differentiate both passes, in either mode, at some cost."""
 
-    device: Device
-    is_differentiable: bool = False
     name = "xla"
-    head_multiple = 1
 
-    def unsupported(self, sizes: Sizes, dtype: Any, terms: Terms) -> str | None:
+    def unsupported(self, problem: Problem, which: Pass) -> str | None:
         return None
 
     def forward(self, problem: Problem) -> Result:
@@ -48,18 +34,6 @@ class Xla:
         tile, products_round = self.tile(problem), self.device.platform != "cpu"
         with _precision_of(problem):
             return backward(problem, result, d_result, tile, self.is_differentiable, products_round)
-
-    def spoil(self, x: jax.Array, flags: jax.Array) -> jax.Array:
-        return with_nan(x, flags)
-
-    def product(self, problem: Product) -> jax.Array:
-        return sparse.product(problem, at_once=2**19 if self.device.platform == "cpu" else 2**26)
-
-    def softmax(self, problem: Softmax) -> jax.Array:
-        return sparse.softmax(problem)
-
-    def softmax_backward(self, problem: Softmax, d_result: jax.Array) -> tuple[jax.Array, Any]:
-        return sparse.softmax_backward(problem, d_result)
 
     def tile(self, problem: Problem) -> TileShape:
         B, T, S, N, *_ = problem.sizes
@@ -80,17 +54,6 @@ class Xla:
             run, _ = problem.terms.bias_batch[-1]
             batch = next(size for size in range(batch, 0, -1) if run % size == 0)
         return TileShape(queries, keys, batch, heads)
-
-
-def warn_of_xla(reason: str) -> None:
-    """Tells whoever has JAX compile a program, once for each reason, that a GPU runs this."""
-    if reason not in _warned_about:
-        _warned_about.add(reason)
-        advice = "To accept that, filter this warning, or give attention implementation='xla'."
-        frame, level = inspect.currentframe(), 1
-        while frame and frame.f_globals.get("__name__", "").startswith(("jflash.", "jax.")):
-            frame, level = frame.f_back, level + 1
-        warnings.warn(f"jflash runs its slow XLA back end, as {reason}. {advice}", stacklevel=level)
 
 
 def _precision_of(problem: Problem) -> Any:

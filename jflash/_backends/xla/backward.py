@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash import _idle
 from jflash._backends.base import (
-    accumulator_dtype,
     delta_of,
     finish_gradient,
     gradient_shapes,
@@ -21,10 +19,11 @@ from jflash._backends.base import (
 from jflash._backends.xla import tiles
 from jflash._backends.xla.terms import TiledTerms, TileTerms
 from jflash._backends.xla.tiles import Loops, Tiled
-from jflash._normaliser import Normaliser
-from jflash._problem import Gradients, Problem, Result
-from jflash._schedule import TileShape, by_key
-from jflash._static import Numeric, round_up
+from jflash._jax.numbers import Numeric, accumulator_dtype, round_up
+from jflash._problem.normaliser import Normaliser
+from jflash._problem.problem import Gradients, Problem, Result
+from jflash._schedule import idle_tokens
+from jflash._schedule.walks import TileShape, by_key
 
 
 def backward(
@@ -88,7 +87,7 @@ class _Sweep:
         self.problem, self.terms, self.replays = problem, TiledTerms(problem, tile, side=1), replays
         self.queries, self.keys = Tiled.both(problem, tile)
         self.length = round_up(problem.sizes.T, tile.queries)
-        idle = _idle.find(problem, 0), _idle.find(problem, 1)
+        idle = idle_tokens.find(problem, 0), idle_tokens.find(problem, 1)
         self.q, self.do = (self.queries.split(x, idle[0]) for x in (problem.query, d_result.out))
         self.k, self.v = (self.keys.split(x, idle[1]) for x in (problem.key, problem.value))
         self.loops = Loops(by_key(problem, tile), tile.queries, self.q.shape[1], differentiable)

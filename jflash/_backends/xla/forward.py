@@ -6,23 +6,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash import _idle
-from jflash._backends.base import accumulator_dtype
 from jflash._backends.xla import tiles
 from jflash._backends.xla.terms import TiledTerms
 from jflash._backends.xla.tiles import Loops, Tiled
-from jflash._normaliser import Normaliser
-from jflash._problem import Problem, Result
-from jflash._schedule import TileShape, by_query
+from jflash._jax.numbers import accumulator_dtype
+from jflash._problem.normaliser import Normaliser
+from jflash._problem.problem import Problem, Result
+from jflash._schedule import idle_tokens
+from jflash._schedule.walks import TileShape, by_query
 
 
 def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
     B, T, *_, Hv = problem.sizes
-    (queries, keys), idle_keys = Tiled.both(problem, tile), _idle.find(problem, 1)
+    (queries, keys), idle_keys = Tiled.both(problem, tile), idle_tokens.find(problem, 1)
     # A mask replaces the scores of idle tokens, but not their derivatives.
     # The backward pass cleans all, and can then share these copies.
     cleans_all = differentiable or problem.is_for_backward
-    q = queries.split(problem.query, _idle.find(problem, 0) if cleans_all else None)
+    q = queries.split(problem.query, idle_tokens.find(problem, 0) if cleans_all else None)
     cleans_keys = cleans_all or problem.terms.may_hide
     k = keys.split(problem.key, idle_keys if cleans_keys else None)
     v = keys.split(problem.value, idle_keys)
@@ -55,7 +55,7 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
         return Result(
             out.astype(q.dtype),
             normaliser.lse(factor),
-            _remainder(out, q.dtype) if problem.wants_remainder else None,
+            _out_correction(out, q.dtype) if problem.wants_out_correction else None,
             normaliser if problem.wants_normaliser else None,
         )
 
@@ -64,6 +64,6 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
     return result.map_rows(lambda x: x[..., 0].swapaxes(1, 2))
 
 
-def _remainder(x: jax.Array, dtype: Any) -> jax.Array:
+def _out_correction(x: jax.Array, dtype: Any) -> jax.Array:
     # XLA may drop a cast there and back, but it keeps `reduce_precision`.
     return (x - lax.reduce_precision(x, 8, jnp.finfo(dtype).nmant)).astype(dtype)

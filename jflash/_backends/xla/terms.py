@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash._backends.base import accumulator_dtype
 from jflash._backends.xla.layout import row_major
 from jflash._backends.xla.tiles import scale_of, unfused
-from jflash._conditions import Rows
-from jflash._deterministic import in_fixed_order
-from jflash._hoist import Hoisted, only_where, over_axes, widened
-from jflash._problem import Gradients, Problem
-from jflash._schedule import TileShape
-from jflash._static import round_up
-from jflash._terms import bias_row
+from jflash._functions.closures import Hoisted, only_where, over_axes, widened
+from jflash._functions.ordered_scatter import in_fixed_order
+from jflash._jax.numbers import accumulator_dtype, round_up
+from jflash._problem.problem import Gradients, Problem
+from jflash._problem.terms import bias_row
+from jflash._schedule.conditions import Rows
+from jflash._schedule.walks import TileShape
 
 
 class TiledTerms:

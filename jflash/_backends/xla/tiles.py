@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash._backends.base import accumulator_dtype
-from jflash._conditions import Rows
-from jflash._idle import Idle, flags
-from jflash._normaliser import Normaliser
-from jflash._problem import Problem, Sizes
-from jflash._schedule import Schedule, TileShape
-from jflash._static import Numeric, column
+from jflash._jax.numbers import Numeric, accumulator_dtype, column
+from jflash._problem.normaliser import Normaliser
+from jflash._problem.problem import Problem
+from jflash._schedule.conditions import Rows
+from jflash._schedule.idle_tokens import Idle, flags
+from jflash._schedule.walks import Schedule, TileShape
+from jflash._sizes import Sizes
 
 
 class Tiled(NamedTuple):
@@ -94,7 +94,9 @@ class Loops(NamedTuple):
         steps = jax.tree.map(lambda x: shared.pick(x, row).reshape(()), schedule.walks)
 
         def visit(masked: bool, j: jax.Array, state: Any) -> Any:
-            at = schedule.route.tile(lambda i: shared.pick(schedule.words, row, i).reshape(()), j)
+            at = schedule.encoding.tile(
+                lambda i: shared.pick(schedule.words, row, i).reshape(()), j
+            )
             return step(at, schedule.sees(rows, at, self.width) if masked else None, state)
 
         def visit_or_skip(state: Any, j: jax.Array) -> Any:

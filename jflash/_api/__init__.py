@@ -1,0 +1,1 @@
+"""The public functions: each checks its arguments once, into a `Call`, and runs that."""

@@ -1,0 +1,118 @@
+"""`explain`: what `attention` would do with the same arguments."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, use_abstract_mesh
+
+from jflash._api.attention import as_problem, bind
+from jflash._api.call import Call, parse
+from jflash._backends.base import Backend
+from jflash._checks import flag, is_concrete
+from jflash._dispatch import devices
+from jflash._dispatch.choose import Request, abstract, check_implementation, choose
+from jflash._jax.numbers import ceil_div, is_symbolic
+from jflash._problem.problem import Problem
+from jflash._problem.visibility import Visibility
+from jflash._schedule.walks import TileShape, by_query
+from jflash._sizes import Sizes
+from jflash._static import StaticFloat
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """How a call is served. Tiles are the forward pass's, summed over batch rows and heads.
+
+    Attributes:
+      implementation: The back end.
+      rejected: Why each back end that is tried before it does not serve.
+      tiles_visited: The tiles of scores that are computed. None if that depends on an array
+        whose values are not known yet.
+      tiles_total: The tiles of scores. With a symbolic batch size, both counts are symbolic.
+    """
+
+    implementation: str
+    rejected: dict[str, str]
+    tiles_visited: int | None
+    tiles_total: int
+
+    def __str__(self) -> str:
+        lines = [f"implementation: {self.implementation}"]
+        lines += [f"rejected {name}: {reason}" for name, reason in self.rejected.items()]
+        visited, total = map(_written, (self.tiles_visited, self.tiles_total))
+        return "\n".join([*lines, f"tiles visited: {visited} of {total}"])
+
+
+def _written(count: int | None) -> str:
+    if count is None:
+        return "a traced number"
+    return str(count) if is_symbolic(count) else f"{count:,}"
+
+
+def explain(query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Explanation:
+    """Tells which back end `attention` would use, and how many tiles it would skip.
+
+    It takes the arguments of `attention`, and raises the same errors, but runs no kernel. Arrays
+    may be `jax.ShapeDtypeStruct`s. Traced arrays have no device, so for them it answers for their
+    mesh's, or else for JAX's default.
+
+    Example:
+      >>> import jax, jflash
+      >>> x = jax.ShapeDtypeStruct((1, 4096, 4, 64), "float32")
+      >>> report = jflash.explain(x, x, x, is_causal=True)
+      >>> report.tiles_visited < report.tiles_total
+      True
+    """
+    arguments, implementation, return_residual = bind(query, key, value, *args, **options)
+    flag("return_residual", return_residual)
+    call = parse(**arguments)
+    check_implementation(implementation)
+    if call.symbolic_size:
+        raise ValueError(call.symbolic_size)
+    device = devices.device_of((call.query, call.key, call.value))
+    request = Request(implementation, jax.eval_shape(as_problem, abstract(call)))
+    backend, rejected = choose(request, device)
+    return Explanation(backend.name, rejected, *_count_tiles(backend, call))
+
+
+def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
+    if 0 in call.sizes[:4]:
+        return 0, 0
+    # Each symbolic batch size counts as 1, and multiplies the results.
+    times = math.prod(filter(is_symbolic, call.query.shape))
+    shapes = abstract(call)
+    B, T, S, N, *_ = sizes = shapes.sizes
+    problem = jax.eval_shape(lambda call: as_problem(call).folded(), shapes)
+    batch, tile = shapes.query.shape[:-3], backend.tile(problem)
+    total = times * B * N * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
+    if is_symbolic(times) and problem.visibility.varies()[0]:
+        return None, total
+    if not all(map(is_concrete, jax.tree.leaves((call.visibility, call.first_ids)))):
+        return None, total
+    # Under a user's `jax.jit` too, and under a mesh of devices that this machine lacks.
+    with jax.core.eval_context(), use_abstract_mesh(AbstractMesh((), ())):
+        known = jax.device_get((call.visibility, call.first_ids))
+        counts = np.asarray(_counts(tile, batch, sizes, *known)).sum(2, dtype=np.int64)
+    rows = np.minimum(np.arange(B) // tile.batch, len(counts) - 1)
+    return times * int(counts[rows].sum()) * (N // counts.shape[1]), total
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _counts(tile: TileShape, batch: tuple[int, ...], sizes: Sizes, *known: Any) -> Any:
+    return by_query(stand_in(batch, sizes, *known), tile).walks.count
+
+
+def stand_in(
+    batch: tuple[int, ...], sizes: Sizes, visibility: Visibility, first_ids: Any = (0, 0)
+) -> Problem:
+    """What a back end would get, for making schedules under `jax.jit`. Its tensors are zeros."""
+    _, T, S, N, K, H, Hv = sizes
+    shapes = (T, N, H), (S, K, H), (S, K, Hv)
+    query, key, value = (jnp.zeros(batch + shape) for shape in shapes)
+    call = Call(query, key, value, StaticFloat(1), visibility, first_ids=first_ids)
+    return as_problem(call).folded()

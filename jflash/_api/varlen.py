@@ -1,0 +1,80 @@
+"""`attention_varlen`: attention within sequences that are packed end to end."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jflash import _checks
+from jflash._api import flax_caller
+from jflash._api.attention import bind, serve
+from jflash._api.call import parse
+
+#: `attention`'s options that are per batch row or token.
+_NOT_TAKEN = ("bias", "query_seq_lengths", "key_value_seq_lengths", "segment_ids", "batch_offset")
+
+
+def attention_varlen(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike | None = None,
+    **options: Any,
+) -> Any:
+    """`attention` within each of several sequences of different lengths, packed end to end.
+
+    Positions restart in each sequence. Causal masks, windows and ALiBi align at the bottom right,
+    as in FlashAttention: a sequence's last query stands at its last key.
+
+    Args:
+      query: [total queries, N, H].
+      key: [total keys, K, H].
+      value: [total keys, K, Hv].
+      cu_seqlens_q: Integers that rise from 0, and may be traced. Sequence b has the queries from
+        `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, which may be none. Later ones are padding.
+      cu_seqlens_k: The same for the keys. The default is `cu_seqlens_q`.
+      **options: Those of `attention` that are not per batch row or token. `Blocks` applies within
+        each sequence, and must cover the longest. For a mask function, `score_mod` and
+        dropout, b is the sequence.
+
+    Returns:
+      The output, [total queries, N, Hv]. With `return_residual`, also lse, [total queries, N].
+
+    Example:
+      >>> import jax.numpy as jnp, jflash
+      >>> x = jnp.ones((200, 2, 64))
+      >>> jflash.attention_varlen(x, x, x, jnp.array([0, 70, 160]), is_causal=True).shape
+      (200, 2, 64)
+    """
+    for name in _NOT_TAKEN:
+        if options.get(name) is not None:
+            raise TypeError(f"attention_varlen takes no {name}, which is per batch row or token")
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        _checks.check_float_array(name, x)
+        if np.ndim(x) != 3:
+            raise ValueError(f"{name} must be [tokens, heads, head size], got {np.shape(x)}")
+    of_queries = parse_boundaries("cu_seqlens_q", cu_seqlens_q, query)
+    if cu_seqlens_k is None:
+        of_keys = parse_boundaries("cu_seqlens_q, which also serves the keys,", of_queries, key)
+    else:
+        of_keys = parse_boundaries("cu_seqlens_k", cu_seqlens_k, key)
+    if of_keys.shape != of_queries.shape:
+        raise ValueError(
+            f"cu_seqlens_k must have cu_seqlens_q's shape, {of_queries.shape}, got {of_keys.shape}"
+        )
+    arguments, *how = bind(query, key, value, **options)
+    call = parse(**arguments, boundaries=(of_queries, of_keys))
+    return serve(flax_caller.checked(call, arguments, inspect.currentframe()), *how)
+
+
+def parse_boundaries(name: str, x: Any, tokens: Any) -> Any:
+    x = _checks.integers(name, x, 0, tokens.shape[0])
+    if np.ndim(x) != 1 or not x.size:
+        raise ValueError(f"{name} must be [sequences + 1], got shape {np.shape(x)}")
+    if _checks.is_concrete(x):
+        values = np.asarray(x)
+        if values[0] or (values[1:] < values[:-1]).any():
+            raise ValueError(f"{name} must start at 0 and never fall, got {values}")
+    return x

@@ -1,0 +1,65 @@
+"""What the GPU back ends share: each kernel is a function of its operands and the device."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jflash._backends.base import Backend, Device, Pass
+from jflash._jax.numbers import INT32_MAX
+from jflash._problem.problem import Gradients, Problem, Result
+
+#: XLA rewrites an array of up to this many elements in about the time of a kernel's launch.
+FEW_ELEMENTS = 2**21
+
+Results = TypeVar("Results")
+
+
+class GpuKernels(NamedTuple):
+    """What `Backend`'s methods of the same names run. `spoil` takes [rows, size] and [rows]."""
+
+    forward: Callable[[Problem, Device], Result]
+    backward: Callable[[Problem, Result, Result, Device], Gradients]
+    spoil: Callable[[jax.Array, jax.Array, Device], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuBackend(Backend):
+    head_multiple = 8  # Each head must start on 16 bytes.
+
+    @abc.abstractmethod
+    def cannot_run(self, problem: Problem) -> str | None:
+        """Why neither the forward nor the backward kernel can, or None if both can."""
+
+    @abc.abstractmethod
+    def kernels(self) -> GpuKernels:
+        """It imports them, so that `import jflash` loads no compiler."""
+
+    def unsupported(self, problem: Problem, which: Pass) -> str | None:
+        return "it has no kernel for tangents" if which is Pass.JVP else self.cannot_run(problem)
+
+    def forward(self, problem: Problem) -> Result:
+        return self.launch(self.kernels().forward, problem)
+
+    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        return self.launch(self.kernels().backward, problem, result, d_result)
+
+    def spoil(self, x: jax.Array, flags: jax.Array) -> jax.Array:
+        """XLA would rewrite all of `x`, though as a rule no flag is set. A kernel skips that."""
+        B, tokens, heads, size = x.shape
+        if x.size <= FEW_ELEMENTS or size % self.head_multiple or B * tokens >= INT32_MAX - 64:
+            return super().spoil(x, flags)
+        rows = x.reshape(B * tokens, heads * size)
+        row_flags = jnp.broadcast_to(flags, (B, tokens)).ravel()
+        return self.launch(self.kernels().spoil, rows, row_flags).reshape(x.shape)
+
+    def launch(self, kernel: Callable[..., Results], *operands: Any) -> Results:
+        """Traces one of its `kernels` into the program."""
+        return kernel(*operands, self.device)
+
+
+def shapes_of(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)

@@ -1,0 +1,1 @@
+"""Parts for any attention kernel in Pallas Mosaic GPU."""

@@ -1,0 +1,67 @@
+"""The Hopper instructions that the kernels write as PTX, where Pallas's own do not do.
+
+JAX's interpreter cannot run PTX: the tests replace each function here by plain Pallas.
+"""
+
+from jflash._backends.mosaic.ptx.accumulator import accumulate, load_accumulated, zero_accumulated
+from jflash._backends.mosaic.ptx.barriers import await_turn, fence, give_turn, take_ticket
+from jflash._backends.mosaic.ptx.global_memory import (
+    gather,
+    load_rows,
+    load_strips,
+    store,
+    store_rows,
+    store_strips,
+)
+from jflash._backends.mosaic.ptx.products import InFlight, mma, wait
+from jflash._backends.mosaic.ptx.registers import (
+    any_in_warp,
+    fma,
+    function,
+    hide,
+    opaque,
+    pin,
+    widened,
+)
+from jflash._backends.mosaic.ptx.shared_memory import (
+    fill,
+    load_matrix,
+    load_tile,
+    load_words,
+    store_matrix,
+    zero_rows,
+    zero_rows_between,
+)
+
+__all__ = [
+    "InFlight",
+    "accumulate",
+    "any_in_warp",
+    "await_turn",
+    "fence",
+    "fill",
+    "fma",
+    "function",
+    "gather",
+    "give_turn",
+    "hide",
+    "load_accumulated",
+    "load_matrix",
+    "load_rows",
+    "load_strips",
+    "load_tile",
+    "load_words",
+    "mma",
+    "opaque",
+    "pin",
+    "store",
+    "store_matrix",
+    "store_rows",
+    "store_strips",
+    "take_ticket",
+    "wait",
+    "widened",
+    "zero_accumulated",
+    "zero_rows",
+    "zero_rows_between",
+]

@@ -1,0 +1,141 @@
+"""Loads and stores between global memory and registers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
+
+from jflash._backends.mosaic.ptx import asm
+from jflash._backends.mosaic.tile import MMA, PER_ROW, Ref
+from jflash._jax.numbers import Numeric
+
+
+def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
+    """`table[row, column]` as int32, for unsigned integers in global memory.
+
+    Pallas gathers only through TMA, and only on later GPUs.
+    """
+    result = plgpu.ShapeDtypeStruct(row.shape, jnp.dtype("int32"), layout=MMA)
+
+    @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY, MMA, MMA), return_type=result)
+    def load(_: Any, table: ir.Value, *indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        def one(*index: ir.Value) -> ir.Value:
+            value = memref.load(table, [arith.index_cast(ir.IndexType.get(), i) for i in index])
+            return arith.extui(ir.IntegerType.get_signless(32), value)
+
+        values = list(map(one, *map(asm.elements, indices)))
+        return asm.from_elements(values, result.shape, is_signed=True)
+
+    return load(table, row, column)
+
+
+def load_rows(source: Ref, rows: jax.Array, column: Numeric, width: int) -> jax.Array:
+    """`source[rows, column : column + width]`, of float32. A negative row gives zeros."""
+    shape = 64, width
+
+    @plgpu.inline_mgpu(
+        arg_types=(asm.READ_ONLY, PER_ROW, asm.SCALAR), return_type=asm.matrix_type(shape)
+    )
+    def read(_: Any, source: ir.Value, rows: Any, column: Any) -> mgpu.FragmentedArray:
+        count = width // 2
+        lines, operands = _row_addresses(source, rows, column, count)
+        for pair in range(count // 2):
+            a, b, half = f"${2 * pair}", f"${2 * pair + 1}", pair % 2
+            lines.append(f"mov.b32 {a}, 0; mov.b32 {b}, 0;")
+            lines.append(f"@is{half} ld.global.v2.f32 {{{a}, {b}}}, [at{half} + {pair // 2 * 32}];")
+        return asm.matrix_of(asm.block(lines), operands, ["=f"] * count + list("lrrr"), shape)
+
+    return read(source, rows, jnp.asarray(column, jnp.int32))
+
+
+def store_rows(target: Ref, rows: jax.Array, column: Numeric, x: jax.Array) -> None:
+    """Writes `x` to `target[rows, column:]`. A negative row is dropped."""
+    size = x.dtype.itemsize
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, asm.SCALAR, MMA))
+    def write(_: Any, target: ir.Value, rows: Any, column: Any, x: mgpu.FragmentedArray) -> None:
+        lines, operands = _row_addresses(target, rows, column, 0)
+        kind = ir.IntegerType.get_signless(16 * size)
+        pairs = [llvm.bitcast(kind, pair) for pair in x.registers.flat]
+        for i in range(len(pairs)):
+            at = f"[at{i % 2} + {i // 2 * 8 * size}]"
+            lines.append(f"@is{i % 2} st.global.b{16 * size} {at}, ${4 + i};")
+        asm.statement(
+            asm.block(lines),
+            operands + pairs,
+            "l,r,r,r" + (",l" if size == 4 else ",r") * len(pairs),
+        )
+
+    write(target, rows, jnp.asarray(column, jnp.int32), x)
+
+
+def store(target: Ref, x: jax.Array) -> None:
+    """Writes `x`, [64, n], to global memory.
+
+    JAX 0.12 refuses an assignment of 16-bit values, as each instruction fills half of a sector.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MMA))
+    def write(_: Any, target: ir.Value, x: mgpu.FragmentedArray) -> None:
+        x.store_untiled(target, optimized=False)
+
+    write(target, x)
+
+
+def store_strips(target: Ref, x: jax.Array) -> None:
+    """Writes float32 `x` to [strips, 512], in the order of the registers."""
+    count = x.shape[1] // 2
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MMA))
+    def write(_: Any, target: ir.Value, x: mgpu.FragmentedArray) -> None:
+        code = _each_strip("st.global.cg.v4.f32 {at}, {four};", count)
+        asm.statement(code, [*asm.elements(x), asm.address(target, 64)], "f," * count + "l")
+
+    write(target, x)
+
+
+def load_strips(source: Ref) -> jax.Array:
+    """What this warpgroup's `store_strips` wrote."""
+    shape, count = (64, 8 * source.shape[0]), 4 * source.shape[0]
+
+    @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY,), return_type=asm.matrix_type(shape))
+    def read(_: Any, source: ir.Value) -> mgpu.FragmentedArray:
+        code = _each_strip("ld.global.cg.v4.f32 {four}, {at};", count)
+        return asm.matrix_of(code, [asm.address(source, 64)], ["=f"] * count + ["l"], shape)
+
+    return read(source)
+
+
+def _each_strip(instruction: str, count: int) -> str:
+    """The operands are `count` floats, and then the first strip's address."""
+    lines = [
+        ".reg .b32 thread; .reg .b64 at; mov.u32 thread, %tid.x; and.b32 thread, thread, 127;",
+        f"mad.wide.u32 at, thread, 16, ${count};",
+    ]
+    for first in range(0, count, 4):
+        four = asm.braces([f"${first + i}" for i in range(4)])
+        lines.append(instruction.format(at=f"[at + {512 * first}]", four=four))
+    return asm.block(lines)
+
+
+def _row_addresses(
+    ref: ir.Value, rows: mgpu.FragmentedArray, column: mgpu.FragmentedArray, first: int
+) -> tuple[list[str], list[ir.Value]]:
+    """PTX for a thread's address in each of its two rows, and its operands, from number `first`."""
+    matrix = ir.MemRefType(ref.type)
+    size, (strides, _) = mgpu.bytewidth(matrix.element_type), matrix.get_strides_and_offset()
+    lines = [
+        ".reg .b32 column; .reg .b64 at<2>, start; .reg .pred is<2>;",
+        "mov.u32 column, %tid.x; and.b32 column, column, 3;",
+        f"mad.lo.u32 column, column, 2, ${first + 1};",
+        f"mad.wide.u32 start, column, {size}, ${first};",
+    ]
+    for half in range(2):
+        lines.append(f"mad.wide.s32 at{half}, ${first + 2 + half}, {size * strides[0]}, start;")
+        lines.append(f"setp.ge.s32 is{half}, ${first + 2 + half}, 0;")
+    own = [vector.extract(x, [], [0]) for x in rows.registers.flat]
+    return lines, [asm.address(ref, 64), column.registers.item(), *own]

@@ -1,0 +1,107 @@
+"""Products on the tensor cores.
+
+`plgpu.wgmma` reads shared memory that was tiled in groups of 8 rows and 64 columns on its way in,
+so it needs lengths and head sizes that are multiples of those. `mma` reads `Tile`s, which TMA
+fills from any length. It also emits a whole product as one statement, which compiles far sooner.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from jflash._backends.mosaic.ptx import asm
+from jflash._backends.mosaic.tile import CHUNK, MMA, SWIZZLED, Tile
+
+#: The upper half of a matrix descriptor: the 128-byte swizzle, and the distance between 8 rows.
+_DESCRIPTOR_HI = (1 << 30) | (8 * asm.ROW_BYTES >> 4)
+_KINDS = {"bfloat16": "bf16", "float16": "f16"}
+
+
+class InFlight(NamedTuple):
+    """A product that the tensor cores are still writing. Only `wait` may read it."""
+
+    registers: jax.Array
+
+
+def mma(a: Tile | jax.Array, b: Tile, into: jax.Array | None = None, widest: int = 256) -> InFlight:
+    """Starts `a @ b`, or `into + a @ b`, in float32.
+
+    `a` has 64 rows. One instruction makes at most `widest` columns, a multiple of 64. If a
+    transposed `b` has too few chunks for its depth, they repeat.
+    """
+    depth, n = b.shape
+    assert (a.shape, depth % 16, n % 8) == ((64, depth), 0, 0), (a.shape, b.shape)
+    kind = _KINDS[b.ref.dtype.name]
+    operands: list[Any] = [a.ref if isinstance(a, Tile) else a, b.ref]
+    types: list[Any] = [plgpu.RefType(SWIZZLED) if isinstance(a, Tile) else MMA]
+    types.append(plgpu.RefType(SWIZZLED))
+    if into is not None:
+        operands.append(into)
+        types.append(MMA)
+    # The lowering outlives this trace, so it may keep no tracer.
+    a_transposed = a.transposed if isinstance(a, Tile) else None
+    b_transposed = b.transposed
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=asm.matrix_type((64, n)))
+    def issue(_: Any, a: Any, b: Any, into: Any = None) -> mgpu.FragmentedArray:
+        inputs = [] if into is None else asm.elements(into)
+        constraints = ["=f"] * (n // 2) + [str(i) for i in range(len(inputs))]
+
+        def operand(value: ir.Value) -> str:
+            inputs.append(value)
+            constraints.append("r")
+            return f"${len(constraints) - 1}"
+
+        b_lo, b_offsets = _descriptor(b, depth, along_rows=not b_transposed)
+        b_name = operand(b_lo)
+        if a_transposed is None:
+            a_names = [operand(pair) for pair in asm.pairs(a)]
+            flags = f"{int(not b_transposed)}"
+        else:
+            a_lo, a_offsets = _descriptor(a, depth, along_rows=a_transposed)
+            a_name = operand(a_lo)
+            flags = f"{int(a_transposed)}, {int(not b_transposed)}"
+
+        lines = [".reg .b32 lo;", ".reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
+        for step, start in itertools.product(range(depth // 16), range(0, n, widest)):
+            columns = min(widest, n - start)
+            skipped = start * asm.ROW_BYTES if b_transposed else start // CHUNK * asm.chunk_bytes(b)
+            lines.append(_advance("b", b_name, b_offsets[step] + skipped))
+            if a_transposed is not None:
+                lines.append(_advance("a", a_name, a_offsets[step]))
+            lhs = asm.braces(a_names[4 * step : 4 * step + 4]) if a_transposed is None else "a"
+            result = asm.braces([f"${i}" for i in range(start // 2, (start + columns) // 2)])
+            accumulate = int(step > 0 or into is not None)
+            lines.append(
+                f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} "
+                f"{result}, {lhs}, b, {accumulate}, 1, 1, {flags};"
+            )
+        lines.append("wgmma.commit_group.sync.aligned;")
+        return asm.matrix_of(asm.block(lines), inputs, constraints, (64, n))
+
+    return InFlight(issue(*operands))
+
+
+def wait(product: InFlight, pending: int = 0) -> jax.Array:
+    """The value of a product. The `pending` products that were started after it run on."""
+    return asm.through(f"wgmma.wait_group.sync.aligned {pending};", product.registers)
+
+
+def _advance(descriptor: str, base: str, offset: int) -> str:
+    return f"add.s32 lo, {base}, {offset >> 4}; mov.b64 {descriptor}, {{lo, {_DESCRIPTOR_HI}}};"
+
+
+def _descriptor(ref: ir.Value, depth: int, along_rows: bool) -> tuple[ir.Value, list[int]]:
+    """The lower half of a tile's descriptor, and the byte offset of each 16 of `depth`."""
+    i32, chunk = ir.IntegerType.get_signless(32), asm.chunk_bytes(ref)
+    address = arith.shrui(arith.andi(asm.address(ref, 32), mgpu.c(0x3FFFF, i32)), mgpu.c(4, i32))
+    if along_rows:
+        offsets = [k * asm.ROW_BYTES for k in range(0, depth, 16)]
+        return arith.addi(address, mgpu.c((chunk >> 4) << 16, i32)), offsets
+    chunks = ir.MemRefType(ref.type).shape[0]
+    return address, [k // CHUNK % chunks * chunk + k % CHUNK * 2 for k in range(0, depth, 16)]

@@ -1,0 +1,136 @@
+"""Operations on a warpgroup's registers."""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import math as math_dialect
+
+from jflash._backends.mosaic.ptx import asm
+from jflash._backends.mosaic.tile import MMA, PER_ROW
+
+_INSTRUCTIONS = {
+    "div": "div.full.f32",  # An exact quotient calls a subroutine, which stalls products in flight.
+    "sub": "sub.rn.f32",  # With the rounding named, ptxas fuses no multiplication into it.
+}
+
+
+def pin(x: jax.Array) -> jax.Array:
+    """Keeps LLVM from moving the computation of `x` past the instructions that follow.
+
+    `lax.optimization_barrier` would take pairs of 16-bit floats apart, and join them again.
+    """
+    if x.dtype == jnp.float32:
+        return asm.through("", x)
+
+    @plgpu.inline_mgpu(arg_types=(MMA,), return_type=asm.matrix_type(x.shape, x.dtype))
+    def run(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        def one(word: ir.Value) -> ir.Value:
+            word = llvm.inline_asm(word.type, [word], "", "=r,0", has_side_effects=True)
+            return llvm.bitcast(x.registers.flat[0].type, word)
+
+        return asm.from_pairs(list(map(one, asm.pairs(x))), x.shape)
+
+    return run(x)
+
+
+def opaque(x: jax.Array) -> jax.Array:
+    """`_jax.opaque.opaque` for a matrix of 32-bit integers. A grid has one axis, so z is 0."""
+    shape = x.shape
+
+    @plgpu.inline_mgpu(arg_types=(MMA,), return_type=asm.matrix_type(shape, x.dtype))
+    def run(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        values = asm.elements(x)
+        zero = llvm.inline_asm(values[0].type, [], "mov.u32 $0, %ctaid.z;", "=r")
+        return asm.from_elements([arith.ori(each, zero) for each in values], shape, x.is_signed)
+
+    return run(x)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """`x` as float32, in one instruction an element, where Pallas would take three for two."""
+    if x.dtype == jnp.float32:
+        return x
+    shape, code = x.shape, asm.WIDEN[x.dtype.name].format("$0", "$1", "$2")
+
+    @plgpu.inline_mgpu(arg_types=(MMA,), return_type=asm.matrix_type(shape))
+    def run(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        pairs = (asm.floats_of(code, [word], ["=f", "=f", "r"], 2) for word in asm.pairs(x))
+        return asm.from_elements(list(itertools.chain(*pairs)), shape)
+
+    return run(x)
+
+
+def any_in_warp(x: jax.Array) -> jax.Array:
+    """Whether any of this warp's 16 rows of booleans holds one that is set."""
+    result = plgpu.ShapeDtypeStruct((), jnp.dtype(bool), layout=asm.SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(MMA,), return_type=result)
+    def vote(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        own, code = functools.reduce(arith.ori, asm.elements(x)), "vote.sync.any.pred $0, $1, -1;"
+        found = llvm.inline_asm(own.type, [own], code, "=b,b", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(found, (), is_signed=False)
+
+    return vote(x)
+
+
+def hide(scores: jax.Array, seen: jax.Array, fill: float = -math.inf) -> jax.Array:
+    """Sets `scores[row, 8 * s + c]` to `fill` unless `seen[row, c]` has bit s.
+
+    In this order, word by word, ptxas turns seven bits into predicates with one instruction.
+    """
+    shape, bits = scores.shape, np.float32(fill).view(np.uint32)
+
+    @plgpu.inline_mgpu(arg_types=(MMA, MMA), return_type=asm.matrix_type(shape))
+    def select(_: Any, x: mgpu.FragmentedArray, seen: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        values = asm.elements(x)
+        count = len(values)
+        lines = [
+            f"and.b32 bit, ${2 * count + word}, {1 << s}; setp.ne.u32 set, bit, 0; "
+            f"selp.f32 ${4 * s + word}, ${4 * s + word}, 0f{bits:08X}, set;"
+            for word, s in itertools.product(range(4), range(count // 4))
+        ]
+        code = "{ .reg .b32 bit; .reg .pred set;\n" + "\n".join(lines) + "\n}"
+        constraints = ["=f"] * count + [str(i) for i in range(count)] + ["r"] * 4
+        return asm.matrix_of(code, values + asm.elements(seen), constraints, shape)
+
+    return select(scores, seen)
+
+
+def fma(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+    """a * b + c with one rounding, on float32 matrices or on values for each row."""
+    layout = MMA if a.ndim == 2 else PER_ROW
+    result = plgpu.ShapeDtypeStruct(a.shape, jnp.dtype("float32"), layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,) * 3, return_type=result)
+    def run(_: Any, *operands: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        registers = np.frompyfunc(llvm.intr_fma, 3, 1)(*(x.registers for x in operands))
+        return mgpu.FragmentedArray(
+            _registers=registers, _layout=operands[0].layout, _is_signed=None
+        )
+
+    return run(a, b, c)
+
+
+def function(name: str, *operands: jax.Array) -> jax.Array:
+    """A function of float32 matrices to within a few roundings. Pallas's own are far rougher."""
+    shape = operands[0].shape
+
+    def instruction(a: ir.Value, b: ir.Value) -> ir.Value:
+        return llvm.inline_asm(a.type, [a, b], f"{_INSTRUCTIONS[name]} $0, $1, $2;", "=f,f,f")
+
+    @plgpu.inline_mgpu(arg_types=(MMA,) * len(operands), return_type=asm.matrix_type(shape))
+    def run(_: Any, *matrices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        in_mlir = "powf" if name == "pow" else name
+        one = instruction if name in _INSTRUCTIONS else getattr(math_dialect, in_mlir)
+        return asm.from_elements(list(map(one, *map(asm.elements, matrices))), shape)
+
+    return run(*operands)

@@ -1,0 +1,220 @@
+"""Loads and stores in shared memory."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from jflash._backends.mosaic.ptx import asm
+from jflash._backends.mosaic.tile import MMA, SWIZZLED, Ref, Tile
+from jflash._jax.numbers import Numeric, ceil_div
+
+
+def zero_rows(tile: Tile, which: Ref) -> None:
+    """Zeroes the rows of `tile` whose bits are set, with hardly any registers.
+
+    `which` is in global memory. Of its n words, row r has bit r // n of word r % n.
+    """
+
+    chunks, words = tile.chunks, which.shape[0]
+    assert 16 % words == 0
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), asm.READ_ONLY))
+    def clear(_: Any, ref: ir.Value, which: ir.Value) -> None:
+        stores = "".join(
+            f"@set st.shared.v4.b32 [at + {chunk * asm.chunk_bytes(ref)}], {{0, 0, 0, 0}};"
+            for chunk in range(chunks)
+        )
+        # The swizzle moves bytes only within a row. A thread clears 16 bytes of every 16th row.
+        code = f"""{{
+            .reg .b32 at, row, bits, bit; .reg .b64 word; .reg .pred set, more;
+            mov.u32 at, %tid.x; and.b32 at, at, 127; shr.u32 row, at, 3; mad.lo.s32 at, at, 16, $0;
+            rem.u32 bit, row, {words}; mad.wide.u32 word, bit, 4, $1; ld.u32 bits, [word];
+            div.u32 bit, row, {words}; shr.u32 bits, bits, bit;
+            AGAIN: and.b32 bit, bits, 1; setp.ne.u32 set, bit, 0; {stores}
+            add.s32 at, at, {16 * asm.ROW_BYTES}; shr.u32 bits, bits, {16 // words};
+            setp.ne.u32 more, bits, 0; @more bra AGAIN; }}"""
+        asm.statement(code, [asm.address(ref, 32), asm.address(which, 64)], "r,l")
+
+    clear(tile.ref, which)
+
+
+def zero_rows_between(tile: Tile, start: Numeric, stop: Numeric) -> None:
+    _fill(tile, start, stop, 0)
+
+
+def fill(tile: Tile, value: float) -> None:
+    _fill(tile, 0, tile.shape[0], int(np.asarray(value, tile.ref.dtype).view(np.uint16)))
+
+
+def _fill(tile: Tile, start: Numeric, stop: Numeric, bits: int) -> None:
+    """Sets every element to these 16 bits, in the rows from `start` up to `stop`."""
+    chunks = tile.chunks
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), asm.SCALAR, asm.SCALAR))
+    def run(_: Any, ref: ir.Value, *rows: mgpu.FragmentedArray) -> None:
+        offsets = (c * asm.chunk_bytes(ref) for c in range(chunks))
+        lines = [
+            f".reg .b32 at, end, x; .reg .pred more; mov.b32 x, {bits << 16 | bits};",
+            "mov.u32 at, %tid.x; and.b32 at, at, 127; mad.lo.s32 at, at, 16, $0;",
+            f"mad.lo.s32 at, $1, {asm.ROW_BYTES}, at; mad.lo.s32 end, $2, {asm.ROW_BYTES}, $0;",
+            "AGAIN: setp.lt.u32 more, at, end;",
+            *(f"@more st.shared.v4.b32 [at + {offset}], {{x, x, x, x}};" for offset in offsets),
+            f"add.s32 at, at, {16 * asm.ROW_BYTES}; @more bra AGAIN;",
+        ]
+        operands = [asm.address(ref, 32), *(row.registers.item() for row in rows)]
+        asm.statement(asm.block(lines), operands, "r,r,r")
+
+    run(tile.ref, jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32))
+
+
+def load_matrix(tile: Tile) -> jax.Array:
+    """A tile of 64 rows. This and `store_matrix` compile far sooner than Pallas's own."""
+    dtype, shape = tile.ref.dtype, tile.shape
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(SWIZZLED),), return_type=asm.matrix_type(shape, dtype)
+    )
+    def load(_: Any, ref: ir.Value) -> mgpu.FragmentedArray:
+        count, word = ceil_div(shape[1], 16) * 4, ir.IntegerType.get_signless(32)
+        lines = _matrix_moves(ref, count, f"${count}", "ldmatrix{kind} {words}, [{at}];")
+        words = llvm.inline_asm(
+            llvm.StructType.get_literal([word] * count),
+            [asm.address(ref, 32)],
+            asm.block(lines),
+            "=r," * count + "r",
+            has_side_effects=True,
+        )
+        pair = ir.VectorType.get((2,), ir.MemRefType(ref.type).element_type)
+        pairs = [
+            llvm.bitcast(pair, llvm.extractvalue(word, words, [i])) for i in range(shape[1] // 4)
+        ]
+        return asm.from_pairs(pairs, shape)
+
+    return load(tile.ref)
+
+
+def store_matrix(tile: Tile, x: jax.Array, first_chunk: int = 0) -> None:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), MMA))
+    def store(_: Any, ref: ir.Value, x: mgpu.FragmentedArray) -> None:
+        words = asm.pairs(x)
+        words += words[: len(words) % 4]  # An instruction takes 16 columns.
+        start = f"${len(words)}"
+        lines = _matrix_moves(
+            ref, len(words), start, "stmatrix{kind} [{at}], {words};", first_chunk
+        )
+        asm.statement(asm.block(lines), [*words, asm.address(ref, 32)], "r," * len(words) + "r")
+
+    store(tile.ref, x)
+
+
+def _matrix_moves(
+    ref: ir.Value, words: int, start: str, move: str, first_chunk: int = 0
+) -> list[str]:
+    lines = [
+        ".reg .b32 thread, row, unit, at<4>; mov.u32 thread, %tid.x;",
+        "bfe.u32 row, thread, 5, 2; bfi.b32 row, row, thread, 4, 28;",
+        "bfe.u32 unit, thread, 4, 1; xor.b32 unit, unit, row; and.b32 unit, unit, 7;",
+        f"mad.lo.u32 row, row, 8, unit; mad.lo.u32 at0, row, 16, {start};",
+        *(f"xor.b32 at{i}, at0, {32 * i};" for i in range(1, 4)),
+    ]
+    for i in range(words // 4):
+        at = f"at{i % 4} + {(first_chunk + i // 4) * asm.chunk_bytes(ref)}"
+        own = asm.braces([f"${4 * i + j}" for j in range(4)])
+        lines.append(move.format(kind=".sync.aligned.m8n8.x4.shared.b16", words=own, at=at))
+    return lines
+
+
+def load_tile(tile: Ref, warpgroup: jax.Array | int, transposed: bool) -> jax.Array:
+    """A warpgroup's 64 rows of a tile in shared memory, or of its transpose, as float32.
+
+    `tile` is swizzled chunks of 128 bytes, [chunks, rows, columns]. Pallas cannot transpose those.
+    """
+    (chunks, rows, chunk), is_wide = tile.shape, tile.dtype.itemsize == 4
+    kind, stride = tile.dtype.name, rows * asm.ROW_BYTES
+    shape = (64, rows if transposed else chunks * chunk)
+
+    def first_piece(warpgroup: Any, warp: Any, lane: Any) -> Any:
+        """Where a thread's first load starts, in bytes."""
+        match is_wide, transposed:
+            case False, False:
+                row, unit, rest = 64 * warpgroup + 16 * warp + lane % 16, lane // 16, 0
+            case False, True:
+                row, unit, rest = lane // 16 * 8 + lane % 8, 2 * warp + lane // 8 % 2, 0
+            case True, False:
+                row, unit, rest = (
+                    64 * warpgroup + 16 * warp + lane // 4,
+                    lane % 4 // 2,
+                    lane % 2 * 8,
+                )
+            case True, True:
+                row, unit, rest = lane % 4 * 2, warp % 2 * 4 + lane // 16, lane // 4 % 4 * 4
+        if transposed:
+            rest += (2 * warpgroup + warp // 2 if is_wide else warpgroup) * stride
+        return row * asm.ROW_BYTES + (unit ^ (row % 8)) * 16 + rest
+
+    def pieces() -> Iterator[tuple[int, int]]:
+        """For each load: which bits of the first one's address to flip, and what to add."""
+        for strip, half in itertools.product(range(shape[1] // 8), range(2)):
+            if not is_wide and (strip % 2, half) == (0, 0):
+                yield (0, strip * 1024) if transposed else (strip % 8 * 16, strip // 8 * stride)
+            elif is_wide and transposed:
+                yield from (
+                    (32 * half + 16 * i, strip * 1024 + i * asm.ROW_BYTES) for i in range(2)
+                )
+            elif is_wide:
+                yield strip % 4 * 32, strip // 4 * stride + half * 1024
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(SWIZZLED), asm.SCALAR), return_type=asm.matrix_type(shape)
+    )
+    def load(_: Any, tile: ir.Value, warpgroup: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        def number(value: ir.Value) -> mgpu.FragmentedArray:
+            return mgpu.FragmentedArray.splat(value, (), is_signed=False)
+
+        thread = number(mgpu.thread_idx()) % 128
+        first = first_piece(number(warpgroup.registers.item()), thread // 32, thread % 32)
+        start, values = number(asm.address(tile, 32)) + first, []
+        count = 8 if not is_wide else 1 if transposed else 2
+        results = asm.braces([f"${i}" for i in range(count)])
+        code = f"ld.shared{'.v2' * (count == 2)}.f32 {results}, [${count} + OFFSET];"
+        if not is_wide:
+            code = (
+                "{ .reg .b32 r<4>; ldmatrix.sync.aligned.m8n8.x4"
+                f"{'.trans' * transposed}.shared.b16 {{r0, r1, r2, r3}}, [$8 + OFFSET];"
+            )
+            code += "".join(
+                asm.WIDEN[kind].format(f"${2 * i}", f"${2 * i + 1}", f"r{i}") for i in range(4)
+            )
+            code += "}"
+        for flipped, offset in pieces():
+            address = (start ^ flipped).registers.item()
+            text = code.replace("OFFSET", str(offset))
+            values += asm.floats_of(text, [address], ["=f"] * count + ["r"], count)
+        return asm.from_elements(values, shape)
+
+    return load(tile, jnp.asarray(warpgroup, jnp.int32))
+
+
+def load_words(record: Ref, count: int) -> list[jax.Array]:
+    """The first int32s of a record in shared memory. Pallas's own loads take long to compile."""
+    results = [plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), layout=asm.SCALAR)] * count
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=results)
+    def read(_: Any, record: ir.Value) -> list[mgpu.FragmentedArray]:
+        address = asm.address(record, 32)
+        loads = (f"ld.shared.b32 $0, [$1 + {4 * i}];" for i in range(count))
+        words = (
+            llvm.inline_asm(address.type, [address], x, "=r,r", has_side_effects=True)
+            for x in loads
+        )
+        return [mgpu.FragmentedArray.splat(word, (), is_signed=True) for word in words]
+
+    return read(record)

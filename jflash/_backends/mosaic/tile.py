@@ -1,0 +1,116 @@
+"""Matrices in shared memory and in a warpgroup's registers."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jflash._jax.numbers import Numeric, ceil_div
+
+#: A Pallas reference. JAX has no public type that covers transformed ones.
+Ref: TypeAlias = Any
+
+#: The columns of 16-bit numbers that fill one 128-byte line of shared memory.
+CHUNK = 64
+SWIZZLED = (plgpu.SwizzleTransform(128),)
+
+#: Register layouts: a matrix with 64 rows, a value for each of its rows, and for each column.
+MMA = plgpu.Layout.WGMMA
+PER_ROW, PER_COLUMN = MMA.reduce(1), MMA.reduce(0)
+
+
+class Tile(NamedTuple):
+    """A matrix in shared memory, stored as chunks of 64 columns: `ref` is [chunks, rows, 64].
+
+    A chunk is one plain TMA box. TMA fills with zeros what lies outside the array, and drops it
+    when storing, so no length or head size needs a padded copy.
+    """
+
+    ref: Ref
+    columns: int
+    transposed: bool = False
+
+    @staticmethod
+    def buffer(count: int, rows: int, columns: int, dtype: Any) -> Any:
+        """The shared memory for `count` tiles."""
+        shape = (count, ceil_div(columns, CHUNK), rows, CHUNK)
+        return plgpu.SMEM(shape, dtype, transforms=SWIZZLED)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows = self.ref.shape[1]
+        return (self.columns, rows) if self.transposed else (rows, self.columns)
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.columns, CHUNK)
+
+    @property
+    def T(self) -> "Tile":
+        return self._replace(transposed=not self.transposed)
+
+    def rows_of(self, warpgroup: Numeric) -> "Tile":
+        """The 64 rows that belong to a warpgroup."""
+        return self._replace(ref=self.ref.at[:, pl.ds(warpgroup * 64, 64)])
+
+
+def start_read(tile: Tile, array: Ref, batch: Any, row: Any, head: Any, barrier: Ref) -> None:
+    """Starts to copy rows of one head of `array`. Each chunk arrives once on `barrier`."""
+    for c in range(tile.chunks):
+        box = box_of(array, batch, pl.ds(row, tile.shape[0]), head, c * CHUNK)
+        plgpu.copy_gmem_to_smem(box, tile.ref.at[c], barrier)
+
+
+def start_packed_read(tile: Tile, array: Ref, batch: Any, heads: Any, barrier: Ref) -> None:
+    """The same for all rows of several heads, token by token. Later rows keep what they held."""
+    shape = array.shape[1], heads.size, CHUNK
+    for c in range(tile.chunks):
+        rows = tile.ref.at[c, : shape[0] * shape[1]].reshape(shape)
+        plgpu.copy_gmem_to_smem(box_of(array, batch, slice(None), heads, c * CHUNK), rows, barrier)
+
+
+def box_of(array: Ref, batch: Any, rows: Any, head: Any, column: Any) -> Ref:
+    # Pallas refuses a static slice that overhangs the array. TMA takes it, so the start is traced.
+    return array.at[batch, rows, head, pl.ds(0 * batch + column, CHUNK)]
+
+
+def share_of(table: Ref, batch: Numeric, head: Numeric) -> Ref:
+    """`table[batch, head]`, where an axis of size 1 serves every index."""
+    B, N, *_ = table.shape
+    return table.at[batch if B > 1 else 0, head if N > 1 else 0]
+
+
+def zeros(columns: int, dtype: Any = jnp.float32) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros((64, columns), dtype), MMA)
+
+
+def filled_like(matrix: jax.Array, value: Numeric) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(matrix.shape, value, matrix.dtype), MMA)
+
+
+def row_constant(value: Numeric) -> jax.Array:
+    return plgpu.layout_cast(jnp.full((64,), value, jnp.float32), PER_ROW)
+
+
+def row_numbers(first: Numeric) -> jax.Array:
+    return first + plgpu.broadcasted_iota(jnp.int32, (64,), 0, layout=PER_ROW)
+
+
+def along_rows(per_row: jax.Array, like: jax.Array) -> jax.Array:
+    return lax.broadcast_in_dim(per_row, like.shape, [0])
+
+
+def along_columns(per_column: jax.Array, like: jax.Array) -> jax.Array:
+    return lax.broadcast_in_dim(per_column, like.shape, [1])
+
+
+def side_by_side(parts: list[jax.Array]) -> jax.Array:
+    return lax.concatenate(parts, 1)
+
+
+def strips(x: jax.Array) -> list[jax.Array]:
+    """`x` cut into strips of 8 columns. A thread holds the same places in each."""
+    return [lax.slice(x, (0, c), (64, c + 8)) for c in range(0, x.shape[1], 8)]

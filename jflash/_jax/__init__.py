@@ -1,0 +1,1 @@
+"""Makes any kernel work under JAX's transformations. Nothing here knows a back end."""

@@ -1,0 +1,267 @@
+"""Makes a kernel work under `jax.vmap`, on sharded arrays, and under any order of derivative.
+
+A kernel is one primitive. Its derivatives and their transposes are kernels again, made by
+differentiating a twin that computes the same in plain JAX. So they are sharded like the first.
+Neither is traced before the program is lowered, since only then is its device known.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import use_abstract_mesh
+
+from jflash._jax.debugging import checked, unchecked
+from jflash._jax.fingerprint import fingerprint
+from jflash._jax.numbers import is_symbolic
+from jflash._jax.partitioning import lower_partitioned
+from jflash._jax.sharding import (
+    Arrays,
+    Kernel,
+    has_auto_shares,
+    mesh_of,
+    on_shares,
+    result_types,
+    shares_of,
+)
+from jflash._jax.symbolic import in_steps
+from jflash._jax.target import Target, mesh_in, request_for_devices
+
+
+class Select(Protocol):
+    """Gives the back end, once the program is lowered."""
+
+    def __call__(self, target: Target) -> Hashable: ...
+
+    @property
+    def has_x64(self) -> bool:
+        """Whether `jax.enable_x64` was on for the call, as it must be when the kernel is traced."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Call:
+    """Attributes:
+    kernel: What runs. It takes a back end before the arrays.
+    differentiable: Computes what `kernel.run` does, and can be differentiated.
+    select: Gives the back end.
+    label: The kernel's name, and then all else that tells it from others with the same twin.
+    whole: The inputs that must have every axis of a `jax.vmap`, as their gradients will.
+    transpose: Replaces the twin's. It maps the inputs and the cotangents to the inputs' own.
+    refusal: Why the kernel may only be transposed, and neither run nor differentiated.
+    """
+
+    kernel: Kernel
+    differentiable: Callable[..., Arrays]
+    select: Select
+    label: tuple[Any, ...]
+    whole: frozenset[int] = frozenset()
+    transpose: Callable[[Arrays, Arrays], Sequence[Any]] | None = None
+    refusal: str | None = None
+
+    def __call__(self, *arrays: jax.Array) -> Arrays:
+        return _kernel_p.bind(*arrays, call=self, request=request_for_devices())
+
+    def __repr__(self) -> str:
+        return self.label[0]
+
+    @property
+    def needs_whole(self) -> frozenset[int]:
+        return self.whole | {0} | {x for x in self.kernel.outputs if isinstance(x, int)}
+
+    def on(self, backend: Hashable) -> Kernel:
+        """The kernel as a function of one device's arrays."""
+
+        def run(*arrays: jax.Array) -> Arrays:
+            pairs = zip(self.kernel.run(backend, *arrays), self.kernel.shapes, strict=True)
+            return [x.astype(like.dtype) for x, like in pairs]
+
+        return self.kernel._replace(run=run)
+
+
+def numbered(arguments: Any) -> Any:
+    """`arguments` with each array replaced by its place among them."""
+    arrays, structure = jax.tree.flatten(arguments)
+    return jax.tree.unflatten(structure, range(len(arrays)))
+
+
+def call_kernel(
+    kernel: Callable[..., Any],
+    differentiable: Callable[..., Any],
+    select: Select,
+    arguments: tuple[Any, ...],
+    axes: Any,
+    outputs: Any,
+    shapes: Any,
+    transpose: Callable[..., Any] | None = None,
+    refusal: str | None = None,
+) -> Any:
+    """`kernel(backend, *arguments)` on each device's share of the arrays.
+
+    Args:
+      kernel: Takes any number of batch axes, each of full size or size 1.
+      differentiable: Computes the same from the same, and can be differentiated.
+      select: Gives the back end, once the program is lowered.
+      arguments: Pytrees of arrays that begin with the same batch axes.
+      axes: Like `arguments`. It names each array's axes after the batch, as in "t n h". `Kernel`
+        says which names matter.
+      outputs: Like the results. It names their axes, or numbers the arrays whose gradients they
+        are. See `numbered`.
+      shapes: Like the results. It has their dtypes, and ends in their sizes after the batch.
+      transpose: For a kernel that is linear in its last argument. Called with the arguments and
+        the results' cotangents, it returns that argument's.
+      refusal: Makes it an error, with this message, to do anything but transpose the kernel.
+    """
+    arrays, structure = jax.tree.flatten(arguments)
+    results = jax.tree.structure(outputs)
+
+    def flat(function: Callable[..., Any]) -> Callable[..., Arrays]:
+        def run(backend: Hashable, *arrays: jax.Array) -> Arrays:
+            return jax.tree.leaves(function(backend, *jax.tree.unflatten(structure, arrays)))
+
+        return run
+
+    def flat_transpose(arrays: Arrays, cotangents: Arrays) -> list[Any]:
+        assert transpose is not None
+        trees = jax.tree.unflatten(structure, arrays)
+        last = jax.tree.leaves(transpose(*trees, jax.tree.unflatten(results, cotangents)))
+        return [None] * (len(arrays) - len(last)) + last
+
+    def names(tree: Any) -> list[Any]:
+        return [tuple(x.split()) if isinstance(x, str) else x for x in jax.tree.leaves(tree)]
+
+    described = Kernel(flat(kernel), names(axes), names(outputs), _shapes(jax.tree.leaves(shapes)))
+    label, transposed = (kernel.__name__, structure), transpose and flat_transpose
+    call = _Call(described, flat(differentiable), select, label, frozenset(), transposed, refusal)
+    return jax.tree.unflatten(results, call(*arrays))
+
+
+def _shapes(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+
+
+def _batch(_: Any, arrays: Arrays, axes: Sequence[int | None], call: _Call, **__: Any) -> Any:
+    """`jax.vmap` adds a batch axis. Folding it into the others must wait until inside a shard."""
+    sizes = [x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None]
+    if not sizes:
+        return call(*arrays), [None] * len(call.kernel.outputs)
+
+    def widen(index: int, x: jax.Array, axis: int | None) -> jax.Array:
+        if axis is not None:
+            return jnp.moveaxis(x, axis, 0)
+        is_whole = index in call.needs_whole or {"t", "s"} & set(call.kernel.inputs[index])
+        return jnp.broadcast_to(x, (sizes[0] if is_whole else 1, *x.shape))
+
+    outputs = call(*map(widen, range(len(arrays)), arrays, axes))
+    return outputs, [0] * len(outputs)
+
+
+def _of_some(call: _Call, backend: Hashable, arrays: Arrays, places: list[int]) -> Any:
+    """The twin as a function of the arrays in these places."""
+
+    def partial(*some: jax.Array) -> Arrays:
+        given = dict(zip(places, some, strict=True))
+        return list(call.differentiable(backend, *(given.get(i, x) for i, x in enumerate(arrays))))
+
+    return partial
+
+
+def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _Call, **_: Any) -> Any:
+    if call.refusal is not None:
+        raise TypeError(call.refusal)
+    kernel, count = call.kernel, len(primals)
+    places = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+
+    def jvp(backend: Hashable, *arrays: jax.Array) -> Arrays:
+        # A later vmap may have widened one of a pair alone.
+        pairs = map(jnp.broadcast_arrays, [arrays[i] for i in places], arrays[count:])
+        start, step = zip(*pairs, strict=True)
+        return jax.jvp(_of_some(call, backend, arrays[:count], places), start, step)[1]
+
+    inputs = kernel.inputs + [kernel.inputs[i] for i in places]
+    pushed, label = kernel._replace(run=jvp, inputs=inputs), ("jvp", *call.label)
+    derivative = _Call(pushed, jvp, call.select, label, call.whole)
+    return call(*primals), derivative(*primals, *(tangents[i] for i in places))
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any) -> list[Any]:
+    kernel, count = call.kernel, len(operands)
+    places = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    if all(isinstance(x, ad.Zero) for x in cotangents):
+        return [None] * count
+    cotangents = list(map(ad.instantiate_zeros, cotangents))
+    known = [_zeros(x.aval) if i in places else x for i, x in enumerate(operands)]
+
+    def vjp(backend: Hashable, *arrays: jax.Array) -> Arrays:
+        function = _of_some(call, backend, arrays[:count], places)
+        results, pull_back = jax.vjp(function, *(arrays[i] for i in places))
+        pairs = zip(arrays[count:], results, strict=True)
+        return list(pull_back([jnp.broadcast_to(x, like.shape) for x, like in pairs]))
+
+    found: Any
+    if call.transpose is not None:
+        found = dict(enumerate(call.transpose(known, cotangents)))
+    else:
+        inputs = kernel.inputs + [kernel.axes(output) for output in kernel.outputs]
+        pulled = Kernel(vjp, inputs, [*places], _shapes([known[i] for i in places]))
+        transposed = _Call(pulled, vjp, call.select, ("vjp", *call.label), call.needs_whole)
+        found = dict(zip(places, transposed(*known, *cotangents), strict=True))
+    return [found[i] if i in places else None for i in range(count)]
+
+
+def _zeros(like: Any) -> jax.Array:
+    with use_abstract_mesh(like.sharding.mesh):  # Without, they would lose an Explicit sharding.
+        return ad.zeros_like_aval(like)
+
+
+def _lower(platform: str | None, context: Any, *operands: Any, call: _Call, **_: Any) -> Any:
+    if call.refusal is not None:
+        raise TypeError(call.refusal)
+    types, module = context.avals_in, context.module_context
+    mesh = mesh_of(types)
+    target = Target.of(module, platform or (context.platforms or module.platforms)[0], mesh)
+    if mesh.size <= 1 < target.size and not mesh.manual_axes:
+        mesh = mesh_in(module, target.size)
+    backend = call.select(target)
+    kernel, devices = call.on(backend), target.available[: target.size]
+    # A callback can be neither exported nor made for devices that this process cannot name.
+    can_call_back = not target.is_exported and len(devices) == target.size
+    with jax.disable_jit(False), jax.enable_x64(call.select.has_x64):
+        if any(is_symbolic(*x.shape) for x in types):
+            return mlir.lower_fun(in_steps(kernel, types, mesh))(context, *operands)
+        if has_auto_shares(mesh) and can_call_back:
+            differentiable, label = (
+                functools.partial(call.differentiable, backend),
+                (backend, call.label, kernel[1:]),
+            )
+            if name := fingerprint(differentiable, _shapes(types), target.platform, label):
+                return lower_partitioned(context, operands, kernel, devices, name)
+        run = on_shares(kernel, types, shares_of(kernel, types, mesh))
+        return mlir.lower_fun(run)(context, *operands)
+
+
+def _eagerly(*arrays: jax.Array, call: _Call, **_: Any) -> Arrays:
+    # A `jax.jit` that finds a NaN runs its function again, without compiling it, and so comes here.
+    with jax.disable_jit(False), unchecked():
+        results = jax.jit(lambda *arrays: call(*arrays))(*arrays)
+    # The later results of a forward pass describe rows, and are -inf for an empty one.
+    return [
+        checked(x, f"jflash's {call} kernel") if not i or isinstance(output, int) else x
+        for i, (x, output) in enumerate(zip(results, call.kernel.outputs, strict=True))
+    ]
+
+
+_kernel_p = core.Primitive("jflash_kernel")
+_kernel_p.multiple_results = True
+_kernel_p.def_impl(_eagerly)
+_kernel_p.def_abstract_eval(lambda *types, call, **_: result_types(call.kernel, types))
+# A program for several platforms gets a branch for each that has a rule of its own.
+for _platform in ("cpu", "cuda", "rocm", "tpu", None):
+    mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)
+batching.fancy_primitive_batchers[_kernel_p] = _batch
+ad.primitive_jvps[_kernel_p] = _push_forward
+ad.primitive_transposes[_kernel_p] = _transpose

@@ -1,0 +1,1 @@
+"""One valid attention call as data. It is all that a back end sees."""

@@ -1,0 +1,160 @@
+"""What the back ends are given: one validated attention call, as a pytree."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.lax import Precision
+
+from jflash._jax.numbers import Numeric
+from jflash._jax.sharding import fold
+from jflash._problem.normaliser import Normaliser
+from jflash._problem.spoiling import Spoiled
+from jflash._problem.terms import Terms
+from jflash._problem.visibility import Visibility, per_row
+from jflash._sizes import Sizes
+
+#: Of "query", "key" and "value", and of those among `Terms.arrays` that are wanted.
+Gradients = dict[str, Any]
+
+_STATIC = {"static": True}
+_TENSOR_AXES = {"query": "t n h", "key": "s k h", "value": "s k v"}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One attention call.
+
+    Every array begins with the same number of batch axes. Those of query, key and value are
+    whole; the others may have size 1. A back end gets exactly one batch axis, and only its own
+    device's share of the batch and the heads.
+
+    Attributes:
+      query: [..., T, N, H].
+      key: [..., S, K, H].
+      value: [..., S, K, Hv].
+      scale: Positive, so that masking and taking the maximum may come before it. Static or [...].
+      visibility: Which keys each query sees.
+      batch_ids: [...]. Each row's index in the user's batch, which sharding and vmap hide.
+      head_ids: [..., N]. Each head's index among the user's heads.
+      terms: What else happens to the logits and the weights.
+      spoiled: The tokens whose results and gradients become NaN, or None. No back end sees it.
+      precision: Of float32 products.
+      reproducible: Whether every sum must have a fixed order.
+      is_for_backward: Whether the forward pass must also make what only the backward pass reads.
+      has_all_keys: If not, the backward pass gets the results of more keys than it sees.
+      is_unrounded: Whether dQ, dK and dV stay in float32, as they do when they enter sums.
+      wanted: The names of the terms' arrays whose gradients are to be made.
+    """
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    scale: Numeric
+    visibility: Visibility
+    batch_ids: jax.Array
+    head_ids: jax.Array
+    terms: Terms = dataclasses.field(default_factory=Terms)
+    spoiled: Spoiled | None = None
+    precision: Precision = dataclasses.field(default=Precision.DEFAULT, metadata=_STATIC)
+    reproducible: bool = dataclasses.field(default=False, metadata=_STATIC)
+    is_for_backward: bool = dataclasses.field(default=False, metadata=_STATIC)
+    has_all_keys: bool = dataclasses.field(default=True, metadata=_STATIC)
+    is_unrounded: bool = dataclasses.field(default=False, metadata=_STATIC)
+    wanted: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.query.shape[:-3]
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes.of(self.query, self.key, self.value)
+
+    @property
+    def wants_out_correction(self) -> bool:
+        return self.is_for_backward and self.query.dtype.itemsize < 4
+
+    @property
+    def wants_normaliser(self) -> bool:
+        return self.is_for_backward or not self.has_all_keys
+
+    @property
+    def logit_factor(self) -> Numeric:
+        """What turns the values that a softmax compares into logits. It broadcasts like lse.
+
+        The values are the scores, or under a soft cap their tanh. With more terms they are logits.
+        """
+        if self.terms.are_unbounded:
+            return 1.0
+        factor = self.scale if self.terms.soft_cap is None else self.terms.soft_cap
+        return float(factor) if isinstance(factor, float) else factor[..., None, None]
+
+    def coordinates(self, side: int, filled: int) -> tuple[Numeric, Numeric, Numeric]:
+        """b, n and the position that rules see, for `filled` queries (side 0) or keys (1).
+
+        They broadcast to [B, N, filled].
+        """
+        tokens = self.visibility.tokens(side, self.sizes[1:3], filled)
+        b = per_row(self.batch_ids) if tokens.sequence is None else tokens.sequence
+        return b, self.head_ids[..., None], tokens.positions(side)
+
+    def arrays(self) -> Gradients:
+        """Those that get gradients."""
+        terms = self.terms.arrays()
+        return {x: getattr(self, x) for x in _TENSOR_AXES} | {x: terms[x] for x in self.wanted}
+
+    def with_arrays(self, arrays: Gradients) -> "Problem":
+        tensors = {name: x for name, x in arrays.items() if name in _TENSOR_AXES}
+        return dataclasses.replace(self, **tensors, terms=self.terms.with_arrays(arrays))
+
+    def folded(self) -> "Problem":
+        """With one batch axis."""
+        batch = self.batch_shape
+        rest = jax.tree.map(lambda x: fold(x, batch), dataclasses.replace(self, terms=Terms()))
+        return dataclasses.replace(rest, terms=self.terms.folded(batch))
+
+    def axes(self) -> Any:
+        """This pytree with each array replaced by the names of its axes after the batch."""
+        named: Any = _TENSOR_AXES | {"head_ids": "n"}
+        named["spoiled"] = self.spoiled and self.spoiled.axes()
+        per_row = jax.tree.map(lambda _: "", self)
+        return dataclasses.replace(
+            per_row, **named, visibility=self.visibility.axes(), terms=self.terms.axes()
+        )
+
+
+class Result(NamedTuple):
+    """The forward pass's results, or their cotangents.
+
+    Attributes:
+      out: [..., T, N, Hv].
+      lse: float32 [..., N, T], or float64 for float64 inputs. Natural log; -inf for an empty row.
+      out_correction: What to add to `out` to undo the roundings that would spoil delta,
+        or None. Without
+        it the rows of dS miss their sum, an error in dQ that grows with the keys' mean. On an
+        accelerator the XLA back end finds delta otherwise, and does not read it.
+      normaliser: lse before its rounding, as two arrays like it, or None.
+    """
+
+    out: Any
+    lse: Any
+    out_correction: Any = None
+    normaliser: Any = None
+
+    def axes(self) -> "Result":
+        """This pytree with each array replaced by the names of its axes after the batch."""
+        return self.map_outputs(lambda _: "t n v").map_rows(lambda _: "n t")
+
+    def map_outputs(self, function: Callable[[Any], Any]) -> "Result":
+        """Applies `function` to `out` and `out_correction`."""
+        return self._replace(
+            out=function(self.out), out_correction=jax.tree.map(function, self.out_correction)
+        )
+
+    def map_rows(self, function: Callable[[Any], Any]) -> "Result":
+        """Applies `function` to `lse` and to the parts of `normaliser`."""
+        normaliser = self.normaliser and Normaliser(*map(function, self.normaliser))
+        return self._replace(lse=function(self.lse), normaliser=normaliser)

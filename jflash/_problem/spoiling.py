@@ -1,0 +1,137 @@
+"""Which tokens get NaN, because of traced integers that would be refused if they were known.
+
+The kernels still run on those integers, forced into range. Their results are then overwritten.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jflash import _masks
+from jflash._checks import is_concrete
+from jflash._jax.debugging import unchecked
+from jflash._jax.numbers import INT32_MAX, INT32_MIN, Numeric, as_int32, is_symbolic
+from jflash._jax.opaque import opaque
+from jflash._problem.visibility import Visibility
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Spoiled:
+    """Booleans: [..., T or 1] for the queries, and [..., S or 1] for the keys."""
+
+    queries: Any
+    keys: Any
+
+    @classmethod
+    def rows(cls, flags: jax.Array) -> "Spoiled":
+        """All tokens of the batch rows whose flag is set."""
+        return cls(flags[..., None], flags[..., None])
+
+    def axes(self) -> "Spoiled":
+        """This pytree with each array replaced by the names of its axes after the batch."""
+        return Spoiled("_", "_")
+
+
+def union(*parts: Spoiled | None) -> Spoiled | None:
+    def either(*flags: jax.Array) -> jax.Array:
+        return functools.reduce(jnp.logical_or, jnp.broadcast_arrays(*flags))
+
+    present = [x for x in parts if x is not None]
+    return jax.tree.map(either, *present) if present else None
+
+
+def with_nan(x: jax.Array, flags: jax.Array) -> jax.Array:
+    """`flags` broadcast against `x`'s first axes. It is a product, so derivatives are NaN too."""
+    with unchecked():
+        factor = jnp.where(flags, np.array(np.nan, x.dtype), np.array(1, x.dtype))
+    return x * jnp.expand_dims(factor, range(factor.ndim, x.ndim))
+
+
+def find(
+    visibility: Visibility, first_ids: tuple[Numeric, Numeric], counts: tuple[int, int]
+) -> Spoiled | None:
+    """For this many queries and keys. None if all values are known, and so were checked."""
+    found = [
+        Spoiled.rows(flags)
+        for x, least, most in _ranges(visibility, first_ids, counts)
+        if _is_unchecked(x)
+        for flags in _outside(x, least, most)
+    ]
+    for part in _masks.atoms(visibility.mask):
+        layout = part.layout if isinstance(part, _masks.Blocks) else None
+        if layout is not None and _is_unchecked(layout) and layout.dtype.kind == "i":
+            found.append(Spoiled.rows((opaque(layout) < 0).any(range(layout.ndim)[-3:])))
+    if visibility.boundaries is not None and any(map(_is_unchecked, visibility.boundaries)):
+        found.append(_of_packed(visibility, counts))
+    return union(*found)
+
+
+def longest_sequences(mask: _masks.Mask) -> tuple[int, int]:
+    """How many queries and keys a packed sequence may have: a layout would hide any more."""
+    parts = mask.parts if isinstance(mask, _masks.Intersection) else (mask,)
+    covered = [
+        np.multiply(part.layout.shape[-2:], part.block_size)
+        for part in parts
+        if isinstance(part, _masks.Blocks)
+    ]
+    queries, keys = np.min([(INT32_MAX, INT32_MAX), *covered], 0).tolist()
+    return queries, keys
+
+
+def _is_unchecked(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not is_concrete(x)
+
+
+def _ranges(
+    visibility: Visibility, first_ids: tuple[Numeric, Numeric], counts: tuple[int, int]
+) -> Iterator[tuple[Any, int, int]]:
+    """Each integer argument, with its least and its greatest value."""
+    yield visibility.query_offset, INT32_MIN, INT32_MAX
+    for length, count in zip(visibility.lengths, counts, strict=True):
+        yield length, 0, INT32_MAX if is_symbolic(count) else count
+    for x in jax.tree.leaves((visibility.reaches(), first_ids)):
+        yield x, 0, INT32_MAX
+
+
+def _outside(x: jax.Array, least: int, most: int) -> Iterator[jax.Array]:
+    """A comparison for each end of the range that the dtype can pass."""
+    limits = jnp.iinfo(x.dtype)
+    if limits.min < least:
+        yield opaque(x) < least
+    if limits.max > most:
+        yield opaque(x) > most
+
+
+def _of_packed(visibility: Visibility, counts: tuple[int, int]) -> Spoiled:
+    """The tokens before the first boundary, and from the first unsound sequence to the last."""
+    assert visibility.boundaries is not None
+    sides = [opaque(as_int32(x)) for x in visibility.boundaries]
+    is_suspect = _suspect(sides[0], counts[0]) | _suspect(sides[1], counts[1])
+    # Sequence b lies between the boundaries b and b + 1. The padding counts as one more.
+    is_unsound = is_suspect | jnp.append(is_suspect[1:], False)
+    is_unsound |= (jnp.arange(is_suspect.size) == 0) & ((sides[0][0] == 0) != (sides[1][0] == 0))
+    for starts, longest in zip(sides, longest_sequences(visibility.mask), strict=True):
+        if longest < INT32_MAX:
+            is_unsound |= jnp.append(opaque(starts[1:] - starts[:-1]) > longest, False)
+
+    def tokens(starts: jax.Array, count: int) -> jax.Array:
+        stops, index = jnp.append(starts[1:], np.int32(INT32_MAX)), jnp.arange(count, dtype="int32")
+        first = starts.min(where=is_unsound, initial=INT32_MAX)
+        last = stops.max(where=is_unsound, initial=0)
+        return (index < starts[0]) | ((first <= index) & (index < last))
+
+    return Spoiled(*map(tokens, sides, counts))
+
+
+def _suspect(boundaries: jax.Array, count: int) -> jax.Array:
+    """Those outside the array, and those within the stretch over which some fall."""
+    before, after = boundaries[:-1], boundaries[1:]
+    bottom = after.min(where=after < before, initial=INT32_MAX)
+    top = before.max(where=after < before, initial=INT32_MIN)
+    return (boundaries < 0) | (boundaries > count) | ((bottom <= boundaries) & (boundaries <= top))

@@ -1,0 +1,114 @@
+"""Cuts a device's Problem into pieces: a chunk of its queries on a chunk of some device's keys."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from jflash import _masks
+from jflash._jax.numbers import Numeric, as_int32, saturating_add
+from jflash._jax.opaque import opaque
+from jflash._masks import Mask
+from jflash._problem.problem import Problem, Result
+
+
+class Keys(NamedTuple):
+    """All that belongs to one device's keys, and travels with them.
+
+    Attributes:
+      key, value: As in a Problem.
+      ids: Those of each `Segments` in the mask.
+      length: How many are no padding, or None.
+    """
+
+    key: jax.Array
+    value: jax.Array
+    ids: list[jax.Array]
+    length: Any
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Keys":
+        parts = _masks.atoms(problem.visibility.mask)
+        ids = [part._sides[1] for part in parts if isinstance(part, _masks.Segments)]
+        return cls(problem.key, problem.value, ids, problem.visibility.lengths[1])
+
+
+class Chunk(NamedTuple):
+    """`size` tokens, which start at `index` on their device and at `position` in the sequence."""
+
+    index: Numeric
+    position: Numeric
+    size: int
+
+    def of(self, x: jax.Array, axis: int = -3) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, self.index, self.size, x.ndim + axis)
+
+    def put(self, x: jax.Array, part: jax.Array, axis: int = -3) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(x, part, self.index, x.ndim + axis)
+
+    def add(self, x: jax.Array, part: jax.Array) -> jax.Array:
+        return self.put(x, self.of(x) + part.astype(x.dtype))
+
+    def of_result(self, result: Result) -> Result:
+        return result.map_outputs(self.of).map_rows(lambda x: self.of(x, -1))
+
+    def of_length(self, length: Any) -> Any:
+        return None if length is None else (length - self.index).clip(0, self.size)
+
+
+def of_chunks(problem: Problem, keys: Keys, rows: Chunk, columns: Chunk) -> Problem:
+    """It has no sinks, which count once for all keys."""
+    whole, ids = problem.visibility, iter(keys.ids)
+
+    def cut(part: Mask) -> Mask:
+        match part:
+            case _masks.Segments(own):
+                return _masks.Segments(rows.of(own, -1), columns.of(next(ids), -1))
+            case _masks.Blocks(layout, sizes):
+                for chunk, size, axis in zip((rows, columns), sizes, (-2, -1), strict=True):
+                    blocks = Chunk(chunk.position // size, None, chunk.size // size)
+                    layout = blocks.of(layout, axis)
+                return _masks.Blocks(layout, sizes)
+        return part
+
+    ones = (1,) * len(problem.batch_shape)
+    distance = (rows.position - columns.position).reshape(ones)
+    offset = opaque(as_int32(whole.query_offset))
+    visibility = dataclasses.replace(
+        whole,
+        mask=_masks.map_atoms(cut, whole.mask),
+        query_offset=saturating_add(offset.reshape(offset.shape or ones), distance),
+        lengths=(rows.of_length(whole.lengths[0]), columns.of_length(keys.length)),
+        key_offset=columns.position.reshape(ones),
+    )
+    return dataclasses.replace(
+        problem,
+        query=rows.of(problem.query),
+        key=columns.of(keys.key),
+        value=columns.of(keys.value),
+        visibility=visibility,
+        terms=dataclasses.replace(problem.terms, sinks=None),
+        wanted=tuple(name for name in problem.wanted if name != "sinks"),
+        spoiled=None,
+        has_all_keys=False,
+        is_unrounded=True,
+    )
+
+
+def without_keys(problem: Problem) -> Problem:
+    """What `of_chunks` leaves out: the sinks alone."""
+    none, whole = Chunk(0, 0, 0), problem.visibility
+
+    def cut(part: Mask) -> Mask:
+        if isinstance(part, _masks.Segments):
+            return _masks.Segments(part.ids, none.of(part._sides[1], -1))
+        return part
+
+    return dataclasses.replace(
+        problem,
+        key=none.of(problem.key),
+        value=none.of(problem.value),
+        visibility=dataclasses.replace(whole, mask=_masks.map_atoms(cut, whole.mask)),
+        spoiled=None,
+    )

@@ -1,0 +1,1 @@
+"""Which tiles of scores a kernel visits, which it must mask, and which tokens take no part."""

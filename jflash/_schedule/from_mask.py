@@ -1,0 +1,206 @@
+"""Translates a call's mask into the conditions that one kernel tests."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash import _masks
+from jflash._functions.closures import Hoisted, over_axes
+from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div, saturating_add
+from jflash._jax.opaque import opaque
+from jflash._masks import Mask
+from jflash._problem.visibility import Tokens, per_row
+from jflash._schedule.conditions import (
+    Bits,
+    Condition,
+    Grid,
+    Junction,
+    Range,
+    all_of,
+    pack_bits,
+    same_id,
+)
+
+#: XLA may spend several bytes a score on the way to a table. It gets this many scores at once.
+SCORES_AT_ONCE = 2**25
+
+
+@dataclasses.dataclass(frozen=True)
+class Translator:
+    """One kernel's view of the scores.
+
+    Attributes:
+      rows, columns: The tokens along each side.
+      rows_are_keys: As in the backward pass.
+      grid: The kernel's tiles.
+      batch_ids, head_ids: The user's numbers of the batch rows and heads, [B or 1] and [1, N].
+    """
+
+    rows: Tokens
+    columns: Tokens
+    rows_are_keys: bool
+    grid: Grid
+    batch_ids: Numeric
+    head_ids: Numeric
+
+    def whole(self, mask: Mask) -> Condition:
+        """The mask, confined to each row's own sequence."""
+        rows, stop = self.rows, self.rows.extent
+        # Results past the last query are dropped, and repeating its range keeps full tiles full.
+        # But rows past the last key would add to dQ.
+        if self.rows_are_keys:
+            xp = array_module(stop)
+            exists = xp.arange(rows.index.shape[-1], dtype=np.int32)[None, None] < rows.count
+            stop = xp.where(exists, stop, 0)
+        return all_of(self._range(per_row(0), stop), self._condition(mask))
+
+    def _condition(self, mask: Mask) -> Condition:
+        match mask:
+            case _masks.Intersection(parts):
+                everything = self._range(per_row(0), per_row(INT32_MAX))
+                return all_of(*map(self._condition, parts)) if parts else everything
+            case _masks.Union(parts):
+                return Junction(tuple(map(self._condition, parts)), is_union=True)
+            case _masks.Causal():
+                return self._window(None, 0)
+            case _masks.Window(left, right):
+                return self._window(left, right)
+            case _masks.Prefix(length):
+                return self._prefix(saturating_add(per_row(length), opaque(-self.rows.key_offset)))
+            case _masks.Segments():
+                sides = (x[:, None] for x in as_ids(mask._sides, ranked=not self.grid.is_short))
+                return self._same_id(*sides, buckets=self.rows.count + self.columns.count + 1)
+            case _masks.Blocks(layout, block_size):
+                return self._blocks(layout.astype(bool), block_size)
+            case _masks.Booleans(array):
+                return self._booleans(array)
+            case _masks.FromFunction(fn):
+                return self._function(fn)
+        raise TypeError(f"mask must be one of jflash.masks, got {type(mask).__name__}")
+
+    def _range(self, lo: Numeric, hi: Numeric) -> Range:
+        """From indices within each row's sequence."""
+        xp, rows = array_module(lo, hi, self.rows.extent), self.rows
+        return Range.of(*(rows.origin + xp.clip(x, 0, rows.extent) for x in (lo, hi)))
+
+    def _window(self, left: Numeric | None, right: Numeric | None) -> Range:
+        before, after, offset = left, right, self.rows.offset.clip(-INT32_MAX)
+        if self.rows_are_keys:
+            before, after, offset = right, left, opaque(-offset)
+        lo, hi = per_row(0), per_row(INT32_MAX)
+        if before is not None:
+            lo = saturating_add(offset, opaque(-per_row(before).clip(-INT32_MAX)))
+            lo = saturating_add(lo, self.rows.index)
+        if after is not None:
+            hi = saturating_add(saturating_add(offset, per_row(after)), self.rows.index + 1)
+        return self._range(lo, hi)
+
+    def _prefix(self, length: Numeric) -> Range:
+        if self.rows_are_keys:
+            length = (self.rows.index < length).astype(np.int32) * np.int32(INT32_MAX)
+        return self._range(per_row(0), length)
+
+    def _same_id(self, *sides: jax.Array, buckets: int) -> Condition:
+        rows, columns = sides[::-1] if self.rows_are_keys else sides
+        return same_id(
+            self.rows.fill(rows), self.columns.fill(columns), self.columns.count, buckets
+        )
+
+    def _booleans(self, array: jax.Array) -> Condition:
+        # One that only says which keys, or which queries, take part is a single segment.
+        ids, everyone = array.astype(jnp.int32) - 1, jnp.zeros((1, 1, 1), jnp.int32)
+        if array.shape[2] == 1:
+            return self._same_id(everyone, ids[:, :, 0], buckets=1)
+        if array.shape[3] == 1:
+            return self._same_id(ids[..., 0], everyone, buckets=1)
+        axis = 3 if self.rows_are_keys else 2
+
+        def strip(start: Numeric, height: int) -> jax.Array:
+            part = lax.dynamic_slice_in_dim(array, start, height, axis)
+            return part.mT if self.rows_are_keys else part
+
+        words = self._in_strips(strip, self.rows.count)
+        return Bits(words, self.rows.index, self.grid.word_bits, self.grid.height)
+
+    def _blocks(self, layout: jax.Array, block_size: tuple[int, int]) -> Bits:
+        height, width = block_size[::-1] if self.rows_are_keys else block_size
+        is_packed, tile = self.rows.sequence is not None, self.grid.height
+        # Within a tile, blocks start at multiples of these. Packed sequences start anywhere.
+        step, cell = (
+            (1, 1) if is_packed else (math.gcd(height, tile), math.gcd(width, self.grid.width, 8))
+        )
+        span = (height - step + tile - 1) // height + 1
+        # One more row and column, both empty, stand for whatever lies beyond the layout.
+        layout = layout.mT if self.rows_are_keys else layout
+        layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 1)))
+        blocks = self.columns.index[:, :, None, ::cell] // width
+
+        def strip(start: Numeric, count: int) -> jax.Array:
+            part = lax.dynamic_slice_in_dim(layout, start, count, 2)
+            return jnp.take_along_axis(part, blocks, axis=3, mode="clip")
+
+        words = self._in_strips(strip, layout.shape[2], cell)
+        classes = (self.rows.index // height).clip(0, layout.shape[2] - 1)
+        return Bits(words, classes, self.grid.word_bits, span, is_packed, cell)
+
+    def _function(self, fn: Hoisted) -> Bits:
+        rows, filled = self.rows, self.rows.index.shape[-1]
+        # A table has one batch row or one head unless the function tells them apart.
+        b = per_row(self.batch_ids) if rows.sequence is None else rows.sequence
+        b, n = (
+            x if fn.reads(i) else per_row(0) for i, x in enumerate((b, self.head_ids[..., None]))
+        )
+        queries, keys = (self.columns, rows) if self.rows_are_keys else (rows, self.columns)
+        positions = queries.positions(0), keys.positions(1)
+        row, column = positions[::-1] if self.rows_are_keys else positions
+
+        def one(fn: Hoisted, b: Numeric, n: Numeric, row: Numeric, column: Numeric) -> jax.Array:
+            return fn(b, n, *((column, row) if self.rows_are_keys else (row, column)))
+
+        def strip(start: Numeric, height: int) -> jax.Array:
+            b_here, row_here = (
+                x if x.shape[2] == 1 else lax.dynamic_slice_in_dim(x, start, height, 2)
+                for x in (b, row)
+            )
+            places = b_here[..., None], n[..., None], row_here[..., None], column[:, :, None]
+            return over_axes(one, 4, shared=1)(fn, *places)
+
+        words = self._in_strips(strip, filled)
+        classes = jnp.arange(filled, dtype=jnp.int32)[None, None]
+        return Bits(words, classes, self.grid.word_bits, self.grid.height)
+
+    def _in_strips(self, strip: Callable[..., jax.Array], rows: int, cell: int = 1) -> jax.Array:
+        """The words of a table, from `strip(first row, height)`, which gives booleans."""
+        row_size = jax.eval_shape(lambda: strip(0, 1)).size
+        height = min(max(SCORES_AT_ONCE // row_size, 1), rows)
+
+        def packed(start: Numeric) -> jax.Array:
+            return pack_bits(strip(start, height), self.grid.width // cell, self.grid.word_bits)
+
+        def add_strip(i: jax.Array, words: jax.Array) -> jax.Array:
+            # Dynamic slices move the last strip back to fit.
+            return lax.dynamic_update_slice_in_dim(words, packed(i * height), i * height, 2)
+
+        words = jnp.pad(packed(0), ((0, 0), (0, 0), (0, rows - height), (0, 0), (0, 0)))
+        return (
+            words if height == rows else lax.fori_loop(1, ceil_div(rows, height), add_strip, words)
+        )
+
+
+def as_ids(sides: tuple[jax.Array, jax.Array], ranked: bool) -> list[jax.Array]:
+    """Ids as int32, replaced by their ranks if `ranked` or if int32 cannot hold their dtype.
+
+    No two ranks share a bucket. That is worth a sort where no list skips the tiles between them.
+    """
+    if not ranked and all(np.can_cast(x.dtype, np.int32) for x in sides):
+        return [x.astype(jnp.int32) for x in sides]
+    wide, B = jax.dtypes.canonicalize_dtype(np.uint64), max(map(len, sides))
+    unsigned = [jnp.broadcast_to(x.astype(wide), (B, x.shape[1])) for x in sides]
+    rank = functools.partial(jax.vmap(jnp.searchsorted), jnp.concatenate(unsigned, 1).sort(1))
+    return [jnp.where(x < 0, -1, rank(y)) for x, y in zip(sides, unsigned, strict=True)]

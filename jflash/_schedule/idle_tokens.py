@@ -1,0 +1,296 @@
+"""Finds the tokens that take no part: keys that no query sees, and queries that see no key.
+
+Padding is among them, and so are a cache's unwritten slots. Their weights are zero, but zero times
+NaN is NaN. So a back end reads zeros in their place. A token is idle only if it is in all heads.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash import _masks
+from jflash._functions.closures import over_axes
+from jflash._functions.hiding import shown_by
+from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div
+from jflash._masks import Mask
+from jflash._problem.problem import Problem
+from jflash._problem.terms import bias_row
+from jflash._schedule.conditions import Grid, Range, pack_bits
+from jflash._schedule.from_mask import SCORES_AT_ONCE, Translator, as_ids
+
+_RANGES = _masks.Causal, _masks.Window, _masks.Prefix
+#: A mask that is a union of more intersections than this is evaluated on every score.
+_MOST_TERMS = 16
+#: Up to this many scores in a batch row, comparing all ids is faster than sorting them.
+MOST_COMPARED = 2**24
+
+
+class Span(NamedTuple):
+    """All tokens outside [start, stop) are idle. Each is [B or 1, 1, 1], and None stands for 0."""
+
+    start: Numeric | None
+    stop: Numeric
+
+
+class _MatrixBias(Mask):
+    """Where the problem's bias is not -inf. That is too large to make whole."""
+
+
+#: None if no token can be idle, a span, or booleans [B or 1, tokens].
+Idle: TypeAlias = Span | jax.Array | None
+
+
+def find(problem: Problem, side: int) -> Idle:
+    """Among the queries (side 0) or the keys (side 1) of a problem with one batch axis."""
+    mask, search = problem.visibility.mask, _Search(problem, side)
+    if side == 1:
+        mask = _masks.Intersection.of(mask, *search.masks_of_terms())
+    if _count_terms(mask) > _MOST_TERMS:
+        return ~search.among_all_scores(mask).any(1)
+
+    terms = sorted(_terms(mask), key=lambda atoms: not _are_ranges(atoms))
+    if len(terms) == 1 and _are_ranges(terms[0]) and problem.visibility.boundaries is None:
+        return search.span(mask)
+    takes_part: Numeric = np.zeros((1, search.own.count), bool)
+    for atoms in terms:
+        takes_part = takes_part | search.in_intersection(atoms).any(1)
+        if isinstance(takes_part, np.ndarray) and takes_part.all():
+            return None
+    return jnp.asarray(~takes_part)
+
+
+def flags(idle: Idle, count: int) -> jax.Array | None:
+    """As booleans, for this many tokens."""
+    if not isinstance(idle, Span):
+        return idle
+    index = jnp.arange(count, dtype=jnp.int32)[None]
+    is_after = index >= idle.stop[:, 0]
+    return is_after if idle.start is None else is_after | (index < idle.start[:, 0])
+
+
+def _count_terms(mask: Mask) -> int:
+    if not isinstance(mask, _masks.Joined):
+        return 1
+    counts = map(_count_terms, mask.parts)
+    return sum(counts) if isinstance(mask, _masks.Union) else math.prod(counts)
+
+
+def _terms(mask: Mask) -> list[list[Mask]]:
+    """The mask as a union of intersections."""
+    if not isinstance(mask, _masks.Joined):
+        return [[mask]]
+    parts = list(map(_terms, mask.parts))
+    if isinstance(mask, _masks.Union):
+        return list(itertools.chain(*parts))
+    return [list(itertools.chain(*choice)) for choice in itertools.product(*parts)]
+
+
+def _are_ranges(atoms: list[Mask]) -> bool:
+    return all(isinstance(x, _RANGES) for x in atoms)
+
+
+class _Search:
+    """Looks for a partner on the other side for each of one side's own tokens.
+
+    Its methods say which have one, as [B or 1, N or 1, tokens]. It takes linear time where the
+    schedule does.
+    """
+
+    def __init__(self, problem: Problem, side: int) -> None:
+        self.problem, self.side, counts = problem, side, problem.sizes[1:3]
+        self.tokens = [problem.visibility.tokens(i, counts, counts[i]) for i in (0, 1)]
+        self.own, self.other = self.tokens[side], self.tokens[1 - side]
+
+    def masks_of_terms(self) -> Iterator[Mask]:
+        """Where the bias and the `score_mod` are not -inf."""
+        terms, is_packed = self.problem.terms, self.problem.visibility.boundaries is not None
+        if terms.has_matrix_bias:
+            yield _MatrixBias()
+        elif terms.bias is not None:
+            yield _masks.Booleans(terms.bias != -jnp.inf)
+        if terms.score_mod is not None and (shown := shown_by(terms.score_mod)) is not None:
+            mask = object.__new__(_masks.FromFunction)._with(fn=shown)
+            by_query = shown.reads(2) or (is_packed and shown.reads(0))
+            yield mask if by_query else _masks.Booleans(self._sees(mask, 0, 1))
+
+    def span(self, mask: Mask) -> Span | None:
+        """For one range. Neighbours' ranges touch, so together the other side's make one."""
+        lo, hi = self._range(mask, 1 - self.side)
+        xp = array_module(lo, hi)
+        start, stop = xp.where(lo < hi, lo, INT32_MAX).min(2), hi.max(2)
+        if self.problem.visibility.starts_at_zero(1 - self.side):
+            start = np.zeros((1, 1), np.int32)
+        is_from_zero = isinstance(start, np.ndarray) and not start.any()
+        if is_from_zero and xp is np and stop.min() == self.own.count:
+            return None
+        return Span(None if is_from_zero else xp.minimum(start, stop)[..., None], stop[..., None])
+
+    def in_intersection(self, atoms: list[Mask]) -> Numeric:
+        ranges = _masks.Intersection(tuple(x for x in atoms if isinstance(x, _RANGES)))
+        lo, hi = reach = self._range(ranges, self.side)
+        # Arrays that hide tokens of only one side, and the other parts.
+        own: list[jax.Array] = []
+        others: list[jax.Array] = []
+        of_pairs: list[Mask] = []
+        rest: list[Any] = []
+        for part in atoms:
+            if isinstance(part, _masks.Booleans) and part.array.shape[3 - self.side] == 1:
+                own.append(part.array.squeeze(3 - self.side))
+                continue
+            of_pairs.append(part)
+            if isinstance(part, _masks.Booleans) and part.array.shape[2 + self.side] == 1:
+                others.append(part.array.squeeze(2 + self.side))
+            elif not isinstance(part, _RANGES):
+                rest.append(part)
+        are_segments = all(isinstance(x, _masks.Segments) for x in rest)
+        is_there = functools.reduce(operator.and_, others) if others else None
+
+        if not rest:
+            found = lo < hi if is_there is None else _any_set(is_there[:, :, None], 0, reach)
+        elif are_segments and not others and self._sees_itself(ranges, rest):
+            found = functools.reduce(operator.and_, (x.ids[:, None] >= 0 for x in rest))
+        elif are_segments and self.own.count * self.other.count > MOST_COMPARED:
+            found = self._in_segments(rest, is_there, reach)
+        elif not others and len(rest) == 1 and isinstance(rest[0], _masks.Blocks):
+            found = self._in_blocks(rest[0], reach)
+        else:
+            found = self.among_all_scores(_masks.Intersection(tuple(of_pairs)))
+        return functools.reduce(operator.and_, own, found)
+
+    def among_all_scores(self, mask: Mask) -> jax.Array:
+        count, axis = self.other.count, 3 - self.side
+        whole = _masks.Intersection((_masks.Intersection(()), mask))  # The first is the sequence.
+        size = jax.eval_shape(lambda: self._sees(whole, 0, 1)).size
+        if any(isinstance(x, _MatrixBias) for x in _masks.atoms(mask)):
+            size = max(size, self.problem.terms.bias.size // count)
+        width = min(max(SCORES_AT_ONCE // size, 1), count)
+
+        def strip(i: Numeric) -> jax.Array:
+            start = jnp.minimum(i * width, count - width).astype(jnp.int32)
+            return self._sees(whole, start, width).any(axis)
+
+        if width == count:
+            return strip(0)
+        return lax.fori_loop(1, ceil_div(count, width), lambda i, x: x | strip(i), strip(0))
+
+    def _range(self, mask: Mask, side: int) -> Range:
+        """The partners of each token of this side, under an intersection of ranges."""
+        rows, columns = self.tokens[side], self.tokens[1 - side]
+        grid = Grid(rows.count, columns.count, 1)
+        found = Translator(rows, columns, bool(side), grid, None, None).whole(mask)
+        assert isinstance(found, Range)
+        return found
+
+    def _sees_itself(self, ranges: _masks.Intersection, segments: list[_masks.Segments]) -> bool:
+        """Whether each token that has an id is known to be its own partner."""
+        visibility = self.problem.visibility
+        is_aligned = isinstance(visibility.query_offset, int) and visibility.query_offset == 0
+        return (
+            is_aligned
+            and all(length is None for length in visibility.lengths)
+            and all(x.key_ids is None for x in segments)
+            and not any(isinstance(x, _masks.Prefix) for x in ranges.parts)
+        )
+
+    def _in_blocks(self, blocks: _masks.Blocks, reach: Range) -> jax.Array:
+        layout = blocks.layout.astype(bool).mT if self.side else blocks.layout.astype(bool)
+        height, width = blocks.block_size[self.side], blocks.block_size[1 - self.side]
+        layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 0)))  # For what lies beyond it.
+        first, last = ((x - self.own.origin) // width for x in (reach.lo, reach.hi - 1))
+        found = _any_set(layout, self.own.index // height, Range(first, last + 1))
+        return found & (reach.lo < reach.hi)
+
+    def _in_segments(
+        self, segments: list[_masks.Segments], is_there: jax.Array | None, reach: Range
+    ) -> jax.Array:
+        """Sorts the other side by ids and place, and finds each token's first partner from `lo`."""
+        pairs = [as_ids(x._sides, ranked=False) for x in segments]
+        own, other = ([ids[side][:, None] for ids in pairs] for side in (self.side, 1 - self.side))
+        if is_there is not None:
+            other[0] = jnp.where(is_there, other[0], -1)
+        count = self.other.count
+        places = jnp.arange(count, dtype=jnp.int32)[None, None]
+        table = lax.sort(jnp.broadcast_arrays(*other, places), num_keys=len(other) + 1)
+
+        def entry(at: jax.Array) -> list[jax.Array]:
+            return [jnp.take_along_axis(x, at, 2, mode="clip") for x in table]
+
+        def precedes(entries: list[jax.Array]) -> jax.Array:
+            is_less = entries[-1] < reach.lo
+            for x, wanted in zip(entries[-2::-1], own[::-1], strict=True):
+                is_less = (x < wanted) | (x == wanted) & is_less
+            return is_less
+
+        at = jnp.zeros((1, 1, self.own.count), jnp.int32)
+        for bit in reversed(range((count - 1).bit_length())):
+            at += jnp.where(precedes(entry(at + (2**bit - 1))), jnp.int32(2**bit), 0)
+        *ids, place = entry(at)
+        matches = ((x == wanted) & (x >= 0) for x, wanted in zip(ids, own, strict=True))
+        return functools.reduce(operator.and_, matches, (reach.lo <= place) & (place < reach.hi))
+
+    def _shown_by(self, bias: jax.Array) -> jax.Array:
+        if not self.problem.visibility.varies()[1]:  # This reads a bias at the speed of a copy.
+            bias = bias.astype(jnp.float32).max(1, keepdims=True)
+        shown, B = bias != -jnp.inf, self.problem.sizes.B
+        if len(shown) in (1, B):
+            return shown
+        return shown[bias_row(self.problem.terms.bias_batch, jnp.arange(B, dtype=jnp.int32))]
+
+    def _sees(self, mask: Mask, start: Numeric, width: int) -> jax.Array:
+        """[B, N, queries, keys], with only `width` tokens of the other side."""
+
+        def strip(x: jax.Array, axis: int) -> jax.Array:
+            return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, start, width, axis)
+
+        def along(x: Numeric, side: int) -> jax.Array:
+            """From a value for each of a side's tokens."""
+            return jnp.expand_dims(x if side == self.side else strip(jnp.asarray(x), 2), 3 - side)
+
+        match mask:
+            case _masks.Joined(parts) if parts:
+                join = operator.or_ if isinstance(mask, _masks.Union) else operator.and_
+                return functools.reduce(join, (self._sees(x, start, width) for x in parts))
+            case _masks.Booleans(array):
+                return strip(array, 3 - self.side)
+            case _MatrixBias():
+                return self._shown_by(strip(self.problem.terms.bias, 3 - self.side))
+            case _masks.Segments():
+                ids = as_ids(mask._sides, ranked=False)
+                of_queries, of_keys = (along(ids[i][:, None], i) for i in (0, 1))
+                return (of_queries == of_keys) & (of_queries >= 0)
+            case _masks.Blocks(layout, sizes):
+                layout = jnp.pad(layout.astype(bool), ((0, 0), (0, 0), (0, 1), (0, 1)))
+                i, j = (along(self.tokens[i].index // sizes[i], i) for i in (0, 1))
+                b, n = jnp.indices((*layout.shape[:2], 1, 1), jnp.int32, sparse=True)[:2]
+                return layout.at[b, n, i, j].get(mode="clip")
+            case _masks.FromFunction(fn):
+                b, n, i = self.problem.coordinates(0, self.tokens[0].count)
+                b, n = (x if fn.reads(at) else x[:1, :1, :1] for at, x in enumerate((b, n)))
+                places = *(along(x, 0) for x in (b, n, i)), along(self.tokens[1].positions(1), 1)
+                return over_axes(lambda fn, *at: fn(*at), 4, shared=1)(fn, *places)
+        lo, hi = (along(x, self.side) for x in self._range(mask, self.side))
+        place = along(jnp.arange(self.other.count, dtype=jnp.int32)[None, None], 1 - self.side)
+        return (lo <= place) & (place < hi)
+
+
+def _any_set(table: jax.Array, row: Numeric, columns: Range) -> jax.Array:
+    """Whether `table[b, n, row, lo:hi]` holds a True. Indices are clipped to the table."""
+    words = pack_bits(jnp.pad(table, ((0, 0), (0, 0), (0, 0), (0, 1))), 32, bits=32)[..., 0]
+    ones = lax.population_count(words)
+    earlier = jnp.cumsum(ones, 3, dtype=ones.dtype) - ones
+    b, n, _ = jnp.indices((*table.shape[:2], 1), jnp.int32, sparse=True)
+
+    def count_before(column: Numeric) -> jax.Array:
+        word, bit = jnp.divmod(jnp.clip(column, 0, table.shape[3]), 32)
+        whole, last = (x.at[b, n, row, word].get(mode="clip") for x in (earlier, words))
+        return whole + lax.population_count(last & ((1 << bit.astype(last.dtype)) - 1))
+
+    return count_before(columns.hi) > count_before(columns.lo)

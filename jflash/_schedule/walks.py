@@ -1,0 +1,222 @@
+"""The tile schedule: which tiles of the score matrix a kernel visits, and which it must mask.
+
+Every back end runs one forward and one backward kernel for all masks. Only the schedule differs.
+Its rows are queries in the forward pass and keys in the backward pass.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash._jax.numbers import Numeric, array_module, ceil_div, round_up
+from jflash._problem.problem import Problem
+from jflash._schedule.conditions import Bits, Condition, Grid, Range, Rows, all_of, factors, tests
+from jflash._schedule.from_mask import Translator
+
+#: The kinds of tile, in the order of a walk.
+_IRREGULAR, _MASKED, _FULL, _SKIPPED = map(np.int32, range(4))
+#: How many words come before the route's in an entry of `Schedule.in_order`.
+HEADER = 4
+
+
+class TileShape(NamedTuple):
+    """A tile's queries and keys, and how many batch rows and heads share a walk.
+
+    A word in a table of bits holds at least `word_bits`, however narrow the tile is.
+    """
+
+    queries: int
+    keys: int
+    batch: int = 1
+    heads: int = 1
+    word_bits: int = 1
+
+
+class Walk(NamedTuple):
+    """How many tiles one row of tiles visits.
+
+    The `masked` ones come first, so a kernel runs two plain loops. Of those, the `irregular` ones
+    come first: they need more tests than the schedule's ranges.
+    """
+
+    count: Numeric
+    masked: Numeric
+    irregular: Numeric
+
+
+class TileEncoding(NamedTuple):
+    """How to read the words that say which tiles a walk visits.
+
+    They list each step's tile, or else describe `runs` of neighbouring tiles: first the step at
+    which each run starts, then what each adds to a step to get its tile.
+    """
+
+    runs: int | None
+
+    def tile(self, word: Callable[[Numeric], Numeric], step: Numeric) -> Numeric:
+        if self.runs is None:
+            return word(step)
+        if self.runs == 2:  # Three reads at once take less time than two in a row.
+            return step + jnp.where(step >= word(1), word(3), word(2))
+        run: Numeric = np.int32(0)
+        left = self.runs
+        while left > 1:  # A binary search.
+            later = run + np.int32(left // 2)
+            run = jnp.where(step >= word(later), later, run)
+            left -= left // 2
+        return step + word(run + np.int32(self.runs))
+
+
+class Schedule(NamedTuple):
+    """The walks of a kernel. Arrays begin with [B, N], of size 1 where that makes no difference.
+
+    Attributes:
+      tile: The shape of the tiles.
+      ranges: The columns of each row, which every masked tile tests.
+      rest: What irregular tiles test besides. None if there are none.
+      walks: [B / tile.batch, N / tile.heads, rows of tiles].
+      words: For each walk, the words of its route. An empty walk's first step is tile 0.
+      encoding: How to read them.
+      tests_lo: Whether a masked tile must test `ranges.lo`.
+      tests_hi: Whether a masked tile must test `ranges.hi`.
+    """
+
+    tile: TileShape
+    ranges: Range
+    rest: Condition | None
+    walks: Walk
+    words: Numeric
+    encoding: TileEncoding
+    tests_lo: bool
+    tests_hi: bool
+
+    @property
+    def has_masked_tiles(self) -> bool:
+        return self.tests_lo or self.tests_hi or self.rest is not None
+
+    @property
+    def has_full_tiles(self) -> bool:
+        walks = self.walks
+        return array_module(walks) is not np or bool((walks.masked < walks.count).any())
+
+    def in_order(self) -> Numeric:
+        """[B, N, rows of tiles, _]. An entry is a row, its walk, and then its route's words."""
+        xp, shape = array_module(self.walks, self.words), self.walks.count.shape
+        rows = xp.broadcast_to(xp.arange(shape[2], dtype=np.int32), shape)
+        return xp.concatenate([xp.stack([rows, *self.walks], -1), self.words], -1)
+
+    def longest_first(self) -> Numeric:
+        """The same entries, sorted within each batch row and head."""
+        xp = array_module(self.walks, self.words)
+        order = xp.argsort(-self.walks.count, axis=2, stable=True).astype(np.int32)
+        return xp.take_along_axis(self.in_order(), order[..., None], axis=2)
+
+    def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
+        """Which columns of one tile these rows see, [batch rows, heads, rows, width]."""
+        seen = self.ranges.sees(rows, tile, width)
+        return seen if self.rest is None else seen & self.rest.sees(rows, tile, width)
+
+
+def by_query(problem: Problem, tile: TileShape) -> Schedule:
+    """The forward schedule: the key tiles of each tile of queries."""
+    return _schedule(problem, tile, side=0)
+
+
+def by_key(problem: Problem, tile: TileShape) -> Schedule:
+    """The backward schedule: the query tiles of each tile of keys."""
+    return _schedule(problem, tile, side=1)
+
+
+def by_tile(problem: Problem, tile: TileShape, groups: np.ndarray) -> Schedule:
+    """A walk for each group of heads and each tile, along the heads in which the tile is visible.
+
+    `groups` is [_, _, members]. A member is b * N + n, or else -1, and so are the route's words.
+    """
+    schedule, (B, _, S, N, *_) = by_query(problem, tile), problem.sizes
+    grid = Grid(tile.queries, tile.keys, ceil_div(S, tile.keys))
+    rest = schedule.ranges if schedule.rest is None else schedule.rest
+    kinds = jnp.asarray(_kinds(schedule.ranges, rest, grid, None))
+    kinds = kinds.reshape(*kinds.shape[:2], -1)
+    members = jnp.asarray(groups)[:, :, None]
+    rows = Rows(members // N, members % N, jnp.arange(kinds.shape[2])[None, None, :, None])
+    index = (i.clip(0, size - 1) for i, size in zip(rows, kinds.shape, strict=True))
+    kinds = jnp.where(members < 0, _SKIPPED + 1, kinds[tuple(index)])
+    words = jnp.sort(kinds * (B * N) + members.clip(0), axis=-1, stable=False) % (B * N)
+    return schedule._replace(walks=_walks(kinds, 1), words=words, encoding=TileEncoding(None))
+
+
+def _schedule(problem: Problem, tile: TileShape, side: int) -> Schedule:
+    visibility, counts = problem.visibility, problem.sizes[1:3]
+    rows, columns = (
+        visibility.tokens(i, counts, round_up(counts[i], tile[i])) for i in (side, 1 - side)
+    )
+    width = tile[1 - side]
+    grid = Grid(tile[side], width, ceil_div(columns.count, width), *tile[2:])
+    translator = Translator(rows, columns, bool(side), grid, problem.batch_ids, problem.head_ids)
+    # XLA would take minutes to fold the schedule of a large mask that is a constant.
+    ranges, *others = factors(translator.whole(lax.optimization_barrier(visibility.mask)))
+    assert isinstance(ranges, Range)
+    rest = all_of(*others) if others else None
+
+    if rest is None:
+        walks, words, encoding = _one_range(ranges, grid)
+    elif grid.is_short or any(isinstance(test, Bits) for test in tests(rest)):
+        walks, words, encoding = _listed(ranges, rest, grid)
+    else:
+        walks, words, encoding = _runs(ranges, rest, grid)
+    xp = array_module(walks, words)
+    words = xp.where(walks.count[..., None] > 0, words, 0)
+    tested = not visibility.starts_at_zero(side), True
+    if array_module(ranges) is np:
+        tested = bool(ranges.lo.any()), bool(ranges.hi.min() < grid.columns * width)
+    return Schedule(tile, ranges, rest, walks, words, encoding, *tested)
+
+
+def _one_range(ranges: Range, grid: Grid) -> tuple[Walk, Numeric, TileEncoding]:
+    """Starts after the last full tile and wraps around, which puts both masked ends first."""
+    xp = array_module(ranges)
+    start, stop, full_start, full_stop = ranges.edges(grid)
+    count, full = stop - start, xp.maximum(full_stop - full_start, 0)
+    first = xp.where(full > 0, full_stop, start)
+    zero = xp.zeros_like(count)
+    words = xp.stack([zero, stop - first, first, first - count], -1)
+    return Walk(count, count - full, zero), words, TileEncoding(2)
+
+
+def _runs(ranges: Range, rest: Condition, grid: Grid) -> tuple[Walk, Numeric, TileEncoding]:
+    """Cuts each row of tiles at the edges of all ranges. Between two cuts, tiles are of a kind."""
+    xp = array_module(ranges, rest)
+    every = [ranges, *(test for test in tests(rest) if isinstance(test, Range))]
+    edges = xp.broadcast_arrays(*(edge for each in every for edge in each.edges(grid)))
+    cuts = xp.sort(xp.stack(edges, -1), axis=-1)
+    starts, lengths = cuts[..., :-1], xp.diff(cuts, axis=-1)
+    kinds = _kinds(ranges, rest, grid, starts)
+    order = xp.argsort(kinds, axis=-1, stable=True)
+    kinds, starts, lengths = (xp.take_along_axis(x, order, -1) for x in (kinds, starts, lengths))
+    steps = xp.cumsum(lengths, axis=-1, dtype=np.int32) - lengths
+    words = xp.concatenate([steps, starts - steps], -1)
+    return _walks(kinds, lengths), words, TileEncoding(steps.shape[-1])
+
+
+def _listed(ranges: Range, rest: Condition, grid: Grid) -> tuple[Walk, Numeric, TileEncoding]:
+    kinds = _kinds(ranges, rest, grid, None)
+    xp = array_module(kinds)
+    keys = kinds * grid.columns + xp.arange(grid.columns, dtype=np.int32)[None, None, None]
+    return _walks(kinds, 1), xp.sort(keys, axis=-1, stable=False) % grid.columns, TileEncoding(None)
+
+
+def _kinds(ranges: Range, rest: Condition, grid: Grid, tiles: Numeric | None) -> Numeric:
+    by_range, by_rest = ranges.cover(grid, tiles), rest.cover(grid, tiles)
+    xp = array_module(by_range, by_rest)
+    kinds = xp.where(by_rest.fills, xp.where(by_range.fills, _FULL, _MASKED), _IRREGULAR)
+    return xp.where(by_range.touches & by_rest.touches, kinds, _SKIPPED)
+
+
+def _walks(kinds: Numeric, lengths: Numeric) -> Walk:
+    xp = array_module(kinds, lengths)
+    counted = (xp.where(kinds <= last, lengths, 0) for last in (_FULL, _MASKED, _IRREGULAR))
+    return Walk(*(x.sum(-1, dtype=np.int32) for x in counted))

@@ -1,0 +1,82 @@
+"""Which kernels run the block-sparse operations: Triton's on an NVIDIA GPU, and else XLA's."""
+
+import dataclasses
+from typing import Protocol
+
+import jax
+from jax.typing import DTypeLike
+
+from jflash._backends.base import Device
+from jflash._backends.triton import cannot_compile, missing_package
+from jflash._dispatch.choose import cannot_tell, warn_of_xla
+from jflash._dispatch.devices import ANY_HOPPER, Undecided
+from jflash.sparse import _xla
+from jflash.sparse._problem import Product, Softmax
+
+#: The gradients of a softmax's blocks, and of its relative logits if it has any.
+SoftmaxGradients = tuple[jax.Array, jax.Array | None]
+
+
+class SparseBackend(Protocol):
+    """A hashable object. Its problems have no size that is zero."""
+
+    @property
+    def device(self) -> Device: ...
+
+    def product(self, problem: Product) -> jax.Array: ...
+
+    def softmax(self, problem: Softmax) -> jax.Array: ...
+
+    def softmax_backward(self, problem: Softmax, d_result: jax.Array) -> SoftmaxGradients: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseXla:
+    """JAX can differentiate it."""
+
+    device: Device
+
+    def product(self, problem: Product) -> jax.Array:
+        return _xla.product(problem, at_once=2**19 if self.device.platform == "cpu" else 2**26)
+
+    def softmax(self, problem: Softmax) -> jax.Array:
+        return _xla.softmax(problem)
+
+    def softmax_backward(self, problem: Softmax, d_result: jax.Array) -> SoftmaxGradients:
+        return _xla.softmax_backward(problem, d_result)
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseTriton:
+    """Each method imports its kernel, so that `import jflash` does not load Triton."""
+
+    device: Device
+
+    def product(self, problem: Product) -> jax.Array:
+        from jflash.sparse._triton.products import product
+
+        return product(problem, self.device)
+
+    def softmax(self, problem: Softmax) -> jax.Array:
+        from jflash.sparse._triton.softmax import softmax
+
+        return softmax(problem, self.device)
+
+    def softmax_backward(self, problem: Softmax, d_result: jax.Array) -> SoftmaxGradients:
+        from jflash.sparse._triton.softmax import softmax_backward
+
+        return softmax_backward(problem, d_result, self.device)
+
+
+def choose_sparse(dtype: DTypeLike, device: Device, is_exported: bool) -> SparseBackend:
+    card = ANY_HOPPER if isinstance(device, Undecided) else device
+    reason = cannot_compile(card, dtype, "the data") or missing_package()
+    if reason is None and is_exported:
+        reason = "jax.export refuses the triton kernels"
+    if reason is None:
+        if isinstance(device, Undecided):
+            raise cannot_tell(device)
+        return SparseTriton(device)
+    if device.platform == "gpu":
+        warn_of_xla(f"triton cannot serve: {reason}")
+    return SparseXla(device)
