@@ -47,8 +47,8 @@ notebook: $(VENV)/has-dev
 memcheck: $(VENV)/has-dev
 	JAX_DISABLE_JIT=1 XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async compute-sanitizer --tool memcheck \
 		--padding 4096 --target-processes application-only --error-exitcode 1 \
-		$(BIN)/python -m pytest tests/test_attention.py tests/test_terms.py tests/test_varlen.py \
-		tests/test_precision.py tests/sparse \
+		$(BIN)/python -m pytest tests/api/test_attention.py tests/problem/test_terms.py tests/api/test_varlen.py \
+		tests/api/test_precision.py tests/sparse \
 		-k "(ragged or in_bounds or blocks_of_24 or spare_blocks) and not xla"
 
 benchmark: $(VENV)/has-examples

@@ -26,11 +26,11 @@ from jflash._backends.triton import cannot_compile, missing_package
 from jflash._dispatch import choose, devices
 from jflash.sparse import _kernels
 from jflash.sparse._backends import SparseXla
-from tests import gpu, selection
+from tests.support import gpu, selection
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
-pytest.register_assert_rewrite("tests.oracle", "tests.sparse.dense")
+pytest.register_assert_rewrite("tests.support.oracle", "tests.support.sparse.dense")
 
 
 def pytest_addoption(parser):

@@ -7,8 +7,8 @@ import pytest
 
 import jflash
 from jflash.compat.triton_ops import attention
-from tests.sparse import dense
-from tests.sparse.dense import normal
+from tests.support.sparse import dense
+from tests.support.sparse.dense import normal
 
 ATOL = {jnp.float16: 1e-2, jnp.bfloat16: 1e-1}
 

@@ -8,9 +8,15 @@ import numpy as np
 import pytest
 
 from jflash.compat.triton_ops import matmul, pack, softmax, unpack
-from tests.compat.blocksparse import TOLERANCES, check_matmul, check_softmax, packed, random_layout
-from tests.sparse import dense
-from tests.sparse.dense import label, normal
+from tests.support.sparse import dense
+from tests.support.sparse.blocksparse import (
+    TOLERANCES,
+    check_matmul,
+    check_softmax,
+    packed,
+    random_layout,
+)
+from tests.support.sparse.dense import label, normal
 
 MODES, LAYOUT = ["sdd", "dsd", "dds"], np.array([[[1, 0], [1, 1]], [[0, 1], [0, 0]]])
 

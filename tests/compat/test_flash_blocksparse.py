@@ -10,9 +10,9 @@ import scipy.special
 
 from jflash.compat.flash_attn import convert_blockmask
 from jflash.compat.flash_attn import flash_blocksparse_attn_func as attend
-from tests import twins
-from tests.sparse import dense
-from tests.sparse.dense import normal
+from tests.support import with_reference
+from tests.support.sparse import dense
+from tests.support.sparse.dense import normal
 
 MASK = np.array([[1, 0, 1], [0, 1, 0], [0, 0, 0], [1, 1, 1]])
 TABLE = [[1, 13, -1, -1], [7, 12, -1, -1], [2, 14, -1, -1]]
@@ -101,7 +101,11 @@ def test_against_the_reference(D, dtype, options, each_default):
     got, d_out = dense.with_gradients(lambda x: function(x, ends, given)[0], qkv)
     _, weights, lse = function(qkv, ends, given)
     is_seen = dense.expand(blockmask, block) & (np.tri(768, dtype=bool) | ("causal" not in options))
-    kept = twins.kept(key, rate, 4, H, max_s, max_s, 0) if rate else np.ones(weights.shape, bool)
+    kept = (
+        with_reference.kept(key, rate, 4, H, max_s, max_s, 0)
+        if rate
+        else np.ones(weights.shape, bool)
+    )
     want = expected(
         qkv, ends, is_seen, kept / (1 - rate), options.get("softmax_scale", D**-0.5), d_out
     )

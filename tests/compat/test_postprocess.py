@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jflash.compat.flash_attn import bwd_postprocess, can_implement
-from tests.sparse.dense import normal
+from tests.support.sparse.dense import normal
 
 VALID = {"seqlen": 100, "head_dim": 40, "dtype": jnp.float16}
 

@@ -7,7 +7,7 @@ import pytest
 
 from jflash import sparse
 from jflash.compat import flash_attn, triton_ops
-from tests.sparse.dense import normal
+from tests.support.sparse.dense import normal
 
 LAYOUT = np.tri(2, dtype=int)[None]
 #: Exact in float16, since under jit a GPU skips a rounding that is undone at once.

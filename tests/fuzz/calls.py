@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests import term_cases, twins
-from tests.cases import decoding
+from tests.support import term_cases, with_reference
+from tests.support.cases import decoding
 
 #: The float64 reference takes about a second for this many scores, or elements of a tensor.
 MOST_SCORES, MOST_ELEMENTS = 6_000_000, 2_000_000
@@ -59,7 +59,7 @@ def neighbourhood(random):
     def near(b, n, i, j):
         return (abs(i // width - j // width) <= reach) & (abs(i % width - j % width) <= reach)
 
-    return twins.function(near)
+    return with_reference.function(near)
 
 
 def window(random, S):
@@ -88,8 +88,8 @@ def masking(random, B, T, S, N, **_):
         lambda: {"key_value_seq_lengths": per_row(0, S)},
         lambda: {"segment_ids": documents(T) if T == S else (documents(T), documents(S))},
         lambda: {"mask": neighbourhood(random)},
-        lambda: {"mask": twins.random_mask(random, B, N, T, S)},
-        lambda: {"mask": twins.random_mask(random, B, N, T, S, linear=True)},
+        lambda: {"mask": with_reference.random_mask(random, B, N, T, S)},
+        lambda: {"mask": with_reference.random_mask(random, B, N, T, S, linear=True)},
     ]
     return some(random, pick(random, 0, 0.15, 0.3), more) | options
 
@@ -97,7 +97,7 @@ def masking(random, B, T, S, N, **_):
 def _without_positions(random, N):
     return [
         lambda: {"logits_soft_cap": pick(random, 2.0, 30.0, 50.0)},
-        lambda: {"sinks": twins.normal(N)},
+        lambda: {"sinks": with_reference.normal(N)},
         lambda: {"scale": pick(random, 0.05, -0.1, np.array(0.2, np.float32))},
         lambda: {"reproducible": True},
     ]
@@ -106,7 +106,7 @@ def _without_positions(random, N):
 def terms(random, dtype, B, T, S, N, **_):
     def bias():
         sizes = (pick(random, 1, x, x) for x in (B, N, T, S))
-        values = twins.normal(*sizes, dtype=pick(random, dtype, np.float32))
+        values = with_reference.normal(*sizes, dtype=pick(random, dtype, np.float32))
         return {"bias": pick(random, values, term_cases.hidden(values, 0.1))}
 
     options = [
@@ -132,7 +132,7 @@ def packing(random, T, S, N, **_):
     options = [
         lambda: {"is_causal": True},
         lambda: {"local_window_size": window(random, S)},
-        lambda: {"mask": twins.causal() | twins.prefix(size(random, 1, 50))},
+        lambda: {"mask": with_reference.causal() | with_reference.prefix(size(random, 1, 50))},
     ]
     return (
         {"cu_seqlens_q": queries, "cu_seqlens_k": queries if T == S else boundaries(S)}

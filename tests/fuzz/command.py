@@ -12,9 +12,9 @@ import traceback
 import jax
 
 import tests.conftest  # noqa: F401  For the suite's settings.
-from tests import gpu
 from tests.fuzz import trials
 from tests.fuzz.workers import Outcome, outcomes
+from tests.support import gpu
 
 
 def _with_numbers(error):

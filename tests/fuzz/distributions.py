@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from tests import oracle
+from tests.support import oracle
 
 
 def _times(inputs, factor, *names):

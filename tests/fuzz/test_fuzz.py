@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jflash
-from tests.embedded import programs
 from tests.fuzz import calls, command, distributions, trials
 from tests.fuzz.workers import Outcome
+from tests.support.embedded import programs
 
 
 def test_seeds_repeat_and_draw_everything():

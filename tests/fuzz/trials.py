@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jflash
-from tests import oracle
-from tests.embedded import attention, programs
+from tests.api.test_varlen import packed
 from tests.fuzz import calls, distributions
 from tests.fuzz.calls import pick
-from tests.test_varlen import packed
+from tests.support import oracle
+from tests.support.embedded import attention, programs
 
 #: Compiling takes longer than checking, so a program runs on this many sets of inputs.
 ROUNDS = 2

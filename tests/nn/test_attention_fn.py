@@ -11,10 +11,10 @@ import pytest
 import jflash
 from jflash import masks
 from jflash._selfcheck.reference import visible
-from tests import twins
-from tests.nn.frameworks import EACH_FLAX, HEADS, inputs, linen, nnx, trained, with_gradients
 from tests.nn.test_layers import IDS, LAYOUT, assert_alike, steps
-from tests.oracle import assert_close, draw
+from tests.support import with_reference
+from tests.support.frameworks import EACH_FLAX, HEADS, inputs, linen, nnx, trained, with_gradients
+from tests.support.oracle import assert_close, draw
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 nn = pytest.importorskip("flax.linen")
@@ -38,8 +38,12 @@ def test_flaxs_float_masks(make, each_default, dtype):
 
 @EACH_FLAX
 def test_a_bound_mask_joins_the_layers(make):
-    x, blocks, options = inputs(), twins.blocks(LAYOUT, 8), {"is_causal": True, "segment_ids": IDS}
-    given = twins.chance(0.7, 2, 1, 40, 40) | np.eye(40, dtype=bool)
+    x, blocks, options = (
+        inputs(),
+        with_reference.blocks(LAYOUT, 8),
+        {"is_causal": True, "segment_ids": IDS},
+    )
+    given = with_reference.chance(0.7, 2, 1, 40, 40) | np.eye(40, dtype=bool)
     bound = attention_fn(mask=blocks.mask)(**options)
     want = make(False, x)(x, mask=visible(2, 40, 40, HEADS, mask=blocks, **options) & given)
     assert_close(make(False, x, attention_fn=bound)(x, mask=given), want, jnp.float32)
@@ -84,7 +88,7 @@ def test_nnx_passes_is_causal():
 def test_decoding_knows_its_position(make, each_default, dtype):
     """Flax gives only a mask. Some releases of nnx also pass `is_causal` on, for position 0."""
     x, mask = inputs(dtype=dtype), masks.Blocks(LAYOUT, 8) | masks.Window(2, 0)
-    bound = attention_fn(mask=mask, alibi_slopes=twins.normal(4) / 8, segment_ids=IDS)
+    bound = attention_fn(mask=mask, alibi_slopes=with_reference.normal(4) / 8, segment_ids=IDS)
     settings, arguments = {"attention_fn": bound, "dtype": dtype}, {"is_causal": True}
     layer = make(False, x, decode=True, **settings)
     got, _ = steps(layer, x, [1] * 40, **arguments if make is nnx else {})
@@ -113,7 +117,7 @@ def test_which_weights_are_dropped(is_broadcast, each_default, dtype):
         out, pull_back = jax.vjp(lambda v: attention_fn(zeros, zeros, v, **options), identity)
         return out.swapaxes(1, 2), pull_back(identity)[0].transpose(0, 2, 3, 1)
 
-    kept = twins.kept(jax.random.key_data(key), 0.25, B, N, T, T)
+    kept = with_reference.kept(jax.random.key_data(key), 0.25, B, N, T, T)
     want = np.broadcast_to(kept[:1, :1] if is_broadcast else kept, kept.shape) / 0.75
     assert_close([T * x for x in weights_and_gradient()], [want, want], dtype)
 
@@ -133,7 +137,7 @@ def test_the_layers_dropout_arrives(make, is_broadcast):
 
 
 def test_flaxs_positional_arguments_and_dtypes():
-    (query, key, value, *_), bias = draw(jnp.float32, T=9), twins.normal(1, 2, 9, 9)
+    (query, key, value, *_), bias = draw(jnp.float32, T=9), with_reference.normal(1, 2, 9, 9)
     arguments = query, key.astype(jnp.bfloat16), value, bias, np.tri(9), True, None, 0.5, True
     assert_close(attention_fn(*arguments), nn.dot_product_attention(*arguments), jnp.float32)
     assert attention_fn(*arguments, jnp.float16).dtype == jnp.float16

@@ -15,9 +15,9 @@ from jax.sharding import PartitionSpec as P
 import jflash
 from jflash import masks
 from jflash._selfcheck.reference import visible
-from tests import twins
-from tests.cases import ints
-from tests.nn.frameworks import (
+from tests.support import with_reference
+from tests.support.cases import ints
+from tests.support.frameworks import (
     EACH,
     EACH_FLAX,
     HEADS,
@@ -28,13 +28,13 @@ from tests.nn.frameworks import (
     trained,
     with_gradients,
 )
-from tests.oracle import assert_close
-from tests.test_sharding import collectives, mesh_of
+from tests.support.oracle import assert_close
+from tests.transforms.test_sharding import collectives, mesh_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 
-IDS = twins.runs((0, 11, 1, 20, 2, 9), (7, 40))
-LAYOUT = twins.chance(0.5, HEADS, 5, 5) | np.eye(5, dtype=bool)
+IDS = with_reference.runs((0, 11, 1, 20, 2, 9), (7, 40))
+LAYOUT = with_reference.chance(0.5, HEADS, 5, 5) | np.eye(5, dtype=bool)
 FLAX_SETTINGS = {"qkv_features": 32, "out_features": 24, "normalize_qk": True}
 HAIKU_SETTINGS = {"key_size": 8, "value_size": 20, "model_size": 24}
 
@@ -53,7 +53,7 @@ def test_checkpoints_load_both_ways(make, is_cross):
     x, memory, settings, mask = inputs(), None, {}, None
     if is_cross:
         memory, settings = inputs(T=23), HAIKU_SETTINGS if make is haiku else FLAX_SETTINGS
-        mask = twins.chance(0.6, 2, 1, 40, 23).astype(np.float32)
+        mask = with_reference.chance(0.6, 2, 1, 40, 23).astype(np.float32)
     ours, theirs = make(True, x, **settings), make(False, x, **settings)
     assert jax.tree.structure(ours.parameters) == jax.tree.structure(theirs.parameters)
     jax.tree.map(
@@ -68,7 +68,7 @@ def test_checkpoints_load_both_ways(make, is_cross):
 @EACH
 def test_masks_join_on_every_back_end(make, implementation, dtype):
     x, keys = inputs(dtype=dtype), np.arange(40)[None, None, None] % 8 != 5
-    blocks, options = twins.blocks(LAYOUT, 8), {"is_causal": True, "segment_ids": IDS}
+    blocks, options = with_reference.blocks(LAYOUT, 8), {"is_causal": True, "segment_ids": IDS}
     ours = make(True, x, dtype=dtype, mask=blocks.mask, implementation=implementation)
     dense = visible(2, 40, 40, HEADS, mask=blocks, **options) & keys
     dense = np.broadcast_to(dense, (2, HEADS, 40, 40))
@@ -109,7 +109,7 @@ def test_grouped_heads_and_score_terms(make):
         "local_window_size": [9, 3],
         "scale": 0.1,
     }
-    later = {"sinks": twins.normal(4), "bias": twins.normal(40, 40), "scale": 0.4}
+    later = {"sinks": with_reference.normal(4), "bias": with_reference.normal(40, 40), "scale": 0.4}
     layer = make(True, x, num_kv_heads=2, **fixed)
     parameters = trained(layer.parameters)
     assert sum(x.size for x in jax.tree.leaves(parameters)) == 65 * (64 + 32 + 32 + 64)
@@ -145,15 +145,17 @@ def steps(layer, x, sizes, **arguments):
 
 @EACH
 def test_decoding_equals_the_full_pass(make, implementation, dtype):
-    x, ids = inputs(dtype=dtype), twins.runs((-1, 3, 0, 30, 1, 7), (7, 40))
+    x, ids = inputs(dtype=dtype), with_reference.runs((-1, 3, 0, 30, 1, 7), (7, 40))
     settings = {
         "num_kv_heads": 2,
         "dtype": dtype,
         "implementation": implementation,
-        "mask": masks.Blocks(LAYOUT, 8) | masks.Window(2, 0) | twins.chance(0.1, 2, 1, 40, 40),
-        "alibi_slopes": twins.normal(4) / 8,
+        "mask": masks.Blocks(LAYOUT, 8)
+        | masks.Window(2, 0)
+        | with_reference.chance(0.1, 2, 1, 40, 40),
+        "alibi_slopes": with_reference.normal(4) / 8,
     }
-    arguments = {"segment_ids": ids, "bias": twins.normal(40, 40)}
+    arguments = {"segment_ids": ids, "bias": with_reference.normal(40, 40)}
     got, _ = steps(make(True, x, decode=True, **settings), x, [19] + [1] * 21, **arguments)
     assert_close(got, make(True, x, is_causal=True, **settings)(x, **arguments), dtype)
 
@@ -201,7 +203,7 @@ def test_a_function_of_the_users_own_gets_the_options(make):
 @EACH_FLAX
 def test_flaxs_function_serves_the_layer(make):
     function = pytest.importorskip(f"flax.{make.__name__}").dot_product_attention
-    x, mask = inputs(), twins.chance(0.6, 2, 1, 40, 40)
+    x, mask = inputs(), with_reference.chance(0.6, 2, 1, 40, 40)
     got = make(True, x, attention_fn=function)(x, mask=mask)
     assert_close(got, make(False, x)(x, mask=mask), jnp.float32)
     with pytest.raises(TypeError, match=r"attention_fn must take .*its cache"):

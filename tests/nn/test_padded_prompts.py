@@ -10,12 +10,12 @@ from jax.sharding import AxisType
 
 import jflash
 from jflash import masks
-from tests import twins
-from tests.cases import ints
-from tests.nn.frameworks import EACH, EACH_FLAX, haiku, inputs, linen
 from tests.nn.test_layers import assert_rows_need_no_collective, steps
-from tests.oracle import assert_close
-from tests.test_sharding import mesh_of
+from tests.support import with_reference
+from tests.support.cases import ints
+from tests.support.frameworks import EACH, EACH_FLAX, haiku, inputs, linen
+from tests.support.oracle import assert_close
+from tests.transforms.test_sharding import mesh_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 
@@ -47,12 +47,15 @@ def assert_continues(layer, x, want, chunks, named, cache=None, start=None):
 @EACH
 def test_each_row_goes_on_from_its_own_end(make, implementation, dtype):
     """The second chunk's padding reaches past the cache."""
-    x, blocks = inputs(T=12, dtype=dtype), masks.Blocks(twins.chance(0.5, 4, 3, 3), 4)
+    x, blocks = inputs(T=12, dtype=dtype), masks.Blocks(with_reference.chance(0.5, 4, 3, 3), 4)
     settings = {"num_kv_heads": 2, "dtype": dtype, "implementation": implementation}
-    settings |= {"alibi_slopes": twins.normal(4) / 4}
+    settings |= {"alibi_slopes": with_reference.normal(4) / 4}
     if make is linen:
         settings |= {"mask": blocks | masks.Window(2, 0)}
-        settings |= {"bias": twins.normal(12, 12), "segment_ids": twins.runs((0, 9, 1, 3), (7, 12))}
+        settings |= {
+            "bias": with_reference.normal(12, 12),
+            "segment_ids": with_reference.runs((0, 9, 1, 3), (7, 12)),
+        }
     want, layer = (
         make(True, x, is_causal=True, **settings)(x),
         make(True, x, decode=True, **settings),

@@ -10,9 +10,9 @@ import pytest
 
 import jflash
 from jflash import masks
-from tests.nn.frameworks import EACH_FLAX, HEADS, WIDTH, haiku, inputs, linen, nnx
 from tests.nn.test_layers import steps
-from tests.oracle import assert_close
+from tests.support.frameworks import EACH_FLAX, HEADS, WIDTH, haiku, inputs, linen, nnx
+from tests.support.oracle import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 nn, flax = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")

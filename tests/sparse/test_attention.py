@@ -8,9 +8,18 @@ import numpy as np
 import pytest
 
 from jflash.sparse import BSR, scaled_dot_product_attention
-from tests import twins
-from tests.sparse import dense
-from tests.sparse.dense import BATCHES, DTYPES, RTOL, draw, label, normal, pairwise, positive
+from tests.support import with_reference
+from tests.support.sparse import dense
+from tests.support.sparse.dense import (
+    BATCHES,
+    DTYPES,
+    RTOL,
+    draw,
+    label,
+    normal,
+    pairwise,
+    positive,
+)
 
 pytestmark = pytest.mark.usefixtures("each_default")
 
@@ -58,7 +67,7 @@ def test_gradients_with_a_traced_pattern(block, scale, rate, each_default):
         scaled_dot_product_attention, dropout_p=rate, scale=scale, dropout_key=key
     )
     got, d_out = dense.with_gradients(lambda *x: jax.jit(attend)(*x, drawn.bsr), q, k, v)
-    kept = twins.kept(key, rate, 6, 1, 192, 160, 0).reshape(2, 3, 192, 160) if rate else 1
+    kept = with_reference.kept(key, rate, 6, 1, 192, 160, 0).reshape(2, 3, 192, 160) if rate else 1
     want = dense.attention(q, k, v, d_out, drawn.is_stored, scale or 0.25, kept / (1 - rate))
     dense.assert_near(got, want, dtype)
 

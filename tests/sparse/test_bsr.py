@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jax.experimental.sparse import BCSR
 
 from jflash.sparse import BSR
-from tests.sparse.dense import draw, label, normal
+from tests.support.sparse.dense import draw, label, normal
 
 VALID = {"data": np.ones((3, 2, 2)), "indices": [0, 2, 1], "indptr": [0, 2, 3], "shape": (4, 6)}
 

@@ -20,9 +20,9 @@ from jflash.sparse import (
     scaled_dot_product_attention,
 )
 from jflash.sparse._bsr import pattern_of, unchecked
-from tests.sparse import dense
-from tests.sparse.dense import draw, normal, positive, wide
-from tests.test_sharding import collectives
+from tests.support.sparse import dense
+from tests.support.sparse.dense import draw, normal, positive, wide
+from tests.transforms.test_sharding import collectives
 
 GOOD = draw((48, 48), 16, "f4", positive, layout=np.eye(3, k=1, dtype=bool), spare=2)
 GOOD = GOOD._replace(bsr=GOOD.with_data(np.nan_to_num(GOOD.bsr.data)))

@@ -12,10 +12,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jflash.sparse import BSR, _attention, scaled_dot_product_attention
-from tests import twins
-from tests.sparse import dense
-from tests.sparse.dense import draw, normal, positive
-from tests.test_sharding import collectives
+from tests.support import with_reference
+from tests.support.sparse import dense
+from tests.support.sparse.dense import draw, normal, positive
+from tests.transforms.test_sharding import collectives
 
 CAUSAL = np.tri(32, dtype=bool)
 
@@ -97,7 +97,7 @@ def test_dropout_draws_for_known_booleans_as_for_traced_ones():
     drawn, key = draw((2, 32, 48), 16, bool, share=0.6), jax.random.PRNGKey(3)
     q, k, v = operands((2,), ())
     attend = functools.partial(scaled_dot_product_attention, dropout_p=0.5, dropout_key=key)
-    kept = twins.kept(key, 0.5, 2, 1, 32, 48, 0).reshape(2, 32, 48)
+    kept = with_reference.kept(key, 0.5, 2, 1, 32, 48, 0).reshape(2, 32, 48)
     want = 2 * kept * dense.softmax(dense.wide(q) @ k.T / 4, drawn.is_stored) @ v
     dense.assert_near([attend(q, k, v, drawn.bsr)], [want], jnp.float32)
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from jflash import sparse
-from tests.sparse import dense
-from tests.sparse.dense import DTYPES, RTOL, draw, positive
-from tests.test_large import one_at_a_time
+from tests.backends.test_large import one_at_a_time
+from tests.support.sparse import dense
+from tests.support.sparse.dense import DTYPES, RTOL, draw, positive
 
 
 @pytest.fixture

@@ -10,8 +10,17 @@ import scipy.sparse
 import scipy.special
 
 from jflash.sparse import BSR, bsr_dense_mm, bsr_softmax, sampled_addmm
-from tests.sparse import cases, dense
-from tests.sparse.dense import BATCHES, DTYPES, RTOL, draw, label, normal, pairwise, positive
+from tests.support.sparse import cases, dense
+from tests.support.sparse.dense import (
+    BATCHES,
+    DTYPES,
+    RTOL,
+    draw,
+    label,
+    normal,
+    pairwise,
+    positive,
+)
 
 pytestmark = pytest.mark.usefixtures("sparse_kernels")
 BLOCKS, SIZES = [16, 32, 64], [0, 128, 256]

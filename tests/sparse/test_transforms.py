@@ -17,9 +17,9 @@ from jflash.sparse import (
     sampled_addmm,
     scaled_dot_product_attention,
 )
-from tests.oracle import assert_close
-from tests.sparse.dense import draw, normal
-from tests.test_sharding import collectives
+from tests.support.oracle import assert_close
+from tests.support.sparse.dense import draw, normal
+from tests.transforms.test_sharding import collectives
 
 pytestmark = pytest.mark.usefixtures("sparse_kernels")
 

@@ -1,6 +1,6 @@
 """Tile sizes and pipeline depths, by compute capability, kind of product and head size.
 
-tests/triton/test_compiled.py holds each entry to its card's shared memory and registers.
+tests/backends/triton holds each entry to its card's shared memory and registers.
 docs/design.md says how they were chosen.
 """
 

@@ -1,6 +1,6 @@
 """Tile sizes and pipeline depths of the block-sparse kernels.
 
-They were measured on an H200, among those that fit every card. tests/triton/test_sparse_compiled.py
+They were measured on an H200, among those that fit every card. tests/backends/triton
 holds them to each card's shared memory and registers.
 """
 

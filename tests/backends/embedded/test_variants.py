@@ -1,0 +1,61 @@
+"""The variants reach the plans that they stand for, and between them every kernel and tuning."""
+
+import functools
+
+import jax.numpy as jnp
+import pytest
+
+from tests.support.embedded import sparse
+from tests.support.embedded.variants import SWEEPS, USUAL, VARIANTS
+
+pytestmark = [pytest.mark.usefixtures("compilers"), pytest.mark.xdist_group("survey")]
+
+ON_A_GPU = {x.name: x for x in VARIANTS if x.implementation != "xla"}
+SHARING = "in whole rows", "round-robin", "on demand", "on demand, traced", "in pieces"
+KERNELS = {f"jflash_{x}" for x in ("forward", "backward", "sweep", "bias", "spoil")}
+SHARED = {*KERNELS, *SWEEPS, "whole groups", "split groups"}
+FORWARD = {"packs", "jflash_join", *(f"forward {x}" for x in SHARING)}
+
+
+@functools.cache
+def reached(name, is_inference=False):
+    from tests.support.embedded import survey
+
+    surrounding = USUAL[2 if is_inference else 0]
+    assert surrounding in ON_A_GPU[name].surroundings
+    return survey.reached(*ON_A_GPU[name].prepare(*surrounding))
+
+
+def reached_on(implementation, **how):
+    return set().union(*(reached(x, **how) for x in ON_A_GPU if x.startswith(implementation)))
+
+
+@pytest.mark.parametrize("implementation", ["hopper", "triton"])
+def test_each_reaches_its_plans(implementation):
+    own = (x for x in ON_A_GPU.values() if x.implementation == implementation)
+    assert {x.name: missed for x in own if (missed := set(x.plans) - reached(x.name))} == {}
+
+
+def test_every_plan_and_tuning_of_hopper():
+    from tests.support.embedded.survey import TUNING_LINES
+
+    backward = {"jflash_delta", "jflash_finish", *(f"backward {x}" for x in SHARING)}
+    backward |= {"dQ stored", "dQ updated", "dQ accumulated", "partly split groups"}
+    training, inference = reached_on("hopper"), reached_on("hopper", is_inference=True)
+    assert (SHARED | FORWARD | backward | {"legs"}) - training == set()
+    assert FORWARD - inference == set()
+    assert TUNING_LINES - training - inference == set()
+
+
+def test_every_plan_and_tile_of_triton():
+    from tests.support.embedded.survey import TRITON_TILES
+
+    assert (SHARED | TRITON_TILES | {"dQ by atomics"}) - reached_on("triton") == set()
+
+
+def test_every_sparse_kernel():
+    from tests.support.embedded import survey
+
+    program = sparse.prepare(*sparse.iterations("blocks_64_by_32", jnp.bfloat16), *USUAL[0])
+    names = "sample", "multiply", "softmax", "softmax_backward"
+    assert survey.reached(*program) == {f"jflash_{x}" for x in names}

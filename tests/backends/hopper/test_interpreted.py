@@ -1,0 +1,114 @@
+"""The Hopper kernels against the reference, in JAX's interpreter."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jflash._backends.base import Device
+from jflash._backends.gpu import backend
+from jflash._backends.hopper import legs
+from jflash._dispatch import devices
+from tests.backends.test_long_rows import with_spikes
+from tests.problem.test_spoiled import assert_lengths_spoil_their_rows
+from tests.support.cases import CASES
+from tests.support.oracle import (
+    assert_close,
+    assert_parts_cancel,
+    attend,
+    check,
+    check_inference,
+    draw,
+    run,
+    with_means,
+    with_padding,
+)
+from tests.support.term_cases import TERM_CASES, dropout, everything
+
+#: Between them these reach every tuning, and every path through the kernels.
+NAMES = [
+    "ragged_short",
+    "ragged_128_causal",
+    "ragged_256_causal",
+    "ragged_long_64",
+    "ragged_head_80_values_80",
+    "ragged_head_32_values_256",
+    "grouped",
+    "bottom_right_empty_rows",
+    "ragged_lengths_64",
+    "ragged_lengths_128",
+    "ragged_lengths_mixed_heads",
+    "ragged_scattered_ids",
+    "ragged_every_mask_64",
+    "bias_by_head",
+    "ragged_sinks",
+    "ragged_dropout_256",
+    "score_mod_of_many_operations",
+    "score_mod_that_is_alike_along_a_row",
+    "reproducible_blocks_by_head",
+]
+
+
+@pytest.fixture
+def in_the_interpreter(interpreter, monkeypatch):
+    from tests.support.hopper.interpreter import interpreted
+
+    # One block: the interpreter would take the atomics of several for races.
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, 1))
+    with jax.default_device(jax.devices("cpu")[0]), interpreted():
+        yield
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_case(name, in_the_interpreter):
+    shape, options = (CASES | TERM_CASES)[name]
+    check(draw(jnp.bfloat16, **shape), "hopper", **options)
+
+
+@pytest.mark.parametrize(
+    "name", ["ragged_decode_several_packs", "ragged_decode_terms_by_head", "ragged_few_queries"]
+)
+def test_pieces(name, in_the_interpreter, monkeypatch):
+    """The forward pass alone, whose blocks need no atomics."""
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, 6))
+    shape, options = (CASES | TERM_CASES)[name]
+    inputs = with_padding(draw(jnp.bfloat16, **shape), np.nan, **options)
+    hopper, xla = (
+        jax.vjp(functools.partial(attend, implementation=x, **options), *inputs[:3])[0]
+        for x in ("hopper", "xla")
+    )
+    assert_close(hopper, xla, jnp.bfloat16)
+
+
+@pytest.mark.parametrize(("T", "N"), [(1536, 1), (100, 3)], ids=["pieces", "heads"])
+def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
+    """With one tile of keys, the backward kernel's blocks need no atomics either."""
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, 4))
+    assert_parts_cancel(functools.partial(run, implementation="hopper"), jnp.bfloat16, T, N)
+
+
+def test_legs(in_the_interpreter, monkeypatch):
+    monkeypatch.setitem(legs.KEYS, "bfloat16", 256)
+    inputs = with_spikes(draw(jnp.bfloat16, T=70, S=760, N=2, H=80))
+    check(inputs, "hopper", **dropout(0.2))
+
+
+def test_inference(in_the_interpreter):
+    shape, options = CASES["bottom_right"]
+    check_inference(draw(jnp.bfloat16, **shape), "hopper", **options)
+
+
+def test_every_term(in_the_interpreter):
+    options = everything(2, 1, 140, 70) | {"is_causal": True}
+    check(draw(jnp.bfloat16, B=2, T=140, S=70, N=1, H=72), "hopper", **options)
+
+
+def test_keys_and_values_with_a_mean(in_the_interpreter):
+    check(with_means(draw(jnp.bfloat16, T=130, N=1, H=72), 32), "hopper")
+
+
+def test_spoiled_rows(in_the_interpreter, monkeypatch):
+    monkeypatch.setattr(backend, "FEW_ELEMENTS", 0)
+    assert_lengths_spoil_their_rows(functools.partial(run, implementation="hopper"), jnp.float16, 9)

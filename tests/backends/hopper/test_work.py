@@ -1,0 +1,86 @@
+"""The order in which the Hopper kernels hand out their items, on a simulated GPU."""
+
+import heapq
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jflash._schedule.walks import Walk
+from tests.support.gpu import needs
+
+BLOCKS, HEADS = 132, 16
+TILES = np.arange(128)
+STEPS = {
+    "causal": [TILES + 1],
+    "a long document after short ones": [np.where(TILES < 80, 2, TILES - 79)],
+    "a global row": [np.where(TILES == 77, 128, 10)],
+    "a long row before a short one": [TILES + 1, TILES % 3 + 1],
+    "a long row after short ones": [TILES % 3 + 1] * 3 + [TILES + 1],
+}
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("name", STEPS)
+def test_all_blocks_end_together(name, traced):
+    needs((0, 11, 2), "absl")
+    from jflash._backends.mosaic.tile_scheduler import Queue
+
+    counts = np.array(STEPS[name], np.int32)[:, None]
+    counts = jnp.asarray(counts) if traced else counts
+    schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), encoding=None)
+    queue = Queue.of(schedule, len(counts), HEADS, BLOCKS)
+    numbers = jnp.arange(counts.size * HEADS)
+    heads, ranks = map(np.asarray, queue.locate(queue.plan(counts), numbers))
+    assert sorted(heads * len(TILES) + ranks) == list(range(len(numbers)))
+
+    lengths = -np.sort(-np.asarray(counts[:, 0]))[heads // HEADS, ranks]
+    ends = [0] * BLOCKS
+    for length in lengths:
+        heapq.heapreplace(ends, ends[0] + length)
+    assert max(ends) <= 1.05 * lengths.sum() / BLOCKS
+
+
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.integers(0, 1024), min_size=1, max_size=70),
+    st.sampled_from([1, 2, 8, 12]),
+    st.booleans(),
+)
+def test_pieces_share_out_each_step_once_and_evenly(steps, heads, traced):
+    """So decoding takes the time of its lengths, however unequal they are."""
+    needs((0, 11, 2), "absl")
+    from jflash._backends.mosaic.stream_k import Pieces
+    from jflash._backends.mosaic.tile_scheduler import Tables
+
+    counts = np.maximum(np.array(steps, np.int32), 1)[:, None, None]
+    schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), encoding=None)
+    queue = Pieces.cut(schedule, len(steps), heads, BLOCKS)
+    entries = jnp.stack([0 * counts, counts, counts // 2, counts // 3], -1).reshape(-1, 4)
+    plan = jnp.asarray(queue.plan(jnp.asarray(counts) if traced else counts))
+    tables = Tables(entries, jnp.ones((1, 1)), plan if len(steps) > 1 else None)
+
+    def items_of_a_block():
+        numbers = queue.first_number(tables) + jnp.arange(queue.rows + 1)
+        items = jax.vmap(lambda number: queue.look_up(tables, number))(numbers)
+        return items, jax.vmap(lambda x: queue.lanes_of(tables, queue.row_of(x)))(items)
+
+    every = jax.jit(jax.vmap(items_of_a_block, axis_size=BLOCKS, axis_name="block"))()
+    items, (first, last) = jax.tree.map(np.asarray, every)
+    runs = np.minimum.accumulate(items.walk.count > 0, axis=1)  # A block stops at its first zero.
+    loads = (items.walk.count * runs).sum(1)
+    assert loads.max() == -(-heads * counts.sum() // BLOCKS)
+
+    visits = np.zeros((3, len(steps), heads, 1024), int)
+    for at in zip(*np.nonzero(runs), strict=True):
+        for kind, count in enumerate(items.walk):
+            visits[kind, items.batch[at], items.head[at], items.start[at] :][: count[at]] += 1
+    for visited, whole in zip(visits, (counts, counts // 2, counts // 3), strict=True):
+        assert (visited == (np.arange(1024) < whole)).all()
+    lanes = np.nonzero(runs)[0] // queue.width
+    assert ((first[runs] <= lanes) & (lanes <= last[runs])).all()
+    assert round((1 / (last - first + 1)[runs]).sum()) == len(steps) * heads

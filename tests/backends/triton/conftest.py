@@ -1,0 +1,49 @@
+import jax
+import pytest
+
+from jflash._backends.base import Device
+from jflash._dispatch import devices
+from tests.support.gpu import needs
+from tests.support.triton.machine_code import Kernel
+
+
+@pytest.fixture(scope="session")
+def tools():
+    needs((0, 10), "jax_triton", "jax_cuda13_plugin")
+
+
+@pytest.fixture
+def kernels_of(tools, monkeypatch):
+    """Lowers a function for a compute capability, and returns the kernels that it compiled."""
+    from jax_triton import triton_lib
+
+    found, usual = [], triton_lib.compile_ttir_inplace
+
+    def recording(*arguments):
+        result = usual(*arguments)
+        found.append(Kernel(result.name, result.shared_mem_bytes, result.binary))
+        return result
+
+    def lower(capability, function, *arguments):
+        monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "any", capability, 80))
+        triton_lib._COMPILED_KERNEL_CACHE.clear()
+        found.clear()
+        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+        return list(found)
+
+    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", recording)
+    return lower
+
+
+@pytest.fixture
+def in_the_interpreter(monkeypatch):
+    needs((0, 10), "triton", "jax_triton")
+    from tests.support.triton.interpreter import interpreted
+
+    def pretend(capability, cores=1):
+        device = Device("gpu", "interpreter", capability, cores)
+        monkeypatch.setattr(devices, "device_of", lambda _: device)
+
+    pretend(80)
+    with jax.default_device(jax.devices("cpu")[0]), interpreted():
+        yield pretend

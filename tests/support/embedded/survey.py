@@ -1,0 +1,150 @@
+"""Finds which launch plans and tunings a program reaches on an H200, and builds no kernel."""
+
+import contextlib
+import functools
+import inspect
+import math
+import sys
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jflash._backends.hopper import backward, forward, legs, tuning
+from jflash._backends.mosaic import stream_k, tile_scheduler
+from jflash._backends.mosaic.pack_gqa import Packing
+from jflash._backends.triton import backward as triton_backward
+from jflash._backends.triton import launch as triton_launch
+from jflash._backends.triton import tuning as triton_tuning
+from tests.support import h200
+
+_TUNERS = [x.__code__ for x in vars(tuning).values() if inspect.isfunction(x)]
+_TUNERS = [code for code in _TUNERS if code.co_filename == tuning.__file__]
+#: Each line of the functions of hopper/tuning.py.
+TUNING_LINES = {
+    f"tuning.py:{line}"
+    for code in _TUNERS
+    for _, _, line in code.co_lines()
+    if line and line > code.co_firstlineno
+}
+#: Each row of Triton's table for the H200.
+TRITON_TILES = {f"tiles for {kind}, {width}" for kind, width in triton_tuning.TABLES[90]}
+
+
+def _sharing(queue):
+    if isinstance(queue, stream_k.Pieces):
+        return "in pieces"
+    if queue.on_demand:
+        return "on demand" if queue.phases else "on demand, traced"
+    return "round-robin" if math.prod(queue.shape) > queue.blocks else "in whole rows"
+
+
+def _forward(_, problem, config, queue, *rest):
+    yield f"forward {_sharing(queue)}"
+    if (packing := Packing.of(problem)) and packing.heads > 1:
+        yield "packs"
+
+
+def _groups(_, kernels, schedule, heads):
+    *_, N, K, _, _ = kernels.problem.sizes
+    if N > K:
+        yield {K: "whole groups", N: "split groups"}.get(heads, "partly split groups")
+
+
+def _groups_and_atomics(_, kernels, *rest):
+    yield from _groups(_, kernels, *rest)
+    if not kernels.reduces_d_query:
+        yield "dQ by atomics"
+
+
+def _d_query(found, kernels, schedule):
+    written, _ = found
+    if kernels.accumulator is not None:
+        yield "dQ accumulated"
+    elif not kernels.reduces_d_query:
+        yield "dQ updated" if written is None else "dQ stored"
+
+
+def _sweep(_, kernels, side, by_tile, *rest):
+    yield "sweep of the bias" if by_tile else "sweep of keys" if side else "sweep of queries"
+
+
+def _triton_tiles(_, problem, device):
+    width = max(triton_tuning.width(max(problem.sizes[-2:])), 64)
+    yield f"tiles for {triton_tuning.products(problem)}, {width}"
+
+
+#: A function, and what its result and its arguments tell.
+_WATCHED = [
+    (forward, "_launch", _forward),
+    (legs, "room", lambda room, *_: ["legs"] if room else []),
+    (backward.Backward, "along_keys", _groups),
+    (backward.Backward, "_for_d_query", _d_query),
+    (backward.Backward, "reduction", _sweep),
+    (triton_backward.Backward, "along_keys", _groups_and_atomics),
+    (triton_backward.Backward, "reduction", _sweep),
+    (triton_tuning, "of", _triton_tiles),
+]
+
+
+def _watch(owner, name, note):
+    usual = getattr(owner, name)
+
+    def watched(*arguments):
+        result = usual(*arguments)
+        note(result, *arguments)
+        return result
+
+    return mock.patch.object(owner, name, watched)
+
+
+@contextlib.contextmanager
+def _lines_of_the_tuning(found):
+    monitoring, tool = sys.monitoring, 4  # Python reserves no tool of this number.
+    monitoring.use_tool_id(tool, "survey")
+    line = monitoring.events.LINE
+    monitoring.register_callback(tool, line, lambda _, number: found.add(f"tuning.py:{number}"))
+    for code in _TUNERS:
+        monitoring.set_local_events(tool, code, line)
+    try:
+        yield
+    finally:
+        for code in _TUNERS:
+            monitoring.set_local_events(tool, code, 0)
+        monitoring.free_tool_id(tool)
+
+
+def reached(function, arguments):
+    """The names of the plans, kernels, tiles and lines of tuning."""
+    found, queues = set(), []
+
+    def zeros(shapes):
+        return jax.tree.map(jnp.zeros_like, shapes)
+
+    def mosaic(_, out_type, kernel_name, **options):
+        found.add(kernel_name)
+        if kernel_name == "jflash_backward":
+            found.add(f"backward {_sharing(queues[-1])}")
+        return lambda *_: zeros(out_type)
+
+    def triton(*_, out_shape, name, **options):
+        found.add(name)
+        return zeros(out_shape)
+
+    def note(tell, *given):
+        found.update(tell(*given))
+
+    with contextlib.ExitStack() as stack:
+        for context in (
+            *(_watch(owner, name, functools.partial(note, tell)) for owner, name, tell in _WATCHED),
+            _watch(tile_scheduler.Queue, "new_counter", lambda _, queue: queues.append(queue)),
+            _lines_of_the_tuning(found),
+            mock.patch.object(plgpu, "kernel", mosaic),
+            mock.patch.object(triton_launch.bridge(), "triton_call", triton),
+        ):
+            stack.enter_context(context)
+        h200.forget_kernels()
+        stack.callback(h200.forget_kernels)
+        h200.lower(function, arguments)
+    return found

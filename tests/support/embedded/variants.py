@@ -1,0 +1,98 @@
+"""Cases that between them reach every launch plan and tuning of the kernels, on 132 cores.
+
+`test_variants.py` holds each to the plans that it names, and all together to the whole list.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from tests.support import oracle
+from tests.support.cases import CASES, CAUSAL, Case
+from tests.support.embedded import attention
+from tests.support.embedded.programs import SURROUNDINGS
+from tests.support.term_cases import TERM_CASES
+
+_CASES = CASES | TERM_CASES
+_CASES |= {
+    "one_long_causal_row": Case(dict(T=2048, N=4, K=1, H=128), CAUSAL),
+    "many_equal_items": Case(dict(B=9, T=384, N=6, H=128), {}),
+    "long_whole_rows": Case(dict(T=65, S=2400, N=132, K=1, H=16), {}),
+    "halves_of_groups": Case(dict(B=50, T=130, N=8, K=2, H=64), CAUSAL),
+}
+#: Stacked results, both passes in place, and inference: each gives the kernels other buffers.
+USUAL = [("layers", "grad_outside"), ("in_place", "grad_inside"), ("map", "inference")]
+SWEEPS = "sweep of queries", "sweep of keys", "sweep of the bias"
+
+
+class Variant(NamedTuple):
+    """A case on one back end, what it reaches under a gradient, and the programs that run it."""
+
+    implementation: str
+    case: str
+    dtype: Any
+    plans: tuple[str, ...]
+    surroundings: list[tuple[str, str]] = USUAL
+    precision: str | None = None
+
+    @property
+    def name(self):
+        return f"{self.implementation}-{self.case}-{'tf32' if self.precision else self.dtype.dtype}"
+
+    def iterations(self):
+        shape, options = _CASES[self.case]
+        return attention.iterations(
+            self.dtype, shape, oracle.taken_by(self.implementation, options)
+        )
+
+    def prepare(self, program, mode):
+        how = {"implementation": self.implementation, "precision": self.precision}
+        return attention.prepare(self.iterations(), program, mode, **how)
+
+
+def hopper(case, *plans, dtype=jnp.float16, **more):
+    return Variant("hopper", case, dtype, plans, **more)
+
+
+def triton(case, dtype, *plans, **more):
+    return Variant("triton", case, dtype, plans, **more)
+
+
+def xla(case, dtype, **more):
+    return Variant("xla", case, dtype, (), **more)
+
+
+TF32, EVERYWHERE = {"precision": "default"}, {"surroundings": SURROUNDINGS}
+VARIANTS = [
+    hopper("whole_tiles", "forward in whole rows", "backward in whole rows", **EVERYWHERE),
+    hopper("many_equal_items", "forward round-robin", "backward round-robin", "dQ accumulated"),
+    hopper("ragged_many_items_256", "forward on demand", "backward on demand"),
+    hopper("ragged_many_items_128", "forward on demand, traced", "backward on demand, traced"),
+    hopper("one_long_causal_row", "forward in pieces", "split groups", dtype=jnp.bfloat16),
+    hopper("ragged_decode_unequal_rows", "packs", "forward in pieces", **EVERYWHERE),
+    hopper("ragged_decode_256", "packs", "forward in pieces", dtype=jnp.bfloat16),
+    hopper("long_whole_rows", "forward in whole rows", "legs"),
+    hopper("ragged_few_queries", "forward in pieces"),
+    hopper("ragged_long_64", "backward in pieces"),
+    hopper("grouped_whole_groups", "whole groups", dtype=jnp.bfloat16),
+    hopper("halves_of_groups", "partly split groups"),
+    hopper("ragged_few_keys", "dQ stored", "backward in pieces"),
+    hopper("ragged_few_keys_by_length", "dQ updated", "backward in pieces"),
+    hopper("ragged_head_192_values_128", "dQ accumulated"),
+    hopper("ragged_triangle", "sweep of the bias", "dQ accumulated"),
+    hopper("ragged_reproducible_128", "sweep of queries"),
+    *(hopper(f"ragged_every_term_{H}", *SWEEPS) for H in (64, 128, 256)),
+    triton("whole_tiles", jnp.float16, "sweep of queries"),
+    triton("grouped_whole_groups", jnp.bfloat16, "whole groups"),
+    triton("ragged_many_items_128", jnp.float16, "jflash_spoil"),
+    triton("ragged_every_term_64", jnp.float16, "sweep of queries", "sweep of the bias"),
+    triton("ragged_bias_2x1x1x270", jnp.float16, "sweep of keys"),
+    triton("ragged_lengths_256", jnp.bfloat16, "split groups"),
+    triton("ragged_lengths_64", jnp.float32, "dQ by atomics", **EVERYWHERE),
+    triton("ragged_reproducible_128", jnp.float32, "sweep of queries"),
+    triton("ragged_256_causal", jnp.float32, "dQ by atomics"),
+    *(triton(f"ragged_lengths_{H}", jnp.float32, "dQ by atomics", **TF32) for H in (64, 128, 256)),
+    xla("ragged_lengths_64", jnp.float32, **EVERYWHERE),
+    xla("ragged_decode_every_term", jnp.float32),
+    xla("grouped", jnp.bfloat16),
+]

@@ -1,0 +1,104 @@
+"""Each framework's layers behind one interface, so that one test serves all three."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jflash
+from tests.support import with_reference
+
+HEADS, WIDTH = 4, 64
+
+
+@dataclasses.dataclass
+class Layer:
+    """`apply(parameters, cache, x, memory, **arguments)` returns the output and the new cache."""
+
+    parameters: Any
+    cache: Any
+    apply: Callable
+
+    def __call__(self, x, memory=None, parameters=None, **arguments):
+        parameters = self.parameters if parameters is None else parameters
+        return self.apply(parameters, self.cache, x, x if memory is None else memory, **arguments)[
+            0
+        ]
+
+
+def linen(is_ours, x, **settings):
+    nn = pytest.importorskip("flax.linen")
+
+    class Model(nn.Module):  # Inside a model, the layer's own name is part of a checkpoint.
+        @nn.compact
+        def __call__(self, *inputs, **arguments):
+            kind = jflash.nn.linen.MultiHeadAttention if is_ours else nn.MultiHeadAttention
+            return kind(HEADS, **settings)(*inputs, **{"deterministic": False} | arguments)
+
+    def apply(parameters, cache, *inputs, **arguments):
+        variables, rngs = {"params": parameters, **cache}, {"dropout": jax.random.key(5)}
+        return Model().apply(variables, *inputs, **arguments, rngs=rngs, mutable="cache")
+
+    variables = jax.jit(Model().init)(jax.random.key(0), x)
+    return Layer(variables.pop("params"), variables, apply)
+
+
+def nnx(is_ours, x, **settings):
+    nnx = pytest.importorskip("flax.nnx")
+    kind = jflash.nn.nnx.MultiHeadAttention if is_ours else nnx.MultiHeadAttention
+    settings = {"decode": False, "deterministic": False} | settings
+    layer = kind(HEADS, x.shape[-1], **settings, rngs=nnx.Rngs(0, dropout=5))
+    if layer.decode:
+        layer.init_cache(x.shape, *[] if is_ours else [x.dtype])
+    graph, parameters, cache, rest = nnx.split(layer, nnx.Param, nnx.Cache, ...)
+
+    def apply(parameters, cache, *inputs, **arguments):
+        layer = nnx.merge(graph, parameters, cache, rest, copy=True)
+        return layer(*inputs, **arguments), nnx.state(layer, nnx.Cache)
+
+    return Layer(parameters, cache, apply)
+
+
+def haiku(is_ours, x, dtype=None, **settings):
+    """Its parameters take the input's dtype."""
+    hk = pytest.importorskip("haiku")
+    settings = {"key_size": WIDTH // HEADS, "w_init": hk.initializers.VarianceScaling()} | settings
+
+    @hk.transform_with_state
+    def model(x, memory, **arguments):
+        kind = jflash.nn.haiku.MultiHeadAttention if is_ours else hk.MultiHeadAttention
+        return kind(HEADS, **settings)(x, memory, memory, **arguments)
+
+    def apply(parameters, cache, *inputs, **arguments):
+        return model.apply(parameters, cache, jax.random.key(5), *inputs, **arguments)
+
+    return Layer(*jax.jit(model.init)(jax.random.key(0), x, x), apply)
+
+
+EACH = pytest.mark.parametrize("make", [linen, nnx, haiku])
+EACH_FLAX = pytest.mark.parametrize("make", [linen, nnx])
+
+
+def inputs(B=2, T=40, dtype=jnp.float32):
+    return with_reference.normal(B, T, WIDTH).astype(dtype)
+
+
+def trained(parameters):
+    """Others of the same shapes, whose biases are not zero."""
+    return jax.tree.map(
+        lambda x: x + 0.1 * with_reference.normal(*x.shape, dtype=x.dtype), parameters
+    )
+
+
+def with_gradients(layer, parameters, x, memory=None, **arguments):
+    """The output, and the gradients of the parameters and the inputs."""
+
+    @jax.jit
+    def both(*arrays):
+        out, pull_back = jax.vjp(lambda p, *xs: layer(*xs, p, **arguments), *arrays)
+        return out, pull_back(with_reference.normal(*out.shape).astype(out.dtype))
+
+    return both(parameters, x, memory)

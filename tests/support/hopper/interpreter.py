@@ -1,0 +1,220 @@
+"""Runs the Hopper kernels on the CPU, in JAX's race-detecting interpreter.
+
+The interpreter cannot run PTX or `pl.run_state`, so plain Pallas stands in. That leaves
+the kernels' own logic under test: schedules, indices, masks, barriers and arithmetic.
+"""
+
+import contextlib
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jflash._backends import hopper
+from jflash._backends.hopper import forward_kernel
+from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic.tile import CHUNK, Tile, strips
+from jflash._jax import kernel_call
+from tests.support.gpu import called_in_place
+
+
+class Deferred(NamedTuple):
+    at_start: Any
+    compute: Any
+
+
+def load_matrix(tile):
+    chunks = [tile.ref[c % tile.ref.shape[0]] for c in range(tile.chunks)]
+    return jnp.concatenate(chunks, 1)[:, : tile.columns]
+
+
+def store_matrix(tile, x, first_chunk=0):
+    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % CHUNK)), constant_values=jnp.nan)
+    for c in range(x.shape[1] // CHUNK):
+        tile.ref[first_chunk + c] = x[:, c * CHUNK : (c + 1) * CHUNK]
+
+
+def read(operand):
+    if not isinstance(operand, Tile):
+        return operand
+    matrix = load_matrix(operand)
+    return matrix.T if operand.transposed else matrix
+
+
+def mma(a, b, into=None, widest=None):
+    def compute():
+        product = jnp.dot(read(a), read(b), preferred_element_type=jnp.float32)
+        return product if into is None else into + product
+
+    return Deferred(compute(), compute)
+
+
+def wait(product, pending=0):
+    """The tensor cores may read at any time until the wait, so both ends must see the same."""
+    if isinstance(product, ptx.InFlight):  # Already waited for.
+        return product.registers
+    at_end = product.compute()
+    plgpu.commit_smem()
+    return (product.at_start + at_end) / 2
+
+
+def zero_rows(tile, which):
+    matrix = load_matrix(tile)
+    bit, word = jnp.divmod(jnp.arange(len(matrix), dtype=jnp.uint32), which.shape[0])
+    store_matrix(tile, jnp.where((which[...][word] >> bit)[:, None] & 1 == 1, 0, matrix))
+
+
+def gather(table, row, column):
+    return table[...].at[row, column].get(mode="fill", fill_value=0).astype(jnp.int32)
+
+
+def hide(scores, seen, fill=-jnp.inf):
+    masked = [jnp.where(seen >> s & 1 == 1, x, fill) for s, x in enumerate(strips(scores))]
+    return jnp.concatenate(masked, 1)
+
+
+def load_tile(tile, warpgroup, transposed):
+    matrix = jnp.concatenate([tile[c] for c in range(tile.shape[0])], 1).astype(jnp.float32)
+    return jax.lax.dynamic_slice_in_dim(matrix.T if transposed else matrix, 64 * warpgroup, 64)
+
+
+def take_ticket(counter, mailbox):
+    ticket = counter[0]
+    counter[0] = ticket + 1
+    return ticket
+
+
+def load_rows(source, rows, column, width):
+    found = source[...].at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return jax.lax.dynamic_slice_in_dim(found, column, width, 1)
+
+
+def store_rows(target, rows, column, x):
+    order = jnp.argsort(rows < 0)
+
+    def one(i, _):
+        target[rows[order[i]], pl.ds(column, x.shape[1])] = x[order[i]]
+
+    jax.lax.fori_loop(0, (rows >= 0).sum(), one, None)
+
+
+def zero_rows_between(tile, start, stop):
+    matrix = load_matrix(tile)
+    row = jnp.arange(len(matrix))[:, None]
+    store_matrix(tile, jnp.where((start <= row) & (row < stop), 0, matrix))
+
+
+def fill(tile, value):
+    store_matrix(tile, jnp.full(tile.shape, value, tile.ref.dtype))
+
+
+def store(target, x):
+    target[...] = x
+
+
+def store_strips(target, x):
+    target[...] = jnp.stack(strips(x)).reshape(target.shape)
+
+
+def load_strips(source):
+    return jnp.concatenate(list(source[...].reshape(-1, 64, 8)), 1)
+
+
+def warps_among(rows):
+    return 16 * jnp.arange(4)[:, None, None] < rows
+
+
+def zero_accumulated(target, rows):
+    target[...] = jnp.broadcast_to(jnp.where(warps_among(rows), 0, jnp.nan), target.shape)
+
+
+def accumulate(target, rows, first, x, stage, pending):
+    places = first + jnp.arange(x.shape[1] // 8)
+    by_warp = jnp.stack(strips(x)).reshape(-1, 4, 128).swapaxes(0, 1)
+    target[...] = (
+        target[...].at[:, places].add(jnp.where(warps_among(rows), by_warp, 0), mode="drop")
+    )
+
+
+def load_accumulated(source, rows):
+    return jnp.concatenate(list(source[...].swapaxes(0, 1).reshape(-1, 64, 8)), 1)
+
+
+def start_packed_read(tile, array, batch, heads, barrier):
+    rows = array[batch, :, heads].reshape(-1, array.shape[3])
+    spare = [(0, size - used) for size, used in zip(tile.shape, rows.shape, strict=True)]
+    # TMA fills the spare columns with zeros, and leaves the spare rows as they were.
+    store_matrix(
+        tile,
+        jnp.pad(jnp.pad(rows, [(0, 0), spare[1]]), [spare[0], (0, 0)], constant_values=jnp.nan),
+    )
+    plgpu.commit_smem()
+    for _ in range(tile.chunks):
+        plgpu.barrier_arrive(barrier)
+
+
+def fma(a, b, c):
+    """The upper and lower twelve bits of two numbers have four exact products."""
+    upper = [(x.view(jnp.int32) & -4096).view(jnp.float32) for x in (a, b)]
+    lower = a - upper[0], b - upper[1]
+    rest = upper[0] * lower[1] + lower[0] * upper[1] + lower[0] * lower[1]
+    return upper[0] * upper[1] + c + jnp.where(jnp.isfinite(a), rest, 0)
+
+
+def run_state(function):
+    def run(arrays):
+        refs = jax.tree.map(jax.new_ref, arrays)
+        function(refs)
+        return jax.tree.map(jax.freeze, refs)
+
+    return run
+
+
+@contextlib.contextmanager
+def interpreted():
+    stand_ins = {
+        "mma": mma,
+        "wait": wait,
+        "opaque": lambda x: x,
+        "pin": lambda x: x,
+        # Turns only shape the timing.
+        "await_turn": lambda _: None,
+        "give_turn": lambda _: None,
+        "fence": plgpu.commit_smem,
+        "zero_rows": zero_rows,
+        "zero_rows_between": zero_rows_between,
+        "load_matrix": load_matrix,
+        "store_matrix": store_matrix,
+        "gather": gather,
+        "hide": hide,
+        "load_tile": load_tile,
+        "function": lambda name, *operands: getattr(jax.lax, name)(*operands),
+        "fma": fma,
+        "load_words": lambda record, count: list(record[:count]),
+        "take_ticket": take_ticket,
+        "load_accumulated": load_accumulated,
+        "store": store,
+        "load_rows": load_rows,
+        "store_rows": store_rows,
+        "load_strips": load_strips,
+        "store_strips": store_strips,
+        "fill": fill,
+        "zero_accumulated": zero_accumulated,
+        "widened": lambda x: x.astype(jnp.float32),
+        "any_in_warp": jnp.any,
+        "accumulate": accumulate,
+    }
+    assert {*stand_ins, "InFlight"} == set(ptx.__all__)
+    with (
+        mock.patch.multiple(ptx, **stand_ins),
+        mock.patch.object(pl, "run_state", run_state),
+        mock.patch.object(forward_kernel, "start_packed_read", start_packed_read),
+        mock.patch.object(hopper, "lowered_once", lambda kernel, *arguments: kernel(*arguments)),
+        # The interpreter's callbacks and references cannot pass through the kernels' primitive.
+        mock.patch.object(kernel_call._Call, "__call__", called_in_place),
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+    ):
+        yield

@@ -1,0 +1,265 @@
+"""Inputs for the tests, and the accuracy contract that every back end is held to."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jflash
+from jflash._selfcheck.reference import reference, visible
+from tests.support import with_reference
+
+MASKING = (
+    *("mask", "segment_ids", "is_causal", "local_window_size"),
+    *("query_seq_lengths", "key_value_seq_lengths", "query_offset"),
+)
+
+
+class Inputs(NamedTuple):
+    query: np.ndarray
+    key: np.ndarray
+    value: np.ndarray
+    d_out: np.ndarray
+    d_lse: np.ndarray
+
+
+def draw(dtype, B=1, T=64, S=None, N=2, K=None, H=32, Hv=None, seed=0, spread=1.0):
+    S, K, Hv = T if S is None else S, N if K is None else K, H if Hv is None else Hv
+    normal = np.random.default_rng(seed).standard_normal
+    return Inputs(
+        (spread * normal((B, T, N, H))).astype(dtype),
+        (spread * normal((B, S, K, H))).astype(dtype),
+        normal((B, S, K, Hv)).astype(dtype),
+        normal((B, T, N, Hv)).astype(dtype),
+        normal((B, T, N), np.float32),
+    )
+
+
+def with_means(inputs, mean):
+    key, value = ((x + mean).astype(x.dtype) for x in (inputs.key, inputs.value))
+    return inputs._replace(key=key, value=value, d_lse=0 * inputs.d_lse)
+
+
+def with_padding(inputs, filler, **options):
+    """The inputs with `filler` in all their padding, and in all other tokens that take no part."""
+    (B, T, N, _), S = inputs.query.shape, inputs.key.shape[1]
+    masking = {name: x for name, x in options.items() if name in MASKING}
+    seen = np.broadcast_to(visible(B, T, S, N, **masking), (B, N, T, S))
+    is_shown = np.asarray(options.get("bias", 0), np.float32) != -np.inf
+    is_padding = np.arange(T) >= np.broadcast_to(options.get("query_seq_lengths", T), B)[:, None]
+    if (ids := options.get("segment_ids")) is not None:
+        is_padding = is_padding | ((ids[0] if isinstance(ids, tuple) else ids) < 0)
+    queries, keys = ~seen.any((1, 3)), ~(seen & is_shown).any((1, 2))
+
+    def fill(x, where):
+        x = x.copy()
+        x[where] = filler
+        return x
+
+    return Inputs(*map(fill, inputs, (queries, keys, keys, is_padding, is_padding)))
+
+
+def taken_by(implementation, options):
+    """The options without a `score_mod`, if the back end takes none."""
+    return {k: x for k, x in options.items() if (implementation, k) != ("triton", "score_mod")}
+
+
+def needs_score_mod(implementation):
+    if implementation == "triton":
+        pytest.skip("the Triton back end takes no score_mod")
+
+
+def with_gradients(attend, inputs, *more):
+    """out, lse, dq, dk and dv of a function that returns out and lse, and those of `more`."""
+    results, pull_back = jax.vjp(attend, *inputs[:3], *more)
+    return *results, *pull_back((inputs.d_out, inputs.d_lse))
+
+
+def learned(options):
+    """The terms' arrays, as the last argument of `with_gradients` if there are any."""
+    arrays = {name: options[name] for name in ("bias", "alibi_slopes", "sinks") if name in options}
+    arrays |= options["score_mod"].arrays if "score_mod" in options else {}
+    return [arrays] if arrays else []
+
+
+def attend(query, key, value, arrays=(), **options):
+    """`jflash.attention` on twins, with its terms' arrays replaced by those of `learned`."""
+    options |= {name: arrays[name] for name in options if name in arrays}
+    if "score_mod" in options:
+        options["score_mod"] = with_reference.closure(options["score_mod"], arrays)
+    return jflash.attention(query, key, value, return_residual=True, **options)
+
+
+def run(inputs, **options):
+    """jflash's out, lse and gradients under jit, with all array options traced."""
+    options = options | ({"mask": options["mask"].mask} if "mask" in options else {})
+    arrays = {
+        name: x
+        for name, x in options.items()
+        if isinstance(x, np.ndarray) or name in ("mask", "segment_ids")
+    }
+
+    @jax.jit
+    def everything(inputs, arrays, more):
+        return with_gradients(functools.partial(attend, **(options | arrays)), inputs, *more)
+
+    return everything(inputs, arrays, learned(options))
+
+
+def plain_formula(q, k, v, arrays=(), *, seen, scale, offset=0, dropout=1, cap=None, mod=None):
+    """What `jax.nn` computes, in the inputs' dtype with a float32 softmax, and the score terms."""
+    k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
+    wide = jnp.float64 if q.dtype == jnp.float64 else jnp.float32
+    logits = jnp.einsum("btnh,bsnh->bnts", q, k, preferred_element_type=wide) * scale
+    b, n, i, j = jnp.indices(logits.shape, jnp.int32, sparse=True)
+    i += jnp.reshape(offset, (-1, 1, 1, 1))
+    if cap is not None:
+        logits = cap * jnp.tanh(logits / cap)
+    if "bias" in arrays:
+        logits += arrays["bias"].astype(wide)
+    if "alibi_slopes" in arrays:
+        logits -= arrays["alibi_slopes"].astype(wide)[n] * jnp.abs(i - j)
+    if mod is not None:
+        function, places = mod
+        values = [logits, *(arrays[name][place(b, n, i, j)] for name, place in places)]
+        seen &= function(logits, b, n, i, j, *values[1:]) > -jnp.inf
+        logits, *values = (jnp.where(seen, x, jax.lax.stop_gradient(x)) for x in values)
+        logits = function(logits, b, n, i, j, *values)
+    seen = jnp.broadcast_to(seen, logits.shape) & (logits > -jnp.inf)
+    if "sinks" in arrays:
+        sinks = jnp.broadcast_to(arrays["sinks"].astype(wide)[n], (*logits.shape[:3], 1))
+        logits, seen = jnp.append(logits, sinks, 3), jnp.append(seen, sinks > -jnp.inf, 3)
+    logits, sees_any = jnp.where(seen, logits, -jnp.finfo(wide).max), seen.any(-1).swapaxes(1, 2)
+    weights = jax.nn.softmax(logits)[..., : k.shape[1]] * dropout
+    out = jnp.einsum("bnts,bsnh->btnh", weights.astype(v.dtype), v)
+    lse = jax.nn.logsumexp(logits, -1).swapaxes(1, 2)
+    return jnp.where(sees_any[..., None], out, 0), jnp.where(sees_any, lse, -jnp.inf)
+
+
+@functools.partial(jax.jit, static_argnames=("cap", "mod"))
+def _plain_gradients(inputs, more, **options):
+    return with_gradients(functools.partial(plain_formula, **options), inputs, *more)
+
+
+def meaning(inputs, dropout_rate=0, dropout_key=None, reproducible=False, **options):
+    """`attention`'s options as the reference takes them, and as the plain formula does."""
+    (B, T, N, H), S = inputs.query.shape, inputs.key.shape[1]
+    offset, scale, mod = (
+        options.get("query_offset", 0),
+        options.get("scale"),
+        options.get("score_mod"),
+    )
+    if dropout_rate:
+        kept = with_reference.kept(dropout_key, dropout_rate, B, N, T, S, offset)
+        options["dropout"] = kept / (1 - dropout_rate)
+    masking = {name: x for name, x in options.items() if name in MASKING}
+    return options, {
+        "seen": visible(B, T, S, N, **masking),
+        "scale": H**-0.5 if scale is None else float(scale),
+        "offset": offset,
+        "dropout": options.get("dropout", 1),
+        "cap": options.get("logits_soft_cap"),
+        "mod": mod and (mod.function, tuple(mod.places.items())),
+    }
+
+
+def assert_accurate(results, inputs, epsilon=None, precision=None, rounds_ds=False, **options):
+    """The accuracy guarantee of docs/usage.md, for out and lse and any gradients after them.
+
+    With `precision="default"` that formula gets its inputs in TF32, though a GPU would round more.
+    On a GPU it rounds dS too, but not on the CPU, where it runs here. `rounds_ds` allows for that,
+    which keys need that have a large part in common.
+    """
+    (B, T, N, _), (_, S, K, _), dtype = inputs.query.shape, inputs.key.shape, inputs.query.dtype
+    exact_options, plain_options = meaning(inputs, **options)
+    exact = reference(*inputs, **exact_options)
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        clean = with_padding(inputs, 0, **options)
+        if precision == "default":
+            clean = Inputs(*(jax.lax.reduce_precision(x, 8, 10) for x in clean[:4]), clean.d_lse)
+            epsilon = float(np.finfo(np.float16).eps)
+        plain = _plain_gradients(clean, learned(options), **plain_options)
+
+    single = float(np.finfo(np.float32).eps)
+    if epsilon is None:
+        epsilon = 32 * single if dtype == np.float32 else float(jnp.finfo(dtype).eps)
+    seen = np.broadcast_to(plain_options["seen"], (B, N, T, S))
+    rows, keys = (x.swapaxes(1, 2) for x in (seen.any(3), seen.reshape(B, K, -1, S).any(2)))
+    takes_part = {"out": rows, "lse": exact.lse > -np.inf, "dq": rows, "dk": keys, "dv": keys}
+    assert len(results) in (2, len(plain))
+    limits = jnp.finfo(dtype)
+
+    @functools.cache
+    def leeway():
+        def delta_error(out):  # In 16 bits, that of the output with its remainder.
+            return float(limits.eps) ** 2 / 2 * np.abs(out) + float(limits.smallest_subnormal)
+
+        def d_scores_error(x):  # Seven standard deviations of one rounding.
+            return 1.5 * (epsilon * np.abs(x) + float(limits.smallest_subnormal))
+
+        errors = {"delta_error": delta_error} | (
+            {"d_scores_error": d_scores_error} if rounds_ds else {}
+        )
+        return by_name(reference(*inputs, **exact_options, **errors).leeway)
+
+    def by_name(results):
+        return dict(zip(takes_part, results, strict=False)) | dict(*results[5:6])
+
+    for name, got in by_name(results).items():
+        want, usual = by_name(exact)[name], by_name(plain)[name]
+        assert (got.shape, got.dtype) == (want.shape, usual.dtype), name
+        own = jnp.finfo(got.dtype)
+        got, usual = np.asarray(got).astype(np.float64), np.asarray(usual).astype(np.float64)
+        part = takes_part.get(name, np.ones(want.shape, bool))
+        np.testing.assert_array_equal(got[~part], -np.inf if name == "lse" else 0, err_msg=name)
+        errors, usual_errors = (np.abs(x[part] - want[part]) for x in (got, usual))
+        size = np.abs(want[part]).max(initial=0)
+        # lse is float32 whatever the inputs are. It is a logarithm, so its error is absolute.
+        floor = 32 * single * max(size, 1) if name == "lse" else max(epsilon, float(own.eps)) * size
+        if name == "lse" and dtype.itemsize == 2:  # The GPU's own tanh, where it may serve.
+            floor += min(1e-5 * options.get("logits_soft_cap", 0), epsilon)
+        bound = 2 * usual_errors.max(initial=0) + floor + float(own.smallest_subnormal)
+        if not errors.max(initial=0) <= bound:
+            excess = (errors - leeway()[name][part]).max()
+            assert excess <= bound, f"{name}, whose largest true value is {size}"
+
+
+def check(inputs, implementation, **options):
+    """Runs jflash with NaN in all padding, and holds it to the contract."""
+    inputs = with_padding(inputs, np.nan, **options)
+    assert_accurate(run(inputs, implementation=implementation, **options), inputs, **options)
+
+
+def check_inference(inputs, implementation, **options):
+    """A call that is not differentiated gets a forward kernel of its own."""
+    inputs = with_padding(inputs, np.nan, **options)
+    given = options | ({"mask": options["mask"].mask} if "mask" in options else {})
+    function = functools.partial(attend, implementation=implementation, **given)
+    got = jax.jit(function)(*inputs[:3], *learned(options))
+    assert_accurate(got, inputs, **options)
+
+
+def assert_close(got, want, dtype):
+    """For two ways to the same result, each within a few roundings of the truth."""
+    tolerance = 1e-5 if dtype == jnp.float32 else 4 * float(jnp.finfo(dtype).eps)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        assert a.shape == b.shape
+        size = np.abs(b[np.isfinite(b)]).max(initial=0)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * size, equal_nan=False)
+
+
+def assert_parts_cancel(run, dtype, T, N):
+    """Equal queries get 1, 2 and -3 times one dO, in thirds of the heads or else of the tokens.
+
+    So dV is 0. A third's sum is about 10^5: bfloat16 rounds it by hundreds, and float16 overflows.
+    """
+    query, key, value, d_out, d_lse = draw(dtype, T=T, S=6, N=N, K=1)
+    factors = np.repeat([1, 2, -3], T * N // 3).reshape(N, T).T[..., None]
+    d_out = np.broadcast_to(factors * 2 ** np.ceil(np.log2(2**19 / (T * N))), d_out.shape)
+    query = np.broadcast_to(query[:, :1, :1] / 4, query.shape)
+    inputs = Inputs(*(x.astype(dtype) for x in (query, key, value / 64, d_out)), d_lse)
+    assert np.abs(np.asarray(run(inputs)[4], np.float64)).max() < 8
