@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jflash._functions.closures import Hoisted, hoist
+from jflash._jax import internals
 from jflash._jax.numbers import INT32_MAX, Numeric, is_symbolic
 from jflash._static import StaticFloat, StaticInt
 
@@ -16,7 +17,7 @@ ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 def is_concrete(x: Any) -> bool:
     """Whether this process can read all of `x` now."""
-    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+    if isinstance(x, internals.Tracer | jax.ShapeDtypeStruct):
         return False
     return not isinstance(x, jax.Array) or x.is_fully_addressable
 
@@ -68,7 +69,7 @@ def pair(name: str, size: Any) -> tuple[StaticInt, StaticInt]:
 
 
 def check_static(name: str, value: Any) -> None:
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, internals.Tracer):
         raise TypeError(f"{name} must be static under jax.jit: name it in static_argnames")
 
 

@@ -22,6 +22,7 @@ from jflash._checks import (
     flag,
 )
 from jflash._functions.closures import Hoisted
+from jflash._jax import internals
 from jflash._jax.numbers import INT32_MAX, Numeric, ceil_div, is_symbolic
 from jflash._masks import Mask
 from jflash._problem import spoiling
@@ -119,7 +120,7 @@ def parse(
     if isinstance(offset, jax.Array | np.ndarray) and batch and offset.shape == (*batch, 1):
         offset = offset[..., 0]
     check_per_row("query_offset", offset, batch)
-    if isinstance(offset, int) and offset and not isinstance(query, jax.core.Tracer):
+    if isinstance(offset, int) and offset and not isinstance(query, internals.Tracer):
         offset = np.int32(offset)  # A decoding loop outside jax.jit must not compile at each step.
     lengths = (
         parse_lengths("query_seq_lengths", query_seq_lengths, shards * sizes.T, batch),

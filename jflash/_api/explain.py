@@ -16,6 +16,7 @@ from jflash._backends.base import Backend
 from jflash._checks import flag, is_concrete
 from jflash._dispatch import devices
 from jflash._dispatch.choose import Request, abstract, check_implementation, choose
+from jflash._jax import internals
 from jflash._jax.numbers import ceil_div, is_symbolic
 from jflash._problem.problem import Problem
 from jflash._problem.visibility import Visibility
@@ -95,7 +96,7 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
     if not all(map(is_concrete, jax.tree.leaves((call.visibility, call.first_ids)))):
         return None, total
     # Under a user's `jax.jit` too, and under a mesh of devices that this machine lacks.
-    with jax.core.eval_context(), use_abstract_mesh(AbstractMesh((), ())):
+    with internals.eval_context(), use_abstract_mesh(AbstractMesh((), ())):
         known = jax.device_get((call.visibility, call.first_ids))
         counts = np.asarray(_counts(tile, batch, sizes, *known)).sum(2, dtype=np.int64)
     rows = np.minimum(np.arange(B) // tile.batch, len(counts) - 1)

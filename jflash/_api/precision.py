@@ -6,6 +6,7 @@ import jax
 from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 
 from jflash._checks import brief, check_static
+from jflash._jax import internals
 
 #: Algorithms that round to 11 bits. Those of several passes, or of wider operands, are exact.
 _HIGH = ("TF32_TF32_F32", "F16_F16_F32", "F16_F16_F16")
@@ -19,7 +20,7 @@ def parse_precision(precision: Any, dtype: Any) -> Precision:
     `jax.default_matmul_precision`.
     """
     if precision is None:
-        return _level(jax.default_matmul_precision.value or "default")
+        return _level(internals.setting(jax.default_matmul_precision) or "default")
     if isinstance(precision, tuple | list) and len(precision) == 2:
         return max(map(_level, precision), key=_LEVELS.index)
     if str(precision).endswith("F64_F64_F64") and dtype.itemsize < 8:

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jflash._backends.base import Backend, Pass, gradient_shapes, result_shapes
 from jflash._backends.xla import Xla
 from jflash._dispatch import per_device
 from jflash._dispatch.choose import Deferred, Request
 from jflash._dispatch.reverse_only import NO_FORWARD_MODE, in_reverse_only
+from jflash._jax.internals import SymbolicZero, zero_from_primal
 from jflash._jax.kernel_call import call_kernel, numbered
 from jflash._problem.problem import Gradients, Problem, Result
 

@@ -14,6 +14,7 @@ from jflash._backends.triton import Triton
 from jflash._backends.xla import Xla
 from jflash._dispatch import devices
 from jflash._dispatch.devices import ANY_HOPPER, Undecided
+from jflash._jax import internals
 from jflash._jax.numbers import is_symbolic
 from jflash._jax.target import Target
 from jflash._problem.problem import Problem
@@ -65,7 +66,7 @@ class Deferred:
     locate: Callable[[Target], Device] = dataclasses.field(
         default_factory=lambda: devices.device_of
     )
-    has_x64: bool = dataclasses.field(default_factory=lambda: jax.enable_x64.value)
+    has_x64: bool = dataclasses.field(default_factory=lambda: internals.setting(jax.enable_x64))
 
     def __call__(self, target: Target) -> Hashable:
         if self.refusal is not None:

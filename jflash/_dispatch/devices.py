@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.backend import get_default_device
 from jax.sharding import AbstractMesh
 
 from jflash._backends.base import Device
+from jflash._jax import internals
+from jflash._jax.internals import get_default_device
 from jflash._jax.target import Target, device_platform
 
 #: The Hopper kernels run on any H100 or H200, and this decides only how many blocks they have.
@@ -61,7 +62,7 @@ def _of_target(target: Target) -> Device:
 def _of_arrays(arrays: Sequence[Any]) -> Device:
     """The device that they are committed to, else that of their mesh, else JAX's default."""
     for x in arrays:
-        if isinstance(x, jax.core.Tracer) or not getattr(x, "committed", True):
+        if isinstance(x, internals.Tracer) or not getattr(x, "committed", True):
             continue
         sharding = getattr(x, "sharding", None)
         if sharding is not None and not isinstance(getattr(sharding, "mesh", None), AbstractMesh):

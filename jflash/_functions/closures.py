@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from jflash._functions import pickling
 from jflash._functions.interpreter import floats, is_float, replay, ruled_p, with_floats
+from jflash._jax import internals
 
 #: Primitives that may have a derivative other than that of their body.
 _WITH_RULES = {"custom_jvp_call", "custom_vjp_call", "call_hi_primitive"}
@@ -32,7 +32,7 @@ class Program:
     """
 
     name: str = dataclasses.field(compare=False)
-    jaxpr: core.Jaxpr = dataclasses.field(compare=False)
+    jaxpr: internals.Jaxpr = dataclasses.field(compare=False)
     fingerprint: Hashable
 
     def __deepcopy__(self, _: Any) -> "Program":
@@ -95,7 +95,7 @@ def hoist(
     jaxpr = rewired(traced, [*traced.constvars, *traced.invars], traced.outvars, traced.eqns)
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     captured = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts)
-    if any(x.aval.mat.varying for x in jaxpr.invars):
+    if any(internals.varying_axes_of(x.aval) for x in jaxpr.invars):
         # Inside `jax.shard_map`. The casts between the two kinds of value would hide what it reads.
         plain = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars)
         again, _ = hoist(functools.partial(replay, jaxpr), *plain, keeps_rules=keeps_rules)
@@ -106,11 +106,11 @@ def hoist(
 def rewired(jaxpr: Any, inputs: Sequence[Any], outputs: Sequence[Any], equations: Any) -> Any:
     """A jaxpr from parts of another."""
     debug_info = jaxpr.debug_info.with_unknown_names()
-    return core.Jaxpr([], inputs, outputs, equations, jaxpr.effects, debug_info=debug_info)
+    return internals.Jaxpr([], inputs, outputs, equations, jaxpr.effects, debug_info=debug_info)
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:
-    return [x for x in atoms if isinstance(x, core.Var)]
+    return [x for x in atoms if isinstance(x, internals.Var)]
 
 
 def needed(equations: Iterable[Any], results: Iterable[Any]) -> list[Any]:
@@ -140,7 +140,7 @@ def only_where(
     axes = dict(zip(inputs[-len(along) :], map(frozenset, along), strict=True))
 
     def axes_of(atom: Any) -> frozenset[str]:
-        return axes.get(atom, frozenset()) if isinstance(atom, core.Var) else frozenset()
+        return axes.get(atom, frozenset()) if isinstance(atom, internals.Var) else frozenset()
 
     def guarded(x: Any, atom: Any, is_moved: bool) -> Any:
         if not (isinstance(x, jax.Array) and is_float(x)):
@@ -236,10 +236,10 @@ def _with_its_rule(equation: Any, operands: list[Any], usual: Callable[..., Any]
 
 def _evaluated(equation: Any, operands: list[Any]) -> list[Any]:
     """An equation's results by JAX's own evaluation, which keeps its rule."""
-    inputs = [core.Var(jax.typeof(x)) for x in operands]
+    inputs = [internals.Var(jax.typeof(x)) for x in operands]
     body = jax.make_jaxpr(lambda: None)().jaxpr
     alone = rewired(body, inputs, equation.outvars, [equation.replace(invars=inputs)])
-    return jax.core.eval_jaxpr(alone, [], *operands)
+    return internals.eval_jaxpr(alone, [], *operands)
 
 
 def _fingerprint(x: Any) -> Hashable:
@@ -247,13 +247,15 @@ def _fingerprint(x: Any) -> Hashable:
     if isinstance(x, tuple | list):
         return tuple(map(_fingerprint, x))
     constants = getattr(x, "consts", ())  # What a jitted function captures inside control flow.
-    if not isinstance(x, core.Jaxpr | core.ClosedJaxpr) or not all(map(_has_bytes, constants)):
+    if not isinstance(x, internals.Jaxpr | internals.ClosedJaxpr) or not all(
+        map(_has_bytes, constants)
+    ):
         return x
-    jaxpr: Any = x.jaxpr if isinstance(x, core.ClosedJaxpr) else x
+    jaxpr: Any = x.jaxpr if isinstance(x, internals.ClosedJaxpr) else x
     numbers: dict[Any, int] = {}
 
     def name(atom: Any) -> Hashable:
-        if isinstance(atom, core.Literal):
+        if isinstance(atom, internals.Literal):
             return atom.aval, np.asarray(atom.val).tobytes()
         return atom.aval, numbers.setdefault(atom, len(numbers))
 
@@ -268,6 +270,6 @@ def _fingerprint(x: Any) -> Hashable:
 
 
 def _has_bytes(x: Any) -> bool:
-    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
+    if isinstance(x, internals.Tracer) or not isinstance(x, jax.Array):
         return isinstance(x, np.ndarray)
     return x.is_fully_addressable and not jnp.issubdtype(x.dtype, jax.dtypes.extended)

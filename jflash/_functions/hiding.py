@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from jflash._functions.closures import MOVES, Hoisted, Program, needed, rewired
 from jflash._functions.interpreter import is_float, replay
+from jflash._jax import internals
 
 #: The result of each is -inf if one of this many first operands is.
 _PASS_ON = {"add": 2, "min": 2, "sub": 1, "convert_element_type": 1, "copy": 1}
@@ -58,14 +58,14 @@ class _Tracker:
         self.suspects = {x for x in captured if is_float(x.aval)}
 
     def is_hidden(self, atom: Any, value: Any) -> Any:
-        if not isinstance(atom, core.Var):
+        if not isinstance(atom, internals.Var):
             return np.True_ if np.all(value == -np.inf) else None
         return value == -np.inf if atom in self.suspects else self.by_score.get(atom)
 
     def step(self, equation: Any, operands: list[Any], usual: Callable[..., Any]) -> list[Any]:
         name, atoms, results = equation.primitive.name, equation.invars, equation.outvars
         hidden = list(map(self.is_hidden, atoms, operands))
-        depends = [isinstance(x, core.Var) and x in self.by_score for x in atoms]
+        depends = [isinstance(x, internals.Var) and x in self.by_score for x in atoms]
         may_hide = any(x is not None for x in hidden) and all(is_float(x.aval) for x in results)
         if not any(depends):
             if name == "log" or (may_hide and name in {*_PASS_ON, *MOVES, "select_n"}):

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 from jax.sharding import NamedSharding
 
+from jflash._jax import internals
 from jflash._jax.opaque import safe_operands
 from jflash._jax.sharding import vary_alike
 
@@ -25,7 +25,7 @@ Step = Callable[[Any, list[Any], Callable[[list[Any]], list[Any]]], list[Any]]
 
 #: A function with a derivative of the user's own. Its parameters are two programs of its operands.
 #: `rule` also takes tangents, or with `pulls_back` cotangents, of those that are floats.
-ruled_p = core.Primitive("ruled")
+ruled_p = internals.Primitive("ruled")
 ruled_p.multiple_results = True
 ruled_p.def_abstract_eval(lambda *_, types, **__: types)
 
@@ -44,7 +44,8 @@ def replay(
 
     def read(atoms: Any) -> list[Any]:
         found = [
-            values[x] if isinstance(x, core.Var) else np.asarray(x.val, x.aval.dtype) for x in atoms
+            values[x] if isinstance(x, internals.Var) else np.asarray(x.val, x.aval.dtype)
+            for x in atoms
         ]
         return vary_alike((found, inputs))[0]
 
@@ -53,7 +54,7 @@ def replay(
             return None
         if is_control_flow and type(parameter) is tuple:
             return tuple(retraced(each, True) for each in parameter)
-        if is_control_flow and isinstance(parameter, core.ClosedJaxpr):
+        if is_control_flow and isinstance(parameter, internals.ClosedJaxpr):
             types: Any = parameter.in_avals
             examples = [jnp.zeros(x.shape, x.dtype) for x in types]
             function = functools.partial(inside, parameter)

@@ -10,14 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jflash._functions.interpreter import replay
+from jflash._jax import internals
 
-_NAMESPACES = core.primitives, jax.lax, jax.lax.linalg, jax.custom_derivatives
 
-
-def dumps(jaxpr: core.Jaxpr, name: str) -> tuple[str, bytes]:
+def dumps(jaxpr: internals.Jaxpr, name: str) -> tuple[str, bytes]:
     """JAX's version, and the jaxpr. `name` is that of the function that was traced."""
     file = io.BytesIO()
     try:
@@ -27,7 +25,7 @@ def dumps(jaxpr: core.Jaxpr, name: str) -> tuple[str, bytes]:
     return jax.__version__, file.getvalue()
 
 
-def loads(stored: tuple[str, bytes], name: str) -> core.Jaxpr:
+def loads(stored: tuple[str, bytes], name: str) -> internals.Jaxpr:
     version, data = stored
     if version == jax.__version__:
         return pickle.loads(data)
@@ -53,18 +51,18 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, x: Any) -> Any:
         match x:
-            case core.Jaxpr() | core.ClosedJaxpr():
+            case internals.Jaxpr() | internals.ClosedJaxpr():
                 body: Any = getattr(x, "jaxpr", x)
-                consts = x.consts if isinstance(x, core.ClosedJaxpr) else None
+                consts = x.consts if isinstance(x, internals.ClosedJaxpr) else None
                 return _jaxpr, (body.constvars, body.invars, body.outvars, body.eqns, consts)
-            case core.JaxprEqn():
+            case internals.JaxprEqn():
                 _check_storable(x)
                 return _equation, (x.primitive.name, x.invars, x.outvars, meaningful_parameters(x))
-            case core.Var():
+            case internals.Var():
                 return type(x), (x.aval,)
-            case core.Literal():
-                return core.Literal, (x.val, x.aval)
-            case jax.core.ShapedArray():
+            case internals.Literal():
+                return internals.Literal, (x.val, x.aval)
+            case internals.ShapedArray():
                 return _type, (x.shape, x.dtype, x.weak_type, x.sharding)
             case np.ndarray() if type(x) is not np.ndarray:  # JAX's subclass loses its type.
                 return np.asarray, (np.asarray(x),)
@@ -79,7 +77,7 @@ def _check_storable(equation: Any) -> None:
     name = equation.primitive.name
     if _primitives().get(name) is not equation.primitive:
         cause = "is not one of JAX's public primitives"
-    elif equation.effects and not list(core.jaxprs_in_params(equation.params)):
+    elif equation.effects and not list(internals.jaxprs_in_params(equation.params)):
         cause = "has a side effect"
     else:
         return
@@ -90,9 +88,8 @@ def _check_storable(equation: Any) -> None:
 
 
 @functools.cache
-def _primitives() -> dict[str, core.Primitive]:
-    members = (x for namespace in _NAMESPACES for x in vars(namespace).values())
-    return {x.name: x for x in members if isinstance(x, core.Primitive)}
+def _primitives() -> dict[str, internals.Primitive]:
+    return {x.name: x for x in internals.public_primitives()}
 
 
 @functools.cache
@@ -103,14 +100,16 @@ def _unspecified() -> Any:
 
 
 def _jaxpr(constants: Any, inputs: Any, outputs: Any, equations: Any, consts: Any) -> Any:
-    debug_info = core.DebugInfo("jflash", "unpickled", None, None)
-    jaxpr = core.Jaxpr(constants, inputs, outputs, equations, debug_info=debug_info)
-    return jaxpr if consts is None else core.ClosedJaxpr(jaxpr, consts)
+    debug_info = internals.DebugInfo("jflash", "unpickled", None, None)
+    jaxpr = internals.Jaxpr(constants, inputs, outputs, equations, debug_info=debug_info)
+    return jaxpr if consts is None else internals.ClosedJaxpr(jaxpr, consts)
 
 
 def _equation(name: str, inputs: Any, outputs: Any, parameters: dict[str, Any]) -> Any:
-    return core.new_jaxpr_eqn(inputs, outputs, _primitives()[name], parameters, core.no_effects)
+    return internals.new_jaxpr_eqn(
+        inputs, outputs, _primitives()[name], parameters, internals.no_effects
+    )
 
 
 def _type(shape: tuple[int, ...], dtype: Any, is_weak: bool, sharding: Any) -> Any:
-    return jax.core.ShapedArray(shape, dtype, is_weak, sharding=sharding)
+    return internals.ShapedArray(shape, dtype, is_weak, sharding=sharding)

@@ -12,13 +12,14 @@ import numpy as np
 from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from jflash._checks import is_concrete
+from jflash._jax import internals
 
 
 def now_if_known(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`. It is traced only if one of them is."""
     if not all(map(is_concrete, jax.tree.leaves(arguments))):
         return function(*arguments)
-    with jax.core.eval_context():
+    with internals.eval_context():
         return function(*arguments)
 
 
@@ -26,5 +27,5 @@ def on_host(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)` as a NumPy array, for a check. The arguments are concrete."""
     mesh = jax.sharding.get_abstract_mesh()
     outside = AbstractMesh((), ()) if mesh.manual_axes else mesh  # Of `jax.shard_map`.
-    with jax.core.eval_context(), use_abstract_mesh(outside), jax.transfer_guard("allow"):
+    with internals.eval_context(), use_abstract_mesh(outside), jax.transfer_guard("allow"):
         return np.asarray(function(*arguments))

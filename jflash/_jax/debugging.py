@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+
+from jflash._jax import internals
 
 
 def is_debugging() -> bool:
-    return jax.debug_nans.value or jax.debug_infs.value
+    return internals.setting(jax.debug_nans) or internals.setting(jax.debug_infs)
 
 
 def unchecked() -> contextlib.AbstractContextManager[None]:
@@ -32,7 +32,10 @@ def checked(x: jax.Array, name: str) -> jax.Array:
 
 
 def _check(x: jax.Array, name: str) -> jax.Array:
-    wanted = ("nan", jax.debug_nans.value, jnp.isnan), ("inf", jax.debug_infs.value, jnp.isinf)
+    wanted = (
+        ("nan", internals.setting(jax.debug_nans), jnp.isnan),
+        ("inf", internals.setting(jax.debug_infs), jnp.isinf),
+    )
     with unchecked():
         for kind, is_wanted, find in wanted:
             if is_wanted and find(x).any():
@@ -40,9 +43,9 @@ def _check(x: jax.Array, name: str) -> jax.Array:
     return x
 
 
-_check_p = core.Primitive("jflash_check")
+_check_p = internals.Primitive("jflash_check")
 _check_p.def_impl(_check)
 _check_p.def_abstract_eval(lambda x, name: x)
-mlir.register_lowering(_check_p, lambda _, x, name: [x])
-batching.defvectorized(_check_p)
-ad.deflinear2(_check_p, lambda cotangent, _, name: [cotangent])
+internals.register_lowering(_check_p, lambda _, x, name: [x])
+internals.defvectorized(_check_p)
+internals.deflinear2(_check_p, lambda cotangent, _, name: [cotangent])

@@ -12,10 +12,9 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
 from jax.sharding import use_abstract_mesh
 
+from jflash._jax import internals
 from jflash._jax.debugging import checked, unchecked
 from jflash._jax.fingerprint import fingerprint
 from jflash._jax.numbers import is_symbolic
@@ -174,7 +173,7 @@ def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _Call, **_: An
     if call.refusal is not None:
         raise TypeError(call.refusal)
     kernel, count = call.kernel, len(primals)
-    places = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+    places = [i for i, x in enumerate(tangents) if not isinstance(x, internals.Zero)]
 
     def jvp(backend: Hashable, *arrays: jax.Array) -> Arrays:
         # A later vmap may have widened one of a pair alone.
@@ -190,10 +189,10 @@ def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _Call, **_: An
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any) -> list[Any]:
     kernel, count = call.kernel, len(operands)
-    places = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
-    if all(isinstance(x, ad.Zero) for x in cotangents):
+    places = [i for i, x in enumerate(operands) if internals.is_undefined_primal(x)]
+    if all(isinstance(x, internals.Zero) for x in cotangents):
         return [None] * count
-    cotangents = list(map(ad.instantiate_zeros, cotangents))
+    cotangents = list(map(internals.instantiate_zeros, cotangents))
     known = [_zeros(x.aval) if i in places else x for i, x in enumerate(operands)]
 
     def vjp(backend: Hashable, *arrays: jax.Array) -> Arrays:
@@ -215,24 +214,30 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any)
 
 def _zeros(like: Any) -> jax.Array:
     with use_abstract_mesh(like.sharding.mesh):  # Without, they would lose an Explicit sharding.
-        return ad.zeros_like_aval(like)
+        return internals.zeros_like_aval(like)
 
 
-def _lower(platform: str | None, context: Any, *operands: Any, call: _Call, **_: Any) -> Any:
+def _lower(
+    platform: str | None,
+    context: internals.LoweringRuleContext,
+    *operands: Any,
+    call: _Call,
+    **_: Any,
+) -> Any:
     if call.refusal is not None:
         raise TypeError(call.refusal)
-    types, module = context.avals_in, context.module_context
+    types: Any = context.avals_in
     mesh = mesh_of(types)
-    target = Target.of(module, platform or (context.platforms or module.platforms)[0], mesh)
+    target = Target.of(context, platform, mesh)
     if mesh.size <= 1 < target.size and not mesh.manual_axes:
-        mesh = mesh_in(module, target.size)
+        mesh = mesh_in(context, target.size)
     backend = call.select(target)
     kernel, devices = call.on(backend), target.available[: target.size]
     # A callback can be neither exported nor made for devices that this process cannot name.
     can_call_back = not target.is_exported and len(devices) == target.size
     with jax.disable_jit(False), jax.enable_x64(call.select.has_x64):
         if any(is_symbolic(*x.shape) for x in types):
-            return mlir.lower_fun(in_steps(kernel, types, mesh))(context, *operands)
+            return internals.lower_fun(in_steps(kernel, types, mesh))(context, *operands)
         if has_auto_shares(mesh) and can_call_back:
             differentiable, label = (
                 functools.partial(call.differentiable, backend),
@@ -241,7 +246,7 @@ def _lower(platform: str | None, context: Any, *operands: Any, call: _Call, **_:
             if name := fingerprint(differentiable, _shapes(types), target.platform, label):
                 return lower_partitioned(context, operands, kernel, devices, name)
         run = on_shares(kernel, types, shares_of(kernel, types, mesh))
-        return mlir.lower_fun(run)(context, *operands)
+        return internals.lower_fun(run)(context, *operands)
 
 
 def _eagerly(*arrays: jax.Array, call: _Call, **_: Any) -> Arrays:
@@ -255,13 +260,13 @@ def _eagerly(*arrays: jax.Array, call: _Call, **_: Any) -> Arrays:
     ]
 
 
-_kernel_p = core.Primitive("jflash_kernel")
+_kernel_p = internals.Primitive("jflash_kernel")
 _kernel_p.multiple_results = True
 _kernel_p.def_impl(_eagerly)
 _kernel_p.def_abstract_eval(lambda *types, call, **_: result_types(call.kernel, types))
 # A program for several platforms gets a branch for each that has a rule of its own.
 for _platform in ("cpu", "cuda", "rocm", "tpu", None):
-    mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)
-batching.fancy_primitive_batchers[_kernel_p] = _batch
-ad.primitive_jvps[_kernel_p] = _push_forward
-ad.primitive_transposes[_kernel_p] = _transpose
+    internals.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)
+internals.fancy_primitive_batchers[_kernel_p] = _batch
+internals.primitive_jvps[_kernel_p] = _push_forward
+internals.primitive_transposes[_kernel_p] = _transpose

@@ -16,8 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+
+from jflash._jax import internals
+from jflash._jax.internals import Primitive
 
 #: The operations that may become a minimum or a maximum. `abs` is one too, but its operand is
 #: harmless: ptxas keeps a negation that the outer of the two takes.
@@ -39,7 +40,7 @@ def opaque(x: Any) -> Any:
 
 
 def is_traced_integer(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.integer)
+    return isinstance(x, internals.Tracer) and jnp.issubdtype(x.dtype, jnp.integer)
 
 
 def safe_operands(
@@ -69,7 +70,7 @@ def _or_with_zero(x: jax.Array) -> jax.Array:
 _opaque_p = Primitive("jflash_opaque")
 _opaque_p.def_impl(lambda x: x)
 _opaque_p.def_abstract_eval(lambda x: x)
-batching.defvectorized(_opaque_p)
-ad.defjvp(_opaque_p, lambda tangent, _: tangent)
-mlir.register_lowering(_opaque_p, lambda _, x: [x])
-mlir.register_lowering(_opaque_p, mlir.lower_fun(_or_with_zero, False), platform="cuda")
+internals.defvectorized(_opaque_p)
+internals.defjvp(_opaque_p, lambda tangent, _: tangent)
+internals.register_lowering(_opaque_p, lambda _, x: [x])
+internals.register_lowering(_opaque_p, internals.lower_fun(_or_with_zero, False), platform="cuda")

@@ -9,16 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, use_abstract_mesh
 
+from jflash._jax import internals
+from jflash._jax.internals import custom_partitioning, set_xla_metadata
 from jflash._jax.sharding import Arrays, Axes, Kernel, left_to_xla, mesh_of, plan
 
 
 def lower_partitioned(
-    context: Any, operands: Any, kernel: Kernel, devices: tuple[Any, ...], fingerprint: str
+    context: internals.LoweringRuleContext,
+    operands: Any,
+    kernel: Kernel,
+    devices: tuple[internals.JaxDevice, ...],
+    fingerprint: str,
 ) -> Any:
     """A lowering rule.
 
@@ -29,7 +32,7 @@ def lower_partitioned(
       fingerprint: Stands for the callback in the program, and so in the persistent cache's key.
         Without it there is only an address, which JAX may leave out and a process may reuse.
     """
-    types, module = context.avals_in, context.module_context
+    types: Any = context.avals_in
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
     partitioned = _partitioned(kernel, shapes, devices)
 
@@ -37,13 +40,10 @@ def lower_partitioned(
         with set_xla_metadata(jflash_fingerprint=fingerprint):
             return partitioned(*arrays)
 
-    callbacks = _Callbacks()
-    module.add_keepalive(callbacks)
-    axes = mlir.ShardingContext(len(devices), devices)
-    context = context.replace(
-        module_context=module.replace(axis_context=axes, keepalives=callbacks)
+    context = internals.on_devices(context, devices, _Callbacks())
+    return internals.lower_fun(left_to_xla(kernel, types, mesh_of(types), marked))(
+        context, *operands
     )
-    return mlir.lower_fun(left_to_xla(kernel, types, mesh_of(types), marked))(context, *operands)
 
 
 class _Callbacks(list[Any]):
@@ -57,7 +57,7 @@ def _partitioned(kernel: Kernel, arrays: Any, devices: tuple[Any, ...]) -> Any:
     """Tells XLA that batch rows and heads are independent. It gathers along all other axes."""
     batch, shapes = kernel.batch_shape(arrays), [x.shape for x in arrays]
     N, K = kernel.size("n", arrays), kernel.size("k", arrays)
-    has_x64 = jax.enable_x64.value
+    has_x64 = internals.setting(jax.enable_x64)
 
     def partition(_: Any, operands: Any, __: Any) -> Any:
         sizes, offered = _parts(operands[0].sharding, operands[0].shape)

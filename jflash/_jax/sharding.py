@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes, use_abstract_mesh
 
+from jflash._jax import internals
+
 Arrays = Sequence[jax.Array]
 Axes = tuple[str, ...]
 #: A mesh, and the mesh axes that each of a kernel's first operand's axes is sharded along.
@@ -167,7 +169,9 @@ def vary_alike(tree: Any) -> Any:
 
 def varying_axes(tree: Any) -> frozenset[Any]:
     """Inside `jax.shard_map`, the mesh axes over which any of its arrays varies."""
-    return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
+    return frozenset().union(
+        *(internals.varying_axes_of(jax.typeof(x)) for x in jax.tree.leaves(tree))
+    )
 
 
 def _vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:

@@ -6,8 +6,10 @@ import re
 from typing import Any, NamedTuple
 
 import jax
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import AbstractMesh, AxisType, Mesh, use_abstract_mesh
+from jax.sharding import AbstractMesh, AxisType, use_abstract_mesh
+
+from jflash._jax import internals
+from jflash._jax.internals import custom_partitioning
 
 
 class Target(NamedTuple):
@@ -22,44 +24,42 @@ class Target(NamedTuple):
 
     platform: str
     size: int = 1
-    assigned: tuple[Any, ...] = ()
-    available: tuple[Any, ...] = ()
+    assigned: tuple[internals.JaxDevice, ...] = ()
+    available: tuple[internals.JaxDevice, ...] = ()
     model: Any = None
     is_exported: bool = False
 
     @classmethod
-    def of(cls, module: Any, platform: str, mesh: Any) -> "Target":
-        """From a lowering rule's `module_context`, and the mesh of its operands."""
-        kind, axes = device_platform(platform), module.axis_context
-        if hasattr(axes, "mesh"):  # Inside `jax.shard_map`.
-            size = axes.mesh.size
-            assigned = tuple(axes.mesh.devices.flat) if isinstance(axes.mesh, Mesh) else ()
-        else:
-            size, assigned = axes.num_devices, axes.device_assignment or ()
+    def of(
+        cls, context: internals.LoweringRuleContext, platform: str | None, mesh: Any
+    ) -> "Target":
+        """From a lowering rule's context, its platform if it has one, and its operands' mesh."""
+        program = internals.Lowering.of(context)
+        platform = platform or program.platform
+        kind = device_platform(platform)
         # A program for another platform than its arrays' still has their client and devices.
-        is_own = module.backend is not None and module.backend.platform == kind
+        is_own = program.client is not None and program.client.platform == kind
         models = mesh.abstract_device, jax.sharding.get_abstract_mesh().abstract_device
         return cls(
             platform,
-            size,
-            tuple(x for x in assigned if x.platform == kind),
-            tuple(module.backend.devices()) if is_own else devices_of(platform),
+            program.size,
+            tuple(x for x in program.devices if x.platform == kind),
+            tuple(program.client.devices()) if is_own else devices_of(platform),
             next((x for x in models if x is not None and _platform_of(x) == kind), None),
-            module.lowering_parameters.for_export,
+            program.is_exported,
         )
 
 
-def mesh_in(module: Any, size: int) -> AbstractMesh:
+def mesh_in(context: internals.LoweringRuleContext, size: int) -> AbstractMesh:
     """That of a program's arguments or results, or else one with a single axis.
 
     Types have no mesh if only `jax.jit` was told the shardings.
     """
-    for function in module.module.body.operations:
-        for name in (x for x in ("arg_attrs", "res_attrs") if x in function.attributes):
-            for axes in re.findall(r"mesh<\[(.+?)\]", str(function.attributes[name])):
-                sizes = {axis: int(n) for axis, n in re.findall(r'"(.+?)"=(\d+)', axes)}
-                if math.prod(sizes.values()) == size:
-                    return _auto_mesh(sizes)
+    for attributes in internals.signature_attributes(context):
+        for axes in re.findall(r"mesh<\[(.+?)\]", attributes):
+            sizes = {axis: int(n) for axis, n in re.findall(r'"(.+?)"=(\d+)', axes)}
+            if math.prod(sizes.values()) == size:
+                return _auto_mesh(sizes)
     return _auto_mesh({"devices": size})
 
 
@@ -77,7 +77,7 @@ def _platform_of(model: Any) -> str:
 
 
 @functools.cache
-def devices_of(platform: str) -> tuple[Any, ...]:
+def devices_of(platform: str) -> tuple[internals.JaxDevice, ...]:
     try:
         return tuple(jax.devices(platform))
     except RuntimeError:

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 
+from jflash._jax.internals import threefry2x32_p
 from jflash._jax.numbers import Numeric
 from jflash._jax.sharding import vary_alike
 from jflash._static import StaticFloat

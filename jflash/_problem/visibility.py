@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jflash import _masks
+from jflash._jax import internals
 from jflash._jax.numbers import Numeric, array_module, as_int32, is_symbolic, saturating_add
 from jflash._jax.opaque import opaque
 from jflash._masks import Mask
@@ -147,7 +148,7 @@ class Visibility:
                 jnp.searchsorted, v=index[0, 0], side="right", method="scan_unrolled"
             )
             found = jax.vmap(search)(ends[side][:, 0])[:, None] - 1
-        sequence = found.clip(0, jax.core.max_dim(sequences - 1, 0))
+        sequence = found.clip(0, internals.max_dim(sequences - 1, 0))
 
         def at(x: jax.Array, step: int) -> jax.Array:
             return jnp.take_along_axis(x, sequence + step, axis=2, mode="clip")

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import auto_axes
 
 from jflash import _checks
+from jflash._jax import internals
 from jflash._jax.numbers import Numeric, array_module, as_int32
 
 #: How many runs of neighbouring tokens a device holds, by the name of the order.
@@ -70,7 +71,7 @@ def _reordered(x: Any, shards: int, axis: int, undo: bool) -> Any:
         return take(x)
     if (sharding := jax.typeof(x).sharding).mesh.explicit_axes:
         return auto_axes(take, axes=sharding.mesh.explicit_axes, out_sharding=sharding)(x)
-    if sharding.mesh.auto_axes and not isinstance(x, jax.core.Tracer):
+    if sharding.mesh.auto_axes and not isinstance(x, internals.Tracer):
         return jax.jit(_take_chunks, static_argnums=(0, 1), out_shardings=x.sharding)(
             places, axis, x
         )
