@@ -2,12 +2,14 @@
 
 import doctest
 import functools
+import json
 import operator
 import os
 import pathlib
 import re
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -15,24 +17,47 @@ import jflash
 
 ROOT = pathlib.Path(__file__).parents[1]
 README = ROOT / "README.md"
-PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
+
+
+def short_name(page):
+    return str(page.relative_to(ROOT)).removeprefix("docs/")
+
+
+def markdown(page):
+    if page.suffix != ".ipynb":
+        return page.read_text()
+    cells = json.loads(page.read_text())["cells"]
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+
+
+def prose(page):
+    """Without the code, in which a comment looks like a heading and `x[0](y)` like a link."""
+    return re.sub(r"^```.*?^```$", "", markdown(page), flags=re.DOTALL | re.MULTILINE)
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```\n", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=short_name)
 def test_every_code_block_is_of_a_kind_that_runs(page):
-    run = blocks(page, "python") + (blocks(page, "sh") if page == README else [])
-    assert page.read_text().count("```") == 2 * len(run)
+    """A block that is marked as text is a formula or a diagram, and no code."""
+    kinds = ["python", "sh"] if page == README else ["python", "text"]
+    assert page.read_text().count("```") == 2 * sum(len(blocks(page, kind)) for kind in kinds)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", GUIDES, ids=short_name)
+def test_a_guide_opens_with_an_example(page):
+    introduction = page.read_text().split("\n## ")[0]
+    assert "```python" in introduction
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=short_name)
 def test_code_blocks(page, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     code = "\n".join(blocks(page, "python"))
@@ -85,13 +110,37 @@ def test_docstring(function):
     assert attempted > failed == 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def public_names(module):
+    """The full names of all that is in its `__all__`, and in that of the modules there."""
+    for name in module.__all__:
+        full_name = f"{module.__name__}.{name}"
+        if isinstance(member := getattr(module, name), types.ModuleType):
+            yield from public_names(member)
+        else:
+            yield full_name
+
+
+def test_the_api_reference_has_every_public_name():
+    pytest.importorskip("flax")
+    pytest.importorskip("haiku")
+    text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
+    listed = re.findall(r"^::: (\S+)", text, re.MULTILINE)
+    # A private class is there to lend its docstring to a public instance or result.
+    public = [name for name in listed if "._" not in name]
+    assert sorted(public) == sorted(public_names(jflash))
+
+
+@pytest.mark.parametrize("page", PAGES + NOTEBOOKS, ids=short_name)
 def test_links(page):
-    def headings(page):
-        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    """As a repository's host resolves them. `mkdocs build` checks those of the built manual."""
+
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
-    for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    broken = []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         path = page.parent / target if target else page
-        assert path.exists(), target
-        assert not heading or heading in headings(path), f"{target}#{heading}"
+        if not path.exists() or (anchor and anchor not in anchors(path)):
+            broken.append(f"{target}#{anchor}")
+    assert not broken
