@@ -1,0 +1,261 @@
+"""Each suite's part of the performance page."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from benchmarks.case import Pass
+from benchmarks.report import figures, tables
+from benchmarks.report.figures import group
+from benchmarks.report.tables import (
+    TITLES,
+    Column,
+    best_peer_column,
+    by_case,
+    lead_column,
+    number,
+    options_column,
+    shape_column,
+    share,
+    summary,
+    time_columns,
+)
+from benchmarks.results import Record, Run
+
+
+def of_run(run: Run) -> str:
+    """Where it was measured, its tables, and what went wrong."""
+    section = _SECTIONS.get(run["suite"], _times)
+    blocks = [_caption(run), *section(run), "\n".join(tables.faults(run["records"]))]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _caption(run: Run) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    rounds = f"{run['rounds']} round{'s' * (run['rounds'] > 1)}"
+    text = f"Measured on {run['hardware']} in {rounds}, with {versions}."
+    if len(run["records"]) < run["cases"]:
+        text += f" Only {len(run['records'])} of the suite's {run['cases']} cases ran."
+    if rate := figures.matmul_rate(run):
+        text += f" The matmul rate was {number(rate, 1e12)} TFLOP/s."
+    if rate := figures.copy_rate(run):
+        text += f" The copy bandwidth was {number(rate, 1e12)} TB/s."
+    return text
+
+
+def _titled(title: str, table: str) -> str:
+    return f"{title}\n\n{table}" if table else ""
+
+
+def _milliseconds(
+    title: str, heading: str, records: Sequence[Record], *first: Column, last: Column | None = None
+) -> str:
+    """Every contender's time, and jflash's speed over the peers'."""
+    columns = [*first, *time_columns(records)]
+    if figures.contenders(records, "peer"):
+        columns.append(best_peer_column(records))
+    if last:
+        columns.append(last)
+    return _titled(f"{title}, in milliseconds:", by_case(heading, records, columns))
+
+
+def _times(run: Run) -> list[str]:
+    """For a suite that needs no tables of its own."""
+    return [_milliseconds("Times", "Case", run["records"], shape_column())]
+
+
+def _rates(run: Run) -> list[str]:
+    records = group(run)
+    matmul = figures.matmul_rate(run)
+
+    def of_matmul(which: Pass) -> Column:
+        return "Of the matmul rate", lambda x: share(figures.flop_rate(x, "jflash", which), matmul)
+
+    blocks = [summary(records)]
+    for which in figures.passes(records):
+        columns = tables.rate_columns(records, which)
+        columns += [best_peer_column(records, which), of_matmul(which)]
+        blocks.append(_titled(f"{TITLES[which]}, in TFLOP/s:", by_case("Case", records, columns)))
+    return blocks
+
+
+def _models(run: Run) -> list[str]:
+    return [by_case("Case", group(run), [shape_column(), options_column()]), *_rates(run)]
+
+
+def _decoding(run: Run) -> list[str]:
+    records = group(run)
+    peers = figures.contenders(records, "peer")
+
+    def alone(record: Record) -> float | None:
+        name = "one call" if "one call" in record["contenders"] else "jflash"
+        return figures.seconds(record, name, "forward", on_device=True)
+
+    def of_copy(record: Record) -> str:
+        return share(figures.ratio(record["bytes"], alone(record)), figures.copy_rate(run))
+
+    def of_matmul(record: Record) -> str:
+        return share(figures.flop_rate(record, "jflash", "forward"), figures.matmul_rate(run))
+
+    wall_clock = [*time_columns(records, 1e-6, ("jflash", "peer")), best_peer_column(records)]
+    on_device: list[Column] = [
+        ("MB read", lambda record: number(record["bytes"], 1e6)),
+        lead_column("Speed over the fastest peer", peers, ["forward"], on_device=True),
+        ("One call, µs", lambda record: number(alone(record), 1e-6)),
+        ("Of the copy bandwidth", of_copy),
+        ("Of the matmul rate", of_matmul),
+    ]
+    heading = "Queries x heads, batch, cache"
+    mean = tables.mean_lead(records, peers, "forward", on_device=True)
+    return [
+        summary(records),
+        _titled("A layer, in microseconds by wall clock:", by_case(heading, records, wall_clock)),
+        _titled(
+            f"By device time, jflash's speed over the fastest peer is {mean}:",
+            by_case(heading, records, on_device),
+        ),
+    ]
+
+
+def _masks(run: Run) -> list[str]:
+    records = group(run, "set", "more")
+    columns = [shape_column(), *time_columns(records, roles=("jflash", "peer"))]
+    columns.append(best_peer_column(records))
+    ways = [
+        [record["name"], name, lead_column(name, [name], figures.passes(records))[1](record)]
+        for record in records
+        for name in figures.contenders([record], "variant")
+    ]
+    video = group(run, "video")
+    gain = lead_column("Speed over no mask", ["no mask"], figures.passes(video))
+    return [
+        _titled("On the first five masks:", summary(group(run, "set"))),
+        _titled("A layer, in milliseconds:", by_case("Mask", records, columns)),
+        _titled(
+            "The same masks given in other ways, as multiples of those times:",
+            tables.table(["Mask", "Given as", "Time"], ways),
+        ),
+        _milliseconds("Video", "Mask", video, shape_column(), options_column(), last=gain),
+    ]
+
+
+def _terms(run: Run) -> list[str]:
+    packed = group(run, "packed")
+    return [
+        _milliseconds("One causal row", "Term", group(run, "terms")),
+        _milliseconds("Packed layers", "Model", packed, shape_column(), options_column()),
+        _milliseconds("Triangle attention", "Case", group(run, "triangle"), shape_column()),
+    ]
+
+
+def _triton(run: Run) -> list[str]:
+    dense, masks, small = (group(run, name) for name in ("dense", "masks", "small"))
+    over_hopper = lead_column("Speed over Hopper", ["Hopper back end"], figures.passes(small))
+    return [
+        _milliseconds("The dense grid", "Case", dense),
+        summary(dense),
+        _milliseconds("A layer with each mask", "Mask", masks),
+        summary(masks),
+        _milliseconds("Causal float32", "Precision", group(run, "float32"), shape_column()),
+        _milliseconds("Beside the Hopper back end", "Shape", small, last=over_hopper),
+    ]
+
+
+def _sparse(run: Run) -> list[str]:
+    operations = group(run, "operations")
+    over_dense = lead_column("Speed over the dense product", ["dense product"], ["forward"])
+
+    def rate(name: str) -> Column:
+        return name, lambda x: tables.measured(x, name, "forward", figures.byte_rate(x, name), 1e12)
+
+    def of_copy(record: Record) -> str:
+        return share(figures.byte_rate(record, "jflash"), figures.byte_rate(record, "copy"))
+
+    columns = [shape_column(), rate("jflash"), rate("copy"), ("Share", of_copy)]
+    return [
+        _milliseconds("One call", "Function", operations, last=over_dense),
+        summary(operations),
+        _titled("Bandwidth, in TB/s:", by_case("Operation", group(run, "bandwidth"), columns)),
+    ]
+
+
+def _llama(run: Run) -> list[str]:
+    return [_milliseconds("A step", "Rows", run["records"], shape_column())]
+
+
+def _ring(run: Run) -> list[str]:
+    columns = tables.rate_columns(run["records"], "both")
+    return [_titled("TFLOP/s on each device:", by_case("Case", run["records"], columns))]
+
+
+def _training(run: Run) -> list[str]:
+    blocks = [_milliseconds("A step", "Model", run["records"], shape_column())]
+    for record in run["records"]:
+        found = {x: figures.figure(record, x, "both", "losses") for x in record["contenders"]}
+        curves = {name: curve for name, curve in found.items() if isinstance(curve, list)}
+        if len(curves) == 2:
+            blocks += _loss_curves(curves)
+    return blocks
+
+
+def _loss_curves(curves: dict[str, list[float]]) -> list[str]:
+    ours, theirs = curves.values()
+    steps = sorted({1, *(max(1, len(ours) * eighth // 8) for eighth in range(1, 9))})
+    rows = [[name, *(f"{x[step - 1]:.3f}" for step in steps)] for name, x in curves.items()]
+    gaps = [abs(a / b - 1) for a, b in zip(ours, theirs, strict=True)]
+    return [
+        _titled("The loss, in nats a byte:", tables.table(["Step", *map(str, steps)], rows)),
+        f"The curves differ by {statistics.mean(gaps):.1%} on average, "
+        f"and by {max(gaps):.1%} at most.",
+    ]
+
+
+def _memory_column(name: str, heading: str) -> Column:
+    def cell(record: Record) -> str:
+        size = figures.figure(record, name, "both", "temporary_bytes")
+        return number(None if isinstance(size, list) else size, 2**20)
+
+    return heading, cell
+
+
+def _scaling(run: Run) -> list[str]:
+    compiled = group(run, "compile")
+    memory = _memory_column("jflash", "Temporary memory, MiB")
+    seconds = [("Seconds", cell) for _, cell in time_columns(compiled, unit=1)]
+    long_rows = group(run, "memory")
+    milliseconds = [("Milliseconds", cell) for _, cell in time_columns(long_rows)]
+    return [
+        _titled("Compile time:", by_case("Model", compiled, [shape_column(), *seconds])),
+        _titled("One head of 128:", by_case("Case", long_rows, [memory, *milliseconds])),
+    ]
+
+
+def _cpu(run: Run) -> list[str]:
+    records = group(run)
+    passes = figures.passes(records)
+    columns = time_columns(records)
+    for peer in figures.contenders(records, "peer"):
+        columns.append(lead_column(f"Speed over {peer}", [peer], passes))
+    memory = [_memory_column(name, name) for name in ("jflash", "jax.nn")]
+    return [
+        _titled("Times, in milliseconds:", by_case("Length", records, columns)),
+        _titled(
+            "Temporary memory of causal forward + backward, in MiB:",
+            by_case("Length", group(run, "memory"), memory),
+        ),
+    ]
+
+
+_SECTIONS: dict[str, Callable[[Run], list[str]]] = {
+    "dense": _rates,
+    "models": _models,
+    "decoding": _decoding,
+    "masks": _masks,
+    "terms": _terms,
+    "triton": _triton,
+    "sparse": _sparse,
+    "llama": _llama,
+    "ring": _ring,
+    "training": _training,
+    "scaling": _scaling,
+    "cpu": _cpu,
+}
