@@ -1,0 +1,121 @@
+"""Tables and charts say what the runs hold, and the manual says what the stored runs hold."""
+
+import re
+import shutil
+
+import pytest
+
+from benchmarks import machine, publish, results
+from benchmarks.report import headline, sections
+from benchmarks.suites import SUITES
+
+
+def outcome(seconds):
+    """A negative time is that of a wrong result."""
+    if seconds is None:
+        return {"status": "failed", "reason": "ValueError: no such kernel"}
+    return {"status": "right" if seconds > 0 else "wrong", "seconds": abs(seconds)}
+
+
+def record(name, **seconds):
+    contenders = {
+        each: {"role": "jflash" if each == "jflash" else "peer", "passes": {"forward": outcome(x)}}
+        for each, x in seconds.items()
+    }
+    described = {"name": name, "group": "", "shape": "", "options": ""}
+    return described | {"flop": {"forward": 4e11}, "bytes": 0, "contenders": contenders}
+
+
+def run_of(suite, records):
+    machine = {"hardware": "a card", "versions": {"jax": "0.1"}, "rounds": 3}
+    return {"suite": suite, **machine, "cases": len(records), "records": records}
+
+
+def invented(suite):
+    """A run of a real suite, in which every call took a millisecond and 0.5 ms on the device."""
+    figures = {"temporary_bytes": 2**20, "losses": [3.0, 2.0]}
+    each = outcome(1e-3) | {"device_seconds": 5e-4, "figures": figures}
+    records = [
+        {field: getattr(case, field) for field in ("name", "group", "shape", "options", "bytes")}
+        | {"flop": case.flop}
+        | {
+            "contenders": {
+                name: {"role": contender.role, "passes": dict.fromkeys(case.passes, each)}
+                for name, contender in case.contenders.items()
+            }
+        }
+        for case in SUITES[suite].cases()
+    ]
+    return run_of(suite, records)
+
+
+DENSE = run_of(
+    "dense",
+    [
+        record("short", jflash=0.001, cuDNN=0.008, tokamax=-0.0001),
+        record("long", jflash=0.02, cuDNN=None, tokamax=0.01),
+    ],
+)
+
+
+def test_only_right_results_count():
+    text = sections.of_run(DENSE)
+    assert "| The fastest peer of each case | 2.00x (0.50x) |" in text
+    assert "| cuDNN | 8.00x, 1 of 2 cases |" in text
+    assert "| short | 400 | 50.0 | wrong | 8.00 | - |" in text
+    assert "- cuDNN failed with `ValueError: no such kernel`. Cases: long." in text
+    assert "| The fastest of cuDNN and tokamax | 2.00x (0.50x) | - |" in headline.of_runs(
+        [DENSE], ""
+    )
+
+
+def test_decoding_is_held_against_the_copy_by_device_time():
+    run = invented("decoding")
+    cache = (15 * 1000 + 2**17) * 8 * 256 * 2
+    row = f"one long | {cache / 1e6:.0f} | 1.00 | 500 | {cache / 2**32:.0%} |"
+    assert row in sections.of_run(run)
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_every_case_has_a_row(suite):
+    if lacking := machine.missing(SUITES[suite].packages):
+        pytest.skip(f"needs {lacking}")
+    run = invented(suite)
+    text = sections.of_run(run)
+    names = [each["name"] for each in run["records"] if each["group"] != "card"]
+    assert [name for name in names if f"| {name} |" not in text] == []
+
+
+def test_publishing(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "docs").mkdir()
+    page = tmp_path / "docs/performance.md"
+    shutil.copy(publish.ROOT / "docs/performance.md", page)
+    readme = tmp_path / "README.md"
+    readme.write_text("Before\n<!-- results: headline -->\nStale\n<!-- /results -->\nAfter\n")
+    new = tmp_path / "dense.json"
+    results.save(DENSE | {"cases": 3}, new)
+    with pytest.raises(SystemExit):
+        publish.main([str(new)], tmp_path)
+    assert "has 2 of its 3 cases" in capsys.readouterr().err
+
+    publish.main([str(new), "--partial"], tmp_path)
+    assert results.load_all(tmp_path / "docs/results") == [DENSE | {"cases": 3}]
+    assert "Only 2 of the suite's 3 cases ran." in page.read_text()
+    assert (tmp_path / "docs/dense.png").read_bytes().startswith(b"\x89PNG")
+    link = r"\(docs/performance.md#dense-attention\)"
+    assert re.fullmatch(f"Before\n.*{link}.*\nAfter\n", readme.read_text(), re.DOTALL)
+    assert "Stale" not in readme.read_text()
+
+
+@pytest.mark.parametrize("page", publish.PAGES)
+def test_the_manual_shows_the_stored_runs(page):
+    text = (publish.ROOT / page).read_text()
+    runs = results.load_all(publish.ROOT / publish.RESULTS)
+    wanted = publish.rewritten(text, runs, publish.PAGES[page])
+    assert text == wanted, "run python -m benchmarks.publish"
+
+
+def test_the_page_has_a_region_for_every_suite():
+    text = (publish.ROOT / "docs/performance.md").read_text()
+    assert re.findall(r"<!-- results: (\S+) -->", text) == ["headline", *SUITES]
