@@ -176,21 +176,28 @@ def assert_accurate(results, inputs, epsilon=None, precision=None, rounds_ds=Fal
     (B, T, N, _), (_, S, K, _), dtype = inputs.query.shape, inputs.key.shape, inputs.query.dtype
     exact_options, plain_options = meaning(inputs, **options)
     exact = reference(*inputs, **exact_options)
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        clean = with_padding(inputs, 0, **options)
-        if precision == "default":
-            clean = Inputs(*(jax.lax.reduce_precision(x, 8, 10) for x in clean[:4]), clean.d_lse)
-            epsilon = float(np.finfo(np.float16).eps)
-        plain = _plain_gradients(clean, learned(options), **plain_options)
-
     single = float(np.finfo(np.float32).eps)
-    if epsilon is None:
+    if precision == "default":
+        epsilon = float(np.finfo(np.float16).eps)
+    elif epsilon is None:
         epsilon = 32 * single if dtype == np.float32 else float(jnp.finfo(dtype).eps)
     seen = np.broadcast_to(plain_options["seen"], (B, N, T, S))
     rows, keys = (x.swapaxes(1, 2) for x in (seen.any(3), seen.reshape(B, K, -1, S).any(2)))
     takes_part = {"out": rows, "lse": exact.lse > -np.inf, "dq": rows, "dk": keys, "dv": keys}
-    assert len(results) in (2, len(plain))
+    # Each result has the dtype of its cotangent or operand, except that lse is at least float32.
+    lse = np.zeros((), jnp.float64 if dtype == jnp.float64 else jnp.float32)
+    alike = inputs.d_out, lse, *inputs[:3], *learned(options)
+    assert len(results) in (2, len(alike))
     limits = jnp.finfo(dtype)
+
+    @functools.cache
+    def plain():
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            clean = with_padding(inputs, 0, **options)
+            if precision == "default":
+                rounded = (jax.lax.reduce_precision(x, 8, 10) for x in clean[:4])
+                clean = Inputs(*rounded, clean.d_lse)
+            return by_name(_plain_gradients(clean, learned(options), **plain_options))
 
     @functools.cache
     def leeway():
@@ -209,19 +216,23 @@ def assert_accurate(results, inputs, epsilon=None, precision=None, rounds_ds=Fal
         return dict(zip(takes_part, results, strict=False)) | dict(*results[5:6])
 
     for name, got in by_name(results).items():
-        want, usual = by_name(exact)[name], by_name(plain)[name]
-        assert (got.shape, got.dtype) == (want.shape, usual.dtype), name
+        want = by_name(exact)[name]
+        assert (got.shape, got.dtype) == (want.shape, jnp.result_type(by_name(alike)[name])), name
         own = jnp.finfo(got.dtype)
-        got, usual = np.asarray(got).astype(np.float64), np.asarray(usual).astype(np.float64)
+        got = np.asarray(got).astype(np.float64)
         part = takes_part.get(name, np.ones(want.shape, bool))
         np.testing.assert_array_equal(got[~part], -np.inf if name == "lse" else 0, err_msg=name)
-        errors, usual_errors = (np.abs(x[part] - want[part]) for x in (got, usual))
+        errors = np.abs(got[part] - want[part])
         size = np.abs(want[part]).max(initial=0)
         # lse is float32 whatever the inputs are. It is a logarithm, so its error is absolute.
         floor = 32 * single * max(size, 1) if name == "lse" else max(epsilon, float(own.eps)) * size
         if name == "lse" and dtype.itemsize == 2:  # The GPU's own tanh, where it may serve.
             floor += min(1e-5 * options.get("logits_soft_cap", 0), epsilon)
-        bound = 2 * usual_errors.max(initial=0) + floor + float(own.smallest_subnormal)
+        # The bound has three parts. The later two are costly, and most results need neither.
+        bound = floor + float(own.smallest_subnormal)
+        if not errors.max(initial=0) <= bound:
+            usual = np.asarray(plain()[name]).astype(np.float64)
+            bound += 2 * np.abs(usual[part] - want[part]).max(initial=0)
         if not errors.max(initial=0) <= bound:
             excess = (errors - leeway()[name][part]).max()
             assert excess <= bound, f"{name}, whose largest true value is {size}"
