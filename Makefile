@@ -27,10 +27,10 @@ demo: $(VENV)/has-examples
 	$(BIN)/python -m examples.language_model $(if $(TEXT),--text "$(TEXT)")
 
 test: $(TESTER_READY)
-	$(TESTER) -m pytest --numprocesses auto --maxprocesses 8 $(TESTS)
+	$(TESTER) -m pytest --numprocesses auto --maxprocesses 8 --set core $(TESTS)
 
 test-gpu: $(TESTER_READY)
-	$(TESTER) -m pytest --numprocesses logical --maxprocesses 16 --set core --require-gpu $(TESTS)
+	$(TESTER) -m pytest --numprocesses logical --maxprocesses 16 --set gpu --require-gpu $(TESTS)
 
 fuzz: $(TESTER_READY)
 	$(TESTER) -m tests.fuzz $(if $(SEED),--seed $(SEED),--seconds $(SECONDS)) $(FLAGS)

@@ -1,3 +1,5 @@
+"""The settings of JAX and XLA for all tests, and the fixtures that choose a back end."""
+
 import importlib.metadata
 import os
 import shutil
@@ -20,54 +22,33 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-import jflash
 from jflash._api import attention
-from jflash._backends.triton import cannot_compile, missing_package
 from jflash._dispatch import choose, devices
 from jflash.sparse import _kernels
 from jflash.sparse._backends import SparseXla
-from tests.support import gpu, selection
+from tests.support.hopper import assembler
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
-pytest.register_assert_rewrite("tests.support.oracle", "tests.support.sparse.dense")
+
+_CHECKS = "oracle", "frameworks", "means", "models", "spoiling", "sparse.dense"
+pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in _CHECKS))
+pytest_plugins = [
+    "pytester",
+    "tests.support.selection",
+    "tests.support.needs",
+    "tests.support.triton.fixtures",
+]
 
 
-def pytest_addoption(parser):
-    parser.addoption("--set", choices=selection.SETS, help="run only this list in tests/sets")
-    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
-
-
-def pytest_sessionstart(session):
-    if session.config.getoption("require_gpu") and (reason := gpu.why_not_ready()):
-        raise pytest.UsageError(reason)
-
-
-def pytest_ignore_collect(collection_path, config):
-    name = config.getoption("set")
-    if name and collection_path.match("test_*.py") and collection_path not in selection.files(name):
-        return True
-    return None
-
-
-def pytest_collection_modifyitems(config, items):
-    kept = items
-    if name := config.getoption("set"):
-        kept = selection.members(name, kept)
-    if os.environ.get("JFLASH_THIN"):
-        kept = selection.thinned(kept)
-    config.hook.pytest_deselected(items=list(set(items).difference(kept)))
-    items[:] = kept
+def pytest_configure():
+    assembler.use_one_for_all()
 
 
 @pytest.fixture(params=["xla", "hopper", "triton"], scope="session")
 def implementation(request):
-    """Each back end in turn."""
-    x = jax.ShapeDtypeStruct((1, 8, 1, 8), jnp.bfloat16)
-    try:
-        return jflash.explain(x, x, x, implementation=request.param).implementation
-    except ValueError as reason:
-        pytest.skip(str(reason))
+    """Each back end in turn. tests/support/needs.py leaves out those that cannot run."""
+    return request.param
 
 
 @pytest.fixture
@@ -105,11 +86,11 @@ def in_float32(implementation, dtype):
 @pytest.fixture(params=["xla", "triton"])
 def sparse_kernels(request, monkeypatch):
     """Each back end of the block-sparse operations in turn."""
-    device = devices.device_of([])
     if request.param == "xla":
+        device = devices.device_of([])
         monkeypatch.setattr(_kernels, "choose_sparse", lambda *_: SparseXla(device))
-    elif reason := cannot_compile(device, jnp.float32, "") or missing_package():
-        pytest.skip(f"the Triton back end cannot serve: {reason}")
+    elif request.param == "interpreted":
+        request.getfixturevalue("interpreted_triton")
     return request.param
 
 
@@ -122,10 +103,3 @@ def each_default(implementation, monkeypatch):
 
     monkeypatch.setattr(attention, "backend_for", backend_for)
     return implementation
-
-
-@pytest.fixture
-def big_gpu():
-    memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
-    if memory < 55e9:
-        pytest.skip("needs a GPU with 80 GB")

@@ -6,14 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jflash
 from jflash._schedule import conditions
 from jflash._selfcheck.reference import reference
 from tests.support import with_reference
-from tests.support.cases import CASES, calls, ints
+from tests.support.cases import CASES, ints
 from tests.support.oracle import (
     assert_accurate,
     assert_close,
@@ -81,88 +79,8 @@ def test_inference_on_logits_that_keep_rising(implementation, dtype):
     check_inference(inputs._replace(query=query, key=key), implementation, is_causal=True)
 
 
-@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize(("B", "T", "N", "H"), [(2, 128, 4, 64), (2, 20, 4, 8), (8, 256, 2, 32)])
-def test_xla_takes_16_bits_with_several_rows_and_heads(B, T, N, H, kind):
-    check(draw(kind, B=B, T=T, N=N, H=H), "xla")
-
-
-@pytest.mark.parametrize("name", ["ragged_lengths_64", "ragged_every_mask_64"])
-def test_under_jaxs_strict_settings(name, implementation):
-    shape, options = CASES[name]
-    inputs, options = draw(jnp.bfloat16, **shape), options | {"scale": np.array(0.1, np.float32)}
-    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        results = run(inputs, implementation=implementation, **options)
-        merged = jflash.merge(results[:1], results[1:2])
-    assert_accurate((*merged, *results[2:]), inputs, **options)
-
-
-@pytest.mark.parametrize("kind", [jnp.float16, jnp.float64, jnp.float8_e4m3fn, jnp.float8_e5m2])
-def test_xla_takes_every_float(kind):
-    with jax.enable_x64(kind == jnp.float64):
-        inputs = draw(kind, T=300)
-        results = run(inputs, implementation="xla", is_causal=True)
-    exact = reference(*inputs, is_causal=True)
-    for got, want in zip((results[0], *results[2:]), (exact.out, *exact[2:5]), strict=True):
-        assert got.dtype == kind
-        roundings = 64 if kind == jnp.float64 else 1
-        bound = roundings * float(jnp.finfo(kind).eps) * np.abs(want).max()
-        assert np.abs(np.asarray(got).astype(np.float64) - want).max() <= bound
-
-
 def test_xla_takes_head_size_512():
     check(draw(jnp.float32, T=70, H=512), "xla", is_causal=True)
-
-
-def test_with_x64_enabled(implementation, dtype):
-    with jax.enable_x64():
-        check(
-            draw(dtype, B=2, T=200),
-            implementation,
-            is_causal=True,
-            query_offset=np.array([3, -9], np.int64),
-            key_value_seq_lengths=np.array([200, 77], np.uint8),
-            segment_ids=np.arange(-10, 190) // 80 * 2**32,
-            mask=with_reference.blocks(with_reference.chance(0.8, 7, 7), 32)
-            | with_reference.function(lambda b, n, i, j: j < 9),
-        )
-
-
-def test_x64_that_ends_before_the_program_is_lowered(implementation, dtype):
-    qkv, ids = draw(dtype, T=16)[:3], np.arange(16) // 4
-    attend = functools.partial(jflash.attention, implementation=implementation)
-
-    def with_long_ids(*qkv):
-        with jax.enable_x64():
-            return attend(*qkv, segment_ids=jnp.arange(16) // 4 << 32)
-
-    assert_close(jax.jit(with_long_ids)(*qkv), attend(*qkv, segment_ids=ids), dtype)
-
-
-@settings(max_examples=15, derandomize=True, deadline=None, database=None)
-@given(call=calls())
-def test_random_calls(call, implementation, dtype):
-    shape, options = call
-    check(draw(dtype, **shape), implementation, **options)
-
-
-@settings(max_examples=6, derandomize=True, deadline=None, database=None)
-@given(call=calls(most_queries=70, most_keys=3000))
-def test_random_calls_with_few_queries(call, implementation, dtype):
-    shape, options = call
-    check(draw(dtype, **shape), implementation, **options)
-
-
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
-@given(call=calls(), seed=st.integers(0, 2**32))
-def test_random_masks(call, seed, implementation, dtype):
-    (shape, options), random = call, np.random.default_rng(seed)
-    B, N, T, S = (shape[size] for size in "BNTS")
-    options["mask"] = with_reference.random_mask(random, B, N, T, S)
-    if seed % 3 == 0:
-        ids = (np.sort(random.integers(-1, 3, (B, length), np.int32)) for length in (T, S))
-        options["segment_ids"] = tuple(ids)
-    check(draw(dtype, **shape), implementation, **options)
 
 
 def test_unions_without_a_list_of_tiles(implementation, dtype, monkeypatch):

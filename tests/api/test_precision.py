@@ -31,12 +31,12 @@ def test_case_in_16_bits(name, implementation):
     check_case(name, (jnp.float16, jnp.bfloat16)[EVERY.index(name) % 2], implementation)
 
 
+@pytest.mark.needs("gpu")
 @pytest.mark.parametrize(
     "name", [x for x in EVERY if re.match("ragged_(lengths|every_term|head_1_)|logits|whole", x)]
 )
 def test_case_in_tf32(name, in_float32):
-    if jax.default_backend() != "gpu":
-        pytest.skip("needs a GPU, as a CPU's products are always exact")
+    """A CPU's products are always exact."""
     check_case(name, jnp.float32, in_float32, precision="default")
 
 

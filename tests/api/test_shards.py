@@ -13,8 +13,8 @@ import jflash
 from jflash import masks
 from jflash.compat import flash_attn
 from tests.support import with_reference
+from tests.support.meshes import BY_BATCH_AND_HEAD, mesh_of
 from tests.support.oracle import assert_close, draw
-from tests.transforms.test_sharding import BY_BATCH_AND_HEAD, mesh_of
 
 T, KEY = 32, np.uint32([3, 4])
 DROPOUT = {"dropout_rate": 0.5, "dropout_key": KEY}

@@ -9,42 +9,11 @@ import pytest
 
 import jflash
 from jflash import masks
-from jflash._selfcheck.reference import visible
 from tests.support import oracle, with_reference
 from tests.support.cases import CAUSAL, ints, lengths
 from tests.support.oracle import assert_accurate, assert_close, draw, with_gradients, with_padding
 from tests.support.term_cases import everything
-
-
-def packed(T, S, N, cu_q, cu_k, mask=None, query_offset=0, **options):
-    """The reference's options: each sequence's own mask, placed along the diagonal."""
-    seen, ids = np.zeros((N, T, S), bool), (np.full(T, -1), np.full(S, -1))
-    for b in range(len(cu_q) - 1):
-        rows, keys = slice(*cu_q[b : b + 2]), slice(*cu_k[b : b + 2])
-        ids[0][rows], ids[1][keys], (t, s) = b, b, seen[0, rows, keys].shape
-        rule = mask and (lambda _, *at, b=b: mask(np.full((1,) * 4, b), *at))
-        seen[:, rows, keys] = visible(
-            1, t, s, N, mask=rule, query_offset=s - t + query_offset, **options
-        )
-    return {"mask": with_reference.bare(seen), "segment_ids": ids}
-
-
-def run(inputs, cu_q, cu_k, implementation, mask=None, **options):
-    @jax.jit
-    def both(inputs, cu_q, cu_k, mask):
-        attend = functools.partial(
-            jflash.attention_varlen,
-            cu_seqlens_q=cu_q,
-            cu_seqlens_k=cu_k,
-            mask=mask,
-            return_residual=True,
-            implementation=implementation,
-            **options,
-        )
-        return [x[None] for x in with_gradients(attend, jax.tree.map(lambda x: x[0], inputs))]
-
-    return both(inputs, cu_q, cu_k, mask and mask.mask)
-
+from tests.support.varlen import packed, run
 
 UNEQUAL = (
     dict(T=500, S=650, N=4, K=2, H=64),

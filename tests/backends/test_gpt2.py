@@ -8,12 +8,12 @@ import pytest
 from tests.support import gpt2
 from tests.support.oracle import check, draw
 
+pytestmark = pytest.mark.needs("JFLASH_GPT2")
+
 
 @pytest.fixture(scope="module")
 def activations():
-    if not (source := os.environ.get("JFLASH_GPT2")):
-        pytest.skip("set JFLASH_GPT2=openai-community/gpt2 to download the model (550 MB)")
-    return gpt2.activations(source)
+    return gpt2.activations(os.environ["JFLASH_GPT2"])
 
 
 @pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from jflash._dispatch import devices
-from tests.backends.test_means import assert_dq_is_as_good_as_jax_nns
 from tests.support.cases import CAUSAL, Case, lengths
-from tests.support.oracle import check, draw, run, with_means
+from tests.support.means import assert_dq_is_as_good_as_jax_nns
+from tests.support.oracle import check, draw, run, with_means, with_spikes
 from tests.support.term_cases import dropout
 from tests.support.with_reference import array, normal
 
@@ -33,15 +33,6 @@ def two_multiprocessors(monkeypatch):
     monkeypatch.setattr(devices, "device_of", lambda _: device)
 
 
-def with_spikes(inputs):
-    """A few keys stand out, more so for later queries, whose reference then moves between legs."""
-    T, (_, S, _, H) = inputs.query.shape[1], inputs.key.shape
-    inputs.query[..., 0], inputs.key[..., 0] = np.linspace(0, H**0.5, T)[:, None], 0
-    for share, logit in [(0.2, 4), (0.45, 9), (0.6, 10), (0.8, 16)]:
-        inputs.key[:, int(share * S), :, 0] = logit
-    return inputs
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, implementation):
     shape, options = CASES[name]
@@ -58,7 +49,7 @@ def test_dropout_that_keeps_next_to_nothing(implementation):
     assert all(np.isfinite(x).all() for x in results)
 
 
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+@pytest.mark.needs("gpu")
 @pytest.mark.parametrize(
     ("kind", "H"), [(jnp.bfloat16, 64), (jnp.float16, 72), (jnp.float16, 128), (jnp.float16, 256)]
 )
@@ -67,7 +58,7 @@ def test_keys_and_values_with_a_mean(kind, H, implementation):
     assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon, is_causal=False)
 
 
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+@pytest.mark.needs("gpu")
 def test_a_mean_in_tf32(in_float32):
     inputs, epsilon = with_means(draw(jnp.float32, T=128, S=32768, H=64), 4), np.finfo("f2").eps
     with jax.default_matmul_precision("default"):

@@ -12,15 +12,17 @@ import numpy as np
 import pytest
 from jax import lax
 
-import jflash
 from jflash._backends import xla
 from jflash._backends.base import Device
 from jflash._dispatch import devices
-from jflash._selfcheck.reference import reference
-from jflash._selfcheck.timing import forward_and_backward
 from tests.support import ring
 from tests.support.cases import CASES
-from tests.support.oracle import assert_accurate, assert_parts_cancel, check, draw, run, with_means
+from tests.support.means import (
+    assert_dq_is_as_good_as_jax_nns,
+    assert_parts_cancel,
+    assert_tf32_costs_one_mean,
+)
+from tests.support.oracle import assert_accurate, check, draw, run, with_means
 from tests.support.term_cases import TERM_CASES, dropout
 
 
@@ -50,18 +52,6 @@ def test_parts_of_dv_that_cancel(T, N, kind, implementation):
 def test_a_rings_parts_of_dv_that_cancel(kind, implementation):
     around = functools.partial(ring.run, shards=3, implementation=implementation)
     assert_parts_cancel(around, kind, T=300, N=1)
-
-
-def assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon, is_causal=True):
-    """On this device. A GPU rounds dS for dQ's product, and the oracle's CPU does not."""
-    want = reference(*inputs, is_causal=is_causal).d_query
-
-    def error(attend):
-        both = jax.jit(forward_and_backward(functools.partial(attend, is_causal=is_causal)))
-        return np.abs(np.asarray(both(*inputs[:4])[1], np.float64) - want).max()
-
-    ours = error(functools.partial(jflash.attention, implementation=implementation))
-    assert ours <= 2 * error(jax.nn.dot_product_attention) + epsilon * np.abs(want).max()
 
 
 def test_keys_alone(implementation):
@@ -128,15 +118,6 @@ def products_that_round(as_on_an_accelerator, monkeypatch):
 
 def test_products_in_bfloat16(products_that_round):
     check(with_means(draw(jnp.bfloat16, T=300, H=64), 32), "xla")
-
-
-def assert_tf32_costs_one_mean(implementation, run=run):
-    """Rounding dS costs an epsilon times one mean. A wrong delta costs it times both."""
-    mean = 32
-    inputs = with_means(draw(jnp.float32, T=300, H=64), mean)
-    d_query = run(inputs, implementation=implementation, precision="default")[2]
-    error = np.abs(d_query - reference(*inputs).d_query).max()
-    assert error <= mean * float(jnp.finfo(jnp.float16).eps)
 
 
 def test_products_in_tf32(products_that_round):

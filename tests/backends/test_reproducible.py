@@ -29,8 +29,7 @@ MASKS = {
 
 
 def assert_repeats(inputs, **options):
-    if jax.default_backend() != "gpu":
-        pytest.skip("needs a GPU, whose sums can change their order")
+    """This shows something only on a GPU, whose sums can change their order."""
     function = functools.partial(attend, reproducible=True, **options)
     compiled = jax.jit(functools.partial(with_gradients, function))
     arguments = jax.device_put((inputs, *learned(options)))
@@ -42,6 +41,7 @@ def assert_repeats(inputs, **options):
         ]
 
 
+@pytest.mark.needs("gpu")
 @pytest.mark.parametrize("mask", MASKS)
 def test_grouped_heads_and_a_bias(mask, implementation):
     inputs = draw(jnp.bfloat16, B=2, T=T, N=8, K=2, H=128)
@@ -64,12 +64,14 @@ def test_it_is_right_when_no_tile_is_masked(term, H, implementation):
     check(draw(jnp.bfloat16, T=256, N=1, H=H), implementation, **options)
 
 
+@pytest.mark.needs("gpu")
 def test_every_term(implementation):
     inputs = draw(jnp.bfloat16, B=40, T=512, N=4, K=1, H=64)
     options = taken_by(implementation, everything(40, 4, 512, 512))
     assert_repeats(inputs, implementation=implementation, **options)
 
 
+@pytest.mark.needs("gpu")
 def test_a_general_gather():
     assert_repeats(draw(jnp.float32, T=T), implementation="xla", score_mod=relative_bias(2))
 

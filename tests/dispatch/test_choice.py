@@ -18,7 +18,6 @@ from jflash._backends.base import Device
 from jflash._dispatch import choose, devices
 from jflash._selfcheck.reference import reference
 from jflash._selfcheck.timing import forward_and_backward
-from tests.support.gpu import needs
 from tests.support.oracle import assert_close, draw
 
 ANY = [np.ones((2, 5, 4, 8), np.float32)] * 3
@@ -58,8 +57,8 @@ def test_falling_to_xla_on_a_gpu_warns_once(pretend):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.needs("mosaic")
 def test_a_general_gather_warns_with_its_reason(pretend):
-    needs((0, 11, 2), "absl")
     pretend("NVIDIA H100", 90)
     x, table = jnp.ones((1, 8, 1, 8), jnp.bfloat16), jnp.zeros(16)
     options = {"score_mod": lambda s, b, n, i, j: s + table[i - j]}
@@ -103,15 +102,15 @@ def test_triton_serves_from_ampere_on(capability, kind, pretend, installed):
     assert report.tiles_visited < 0.55 * report.tiles_total
 
 
+@pytest.mark.needs("mosaic")
 def test_on_hopper_triton_serves_float32(pretend, installed):
-    needs((0, 11, 2), "absl")
     pretend("NVIDIA H100", 90)
     assert explain("bfloat16").implementation == "hopper"
     assert explain("float32").implementation == "triton"
 
 
+@pytest.mark.needs("mosaic")
 def test_on_hopper_triton_serves_short_sequences(pretend, installed):
-    needs((0, 11, 2), "absl")
     pretend("NVIDIA H100", 90)
     shapes = {(64, 32): "triton", (65, 32): "hopper", (64, 40): "hopper", (16, 256): "hopper"}
     for (T, H), name in shapes.items():
@@ -180,8 +179,8 @@ def test_xla_replaces_triton_under_export(pretend, installed):
         assert_close(program.call(*inputs[:4]), (exact.out, *exact[2:5]), jnp.float32)
 
 
+@pytest.mark.needs("mosaic compiler")
 def test_hopper_replaces_triton_under_export(pretend, installed):
-    needs((0, 11, 2), "absl", "jax_cuda13_plugin")
     pretend("NVIDIA H100", 90)
     assert exported(*draw(jnp.bfloat16, T=16)[:4]).mlir_module().count("@mosaic_gpu") == 2
 

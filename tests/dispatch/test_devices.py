@@ -1,7 +1,6 @@
 """The back end follows the device that a program is lowered for, and not JAX's default."""
 
 import functools
-import pathlib
 import types
 
 import jax
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
-from jax.experimental import topologies
 from jax.sharding import (
     AbstractDevice,
     AbstractMesh,
@@ -26,12 +24,12 @@ from jflash._backends.base import Device
 from jflash._dispatch import choose, devices, per_device
 from jflash._jax import target
 from jflash._selfcheck.timing import forward_and_backward
-from tests.support.gpu import needs
+from tests.support import h200
+from tests.support.h200 import cards
+from tests.support.meshes import BY_BATCH_AND_HEAD, collectives, mesh_of
 from tests.support.oracle import assert_accurate, assert_close, draw, with_gradients
-from tests.transforms.test_sharding import BY_BATCH_AND_HEAD, collectives, mesh_of
 
-H200 = (pathlib.Path(__file__).parents[1] / "support/h200.txtpb").read_text()
-A100 = H200.replace("H200", "A100").replace("major: 9", "major: 8")
+A100 = h200.DESCRIPTION.replace("H200", "A100").replace("major: 9", "major: 8")
 A100 = A100.replace("feature_extension: ACCELERATED_FEATURES", "")
 BOTH_PASSES = forward_and_backward(jflash.attention)
 PATTERN = sparse.BSR.fromdense(np.tri(32, dtype=np.float32), 16)
@@ -73,13 +71,6 @@ def with_gpus(monkeypatch):
         yield have
 
 
-def cards(description, count=1):
-    needs((0, 11, 2), "absl", "jax_cuda13_plugin", "jax_triton")
-    jax.devices()  # It loads the plugin.
-    options = {"target_config": description, "topology": f"1x1x{count}"}
-    return topologies.get_topology_desc(platform="cuda", **options).devices
-
-
 def on(device):
     """A sharding without a mesh, which would name the model."""
     make = getattr(jax.sharding, "make_single_device_sharding", None)
@@ -94,8 +85,9 @@ def for_cuda(function, *arrays):
     return jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",))
 
 
+@pytest.mark.needs("mosaic compiler", "triton compiler")
 def test_arrays_on_a_gpu_while_the_default_is_the_cpu(with_gpus, served):
-    function, there = jax.jit(BOTH_PASSES), on(cards(H200)[0])
+    function, there = jax.jit(BOTH_PASSES), on(cards()[0])
     for dtype, sharding in ((jnp.bfloat16, there), (jnp.float32, there), (jnp.bfloat16, None)):
         function.lower(*like(dtype, sharding))
     assert (
@@ -106,9 +98,10 @@ def test_arrays_on_a_gpu_while_the_default_is_the_cpu(with_gpus, served):
     assert jflash.explain(*like(sharding=there)[:3]).implementation == "hopper"
 
 
+@pytest.mark.needs("mosaic compiler", "triton compiler")
 def test_a_named_back_end_waits_for_the_device(with_gpus, served):
     function = jax.jit(functools.partial(jflash.attention, implementation="hopper"))
-    function.lower(*like(sharding=on(cards(H200)[0]))[:3])
+    function.lower(*like(sharding=on(cards()[0]))[:3])
     assert served == [("hopper", "gpu", 90)]
     with pytest.raises(ValueError, match=r"implementation='hopper' cannot serve.*not cpu"):
         function.lower(*like()[:3])
@@ -122,8 +115,9 @@ def test_arrays_on_the_cpu_while_the_default_is_a_gpu(monkeypatch, served):
     assert served == [("xla", "cpu", 0)] * 2
 
 
+@pytest.mark.needs("mosaic compiler", "triton compiler")
 def test_cards_of_two_kinds(with_gpus, served):
-    with_gpus(new := cards(H200, 2)[0], old := cards(A100, 2)[1])
+    with_gpus(new := cards(2)[0], old := cards(2, A100)[1])
     function = jax.jit(BOTH_PASSES)
     for card in (new, old):
         function.lower(*like(sharding=on(card)))
@@ -132,9 +126,10 @@ def test_cards_of_two_kinds(with_gpus, served):
         for_cuda(BOTH_PASSES, *like())
 
 
+@pytest.mark.needs("mosaic compiler", "triton compiler")
 @pytest.mark.parametrize("name", [None, "hopper", "triton"])
 def test_one_program_on_cards_of_two_kinds(name, monkeypatch):
-    gpus = cards(H200)[0], cards(A100)[0]
+    gpus = cards()[0], cards(1, A100)[0]
     first = Mesh(gpus[:1], "x").abstract_mesh.abstract_device
     device = devices.device_of(target.Target("cuda", 2, gpus, gpus, first))
     monkeypatch.setattr(devices, "device_of", lambda _: device)
@@ -161,14 +156,15 @@ def test_a_client_with_cards_of_two_kinds_tells_the_programs_own(with_gpus, monk
     assert seen == [(cpus[0],), (cpus[1],), tuple(cpus[2:])]
 
 
+@pytest.mark.needs("mosaic compiler", "triton compiler")
 def test_an_export_takes_the_gpu_of_the_machine(with_gpus, served):
-    with_gpus(*cards(H200))
+    with_gpus(*cards())
     export.export(jax.jit(BOTH_PASSES), platforms=["cpu", "cuda"])(*like())
     assert set(served) == {("hopper", "gpu", 90), ("xla", "cpu", 0)}
 
 
+@pytest.mark.needs("mosaic", "triton package")
 def test_without_a_gpu_the_card_must_be_named(with_gpus, served):
-    needs((0, 11, 2), "absl", "jax_triton")
     for lower in (for_cuda, lambda f, *x: export.export(jax.jit(f), platforms=["cuda"])(*x)):
         with pytest.raises(ValueError, match=r"cannot tell which GPU.*without a GPU.*AbstractMesh"):
             lower(BOTH_PASSES, *like())
@@ -198,10 +194,11 @@ def test_higher_derivatives_follow_the_device_too(with_gpus, served):
     assert {x[:2] for x in served} == {("xla", "gpu")}
 
 
+@pytest.mark.needs("mosaic compiler", "triton compiler")
 @pytest.mark.parametrize("how", ["explicit", "auto", "symbolic"])
 def test_an_export_of_the_hopper_kernels_compiles_for_four_gpus(how):
     kind = AxisType.Auto if how == "auto" else AxisType.Explicit
-    sharding = NamedSharding(mesh_of(kind, devices=cards(H200, 4)), BY_BATCH_AND_HEAD)
+    sharding = NamedSharding(mesh_of(kind, devices=cards(4)), BY_BATCH_AND_HEAD)
     x = given = like(sharding=sharding)[0]
     if how == "symbolic":
         given = x.update(shape=export.symbolic_shape("2 * b, 128, 2, 64"))
@@ -213,11 +210,10 @@ def test_an_export_of_the_hopper_kernels_compiles_for_four_gpus(how):
 
 @pytest.fixture
 def gpu():
-    if jax.default_backend() != "gpu":
-        pytest.skip("needs a GPU")
     return jax.devices()[0]
 
 
+@pytest.mark.needs("gpu")
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 def test_on_a_gpu_that_is_not_the_default(dtype, gpu):
     inputs = draw(dtype, T=300, H=64)
@@ -230,6 +226,7 @@ def test_on_a_gpu_that_is_not_the_default(dtype, gpu):
     assert_accurate(results, inputs, is_causal=True)
 
 
+@pytest.mark.needs("gpu")
 @pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 def test_on_a_gpu_from_an_export_for_two_platforms(gpu):
     if jax.__version_info__ < (0, 12):

@@ -12,23 +12,19 @@ from jflash import masks
 from jflash._functions.closures import over_axes
 from jflash._selfcheck.reference import visible
 from tests.support import oracle
-from tests.support.integer_code import LENGTH, NAMED, PLACES, dense, drawn
+from tests.support.integer_code import (
+    LENGTH,
+    NAMED,
+    PLACES,
+    as_mask,
+    as_score_mod,
+    dense,
+    drawn,
+    in_both_places,
+    traced_options,
+)
 
 FUNCTIONS = NAMED | {f"seed {seed}": drawn(seed) for seed in range(40)}
-
-
-def as_mask(function):
-    return masks.FromFunction(lambda b, n, i, j: function(jnp, i, j))
-
-
-def as_score_mod(function):
-    return lambda score, b, n, i, j: jnp.where(function(jnp, i, j), score, -jnp.inf)
-
-
-def in_both_places(seed):
-    """One part runs on each score, and one in a table. Kernels take no narrower integers."""
-    function = drawn(seed, [np.int32])
-    return lambda xp, i, j: function(xp, i, j) ^ NAMED["chebyshev"](xp, i, i * 7 % LENGTH)
 
 
 def seen_by_each_pass(dtype, rows=1, **options):
@@ -64,15 +60,6 @@ def test_score_mods(seed, implementation, dtype):
     options = {"score_mod": as_score_mod(in_both_places(seed)), "implementation": implementation}
     for seen in jax.jit(functools.partial(seen_by_each_pass, dtype, **options))():
         np.testing.assert_array_equal(seen[0], dense(in_both_places(seed)))
-
-
-def traced_options(x):
-    """From [3, rows]. XLA fuses these negations with the schedule."""
-    return {
-        "query_offset": -x[0],
-        "query_seq_lengths": abs(x[1]),
-        "key_value_seq_lengths": abs(x[2]),
-    }
 
 
 def test_traced_schedules(implementation, dtype):

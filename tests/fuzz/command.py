@@ -14,7 +14,7 @@ import jax
 import tests.conftest  # noqa: F401  For the suite's settings.
 from tests.fuzz import trials
 from tests.fuzz.workers import Outcome, outcomes
-from tests.support import gpu
+from tests.support import machine
 
 
 def _with_numbers(error):
@@ -65,7 +65,7 @@ def main(arguments=None):
     add("--processes", type=int, default=min(os.cpu_count(), 16))
     add("--patience", type=float, default=150, help="seconds after which a seed counts as hung")
     given = parser.parse_args(arguments)
-    if shutil.which("nvidia-smi") and (reason := gpu.why_not_ready()):
+    if shutil.which("nvidia-smi") and (reason := machine.why_not_ready()):
         parser.error(reason)
     if not given.seed:
         device = jax.devices()[0].device_kind

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jflash
-from tests.api.test_varlen import packed
 from tests.fuzz import calls, distributions
 from tests.fuzz.calls import pick
-from tests.support import oracle
+from tests.support import machine, oracle
 from tests.support.embedded import attention, programs
+from tests.support.varlen import packed
 
 #: Compiling takes longer than checking, so a program runs on this many sets of inputs.
 ROUNDS = 2
@@ -93,12 +93,7 @@ def _iteration(trial, random, number):
 
 
 def available(implementation):
-    x = jax.ShapeDtypeStruct((1, 8, 1, 8), jnp.bfloat16)
-    try:
-        jflash.explain(x, x, x, implementation=implementation)
-    except ValueError:
-        return None
-    return implementation
+    return None if implementation is None or machine.lacks(implementation) else implementation
 
 
 def prepare(trial, each, implementation):

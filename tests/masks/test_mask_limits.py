@@ -15,52 +15,41 @@ import jflash
 from jflash._selfcheck.reference import reference
 from jflash.masks import Causal, Prefix, Window, plot
 from tests.support import with_reference
+from tests.support.deep_masks import LEVELS, PARTS, T, nested
 from tests.support.oracle import draw
 
-LEVELS, PARTS, T = 32, 512, 40
 INPUTS = draw(np.float32, T=T, N=1, H=8)
 QUERY, KEY, VALUE = INPUTS[:3]
-
-
-def nested(outermost):
-    """As deep as can be. Each level decides some scores that none above it does."""
-    twin = with_reference.window(2, 0)
-    for level in range(LEVELS):
-        if (level % 2 == 1) == (outermost is operator.or_):
-            twin |= with_reference.prefix(1 + (LEVELS - level) // 2)
-        else:
-            twin &= with_reference.window(4 + level, None)
-    return twin
 
 
 def flat(join):
     """As wide as can be. Its rule is one window's: a chain of them all would be too deep."""
     mask = functools.reduce(join, (Window(3 + part % 7, 0) for part in range(PARTS)))
-    return with_reference.Twin(
+    return with_reference.PairedMask(
         mask, with_reference.window(3 if join is operator.and_ else 9, 0).rule
     )
 
 
-def seen_by(twin):
+def seen_by(paired):
     i, j = np.indices((T, T))
-    return twin(0, 0, i, i, j)
+    return paired(0, 0, i, i, j)
 
 
 def test_the_deepest_mask_in_a_layer_under_every_transformation():
     nn = pytest.importorskip("flax.linen")
-    twin = nested(operator.or_)
+    paired = nested(operator.or_)
     bias = np.where(np.arange(T) == 7, -np.inf, 0).astype(np.float32)
     x, theirs = QUERY[:, :, 0], nn.MultiHeadAttention(1)
     parameters = theirs.init(jax.random.key(0), x)
     with pytest.raises(ValueError, match="levels"):
-        twin.mask & Causal()
+        paired.mask & Causal()
 
     def ours(x, mask):
         layer = jflash.nn.linen.MultiHeadAttention(1, mask=mask, is_causal=True, bias=bias)
         return layer.apply(parameters, x, mask=Window(35, None))
 
     def plain(x, _):
-        seen = seen_by(twin) & seen_by(with_reference.window(35, 0)) & (bias == 0)
+        seen = seen_by(paired) & seen_by(with_reference.window(35, 0)) & (bias == 0)
         assert seen.any(1).all()
         return theirs.apply(parameters, x, mask=seen)
 
@@ -71,19 +60,19 @@ def test_the_deepest_mask_in_a_layer_under_every_transformation():
 
             return jnp.sin(lax.scan(step, x, length=2)[0]).sum()
 
-        return jax.jit(jax.grad(loss))(jnp.stack([x, -x]), twin.mask)
+        return jax.jit(jax.grad(loss))(jnp.stack([x, -x]), paired.mask)
 
     np.testing.assert_allclose(gradient(ours), gradient(plain), atol=2e-5)
 
 
 @pytest.mark.parametrize(
-    "twin", [nested(operator.or_), flat(operator.and_)], ids=["nested", "flat"]
+    "paired", [nested(operator.or_), flat(operator.and_)], ids=["nested", "flat"]
 )
-def test_options_do_not_count_towards_the_limits(twin):
+def test_options_do_not_count_towards_the_limits(paired):
     bias = with_reference.normal(T, T)
     options = {"bias": bias, "is_causal": True, "local_window_size": (30, 0)}
-    got = jflash.attention(QUERY, KEY, VALUE, mask=twin.mask, implementation="xla", **options)
-    seen = seen_by(twin) & seen_by(with_reference.window(30, 0))
+    got = jflash.attention(QUERY, KEY, VALUE, mask=paired.mask, implementation="xla", **options)
+    seen = seen_by(paired) & seen_by(with_reference.window(30, 0))
     want = reference(*INPUTS[:4], bias=np.where(seen, bias, -np.inf)).out
     np.testing.assert_allclose(got, want, atol=1e-5)
 
@@ -99,9 +88,9 @@ def test_the_largest_masks_are_printed_copied_and_explained(join):
 
 def test_the_deepest_mask_is_drawn():
     figure = pytest.importorskip("matplotlib.figure")
-    twin = nested(operator.and_)
-    pixels = plot(twin.mask, T, ax=figure.Figure().subplots()).images[0].get_array()
-    np.testing.assert_array_equal(pixels >= 2, seen_by(twin))
+    paired = nested(operator.and_)
+    pixels = plot(paired.mask, T, ax=figure.Figure().subplots()).images[0].get_array()
+    np.testing.assert_array_equal(pixels >= 2, seen_by(paired))
 
 
 @pytest.mark.parametrize(

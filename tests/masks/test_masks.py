@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jflash
-from jflash.masks import Blocks, Causal, FromFunction, Prefix, Segments, Window, plot
+from jflash.masks import Blocks, Causal, FromFunction, Prefix, Segments, Window
 from tests.support import with_reference
 from tests.support.cases import ints
 from tests.support.oracle import assert_accurate, assert_close, check, draw, run, with_gradients
@@ -216,7 +216,7 @@ def test_functions_that_differ_do_not_share_a_compilation(attend, dtype):
 @pytest.mark.parametrize("loop", ["scan", "vmap", "while_loop"])
 def test_masks_that_change_in_a_loop(loop, attend, dtype):
     inputs, masks = draw(dtype, T=256, H=128), [changing(step) for step in range(2)]
-    stacked = jax.tree.map(lambda *x: jnp.stack(x), *(twin.mask for twin in masks))
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), *(paired.mask for paired in masks))
 
     def everything(mask):
         return with_gradients(functools.partial(attend, mask=mask, return_residual=True), inputs)
@@ -231,8 +231,8 @@ def test_masks_that_change_in_a_loop(loop, attend, dtype):
 
     loops = {"scan": functools.partial(lax.map, everything), "vmap": jax.vmap(everything)}
     results = jax.jit(loops.get(loop, by_while_loop))(stacked)
-    for step, twin in enumerate(masks):
-        assert_accurate([x[step] for x in results], inputs, mask=twin)
+    for step, paired in enumerate(masks):
+        assert_accurate([x[step] for x in results], inputs, mask=paired)
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, jax.vmap])
@@ -277,49 +277,3 @@ def test_packed_training_compiles_once(attend, dtype, compiles):
     assert step(q, first)[0, 100:].any()
     assert not compiles(lambda: step(q, second))
     assert not step(q, second)[0, 100:].any()
-
-
-@pytest.fixture
-def axes():
-    return pytest.importorskip("matplotlib.figure").Figure().subplots()
-
-
-def test_plot(axes):
-    ids, layout = runs((0, 384), (0, 100, 1, 284)), np.ones((2, 3, 3), bool)
-    layout[1, 2, 0] = False
-    twin = (
-        with_reference.causal() & with_reference.segments(ids) & with_reference.blocks(layout, 128)
-    )
-    assert plot(twin.mask, batch=1, head=1, ax=axes) is axes
-    pixels = axes.images[0].get_array()
-    row, key = np.ogrid[:384, :384]
-    np.testing.assert_array_equal(pixels >= 2, twin(1, 1, row, row, key))
-    np.testing.assert_array_equal(pixels[::128, 127::128], [[1, 0, 0], [2, 1, 0], [0, 3, 1]])
-    assert [x.get_text() for x in axes.get_legend().texts] == ["1 full", "4 masked", "4 skipped"]
-
-
-def test_plot_keeps_a_square_layout_square(axes):
-    assert plot(Blocks(np.eye(3, dtype=bool), 4), 10, ax=axes).images[0].get_array().shape == (
-        10,
-        10,
-    )
-
-
-def test_plot_samples_a_long_mask(axes):
-    plot(Window(2**17, 0), 2**20, tile=(64, 128), ax=axes)
-    assert (axes.images[0].get_array() >= 2).mean() == pytest.approx(1 / 8 - 1 / 128, rel=0.02)
-
-
-@pytest.mark.parametrize(
-    ("options", "name"),
-    [
-        ({"mask": Causal()}, "query_length"),
-        ({"query_length": 9}, "mask"),
-        ({"batch": 2}, "batch"),
-        ({"head": -1}, "head"),
-        ({"tile": 0}, "tile"),
-    ],
-)
-def test_plot_refuses(options, name, axes):
-    with pytest.raises(ValueError, match=name):
-        plot(**{"mask": Segments(IDS), "ax": axes} | options)

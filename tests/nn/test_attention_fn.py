@@ -11,9 +11,20 @@ import pytest
 import jflash
 from jflash import masks
 from jflash._selfcheck.reference import visible
-from tests.nn.test_layers import IDS, LAYOUT, assert_alike, steps
 from tests.support import with_reference
-from tests.support.frameworks import EACH_FLAX, HEADS, inputs, linen, nnx, trained, with_gradients
+from tests.support.frameworks import (
+    EACH_FLAX,
+    HEADS,
+    IDS,
+    LAYOUT,
+    assert_alike,
+    inputs,
+    linen,
+    nnx,
+    steps,
+    trained,
+    with_gradients,
+)
 from tests.support.oracle import assert_close, draw
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")

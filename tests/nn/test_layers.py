@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType
 
 import jflash
 from jflash import masks
@@ -21,30 +20,25 @@ from tests.support.frameworks import (
     EACH,
     EACH_FLAX,
     HEADS,
+    IDS,
+    LAYOUT,
+    assert_alike,
+    assert_rows_need_no_collective,
     haiku,
     inputs,
     linen,
     nnx,
+    steps,
     trained,
     with_gradients,
 )
+from tests.support.meshes import mesh_of
 from tests.support.oracle import assert_close
-from tests.transforms.test_sharding import collectives, mesh_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 
-IDS = with_reference.runs((0, 11, 1, 20, 2, 9), (7, 40))
-LAYOUT = with_reference.chance(0.5, HEADS, 5, 5) | np.eye(5, dtype=bool)
 FLAX_SETTINGS = {"qkv_features": 32, "out_features": 24, "normalize_qk": True}
 HAIKU_SETTINGS = {"key_size": 8, "value_size": 20, "model_size": 24}
-
-
-def assert_alike(got, want, dtype=jnp.float32):
-    """Gradients that are zero in theory, as the keys' bias has, are held to the others' size."""
-    assert jax.tree.structure(got) == jax.tree.structure(want)
-    flat = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(t[1])]) for t in (got, want))
-    assert_close(got[0], want[0], dtype)
-    assert_close(*flat, dtype)
 
 
 @EACH
@@ -133,14 +127,6 @@ def test_dropout(make):
     given = {linen: {"dropout_rng": key}, nnx: {"rngs": lambda: key}, haiku: {"dropout_key": key}}
     want = by_hand(make, layer.parameters, x, dropout_rate=0.3, dropout_key=key)
     assert_close(layer(x, **given[make]), want, jnp.float32)
-
-
-def steps(layer, x, sizes, **arguments):
-    step, cache, outputs = jax.jit(functools.partial(layer.apply, **arguments)), layer.cache, []
-    for part in np.split(x, np.cumsum(sizes)[:-1], 1):
-        out, cache = step(layer.parameters, cache, part, part)
-        outputs.append(out)
-    return np.concatenate(outputs, 1), cache
 
 
 @EACH
@@ -278,17 +264,6 @@ def test_linen_takes_every_option_and_its_transformations():
     for layer in range(2):
         x, _ = Block().apply(jax.tree.map(lambda y, at=layer: y[at], variables), x, IDS)
     assert_close(got, x, jnp.float32)
-
-
-def assert_rows_need_no_collective(function, arrays, mesh):
-    """The first of the arrays are parameters, and the rest are sharded by batch row."""
-    by_row = jax.tree.map(lambda x: NamedSharding(mesh, P(*["data"][: x.ndim])), arrays[1:])
-    placed = jax.device_put(arrays, (NamedSharding(mesh, P()), *by_row))
-    want = jax.jit(function)(*arrays)
-    with jax.set_mesh(mesh):
-        compiled = jax.jit(function).lower(*placed).compile()
-    assert not collectives(compiled)
-    assert_close(compiled(*placed), want, jnp.float32)
 
 
 @EACH

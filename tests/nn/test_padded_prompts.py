@@ -10,12 +10,19 @@ from jax.sharding import AxisType
 
 import jflash
 from jflash import masks
-from tests.nn.test_layers import assert_rows_need_no_collective, steps
 from tests.support import with_reference
 from tests.support.cases import ints
-from tests.support.frameworks import EACH, EACH_FLAX, haiku, inputs, linen
+from tests.support.frameworks import (
+    EACH,
+    EACH_FLAX,
+    assert_rows_need_no_collective,
+    haiku,
+    inputs,
+    linen,
+    steps,
+)
+from tests.support.meshes import mesh_of
 from tests.support.oracle import assert_close
-from tests.transforms.test_sharding import mesh_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 

@@ -13,23 +13,12 @@ from jflash._backends.gpu import backend
 from jflash._problem import spoiling
 from jflash._problem.visibility import Visibility
 from jflash.compat import flash_attn
-from tests.api.test_varlen import packed
-from tests.api.test_varlen import run as run_packed
 from tests.support import ring
 from tests.support.cases import ints
 from tests.support.oracle import assert_accurate, assert_close, draw, run, with_gradients
-
-
-def assert_lengths_spoil_their_rows(run, dtype, T=70):
-    inputs = draw(dtype, B=5, T=T, H=40)
-    wild = {
-        "query_seq_lengths": ints(2**31 - 1, 9, -1, T, T),
-        "key_value_seq_lengths": ints(T, T, T, -(2**31), T + 1),
-    }
-    results = [np.asarray(x) for x in run(inputs, **wild)]
-    assert all(np.isnan(x[[0, 2, 3, 4]]).all() for x in results)
-    sound = jax.tree.map(lambda x: x[1:2], (results, inputs))
-    assert_accurate(*sound, query_seq_lengths=9)
+from tests.support.spoiling import assert_lengths_spoil_their_rows
+from tests.support.varlen import packed
+from tests.support.varlen import run as run_packed
 
 
 @pytest.fixture

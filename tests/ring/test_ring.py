@@ -23,9 +23,9 @@ from jflash._backends.xla import Xla
 from jflash._ring.passes import Ring
 from tests.support import oracle, ring, term_cases, with_reference
 from tests.support.cases import CAUSAL, Case, ints, lengths
+from tests.support.meshes import OF_A_PARTIAL_MAP, collectives, mesh_of
 from tests.support.oracle import assert_accurate, assert_close, draw, with_gradients
 from tests.support.ring import BY_TOKEN
-from tests.transforms.test_sharding import OF_A_PARTIAL_MAP, collectives, mesh_of
 
 ZIGZAG = {"order": "zigzag"}
 DOCUMENTS = with_reference.runs((5, 300, 2, 1, 9, 290, -1, 105), (0, 130, -1, 40, 7, 500, 0, 26))

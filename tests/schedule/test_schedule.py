@@ -1,4 +1,4 @@
-"""Schedules against the dense mask, and `explain`."""
+"""Schedules against the dense mask."""
 
 import functools
 from unittest import mock
@@ -74,7 +74,7 @@ def test_walks_visit_exactly_the_visible_tiles(T, S, tile, reach, offset, querie
             assert full == list(np.flatnonzero(tiles.all((0, 2))))
 
 
-def checked_routes(twin, T, S, tile, by, most_listed):
+def checked_routes(paired, T, S, tile, by, most_listed):
     """Checks that the schedule is right. Returns how many tiles it visits, and how many it must."""
 
     @jax.jit
@@ -88,9 +88,9 @@ def checked_routes(twin, T, S, tile, by, most_listed):
         )
         return schedule._replace(encoding=None, rest=None), seen
 
-    static, dense = [], by_tile(visible(1, T, S, mask=twin)[0, 0], by, tile)
+    static, dense = [], by_tile(visible(1, T, S, mask=paired)[0, 0], by, tile)
     with mock.patch.object(conditions, "MOST_LISTED", most_listed):
-        schedule, seen = jax.device_get(made(twin.mask))
+        schedule, seen = jax.device_get(made(paired.mask))
     np.testing.assert_array_equal(seen.reshape(dense.shape), dense)
     lo, hi = (x[0, 0, :, None] for x in schedule.ranges)
     in_range = ((lo <= np.arange(seen[0].size)) & (np.arange(seen[0].size) < hi)).reshape(
@@ -109,9 +109,9 @@ def checked_routes(twin, T, S, tile, by, most_listed):
 def test_schedules_of_random_masks(seed):
     random = np.random.default_rng(seed)
     T, S, *tile = map(int, (*random.integers(1, 90, 2), *random.integers(1, 40, 2)))
-    twin = with_reference.random_mask(random, 1, 1, T, S, linear=seed % 2)
+    paired = with_reference.random_mask(random, 1, 1, T, S, linear=seed % 2)
     checked_routes(
-        twin, T, S, tile, random.choice([by_query, by_key]), most_listed=random.choice([0, 99])
+        paired, T, S, tile, random.choice([by_query, by_key]), most_listed=random.choice([0, 99])
     )
 
 
@@ -120,7 +120,7 @@ SHUFFLED = runs((70, 21, 3, 40, 99, 9, 0, 33, 41, 25))
 
 @pytest.mark.parametrize("by", [by_query, by_key])
 @pytest.mark.parametrize(
-    ("twin", "most_listed"),
+    ("paired", "most_listed"),
     [
         (causal() & segments(SHUFFLED), 0),
         (causal() & segments(SHUFFLED), 99),
@@ -141,53 +141,9 @@ SHUFFLED = runs((70, 21, 3, 40, 99, 9, 0, 33, 41, 25))
     ],
     ids=str,
 )
-def test_no_empty_tile_is_visited(twin, most_listed, by):
-    visited, needed = checked_routes(twin, 128, 128, (8, 16), by, most_listed)
+def test_no_empty_tile_is_visited(paired, most_listed, by):
+    visited, needed = checked_routes(paired, 128, 128, (8, 16), by, most_listed)
     assert visited == needed < 128
-
-
-def explain(implementation, B=2, **options):
-    x = jax.ShapeDtypeStruct((B, 8192, 4, 128), jnp.bfloat16)
-    return jflash.explain(x, x, x, implementation=implementation, **options)
-
-
-def test_explain_counts_tiles(implementation):
-    dense = explain(implementation)
-    assert (dense.implementation, dense.rejected) == (implementation, {})
-    assert dense.tiles_visited == dense.tiles_total
-    side = int((dense.tiles_total / 8) ** 0.5)
-    assert explain(implementation, is_causal=True).tiles_visited == 8 * side * (side + 1) // 2
-    assert explain(implementation, local_window_size=0).tiles_visited == 8 * side
-    later = {"mask": jflash.masks.FromFunction(lambda b, n, i, j: (b > 9) & (n > 19))}
-    shard = explain(implementation, **later, batch_offset=10, head_offset=20)
-    assert shard.tiles_visited == shard.tiles_total
-    half = explain(implementation, key_value_seq_lengths=jnp.array([4096, 4096]))
-    assert 2 * half.tiles_visited == half.tiles_total
-    assert f"tiles visited: {half.tiles_visited:,} of {half.tiles_total:,}" in str(half)
-    assert explain(implementation, B=0).tiles_total == 0
-
-
-def test_explain_counts_the_tiles_of_each_row_and_head(implementation):
-    total, layout = explain(implementation).tiles_total, chance(0.3, 2, 4, 8, 8)
-    report = explain(implementation, mask=masks.Blocks(layout, 1024))
-    if jax.default_backend() == "gpu" and implementation == "xla":
-        layout = layout.any((0, 1))  # There they share a walk.
-    assert report.tiles_visited == total * layout.mean()
-    ids = runs((0, 4096, 1, 4096), (1, 4096, 0, 4096))
-    assert 2 * explain(implementation, segment_ids=ids).tiles_visited == total
-    key = jax.random.key(0)
-    never = masks.FromFunction(lambda b, n, i, j: jax.random.uniform(key) > 1)
-    assert explain(implementation, mask=never).tiles_visited == 0
-    reports = []
-    jax.jit(lambda: reports.append(explain(implementation, segment_ids=ids)))()
-    assert 2 * reports[0].tiles_visited == total
-
-
-def test_explain_under_jit(implementation):
-    reports = []
-    jax.jit(lambda n: reports.append(explain(implementation, query_seq_lengths=n)))(np.ones(2, int))
-    assert reports[0].tiles_visited is None
-    assert reports[0].tiles_total == explain(implementation).tiles_total
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,10 @@ from jflash.sparse import (
     scaled_dot_product_attention,
 )
 from jflash.sparse._bsr import pattern_of, unchecked
+from tests.support.meshes import collectives
 from tests.support.sparse import dense
+from tests.support.sparse.cases import also_interpreted
 from tests.support.sparse.dense import draw, normal, positive, wide
-from tests.transforms.test_sharding import collectives
 
 GOOD = draw((48, 48), 16, "f4", positive, layout=np.eye(3, k=1, dtype=bool), spare=2)
 GOOD = GOOD._replace(bsr=GOOD.with_data(np.nan_to_num(GOOD.bsr.data)))
@@ -67,6 +68,7 @@ def test_the_device_and_the_constructor_refuse_the_same():
     assert want.count(False) == 1 + 6 + 15 + 20  # The ways to store up to three of six blocks.
 
 
+@also_interpreted
 def test_the_product(sparse_kernels):
     bsr, x = batch_of_three(), normal((3, 48, 8), "f4")
     got, d_out = dense.with_gradients(lambda a, x: bsr_dense_mm(with_data(bsr, a), x), bsr.data, x)
@@ -74,11 +76,13 @@ def test_the_product(sparse_kernels):
     assert_only_the_first_is_right(got, want)
 
 
+@also_interpreted
 def test_the_gradient_of_a_shared_operand(sparse_kernels):
     gradient = jax.grad(lambda x: bsr_dense_mm(batch_of_three(), x).sum())
     assert np.isnan(jax.jit(gradient)(jnp.ones((48, 8)))).all()
 
 
+@also_interpreted
 def test_the_sampled_product(sparse_kernels):
     bsr, a, b = batch_of_three(), normal((3, 48, 8), "f4"), normal((3, 8, 48), "f4", seed=1)
 
@@ -100,6 +104,7 @@ def test_a_sampled_product_that_reads_no_data(inner, sparse_kernels):
     assert_only_the_first_is_right([got], [GOOD.blocks(wide(a) @ a.T)])
 
 
+@also_interpreted
 def test_the_softmax(sparse_kernels):
     bsr = batch_of_three()
     got, d_data = dense.with_gradients(lambda x: bsr_softmax(with_data(bsr, x)).data, bsr.data)

@@ -13,9 +13,9 @@ from jax.sharding import PartitionSpec as P
 
 from jflash.sparse import BSR, _attention, scaled_dot_product_attention
 from tests.support import with_reference
+from tests.support.meshes import collectives
 from tests.support.sparse import dense
 from tests.support.sparse.dense import draw, normal, positive
-from tests.transforms.test_sharding import collectives
 
 CAUSAL = np.tri(32, dtype=bool)
 

@@ -6,21 +6,19 @@ import numpy as np
 import pytest
 
 from jflash import sparse
-from tests.backends.test_large import one_at_a_time
 from tests.support.sparse import dense
 from tests.support.sparse.dense import DTYPES, RTOL, draw, positive
 
 
 @pytest.fixture
 def torch():
-    if jax.default_backend() != "gpu":
-        pytest.skip("torch's block-sparse kernels need a GPU")
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("torch was built without CUDA")
     return torch
 
 
+@pytest.mark.needs("gpu")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("block", [16, 32, 64])
 def test_torch_agrees(block, dtype, torch):
@@ -43,8 +41,8 @@ def test_torch_agrees(block, dtype, torch):
         dense.assert_near([ours], [values.double().cpu().numpy()], dtype, rtol=2 * RTOL[dtype])
 
 
-@one_at_a_time
-@pytest.mark.usefixtures("big_gpu")
+@pytest.mark.xdist_group("tens of gigabytes")
+@pytest.mark.needs("large gpu")
 @pytest.mark.parametrize(("shape", "free"), [((2**17, 2**14 + 128), 64), ((2**21, 128), 1152)])
 def test_more_than_2_to_the_31_elements(shape, free):
     """In the blocks, and then in a dense operand. The last row of blocks is checked."""

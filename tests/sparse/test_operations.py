@@ -11,6 +11,7 @@ import scipy.special
 
 from jflash.sparse import BSR, bsr_dense_mm, bsr_softmax, sampled_addmm
 from tests.support.sparse import cases, dense
+from tests.support.sparse.cases import also_interpreted
 from tests.support.sparse.dense import (
     BATCHES,
     DTYPES,
@@ -77,6 +78,7 @@ def test_grid_of_bsr_softmax(row):
 
 @pytest.mark.parametrize("block", [(1, 1), (1, 150_000)], ids=label)
 @pytest.mark.parametrize("dtype", DTYPES)
+@also_interpreted
 def test_a_row_of_150000(dtype, block):
     drawn = draw((1, 150_000), block, dtype, positive, share=1)
     # PyTorch's atol exceeds every weight. Use float16's least step, and a float32 sum's error.
@@ -90,10 +92,9 @@ def test_a_row_of_150000(dtype, block):
     ("block", "blocks_in_a_row"),
     [*itertools.product([4, 16, 32, 128], [1, 3, 20, 150]), (4, 5000), (16, 1200), (64, 300)],
 )
+@pytest.mark.parametrize("sparse_kernels", ["triton"], indirect=True)
 def test_each_shape_of_the_softmax_kernel(block, blocks_in_a_row, sparse_kernels):
     """Each spreads a row over other lanes and warps."""
-    if sparse_kernels == "xla":
-        pytest.skip("the XLA back end has no tiles here")
     for dtype in (jnp.bfloat16, jnp.float32):
         drawn = draw((2 * block, 2 * blocks_in_a_row * block), block, dtype, share=0.5)
         dense.check_softmax(drawn, atol=0, rtol=max(RTOL[dtype], 1e-5))
@@ -119,6 +120,7 @@ def test_scipy_agrees():
     ("alpha", "beta", "K", "want"),
     [(2, 0, 1, [2, 2]), (0, 3, 1, [3, 0]), (2, 3, 0, [3, 0]), (0, 0, 1, [0, 0]), (2, 0, 0, [0, 0])],
 )
+@also_interpreted
 def test_a_factor_of_zero_hides_nan(alpha, beta, K, want, form):
     input = example() if beta else example((np.nan, np.inf))
     a, b = (jnp.full(shape, 1.0 if alpha else np.nan) for shape in [(2, K), (K, 4)])
@@ -168,6 +170,7 @@ def test_a_shared_pattern_stays_shared_in_a_loop():
     np.testing.assert_allclose(result.data, bsr.data + 8, rtol=1e-6)
 
 
+@also_interpreted
 def test_empty_rows_are_zeros_and_untouched_rows_are_not_read():
     drawn, x = draw((64, 64), 16, "f4", spare=2), normal((64, 8), "f4")
     want, x[:16] = drawn.dense() @ x, np.nan
@@ -186,6 +189,7 @@ def test_too_small_a_bound_changes_nothing():
     np.testing.assert_allclose(bsr_softmax(row, max_row_nnz=2).todense(), want, rtol=1e-6)
 
 
+@also_interpreted
 def test_extreme_logits():
     least = np.finfo("f4").min
     logits = np.array([[-np.inf] * 2, [-np.inf, 0], [1e4, 1e4 + 1], [least] * 2], "f4")

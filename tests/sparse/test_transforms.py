@@ -17,9 +17,10 @@ from jflash.sparse import (
     sampled_addmm,
     scaled_dot_product_attention,
 )
+from tests.support.meshes import collectives
 from tests.support.oracle import assert_close
+from tests.support.sparse.cases import also_interpreted
 from tests.support.sparse.dense import draw, normal
-from tests.transforms.test_sharding import collectives
 
 pytestmark = pytest.mark.usefixtures("sparse_kernels")
 
@@ -149,6 +150,7 @@ def test_conversions_of_an_explicitly_sharded_batch():
         np.testing.assert_array_equal(round_trip(jax.device_put(x, P("batch"))), x)
 
 
+@also_interpreted
 def test_bad_traced_patterns_stay_in_bounds(monkeypatch):
     """memcheck runs this without jit, where the constructor would refuse the patterns."""
     monkeypatch.setattr("jflash.sparse._bsr._check_pattern", lambda *_: None)

@@ -1,8 +1,5 @@
-"""The named sets in tests/sets."""
+"""The named sets in tests/sets, and how their lines are read."""
 
-import functools
-import os
-import re
 import subprocess
 import sys
 
@@ -14,40 +11,56 @@ from tests.support.embedded.variants import VARIANTS
 pytestmark = pytest.mark.xdist_group("sets")
 
 
-def run_pytest(*arguments):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JFLASH_THIN": ""}
-    command = sys.executable, "-m", "pytest", "--quiet", *arguments
-    return subprocess.run(
-        command, cwd=selection.ROOT, env=environment, capture_output=True, text=True
-    )
+@pytest.fixture(scope="module")
+def every_test():
+    """The ids of all tests, with those that this machine cannot run."""
+    options = "--collect-only", "--quiet", "-p", "no:tests.support.needs"
+    command = sys.executable, "-m", "pytest", *options
+    output = subprocess.check_output(command, cwd=selection.ROOT, text=True)
+    return [line for line in output.splitlines() if "::" in line]
 
 
-@functools.cache
-def collected(name):
-    process = run_pytest("--collect-only", "--set", name)
-    assert process.returncode == 0, process.stdout
-    return [line for line in process.stdout.splitlines() if "::" in line]
+def members(name, tests):
+    return [test for test in tests if selection.is_member(test, selection.rules(name))]
+
+
+@pytest.mark.parametrize(
+    ("test", "is_member"),
+    [
+        ("a.py::test_new", True),
+        ("a.py::test_grid[x-1]", True),
+        ("a.py::test_grid[x-1]@a group", True),
+        ("a.py::test_grid[y-22]", True),
+        ("a.py::test_grid[x-2]", False),
+        ("a.py::test_grid_of_others[x-2]", True),
+        ("a.py::test_slow", False),
+        ("b.py::test_new", False),
+    ],
+)
+def test_the_syntax(test, is_member):
+    text = "# All of it.\na.py\n- a.py::test_slow\n- a.py::test_grid except *-{1,\n  2{1,2}}\n"
+    assert selection.is_member(test, selection.parse(text)) == is_member
 
 
 @pytest.mark.parametrize("name", sorted(selection.SETS))
-def test_every_line_names_a_test(name):
-    def is_stale(line):
-        return not any(re.match(selection.pattern(line), test) for test in collected(name))
-
-    assert list(filter(is_stale, selection.lines(name))) == []
+def test_every_line_names_a_test(name, every_test):
+    globs = (x for rule in selection.rules(name) for x in rule.tests + rule.exceptions)
+    assert [x for x in globs if not any(selection.matches([x], test) for test in every_test)] == []
 
 
-def test_the_core_runs_every_variant():
+def test_the_core_set_has_new_tests_and_all_planted_faults(every_test):
+    tests = [x for x in every_test if x.startswith("tests/suite/test_oracle.py")]
+    tests += ["tests/new/test_new.py::test_new", "tests/api/test_attention.py::test_case[xla-new]"]
+    assert members("core", tests) == tests
+    assert len(tests) > 2
+
+
+def test_the_gpu_set_runs_every_variant(every_test):
     """test_variants.py shows that these reach every kernel, plan and tuning."""
-    core = [x.removeprefix("tests/backends/embedded/test_results.py::") for x in collected("core")]
+    prefix = "tests/backends/embedded/test_results.py::"
+    found = [x.removeprefix(prefix) for x in members("gpu", every_test)]
     for variant in VARIANTS:
         for program, mode in variant.surroundings:
-            assert f"test_attention[{variant.name}-{program}-{mode}]" in core
-    assert [x for x in core if x.startswith("test_sparse_operations[triton-blocks_64_by_32")]
+            assert f"test_attention[{variant.name}-{program}-{mode}]" in found
+    assert [x for x in found if x.startswith("test_sparse_operations[triton-blocks_64_by_32")]
     assert {x.implementation for x in VARIANTS} == {"hopper", "triton", "xla"}
-
-
-def test_the_core_fails_without_a_gpu():
-    process = run_pytest("--set", "core", "--require-gpu", "--numprocesses", "2")
-    assert process.returncode == pytest.ExitCode.USAGE_ERROR
-    assert "JAX finds no GPU" in process.stderr

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 
@@ -277,3 +278,11 @@ def calls(draw_from, most_queries=600, most_keys=600):
     }
     options = {name: value for name, value in options.items() if draw_from(st.booleans())}
     return dict(B=B, T=T, S=S, N=K * some(1, 3), K=K, H=H, Hv=Hv), options
+
+
+#: The dtype and precision of each kind of product.
+KINDS = {
+    "16 bits": (jnp.bfloat16, None),
+    "tf32": (jnp.float32, "default"),
+    "exact": (jnp.float32, "highest"),
+}

@@ -1,15 +1,21 @@
 """Each framework's layers behind one interface, so that one test serves all three."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jflash
 from tests.support import with_reference
+from tests.support.meshes import collectives
+from tests.support.oracle import assert_close
 
 HEADS, WIDTH = 4, 64
 
@@ -102,3 +108,34 @@ def with_gradients(layer, parameters, x, memory=None, **arguments):
         return out, pull_back(with_reference.normal(*out.shape).astype(out.dtype))
 
     return both(parameters, x, memory)
+
+
+IDS = with_reference.runs((0, 11, 1, 20, 2, 9), (7, 40))
+LAYOUT = with_reference.chance(0.5, HEADS, 5, 5) | np.eye(5, dtype=bool)
+
+
+def assert_alike(got, want, dtype=jnp.float32):
+    """Gradients that are zero in theory, as the keys' bias has, are held to the others' size."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    flat = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(t[1])]) for t in (got, want))
+    assert_close(got[0], want[0], dtype)
+    assert_close(*flat, dtype)
+
+
+def steps(layer, x, sizes, **arguments):
+    step, cache, outputs = jax.jit(functools.partial(layer.apply, **arguments)), layer.cache, []
+    for part in np.split(x, np.cumsum(sizes)[:-1], 1):
+        out, cache = step(layer.parameters, cache, part, part)
+        outputs.append(out)
+    return np.concatenate(outputs, 1), cache
+
+
+def assert_rows_need_no_collective(function, arrays, mesh):
+    """The first of the arrays are parameters, and the rest are sharded by batch row."""
+    by_row = jax.tree.map(lambda x: NamedSharding(mesh, P(*["data"][: x.ndim])), arrays[1:])
+    placed = jax.device_put(arrays, (NamedSharding(mesh, P()), *by_row))
+    want = jax.jit(function)(*arrays)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(function).lower(*placed).compile()
+    assert not collectives(compiled)
+    assert_close(compiled(*placed), want, jnp.float32)

@@ -4,7 +4,10 @@ import functools
 import operator
 import random
 
+import jax.numpy as jnp
 import numpy as np
+
+from jflash import masks
 
 #: Of the queries and of the keys.
 LENGTH = 256
@@ -95,3 +98,26 @@ def drawn(seed, dtypes=(*[np.int32] * 3, np.int16, np.int8)):
 
 def dense(function):
     return np.broadcast_to(function(np, *PLACES), (LENGTH, LENGTH))
+
+
+def as_mask(function):
+    return masks.FromFunction(lambda b, n, i, j: function(jnp, i, j))
+
+
+def as_score_mod(function):
+    return lambda score, b, n, i, j: jnp.where(function(jnp, i, j), score, -jnp.inf)
+
+
+def in_both_places(seed):
+    """One part runs on each score, and one in a table. Kernels take no narrower integers."""
+    function = drawn(seed, [np.int32])
+    return lambda xp, i, j: function(xp, i, j) ^ NAMED["chebyshev"](xp, i, i * 7 % LENGTH)
+
+
+def traced_options(x):
+    """From [3, rows]. XLA fuses these negations with the schedule."""
+    return {
+        "query_offset": -x[0],
+        "query_seq_lengths": abs(x[1]),
+        "key_value_seq_lengths": abs(x[2]),
+    }

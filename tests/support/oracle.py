@@ -86,7 +86,7 @@ def learned(options):
 
 
 def attend(query, key, value, arrays=(), **options):
-    """`jflash.attention` on twins, with its terms' arrays replaced by those of `learned`."""
+    """`jflash.attention` on the options of `with_reference`, with the arrays of `learned`."""
     options |= {name: arrays[name] for name in options if name in arrays}
     if "score_mod" in options:
         options["score_mod"] = with_reference.closure(options["score_mod"], arrays)
@@ -263,14 +263,10 @@ def assert_close(got, want, dtype):
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * size, equal_nan=False)
 
 
-def assert_parts_cancel(run, dtype, T, N):
-    """Equal queries get 1, 2 and -3 times one dO, in thirds of the heads or else of the tokens.
-
-    So dV is 0. A third's sum is about 10^5: bfloat16 rounds it by hundreds, and float16 overflows.
-    """
-    query, key, value, d_out, d_lse = draw(dtype, T=T, S=6, N=N, K=1)
-    factors = np.repeat([1, 2, -3], T * N // 3).reshape(N, T).T[..., None]
-    d_out = np.broadcast_to(factors * 2 ** np.ceil(np.log2(2**19 / (T * N))), d_out.shape)
-    query = np.broadcast_to(query[:, :1, :1] / 4, query.shape)
-    inputs = Inputs(*(x.astype(dtype) for x in (query, key, value / 64, d_out)), d_lse)
-    assert np.abs(np.asarray(run(inputs)[4], np.float64)).max() < 8
+def with_spikes(inputs):
+    """A few keys stand out, more so for later queries, whose reference then moves between legs."""
+    T, (_, S, _, H) = inputs.query.shape[1], inputs.key.shape
+    inputs.query[..., 0], inputs.key[..., 0] = np.linspace(0, H**0.5, T)[:, None], 0
+    for share, logit in [(0.2, 4), (0.45, 9), (0.6, 10), (0.8, 16)]:
+        inputs.key[:, int(share * S), :, 0] = logit
+    return inputs

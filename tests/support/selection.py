@@ -1,60 +1,83 @@
-"""Chooses a part of the suite: a named set, or a third of the GPU kernels' cases."""
+"""A pytest plugin whose option `--set NAME` runs the tests that tests/sets/NAME.txt lists.
 
-import collections
+A line of a set names a file, a test or a case. `*` stands for any text, and `{a,b}` for a or b.
+A line that begins with `-` takes tests out, and `except` after it names cases that stay in.
+An indented line continues the one before it.
+"""
+
 import functools
 import pathlib
 import re
+from typing import NamedTuple
 
 ROOT = pathlib.Path(__file__).parents[2]
 SETS = {path.stem: path for path in (ROOT / "tests/sets").glob("*.txt")}
-_THINNED = "tests/backends/hopper/", "tests/backends/triton/"
+
+
+class Rule(NamedTuple):
+    """Each field but the first is a list of globs, without braces."""
+
+    adds: bool
+    tests: list[str]
+    exceptions: list[str]
+
+    @classmethod
+    def parse(cls, line):
+        tests, _, cases = line.removeprefix("- ").partition(" except ")
+        exceptions = _expanded(f"{tests}[{cases}]") if cases else []
+        return cls(not line.startswith("- "), _expanded(tests), exceptions)
+
+    def covers(self, test):
+        return matches(self.tests, test) and not matches(self.exceptions, test)
+
+
+def _expanded(glob):
+    if not (innermost := re.search(r"\{([^{}]*)\}", glob)):
+        return [glob]
+    choices = (glob.replace(innermost[0], x, 1) for x in innermost[1].split(","))
+    return list(dict.fromkeys(x for choice in choices for x in _expanded(choice)))
 
 
 @functools.cache
-def lines(name):
-    """Each is a file, a test or one case of it. `*` stands for any text, and `{a,b}` for a or b."""
-
-    def expanded(line):
-        if not (choice := re.search(r"\{(.*?)\}", line)):
-            return [line]
-        return [x for y in choice[1].split(",") for x in expanded(line.replace(choice[0], y, 1))]
-
-    written = (x.strip() for x in SETS[name].read_text().splitlines())
-    return [x for line in written if line and not line.startswith("#") for x in expanded(line)]
-
-
-def files(name):
-    return {ROOT / line.split("::")[0] for line in lines(name)}
-
-
-def pattern(line):
+def _pattern(glob):
     """Matches the ids of its tests, to which xdist may add "@" and a group."""
-    return re.escape(line).replace(r"\*", ".*") + r"($|::|\[|@)"
+    return re.compile(re.escape(glob).replace(r"\*", ".*") + r"($|::|\[|@)")
 
 
-def members(name, items):
-    any_line = re.compile("|".join(map(pattern, lines(name))))
-    return [item for item in items if any_line.match(item.nodeid)]
+def matches(globs, test):
+    return any(_pattern(glob).match(test) for glob in globs)
 
 
-def _a_third(cases):
-    """Every third case, and one for each value that this misses of a parameter with up to three."""
-    kept = cases[::3]
-    for name in cases[0].callspec.params:
-        value = {case: id(case.callspec.params[name]) for case in cases}
-        if len(set(value.values())) <= 3:
-            for case in cases:
-                if value[case] not in map(value.get, kept):
-                    kept.append(case)
-    return kept
+def parse(text):
+    lines = re.sub(r"\n +", "", text).splitlines()
+    return [Rule.parse(line) for line in lines if line and not line.startswith("#")]
 
 
-def thinned(items):
-    """A test of more than four cases that compiles or interprets kernels keeps about a third."""
-    cases = collections.defaultdict(list)
-    for item in items:
-        if item.nodeid.startswith(_THINNED):
-            cases[item.path, item.originalname].append(item)
-    many = (each for each in cases.values() if len(each) > 4)
-    dropped = {x for each in many for x in set(each).difference(_a_third(each))}
-    return [item for item in items if item not in dropped]
+@functools.cache
+def rules(name):
+    return parse(SETS[name].read_text())
+
+
+def is_member(test, rules):
+    """Whether a rule adds the test with this id, and none takes it out."""
+    return {rule.adds for rule in rules if rule.covers(test)} == {True}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--set", choices=SETS, help="run only this list in tests/sets")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file outside the set is not even imported, so what it needs may be missing."""
+    if (name := config.getoption("set")) and collection_path.match("test_*.py"):
+        files = [x.split("::")[0] for rule in rules(name) if rule.adds for x in rule.tests]
+        if not matches(files, collection_path.relative_to(ROOT).as_posix()):
+            return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if name := config.getoption("set"):
+        kept = [item for item in items if is_member(item.nodeid, rules(name))]
+        config.hook.pytest_deselected(items=list(set(items).difference(kept)))
+        items[:] = kept

@@ -14,7 +14,9 @@ from jflash._selfcheck.reference import ScoreMod
 
 
 @dataclasses.dataclass(frozen=True)
-class Twin:
+class PairedMask:
+    """A mask for jflash, and the rule by which the reference computes the same mask."""
+
     mask: Any
     rule: Callable  # Of batch row, head, query row, query position and key.
     padding: Any = False  # Which queries it makes padding, [B, T] or [T].
@@ -23,12 +25,12 @@ class Twin:
         return self.rule(*indices)
 
     def __and__(self, other):
-        return Twin(
+        return PairedMask(
             self.mask & other.mask, lambda *at: self(*at) & other(*at), self.padding | other.padding
         )
 
     def __or__(self, other):
-        return Twin(
+        return PairedMask(
             self.mask | other.mask, lambda *at: self(*at) | other(*at), self.padding & other.padding
         )
 
@@ -44,18 +46,18 @@ def _look_up(table, *index):
 
 
 def causal():
-    return Twin(masks.Causal(), lambda b, n, row, i, j: j <= i)
+    return PairedMask(masks.Causal(), lambda b, n, row, i, j: j <= i)
 
 
 def window(left, right):
     before, after = (np.inf if side is None else side for side in (left, right))
-    return Twin(
+    return PairedMask(
         masks.Window(left, right), lambda b, n, _, i, j: (i - j <= before) & (j - i <= after)
     )
 
 
 def prefix(length):
-    return Twin(masks.Prefix(length), lambda b, n, row, i, j: j < _look_up(length, b))
+    return PairedMask(masks.Prefix(length), lambda b, n, row, i, j: j < _look_up(length, b))
 
 
 def segments(ids, key_ids=None):
@@ -63,7 +65,7 @@ def segments(ids, key_ids=None):
         own = _look_up(ids, b, row)
         return (own >= 0) & (own == _look_up(ids if key_ids is None else key_ids, b, j))
 
-    return Twin(masks.Segments(ids, key_ids), rule, ids < 0)
+    return PairedMask(masks.Segments(ids, key_ids), rule, ids < 0)
 
 
 def blocks(layout, size):
@@ -73,23 +75,23 @@ def blocks(layout, size):
         r, c = row // height, j // width
         return (r < R) & (c < C) & (_look_up(layout, b, n, r % R, c % C) != 0)
 
-    return Twin(masks.Blocks(layout, size), rule)
+    return PairedMask(masks.Blocks(layout, size), rule)
 
 
 def array(booleans):
     # A mask object on the left lets two arrays be joined too.
-    return Twin(masks.Window(None, None) & booleans, bare(booleans).rule)
+    return PairedMask(masks.Window(None, None) & booleans, bare(booleans).rule)
 
 
 def bare(booleans):
-    return Twin(booleans, lambda b, n, row, i, j: _look_up(booleans, b, n, row, j))
+    return PairedMask(booleans, lambda b, n, row, i, j: _look_up(booleans, b, n, row, j))
 
 
 def function(fn, *arrays):
     """`fn(b, n, i, j, *arrays)` must work on NumPy's arrays and on JAX's."""
     captured = jax.tree.map(jnp.asarray, arrays)
     mask = masks.FromFunction(lambda *at: fn(*at, *captured))
-    return Twin(mask, lambda b, n, row, i, j: fn(b, n, i, j, *arrays))
+    return PairedMask(mask, lambda b, n, row, i, j: fn(b, n, i, j, *arrays))
 
 
 def random_mask(random, B, N, T, S, linear=False, depth=2):
@@ -132,13 +134,13 @@ def modifier(fn, **reads):
     return ScoreMod(function, *({name: x[i] for name, x in reads.items()} for i in range(2)))
 
 
-def closure(twin, arrays):
+def closure(paired, arrays):
     """The `score_mod` that a user would write, which captures these arrays."""
-    captured = {name: jnp.asarray(arrays[name]) for name in twin.places}
+    captured = {name: jnp.asarray(arrays[name]) for name in paired.places}
 
     def score_mod(score, *at):
-        values = (x[twin.places[name](*at)] for name, x in captured.items())
-        return twin.function(score, *at, *values)
+        values = (x[paired.places[name](*at)] for name, x in captured.items())
+        return paired.function(score, *at, *values)
 
     return score_mod
 

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 import jflash
 from jflash import sparse
 from jflash.compat import flash_attn, triton_ops
+from tests.support.meshes import mesh_of
 from tests.support.oracle import assert_close, draw
-from tests.transforms.test_sharding import mesh_of
 
 LENGTHS = np.array([5, 0], np.int32)
 HIDING = np.where(np.tri(8, k=-1), 0, -np.inf).astype(np.float32)[None, None]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jflash
@@ -18,27 +18,20 @@ from jflash._backends.gpu import score_mod
 from jflash._backends.xla import Xla
 from tests.support import oracle, term_cases, with_reference
 from tests.support.cases import ints
+from tests.support.meshes import BY_BATCH_AND_HEAD, OF_A_PARTIAL_MAP, collectives, mesh_of
 from tests.support.oracle import Inputs, assert_accurate, assert_close, draw, with_gradients
-
-LENGTHS = ints(70, 1, 33, 64)
-BY_BATCH_AND_HEAD = P("data", None, "model")
-#: What a shard_map of any function needs for an Explicit axis that it does not name.
-OF_A_PARTIAL_MAP = {"all-gather"} if jax.__version_info__ < (0, 11) else set()
-
-
-def collectives(compiled):
-    pattern = r"= .*?\b(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)"
-    return set(re.findall(pattern + r"(?:-start)?\(", compiled.as_text()))
-
-
-def mesh_of(kind=AxisType.Auto, shape=(2, 2), devices=None):
-    devices = np.reshape(devices or jax.devices("cpu"), shape)
-    return Mesh(devices, ("data", "model"), axis_types=(kind, kind))
-
-
-def everything(inputs, lengths):
-    options = {"is_causal": True, "key_value_seq_lengths": lengths, "return_residual": True}
-    return with_gradients(functools.partial(jflash.attention, **options), inputs)
+from tests.support.sharded_calls import (
+    ALL_SPECS,
+    ALL_TERMS,
+    IDS,
+    LAYOUT,
+    LENGTHS,
+    TABLE,
+    all_on_a_mesh,
+    every_mask,
+    everything,
+    is_striped,
+)
 
 
 def check_sharded(function, mesh, inputs, spec, key_spec=None):
@@ -181,14 +174,6 @@ def is_near(b, n, i, j, table):
     return jnp.where(i > j, i - j, 9) < jax.nn.relu(table[n]) + b + reach
 
 
-def every_mask(ids, layout, near):
-    return with_reference.segments(ids) & (with_reference.blocks(layout, (16, 9)) | near)
-
-
-IDS = np.arange(70, dtype=np.int32) // ints(70, 9, 30, 20)[:, None] - ints(0, 1, 0, 0)[:, None]
-LAYOUT, TABLE = with_reference.chance(0.5, 4, 4, 5, 8), ints(0, 3, 5, 1)
-
-
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_masks_need_no_collective(kind):
     def masked(inputs, ids, layout, table):
@@ -320,38 +305,6 @@ def test_a_users_derivative_holds_inside_shard_map(rule):
     arrays = draw(jnp.float32, B=2, T=20), with_reference.normal(2)
     got, want = (jax.jit(functools.partial(with_gradients, f))(*arrays) for f in (mapped, attend))
     assert_close(got, want, jnp.float32)
-
-
-def is_striped(b, n, i, j):
-    return (i + j + n) % 4 == b
-
-
-def with_all_that_counts(inputs, ids, layout, arrays, rows=(), heads=()):
-    """Every mask, term and dropout, under a vmap. `rows` and `heads` name manual mesh axes."""
-    B, _, N, _ = inputs.query.shape[-4:]
-    firsts = {"batch_offset": (rows, B), "head_offset": (heads, N)}
-    options = {name: jax.lax.axis_index(at) * size for name, (at, size) in firsts.items() if at}
-    options |= ALL_TERMS | {
-        "mask": every_mask(ids, layout, with_reference.function(is_striped)).mask
-    }
-    attend = functools.partial(oracle.attend, arrays=arrays, **options)
-    return jax.vmap(functools.partial(with_gradients, attend))(inputs)
-
-
-ALL_TERMS = term_cases.everything(4, 4, 70, 70) | {"score_mod": term_cases.alibi(4)}
-ALL_SPECS = (
-    P(None, *BY_BATCH_AND_HEAD),
-    P("data"),
-    P("data", "model"),
-    {"bias": P(None, "model"), "sinks": P("model"), "alibi_slopes": P("model"), "slope": P()},
-)
-
-
-def all_on_a_mesh(how, mesh):
-    if how != "shard_map":
-        return jax.jit(with_all_that_counts)
-    function = functools.partial(with_all_that_counts, rows="data", heads="model")
-    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=ALL_SPECS, out_specs=ALL_SPECS[0]))
 
 
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])

@@ -22,14 +22,9 @@ from jflash import masks, sparse
 from jflash._backends.base import Device
 from jflash._dispatch import devices
 from jflash._jax import partitioning
+from tests.support.meshes import BY_BATCH_AND_HEAD, collectives, mesh_of
 from tests.support.oracle import assert_close, draw
-from tests.transforms.test_sharding import (
-    BY_BATCH_AND_HEAD,
-    LENGTHS,
-    collectives,
-    everything,
-    mesh_of,
-)
+from tests.support.sharded_calls import LENGTHS, everything
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 

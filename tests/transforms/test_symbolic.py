@@ -16,9 +16,8 @@ from jflash._dispatch import devices
 from jflash._dispatch.devices import ANY_HOPPER
 from jflash._jax import symbolic
 from jflash.compat import flash_attn, triton_ops
-from tests.support.gpu import needs
+from tests.support.meshes import collectives, mesh_of
 from tests.support.oracle import assert_close
-from tests.transforms.test_sharding import collectives, mesh_of
 
 LAYOUT = np.tri(2, dtype=bool)
 PATTERN = sparse.BSR.fromdense(np.kron(LAYOUT, np.ones((8, 8), np.float32)), 8)
@@ -160,9 +159,9 @@ def test_a_decoding_layer():
     assert jax.eval_shape(step, x).shape == (x.shape[0], 2, 8)
 
 
+@pytest.mark.needs("mosaic compiler")
 @pytest.mark.parametrize("function", [masked, with_terms, packed])
 def test_the_hopper_kernels_are_exported(function, monkeypatch):
-    needs((0, 11, 2), "absl", "jax_cuda13_plugin")
     monkeypatch.setattr(devices, "device_of", lambda _: ANY_HOPPER)
     given = types(ATTENTION[function], jnp.bfloat16)
     program = export.export(with_gradients(function), platforms=["cuda"])(*given)

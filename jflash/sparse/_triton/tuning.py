@@ -1,6 +1,6 @@
 """Tile sizes and pipeline depths of the block-sparse kernels.
 
-They were measured on an H200, among those that fit every card. tests/backends/triton
+They were measured on an H200, among those that fit every card. tests/sparse/triton
 holds them to each card's shared memory and registers.
 """
 

@@ -18,7 +18,7 @@ from tests.support.embedded import sparse
 from tests.support.embedded.programs import SURROUNDINGS
 from tests.support.embedded.variants import USUAL, VARIANTS
 
-pytestmark = pytest.mark.usefixtures("compilers")
+pytestmark = pytest.mark.needs("mosaic compiler", "triton compiler")
 
 BY_NAME = {x.name: x for x in VARIANTS}
 DECODING, WHOLE_ROWS = "hopper-ragged_decode_unequal_rows-float16", "hopper-whole_tiles-float16"

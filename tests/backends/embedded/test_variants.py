@@ -8,7 +8,10 @@ import pytest
 from tests.support.embedded import sparse
 from tests.support.embedded.variants import SWEEPS, USUAL, VARIANTS
 
-pytestmark = [pytest.mark.usefixtures("compilers"), pytest.mark.xdist_group("survey")]
+pytestmark = [
+    pytest.mark.needs("mosaic compiler", "triton compiler"),
+    pytest.mark.xdist_group("survey"),
+]
 
 ON_A_GPU = {x.name: x for x in VARIANTS if x.implementation != "xla"}
 SHARING = "in whole rows", "round-robin", "on demand", "on demand, traced", "in pieces"

@@ -11,13 +11,20 @@ import pytest
 import jflash
 from jflash import masks
 from jflash._functions.closures import over_axes
-from tests.backends.hopper.test_compiled import arguments, everything
-from tests.functions.test_integer_code import as_mask, as_score_mod, in_both_places, traced_options
 from tests.support import h200
+from tests.support.h200_calls import arguments, everything
 from tests.support.hopper import assembler
-from tests.support.integer_code import NAMED, PLACES, drawn
+from tests.support.integer_code import (
+    NAMED,
+    PLACES,
+    as_mask,
+    as_score_mod,
+    drawn,
+    in_both_places,
+    traced_options,
+)
 
-pytestmark = pytest.mark.usefixtures("compiler")
+pytestmark = pytest.mark.needs("mosaic compiler")
 
 
 def assert_safe(lowered, folder):

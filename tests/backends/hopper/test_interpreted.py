@@ -11,12 +11,10 @@ from jflash._backends.base import Device
 from jflash._backends.gpu import backend
 from jflash._backends.hopper import legs
 from jflash._dispatch import devices
-from tests.backends.test_long_rows import with_spikes
-from tests.problem.test_spoiled import assert_lengths_spoil_their_rows
 from tests.support.cases import CASES
+from tests.support.means import assert_parts_cancel
 from tests.support.oracle import (
     assert_close,
-    assert_parts_cancel,
     attend,
     check,
     check_inference,
@@ -24,8 +22,12 @@ from tests.support.oracle import (
     run,
     with_means,
     with_padding,
+    with_spikes,
 )
+from tests.support.spoiling import assert_lengths_spoil_their_rows
 from tests.support.term_cases import TERM_CASES, dropout, everything
+
+pytestmark = pytest.mark.needs("mosaic interpreter")
 
 #: Between them these reach every tuning, and every path through the kernels.
 NAMES = [
@@ -52,7 +54,7 @@ NAMES = [
 
 
 @pytest.fixture
-def in_the_interpreter(interpreter, monkeypatch):
+def in_the_interpreter(monkeypatch):
     from tests.support.hopper.interpreter import interpreted
 
     # One block: the interpreter would take the atomics of several for races.

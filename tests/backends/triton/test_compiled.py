@@ -12,15 +12,16 @@ import pytest
 
 import jflash
 from jflash._backends.triton import tuning
-from tests.backends.hopper.test_compiled import on_four_gpus
 from tests.support import oracle
-from tests.support.cases import CASES, lengths
-from tests.support.gpu import KINDS
+from tests.support.cases import CASES, KINDS, lengths
+from tests.support.h200_calls import on_four_gpus
 from tests.support.hopper.assembler import endangered_negations
+from tests.support.meshes import collectives
 from tests.support.term_cases import TERM_CASES, everything
 from tests.support.triton.machine_code import MOST_SPILLED_BYTES, SHARED_MEMORY
 from tests.support.with_reference import normal
-from tests.transforms.test_sharding import collectives
+
+pytestmark = pytest.mark.needs("triton compiler")
 
 
 def runner(**options):
@@ -31,12 +32,12 @@ def runner(**options):
 def variants(capability, kind, H):
     """Each gets other tiles or other kernels. 8.6 stands in for the cards that have its tiles."""
     yield "masks"
-    is_twin = capability in (89, 120)
-    if kind == "16 bits" or not is_twin:
+    has_tiles_of_86 = capability in (89, 120)
+    if kind == "16 bits" or not has_tiles_of_86:
         yield "every term"
-    if capability == 86 or (kind == "16 bits" and not is_twin):
+    if capability == 86 or (kind == "16 bits" and not has_tiles_of_86):
         yield "vectors"
-    if not is_twin and tuning.TABLES[capability][kind, H][-1]:
+    if not has_tiles_of_86 and tuning.TABLES[capability][kind, H][-1]:
         yield "beside atomics"
 
 
@@ -117,14 +118,14 @@ def test_layers_of_one_shape_compile_once(kernels_of):
 
 
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
-def test_four_gpus_need_no_collective(how, tools):
+def test_four_gpus_need_no_collective(how):
     compiled = on_four_gpus(how, is_causal=True, implementation="triton")
     # Forward, backward and a sweep, and the check of the lengths on the output and on dQ.
     assert compiled.as_text().count('custom_call_target="triton_kernel_call"') == 5
     assert not collectives(compiled)
 
 
-def test_it_leaves_the_cache_of_triton_alone(tools):
+def test_it_leaves_the_cache_of_triton_alone():
     program = """
 import os
 from jflash._backends.triton.launch import bridge

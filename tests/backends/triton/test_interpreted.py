@@ -8,14 +8,15 @@ import pytest
 
 from jflash._backends.gpu import backend
 from jflash._schedule import conditions
-from tests.backends.test_means import assert_tf32_costs_one_mean
-from tests.masks.test_mask_limits import nested
-from tests.problem.test_spoiled import assert_lengths_spoil_their_rows
-from tests.support.cases import CASES, lengths
-from tests.support.gpu import KINDS
+from tests.support.cases import CASES, KINDS, lengths
+from tests.support.deep_masks import nested
+from tests.support.means import assert_tf32_costs_one_mean
 from tests.support.oracle import check, draw, run, taken_by, with_means
+from tests.support.spoiling import assert_lengths_spoil_their_rows
 from tests.support.term_cases import TERM_CASES, everything
 from tests.support.with_reference import array, chance, prefix, window
+
+pytestmark = pytest.mark.needs("triton package")
 
 #: Between them these reach every path through the kernels.
 NAMES = [
@@ -50,15 +51,15 @@ NAMES = [
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_case(name, in_the_interpreter):
+def test_case(name, interpreted_triton):
     shape, options = (CASES | TERM_CASES)[name]
     check(draw(jnp.bfloat16, **shape), "triton", **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("capability", "H"), [(80, 72), (86, 200), (90, 40), (100, 64)])
-def test_every_term(capability, H, kind, in_the_interpreter):
-    in_the_interpreter(capability)
+def test_every_term(capability, H, kind, interpreted_triton):
+    interpreted_triton(capability)
     (dtype, precision), (B, N, T, S) = KINDS[kind], (2, 2, 50, 70)
     options = taken_by("triton", everything(B, N, T, S)) | lengths(keys=(70, 33))
     options |= {"mask": window(9, 20) | array(chance(0.5, T, S)), "precision": precision}
@@ -66,29 +67,29 @@ def test_every_term(capability, H, kind, in_the_interpreter):
 
 
 @pytest.mark.parametrize("precision", ["default", "highest"])
-def test_dq_added_atomically(precision, in_the_interpreter):
+def test_dq_added_atomically(precision, interpreted_triton):
     shape, options = CASES["ragged_lengths_64"]
     check(draw(jnp.float32, **shape), "triton", precision=precision, **options)
 
 
-def test_unions_without_a_list_of_tiles(in_the_interpreter, monkeypatch):
+def test_unions_without_a_list_of_tiles(interpreted_triton, monkeypatch):
     monkeypatch.setattr(conditions, "MOST_LISTED", 0)
     check(draw(jnp.float16, T=401, N=1), "triton", mask=window(50, 0) | prefix(40))
 
 
-def test_the_deepest_mask(in_the_interpreter):
+def test_the_deepest_mask(interpreted_triton):
     check(draw(jnp.float32, T=40, N=1), "triton", mask=nested(operator.or_))
 
 
-def test_keys_and_values_with_a_mean(in_the_interpreter):
+def test_keys_and_values_with_a_mean(interpreted_triton):
     check(with_means(draw(jnp.bfloat16, T=130, N=1, H=72), 32), "triton")
 
 
-def test_a_mean_in_tf32(in_the_interpreter):
+def test_a_mean_in_tf32(interpreted_triton):
     assert_tf32_costs_one_mean("triton")
 
 
-def test_spoiled_rows(in_the_interpreter, monkeypatch):
+def test_spoiled_rows(interpreted_triton, monkeypatch):
     monkeypatch.setattr(backend, "FEW_ELEMENTS", 0)
     assert_lengths_spoil_their_rows(
         functools.partial(run, implementation="triton"), jnp.float16, 19

@@ -5,9 +5,8 @@ import pytest
 
 from jflash._backends.base import Device
 from jflash._dispatch import devices
-from tests.backends.test_large_logits import CALLS, of_every_size
-from tests.support.cases import CASES, lengths
-from tests.support.gpu import KINDS
+from tests.support.cases import CASES, KINDS, lengths
+from tests.support.large_logits import CALLS, of_every_size
 from tests.support.oracle import check, draw, taken_by
 from tests.support.sparse import cases
 from tests.support.term_cases import TERM_CASES

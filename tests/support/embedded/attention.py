@@ -24,8 +24,8 @@ def varied(options, i):
 
     changed = {x: np.roll(options[x], i) for x in _PER_ROW if np.ndim(options.get(x))}
     changed |= {x: shrunk(options[x]) for x in ("bias", "alibi_slopes", "sinks") if x in options}
-    if twin := options.get("score_mod"):
-        changed["score_mod"] = twin._replace(arrays=jax.tree.map(shrunk, twin.arrays))
+    if paired := options.get("score_mod"):
+        changed["score_mod"] = paired._replace(arrays=jax.tree.map(shrunk, paired.arrays))
     return options | changed
 
 

@@ -18,7 +18,7 @@ from jflash._backends.hopper import forward_kernel
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.tile import CHUNK, Tile, strips
 from jflash._jax import kernel_call
-from tests.support.gpu import called_in_place
+from tests.support.interpreting import called_in_place
 
 
 class Deferred(NamedTuple):

@@ -1,6 +1,7 @@
 """Shapes that between them reach every path through the block-sparse kernels."""
 
 import numpy as np
+import pytest
 
 from tests.support.sparse.dense import check_addmm, check_mm, check_softmax, draw, normal
 
@@ -40,3 +41,11 @@ def check(operation, name, dtype):
         check_addmm(drawn, a, b, alpha=-0.5, beta=1.5)
     else:
         check_softmax(drawn)
+
+
+#: Runs a test on Triton's interpreter as well as on the back ends.
+also_interpreted = pytest.mark.parametrize(
+    "sparse_kernels",
+    ["xla", "triton", pytest.param("interpreted", marks=pytest.mark.needs("triton package"))],
+    indirect=True,
+)

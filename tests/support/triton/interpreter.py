@@ -19,7 +19,7 @@ from triton.runtime import interpreter
 
 from jflash._backends.triton import launch, tile
 from jflash._jax import kernel_call
-from tests.support.gpu import called_in_place
+from tests.support.interpreting import called_in_place
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 #: XLA may run independent kernels on several threads, and the switch is global.

@@ -1,19 +1,15 @@
+"""A pytest plugin with the fixtures that compile and interpret Triton's kernels without a GPU."""
+
 import jax
 import pytest
 
 from jflash._backends.base import Device
 from jflash._dispatch import devices
-from tests.support.gpu import needs
 from tests.support.triton.machine_code import Kernel
 
 
-@pytest.fixture(scope="session")
-def tools():
-    needs((0, 10), "jax_triton", "jax_cuda13_plugin")
-
-
 @pytest.fixture
-def kernels_of(tools, monkeypatch):
+def kernels_of(monkeypatch):
     """Lowers a function for a compute capability, and returns the kernels that it compiled."""
     from jax_triton import triton_lib
 
@@ -36,8 +32,8 @@ def kernels_of(tools, monkeypatch):
 
 
 @pytest.fixture
-def in_the_interpreter(monkeypatch):
-    needs((0, 10), "triton", "jax_triton")
+def interpreted_triton(monkeypatch):
+    """Runs Triton's kernels on the CPU, and gives a function that changes the card to mimic."""
     from tests.support.triton.interpreter import interpreted
 
     def pretend(capability, cores=1):

@@ -9,6 +9,8 @@ from jflash import sparse
 from jflash.compat.triton_ops import matmul, softmax
 from tests.support.triton.machine_code import SHARED_MEMORY
 
+pytestmark = pytest.mark.needs("triton compiler")
+
 
 def compile_all(kernels_of, capability, block, dtype, free):
     """Each product with its gradients, and the softmax with every option."""

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jflash._schedule.walks import Walk
-from tests.support.gpu import needs
+
+pytestmark = pytest.mark.needs("mosaic")
 
 BLOCKS, HEADS = 132, 16
 TILES = np.arange(128)
@@ -27,7 +28,6 @@ STEPS = {
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("name", STEPS)
 def test_all_blocks_end_together(name, traced):
-    needs((0, 11, 2), "absl")
     from jflash._backends.mosaic.tile_scheduler import Queue
 
     counts = np.array(STEPS[name], np.int32)[:, None]
@@ -53,7 +53,6 @@ def test_all_blocks_end_together(name, traced):
 )
 def test_pieces_share_out_each_step_once_and_evenly(steps, heads, traced):
     """So decoding takes the time of its lengths, however unequal they are."""
-    needs((0, 11, 2), "absl")
     from jflash._backends.mosaic.stream_k import Pieces
     from jflash._backends.mosaic.tile_scheduler import Tables
 

@@ -1,0 +1,170 @@
+"""Compiles the Hopper kernels to machine code, which needs no GPU."""
+
+import functools
+import importlib
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jflash
+from jflash import masks
+from tests.support import h200
+from tests.support.h200_calls import arguments, everything
+from tests.support.hopper import assembler, machine_code
+from tests.support.hopper.kernels import BOTH_PASSES, kernels
+from tests.support.oracle import with_gradients
+
+pytestmark = pytest.mark.needs("mosaic compiler")
+
+#: A few spilled words stay outside the inner loops. A spilled tile is 128 bytes at least.
+MOST_SPILLED_BYTES = 64
+SMALL = {"delta", "finish", "join", "spoil"}
+
+
+@pytest.fixture
+def ptxas_report(monkeypatch, capfd):
+    """The kernels' PTX, what ptxas printed, and the machine code."""
+    h200.forget_kernels()
+    importlib.import_module("jax.experimental.mosaic.gpu")  # It sets the next variable.
+    monkeypatch.setenv("MOSAIC_GPU_CUDA_ROOT", str(assembler.FROM_PIP))  # For nvdisasm.
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_SASS", "1")
+    return lambda: "".join(capfd.readouterr())
+
+
+def assert_fast(report, kernels, most=MOST_SPILLED_BYTES):
+    """`kernels` counts the large ones. JAX 0.12 keeps a small one that another test compiled."""
+    names = re.findall(r"Compiling entry function 'jflash_([a-z]+)", report)
+    assert len([x for x in names if x not in SMALL]) == kernels, report
+    spills = [int(size) for size in re.findall(r"stack frame, (\d+) bytes spill stores", report)]
+    assert len(spills) == len(names), report
+    assert max(spills) <= most, report
+    assert "Potential Performance Loss" not in report  # Serialised wgmma, or ignored setmaxnreg.
+    assert "HGMMA" in report, "needs nvdisasm"
+    assert not machine_code.overwritten_operands(report)
+    assert not machine_code.writes_in_flight(report)
+    assert not assembler.endangered_negations(report)
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "everything"])
+@pytest.mark.parametrize(
+    ("T", "H", "Hv"),
+    [
+        (1024, 64, 64),
+        (6144, 64, 64),
+        (384, 128, 128),
+        (4096, 128, 128),
+        (2048, 80, 80),
+        (4096, 256, 256),
+        (1024, 192, 128),
+    ],
+)
+def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
+    if masking == "everything":
+        operands = arguments(T=T + 3, K=4, H=H, Hv=Hv)
+        function = functools.partial(everything, is_causal=True, local_window_size=500)
+    else:
+        operands = arguments(T=T, H=H, Hv=Hv)[:1]
+        function = functools.partial(everything, is_causal=masking == "causal")
+    assert kernels(jax.jit(function).lower(*operands).compile()) == BOTH_PASSES
+    inference = functools.partial(jflash.attention, **function.keywords)
+    assert kernels(jax.jit(inference).lower(*operands[0][:3]).compile()) == ["forward"]
+    assert_fast(ptxas_report(), kernels=3)
+
+
+@pytest.mark.parametrize("H", [64, 128, 256])
+def test_legs_are_fast(H, ptxas_report):
+    function = functools.partial(everything, is_causal=True)
+    jax.jit(function).lower(*arguments(T=16387, K=4, H=H)).compile()
+    assert_fast(ptxas_report(), kernels=2)
+
+
+@pytest.mark.parametrize(("T", "H"), [(1, 128), (8, 64), (32, 128), (4, 256)])
+def test_decoding_is_two_fast_kernels_and_no_copy(T, H, ptxas_report):
+    def step(query, cache, lengths):
+        options = {"query_offset": lengths - T, "key_value_seq_lengths": lengths}
+        return jflash.attention(query, cache, cache, is_causal=True, **options)
+
+    (query, cache, *_), lengths = arguments(T=T, S=32768, K=4, H=H)
+    compiled = jax.jit(step).lower(query, cache, lengths).compile()
+    assert kernels(compiled) == ["forward", "join"]
+    assert not re.search(r"= bf16\S+ (transpose|copy)\(", compiled.as_text())
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**25  # Two pieces for each block.
+    assert_fast(ptxas_report(), kernels=1)
+
+
+@pytest.mark.parametrize(("H", "Hv"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+def test_parts_of_groups_are_fast(H, Hv, ptxas_report):
+    inputs, _ = arguments(K=2, H=H, Hv=Hv)
+    jax.jit(functools.partial(everything, is_causal=True)).lower(inputs).compile()
+    assert_fast(ptxas_report(), kernels=2)
+
+
+def test_one_tile_of_keys_needs_no_accumulator(ptxas_report):
+    inputs, _ = arguments(S=77, H=64)
+    assert kernels(jax.jit(everything).lower(inputs).compile()) == ["backward", "forward"]
+    assert_fast(ptxas_report(), kernels=2)
+
+
+@pytest.mark.parametrize("kind", ["documents", "blocks", "every kind"])
+@pytest.mark.parametrize("H", [64, 128, 256])
+def test_machine_code_with_masks_is_fast(H, kind, ptxas_report):
+    def masked(inputs, _):
+        ids, layout = (
+            inputs.d_lse[..., 0].astype(int),
+            inputs.d_lse[0, :32, :1] > jnp.arange(32)[None],
+        )
+        mask = (
+            masks.Blocks(layout, 128) if kind == "blocks" else masks.Causal() & masks.Segments(ids)
+        )
+        if kind == "every kind":
+            mask |= masks.Prefix(4) & masks.FromFunction(lambda b, n, i, j: (i + j) % 3 == 0)
+        return everything(inputs, mask=mask)
+
+    assert kernels(jax.jit(masked).lower(*arguments(K=4, H=H)).compile()) == BOTH_PASSES
+    # Four tests do not quite fit the 160 registers of three warpgroups, but no tile may spill.
+    assert_fast(ptxas_report(), 2, 127 if (H, kind) == (64, "every kind") else MOST_SPILLED_BYTES)
+
+
+def with_term(name, inputs, _, **options):
+    """Takes its arrays from the inputs, so that they are traced. Only a bias is learned."""
+    per_head, bias = inputs.d_lse[0, 0], inputs.d_lse[0, :, 0, None] * inputs.d_lse[0, None, :, 1]
+    options |= {
+        "dropout": {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)},
+        "soft cap and sinks": {"logits_soft_cap": 50, "sinks": per_head},
+        "score_mod": {"score_mod": lambda s, b, n, i, j: s - per_head[n] * abs(i - j)},
+        "reproducible": {"reproducible": True},
+    }.get(name, {})
+    attend = functools.partial(jflash.attention, return_residual=True, **options)
+    return with_gradients(attend, inputs, *[bias.astype(jnp.bfloat16)] * (name == "bias"))
+
+
+@pytest.mark.parametrize(
+    "name", ["dropout", "soft cap and sinks", "score_mod", "reproducible", "bias"]
+)
+@pytest.mark.parametrize(("H", "is_causal"), [(64, False), (64, True), (128, True), (256, True)])
+def test_machine_code_with_terms_is_fast(H, is_causal, name, ptxas_report):
+    others = {"reproducible": ["backward", "forward", "sweep"], "bias": [*BOTH_PASSES, "bias"]}
+    expected = sorted(others.get(name, BOTH_PASSES))
+    function = functools.partial(with_term, name, is_causal=is_causal)
+    compiled = jax.jit(function).lower(*arguments(K=4, H=H)).compile()
+    assert kernels(compiled) == expected
+    assert_fast(ptxas_report(), len(set(expected) - SMALL))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2)])
+def test_layers_of_one_shape_compile_once(shape, ptxas_report):
+    def three_layers(inputs):
+        def model(q, k, v):
+            for _ in range(3):
+                q, lse = jflash.attention(q, k, v, is_causal=True, return_residual=True)
+            return q, lse
+
+        return with_gradients(model, inputs)
+
+    compiled = jax.jit(three_layers).lower(arguments(shape, T=640)[0]).compile()
+    assert kernels(compiled) == sorted(3 * BOTH_PASSES)
+    assert ptxas_report().count("Compiling entry function 'jflash") == len(BOTH_PASSES)

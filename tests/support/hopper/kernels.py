@@ -1,0 +1,12 @@
+"""Finds the Hopper kernels in a compiled program."""
+
+import re
+
+BOTH_PASSES = ["backward", "delta", "finish", "forward"]
+
+
+def kernels(compiled, without=("spoil",)):
+    calls = re.findall(
+        r'custom_call_target="mosaic_gpu.*?jflash_([a-z]+)(?:/|_mosaic)', compiled.as_text()
+    )
+    return sorted(x for x in calls if x not in without)
