@@ -28,7 +28,9 @@ class GpuKernels(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class GpuBackend(Backend):
-    head_multiple = 8  # Each head must start on 16 bytes.
+    """A back end whose passes are kernels for NVIDIA's GPUs."""
+
+    head_multiple = 8  # Wide loads need each head to start on 16 bytes.
 
     @abc.abstractmethod
     def cannot_run(self, problem: Problem) -> str | None:
@@ -36,7 +38,7 @@ class GpuBackend(Backend):
 
     @abc.abstractmethod
     def kernels(self) -> GpuKernels:
-        """It imports them, so that `import jflash` loads no compiler."""
+        """They are imported here, so that `import jflash` loads no compiler."""
 
     def unsupported(self, problem: Problem, which: Pass) -> str | None:
         return "it has no kernel for tangents" if which is Pass.JVP else self.cannot_run(problem)
@@ -56,10 +58,13 @@ class GpuBackend(Backend):
         row_flags = jnp.broadcast_to(flags, (B, tokens)).ravel()
         return self.launch(self.kernels().spoil, rows, row_flags).reshape(x.shape)
 
-    def launch(self, kernel: Callable[..., Results], *operands: Any) -> Results:
+    def launch(
+        self, kernel: Callable[..., Results], *operands: Problem | Result | jax.Array
+    ) -> Results:
         """Traces one of its `kernels` into the program."""
         return kernel(*operands, self.device)
 
 
 def shapes_of(tree: Any) -> Any:
+    """A pytree with each array replaced by its type."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)

@@ -1,17 +1,21 @@
 """The backward pass around its kernels: delta, which kernel makes what, and the terms' sums.
 
-One kernel is parallel over key tiles. It makes dK and dV, and may add dQ into an accumulator. A
-sweep recomputes dS and adds it up in registers, so in a fixed order. Its items are either of:
+With the weights P and dP = dO @ V.T, the gradient of the logits is
+
+    dS = P * (dP - delta),    delta = rowsum(O * dO) - dlse.
+
+The main kernel is parallel over key tiles. It makes dK and dV, and may add dQ into an accumulator,
+atomically. It has no registers for more sums. So a reduction kernel recomputes dS and adds it up in
+its own registers, which also fixes the order of the sums. Its work tiles are one of:
 
 - Rows of tiles, whose rows may be queries or keys. They give dQ, and the gradients of tables.
-- Tiles of a bias, whose steps are the batch rows and heads that share it. They give dBias.
+- Tiles of a bias, which walk the batch rows and heads that share them. They give dBias.
 """
 
 import abc
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,21 +37,22 @@ from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule import idle_tokens
 from jflash._schedule.walks import Schedule, TileShape, by_key, by_query, by_tile
+from jflash._sizes import Side
 
-#: The name of the derivative by the scaled score. Among a sweep's sums it stands for dQ.
+#: The name of the derivative by the scaled score. Among a reduction's sums it stands for dQ.
 SCORE = "score"
-#: The name of the sum of the logits' cotangents.
+#: The name of rowsum(dS). A table's own name stands for rowsum(dS * d logit / d table).
 TOTAL = "total"
-#: Before a table's name: the sum of the weights times the logits' derivative by that table.
+#: Before a table's name, it names rowsum(P * d logit / d table).
 WEIGHTED = "weighted "
 
 #: Every tile divides this, and arrays with a value for each query are filled up to it.
 LARGEST_TILE = 128
-#: A group of query heads is split until there are this many items for each multiprocessor.
-_ENOUGH_GROUPS = 3
-#: The rows that share a tile of the bias are split until each multiprocessor has this many items,
-_ENOUGH_ITEMS = 8
-#: but into parts of no fewer than this, as each part's sum takes memory.
+#: A GQA group of query heads is split until each multiprocessor has this many work tiles.
+_ENOUGH_KEY_TILES = 3
+#: The heads that share a tile of the bias are split until each has this many,
+_ENOUGH_BIAS_TILES = 8
+#: but into parts of no fewer heads than this, as each part's sum takes memory.
 _FEWEST_STEPS = 16
 #: Up to here, lse's roundings change a weight by less than a quarter of float16's epsilon.
 _LARGE_LOGIT = 512
@@ -55,13 +60,20 @@ _LARGE_LOGIT = 512
 
 @dataclasses.dataclass(frozen=True)
 class BackwardPass(abc.ABC):
-    """A back end adds the kernels.
+    """One backward pass on a GPU. A back end adds the kernels, and calls `run`.
+
+    Under dropout, the kernels leave the gain 1 / (1 - rate) out of dP and of delta, which saves a
+    multiplication for each score. They multiply every result by it instead.
 
     Attributes:
-      normaliser: [B, N, T filled up to `LARGEST_TILE`], with `log_sum` in `rules.log_unit`.
+      problem: The call.
+      result: What its forward pass stored.
+      d_result: dO and dlse.
+      normaliser: [B, N, T filled up to `LARGEST_TILE`], with `log_sum` in `limits.log_unit`.
       delta: Of the same shape, and divided by dropout's gain.
-      accumulator: See `prepare`.
-      idle: Among the queries, and among the keys.
+      device: The card.
+      accumulator: Zeros for dQ, if `prepare` made them.
+      idle: The tokens of each `Side` that the kernels read as zeros.
     """
 
     problem: Problem
@@ -80,44 +92,52 @@ class BackwardPass(abc.ABC):
         delta = delta_of(result, d_result, length, row_sums)
         peak, log_sum = safe_normaliser(result, length)
         normaliser = Normaliser(peak, log_sum * np.float32(limits.log_unit(problem.terms)))
-        idle = idle_tokens.find(problem, 0), idle_tokens.find(problem, 1)
+        idle = idle_tokens.find(problem, Side.QUERY), idle_tokens.find(problem, Side.KEY)
         over_gain = delta / problem.terms.gain
         kernels = cls(problem, result, d_result, normaliser, over_gain, device, accumulator, idle)
         return sink_gradient(problem, result, delta) | kernels._of_keys() | kernels._reduced()
 
     @classmethod
-    def prepare(cls, problem: Problem, result: Result, d_result: Result) -> tuple[Any, Any]:
+    def prepare(
+        cls, problem: Problem, result: Result, d_result: Result
+    ) -> tuple[jax.Array | None, jax.Array | None]:
         """rowsum(O * dO) and zeros for dQ, if the back end makes them in one kernel of its own."""
         return None, None
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """Of dQ, dK and dV."""
         return gradient_shapes(self.problem)["query"].dtype
 
     @property
     def reduces_d_query(self) -> bool:
+        """Whether the reduction kernel makes dQ, and the main kernel leaves it out."""
         return needs_reduction(self.problem)
 
     @property
     def may_have_peaks(self) -> bool:
-        """Not if a soft cap keeps all logits small. See `with_few_peaks`."""
+        """Whether `with_few_peaks` can leave any. Not if a soft cap keeps all logits small."""
         terms = self.problem.terms
         is_capped = not terms.are_unbounded and (terms.soft_cap or math.inf) <= _LARGE_LOGIT
         return not is_capped or self.problem.query.dtype.itemsize > 2
 
     @functools.cached_property
     def with_few_peaks(self) -> Normaliser:
-        """With a peak of 0 wherever lse alone is exact enough, so that a kernel may skip them."""
+        """The normaliser, as (0, lse) in the rows where lse alone is exact enough.
+
+        A weight is exp((value - peak) * factor - log_sum). Where all its peaks are 0, a kernel
+        skips that first subtraction, which is too costly beside 16-bit products.
+        """
         if self.problem.query.dtype.itemsize > 2:
             return self.normaliser
-        (peak, log_sum), unit = self.normaliser, limits.log_unit(self.problem.terms)
+        peak, log_sum = self.normaliser
+        unit = limits.log_unit(self.problem.terms)
         logit = peak * (self.problem.logit_factor * np.float32(unit))
         is_large = (jnp.abs(logit) > _LARGE_LOGIT * unit) & self.may_have_peaks
         return Normaliser(jnp.where(is_large, peak, 0), log_sum + jnp.where(is_large, 0, logit))
 
     def most_heads_an_item(self, schedule: Schedule) -> int:
-        """How many query heads an item of `along_keys` may sum over."""
+        """How many query heads of a GQA group a work tile of `along_keys` may sum over."""
         return self.problem.sizes.N
 
     @abc.abstractmethod
@@ -125,117 +145,179 @@ class BackwardPass(abc.ABC):
         """The tiles of `along_keys`."""
 
     @abc.abstractmethod
-    def along_keys(self, schedule: Schedule, heads: int) -> tuple[Any, Any, Any]:
-        """dQ, or None if a sweep makes it, and then dK and dV for `heads` heads.
+    def along_keys(
+        self, schedule: Schedule, heads: int
+    ) -> tuple[jax.Array | None, jax.Array, jax.Array]:
+        """Runs the main kernel.
 
-        Parts of a sum are float32: they may cancel, or overflow float16 where the sum does not.
+        Returns:
+          dQ, or None if `reduces_d_query`. Then dK and dV, for `heads` heads. More than K heads are
+          parts of their GQA groups' sums. Those are float32: they may cancel, or overflow float16
+          where the sum does not.
         """
 
     @abc.abstractmethod
-    def reduction_tile(self, side: int, by_tile: bool) -> TileShape:
+    def reduction_tile(self, side: Side, by_tile: bool) -> TileShape:
         """The tiles of `reduction`."""
 
     @abc.abstractmethod
     def reduction(
-        self, side: int, by_tile: bool, schedule: Schedule, items: Any, outputs: dict[str, Any]
+        self,
+        side: Side,
+        by_tile: bool,
+        schedule: Schedule,
+        batch_and_heads: tuple[int, int],
+        outputs: dict[str, jax.ShapeDtypeStruct],
+        /,
     ) -> dict[str, jax.Array]:
-        """Sums of these shapes, by what they are the gradient of.
+        """Runs the reduction kernel.
 
-        `items` are its batch rows and heads. dQ is [B, T, N, H], the gradient of a matrix of bias
-        is [*items, rows, columns], and all others are [B, N, rows]. Spare rows may be left out.
+        Args:
+          side: Whether its rows are queries or keys.
+          by_tile: Whether its work tiles are tiles of the bias. If not, they are rows of tiles.
+          schedule: Its walks.
+          batch_and_heads: How many batch rows and heads have work tiles of their own.
+          outputs: The sums to make, by name. `SCORE` is dQ, [B, T, N, H]. With `by_tile`, "bias" is
+            [*batch_and_heads, rows, columns]. All others are [B, N, rows]: see `TOTAL`.
+
+        Returns:
+          Those sums. Rows past the last token may be left out.
         """
 
     def _of_keys(self) -> Gradients:
-        problem, (B, _, S, N, K, *_) = self.problem, self.problem.sizes
-        schedule, parts = by_key(problem, self.key_tile()), N // K
-        # An item sums dK and dV over a whole group of query heads, if they walk the same tiles and
-        # that keeps the GPU busy.
-        if schedule.walks.count.shape[1] == 1:
-            items = B * K * ceil_div(S, schedule.tile.keys)
-            fewest = ceil_div(parts, self.most_heads_an_item(schedule))
-            divisors = (p for p in range(fewest, parts) if parts % p == 0)
-            parts = next(
-                (p for p in divisors if items * p >= _ENOUGH_GROUPS * self.device.cores), parts
-            )
-        d_query, *in_parts = self.along_keys(schedule, K * parts)
+        """dK and dV, and dQ if the main kernel makes it."""
+        K = self.problem.sizes.K
+        schedule = by_key(self.problem, self.key_tile())
+        d_query, *in_parts = self.along_keys(schedule, K * self._parts_of_a_group(schedule))
         d_key, d_value = (sum_heads(x, K).astype(self.dtype) for x in in_parts)
         found = {"key": d_key, "value": d_value}
         if d_query is not None:
             found["query"] = d_query
         return found
 
+    def _parts_of_a_group(self, schedule: Schedule) -> int:
+        """Among how many work tiles the query heads of a GQA group are shared.
+
+        One is best, as it sums dK and dV in registers. But the heads of a work tile must have the
+        same walk, and there must be enough work tiles to keep the GPU busy.
+        """
+        B, _, S, N, K, *_ = self.problem.sizes
+        group = N // K
+        if schedule.walks.count.shape[1] > 1:  # The heads' masks differ.
+            return group
+        work_tiles = B * K * ceil_div(S, schedule.tile.keys)
+        enough = _ENOUGH_KEY_TILES * self.device.cores
+        fewest = ceil_div(group, self.most_heads_an_item(schedule))
+        divisors = (parts for parts in range(fewest, group) if group % parts == 0)
+        return next((parts for parts in divisors if work_tiles * parts >= enough), group)
+
     def _reduced(self) -> Gradients:
-        problem, found = self.problem, {}
-        wanted = tables.wanted(problem)
-        of_queries, of_keys = (
-            [x.name for x in wanted if (x.kind == KEY) == side] for side in (0, 1)
-        )
-        if self.reduces_d_query:
-            extra = [TOTAL, *(WEIGHTED + name for name in of_queries)] if wanted else []
-            sums = self._along_rows(0, of_queries + extra)
-            found["query"] = sums[SCORE]
-        if wanted:
-            # A table's gradient sums many rows of dS, each of which misses its true sum by the
-            # roundings in delta. That error is now known.
-            missed = self._missed(sums[TOTAL]) / problem.terms.gain
-            sums = {name: sums[name] - missed * sums[WEIGHTED + name] for name in of_queries}
-            if of_keys:
-                exact = self.delta.at[..., : problem.sizes.T].add(missed)
-                sums |= dataclasses.replace(self, delta=exact)._along_rows(1, of_keys)
+        """All that the reduction kernel makes."""
+        problem = self.problem
+        found: Gradients = {}
+        of_tables: dict[str, jax.Array] = {}
+        if tables.wanted(problem):
+            found["query"], of_tables = self._of_queries_and_tables()
+        elif self.reduces_d_query:
+            found["query"] = self._along_rows(Side.QUERY, [])[SCORE]
         if "bias" in problem.wanted and problem.terms.has_matrix_bias:
             found["bias"] = self._of_bias()
-        return found | tables.pull_back(problem, sums if wanted else {})
+        return found | tables.pull_back(problem, of_tables)
 
-    def _missed(self, totals: jax.Array) -> jax.Array:
-        """What delta lacks. With the sink's cotangent, those of a row's logits add up to lse's."""
-        problem, T = self.problem, self.problem.sizes.T
-        if not problem.has_all_keys:  # Then nothing is known of their sum.
+    def _of_queries_and_tables(self) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """dQ, and the gradient of each wanted table, [B, N, tokens].
+
+        delta comes from a rounded O, so each row's is short of the true one by a small error e. The
+        kernels' dS is then too large by P * e. dQ can bear that, but a table's gradient adds up
+        thousands of rows. So the pass along queries also measures e, and with D = d logit / d table
+
+            gradient = rowsum(dS * D) - e * rowsum(P * D).
+
+        A table for keys sums over queries, each with its own e. Its pass comes second, and is
+        given delta + e.
+        """
+        problem = self.problem
+        wanted = tables.wanted(problem)
+        of_queries = [x.name for x in wanted if x.kind != KEY]
+        of_keys = [x.name for x in wanted if x.kind == KEY]
+        weighted = [WEIGHTED + name for name in of_queries]
+        sums = self._along_rows(Side.QUERY, [*of_queries, TOTAL, *weighted])
+        # Over the gain, as `self.delta` is, and because the kernel put it into rowsum(P * D) too.
+        error = self._error_in_delta(sums[TOTAL]) / problem.terms.gain
+        found = {name: sums[name] - error * sums[WEIGHTED + name] for name in of_queries}
+        if of_keys:
+            exact = self.delta.at[..., : problem.sizes.T].add(error)
+            found |= dataclasses.replace(self, delta=exact)._along_rows(Side.KEY, of_keys)
+        return sums[SCORE], found
+
+    def _error_in_delta(self, totals: jax.Array) -> jax.Array:
+        """e = the true delta - the computed one, from `totals` = rowsum(dS).
+
+        Adding a number to all logits of a row, its sink too, adds it to lse and leaves O alone. So
+        their true gradients add up to dlse. The weights add up to 1, and so
+
+            e = rowsum(dS) + dSink - dlse,    dSink = -(the sink's weight) * delta.
+        """
+        problem = self.problem
+        T = problem.sizes.T
+        if not problem.has_all_keys:  # Nothing is known of the sum over a part of a row.
             return jnp.zeros_like(totals)
         if problem.terms.sinks is not None:
             delta = self.delta[..., :T] * problem.terms.gain
             totals -= sink_weights(problem, self.result, T) * delta
         return jnp.where(self.result.lse == -jnp.inf, 0, totals - self.d_result.lse)
 
-    def _along_rows(self, side: int, names: list[str]) -> dict[str, jax.Array]:
-        """These sums for each query (side 0), and then dQ too, or for each key."""
-        problem, tile = self.problem, self.reduction_tile(side, by_tile=False)
-        B, N, length = problem.sizes.B, problem.sizes.N, problem.sizes[1 + side]
+    def _along_rows(self, side: Side, names: list[str]) -> dict[str, jax.Array]:
+        """These sums for each token of one side. For queries, dQ comes too, as `SCORE`."""
+        problem = self.problem
+        B, _, _, N, *_ = problem.sizes
+        length = problem.sizes.lengths[side]
+        tile = self.reduction_tile(side, by_tile=False)
         per_row = jax.ShapeDtypeStruct((B, N, round_up(length, LARGEST_TILE)), jnp.float32)
-        outputs: dict[str, Any] = dict.fromkeys(names, per_row)
-        if side == 0:
+        outputs = dict.fromkeys(names, per_row)
+        if side is Side.QUERY:
             outputs[SCORE] = jax.ShapeDtypeStruct(problem.query.shape, self.dtype)
-        schedule = (by_key if side else by_query)(problem, tile)
+        schedule = by_query(problem, tile) if side is Side.QUERY else by_key(problem, tile)
         sums = self.reduction(side, False, schedule, (B, N), outputs)
         return sums | {name: sums[name][..., :length] for name in names}
 
     def _of_bias(self) -> jax.Array:
-        problem, tile = self.problem, self.reduction_tile(0, by_tile=True)
+        """The gradient of a matrix of bias: dS, summed over the batch rows and heads that share it.
+
+        A small bias has too few tiles to fill the GPU. Those that share it are then split into
+        parts, which the kernel takes as more batch rows of the bias, and XLA adds up.
+        """
+        problem = self.problem
         bias = problem.terms.bias
-        (rows, heads, T, S), sharers = bias.shape, _sharers(problem)
+        rows, heads, T, S = bias.shape
+        tile = self.reduction_tile(Side.QUERY, by_tile=True)
         filled = round_up(T, tile.queries), round_up(S, tile.keys)
-        items = rows * heads * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
+        work_tiles = rows * heads * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
+
+        sharers = _sharers(problem)
         count = sharers.shape[2]
-        wished = ceil_div(_ENOUGH_ITEMS * self.device.cores, items)
+        wished = ceil_div(_ENOUGH_BIAS_TILES * self.device.cores, work_tiles)
         steps = ceil_div(count, max(min(wished, count // _FEWEST_STEPS), 1))
         parts = ceil_div(count, steps)
         sharers = np.pad(sharers, ((0, 0), (0, 0), (0, parts * steps - count)), constant_values=-1)
         sharers = np.concatenate(np.split(sharers, parts, axis=2))
+
         dtype = jnp.float32 if parts > 1 else limits.bias_dtype(bias.dtype)
         outputs = {"bias": jax.ShapeDtypeStruct((parts * rows, heads, *filled), dtype)}
         schedule = by_tile(problem, tile, sharers)
-        sums = self.reduction(0, True, schedule, (parts * rows, heads), outputs)["bias"]
+        sums = self.reduction(Side.QUERY, True, schedule, (parts * rows, heads), outputs)["bias"]
         return sums.reshape(parts, rows, heads, *filled)[..., :T, :S].sum(0).astype(bias.dtype)
 
 
 def needs_reduction(problem: Problem) -> bool:
-    """Whether a sweep must make dQ, or visits the queries anyway."""
+    """Whether the reduction kernel must make dQ in a fixed order, or visits the queries anyway."""
     return problem.reproducible or bool(tables.wanted(problem))
 
 
 def _sharers(problem: Problem) -> np.ndarray:
     """For each row and head of the bias, b * N + n of all that share it."""
-    (rows, heads, *_), N = problem.terms.bias.shape, problem.sizes.N
-    sizes, own = zip(*problem.terms.bias_batch, (N, heads), strict=True)
-    order = np.argsort([size == 1 for size in own], kind="stable")
+    rows, heads, *_ = problem.terms.bias.shape
+    sizes, own = zip(*problem.terms.bias_batch, (problem.sizes.N, heads), strict=True)
+    shared_last = np.argsort([size == 1 for size in own], kind="stable")
     numbers = np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes)
-    return numbers.transpose(order).reshape(rows, heads, -1)
+    return numbers.transpose(shared_last).reshape(rows, heads, -1)

@@ -13,8 +13,9 @@ Tree = TypeVar("Tree")
 
 
 def in_own_buffers(arrays: Tree) -> Tree:
-    """For all results of a kernel, and for all operands of one that updates any of them.
+    """The same arrays, each in a buffer of its own.
 
+    All results of a kernel need that, and so do all operands of a kernel that updates one of them.
     Other kernels may read slices, which saves copying a layer's cache out of the stack.
     """
     # One barrier for each array: the fusion looks through a barrier on a tuple.

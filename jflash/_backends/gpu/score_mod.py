@@ -6,20 +6,22 @@ operation may stand there, gathers included. Only the rest must be something tha
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jflash._functions.closures import Program, hoist, needed, rewired, variables
 from jflash._functions.interpreter import floats, is_float, replay, ruled_p, with_floats
+from jflash._jax.internals import Jaxpr, JaxprEqn, Literal, ShapedArray, Var
 
-#: What a table has a value for. A head's may also depend on the batch row, as the others may.
+#: What a table has a value for. Any may also differ by batch row and by head.
 HEAD, QUERY, KEY = KINDS = "head", "query", "key"
 #: Shared memory holds this many tables beside any other terms.
 MOST_TABLES = 8
 
-#: The operations that `elementwise` runs, by how it runs them.
+#: The operations that a kernel can run on each score, by how it runs them.
 COPIES = {"copy", "stop_gradient", "broadcast_in_dim", "reshape", "squeeze"}
 LOGIC = {"and", "or", "xor", "not", "eq", "ne", "select_n", "convert_element_type"}
 ARITHMETIC = {
@@ -32,30 +34,35 @@ _DTYPES = {"float32", "bfloat16", "float16", "int32", "uint32", "bool"}
 
 
 class Table(NamedTuple):
-    """Attributes:
-    name: Unique among the tables of all terms.
-    kind: One of `KINDS`.
-    dtype: As a kernel holds it.
-    sources: The places, among the captured arrays, of those that it is made from.
+    """An array of a score term with one value for each head, query or key.
+
+    Attributes:
+      name: Unique among the tables of all terms.
+      kind: One of `KINDS`.
+      dtype: As a kernel holds it.
+      sources: The positions, among the arrays that `score_mod` captures, of those that it is made
+        from.
     """
 
     name: str
     kind: str
-    dtype: Any
+    dtype: np.dtype
     sources: frozenset[int] = frozenset()
 
 
 class Split(NamedTuple):
-    """Attributes:
-    tables: What `per_score` takes after the score.
-    makers: For each kind, a jaxpr from the captured arrays, b, n and a position to its tables.
-    per_score: A jaxpr of scalars. It returns the logit, and then its derivatives by the score
-      and by each table of floats.
+    """A `score_mod` in two parts: logit = per_score(score, *tables).
+
+    Attributes:
+      tables: What `per_score` takes after the score.
+      makers: For each kind, a jaxpr from the captured arrays, b, n and a position to its tables.
+      per_score: A jaxpr of scalars. It returns the logit, and then its derivatives by the score
+        and by each table of floats.
     """
 
     tables: tuple[Table, ...]
-    makers: dict[str, Any]
-    per_score: Any
+    makers: dict[str, Jaxpr]
+    per_score: Jaxpr
 
 
 class Unsupported(Exception):
@@ -64,36 +71,45 @@ class Unsupported(Exception):
 
 @functools.lru_cache(maxsize=256)
 def split(program: Program) -> Split:
-    jaxpr: Any = program.jaxpr
+    """Cuts the function where its values come to depend on both the query and the key.
+
+    Raises:
+      Unsupported: If the kernels cannot run the part after the cut.
+    """
+    jaxpr = program.jaxpr
     *captured, score, b, n, i, j = jaxpr.invars
-    # What each value depends on. A number is the place of a captured array.
-    reads: dict[Any, frozenset[Any]] = {x: frozenset([at]) for at, x in enumerate(captured)}
-    names = {score: (QUERY, KEY), b: [HEAD], n: [HEAD], i: [QUERY], j: [KEY]}
-    reads |= {x: frozenset(each) for x, each in names.items()}
-    per_score, inside = [], {score}
+    # What each value depends on: some of `KINDS`, and the positions of some captured arrays.
+    reads: dict[Var, frozenset[str | int]] = {x: frozenset([at]) for at, x in enumerate(captured)}
+    kinds = {score: [QUERY, KEY], b: [HEAD], n: [HEAD], i: [QUERY], j: [KEY]}
+    reads |= {x: frozenset(each) for x, each in kinds.items()}
+    per_score = []
+    in_kernel = {score}
     for equation in jaxpr.eqns:
         inputs = variables(equation.invars)
-        found = frozenset().union(*(reads[x] for x in inputs))
+        found: frozenset[str | int] = frozenset().union(*(reads[x] for x in inputs))
         reads |= dict.fromkeys(equation.outvars, found)
-        is_constant = not found and inside.issuperset(inputs) and _fault(equation) is None
+        # A constant that the kernel can make itself need not take up a table.
+        is_constant = not found and in_kernel.issuperset(inputs) and _fault(equation) is None
         if found >= {QUERY, KEY} or is_constant:
             per_score.append(equation)
-            inside.update(equation.outvars)
+            in_kernel.update(equation.outvars)
     per_score = needed(per_score, jaxpr.outvars)
     _check(each for each in per_score if each.primitive is not ruled_p or each.params["pulls_back"])
 
+    # The values that cross the cut become the tables.
     used = [*(x for each in per_score for x in each.invars), *jaxpr.outvars]
-    edge = [x for x in dict.fromkeys(variables(used)) if x not in inside]
+    edge = [x for x in dict.fromkeys(variables(used)) if x not in in_kernel]
     if len(edge) > MOST_TABLES:
         raise Unsupported(f"score_mod brings {len(edge)} values to each score, over {MOST_TABLES}")
 
-    def table(place: int, x: Any) -> Table:
+    def table(number: int, x: Var) -> Table:
         kind = next((kind for kind in (QUERY, KEY) if kind in reads[x]), HEAD)
-        dtype = jnp.float32 if is_float(x.aval) else x.aval.dtype
+        dtype = jnp.float32 if is_float(x.aval) else _type_of(x).dtype
         sources = frozenset(at for at in reads[x] if isinstance(at, int))
-        return Table(f"table {place}", kind, jnp.dtype(dtype), sources)
+        return Table(f"table {number}", kind, jnp.dtype(dtype), sources)
 
-    tables, makers = tuple(map(table, range(len(edge)), edge)), {}
+    tables = tuple(table(number, x) for number, x in enumerate(edge))
+    makers = {}
     for kind in KINDS:
         own = [x for x, each in zip(edge, tables, strict=True) if each.kind == kind]
         inputs = [*captured, b, n, j if kind == KEY else i]
@@ -103,14 +119,16 @@ def split(program: Program) -> Split:
     return Split(tables, makers, both)
 
 
-def _with_derivatives(jaxpr: Any) -> Any:
+def _with_derivatives(jaxpr: Jaxpr) -> Jaxpr:
+    """A jaxpr that also returns the derivatives by each input of floats."""
+
     def both(*inputs: jax.Array) -> list[jax.Array]:
         def logit(varied: list[jax.Array]) -> jax.Array:
             return jnp.asarray(replay(jaxpr, *with_floats(inputs, varied))[0], jnp.float32)
 
         return jax.tree.leaves(jax.value_and_grad(logit)(floats(inputs)))
 
-    examples = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars)
+    examples = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(_type_of, jaxpr.invars))
     function, _ = hoist(both, *examples)
     if function.captured:
         raise Unsupported("a derivative in score_mod holds an array")
@@ -118,7 +136,11 @@ def _with_derivatives(jaxpr: Any) -> Any:
     return rewired(whole, whole.invars, whole.outvars, needed(whole.eqns, whole.outvars))
 
 
-def _check(equations: Iterable[Any]) -> None:
+def _type_of(x: Var | Literal) -> ShapedArray:
+    return cast(ShapedArray, x.aval)
+
+
+def _check(equations: Iterable[JaxprEqn]) -> None:
     for equation in equations:
         if fault := _fault(equation):
             raise Unsupported(
@@ -127,8 +149,10 @@ def _check(equations: Iterable[Any]) -> None:
             )
 
 
-def _fault(equation: Any) -> str | None:
-    name, types = equation.primitive.name, [x.aval for x in (*equation.invars, *equation.outvars)]
+def _fault(equation: JaxprEqn) -> str | None:
+    """Why a kernel cannot run an equation, as a verb phrase, or None if it can."""
+    name = equation.primitive.name
+    types = [_type_of(x) for x in (*equation.invars, *equation.outvars)]
     dtypes = {x.dtype.name for x in types}
     if name in ("gather", "dynamic_slice"):
         return "does a general gather"
@@ -140,11 +164,11 @@ def _fault(equation: Any) -> str | None:
         return f"runs {name}"
     if other := dtypes - _DTYPES:
         return f"computes in {min(other)}"
-    is_odd = {
+    has_wrong_dtype = {
         "select_n": types[0].dtype != bool,
         "rem": is_float(types[0]),
         "integer_pow": not is_float(types[0]) and equation.params.get("y", 0) < 0,
     }
-    if is_odd.get(name) or (name not in COPIES | LOGIC and types[0].dtype == bool):
+    if has_wrong_dtype.get(name) or (name not in COPIES | LOGIC and types[0].dtype == bool):
         return f"runs {name} on {types[0].dtype}"
     return None

@@ -1,7 +1,10 @@
-"""The score terms' values for each head, query and key, which XLA computes for the kernels."""
+"""The score terms' values for each head, query and key, which XLA computes for the kernels.
 
-from collections.abc import Callable
-from typing import Any
+Both kinds of GPU kernel load whatever `of` lists, and sum the gradients of whatever `wanted` lists.
+So a new term adds its tables to `of`, `values` and `pull_back`, and its arithmetic to the kernels.
+"""
+
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +16,17 @@ from jflash._backends.gpu.score_mod import HEAD, KEY, KINDS, QUERY, Table, split
 from jflash._functions.closures import only_where, over_axes, widened
 from jflash._functions.interpreter import is_float, replay
 from jflash._functions.ordered_scatter import in_fixed_order
+from jflash._jax.numbers import Numeric
 from jflash._problem.problem import Gradients, Problem
 from jflash._problem.terms import Terms, captured_name
 from jflash._problem.visibility import per_row
+from jflash._sizes import Side
 
-_FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
+_FLOAT = np.dtype(np.float32)
+_WORD = np.dtype(np.uint32)
+#: The kind of table that each `Side` indexes.
 SIDES = QUERY, KEY
-#: Dropout's words for queries and for keys.
+#: For each `Side`, the names of dropout's two random words.
 WORDS = tuple([f"{kind} word {i}" for i in range(2)] for kind in SIDES)
 
 
@@ -38,59 +45,52 @@ def of(terms: Terms) -> list[Table]:
     if terms.score_mod is not None:
         tables += split(terms.score_mod.program).tables
     if terms.dropout is not None:
-        tables += [
-            Table(x, kind, _WORD) for kind, two in zip(SIDES, WORDS, strict=True) for x in two
-        ]
+        tables += [Table(name, SIDES[side], _WORD) for side in Side for name in WORDS[side]]
     return tables
 
 
-def values(problem: Problem, side: int, lengths: tuple[int, int]) -> dict[str, jax.Array]:
-    """Each table as [B or 1, N or 1, tokens or 1], for this many queries and keys.
+def side_of(kind: str, row_side: Side) -> Side:
+    """Whose tokens index a table of this kind, in a kernel whose rows are `row_side`.
 
-    Where sequences are packed, a head's values are those of each query (side 0) or key (side 1).
+    In packed sequences b differs from token to token, and so may a table for heads. It then goes
+    along the kernel's rows.
     """
-    terms, found = problem.terms, {}
-    at = list(map(problem.coordinates, (0, 1), lengths))
+    return row_side if kind == HEAD else Side(SIDES.index(kind))
+
+
+def values(problem: Problem, side: Side, lengths: tuple[int, int]) -> dict[str, jax.Array]:
+    """Each table as [B or 1, N or 1, tokens or 1].
+
+    `side` is that of the kernel's rows, and `lengths` are how many queries and keys it loads.
+    """
+    terms = problem.terms
+    coordinates = [problem.coordinates(each, lengths[each]) for each in Side]
+    found = {}
     if terms.bias is not None and not terms.has_matrix_bias:
         found["bias"] = terms.bias.reshape(*terms.bias.shape[:2], -1)
     if terms.slopes is not None:
-        first = per_row(problem.visibility.key_offset)  # Positions from here are exact in float32.
-        found |= {"slopes": terms.slopes[..., None], "i": at[0][2] - first, "j": at[1][2] - first}
+        # Counted from the first key, positions stay small enough to be exact in float32.
+        first = per_row(problem.visibility.key_offset)
+        found["slopes"] = terms.slopes[..., None]
+        found["i"], found["j"] = (position - first for _, _, position in coordinates)
     if terms.score_mod is not None:
         for kind in KINDS:
-            found |= _made(terms, kind, at[side if kind == HEAD else SIDES.index(kind)])
+            found |= _of_score_mod(terms, kind, coordinates[side_of(kind, side)])
     if terms.dropout is not None:
-        for i, names in enumerate(WORDS):
-            found |= dict(zip(names, terms.dropout.words(i, *at[i]), strict=True))
+        for each in Side:
+            words = terms.dropout.words(each, *coordinates[each])
+            found |= dict(zip(WORDS[each], words, strict=True))
     return {table.name: jnp.asarray(found[table.name], table.dtype) for table in of(terms)}
 
 
 def as_words(table: jax.Array, length: int) -> jax.Array:
-    """Its bits as int32, with its last token's repeated up to `length`."""
+    """A table's bits as int32, with its last token's repeated up to `length`."""
     x = jnp.pad(table, ((0, 0), (0, 0), (0, length - table.shape[2])), "edge")
     return x.astype(jnp.int32) if x.dtype == bool else lax.bitcast_convert_type(x, jnp.int32)
 
 
-def _made(terms: Terms, kind: str, at: Any, matters: Any = None) -> dict[str, jax.Array]:
-    """`score_mod`'s tables of one kind."""
-    assert terms.score_mod is not None
-    parts = split(terms.score_mod.program)
-    names, maker = [x.name for x in parts.tables if x.kind == kind], parts.makers[kind]
-
-    def one(captured: Any, matters: Any, *at: jax.Array) -> list[jax.Array]:
-        if matters is None:
-            return replay(maker, *captured, *at, safely=True)
-        return only_where(matters, maker, *captured, *at, along=("", "", "t"))
-
-    # A table has one batch row, head or token unless the function tells them apart.
-    used = {id(x) for x in (*maker.outvars, *(x for each in maker.eqns for x in each.invars))}
-    at = (x if id(y) in used else x[:1, :1, :1] for x, y in zip(at, maker.invars[-3:], strict=True))
-    found = over_axes(one, 3, shared=1)(terms.score_mod.captured, matters, *at) if names else []
-    return dict(zip(names, found, strict=True))
-
-
 def wanted(problem: Problem) -> list[Table]:
-    """Those that lead to a gradient that is wanted."""
+    """The tables that lead to a gradient that is wanted."""
 
     def is_wanted(table: Table) -> bool:
         names = {table.name, *map(captured_name, table.sources)}
@@ -101,26 +101,67 @@ def wanted(problem: Problem) -> list[Table]:
 
 def pull_back(problem: Problem, sums: dict[str, jax.Array]) -> Gradients:
     """The terms' gradients from those of the `wanted` tables, each [B, N, tokens]."""
-    terms, arrays, found = problem.terms, problem.arrays(), {}
+    terms = problem.terms
+    found = {}
     if "bias" in sums:
         like = terms.bias.reshape(*terms.bias.shape[:2], -1)
         found["bias"] = sum_like(sums["bias"], like).reshape(terms.bias.shape)
     if "slopes" in sums:
         found["slopes"] = sum_like(sums["slopes"].sum(2), terms.slopes)
+    return found | _pull_score_mod_back(problem, sums)
 
-    def made(captured: Gradients) -> dict[str, jax.Array]:
+
+def _pull_score_mod_back(problem: Problem, sums: dict[str, jax.Array]) -> Gradients:
+    """The gradients of the arrays that `score_mod` captures."""
+
+    def make_tables(captured: Gradients) -> dict[str, jax.Array]:
         tables: dict[str, jax.Array] = {}
         for kind in KINDS:
-            own = [x.name for x in wanted(problem) if x.kind == kind and x.sources]
-            if own:
-                side, matters = int(kind == KEY), jnp.stack([sums[x] != 0 for x in own]).any(0)
-                at = problem.coordinates(side, problem.sizes[1 + side])
-                every = _made(terms.with_arrays(jax.tree.map(widened, captured)), kind, at, matters)
+            if own := [x.name for x in wanted(problem) if x.kind == kind and x.sources]:
+                side = side_of(kind, Side.QUERY)
+                matters = jnp.stack([sums[name] != 0 for name in own]).any(0)
+                coordinates = problem.coordinates(side, problem.sizes.lengths[side])
+                terms = problem.terms.with_arrays(jax.tree.map(widened, captured))
+                every = _of_score_mod(terms, kind, coordinates, matters)
                 tables |= {name: every[name].astype(jnp.float32) for name in own}
         return tables
 
-    names = set(problem.wanted) - {"bias", "slopes", "sinks"}
-    function: Callable[[Any], Any]
-    tables, function = jax.vjp(made, {name: arrays[name] for name in names})
-    function = in_fixed_order(function) if problem.reproducible else function
-    return found | function({name: sums[name] for name in tables})[0]
+    arrays = problem.arrays()
+    count = len(problem.terms.score_mod.captured) if problem.terms.score_mod else 0
+    names = [name for name in map(captured_name, range(count)) if name in problem.wanted]
+    pull: Callable[[dict[str, jax.Array]], tuple[Gradients]]
+    tables, pull = jax.vjp(make_tables, {name: arrays[name] for name in names})
+    if problem.reproducible:
+        pull = in_fixed_order(pull)
+    (gradients,) = pull({name: sums[name] for name in tables})
+    return gradients
+
+
+def _of_score_mod(
+    terms: Terms, kind: str, coordinates: Sequence[Numeric], matters: jax.Array | None = None
+) -> dict[str, jax.Array]:
+    """`score_mod`'s tables of one kind, at these b, n and positions.
+
+    Where `matters` is False, a token adds exactly 0 to the gradients, even if its own
+    derivative is NaN.
+    """
+    assert terms.score_mod is not None
+    parts = split(terms.score_mod.program)
+    names = [x.name for x in parts.tables if x.kind == kind]
+    if not names:
+        return {}
+    maker = parts.makers[kind]
+
+    def one(
+        captured: Sequence[jax.Array], matters: jax.Array | None, *at: jax.Array
+    ) -> list[jax.Array]:
+        if matters is None:
+            return replay(maker, *captured, *at, safely=True)
+        return only_where(matters, maker, *captured, *at, along=("", "", "t"))
+
+    # A table has one batch row, head or token unless the function tells them apart.
+    used = {id(x) for x in (*maker.outvars, *(x for each in maker.eqns for x in each.invars))}
+    pairs = zip(coordinates, maker.invars[-3:], strict=True)
+    at = (x if id(variable) in used else x[:1, :1, :1] for x, variable in pairs)
+    found = over_axes(one, 3, shared=1)(terms.score_mod.captured, matters, *at)
+    return dict(zip(names, found, strict=True))
