@@ -5,7 +5,7 @@ On a CPU, those whose masks differ go one by one.
 """
 
 import dataclasses
-from typing import Any
+from contextlib import AbstractContextManager
 
 import jax
 
@@ -15,6 +15,7 @@ from jflash._backends.xla.forward import forward
 from jflash._jax.numbers import ceil_div, round_up
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.walks import TileShape
+from jflash._sizes import Side
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,20 +32,23 @@ class Xla(Backend):
             return forward(problem, self.tile(problem), self.is_differentiable)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        tile, products_round = self.tile(problem), self.device.platform != "cpu"
+        tile = self.tile(problem)
+        products_round = self.device.platform != "cpu"
         with _precision_of(problem):
             return backward(problem, result, d_result, tile, self.is_differentiable, products_round)
 
     def tile(self, problem: Problem) -> TileShape:
         B, T, S, N, *_ = problem.sizes
         # A CPU wants a step's scores in its cache. An accelerator wants few, large steps.
-        on_cpu, side, scores = self.device.platform == "cpu", 1024, 2**26
-        if on_cpu:
-            side, scores = 512 if min(T, S) > 2048 else 256, 2**19
-        queries = _even_share(T, side)
-        keys = _even_share(S, side * min(side // queries, 8))
+        on_cpu = self.device.platform == "cpu"
+        scores = 2**19 if on_cpu else 2**26
+        edge = (512 if min(T, S) > 2048 else 256) if on_cpu else 1024
+        queries = _even_share(T, edge)
+        keys = _even_share(S, edge * min(edge // queries, 8))  # Few queries leave room for more.
         if on_cpu and (block := problem.visibility.block_size()):
-            queries, keys = min(_fitting(block[0], side), T), min(_fitting(block[1], side), S)
+            queries = min(_fitting(block[Side.QUERY], edge), T)
+            keys = min(_fitting(block[Side.KEY], edge), S)
+        # Those that go one by one skip their own hidden tiles, and not only those of all.
         can_skip = on_cpu and (queries < T or keys < S)
         by_row, by_head = (can_skip and each for each in problem.visibility.varies())
         heads = 1 if by_head else N
@@ -56,15 +60,15 @@ class Xla(Backend):
         return TileShape(queries, keys, batch, heads)
 
 
-def _precision_of(problem: Problem) -> Any:
+def _precision_of(problem: Problem) -> AbstractContextManager[None]:
     return jax.default_matmul_precision(problem.precision.name.lower())
 
 
 def _fitting(block: int, most: int) -> int:
-    """A tile's side that lines up with blocks. Below 64, steps cost more than skipping saves."""
+    """A tile's edge that lines up with blocks. Below 64, steps cost more than skipping saves."""
     if block < 64:
         return round_up(128, block)
-    return next((side for side in range(most, 63, -1) if block % side == 0), most)
+    return next((edge for edge in range(most, 63, -1) if block % edge == 0), most)
 
 
 def _even_share(total: int, most: int) -> int:

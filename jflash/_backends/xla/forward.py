@@ -1,10 +1,9 @@
 """The forward pass: online softmax along each tile of queries."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jflash._backends.xla import tiles
 from jflash._backends.xla.terms import TiledTerms
@@ -14,27 +13,36 @@ from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Problem, Result
 from jflash._schedule import idle_tokens
 from jflash._schedule.walks import TileShape, by_query
+from jflash._sizes import Side
+
+#: For each query: the sum of P * V, the largest value, and the sum of P.
+_Sums = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
     B, T, *_, Hv = problem.sizes
-    (queries, keys), idle_keys = Tiled.both(problem, tile), idle_tokens.find(problem, 1)
-    # A mask replaces the scores of idle tokens, but not their derivatives.
-    # The backward pass cleans all, and can then share these copies.
+    queries, keys = Tiled.both(problem, tile)
+    idle_keys = idle_tokens.find(problem, Side.KEY)
+    # Idle tokens may hold NaN. A mask replaces their scores, so as a rule only V needs zeros. But
+    # NaN in Q or K would reach derivatives, and would outlast a term that adds -inf. The backward
+    # pass zeroes all of them anyway, and can share these copies.
     cleans_all = differentiable or problem.is_for_backward
-    q = queries.split(problem.query, idle_tokens.find(problem, 0) if cleans_all else None)
+    q = queries.split(problem.query, idle_tokens.find(problem, Side.QUERY) if cleans_all else None)
     cleans_keys = cleans_all or problem.terms.may_hide
     k = keys.split(problem.key, idle_keys if cleans_keys else None)
     v = keys.split(problem.value, idle_keys)
     loops = Loops(by_query(problem, tile), tile.keys, k.shape[1], differentiable)
-    terms, wide = TiledTerms(problem, tile, side=0), accumulator_dtype(q.dtype)
+    terms = TiledTerms(problem, tile, Side.QUERY)
+    wide = accumulator_dtype(q.dtype)
 
     def row_of_tiles(group: jax.Array, row: jax.Array) -> Result:
         rows = queries.rows(group, row)
-        query, factor = q[group, row], tiles.factor_of(problem, rows)
+        query = q[group, row]
+        factor = tiles.factor_of(problem, rows)
 
-        def step(at: jax.Array, seen: jax.Array | None, state: Any) -> Any:
-            (out, maximum, total), here = state, terms.at(rows, keys.rows(group, at))
+        def step(at: jax.Array, seen: jax.Array | None, sums: _Sums) -> _Sums:
+            out, maximum, total = sums
+            here = terms.at(rows, keys.rows(group, at))
             values = here.values(tiles.product("bkth,bksh->bkts", query, k[group, at]), seen)
             weights, shrink, maximum = tiles.weigh(values, maximum, factor, axis=-1)
             added = tiles.with_values(
@@ -59,11 +67,14 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
             normaliser if problem.wants_normaliser else None,
         )
 
-    _, tiled = loops.each_row(lambda *at: (None, row_of_tiles(*at[:2])), q.shape[:2], None)
+    _, tiled = loops.each_row(
+        lambda group, row, _: (None, row_of_tiles(group, row)), q.shape[:2], None
+    )
     result = jax.tree.map(lambda x: queries.join(x)[:B, :T], tiled)
     return result.map_rows(lambda x: x[..., 0].swapaxes(1, 2))
 
 
-def _out_correction(x: jax.Array, dtype: Any) -> jax.Array:
+def _out_correction(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """What rounding `x` to `dtype` loses."""
     # XLA may drop a cast there and back, but it keeps `reduce_precision`.
     return (x - lax.reduce_precision(x, 8, jnp.finfo(dtype).nmant)).astype(dtype)

@@ -1,28 +1,37 @@
 """A hint at an array's layout, which an exported program goes without: `jax.export` refuses it."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
-from jax.experimental.layout import Layout, with_layout_constraint
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+
+from jflash._jax import internals
+
+_Value = TypeVar("_Value")  # One of MLIR's.
 
 
 def row_major(tile: jax.Array) -> jax.Array:
-    """Where a tile is transposed, XLA would rather transpose the whole array that it is from."""
+    """The same tile, with its layout fixed.
+
+    If a tile is transposed, XLA would otherwise transpose the whole array that it is cut from.
+    """
     return _row_major_p.bind(tile)
 
 
-def _lower(context: Any, tile: Any) -> Any:
-    if context.module_context.lowering_parameters.for_export:
+def _lower(context: internals.LoweringRuleContext, tile: _Value) -> list[_Value]:
+    if internals.Lowering.of(context).is_exported:
         return [tile]
-    layout = Layout(tuple(range(context.avals_in[0].ndim)))
-    return mlir.lower_fun(lambda x: [with_layout_constraint(x, layout)])(context, tile)
+
+    def constrained(x: jax.Array) -> list[jax.Array]:
+        return [internals.with_layout_constraint(x, internals.Layout(tuple(range(x.ndim))))]
+
+    return internals.lower_fun(constrained)(context, tile)
 
 
-_row_major_p = core.Primitive("jflash_row_major")
+_row_major_p = internals.Primitive("jflash_row_major")
 _row_major_p.def_impl(lambda tile: tile)
 _row_major_p.def_abstract_eval(lambda tile: tile)
-mlir.register_lowering(_row_major_p, _lower)
-batching.defvectorized(_row_major_p)
-ad.deflinear2(_row_major_p, lambda cotangent, _: [row_major(ad.instantiate_zeros(cotangent))])
+internals.register_lowering(_row_major_p, _lower)
+internals.defvectorized(_row_major_p)
+internals.deflinear2(
+    _row_major_p, lambda cotangent, _: [row_major(internals.instantiate_zeros(cotangent))]
+)

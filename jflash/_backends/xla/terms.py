@@ -1,8 +1,7 @@
 """The score terms on one tile, and the sums of their gradients."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,31 +12,46 @@ from jflash._backends.xla.layout import row_major
 from jflash._backends.xla.tiles import scale_of, unfused
 from jflash._functions.closures import Hoisted, only_where, over_axes, widened
 from jflash._functions.ordered_scatter import in_fixed_order
-from jflash._jax.numbers import accumulator_dtype, round_up
+from jflash._jax.numbers import Numeric, accumulator_dtype, round_up
 from jflash._problem.problem import Gradients, Problem
 from jflash._problem.terms import bias_row
 from jflash._schedule.conditions import Rows
 from jflash._schedule.walks import TileShape
+from jflash._sizes import Side
+
+#: From dS to the gradient of the scaled scores, and the terms' sums with this tile's part added.
+PullBack = Callable[[jax.Array], tuple[jax.Array, Gradients]]
 
 
 class TiledTerms:
-    """A call's terms, for the kernel whose rows are queries (side 0) or keys (side 1)."""
+    """A call's terms, with what they need of each token.
 
-    def __init__(self, problem: Problem, tile: TileShape, side: int) -> None:
-        self.problem, self.side, self.coordinates, self.words = problem, side, [], []
+    Attributes:
+      problem: The call.
+      side: Whether the rows of the pass's tiles are queries or keys.
+      coordinates: For each `Side`: b, n and the positions. Empty if no term reads them.
+      words: For each `Side`, dropout's random words. Empty without dropout.
+    """
+
+    def __init__(self, problem: Problem, tile: TileShape, side: Side) -> None:
+        self.problem = problem
+        self.side = side
+        self.coordinates = []
+        self.words = []
         terms = problem.terms
         if terms.slopes is not None or terms.score_mod or terms.dropout:
-            lengths = map(round_up, problem.sizes[1:3], tile)
-            self.coordinates = list(map(problem.coordinates, (0, 1), lengths))
+            lengths = problem.sizes.lengths
+            self.coordinates = [problem.coordinates(x, round_up(lengths[x], tile[x])) for x in Side]
         if terms.dropout:
-            self.words = [terms.dropout.words(i, *x) for i, x in enumerate(self.coordinates)]
+            self.words = [terms.dropout.words(x, *self.coordinates[x]) for x in Side]
 
     def at(self, queries: Rows, keys: Rows) -> "TileTerms":
         return TileTerms(self, queries, keys)
 
     def no_gradients(self) -> Gradients:
         """Where the sums start. The sinks' gradient comes from delta."""
-        (B, T, S, N, *_), arrays = self.problem.sizes, self.problem.terms.arrays()
+        B, T, S, N, *_ = self.problem.sizes
+        arrays = self.problem.terms.arrays()
         wide = accumulator_dtype(self.problem.query.dtype)
 
         def zeros(name: str, x: jax.Array) -> jax.Array:
@@ -48,20 +62,30 @@ class TiledTerms:
 
 
 class TileTerms:
-    """Inside, a tile is [batch rows, heads, queries, keys]. Outside it is as the products need."""
+    """The terms on one tile.
+
+    Its methods take and return tiles as the products have them: see `Tiled`. The terms themselves
+    apply to [batch rows, heads, queries, keys].
+    """
 
     def __init__(self, tiled: TiledTerms, queries: Rows, keys: Rows) -> None:
-        self.tiled, self.problem, self.queries, self.keys = tiled, tiled.problem, queries, keys
+        self.tiled = tiled
+        self.problem = tiled.problem
+        self.queries = queries
+        self.keys = keys
+        self.rows_are_keys = tiled.side is Side.KEY
         self.shape = tuple(x.size for x in (*queries, keys.row))
 
     def values(self, scores: jax.Array, seen: jax.Array | None) -> jax.Array:
-        """The logits over `Problem.logit_factor`. Those that are not `seen` become -inf."""
+        """The logits, divided by `Problem.logit_factor`. Those that are not `seen` become -inf."""
         if not self.problem.terms.change_logits:
-            return _hide(scores, seen, group_axis=2 + self.tiled.side)
+            return _hide(scores, seen, query_axis=3 if self.rows_are_keys else 2)
         return self._values(seen, self._scaled(scores), {})
 
-    def with_pull_back(self, scores: jax.Array, seen: jax.Array | None, sums: Gradients) -> Any:
-        """`values`, and a function from the logits' cotangent to the scaled scores' and `sums`."""
+    def with_pull_back(
+        self, scores: jax.Array, seen: jax.Array | None, sums: Gradients
+    ) -> tuple[jax.Array, PullBack]:
+        """`values`, and their pull-back, which adds to `sums`."""
         if not self.problem.terms.change_logits:
             return self.values(scores, seen), lambda d_logits: (d_logits, sums)
         arrays = self.problem.terms.arrays()
@@ -70,7 +94,8 @@ class TileTerms:
             wanted["bias"] = wanted["bias"].astype(scores.dtype)
         scaled = self._scaled(scores)
         values, pull_back = jax.vjp(functools.partial(self._values, seen), scaled, wanted)
-        ordered: Callable[[Any], Any] = pull_back
+        ordered: PullBack = pull_back
+        # Indexing an array pulls back to a scatter. Only the bias is cut out without an index.
         if self.problem.reproducible and wanted.keys() - {"bias"}:
             ordered = in_fixed_order(pull_back)
 
@@ -81,23 +106,26 @@ class TileTerms:
         return values, add_up
 
     def dropped(self, x: jax.Array) -> jax.Array:
+        """`x` times the gain where dropout keeps a weight, and 0 elsewhere."""
         if (dropout := self.problem.terms.dropout) is None:
             return x
-        words = ([self._pick(x, side) for x in self.tiled.words[side]] for side in (0, 1))
-        return jnp.where(self._outside(dropout.keeps(*words), x), x * dropout.gain, 0)
+        words = ([self._pick(x, side) for x in self.tiled.words[side]] for side in Side)
+        return jnp.where(self._to_product(dropout.keeps(*words), x), x * dropout.gain, 0)
 
     def _scaled(self, scores: jax.Array) -> jax.Array:
         return unfused(scores * scale_of(self.problem, self.queries))
 
     def _values(self, seen: jax.Array | None, scores: jax.Array, given: Gradients) -> jax.Array:
+        """`values` from scaled scores. `given` replaces this tile's part of some arrays."""
         arrays = self.problem.terms.arrays()
         parts = {name: self._part(name, x) for name, x in arrays.items() if name not in given}
-        terms, (B, T, *_) = self.problem.terms.with_arrays(parts | given), self.problem.sizes
-        logits = self._inside(scores)
+        terms = self.problem.terms.with_arrays(parts | given)
+        B, T, *_ = self.problem.sizes
+        logits = self._from_product(scores)
         # What fills up the last tiles must add nothing to the gradients that all rows share.
         counts = ((self.queries.batch < B) & (self.queries.row < T))[..., None]
         if seen is not None:
-            counts &= seen.mT if self.tiled.side else seen
+            counts &= seen.mT if self.rows_are_keys else seen
         if terms.soft_cap is not None:
             logits = jnp.tanh(logits / float(terms.soft_cap))
             if terms.are_unbounded:
@@ -105,16 +133,27 @@ class TileTerms:
         if terms.bias is not None:
             logits += terms.bias.astype(logits.dtype)
         if terms.slopes is not None:
-            i, j = (self._pick(self.tiled.coordinates[side][2], side) for side in (0, 1))
+            i, j = (self._pick(self.tiled.coordinates[side][2], side) for side in Side)
+            # |i - j| may pass INT32_MAX. It then wraps around, and is right again as uint32.
             distance = (jnp.maximum(i, j) - jnp.minimum(i, j)).astype(jnp.uint32)
-            slopes = self._pick(terms.slopes[..., None], 0).astype(logits.dtype)
+            slopes = self._pick(terms.slopes[..., None], Side.QUERY).astype(logits.dtype)
             logits -= unfused(slopes * distance.astype(logits.dtype))
         if terms.score_mod is not None:
             logits, counts = self._modified(terms.score_mod, logits, counts)
-        return self._outside(jnp.where(counts, logits, -jnp.inf), scores)
+        return self._to_product(jnp.where(counts, logits, -jnp.inf), scores)
 
-    def _modified(self, function: Hoisted, logits: jax.Array, counts: jax.Array) -> Any:
-        def one(function: Hoisted, counts: jax.Array, logit: jax.Array, *at: jax.Array) -> Any:
+    def _modified(
+        self, function: Hoisted, logits: jax.Array, counts: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Applies `score_mod`. Also returns `counts` without the scores that it hides.
+
+        It runs twice. The first run finds where it gives -inf, so that in the second those scores
+        add exactly 0 to the gradients, even if their derivatives are NaN.
+        """
+
+        def one(
+            function: Hoisted, counts: jax.Array, logit: jax.Array, *at: jax.Array
+        ) -> tuple[jax.Array, jax.Array]:
             def run(where: jax.Array, *arguments: jax.Array) -> list[jax.Array]:
                 along = "ij", "", "", "i", "j"
                 return only_where(where, function.program, *arguments, *at, along=along)
@@ -125,22 +164,23 @@ class TileTerms:
             return jnp.asarray(result, logit.dtype), counts
 
         of_queries, (*_, j) = self.tiled.coordinates
-        at = *(self._pick(x, 0) for x in of_queries), self._pick(j, 1)
+        at = *(self._pick(x, Side.QUERY) for x in of_queries), self._pick(j, Side.KEY)
         rows = self.queries.batch.ravel()
         own = jax.tree.map(lambda x: x if len(x) == 1 else x.at[rows].get(mode="clip"), function)
         return over_axes(one, 4, shared=1)(own, counts, logits, *at)
 
-    def _pick(self, table: Any, side: int) -> jax.Array:
+    def _pick(self, table: Numeric, side: Side) -> jax.Array:
         """This tile's part of a table for queries or for keys."""
-        rows = self.keys if side else self.queries
-        return jnp.expand_dims(rows.pick(table, rows.row), 3 - side)
+        if side is Side.KEY:
+            return jnp.expand_dims(self.keys.pick(table, self.keys.row), 2)
+        return jnp.expand_dims(self.queries.pick(table, self.queries.row), 3)
 
-    def _inside(self, x: jax.Array) -> jax.Array:
-        return (x.mT if self.tiled.side else x).reshape(self.shape)
+    def _from_product(self, x: jax.Array) -> jax.Array:
+        return (x.mT if self.rows_are_keys else x).reshape(self.shape)
 
-    def _outside(self, x: jax.Array, like: jax.Array) -> jax.Array:
+    def _to_product(self, x: jax.Array, like: jax.Array) -> jax.Array:
         x = jnp.broadcast_to(x, self.shape).reshape(*like.shape[:2], -1, self.shape[3])
-        return x.mT if self.tiled.side else x
+        return x.mT if self.rows_are_keys else x
 
     def _part(self, name: str, x: jax.Array) -> jax.Array:
         """What this tile needs of an array, and in a dtype that can sum its gradient."""
@@ -151,6 +191,7 @@ class TileTerms:
         return self._window().add(total, part) if name == "bias" else total + part
 
     def _window(self) -> "_Window":
+        """This tile's part of the bias."""
         terms = self.problem.terms
         batch, *starts = (x.ravel()[0] for x in (*self.queries, self.keys.row))
         shape = terms.bias_batch[-1][1], *terms.bias.shape[1:]
@@ -160,9 +201,15 @@ class TileTerms:
 
 
 class _Window:
-    """A part of an array that may overhang its ends. It is read and written with no padded copy."""
+    """A part of an array that may overhang its ends.
 
-    def __init__(self, starts: list[Any], sizes: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    Padding the array would copy it. So the part is moved back until it lies inside, and only that
+    small slice is padded and shifted into place.
+    """
+
+    def __init__(
+        self, starts: Sequence[Numeric], sizes: tuple[int, ...], shape: tuple[int, ...]
+    ) -> None:
         starts = [jnp.asarray(x, np.int32) for x in starts]
         self.sizes = sizes
         self.starts = [jnp.minimum(x, n - k) for x, n, k in zip(starts, shape, sizes, strict=True)]
@@ -184,12 +231,12 @@ class _Window:
         return row_major(lax.dynamic_slice(x, self.starts, self.sizes))
 
 
-def _hide(logits: jax.Array, seen: jax.Array | None, group_axis: int) -> jax.Array:
-    """Masks [batch rows, K, rows, columns], whose `group_axis` runs over heads and then queries."""
+def _hide(logits: jax.Array, seen: jax.Array | None, query_axis: int) -> jax.Array:
+    """Masks [batch rows, K, rows, columns], whose `query_axis` runs over heads, then queries."""
     if seen is None:
         return logits
-    batch, heads, *sides = seen.shape
-    seen = jnp.moveaxis(seen.reshape(batch, min(heads, logits.shape[1]), -1, *sides), 2, group_axis)
+    batch, heads, *edges = seen.shape
+    seen = jnp.moveaxis(seen.reshape(batch, min(heads, logits.shape[1]), -1, *edges), 2, query_axis)
     shape = [*logits.shape[:2], *seen.shape[2:]]
-    shape[group_axis] = -1
+    shape[query_axis] = -1
     return jnp.where(seen, logits.reshape(shape), -jnp.inf).reshape(logits.shape)

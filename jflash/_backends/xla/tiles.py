@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jflash._jax.numbers import Numeric, accumulator_dtype, column
 from jflash._problem.normaliser import Normaliser
@@ -17,12 +18,22 @@ from jflash._schedule.idle_tokens import Idle, flags
 from jflash._schedule.walks import Schedule, TileShape
 from jflash._sizes import Sizes
 
+#: What a loop carries, and what it stacks. Both are pytrees of arrays.
+State = TypeVar("State")
+Stacked = TypeVar("Stacked")
+
 
 class Tiled(NamedTuple):
     """[B, length, heads, size] as [groups, tiles, batch rows, key/value heads, rows, size].
 
-    A group is a few batch rows, with all heads or with one. The query heads that share a key/value
-    head lie one after the other along `rows`.
+    A group is what one step takes: a few batch rows, with all heads or with one. Under GQA, the
+    query heads that share a key/value head lie one after the other along `rows`, so that one
+    product serves them all.
+
+    Attributes:
+      sizes: The call's.
+      tile: The tile of scores.
+      length: The tokens in a tile: its queries or its keys.
     """
 
     sizes: Sizes
@@ -31,15 +42,18 @@ class Tiled(NamedTuple):
 
     @classmethod
     def both(cls, problem: Problem, tile: TileShape) -> tuple["Tiled", "Tiled"]:
+        """For the queries, and for the keys."""
         return cls(problem.sizes, tile, tile.queries), cls(problem.sizes, tile, tile.keys)
 
     def split(self, x: jax.Array, idle: Idle = None) -> jax.Array:
-        """Also zeroes the idle tokens, which may hold NaN."""
-        N, K, batch = self.sizes.N, self.sizes.K, self.tile.batch
+        """Cuts an array into tiles, and zeroes the idle tokens, which may hold NaN."""
+        N, K = self.sizes.N, self.sizes.K
+        batch = self.tile.batch
         if (is_idle := flags(idle, x.shape[1])) is not None:
             x = jnp.where(is_idle[..., None, None], 0, x)
-        if (apart := N // self.tile.heads) > 1:
-            x, K = jnp.repeat(x, N // x.shape[2], axis=2), 1
+        if (apart := N // self.tile.heads) > 1:  # Heads go one by one, each with its own keys.
+            x = jnp.repeat(x, N // x.shape[2], axis=2)
+            K = 1
         B, length, heads, size = x.shape
         x = jnp.pad(x, ((0, -B % batch), (0, -length % self.length), (0, 0), (0, 0)))
         x = x.reshape(len(x) // batch, batch, -1, self.length, apart, heads // apart, size)
@@ -48,7 +62,8 @@ class Tiled(NamedTuple):
 
     def join(self, x: jax.Array) -> jax.Array:
         """The inverse of `split`, but with whole tiles, and with the heads that it repeated."""
-        (groups, tiles, batch, *_, size), apart = x.shape, self.sizes.N // self.tile.heads
+        groups, tiles, batch, *_, size = x.shape
+        apart = self.sizes.N // self.tile.heads
         x = x.reshape(groups // apart, apart, tiles, batch, -1, self.length, size)
         x = x.transpose(0, 3, 2, 5, 1, 4, 6)
         return x.reshape(len(x) * batch, tiles * self.length, -1, size)
@@ -70,6 +85,12 @@ class Loops(NamedTuple):
 
     JAX can transpose only loops of a static length. So those that are `differentiable` take as
     many steps as the longest walk could, skip the spare ones, and recompute rather than store.
+
+    Attributes:
+      schedule: The walks.
+      width: The columns in a tile.
+      column_count: The tiles in a row of tiles.
+      differentiable: Whether JAX must be able to differentiate the loops.
     """
 
     schedule: Schedule
@@ -77,29 +98,41 @@ class Loops(NamedTuple):
     column_count: int
     differentiable: bool
 
-    def each_row(self, visit: Callable[..., Any], shape: tuple[int, ...], state: Any) -> Any:
+    def each_row(
+        self,
+        visit: Callable[[jax.Array, jax.Array, State], tuple[State, Stacked]],
+        shape: tuple[int, ...],
+        state: State,
+    ) -> tuple[State, Stacked]:
         """Scans `visit(group, row, state)` over the rows of tiles of each group."""
         groups, rows = shape
 
-        def step(state: Any, index: jax.Array) -> Any:
+        def step(state: State, index: jax.Array) -> tuple[State, Stacked]:
             return visit(index // rows, index % rows, state)
 
         state, results = self._scan(step, state, groups * rows)
         return state, jax.tree.map(lambda x: x.reshape(groups, rows, *x.shape[1:]), results)
 
-    def walk(self, rows: Rows, row: Any, step: Callable[..., Any], state: Any) -> Any:
+    def walk(
+        self,
+        rows: Rows,
+        row: jax.Array,
+        step: Callable[[jax.Array, jax.Array | None, State], State],
+        state: State,
+    ) -> State:
         """Calls `step(tile, seen, state)` along a walk. `seen` is None for a full tile."""
-        schedule, tile = self.schedule, self.schedule.tile
+        schedule = self.schedule
+        tile = schedule.tile
         shared = Rows(rows.batch[:1] // tile.batch, rows.head[:, :1] // tile.heads, row)
         steps = jax.tree.map(lambda x: shared.pick(x, row).reshape(()), schedule.walks)
 
-        def visit(masked: bool, j: jax.Array, state: Any) -> Any:
+        def visit(masked: bool, j: jax.Array, state: State) -> State:
             at = schedule.encoding.tile(
                 lambda i: shared.pick(schedule.words, row, i).reshape(()), j
             )
             return step(at, schedule.sees(rows, at, self.width) if masked else None, state)
 
-        def visit_or_skip(state: Any, j: jax.Array) -> Any:
+        def visit_or_skip(state: State, j: jax.Array) -> tuple[State, None]:
             one = functools.partial(visit, schedule.has_masked_tiles, j)
             return lax.cond(j < steps.count, one, lambda state: state, state), None
 
@@ -113,18 +146,21 @@ class Loops(NamedTuple):
             state = lax.fori_loop(steps.masked, steps.count, functools.partial(visit, False), state)
         return state
 
-    def _scan(self, step: Callable[..., Any], state: Any, length: int) -> Any:
+    def _scan(
+        self, step: Callable[[State, jax.Array], tuple[State, Stacked]], state: State, length: int
+    ) -> tuple[State, Stacked]:
         step = jax.checkpoint(step, prevent_cse=False) if self.differentiable else step
         return lax.scan(step, state, jnp.arange(length, dtype=jnp.int32))
 
 
 def scale_of(problem: Problem, rows: Rows) -> Numeric:
+    """The scale of these batch rows, shaped to broadcast against their tile."""
     scale = column(problem.scale, accumulator_dtype(problem.query.dtype))
     return scale.reshape(()) if len(scale) == 1 else scale[rows.batch]
 
 
 def factor_of(problem: Problem, rows: Rows) -> Numeric:
-    """`Problem.logit_factor`."""
+    """`Problem.logit_factor` of these batch rows."""
     return problem.logit_factor if problem.terms.change_logits else scale_of(problem, rows)
 
 
@@ -137,14 +173,21 @@ def unfused(product: jax.Array) -> jax.Array:
     return product + lax.optimization_barrier(np.zeros((), product.dtype))
 
 
-def weigh(values: jax.Array, maximum: jax.Array, factor: Numeric, axis: int) -> Any:
-    """The weights of more values, how far the earlier ones shrink, and the new maximum."""
+def weigh(
+    values: jax.Array, maximum: jax.Array, factor: Numeric, axis: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """One step of the online softmax.
+
+    Returns:
+      The weights of `values`, the factor that rescales all earlier sums, and the new maximum.
+    """
     new_maximum = jnp.maximum(maximum, lax.stop_gradient(values).max(axis, keepdims=True))
     peak = finite(new_maximum)
     return jnp.exp((values - peak) * factor), jnp.exp((maximum - peak) * factor), new_maximum
 
 
 def finite(maximum: jax.Array) -> jax.Array:
+    """0 for a row that has seen no key, as -inf - -inf would be NaN."""
     return jnp.where(maximum == -jnp.inf, 0, maximum)
 
 
@@ -156,7 +199,11 @@ def normaliser_of(maximum: jax.Array, total: jax.Array) -> Normaliser:
 
 
 def with_values(problem: Problem, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """P V or V dO. Without all keys, delta can only come from O, so the two must round nothing."""
+    """P @ V, or dP = dO @ V.T.
+
+    A problem that has only some of a row's keys cannot sum P * dP for delta, and takes it from O.
+    The two agree only if neither of these products rounds its operands.
+    """
     if problem.has_all_keys or a.dtype.itemsize == b.dtype.itemsize == 2:
         return product(equation, a, b)
     wide = accumulator_dtype(a.dtype)
@@ -168,7 +215,7 @@ def product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
     dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
     wide = accumulator_dtype(dtype)
 
-    def in_dtype(dtype: Any, a: jax.Array, b: jax.Array) -> jax.Array:
+    def in_dtype(dtype: DTypeLike, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.einsum(equation, a.astype(dtype), b.astype(dtype), preferred_element_type=wide)
 
     if dtype.itemsize != 2:
