@@ -5,7 +5,7 @@ and the Mosaic GPU kernels have a file like this for Pallas.
 """
 
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, max_dim, min_dim
@@ -41,6 +41,9 @@ from jax.interpreters.ad import (
 from jax.interpreters.batching import defvectorized, fancy_primitive_batchers
 from jax.interpreters.mlir import LoweringRuleContext, ShardingContext, lower_fun, register_lowering
 from jax.sharding import Mesh
+
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCSR
 
 __all__ = [
     "ClosedJaxpr",
@@ -86,7 +89,7 @@ __all__ = [
 JaxDevice: TypeAlias = Any
 
 
-def bcsr_class() -> type:
+def bcsr_class() -> "type[BCSR]":
     """JAX's sparse matrix. Its package is slow to import."""
     from jax.experimental.sparse import BCSR
 

@@ -12,7 +12,15 @@ from jax.typing import ArrayLike
 from jflash import _checks
 from jflash.sparse._kernels import ONE, run
 from jflash.sparse._operands import check_dtypes, mismatch
-from jflash.sparse._problem import BLOCKS, LEFT, RIGHT, Layout, Pattern, Product, Softmax
+from jflash.sparse._problem import (
+    BLOCKS,
+    LEFT,
+    RIGHT,
+    BlockGrid,
+    Pattern,
+    SparseProduct,
+    SparseSoftmax,
+)
 
 
 class _Operation:
@@ -48,7 +56,7 @@ class _Operation:
     @functools.cached_property
     def _pattern(self) -> Pattern:
         (H, R, C), indptr = self.layout.shape, np.pad(self.layout.sum(2).cumsum(), (1, 0))
-        sizes = Layout(H, R, C, self.block, self.block)
+        sizes = BlockGrid(H, R, C, self.block, self.block)
         return Pattern(indptr.astype(np.int32), self.layout.nonzero()[2].astype(np.int32), sizes)
 
     def _check_packed(self, name: str, x: Any) -> None:
@@ -105,7 +113,7 @@ class softmax(_Operation):
         if isinstance(scale, _checks.ARRAY_TYPES) and scale.size == 1:
             scale = scale.reshape(())
         factor = _checks.factor("scale", scale, jnp.result_type(a))
-        problem = Softmax(
+        problem = SparseSoftmax(
             self._pattern, a, factor, rel_logits, _checks.flag("is_causal", is_causal)
         )
         return run(problem, _checks.symbolic_size(3, rel_logits=rel_logits))
@@ -175,7 +183,7 @@ class matmul(_Operation):
         left, right = (axes[x][1] in axes[sparse] for x in dense)
         roles = dict(zip((sparse, *dense), (BLOCKS, LEFT, RIGHT), strict=True))
         operands: Any = tuple(arrays[name] for name in roles)
-        problem = Product(self._pattern, operands, roles["c"], True, (left, right), ONE)
+        problem = SparseProduct(self._pattern, operands, roles["c"], True, (left, right), ONE)
         return run(problem, _checks.symbolic_size(3, a=a, b=b))
 
 

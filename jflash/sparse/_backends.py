@@ -11,58 +11,55 @@ from jflash._backends.triton import cannot_compile, missing_package
 from jflash._dispatch.choose import cannot_tell, warn_of_xla
 from jflash._dispatch.devices import ANY_HOPPER, Undecided
 from jflash.sparse import _xla
-from jflash.sparse._problem import Product, Softmax
-
-#: The gradients of a softmax's blocks, and of its relative logits if it has any.
-SoftmaxGradients = tuple[jax.Array, jax.Array | None]
+from jflash.sparse._problem import SoftmaxGradients, SparseProduct, SparseSoftmax
 
 
 class SparseBackend(Protocol):
-    """A hashable object. Its problems have no size that is zero."""
+    """The three kernels for one device. It is hashable, and gets no size that is zero."""
 
     @property
     def device(self) -> Device: ...
 
-    def product(self, problem: Product) -> jax.Array: ...
+    def product(self, problem: SparseProduct) -> jax.Array: ...
 
-    def softmax(self, problem: Softmax) -> jax.Array: ...
+    def softmax(self, problem: SparseSoftmax) -> jax.Array: ...
 
-    def softmax_backward(self, problem: Softmax, d_result: jax.Array) -> SoftmaxGradients: ...
+    def softmax_backward(self, problem: SparseSoftmax, d_result: jax.Array) -> SoftmaxGradients: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class SparseXla:
-    """JAX can differentiate it."""
+    """The kernels in plain JAX, which run anywhere and which JAX can differentiate."""
 
     device: Device
 
-    def product(self, problem: Product) -> jax.Array:
+    def product(self, problem: SparseProduct) -> jax.Array:
         return _xla.product(problem, at_once=2**19 if self.device.platform == "cpu" else 2**26)
 
-    def softmax(self, problem: Softmax) -> jax.Array:
+    def softmax(self, problem: SparseSoftmax) -> jax.Array:
         return _xla.softmax(problem)
 
-    def softmax_backward(self, problem: Softmax, d_result: jax.Array) -> SoftmaxGradients:
+    def softmax_backward(self, problem: SparseSoftmax, d_result: jax.Array) -> SoftmaxGradients:
         return _xla.softmax_backward(problem, d_result)
 
 
 @dataclasses.dataclass(frozen=True)
 class SparseTriton:
-    """Each method imports its kernel, so that `import jflash` does not load Triton."""
+    """The Triton kernels. Each method imports its own, so that `import jflash` loads no Triton."""
 
     device: Device
 
-    def product(self, problem: Product) -> jax.Array:
+    def product(self, problem: SparseProduct) -> jax.Array:
         from jflash.sparse._triton.products import product
 
         return product(problem, self.device)
 
-    def softmax(self, problem: Softmax) -> jax.Array:
+    def softmax(self, problem: SparseSoftmax) -> jax.Array:
         from jflash.sparse._triton.softmax import softmax
 
         return softmax(problem, self.device)
 
-    def softmax_backward(self, problem: Softmax, d_result: jax.Array) -> SoftmaxGradients:
+    def softmax_backward(self, problem: SparseSoftmax, d_result: jax.Array) -> SoftmaxGradients:
         from jflash.sparse._triton.softmax import softmax_backward
 
         return softmax_backward(problem, d_result, self.device)

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -11,25 +12,31 @@ from jax.typing import ArrayLike
 
 from jflash import _checks
 from jflash._jax.concrete import now_if_known
-from jflash._jax.numbers import INT32_MAX, as_int32, is_symbolic
+from jflash._jax.numbers import INT32_MAX, Numeric, as_int32, is_symbolic
 from jflash.sparse import _conversions
 from jflash.sparse._nan import holds_nan
-from jflash.sparse._problem import Layout, Pattern
+from jflash.sparse._problem import BlockGrid, Pattern
+
+if TYPE_CHECKING:
+    import scipy.sparse
+
+    from jflash._jax.internals import BCSR
 
 #: Each array's name, and how many axes it has after the batch.
 _RANKS = {"data": 3, "indices": 1, "indptr": 1}
 
 
 @jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class BSR:
     """Matrices in block compressed sparse row format: a pytree of three arrays.
 
-    The arrays' batch axes broadcast, so a batch may share one pattern. A malformed pattern raises
-    an error here if it is concrete. Otherwise, all that is computed from its matrix is NaN.
+    The arrays' batch axes broadcast, so a batch may share one pattern. A pattern that breaks the
+    rules below is malformed. If it is concrete, the constructor raises a `ValueError`. If it is
+    traced, all that is computed from its matrix is NaN.
 
     Attributes:
-      data: [..., nnz, block height, block width].
+      data: The stored blocks, row by row, [..., nnz, block height, block width].
       indices: int32 [..., nnz]. Each block's column among the blocks. They rise within a row.
       indptr: int32 [..., M / block height + 1]. Row r has the blocks from `indptr[r]` up to
         `indptr[r + 1]`. Any after the last row's are spare: their index is N / block width, and
@@ -37,37 +44,37 @@ class BSR:
       shape: (..., M, N). The constructor also takes (M, N) alone.
     """
 
-    data: Any
-    indices: Any
-    indptr: Any
+    data: jax.Array
+    indices: jax.Array
+    indptr: jax.Array
     shape: tuple[int, ...]
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.shape, tuple | list) or len(self.shape) < 2:
-            raise ValueError(f"BSR's shape must be (..., M, N), got {self.shape!r}")
+    def __init__(
+        self, data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: Sequence[int]
+    ) -> None:
+        if not isinstance(shape, tuple | list) or len(shape) < 2:
+            raise ValueError(f"BSR's shape must be (..., M, N), got {shape!r}")
         shape = tuple(
-            x if is_symbolic(x) else int(_checks.static_int("BSR's shape", x, 0))
-            for x in self.shape
+            x if is_symbolic(x) else int(_checks.static_int("BSR's shape", x, 0)) for x in shape
         )
-        data = _checks.array_of("BSR's data", self.data, "an array", jnp.number, jnp.bool_)
-        indices, indptr = (
-            _checks.array_of(f"BSR's {name}", vars(self)[name], "an integer array", jnp.integer)
-            for name in ("indices", "indptr")
-        )
-        vars(self).update(vars(unchecked(data, indices, indptr, shape)))
+        data = _checks.array_of("BSR's data", data, "an array", jnp.number, jnp.bool_)
+        indices = _checks.array_of("BSR's indices", indices, "an integer array", jnp.integer)
+        indptr = _checks.array_of("BSR's indptr", indptr, "an integer array", jnp.integer)
+        vars(self).update(vars(unchecked(data, indices, indptr, shape)))  # The class is frozen.
         check_shapes("BSR", self)
         if shape not in (self.shape, self.shape[-2:]):
             raise ValueError(f"BSR's shape is {shape}, but its arrays make {self.shape}")
-        _check_pattern(indices, indptr, shape[-1] // data.shape[-1])
+        _check_pattern(self.indices, self.indptr, shape[-1] // self.blocksize[1])
         vars(self).update(
-            data=_stored(jnp.asarray, data),
-            indices=_stored(as_int32, indices),
-            indptr=_stored(as_int32, indptr),
+            data=_stored(jnp.asarray, self.data),
+            indices=_stored(as_int32, self.indices),
+            indptr=_stored(as_int32, self.indptr),
         )
 
     @property
     def blocksize(self) -> tuple[int, int]:
-        return self.data.shape[-2:]
+        """A block's height and width."""
+        return self.data.shape[-2], self.data.shape[-1]
 
     @property
     def nnz(self) -> int:
@@ -76,93 +83,159 @@ class BSR:
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of `data`."""
         return self.data.dtype
 
     @property
     def ndim(self) -> int:
+        """The length of `shape`."""
         return len(self.shape)
 
     @classmethod
     def fromdense(
         cls, x: ArrayLike, blocksize: int | tuple[int, int], nnz: int | None = None
     ) -> "BSR":
-        """Stores the blocks of `x`, [..., M, N], that hold anything but zeros.
+        """Stores the blocks of a dense array that hold anything but zeros.
 
-        `nnz` is the number of blocks to make room for. It is needed if `x` is traced, or if its
-        matrices have different numbers. If a traced matrix has more, its `indptr` ends at that
-        number, above `nnz`. It is then malformed, and all that is computed from it is NaN.
+        Args:
+          x: [..., M, N].
+          blocksize: A block's height and width, or one int for both. They must divide M and N.
+          nnz: How many blocks to make room for in each matrix. It is needed if `x` is traced, or if
+            its matrices have different numbers of blocks.
+
+        Returns:
+          A BSR of `x`'s shape and dtype. If a traced matrix has more than `nnz` blocks, its
+          `indptr` ends at that number. It is then malformed, and all that is computed from it is
+          NaN.
+
+        Raises:
+          TypeError: If `x` is traced and `nnz` is not given.
+          ValueError: If the blocks do not divide `x`, or a concrete `x` does not fit `nnz`.
         """
         return unchecked(*_conversions.from_dense(x, blocksize, nnz))
 
     def todense(self) -> jax.Array:
-        """A malformed matrix is all NaN. Booleans and integers raise an error, or traced are 0."""
+        """Converts to a dense array.
+
+        Returns:
+          An array of this shape and dtype, with zeros where no block is stored. A malformed matrix
+          is all NaN, or all 0 if it is traced and its dtype has no NaN.
+
+        Raises:
+          ValueError: If a concrete matrix of booleans or integers is malformed.
+        """
         _check_convertible(self, holds_nan(self))
         return _conversions.to_dense(pattern_of(self), self.data)
 
     @classmethod
-    def from_scipy(cls, matrix: Any, blocksize: int | tuple[int, int] | None = None) -> "BSR":
-        """From any of SciPy's sparse formats. Indices are sorted, and repeated ones are summed.
+    def from_scipy(
+        cls,
+        matrix: "scipy.sparse.sparray | scipy.sparse.spmatrix",
+        blocksize: int | tuple[int, int] | None = None,
+    ) -> "BSR":
+        """Converts from any of SciPy's sparse formats.
 
-        The default `blocksize` is that of a `bsr_array`. SciPy chooses one for other formats.
+        Args:
+          matrix: [M, N]. Its indices may be in any order, and repeated ones are summed.
+          blocksize: As in `fromdense`. The default is that of a `bsr_array`, and SciPy chooses one
+            for other formats.
+
+        Returns:
+          A BSR without batch axes.
+
+        Raises:
+          TypeError: If `matrix` is not a SciPy sparse matrix.
+          ValueError: If it is malformed, or the blocks do not divide it.
         """
         return cls(*_conversions.from_scipy(matrix, blocksize))
 
-    def to_scipy(self) -> Any:
-        """A `scipy.sparse.bsr_array`. SciPy lacks narrower floats, so those become float32."""
+    def to_scipy(self) -> "scipy.sparse.bsr_array":
+        """Converts one concrete matrix to SciPy's format.
+
+        Returns:
+          The matrix without its spare blocks. Floats narrower than float32, which SciPy lacks,
+          become float32.
+
+        Raises:
+          TypeError: If it is traced.
+          ValueError: If it has batch axes, or is malformed.
+        """
         _check_convertible(self, shows_nan=False)
         return _conversions.to_scipy(self.data, self.indices, self.indptr, self.shape)
 
     @classmethod
     def from_bcsr(
-        cls, matrix: Any, blocksize: int | tuple[int, int], nnz: int | None = None
+        cls, matrix: "BCSR", blocksize: int | tuple[int, int], nnz: int | None = None
     ) -> "BSR":
-        """Stores the blocks in which a `jax.experimental.sparse.BCSR` stores any element.
+        """Stores the blocks in which one of JAX's `BCSR` matrices stores any element.
 
-        `nnz` is as in `fromdense`.
+        Args:
+          matrix: [..., M, N], without dense axes. Repeated indices are summed.
+          blocksize: As in `fromdense`.
+          nnz: As in `fromdense`.
+
+        Returns:
+          A BSR of `matrix`'s shape and dtype.
+
+        Raises:
+          TypeError: If `matrix` is no such BCSR, or is traced and `nnz` is not given.
+          ValueError: If the blocks do not divide it, or it is concrete and is malformed or does not
+            fit `nnz`.
         """
         return unchecked(*_conversions.from_bcsr(matrix, blocksize, nnz))
 
-    def to_bcsr(self) -> Any:
-        """A `jax.experimental.sparse.BCSR` with every element of every block, zeros included.
+    def to_bcsr(self) -> "BCSR":
+        """Converts to JAX's `BCSR`, which is batched CSR without blocks.
 
-        A malformed matrix is as in `todense`, with its elements spread over the rows.
+        Returns:
+          A BCSR with every element of every block, zeros included. The elements of a malformed
+          matrix are as in `todense`, and are spread over its rows.
+
+        Raises:
+          ValueError: As in `todense`, or if a matrix has more elements than int32 can count.
         """
         _check_convertible(self, holds_nan(self) and self.nnz != 0)
         return _conversions.to_bcsr(pattern_of(self), self.data, self.shape)
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple[tuple[jax.Array, ...], tuple[int, ...]]:
         return (self.data, self.indices, self.indptr), self.shape[-2:]
 
-    def tree_flatten_with_keys(self) -> Any:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, jax.Array]], tuple[int, ...]]:
         return [(jax.tree_util.GetAttrKey(x), vars(self)[x]) for x in _RANKS], self.shape[-2:]
 
     @classmethod
-    def tree_unflatten(cls, shape: tuple[int, ...], arrays: Any) -> "BSR":
-        return unchecked(*arrays, shape)  # type: ignore[call-arg]
+    def tree_unflatten(cls, shape: tuple[int, ...], arrays: Iterable[object]) -> "BSR":
+        data, indices, indptr = arrays
+        return unchecked(data, indices, indptr, shape)
 
     def __repr__(self) -> str:
         arrays = ", ".join(f"{name}={_checks.brief(vars(self)[name])}" for name in _RANKS)
         return f"BSR({arrays}, shape={self.shape})"
 
 
-def unchecked(data: Any, indices: Any, indptr: Any, shape: tuple[int, ...]) -> BSR:
-    """The batch shape is read from the arrays, since `jax.vmap` and `lax.scan` change it."""
-    matrix, batch = object.__new__(BSR), ()
+def unchecked(data: object, indices: object, indptr: object, shape: tuple[int, ...]) -> BSR:
+    """A BSR that bypasses the constructor.
+
+    The batch shape is read from the arrays, since `jax.vmap` and `lax.scan` change it.
+    """
+    matrix = object.__new__(BSR)
+    batch: tuple[int, ...] = ()
     vars(matrix).update(data=data, indices=indices, indptr=indptr)
-    with contextlib.suppress(AttributeError, ValueError):  # JAX puts all sorts in a pytree.
-        batch = _batch_shape(matrix)  # type: ignore[assignment]
+    with contextlib.suppress(AttributeError, ValueError):  # A pytree's leaves may be no arrays.
+        batch = _batch_shape(matrix)
     vars(matrix).update(shape=(*batch, *shape[-2:]))
     return matrix
 
 
 def pattern_of(matrix: BSR) -> Pattern:
-    (M, N), (height, width) = matrix.shape[-2:], matrix.blocksize
-    layout = Layout(1, M // height, N // width, height, width)
+    M, N = matrix.shape[-2:]
+    height, width = matrix.blocksize
+    layout = BlockGrid(1, M // height, N // width, height, width)
     indptr, indices = (now_if_known(as_int32, x) for x in (matrix.indptr, matrix.indices))
     return Pattern(indptr, indices, layout, needs_check=True)
 
 
-def check_shapes(name: str, matrix: Any) -> None:
+def check_shapes(name: str, matrix: object) -> None:
     """Each use checks them again, since `jax.tree.map` bypasses the constructor."""
     if not isinstance(matrix, BSR):
         raise ValueError(f"{name} must be a jflash.sparse.BSR, got {_checks.brief(matrix)}")
@@ -171,7 +244,8 @@ def check_shapes(name: str, matrix: Any) -> None:
         raise ValueError(f"{name} must have {wanted}, got {matrix}")
     if not all(np.issubdtype(x.dtype, np.integer) for x in (matrix.indices, matrix.indptr)):
         raise ValueError(f"{name}'s indices and indptr must be integers, got {matrix}")
-    (M, N), (height, width) = matrix.shape[-2:], matrix.blocksize
+    M, N = matrix.shape[-2:]
+    height, width = matrix.blocksize
     if not height or not width or M % height or N % width:
         raise ValueError(f"{name}'s shape must be a multiple of its data's blocks, got {matrix}")
     if matrix.indices.shape[-1] != matrix.nnz:
@@ -192,7 +266,7 @@ def _batch_shape(matrix: BSR) -> tuple[int, ...]:
     return shapes.pop() if len(shapes) == 1 else jnp.broadcast_shapes(*shapes)
 
 
-def _stored(convert: Any, x: Any) -> Any:
+def _stored(convert: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     return x if isinstance(x, jax.ShapeDtypeStruct) else now_if_known(convert, x)
 
 
@@ -203,7 +277,8 @@ def _check_convertible(matrix: BSR, shows_nan: bool) -> None:
         _check_pattern(matrix.indices, matrix.indptr, matrix.shape[-1] // matrix.blocksize[1])
 
 
-def _check_pattern(indices: Any, indptr: Any, columns: int) -> None:
+def _check_pattern(indices: Numeric, indptr: Numeric, columns: int) -> None:
+    """Checks as much as is concrete. `Pattern.is_malformed` checks the rest on the device."""
     nnz = indices.shape[-1]
     is_known = _checks.is_concrete(indptr) and not is_symbolic(nnz)
     if is_known and (most := np.asarray(indptr)[..., -1].max(initial=0)) > nnz:
@@ -220,7 +295,8 @@ def _check_pattern(indices: Any, indptr: Any, columns: int) -> None:
         raise ValueError(f"BSR's indptr must start at 0 and never fall, got {indptr}")
     if not _checks.is_concrete(indices):
         return
-    indices, is_used = np.asarray(indices, np.int64), np.arange(nnz) < indptr[..., -1:]
+    indices = np.asarray(indices, np.int64)
+    is_used = np.arange(nnz) < indptr[..., -1:]
     if (is_used & (indices == columns)).any():
         raise ValueError(f"BSR's indices must lie between 0 and {columns - 1}, got {columns}")
     if (~is_used & (indices != columns)).any():

@@ -3,16 +3,15 @@
 `is_bad` has a boolean for each matrix, and its axes broadcast against the first ones of `x`.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jflash._jax.debugging import unchecked
 from jflash._problem.spoiling import with_nan
+from jflash.sparse._operands import Operand
 
 
-def holds_nan(x: Any) -> bool:
+def holds_nan(x: Operand) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 

@@ -4,7 +4,7 @@ Arrays begin with the same number of batch axes, each of full size or of size 1.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,16 @@ from jax import lax
 
 from jflash._jax.numbers import Numeric, is_symbolic
 
-#: The operands of a `Product`.
+#: The positions of a `SparseProduct`'s operands.
 BLOCKS, LEFT, RIGHT = range(3)
 BLOCK_AXES = "entry height width"
 _STATIC = {"static": True}
 
+#: The gradients of a softmax's blocks, and of its relative logits if it has any.
+SoftmaxGradients = tuple[jax.Array, jax.Array | None]
 
-class Layout(NamedTuple):
+
+class BlockGrid(NamedTuple):
     """`groups` matrices along a diagonal, each of `rows` by `columns` blocks of this size."""
 
     groups: int
@@ -43,7 +46,7 @@ class Pattern:
 
     indptr: Numeric
     indices: Numeric
-    layout: Layout = dataclasses.field(metadata=_STATIC)
+    layout: BlockGrid = dataclasses.field(metadata=_STATIC)
     needs_check: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
@@ -54,7 +57,8 @@ class Pattern:
     def entries(self) -> int:
         return self.indices.shape[-1]
 
-    def axes(self) -> Any:
+    def axes(self) -> "Pattern":
+        """This pytree with each array replaced by the names of its axes after the batch."""
         return _named(self, indptr="_", indices="entry")
 
     def rows(self) -> jax.Array:
@@ -67,7 +71,7 @@ class Pattern:
         return self.indices.clip(0, self.layout.columns - 1)
 
     def is_used(self) -> jax.Array:
-        """[..., entries, 1, 1]"""
+        """Which entries are not spare, [..., entries, 1, 1]."""
         shape = (1,) * self.batch_rank + (self.entries,)
         entries = lax.broadcasted_iota(jnp.int32, shape, self.batch_rank)
         return (entries < self.indptr[..., -1:])[..., None, None]
@@ -76,14 +80,13 @@ class Pattern:
         """[...]. Which matrices break a rule that `BSR`'s constructor checks."""
 
         def one(indptr: jax.Array, indices: jax.Array) -> jax.Array:
-            starts, stops, entries = indptr[:-1], indptr[1:], self.entries
+            starts, stops = indptr[:-1], indptr[1:]
+            entries = self.entries
             is_wrong = (indptr[0] != 0) | (indptr[-1] > entries) | (stops < starts).any()
             if not is_symbolic(entries) and entries == 0:
                 return is_wrong
-            is_used, columns = (
-                jnp.arange(entries, dtype=jnp.int32) < indptr[-1],
-                self.layout.columns,
-            )
+            is_used = jnp.arange(entries, dtype=jnp.int32) < indptr[-1]
+            columns = self.layout.columns
             is_right = jnp.where(is_used, (indices >= 0) & (indices < columns), indices == columns)
             # An index may fail to rise only at the start of a row, so the two counts must agree.
             falls = is_used & (indices <= jnp.roll(indices, 1))
@@ -103,12 +106,12 @@ class Pattern:
         keys, places = lax.sort_key_val(keys, places)
         indptr = _count_up_to(keys, jnp.arange(-1, groups * columns, dtype=jnp.int32))
         indices = jnp.take_along_axis(row, places, -1, mode="clip")
-        return Pattern(indptr, indices, Layout(groups, columns, rows, width, height)), places
+        return Pattern(indptr, indices, BlockGrid(groups, columns, rows, width, height)), places
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Product:
+class SparseProduct:
     """A derivative of the sum, over the stored blocks, of scale * blocks * (left @ right.T).
 
     By `blocks` it is the sampled product, by `left` it is sparse @ right, and by `right` it is
@@ -127,15 +130,16 @@ class Product:
     """
 
     pattern: Pattern
-    operands: tuple[Any, Any, Any]
+    operands: tuple[Numeric | None, ...]
     wanted: int = dataclasses.field(metadata=_STATIC)
     has_groups: bool = dataclasses.field(metadata=_STATIC)
     flipped: tuple[bool, bool] = dataclasses.field(metadata=_STATIC)
     scale: Numeric
-    addend: Any = None
+    addend: Numeric | None = None
     weight: Numeric | None = None
 
-    def axes(self) -> Any:
+    def axes(self) -> "SparseProduct":
+        """This pytree with each array replaced by the names of its axes after the batch."""
         operands = tuple(map(_name, self.operands, map(self.axes_of, range(3))))
         # With the result's names, the addend would decide its sharding too.
         named = _named(self, scale="", addend="_ _ _", weight="")
@@ -148,6 +152,16 @@ class Product:
         matrix = f"free {side}" if self.is_flipped(operand) else f"{side} free"
         return "group " * self.has_groups + matrix
 
+    def operand(self, position: int) -> Numeric:
+        """One that is known to be given."""
+        assert self.operands[position] is not None
+        return self.operands[position]
+
+    @property
+    def any_operand(self) -> Numeric:
+        """One that is not the wanted one, and so is given."""
+        return self.operand(RIGHT if self.wanted == BLOCKS else self.wanted - 1)
+
     def is_flipped(self, operand: int) -> bool:
         return self.flipped[operand - LEFT]
 
@@ -157,8 +171,9 @@ class Product:
 
     @property
     def free(self) -> int:
+        """The size of the axis that `left` and `right` share."""
         given = RIGHT if self.wanted == LEFT else LEFT
-        return self.operands[given].shape[-2 if self.is_flipped(given) else -1]
+        return self.operand(given).shape[-2 if self.is_flipped(given) else -1]
 
     @property
     def result(self) -> jax.ShapeDtypeStruct:
@@ -168,14 +183,12 @@ class Product:
         sizes = {"entry": self.pattern.entries, "height": height, "width": width}
         sizes |= {"group": groups, "row": rows * height, "column": columns * width}
         shape = (sizes.get(name, self.free) for name in self.axes_of(self.wanted).split())
-        return jax.ShapeDtypeStruct(
-            (*self.batch_shape, *shape), self.operands[self.wanted - 1].dtype
-        )
+        return jax.ShapeDtypeStruct((*self.batch_shape, *shape), self.any_operand.dtype)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Softmax:
+class SparseSoftmax:
     """The softmax of each row over its stored elements. m and n count within a group.
 
     Attributes:
@@ -188,12 +201,13 @@ class Softmax:
     """
 
     pattern: Pattern
-    blocks: Any
+    blocks: Numeric
     scale: Numeric
-    relative: Any = None
+    relative: Numeric | None = None
     is_causal: bool = dataclasses.field(default=False, metadata=_STATIC)
 
-    def axes(self) -> Any:
+    def axes(self) -> "SparseSoftmax":
+        """This pytree with each array replaced by the names of its axes after the batch."""
         named = _named(self, blocks=BLOCK_AXES, scale="", relative="_ _ _")
         return dataclasses.replace(named, pattern=self.pattern.axes())
 
@@ -206,7 +220,11 @@ class Softmax:
         return jax.ShapeDtypeStruct(self.batch_shape + self.blocks.shape[-3:], self.blocks.dtype)
 
 
-def batch_shape(tree: Any, rank: int) -> tuple[int, ...]:
+_Record = TypeVar("_Record", Pattern, SparseProduct, SparseSoftmax)
+
+
+def batch_shape(tree: object, rank: int) -> tuple[int, ...]:
+    """The broadcast of the first `rank` axes of a pytree's arrays."""
     return jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(tree)))
 
 
@@ -220,9 +238,11 @@ def _count_up_to(rising: jax.Array, limits: jax.Array) -> jax.Array:
     return jnp.vectorize(count, signature="(n)->(m)")(lax.optimization_barrier(rising))
 
 
-def _name(tree: Any, axes: str) -> Any:
+def _name(tree: object, axes: str) -> Any:
+    """`axes` in place of an array. None and static numbers stay."""
     return jax.tree.map(lambda _: axes, tree)
 
 
-def _named(record: Any, **axes: str) -> Any:
+def _named(record: _Record, **axes: str) -> _Record:
+    """`_name` on these fields."""
     return dataclasses.replace(record, **{x: _name(getattr(record, x), axes[x]) for x in axes})

@@ -1,7 +1,7 @@
 """The block-sparse kernels as gathers and scatters, which JAX can differentiate."""
 
 import math
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,35 +12,53 @@ from jflash._backends.xla.tiles import unfused
 from jflash._jax.numbers import Numeric, accumulator_dtype, ceil_div
 from jflash._jax.sharding import fold
 from jflash._problem.spoiling import with_nan
-from jflash.sparse._problem import BLOCKS, LEFT, RIGHT, Pattern, Product, Softmax, batch_shape
+from jflash._sizes import Shaped
+from jflash.sparse._problem import (
+    BLOCKS,
+    LEFT,
+    RIGHT,
+    Pattern,
+    SoftmaxGradients,
+    SparseProduct,
+    SparseSoftmax,
+    batch_shape,
+)
 
+#: By batch row, entry, height, width and the free axis.
 _FORMULAS = {BLOCKS: "behf,bewf->behw", LEFT: "behw,bewf->behf", RIGHT: "behw,behf->bewf"}
 
 
-def product(problem: Product, at_once: int) -> jax.Array:
+def product(problem: SparseProduct, at_once: int) -> jax.Array:
     """Each step takes some entries of some batch rows, and gathers about `at_once` numbers."""
-    pattern, wanted, like = problem.pattern, problem.wanted, problem.result
-    (_, rows, columns, height, width), batch = pattern.layout, problem.batch_shape
-    wide, B, count = accumulator_dtype(like.dtype), math.prod(batch), pattern.entries
-    items = max(at_once // ((height + width) * problem.free + height * width), 1)
-    entries = ceil_div(count, ceil_div(count, items))
-    members, steps = min(items // entries, B), ceil_div(count, entries)
+    pattern = problem.pattern
+    wanted = problem.wanted
+    like = problem.result
+    _, rows, columns, height, width = pattern.layout
+    batch = problem.batch_shape
+    wide = accumulator_dtype(like.dtype)
+    B = math.prod(batch)
+    count = pattern.entries
+    # A step takes `entries` blocks of each of `members` batch rows, which need `steps` of them.
+    most_blocks = max(at_once // ((height + width) * problem.free + height * width), 1)
+    entries = ceil_div(count, ceil_div(count, most_blocks))
+    members = min(most_blocks // entries, B)
+    steps = ceil_div(count, entries)
 
     def stacked(x: jax.Array, operand: int) -> jax.Array:
-        """[batch rows, blocks or rows of blocks, _, _]"""
+        """As [batch rows, blocks or rows of blocks, _, _], so that one gather serves all."""
         if operand == BLOCKS:
             return x.reshape(-1, count, height, width)
         x = x.mT if problem.is_flipped(operand) else x
         side = height if operand == LEFT else width
         return x.reshape(math.prod(x.shape[: len(batch)]), -1, side, problem.free)
 
-    def member(x: Any, b: jax.Array) -> jax.Array:
+    def member(x: Shaped, b: jax.Array) -> jax.Array:
         """Which of the batch rows of `x` serves those of the call."""
         own = x.shape[: len(batch)]
         numbers = jnp.arange(math.prod(own), dtype=jnp.int32).reshape(own)
         return jnp.broadcast_to(numbers, batch).ravel().at[b].get(mode="clip")
 
-    given = {i: x for i, x in enumerate(problem.operands) if i != wanted}
+    given = {i: problem.operand(i) for i in (BLOCKS, LEFT, RIGHT) if i != wanted}
     stacks = {i: stacked(x.astype(wide), i) for i, x in given.items()}
     coordinates = pattern.rows(), pattern.columns()
 
@@ -59,7 +77,7 @@ def product(problem: Product, at_once: int) -> jax.Array:
         place = jnp.where(is_real, places[wanted], total.shape[1])
         return total.at[member(like, b), place].add(found, mode="drop"), None
 
-    zeros = jnp.zeros_like(problem.operands[wanted - 1], wide, like.shape)
+    zeros = jnp.zeros_like(problem.any_operand, wide, like.shape)
     every = jnp.arange(ceil_div(B, members) * steps, dtype=jnp.int32)
     total, _ = lax.scan(jax.checkpoint(add), stacked(zeros, wanted), every)
     if wanted != BLOCKS and problem.is_flipped(wanted):
@@ -81,8 +99,9 @@ def checked_by(pattern: Pattern, x: jax.Array) -> jax.Array:
     return with_nan(x, pattern.is_malformed()) if pattern.needs_check else x
 
 
-def softmax(problem: Softmax) -> jax.Array:
-    pattern, blocks = problem.pattern, problem.blocks
+def softmax(problem: SparseSoftmax) -> jax.Array:
+    pattern = problem.pattern
+    blocks = problem.blocks
     is_seen = pattern.is_used()
     if problem.is_causal:
         is_seen &= _places(pattern)[2] <= 0
@@ -98,8 +117,9 @@ def softmax(problem: Softmax) -> jax.Array:
     return checked_by(pattern, weights / jnp.where(total == 0, 1, total)).astype(blocks.dtype)
 
 
-def softmax_backward(problem: Softmax, d_result: jax.Array) -> tuple[jax.Array, Any]:
-    pattern, relative = problem.pattern, problem.relative
+def softmax_backward(problem: SparseSoftmax, d_result: jax.Array) -> SoftmaxGradients:
+    pattern = problem.pattern
+    relative = problem.relative
     scale = _per_matrix(problem.scale, d_result)
     weights, d_weights = (
         jnp.where(pattern.is_used(), x, 0).astype(scale.dtype) for x in (problem.blocks, d_result)
@@ -122,7 +142,9 @@ def _per_matrix(factor: Numeric, x: jax.Array) -> jax.Array:
     return factor.reshape(factor.shape + (1,) * (x.ndim - factor.ndim))
 
 
-def _over_rows(pattern: Pattern, x: jax.Array, how: str, neutral: float) -> jax.Array:
+def _over_rows(
+    pattern: Pattern, x: jax.Array, how: Literal["max", "add"], neutral: float
+) -> jax.Array:
     """The "max" or the "add" of each row of the matrices, beside each block: [..., height, 1]."""
     batch = batch_shape((x, pattern), pattern.batch_rank)
     parts = fold(x.max(-1) if how == "max" else x.sum(-1), batch)
@@ -142,8 +164,9 @@ def _places(pattern: Pattern) -> tuple[jax.Array, jax.Array, jax.Array]:
     return group, m, pattern.columns()[..., None, None] * width + n - m
 
 
-def _relative_index(problem: Softmax, batch: tuple[int, ...]) -> tuple[jax.Array, ...]:
+def _relative_index(problem: SparseSoftmax, batch: tuple[int, ...]) -> tuple[jax.Array, ...]:
     """Each element's place in the relative logits. It is out of range if there is none."""
+    assert problem.relative is not None
     *sizes, _, E = problem.relative.shape
     group, m, ahead = _places(problem.pattern)
     members = (lax.broadcasted_iota(jnp.int32, (*batch, 1, 1, 1), i) for i in range(len(batch)))

@@ -1,7 +1,7 @@
 """The sampled product, and sparse times dense."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ import triton.language as tl
 from jflash._backends.base import Device
 from jflash._backends.triton.launch import call
 from jflash._jax.numbers import ceil_div
-from jflash.sparse._problem import BLOCKS, LEFT, RIGHT, Product
+from jflash._sizes import Shaped
+from jflash.sparse._problem import BLOCKS, LEFT, RIGHT, SparseProduct
 from jflash.sparse._triton import tuning
 from jflash.sparse._triton.stacks import (
     Axis,
@@ -19,18 +20,18 @@ from jflash.sparse._triton.stacks import (
     Digit,
     Stack,
     Stored,
+    batch_start,
     clipped,
     digit,
     factor,
     load_factor,
     matrix,
-    share,
     span,
     tile,
 )
 
 
-class Plan(NamedTuple):
+class ProductPlan(NamedTuple):
     """out = scale * a @ b, summed over `members` batch rows. Absent factors are None."""
 
     stored: Stored
@@ -42,10 +43,12 @@ class Plan(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """Attributes:
-    segments: How many parts each member's sum has, of `steps` tiles each.
-    splits: How many programs share a tile's parts. Their results lie `split_stride` apart.
-    addend, weight: What is added.
+    """What the sampled product needs besides: how its sums are split, and what it adds.
+
+    Attributes:
+      segments: How many parts each member's sum has, of `steps` tiles each.
+      splits: How many programs share a tile's parts. Their results lie `split_stride` apart.
+      addend, weight: The blocks to add, and the batch axes of their factor. None if absent.
     """
 
     segments: int
@@ -56,30 +59,34 @@ class Sampling(NamedTuple):
     weight: tuple[Digit, ...] | None
 
 
-def product(problem: Product, device: Device) -> jax.Array:
+def product(problem: SparseProduct, device: Device) -> jax.Array:
     batch = Batch(problem.batch_shape, problem.result.shape[: problem.pattern.batch_rank])
     return (_sample if problem.wanted == BLOCKS else _multiply)(problem, batch, device)
 
 
-def _stack(problem: Product, operand: int, x: Any, batch: Batch, tiles: tuple[int, int]) -> Stack:
+def _stack(
+    problem: SparseProduct, operand: int, x: Shaped, batch: Batch, tiles: tuple[int, int]
+) -> Stack:
     _, rows, columns, height, width = problem.pattern.layout
     if operand == BLOCKS:
         sides = map(Axis.of, (height, width), (width, 1), tiles)
-        return Stack(batch.digits(x), problem.pattern.entries, 0, height * width, *sides)
-    items, side = (rows, height) if operand == LEFT else (columns, width)
-    strides = (1, items * side) if problem.is_flipped(operand) else (problem.free, 1)
+        return Stack(batch.digits(x), 0, height * width, *sides)
+    count, side = (rows, height) if operand == LEFT else (columns, width)
+    strides = (1, count * side) if problem.is_flipped(operand) else (problem.free, 1)
     sides = map(Axis.of, (side, problem.free), strides, tiles)
-    return Stack(batch.digits(x), items, items * side * problem.free, side * strides[0], *sides)
+    return Stack(batch.digits(x), count * side * problem.free, side * strides[0], *sides)
 
 
-def _sample(problem: Product, batch: Batch, device: Device) -> jax.Array:
-    pattern, (_, left, right), like = problem.pattern, problem.operands, problem.result
+def _sample(problem: SparseProduct, batch: Batch, device: Device) -> jax.Array:
+    pattern = problem.pattern
+    left, right = problem.operand(LEFT), problem.operand(RIGHT)
+    like = problem.result
     config = tuning.for_sample(pattern.layout, problem.free, like.dtype, device)
-    tiles, addend = (config.rows, config.columns), problem.addend
-    (scale, scale_digits), (weight, weight_digits) = (
-        factor(x, batch) for x in (problem.scale, problem.weight)
-    )
-    plan = Plan(
+    tiles = config.rows, config.columns
+    addend = problem.addend
+    scale, scale_digits = factor(problem.scale, batch)
+    weight, weight_digits = factor(problem.weight, batch)
+    plan = ProductPlan(
         Stored.of(pattern, batch),
         _stack(problem, LEFT, left, batch, (config.rows, config.depth)),
         _stack(problem, RIGHT, right, batch, (config.columns, config.depth)).transposed(),
@@ -95,8 +102,9 @@ def _sample(problem: Product, batch: Batch, device: Device) -> jax.Array:
     segments = ceil_div(plan.a.columns.tiles, steps)
     sampling = Sampling(segments, steps, splits, like.size, added, weight_digits)
     parts = jax.ShapeDtypeStruct((splits, *like.shape), jnp.float32 if splits > 1 else like.dtype)
-    inputs = [pattern.rows(), pattern.indices, left, right, scale, addend, weight]
-    stored = plan.stored._replace(indptr=batch.digits(inputs[0]))
+    rows = pattern.rows()
+    inputs = [rows, pattern.indices, left, right, scale, addend, weight]
+    stored = plan.stored._replace(indptr=batch.digits(rows))
     (out,) = call(
         jflash_sample,
         inputs,
@@ -136,20 +144,23 @@ def jflash_sample(
     for part in range(split, plan.members * sampling.segments, sampling.splits):
         member, segment = digit(tl.cast(part, tl.int32), sampling.segments)
         b = first + member
-        row = tl.load(share(rows, stored.indptr, b) + entry)
-        column = clipped(tl.load(share(indices, stored.indices, b) + entry), stored.columns - 1)
+        row = tl.load(batch_start(rows, stored.indptr, b) + entry)
+        column = clipped(
+            tl.load(batch_start(indices, stored.indices, b) + entry), stored.columns - 1
+        )
         start = segment * sampling.steps
         stop = tl.minimum(start + sampling.steps, plan.a.columns.tiles)
-        stop = tl.where(row < stored.rows, stop, start)
+        stop = tl.where(row < stored.rows, stop, start)  # A spare entry takes no steps.
         group, row = digit(row, stored.group_rows)
-        x, y = matrix(left, plan.a, b, group, row), matrix(right, plan.b, b, group, column)
+        x = matrix(left, plan.a, b, group, row)
+        y = matrix(right, plan.b, b, group, column)
         for step in range(start, stop):
             k = tl.cast(step, tl.int32)
             total = _dot(_load(x, plan.a, i, k), _load(y, plan.b, k, j), total)
 
     total = _scaled(total, multiplier, plan.scale)
     if sampling.addend is not None:
-        is_used = tl.load(share(rows, stored.indptr, first) + entry) < stored.rows
+        is_used = tl.load(batch_start(rows, stored.indptr, first) + entry) < stored.rows
         where, exists = tile(matrix(addend, sampling.addend, first, 0, entry), plan.out, i, j)
         values = tl.load(where, exists & is_used & (split == 0), 0.0).to(tl.float32)
         total += _scaled(values, load_factor(weight, sampling.weight, first), sampling.weight)
@@ -157,17 +168,22 @@ def jflash_sample(
     _store(matrix(out, plan.out, first, 0, entry), plan.out, i, j, total)
 
 
-def _multiply(problem: Product, batch: Batch, device: Device) -> jax.Array:
-    pattern, wanted, like, places = problem.pattern, problem.wanted, problem.result, None
+def _multiply(problem: SparseProduct, batch: Batch, device: Device) -> jax.Array:
+    pattern = problem.pattern
+    wanted = problem.wanted
+    like = problem.result
+    places = None
     if wanted == RIGHT:
         pattern, places = pattern.transposed()
     kept = math.prod(batch.kept)
     config = tuning.for_multiply(pattern.layout, problem.free, kept, like.dtype, device)
-    other, tiles = LEFT + RIGHT - wanted, (config.rows, config.depth)
-    blocks, dense = problem.operands[BLOCKS], problem.operands[other]
+    other = RIGHT if wanted == LEFT else LEFT
+    tiles = config.rows, config.depth
+    blocks = problem.operand(BLOCKS)
+    dense = problem.operand(other)
     a = _stack(problem, BLOCKS, blocks, batch, tiles if wanted == LEFT else tiles[::-1])
     scale, scale_digits = factor(problem.scale, batch)
-    plan = Plan(
+    plan = ProductPlan(
         Stored.of(pattern, batch),
         a if wanted == LEFT else a.transposed(),
         _stack(problem, other, dense, batch, (config.depth, config.columns)),
@@ -177,8 +193,11 @@ def _multiply(problem: Product, batch: Batch, device: Device) -> jax.Array:
     )
     programs = kept * plan.stored.rows * plan.out.rows.tiles * plan.out.columns.tiles
     inputs = [pattern.indptr, pattern.indices, places, blocks, dense, scale]
-    options: dict[str, Any] = {"plan": plan, "has_places": places is not None}
-    return call(jflash_multiply, inputs, [like], programs, config, device, **options)[0]
+    has_places = places is not None
+    (out,) = call(
+        jflash_multiply, inputs, [like], programs, config, device, plan=plan, has_places=has_places
+    )
+    return out
 
 
 @triton.jit
@@ -212,9 +231,11 @@ def jflash_multiply(
         for step in range(count * plan.a.columns.tiles):
             entry, k = digit(tl.cast(step, tl.int32), plan.a.columns.tiles)
             entry += start
-            column = clipped(tl.load(share(indices, stored.indices, b) + entry), stored.columns - 1)
+            column = clipped(
+                tl.load(batch_start(indices, stored.indices, b) + entry), stored.columns - 1
+            )
             if has_places:
-                entry = tl.load(share(places, stored.indices, b) + entry)
+                entry = tl.load(batch_start(places, stored.indices, b) + entry)
             x = _load(matrix(blocks, plan.a, b, 0, entry), plan.a, i, k)
             y = _load(matrix(dense, plan.b, b, group, column), plan.b, k, j)
             total = _dot(x, y, total)
@@ -237,12 +258,14 @@ def _store(start: tl.tensor, stack: Stack, i: tl.tensor, j: tl.tensor, x: tl.ten
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """A product of float32 is six of three bfloat16 parts, which hold all 24 bits."""
+    """a @ b + total. Operands of float32 are split into bfloat16 parts, and keep all 24 bits."""
     return tl.dot(a, b, total, input_precision="bf16x6" if a.dtype.is_fp32() else "tf32")
 
 
 @triton.jit
 def _scaled(x: tl.tensor, multiplier: tl.tensor, digits: tl.constexpr) -> tl.tensor:
-    if digits is not None and multiplier != 1:  # A pattern's check passes a 1, unless it fails.
+    """x * multiplier, where a multiplier of 0 hides NaN too."""
+    # A pattern's check always passes a multiplier, which as a rule is 1. The branch skips that.
+    if digits is not None and multiplier != 1:
         x = tl.where(multiplier == 0, 0.0, x * multiplier)
     return x

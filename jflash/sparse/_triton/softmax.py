@@ -6,7 +6,8 @@ is read once. Earlier steps are read again, latest first, while the cache still 
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,23 +18,25 @@ from jflash._backends.base import Device, sum_like
 from jflash._backends.triton.launch import call
 from jflash._backends.triton.terms import LOG2_E
 from jflash._backends.triton.tile import strided
-from jflash.sparse._problem import Pattern, Softmax, batch_shape
+from jflash._jax.numbers import Numeric
+from jflash._sizes import Shaped
+from jflash.sparse._problem import Pattern, SoftmaxGradients, SparseSoftmax, batch_shape
 from jflash.sparse._triton import tuning
 from jflash.sparse._triton.stacks import (
     Axis,
     Batch,
     Digit,
     Stored,
+    batch_start,
     clipped,
     digit,
     factor,
     load_factor,
-    share,
     span,
 )
 
 
-class Relative(NamedTuple):
+class RelativeLogits(NamedTuple):
     """The relative logits or their gradient: [batch, groups, rows, size]."""
 
     batch: tuple[Digit, ...]
@@ -41,26 +44,41 @@ class Relative(NamedTuple):
     size: int
 
 
-class Plan(NamedTuple):
-    """A step takes `pieces` tiles of `rows.tile` by `columns.tile`, from neighbouring blocks."""
+class SoftmaxPlan(NamedTuple):
+    """The compile-time constant that describes a launch to either kernel.
+
+    Attributes:
+      stored: The pattern.
+      rows, columns: The axes of a block.
+      tiles_a_step: How many tiles a step takes, from neighbouring blocks.
+      blocks, d_result, out, scale: The batch axes of these arrays. A scale of 1 has None.
+      relative: The relative logits, or in the backward pass their gradient.
+      is_causal: As in `SparseSoftmax`.
+      may_be_void: Whether the pattern may have been malformed. See `_voided`.
+    """
 
     stored: Stored
     rows: Axis
     columns: Axis
-    pieces: int
+    tiles_a_step: int
     blocks: tuple[Digit, ...]
     d_result: tuple[Digit, ...]
     out: tuple[Digit, ...]
     scale: tuple[Digit, ...] | None
-    relative: Relative | None
+    relative: RelativeLogits | None
     is_causal: bool
     may_be_void: bool
 
 
-class Rows(NamedTuple):
-    """A program's batch row, row of blocks, tile within it, and the row's entries.
+class SoftmaxRows(NamedTuple):
+    """The rows that one program takes.
 
-    `used` counts those of all rows. It is negative if the pattern is void.
+    Attributes:
+      b: The batch row.
+      row: The row of blocks.
+      i: The tile within its height.
+      first, count: The entries of that row of blocks.
+      used: How many entries all rows have. It is negative if the pattern is void.
     """
 
     b: tl.tensor
@@ -71,26 +89,31 @@ class Rows(NamedTuple):
     used: tl.tensor
 
 
-def softmax(problem: Softmax, device: Device) -> jax.Array:
+def softmax(problem: SparseSoftmax, device: Device) -> jax.Array:
     problem = dataclasses.replace(problem, pattern=_voided(problem.pattern))
-    pattern, relative = problem.pattern, problem.relative
-    inputs = [pattern.indptr, pattern.indices, problem.blocks, relative]
-    return _launch(jflash_softmax, problem, inputs, [problem.result], relative, device)[0]
+    inputs = [problem.blocks, problem.relative]
+    (out,) = _launch(jflash_softmax, problem, inputs, [problem.result], problem.relative, device)
+    return out
 
 
-def softmax_backward(problem: Softmax, d_result: jax.Array, device: Device) -> tuple[Any, Any]:
+def softmax_backward(
+    problem: SparseSoftmax, d_result: jax.Array, device: Device
+) -> SoftmaxGradients:
     problem = dataclasses.replace(problem, pattern=_voided(problem.pattern))
-    pattern, relative, blocks = problem.pattern, problem.relative, problem.blocks
-    batch = batch_shape((problem, d_result), pattern.batch_rank)
+    blocks = problem.blocks
+    relative = problem.relative
+    batch = batch_shape((problem, d_result), problem.pattern.batch_rank)
 
-    def summands(like: jax.Array, *rest: int) -> jax.ShapeDtypeStruct:
-        shape = *batch, *rest, *like.shape[len(batch) + len(rest) :]
+    def summands(like: jax.Array, *groups: int) -> jax.ShapeDtypeStruct:
+        """A gradient for each batch row and group. Those that XLA must add up are float32."""
+        shape = *batch, *groups, *like.shape[len(batch) + len(groups) :]
         return jax.ShapeDtypeStruct(shape, like.dtype if shape == like.shape else jnp.float32)
 
-    table = None if relative is None else summands(relative, pattern.layout.groups)
-    inputs, outputs = [pattern.indptr, pattern.indices, blocks, d_result], [summands(blocks), table]
-    found = _launch(jflash_softmax_backward, problem, inputs, outputs, table, device)
-    return jax.tree.map(sum_like, tuple(found), (blocks, relative))
+    table = None if relative is None else summands(relative, problem.pattern.layout.groups)
+    inputs = [blocks, d_result]
+    outputs = [summands(blocks), table]
+    d_blocks, d_table = _launch(jflash_softmax_backward, problem, inputs, outputs, table, device)
+    return sum_like(d_blocks, blocks), None if relative is None else sum_like(d_table, relative)
 
 
 def _voided(pattern: Pattern) -> Pattern:
@@ -102,25 +125,34 @@ def _voided(pattern: Pattern) -> Pattern:
 
 
 def _launch(
-    kernel: Any, problem: Softmax, inputs: list[Any], outputs: list[Any], table: Any, device: Device
-) -> list[Any]:
-    pattern, is_backward = problem.pattern, kernel is jflash_softmax_backward
+    kernel: triton.JITFunction,
+    problem: SparseSoftmax,
+    inputs: list[Numeric],
+    outputs: Sequence[jax.ShapeDtypeStruct | None],
+    table: Shaped | None,
+    device: Device,
+) -> list[jax.Array]:
+    """Adds the pattern and the scale to `inputs`. `table` is the plan's `relative`."""
+    pattern = problem.pattern
+    is_backward = kernel is jflash_softmax_backward
     height, width = pattern.layout[-2:]
-    batch = Batch(*[outputs[0].shape[:-3]] * 2)
+    out = outputs[0]
+    assert out is not None
+    batch = Batch(out.shape[:-3], kept=out.shape[:-3])
     config = tuning.for_softmax(problem, is_backward)
     scale, scale_digits = factor(problem.scale, batch)
     relative = None
     if table is not None:
         stride = math.prod(table.shape[-2:]) if table.shape[-3] > 1 else 0
-        relative = Relative(batch.digits(table), stride, table.shape[-1])
-    plan = Plan(
+        relative = RelativeLogits(batch.digits(table), stride, table.shape[-1])
+    plan = SoftmaxPlan(
         Stored.of(pattern, batch),
         Axis.of(height, width, config.rows),
         Axis.of(width, 1, config.columns),
         config.depth,
         batch.digits(problem.blocks),
         batch.digits(inputs[-1]) if is_backward else (),
-        batch.digits(outputs[0]),
+        batch.digits(out),
         scale_digits,
         relative,
         problem.is_causal,
@@ -128,7 +160,8 @@ def _launch(
     )
     programs = math.prod(batch.shape) * plan.stored.rows * plan.rows.tiles
     zeroed = (1,) if is_backward and table is not None else ()
-    return call(kernel, [*inputs, scale], outputs, programs, config, device, zeroed, plan=plan)
+    inputs = [pattern.indptr, pattern.indices, *inputs, scale]
+    return call(kernel, inputs, outputs, programs, config, device, zeroed, plan=plan)
 
 
 @triton.jit
@@ -142,7 +175,8 @@ def jflash_softmax(
     plan: tl.constexpr,
 ) -> None:
     mine, last = _my_rows(indptr, plan)
-    blocks, out = share(blocks, plan.blocks, mine.b), share(out, plan.out, mine.b)
+    blocks = batch_start(blocks, plan.blocks, mine.b)
+    out = batch_start(out, plan.out, mine.b)
     sources = blocks, indices, relative, load_factor(scale, plan.scale, mine.b)
 
     most = tl.full((plan.rows.tile, 1, 1), float("-inf"), tl.float32)
@@ -151,7 +185,8 @@ def jflash_softmax(
         most, total, _ = _take_in(_logits(sources, mine, step, plan), most, total)
     most, total, weights = _take_in(_logits(sources, mine, last, plan), most, total)
 
-    most, inverse = _finite(most), 1 / tl.where(total == 0, 1.0, total)
+    most = _finite(most)
+    inverse = 1 / tl.where(total == 0, 1.0, total)
     _store(out, mine, last, weights * inverse, plan)
     for step in range(last - 1, -1, -1):
         _store(out, mine, step, _exp(_logits(sources, mine, step, plan) - most) * inverse, plan)
@@ -170,14 +205,16 @@ def jflash_softmax_backward(
     plan: tl.constexpr,
 ) -> None:
     mine, last = _my_rows(indptr, plan)
-    result, d_result = share(result, plan.blocks, mine.b), share(d_result, plan.d_result, mine.b)
-    out = share(out, plan.out, mine.b)
+    result = batch_start(result, plan.blocks, mine.b)
+    d_result = batch_start(d_result, plan.d_result, mine.b)
+    out = batch_start(out, plan.out, mine.b)
     targets = out, indices, d_relative, load_factor(scale, plan.scale, mine.b)
 
     delta = tl.zeros((plan.rows.tile, 1, 1), tl.float32)
     for step in range(last):
         delta += _row_sums(_load(result, mine, step, plan) * _load(d_result, mine, step, plan))
-    weights, d_weights = _load(result, mine, last, plan), _load(d_result, mine, last, plan)
+    weights = _load(result, mine, last, plan)
+    d_weights = _load(d_result, mine, last, plan)
     delta += _row_sums(weights * d_weights)
 
     _store_gradients(targets, mine, last, weights * (d_weights - delta), plan)
@@ -188,26 +225,31 @@ def jflash_softmax_backward(
 
 
 @triton.jit
-def _my_rows(indptr: tl.tensor, plan: Plan) -> tl.tuple:
+def _my_rows(indptr: tl.tensor, plan: SoftmaxPlan) -> tl.tuple:
     """This program's rows, and their last step."""
     stored: tl.constexpr = plan.stored
     rest, i = digit(tl.program_id(0), plan.rows.tiles)
     b, row = digit(rest, stored.rows)
     first, count = span(indptr, stored, b, row)
-    used = tl.load(share(indptr, stored.indptr, b) + stored.rows)
-    last = tl.maximum(count * plan.columns.tiles - 1, 0) // plan.pieces
-    return Rows(b, row, i, first, count, used), last
+    used = tl.load(batch_start(indptr, stored.indptr, b) + stored.rows)
+    last = tl.maximum(count * plan.columns.tiles - 1, 0) // plan.tiles_a_step
+    return SoftmaxRows(b, row, i, first, count, used), last
 
 
 @triton.jit
-def _within(mine: Rows, step: tl.tensor, plan: Plan) -> tl.tuple:
-    """A step's entries from the row's first on, its rows and columns in them, and which exist."""
-    pieces = step * plan.pieces + tl.arange(0, plan.pieces)[None, :, None]
+def _within(mine: SoftmaxRows, step: tl.tensor, plan: SoftmaxPlan) -> tl.tuple:
+    """Where a step's elements lie, as indices that broadcast to [rows, tiles, columns].
+
+    Returns:
+      Their entries, counted from the row's first. Their rows and their columns within a block. And
+      which of them exist.
+    """
+    tiles = step * plan.tiles_a_step + tl.arange(0, plan.tiles_a_step)[None, :, None]
     rows = mine.i * plan.rows.tile + tl.arange(0, plan.rows.tile)[:, None, None]
     columns = tl.arange(0, plan.columns.tile)[None, None, :]
     if plan.columns.tiles > 1:
-        columns += pieces % plan.columns.tiles * plan.columns.tile
-    entries = pieces // plan.columns.tiles
+        columns += tiles % plan.columns.tiles * plan.columns.tile
+    entries = tiles // plan.columns.tiles
     exists = entries < mine.count
     if plan.rows.size % plan.rows.tile != 0:
         exists &= rows < plan.rows.size
@@ -217,7 +259,9 @@ def _within(mine: Rows, step: tl.tensor, plan: Plan) -> tl.tuple:
 
 
 @triton.jit
-def _addresses(blocks: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tuple:
+def _addresses(
+    blocks: tl.tensor, mine: SoftmaxRows, step: tl.tensor, plan: SoftmaxPlan
+) -> tl.tuple:
     entries, rows, columns, exists = _within(mine, step, plan)
     size: tl.constexpr = plan.rows.size * plan.columns.size
     if plan.stored.columns * size >= 2**30:
@@ -227,24 +271,26 @@ def _addresses(blocks: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl
 
 
 @triton.jit
-def _load(blocks: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tensor:
+def _load(blocks: tl.tensor, mine: SoftmaxRows, step: tl.tensor, plan: SoftmaxPlan) -> tl.tensor:
     where, exists = _addresses(blocks, mine, step, plan)
     return tl.load(where, exists, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _store(blocks: tl.tensor, mine: Rows, step: tl.tensor, x: tl.tensor, plan: Plan) -> None:
+def _store(
+    blocks: tl.tensor, mine: SoftmaxRows, step: tl.tensor, x: tl.tensor, plan: SoftmaxPlan
+) -> None:
     where, exists = _addresses(blocks, mine, step, plan)
     tl.store(where, x.to(blocks.dtype.element_ty), exists)
 
 
 @triton.jit
-def _places(indices: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tuple:
-    """Each row's m within its group, and the column of each block that has n = m."""
+def _places(indices: tl.tensor, mine: SoftmaxRows, step: tl.tensor, plan: SoftmaxPlan) -> tl.tuple:
+    """Each row's m within its group, and where the diagonal n = m is among each block's columns."""
     rows = _within(mine, step, plan)[1]
     # With three axes, Triton would load each index once for every element.
-    entries = (step * plan.pieces + tl.arange(0, plan.pieces)) // plan.columns.tiles
-    where = share(indices, plan.stored.indices, mine.b) + mine.first + entries
+    entries = (step * plan.tiles_a_step + tl.arange(0, plan.tiles_a_step)) // plan.columns.tiles
+    where = batch_start(indices, plan.stored.indices, mine.b) + mine.first + entries
     column = clipped(tl.load(where, entries < mine.count, 0), plan.stored.columns - 1)
     m = mine.row % plan.stored.group_rows * plan.rows.size + rows
     return m, m - column[None, :, None] * plan.columns.size
@@ -252,7 +298,7 @@ def _places(indices: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan) -> tl.t
 
 @triton.jit
 def _relative(
-    table: tl.tensor, indices: tl.tensor, mine: Rows, step: tl.tensor, plan: Plan
+    table: tl.tensor, indices: tl.tensor, mine: SoftmaxRows, step: tl.tensor, plan: SoftmaxPlan
 ) -> tl.tuple:
     """Each element's address in the relative logits, and whether it has one."""
     relative: tl.constexpr = plan.relative
@@ -261,18 +307,20 @@ def _relative(
     _, _, columns, exists = _within(mine, step, plan)
     ahead = columns - diagonal
     group = (mine.row // plan.stored.group_rows).to(tl.int64)
-    table = share(table, relative.batch, mine.b) + group * relative.group_stride
+    table = batch_start(table, relative.batch, mine.b) + group * relative.group_stride
     has_one = exists & (ahead > -size) & (ahead <= 0)
     return table + (m.to(tl.int64) * size + (size - 1)) + ahead, has_one
 
 
 @triton.jit
-def _logits(sources: tl.tuple, mine: Rows, step: tl.tensor, plan: Plan) -> tl.tensor:
+def _logits(sources: tl.tuple, mine: SoftmaxRows, step: tl.tensor, plan: SoftmaxPlan) -> tl.tensor:
     blocks, indices, relative, scale = sources
     where, is_seen = _addresses(blocks, mine, step, plan)
     logits = tl.load(where, is_seen, float("-inf")).to(tl.float32)
     if plan.scale is not None:
-        logits = tl.fma(logits, scale, 0.0)  # A plain product would fuse with later subtractions.
+        # A plain product might fuse with a later subtraction, and then the largest logit would not
+        # cancel its own rounded value.
+        logits = tl.fma(logits, scale, 0.0)
     if plan.relative is not None:
         where, has_one = _relative(relative, indices, mine, step, plan)
         logits += tl.load(where, has_one, 0.0).to(tl.float32)
@@ -310,7 +358,7 @@ def _row_sums(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store_gradients(
-    targets: tl.tuple, mine: Rows, step: tl.tensor, d_logits: tl.tensor, plan: Plan
+    targets: tl.tuple, mine: SoftmaxRows, step: tl.tensor, d_logits: tl.tensor, plan: SoftmaxPlan
 ) -> None:
     out, indices, d_relative, scale = targets
     _store(out, mine, step, d_logits if plan.scale is None else d_logits * scale, plan)
@@ -320,8 +368,8 @@ def _store_gradients(
 
 
 @triton.jit
-def _clear_spare(out: tl.tensor, mine: Rows, plan: Plan) -> None:
-    """The programs of a batch row take turns at the entries that no row owns."""
+def _clear_spare(out: tl.tensor, mine: SoftmaxRows, plan: SoftmaxPlan) -> None:
+    """Fills the entries that no row owns. A batch row's programs take turns, by 1,024 elements."""
     stored: tl.constexpr = plan.stored
     size: tl.constexpr = plan.rows.size * plan.columns.size
     turn = (mine.row * plan.rows.tiles + mine.i).to(tl.int64)

@@ -1,14 +1,16 @@
 """Where a block-sparse kernel finds its data: batch rows, rows of the pattern, and tiles."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
 
 from jflash._backends.triton.tile import strided
 from jflash._jax.numbers import Numeric, ceil_div
+from jflash._sizes import Shaped
 from jflash.sparse._problem import Pattern
 
 
@@ -21,7 +23,14 @@ class Digit(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Numbers the batch rows of a call, with the axes that its result sums over last."""
+    """Numbers the batch rows of a call.
+
+    The axes that the result sums over come last, so the rows of one sum have neighbouring numbers.
+
+    Attributes:
+      shape: The call's batch shape.
+      kept: The result's. It has size 1 along the axes that it sums over.
+    """
 
     shape: tuple[int, ...]
     kept: tuple[int, ...]
@@ -31,8 +40,8 @@ class Batch(NamedTuple):
         """How many batch rows add to one of the result."""
         return math.prod(self.shape) // math.prod(self.kept)
 
-    def digits(self, x: Any) -> tuple[Digit, ...]:
-        """An array has none for the axes that it is broadcast along, so it is never copied."""
+    def digits(self, x: Shaped) -> tuple[Digit, ...]:
+        """How to find a batch row in `x`. Broadcast axes have no digit, so they need no copy."""
         order = sorted(range(len(self.shape)), key=lambda i: self.kept[i] < self.shape[i])
         sizes = [self.shape[axis] for axis in order]
         return tuple(
@@ -56,10 +65,15 @@ class Axis(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Matrices, `stride` apart, in groups of `items`: blocks, or a dense operand's rows of them."""
+    """An operand as a stack of matrices: its blocks, or if it is dense its rows of blocks.
+
+    Attributes:
+      batch: Its batch axes.
+      group_stride, stride: How far apart its groups lie, and the matrices within a group.
+      rows, columns: The axes of each matrix.
+    """
 
     batch: tuple[Digit, ...]
-    items: int
     group_stride: int
     stride: int
     rows: Axis
@@ -86,7 +100,7 @@ class Stored(NamedTuple):
         return cls(*digits, pattern.entries, groups * rows, rows, columns)
 
 
-def factor(x: Numeric | None, batch: Batch) -> tuple[Any, tuple[Digit, ...] | None]:
+def factor(x: Numeric | None, batch: Batch) -> tuple[jax.Array | None, tuple[Digit, ...] | None]:
     """A factor as an array, and its batch axes. Both are None if there is none to apply."""
     if x is None or (isinstance(x, float) and x == 1):
         return None, None
@@ -96,11 +110,12 @@ def factor(x: Numeric | None, batch: Batch) -> tuple[Any, tuple[Digit, ...] | No
 
 @triton.jit
 def digit(number: tl.tensor, base: tl.constexpr) -> tl.tuple:
+    """Splits off the last digit of a number in this base. Returns the rest first."""
     return number // base, number % base
 
 
 @triton.jit
-def share(buffer: tl.tensor, digits: tl.constexpr, b: tl.tensor) -> tl.tensor:
+def batch_start(buffer: tl.tensor, digits: tl.constexpr, b: tl.tensor) -> tl.tensor:
     """The start of batch row b's part of an array."""
     for i in tl.static_range(len(digits)):
         buffer += (b // digits[i].unit % digits[i].size).to(tl.int64) * digits[i].stride
@@ -109,7 +124,7 @@ def share(buffer: tl.tensor, digits: tl.constexpr, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_factor(buffer: tl.tensor, digits: tl.constexpr, b: tl.tensor) -> tl.tensor:
-    return tl.full((), 1, tl.float32) if digits is None else tl.load(share(buffer, digits, b))
+    return tl.full((), 1, tl.float32) if digits is None else tl.load(batch_start(buffer, digits, b))
 
 
 @triton.jit
@@ -120,18 +135,19 @@ def clipped(x: tl.tensor, most: tl.tensor) -> tl.tensor:
 @triton.jit
 def span(indptr: tl.tensor, stored: Stored, b: tl.tensor, row: tl.tensor) -> tl.tuple:
     """A row's first entry, and how many it has."""
-    ends = share(indptr, stored.indptr, b) + row
-    first, stop = clipped(tl.load(ends), stored.entries), clipped(tl.load(ends + 1), stored.entries)
+    ends = batch_start(indptr, stored.indptr, b) + row
+    first = clipped(tl.load(ends), stored.entries)
+    stop = clipped(tl.load(ends + 1), stored.entries)
     return first, clipped(stop - first, stored.columns)
 
 
 @triton.jit
 def matrix(
-    buffer: tl.tensor, stack: Stack, b: tl.tensor, group: tl.tensor, item: tl.tensor
+    buffer: tl.tensor, stack: Stack, b: tl.tensor, group: tl.tensor, index: tl.tensor
 ) -> tl.tensor:
     """The start of one of a stack's matrices."""
-    within = tl.cast(group, tl.int64) * stack.group_stride + item.to(tl.int64) * stack.stride
-    return share(buffer, stack.batch, b) + within
+    within = tl.cast(group, tl.int64) * stack.group_stride + index.to(tl.int64) * stack.stride
+    return batch_start(buffer, stack.batch, b) + within
 
 
 @triton.jit
@@ -146,5 +162,6 @@ def tile(start: tl.tensor, stack: Stack, i: tl.tensor, j: tl.tensor) -> tl.tuple
         exists &= tl.arange(0, rows.tile)[:, None] < rows.size - i * rows.tile
     if columns.size % columns.tile != 0:
         exists &= tl.arange(0, columns.tile)[None, :] < columns.size - j * columns.tile
-    down, across = strided(rows.tile, rows.stride), strided(columns.tile, columns.stride)
+    down = strided(rows.tile, rows.stride)
+    across = strided(columns.tile, columns.stride)
     return start + (down[:, None] + across[None, :]), exists
