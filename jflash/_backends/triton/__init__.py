@@ -13,8 +13,9 @@ from jflash._backends.triton import tuning
 from jflash._jax.numbers import INT32_MAX, ceil_div
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import TileShape
+from jflash._sizes import Side
 
-#: Its later releases fail with Triton 3.6 or with the newest JAX.
+#: Later releases of jax-triton fail with Triton 3.6 or with the newest JAX.
 _JAX_TRITON = "0.3.1"
 _OLDEST_TRITON = (3, 6)
 
@@ -30,19 +31,19 @@ class Triton(GpuBackend):
             return reason
         if terms.score_mod is not None:
             return "it takes no score_mod"
-        if sizes.B * sizes.N * ceil_div(max(sizes.T, sizes.S), tuning.FEWEST_ROWS) > INT32_MAX:
+        if sizes.B * sizes.N * ceil_div(max(sizes.lengths), tuning.FEWEST_ROWS) > INT32_MAX:
             return f"a GPU's grid cannot hold {sizes.B} batch rows of {sizes.N} such heads"
         return limits.too_large(sizes, terms) or missing_package()
 
     def tile(self, problem: Problem) -> TileShape:
-        return tuning.of(problem, self.device).forward.tile(0)
+        return tuning.of(problem, self.device).forward.tile(Side.QUERY)
 
     def kernels(self) -> GpuKernels:
-        from jflash._backends.triton.backward import Backward
+        from jflash._backends.triton.backward import TritonBackward
         from jflash._backends.triton.forward import forward
         from jflash._backends.triton.spoil import spoil
 
-        return GpuKernels(forward, Backward.run, spoil)
+        return GpuKernels(forward, TritonBackward.run, spoil)
 
 
 def cannot_compile(device: Device, dtype: DTypeLike, name: str) -> str | None:
@@ -59,6 +60,7 @@ def cannot_compile(device: Device, dtype: DTypeLike, name: str) -> str | None:
 
 @functools.cache
 def missing_package() -> str | None:
+    """Why the installed packages cannot compile the kernels, or None if they can."""
     advice = "Install jflash with its triton extra, which its cuda extras include"
     try:
         bridge, compiler = map(version, ("jax-triton", "triton"))

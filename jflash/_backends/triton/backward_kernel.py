@@ -1,4 +1,8 @@
-"""The backward kernels. Each recomputes the weights P and the logits' cotangents, tile by tile."""
+"""The backward kernels.
+
+Tile by tile, each recomputes the weights P, dP = dO @ V.T, and dS = P * (dP - delta). They differ
+in what they add up. `gpu/backward.py` decides which of them run.
+"""
 
 from typing import NamedTuple
 
@@ -7,67 +11,83 @@ import triton.language as tl
 
 from jflash._backends.gpu.backward import LARGEST_TILE
 from jflash._backends.triton import terms, tuning
-from jflash._backends.triton.plan import Plan, Tensor
+from jflash._backends.triton.plan import TiledTensor, TritonPlan
+from jflash._backends.triton.tables import load_table
 from jflash._backends.triton.tile import (
-    Place,
-    Tables,
+    KEY,
+    QUERY,
+    Buffers,
+    TileIndex,
     addresses,
-    along,
+    along_side,
     load,
     operand,
-    per_row,
     product,
+    row_offsets,
     scores_of,
     store,
     strided,
 )
 from jflash._backends.triton.walk import (
-    Bounds,
-    Walk,
+    LoadedWalk,
+    RowBounds,
     bounds_of,
     hide,
     may_be_idle,
-    take_item,
-    word_at,
+    take_work_tile,
+    tile_at,
 )
 
 _FILL = tl.constexpr(LARGEST_TILE)
 _WIDEST_BRANCHED = tl.constexpr(tuning.WIDEST_BRANCHED)
 
 
-class _Tile(NamedTuple):
-    """A tile's two products, and what else turns them into the logits' cotangents."""
+class RowSum(NamedTuple):
+    """A sum that the reduction kernel makes for each row: rowsum(x * d logit / d table).
+
+    Attributes:
+      of_weights: Whether x is P. If not, it is dS.
+      table: The table's name, or None for the plain rowsum(x).
+    """
+
+    of_weights: bool
+    table: str | None
+
+
+class _TileProducts(NamedTuple):
+    """A tile's Q @ K.T and dO @ V.T, and what else turns them into dS."""
 
     scores: tl.tensor
     d_weights: tl.tensor
     scale: tl.tensor
-    bounds: Bounds
+    bounds: RowBounds
     has_peaks: tl.tensor
 
 
 @triton.jit
 def _recompute(
-    tile: _Tile,
+    tile: _TileProducts,
     peak: tl.tensor,
     log_sum: tl.tensor,
     delta: tl.tensor,
-    tables: Tables,
-    at: Place,
-    walk: Walk,
+    buffers: Buffers,
+    at: TileIndex,
+    walk: LoadedWalk,
     step: tl.tensor,
-    plan: Plan,
+    plan: TritonPlan,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """P, the logits' cotangents, and the scaled scores'. The cotangents lack dropout's gain."""
-    values, factor, slope = terms.logits(tile.scores, tile.scale, tables, at, plan)
-    values = hide(values, tile.bounds, tables, at, walk, step, plan)
+    """P, dS, and dS pulled back to the scaled scores. The last two lack dropout's gain."""
+    values, factor, derivative = terms.logits(tile.scores, tile.scale, buffers, at, plan)
+    values = hide(values, tile.bounds, buffers, at, walk, step, plan)
     length: tl.constexpr = (plan.queries.length + _FILL - 1) // _FILL * _FILL
     first = (at.batch * plan.queries.heads + at.head) * length
+    # As a rule all peaks are 0, and the branch skips their subtraction.
     if plan.keys.width > _WIDEST_BRANCHED or plan.values.width > _WIDEST_BRANCHED or tile.has_peaks:
-        values -= along(peak + first, at, plan.side, plan)
-    weights = terms.exp(values * factor - along(log_sum + first, at, plan.side, plan), plan)
-    d_weights = terms.dropped(tile.d_weights, tables, at, plan)
-    d_logits = weights * (d_weights - along(delta + first, at, plan.side, plan))
-    return weights, d_logits, d_logits * slope
+        values -= along_side(peak + first, at, QUERY, plan)
+    weights = terms.exp(values * factor - along_side(log_sum + first, at, QUERY, plan), plan)
+    d_weights = terms.dropped(tile.d_weights, buffers, at, plan)
+    d_logits = weights * (d_weights - along_side(delta + first, at, QUERY, plan))
+    return weights, d_logits, d_logits * derivative
 
 
 @triton.jit
@@ -94,47 +114,47 @@ def jflash_backward(
     key_parts: tl.constexpr,
     value_parts: tl.constexpr,
 ) -> None:
-    """An item is a tile of keys, for some query heads of its group.
+    """Makes dK and dV. A work tile is a tile of keys, for some query heads of its GQA group.
 
-    The last three arguments describe the outputs. Without an accumulator it leaves out dQ.
+    The last three arguments describe the outputs. With an accumulator it also adds dQ, atomically.
     """
-    tables = Tables(walks, masks, bits, flags, words, matrix)
-    item, walk = take_item(tables, plan)
+    buffers = Buffers(walks, masks, bits, flags, words, matrix)
+    work, walk = take_work_tile(buffers, plan)
     has_peaks = tl.load(any_peak) != 0
-    heads: tl.constexpr = plan.queries.heads // plan.items.heads
-    first = Place(item.batch, item.head * heads, item.row, item.row)
-    k = load(key, plan.keys, tables, first, item.row, True)
-    v = load(value, plan.values, tables, first, item.row, True)
-    scale, bounds = (
-        terms.floats_of(plan.scale, 0, tables, first, plan),
-        bounds_of(tables, first, plan),
-    )
+    heads: tl.constexpr = plan.queries.heads // plan.work.heads
+    first = TileIndex(work.batch, work.head * heads, work.row, work.row)
+    k = load(key, plan.keys, buffers, first, work.row, True)
+    v = load(value, plan.values, buffers, first, work.row, True)
+    scale = load_table("scale", buffers, first, plan)
+    bounds = bounds_of(buffers, first, plan)
 
     dk = tl.zeros((plan.rows, plan.keys.width), tl.float32)
     dv = tl.zeros((plan.rows, plan.values.width), tl.float32)
     for head in range(heads):
         for step in range(walk.count):
-            at = Place(item.batch, first.head + head, item.row, word_at(walk, step, plan))
-            q = load(query, plan.queries, tables, at, at.column, may_be_idle(walk, step, plan))
-            do = load(d_out, plan.outs, tables, at, at.column, may_be_idle(walk, step, plan))
+            at = TileIndex(work.batch, first.head + head, work.row, tile_at(walk, step, plan))
+            q = load(query, plan.queries, buffers, at, at.column, may_be_idle(walk, step, plan))
+            do = load(d_out, plan.outs, buffers, at, at.column, may_be_idle(walk, step, plan))
             scores = scores_of(k, q, None, plan)
-            tile = _Tile(scores, product(v, tl.trans(do), None, plan), scale, bounds, has_peaks)
-            weights, _d_logits, d_scores = _recompute(
-                tile, peak, log_sum, delta, tables, at, walk, step, plan
+            tile = _TileProducts(
+                scores, product(v, tl.trans(do), None, plan), scale, bounds, has_peaks
             )
-            applied = operand(terms.dropped(weights, tables, at, plan), k.dtype, plan)
+            weights, _d_logits, d_scores = _recompute(
+                tile, peak, log_sum, delta, buffers, at, walk, step, plan
+            )
+            applied = operand(terms.dropped(weights, buffers, at, plan), k.dtype, plan)
             dv = product(applied, do, dv, plan)
             d_scores = operand(d_scores, k.dtype, plan)
             dk = product(d_scores, q, dk, plan)
             if accumulator is not None:
                 where = addresses(d_query, accumulator, at.batch, at.head, at.column)
                 tl.atomic_add(where, product(tl.trans(d_scores), k, None, plan), sem="relaxed")
-    store(d_key, key_parts, item, dk * (scale * plan.gain))
-    store(d_value, value_parts, item, dv * plan.gain)
+    store(d_key, key_parts, work, dk * (scale * plan.gain))
+    store(d_value, value_parts, work, dv * plan.gain)
 
 
 @triton.jit
-def jflash_sweep(
+def jflash_reduction(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
@@ -152,61 +172,71 @@ def jflash_sweep(
     d_query: tl.tensor,
     sums: tl.tensor,
     plan: tl.constexpr,
-    has_sums: tl.constexpr,
+    row_sums: tl.constexpr,
 ) -> None:
-    """An item is a row of tiles. Along queries it makes dQ.
+    """Adds up along a row of tiles, in a fixed order. If the rows are queries it makes dQ.
 
-    `sums` is [B, N, rows, 4]. They are those of the logits' cotangents and of P, and then of both
-    times the logits' derivative by ALiBi's slope.
+    `sums` is [B, N, rows, len(row_sums)], and gets each `RowSum` in `row_sums`.
     """
-    tables = Tables(walks, masks, bits, flags, words, matrix)
-    item, walk = take_item(tables, plan)
+    buffers = Buffers(walks, masks, bits, flags, words, matrix)
+    work, walk = take_work_tile(buffers, plan)
     has_peaks = tl.load(any_peak) != 0
-    if plan.side:
-        k = load(key, plan.keys, tables, item, item.row, True)
-        v = load(value, plan.values, tables, item, item.row, True)
+    if plan.side == KEY:
+        k = load(key, plan.keys, buffers, work, work.row, True)
+        v = load(value, plan.values, buffers, work, work.row, True)
     else:
-        q = load(query, plan.queries, tables, item, item.row, True)
-        do = load(d_out, plan.outs, tables, item, item.row, True)
-    scale, bounds = (
-        terms.floats_of(plan.scale, 0, tables, item, plan),
-        bounds_of(tables, item, plan),
-    )
+        q = load(query, plan.queries, buffers, work, work.row, True)
+        do = load(d_out, plan.outs, buffers, work, work.row, True)
+    scale = load_table("scale", buffers, work, plan)
+    bounds = bounds_of(buffers, work, plan)
 
     dq = tl.zeros((plan.rows, plan.queries.width), tl.float32)
-    zero = tl.zeros((plan.rows,), tl.float32)
-    total, weight, d_slope, weighted_slope = zero, zero, zero, zero
+    totals = (tl.zeros((plan.rows,), tl.float32),) * len(row_sums)
     for step in range(walk.count):
-        at = Place(item.batch, item.head, item.row, word_at(walk, step, plan))
-        if plan.side:
-            q = load(query, plan.queries, tables, at, at.column, may_be_idle(walk, step, plan))
-            do = load(d_out, plan.outs, tables, at, at.column, may_be_idle(walk, step, plan))
+        at = TileIndex(work.batch, work.head, work.row, tile_at(walk, step, plan))
+        if plan.side == KEY:
+            q = load(query, plan.queries, buffers, at, at.column, may_be_idle(walk, step, plan))
+            do = load(d_out, plan.outs, buffers, at, at.column, may_be_idle(walk, step, plan))
             scores = scores_of(k, q, None, plan)
             d_weights = product(v, tl.trans(do), None, plan)
         else:
-            k = load(key, plan.keys, tables, at, at.column, may_be_idle(walk, step, plan))
-            v = load(value, plan.values, tables, at, at.column, may_be_idle(walk, step, plan))
+            k = load(key, plan.keys, buffers, at, at.column, may_be_idle(walk, step, plan))
+            v = load(value, plan.values, buffers, at, at.column, may_be_idle(walk, step, plan))
             scores = scores_of(q, k, None, plan)
             d_weights = product(do, tl.trans(v), None, plan)
-        tile = _Tile(scores, d_weights, scale, bounds, has_peaks)
+        tile = _TileProducts(scores, d_weights, scale, bounds, has_peaks)
         weights, d_logits, d_scores = _recompute(
-            tile, peak, log_sum, delta, tables, at, walk, step, plan
+            tile, peak, log_sum, delta, buffers, at, walk, step, plan
         )
-        if not plan.side:
+        if plan.side == QUERY:
             dq = product(operand(d_scores, k.dtype, plan), k, dq, plan)
-        if has_sums:
-            total, weight = total + tl.sum(d_logits, 1), weight + tl.sum(weights, 1)
-            if plan.slopes is not None:
-                distance = terms.distance(tables, at, plan)
-                d_slope -= tl.sum(d_logits * distance, 1)
-                weighted_slope -= tl.sum(weights * distance, 1)
+        before = totals
+        totals = ()
+        for i in tl.static_range(len(row_sums)):
+            totals += (before[i] + _row_sum(row_sums[i], weights, d_logits, buffers, at, plan),)
 
-    if not plan.side:
-        store(d_query, plan.queries, item, dq * (scale * plan.gain))
-    if has_sums:
-        found = total, weight, d_slope, weighted_slope
-        for i in tl.static_range(4):
-            tl.store(sums + per_row(item, plan) * 4 + i, found[i] * plan.gain)
+    if plan.side == QUERY:
+        store(d_query, plan.queries, work, dq * (scale * plan.gain))
+    for i in tl.static_range(len(row_sums)):
+        tl.store(sums + row_offsets(work, plan) * len(row_sums) + i, totals[i] * plan.gain)
+
+
+@triton.jit
+def _row_sum(
+    wanted: RowSum,
+    weights: tl.tensor,
+    d_logits: tl.tensor,
+    buffers: Buffers,
+    at: TileIndex,
+    plan: TritonPlan,
+) -> tl.tensor:
+    """One tile's part of the sum."""
+    x = weights if wanted.of_weights else d_logits
+    if wanted.table is None:
+        total = tl.sum(x, 1)
+    else:
+        total = terms.sum_with_derivative(x, wanted.table, buffers, at, plan)
+    return total
 
 
 @triton.jit
@@ -228,31 +258,29 @@ def jflash_bias(
     d_bias: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    """An item is a tile of the bias. Its steps are the batch rows and heads that share it."""
-    tables = Tables(walks, masks, bits, flags, words, matrix)
-    item, walk = take_item(tables, plan)
+    """Makes dBias. A work tile is a tile of it, and walks over all heads that share it."""
+    buffers = Buffers(walks, masks, bits, flags, words, matrix)
+    work, walk = take_work_tile(buffers, plan)
     has_peaks = tl.load(any_peak) != 0
     columns: tl.constexpr = (plan.keys.length + plan.columns - 1) // plan.columns
-    row, column = item.row // columns, item.row % columns
+    row, column = work.row // columns, work.row % columns
 
     total = tl.zeros((plan.rows, plan.columns), tl.float32)
     for step in range(walk.count):
-        member = word_at(walk, step, plan)
+        member = tile_at(walk, step, plan)  # b * N + n
         batch, head = member // plan.queries.heads, member % plan.queries.heads
-        at, has_idle = (
-            Place(batch.to(tl.int64), head.to(tl.int64), row, column),
-            may_be_idle(walk, step, plan),
-        )
-        tile = _Tile(
-            _in_chunks(query, plan.queries, key, plan.keys, tables, at, has_idle, plan),
-            _in_chunks(d_out, plan.outs, value, plan.values, tables, at, has_idle, plan),
-            terms.floats_of(plan.scale, 0, tables, at, plan),
-            bounds_of(tables, at, plan),
+        at = TileIndex(batch.to(tl.int64), head.to(tl.int64), row, column)
+        has_idle = may_be_idle(walk, step, plan)
+        tile = _TileProducts(
+            _in_chunks(query, plan.queries, key, plan.keys, buffers, at, has_idle, plan),
+            _in_chunks(d_out, plan.outs, value, plan.values, buffers, at, has_idle, plan),
+            load_table("scale", buffers, at, plan),
+            bounds_of(buffers, at, plan),
             has_peaks,
         )
-        total += _recompute(tile, peak, log_sum, delta, tables, at, walk, step, plan)[1]
+        total += _recompute(tile, peak, log_sum, delta, buffers, at, walk, step, plan)[1]
 
-    first = (item.batch * plan.items.heads + item.head) * plan.items.tiles + row * columns
+    first = (work.batch * plan.work.heads + work.head) * plan.work.tiles + row * columns
     where = d_bias + (first * plan.rows + column) * plan.columns
     where += (
         strided(plan.rows, columns * plan.columns)[:, None] + tl.arange(0, plan.columns)[None, :]
@@ -263,18 +291,18 @@ def jflash_bias(
 @triton.jit
 def _in_chunks(
     left: tl.tensor,
-    rows: Tensor,
+    rows: TiledTensor,
     right: tl.tensor,
-    columns: Tensor,
-    tables: Tables,
-    at: Place,
+    columns: TiledTensor,
+    buffers: Buffers,
+    at: TileIndex,
     has_idle: tl.tensor,
-    plan: Plan,
+    plan: TritonPlan,
 ) -> tl.tensor:
-    """The product of two tensors' tiles, which may be narrower than their heads."""
+    """left @ right.T for one tile of scores, in as many chunks as cover the head."""
     total = tl.zeros((plan.rows, plan.columns), tl.float32)
     for chunk in range((rows.size + rows.width - 1) // rows.width):
-        a = load(left, rows, tables, at, at.row, has_idle, chunk)
-        b = load(right, columns, tables, at, at.column, has_idle, chunk)
+        a = load(left, rows, buffers, at, at.row, has_idle, chunk)
+        b = load(right, columns, buffers, at, at.column, has_idle, chunk)
         total = scores_of(a, b, total, plan)
     return total

@@ -2,54 +2,88 @@
 
 import functools
 import os
-from typing import Any
+from collections.abc import Hashable, Sequence
+from types import ModuleType
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import triton
 import triton.language as tl
 from jax import lax
 
 from jflash._backends.base import Device
 from jflash._backends.gpu.buffers import in_own_buffers
 from jflash._backends.triton import tuning
-from jflash._backends.triton.plan import Plan
-from jflash._jax.numbers import INT32_MAX
+from jflash._backends.triton.plan import TritonPlan
+from jflash._jax.numbers import INT32_MAX, Numeric
 from jflash._problem.problem import Problem
 
 _CACHE = "TRITON_CACHE_DIR"
+#: A kernel's pointers cannot be None, so an absent array is an empty one.
 _ABSENT = jax.ShapeDtypeStruct((0,), np.int32)
 
 
+class CompileOptions(Protocol):
+    """A block's warps, and the stages of its loops' pipelines."""
+
+    @property
+    def warps(self) -> int: ...
+
+    @property
+    def stages(self) -> int: ...
+
+
 def launch(
-    kernel: Any,
-    inputs: list[Any],
-    outputs: list[Any],
-    plan: Plan,
-    config: tuning.Config,
+    kernel: triton.JITFunction,
+    inputs: Sequence[Numeric | None],
+    outputs: Sequence[jax.ShapeDtypeStruct | None],
+    plan: TritonPlan,
+    config: CompileOptions,
     device: Device,
     zeroed: tuple[int, ...] = (),
-    **constants: Any,
-) -> list[Any]:
-    """Runs a block for each item."""
-    programs = plan.items.batch * plan.items.heads * plan.items.tiles
-    return call(kernel, inputs, outputs, programs, config, device, zeroed, plan=plan, **constants)
+    **constants: Hashable,
+) -> list[jax.Array]:
+    """`call`, with a block for each work tile of the plan."""
+    programs = plan.work.batch * plan.work.heads * plan.work.tiles
+    return call(
+        kernel,
+        inputs,
+        outputs,
+        programs,
+        config,
+        device,
+        zeroed,
+        in_place=False,
+        plan=plan,
+        **constants,
+    )
 
 
 def call(
-    kernel: Any,
-    inputs: list[Any],
-    outputs: list[Any],
+    kernel: triton.JITFunction,
+    inputs: Sequence[Numeric | None],
+    outputs: Sequence[jax.ShapeDtypeStruct | None],
     programs: int,
-    config: Any,
+    config: CompileOptions,
     device: Device,
     zeroed: tuple[int, ...] = (),
     in_place: bool = False,
-    **constants: Any,
-) -> list[Any]:
-    """`outputs` are shapes, None stands for an absent array, and `config` has warps and stages.
+    **constants: Hashable,
+) -> list[jax.Array]:
+    """Traces a kernel into the program.
 
-    With `in_place`, the first output starts as the first input.
+    Args:
+      kernel: It takes pointers to the inputs and to the outputs, and then the constants.
+      inputs: None stands for one that the kernel does not read.
+      outputs: None stands for one that the kernel does not write, whose result is an empty array.
+      programs: How many blocks run.
+      config: How to compile it.
+      device: The card to compile it for.
+      zeroed: The positions of the outputs that must start as zeros.
+      in_place: Whether the first output starts as the first input.
+      **constants: Its compile-time arguments.
     """
     inputs = in_own_buffers(inputs) if in_place else inputs
     if programs > INT32_MAX:
@@ -67,11 +101,11 @@ def call(
         input_output_aliases={0: 0} if in_place else {},
         **{name: constant(x) for name, x in constants.items()},
     )
-    present = [None if like is None else x for x, like in zip(results, outputs, strict=True)]
-    return in_own_buffers(present)
+    pairs = zip(results, outputs, strict=True)
+    return [x if like is None else in_own_buffers(x) for x, like in pairs]
 
 
-def constant(x: Any) -> Any:
+def constant(x: object) -> tl.constexpr:
     """Triton passes a tuple's fields on to other functions only if each is marked as constant."""
     if isinstance(x, tuple):
         x = getattr(x, "_make", tuple)(map(constant, x))
@@ -79,7 +113,7 @@ def constant(x: Any) -> Any:
 
 
 @functools.cache
-def bridge() -> Any:
+def bridge() -> ModuleType:
     """jax-triton. Importing it empties TRITON_CACHE_DIR, which would break `torch.compile`."""
     before = os.environ.get(_CACHE)
     import jax_triton

@@ -1,17 +1,18 @@
-"""What a kernel knows at compile time, and the tables that XLA packs for it.
+"""What a kernel knows at compile time, and the buffers that XLA packs for it.
 
-A kernel has a fixed list of pointers, and a mask may have any number of parts. So tables of one
-dtype lie end to end in one buffer, and the plan says where.
+A kernel has a fixed list of pointers, but a call may have any number of masks and score terms. So
+their tables lie end to end in a few buffers, and the plan says where each one starts.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jflash._backends.base import Device
 from jflash._backends.gpu import limits, tables
+from jflash._backends.gpu.score_mod import HEAD, Table
 from jflash._backends.triton import tuning
 from jflash._jax.numbers import Numeric, array_module, ceil_div, column, round_up
 from jflash._problem.problem import Problem
@@ -19,27 +20,42 @@ from jflash._schedule import idle_tokens
 from jflash._schedule.conditions import Bits, Condition, Range, SameId
 from jflash._schedule.idle_tokens import Idle
 from jflash._schedule.walks import Schedule
+from jflash._sizes import Side
 
-#: Unequal items go longest first, for so many heads at a time that each multiprocessor gets this
-#: many items. All then end together, and the keys of those few heads stay in L2.
-_ITEMS_TOGETHER = 4
+#: Unequal work tiles go longest first, for so many heads at a time that each multiprocessor gets
+#: this many. All multiprocessors then end together, and the keys of those few heads stay in L2.
+_WORK_TILES_TOGETHER = 4
 
 
-class Table(NamedTuple):
-    """Where a table starts in its buffer, and how far apart its batch rows and heads lie."""
+class PackedTable(NamedTuple):
+    """Where a table lies in its buffer, in elements. A stride is 0 along an axis of size 1."""
 
     start: int
-    batch: int
-    head: int
+    batch_stride: int
+    head_stride: int
     is_scalar: bool
 
 
-class Tensor(NamedTuple):
-    """[B, length, heads, size], in tiles of [rows, width].
+class TermTable(NamedTuple):
+    """How a kernel loads one table of the score terms.
 
     Attributes:
-      group: How many query heads share one of its heads.
-      is_real: A table that is 0 for idle tokens and past the end, if any can be idle.
+      side: Whose tokens index it, unless it has one value for each head.
+      is_float: Whether its words are the bits of float32. If not, a kernel reads them as int32.
+      packed: Its place in `Buffers.words`.
+    """
+
+    side: Side
+    is_float: bool
+    packed: PackedTable
+
+
+class TiledTensor(NamedTuple):
+    """An array [B, length, heads, size], which a kernel takes in tiles of [rows, width].
+
+    Attributes:
+      group: Under GQA, how many query heads share one of its heads.
+      is_real: A table that is 0 for idle tokens and past the end, if any token can be idle.
     """
 
     length: int
@@ -48,38 +64,40 @@ class Tensor(NamedTuple):
     rows: int
     width: int
     group: int
-    is_real: Table | None = None
+    is_real: PackedTable | None = None
 
 
-class Test(NamedTuple):
-    """One of the conditions, as tables.
+class MaskTest(NamedTuple):
+    """One of the schedule's conditions, as tables.
 
     Attributes:
-      kind: "range", "ids", "bits", "and" or "or".
-      first, second: `lo` and `hi`, the rows' and the columns' ids, or the classes and the words.
-        A side of a range that hides nothing is None. "and" and "or" have neither.
-      cell, words, tiles: For bits: the columns that share one, a tile's words, and a class's tiles.
+      kind: "and" and "or" join the two tests before them, and have no tables.
+      first: A range's `lo`, the rows' ids, or for bits each row's class.
+      second: A range's `hi`, the columns' ids, or the words of bits. An end of a range that hides
+        nothing is None.
+      cell: How many columns share a bit.
+      words: How many words of bits a row of a tile has.
+      tiles: How many tiles a class has.
     """
 
-    kind: str
-    first: Any = None
-    second: Any = None
+    kind: Literal["range", "ids", "bits", "and", "or"]
+    first: PackedTable | None = None
+    second: PackedTable | None = None
     cell: int = 1
     words: int = 1
     tiles: int = 1
 
 
-class Items(NamedTuple):
-    """One block serves one item.
+class WorkGrid(NamedTuple):
+    """The work tiles of a launch, `batch * heads * tiles` in all. One block serves one.
 
     Attributes:
       entries: From `Schedule.longest_first`, each `length` words long.
-      runs: The schedule's `Route`.
-      batch, heads, tiles: How many there are of each.
-      together: How many heads' items are ordered by length together.
+      runs: As in the schedule's `TileEncoding`.
+      together: How many heads have their work tiles ordered by length together.
     """
 
-    entries: Table
+    entries: PackedTable
     length: int
     runs: int | None
     batch: int
@@ -88,8 +106,8 @@ class Items(NamedTuple):
     together: int
 
 
-class Matrix(NamedTuple):
-    """A bias [rows, heads, T, S]. `batch` is `Terms.bias_batch`."""
+class BiasShape(NamedTuple):
+    """That of a matrix of bias, [batch rows, heads, T, S]. `batch` is `Terms.bias_batch`."""
 
     batch: tuple[tuple[int, int], ...]
     heads: int
@@ -97,155 +115,194 @@ class Matrix(NamedTuple):
     S: int
 
 
-class Plan(NamedTuple):
-    """For a kernel whose rows are queries (side 0) or keys (side 1). Absent parts are None."""
+class TritonPlan(NamedTuple):
+    """The compile-time constant that describes a launch to its kernel.
 
-    side: int
+    Attributes:
+      side: Whether the rows of a tile of scores are queries or keys.
+      rows, columns: That tile's size.
+      products: How the tensor cores multiply.
+      work: What the blocks serve.
+      queries, outs, keys, values: Q, O and dO, K, and V.
+      ranges: What every masked tile tests, or None if no tile is masked.
+      rest: What irregular tiles test besides, in postfix order.
+      tables: The scale, the tables of all score terms, and the sinks.
+      table_names: Their names, as in `gpu.tables.of`. A kernel finds each by its name.
+      matrix: The bias, if it differs along both sides and so is no table.
+      soft_cap, are_unbounded, may_hide, gain: As in `Terms`.
+      has_rough_tanh: As in `limits`.
+      threshold: `Dropout.threshold`, or None without dropout.
+    """
+
+    side: Side
     rows: int
     columns: int
-    products: str
-    items: Items
-    queries: Tensor
-    outs: Tensor
-    keys: Tensor
-    values: Tensor
-    ranges: Test | None
-    rest: tuple[Test, ...]
+    products: tuning.Products
+    work: WorkGrid
+    queries: TiledTensor
+    outs: TiledTensor
+    keys: TiledTensor
+    values: TiledTensor
+    ranges: MaskTest | None
+    rest: tuple[MaskTest, ...]
 
-    scale: Table
+    tables: tuple[TermTable, ...]
+    table_names: tuple[str, ...]
+    matrix: BiasShape | None
     soft_cap: float | None
-    has_rough_tanh: bool
     are_unbounded: bool
-    has_bias: bool
-    matrix: Matrix | None
-    bias: Table | None
-    bias_side: int
-    slopes: Table | None
-    positions: tuple[Table, ...]  # Of queries, and of keys.
-    sinks: Table | None
-    dropout: tuple[Table, ...]  # Two words for queries, and two for keys.
-    threshold: int
+    may_hide: bool
     gain: float
+    has_rough_tanh: bool
+    threshold: int | None
 
 
-class _Buffer:
+class _Packer:
+    """Lays tables of one dtype end to end."""
+
     def __init__(self) -> None:
         self.parts: list[Numeric] = []
 
-    def add(self, table: Numeric) -> Table:
-        """From [B or 1, N or 1, ...]."""
+    def add(self, table: Numeric) -> PackedTable:
+        """Appends an array [B or 1, N or 1, ...]."""
         B, N = table.shape[:2]
         size = table.size // (B * N)
         start = sum(part.size for part in self.parts)
-        if spare := -start % 16:  # Aligned tables load in vectors.
+        if spare := -start % 16:  # Triton loads an aligned table in vectors.
             self.parts.append(np.zeros(spare, table.dtype))
         self.parts.append(table.reshape(-1))
-        return Table(start + spare, N * size * (B > 1), size * (N > 1), size == 1)
+        return PackedTable(start + spare, N * size * (B > 1), size * (N > 1), size == 1)
 
     def joined(self) -> Numeric | None:
         return array_module(self.parts).concatenate(self.parts) if self.parts else None
 
 
-def make(
+def make_plan(
     problem: Problem,
     schedule: Schedule,
-    side: int,
-    items: tuple[int, int],
+    side: Side,
+    batch_and_heads: tuple[int, int],
     device: Device,
     idle: tuple[Idle, Idle],
     by_tile: bool = False,
-) -> tuple[Plan, list[Any]]:
-    """The plan, and the operands that `tile.Tables` names. `items` are batch rows and heads."""
-    (_, T, S, N, K, H, Hv), terms, tile = problem.sizes, problem.terms, schedule.tile
-    lengths = round_up(T, tile.queries), round_up(S, tile.keys)
-    walks, masks, bits, flags, words = buffers = [_Buffer() for _ in range(5)]
+) -> tuple[TritonPlan, list[Numeric | None]]:
+    """The plan, and the operands that `tile.Buffers` names.
+
+    Args:
+      problem: The call.
+      schedule: The kernel's walks.
+      side: Whether the kernel's rows are queries or keys.
+      batch_and_heads: How many batch rows and heads have work tiles of their own.
+      device: The card.
+      idle: The queries and the keys to read as zeros.
+      by_tile: Whether it is for dBias, whose work tiles walk over heads and not along a row.
+    """
+    B, T, S, N, K, H, Hv = problem.sizes
+    terms = problem.terms
+    tile = schedule.tile
+    filled = round_up(T, tile.queries), round_up(S, tile.keys)
+    walks, masks, bits, flags, words = packers = [_Packer() for _ in range(5)]
     key_width, value_width = tuning.chunks(problem) if by_tile else map(tuning.width, (H, Hv))
-
-    def is_real(idle: Idle, count: int, length: int) -> Table | None:
-        if (is_idle := idle_tokens.flags(idle, count)) is None:
-            return None
-        # As wide as the inputs. Triton orders a product's sum by the narrowest load behind its
-        # operands, so with narrower flags a score's last bit would differ between the kernels.
-        # Wider ones would take a stage of the pipeline from the tiles that they mask.
-        dtype = np.int16 if problem.query.dtype.itemsize == 2 else np.int32
-        return flags.add(jnp.pad(~is_idle, ((0, 0), (0, length - count)))[:, None].astype(dtype))
-
-    def word_table(name: str, own_side: int = 0) -> Table | None:
-        if (x := values.get(name)) is None:
-            return None
-        return words.add(tables.as_words(x, lengths[own_side] if x.shape[2] > 1 else 1))
-
-    real = list(map(is_real, idle, (T, S), lengths))
-    values = tables.values(problem, side, lengths)
-    if terms.sinks is not None:
-        values["sinks"] = terms.sinks[..., None].astype(np.float32) * limits.log_unit(terms)
-    scale = column(problem.scale, np.float32)[..., None].view(np.int32)
-    lo, hi = (
-        masks.add(x) if is_tested else None
-        for x, is_tested in zip(
-            schedule.ranges, (schedule.tests_lo, schedule.tests_hi), strict=True
-        )
-    )
+    real_queries, real_keys = (_is_real(problem, x, idle[x], filled[x], flags) for x in Side)
+    lo = masks.add(schedule.ranges.lo) if schedule.tests_lo else None
+    hi = masks.add(schedule.ranges.hi) if schedule.tests_hi else None
     bias = limits.loadable(terms.bias) if terms.has_matrix_bias else None
-    bias_side = int(terms.bias is not None and terms.bias.shape[3] > 1)
-    plan = Plan(
+    term_tables = dict(_term_tables(problem, side, filled, words))
+    plan = TritonPlan(
         side=side,
         rows=tile[side],
-        columns=tile[1 - side],
+        columns=tile[side.other],
         products=tuning.products(problem),
-        items=_items(schedule, items, walks, device, problem.sizes.B * N * by_tile),
-        queries=Tensor(T, N, H, tile.queries, key_width, 1, real[0]),
-        outs=Tensor(T, N, Hv, tile.queries, value_width, 1, real[0]),
-        keys=Tensor(S, K, H, tile.keys, key_width, N // K, real[1]),
-        values=Tensor(S, K, Hv, tile.keys, value_width, N // K, real[1]),
-        ranges=Test("range", lo, hi) if schedule.has_masked_tiles else None,
-        rest=() if schedule.rest is None else tuple(_tests(schedule.rest, masks, bits)),
-        scale=words.add(scale),
+        work=_work_grid(schedule, batch_and_heads, walks, device, B * N if by_tile else 0),
+        queries=TiledTensor(T, N, H, tile.queries, key_width, 1, real_queries),
+        outs=TiledTensor(T, N, Hv, tile.queries, value_width, 1, real_queries),
+        keys=TiledTensor(S, K, H, tile.keys, key_width, N // K, real_keys),
+        values=TiledTensor(S, K, Hv, tile.keys, value_width, N // K, real_keys),
+        ranges=MaskTest("range", lo, hi) if schedule.has_masked_tiles else None,
+        rest=() if schedule.rest is None else tuple(_mask_tests(schedule.rest, masks, bits)),
+        tables=tuple(term_tables.values()),
+        table_names=tuple(term_tables),
+        matrix=None if bias is None else BiasShape(terms.bias_batch, *bias.shape[1:]),
         soft_cap=terms.soft_cap and float(terms.soft_cap),
-        has_rough_tanh=limits.has_rough_tanh(problem),
         are_unbounded=terms.are_unbounded,
-        has_bias=terms.bias is not None,
-        matrix=None if bias is None else Matrix(terms.bias_batch, *bias.shape[1:]),
-        bias=word_table("bias", bias_side),
-        bias_side=bias_side,
-        slopes=word_table("slopes"),
-        positions=tuple(filter(None, map(word_table, "ij", (0, 1)))),
-        sinks=word_table("sinks"),
-        dropout=tuple(filter(None, (word_table(x, i) for i in (0, 1) for x in tables.WORDS[i]))),
-        threshold=terms.dropout.threshold if terms.dropout else 0,
+        may_hide=terms.may_hide,
         gain=terms.gain,
+        has_rough_tanh=limits.has_rough_tanh(problem),
+        threshold=terms.dropout.threshold if terms.dropout else None,
     )
-    return plan, [*(each.joined() for each in buffers), bias]
+    return plan, [*(each.joined() for each in packers), bias]
 
 
-def _items(
-    schedule: Schedule, items: tuple[int, int], walks: _Buffer, device: Device, members: int
-) -> Items:
-    counts, entries, heads = schedule.walks.count, schedule.longest_first(), items[0] * items[1]
-    tiles, together = counts.shape[2], 1
-    # A list has a word for each tile, and these tiles are small. It lists tiles, or `members`.
-    if schedule.encoding.runs is None and max(*entries.shape[2:], members) < 2**15:
+def _term_tables(
+    problem: Problem, row_side: Side, filled: tuple[int, int], words: _Packer
+) -> Iterator[tuple[str, TermTable]]:
+    """Packs whatever `tables.of` lists. The scale and the sinks join it as tables for heads."""
+    terms = problem.terms
+    scale = column(problem.scale, np.float32)[..., None].view(np.int32)
+    yield "scale", TermTable(row_side, True, words.add(scale))
+
+    listed = tables.of(terms)
+    values = tables.values(problem, row_side, filled)
+    if terms.sinks is not None:
+        listed.append(Table("sinks", HEAD, np.dtype(np.float32)))
+        values["sinks"] = terms.sinks[..., None].astype(np.float32) * limits.log_unit(terms)
+    for table in listed:
+        side = tables.side_of(table.kind, row_side)
+        length = filled[side] if values[table.name].shape[2] > 1 else 1
+        packed = words.add(tables.as_words(values[table.name], length))
+        yield table.name, TermTable(side, table.dtype == np.float32, packed)
+
+
+def _is_real(
+    problem: Problem, side: Side, idle: Idle, filled: int, flags: _Packer
+) -> PackedTable | None:
+    """`TiledTensor.is_real`."""
+    count = problem.sizes.lengths[side]
+    if (is_idle := idle_tokens.flags(idle, count)) is None:
+        return None
+    # As wide as the inputs. Triton orders a product's sum by the narrowest load behind its
+    # operands, so with narrower flags a score's last bit would differ between the kernels.
+    # Wider ones would take a stage of the pipeline from the tiles that they mask.
+    dtype = np.int16 if problem.query.dtype.itemsize == 2 else np.int32
+    return flags.add(jnp.pad(~is_idle, ((0, 0), (0, filled - count)))[:, None].astype(dtype))
+
+
+def _work_grid(
+    schedule: Schedule,
+    batch_and_heads: tuple[int, int],
+    walks: _Packer,
+    device: Device,
+    listed_heads: int,
+) -> WorkGrid:
+    """`listed_heads` is B * N if the walks list heads, and 0 if they list tiles."""
+    counts = schedule.walks.count
+    entries = schedule.longest_first()
+    batch, heads = batch_and_heads
+    tiles = counts.shape[2]
+    # A list has a word for each tile of scores, and Triton's tiles are small: halve its memory.
+    if schedule.encoding.runs is None and max(*entries.shape[2:], listed_heads) < 2**15:
         entries = entries.astype(np.int16)
+    together = 1
     if not isinstance(counts, np.ndarray) or counts.min() < counts.max():
-        wished = ceil_div(_ITEMS_TOGETHER * device.cores, tiles)
-        together = ceil_div(heads, max(heads // wished, 1))
-    return Items(
-        walks.add(entries), entries.shape[3], schedule.encoding.runs, *items, tiles, together
-    )
+        wished = ceil_div(_WORK_TILES_TOGETHER * device.cores, tiles)
+        together = ceil_div(batch * heads, max(batch * heads // wished, 1))
+    packed = walks.add(entries)
+    return WorkGrid(packed, entries.shape[3], schedule.encoding.runs, batch, heads, tiles, together)
 
 
-def _tests(condition: Condition, masks: _Buffer, bits: _Buffer) -> Iterator[Test]:
-    """In postfix order. Triton's time to hash a nested constant doubles with each level."""
+def _mask_tests(condition: Condition, masks: _Packer, bits: _Packer) -> Iterator[MaskTest]:
+    """A flat list in postfix order, as Triton's time to hash a constant doubles with each level."""
     match condition:
         case Range(lo, hi):
-            yield Test("range", masks.add(lo), masks.add(hi))
+            yield MaskTest("range", masks.add(lo), masks.add(hi))
         case SameId(rows, columns):
-            yield Test("ids", masks.add(rows), masks.add(columns))
+            yield MaskTest("ids", masks.add(rows), masks.add(columns))
         case Bits(words, classes):
             *_, tiles, count = words.shape
-            yield Test("bits", masks.add(classes), bits.add(words), condition.cell, count, tiles)
+            cell = condition.cell
+            yield MaskTest("bits", masks.add(classes), bits.add(words), cell, count, tiles)
         case _:
             for index, part in enumerate(condition.parts):
-                yield from _tests(part, masks, bits)
+                yield from _mask_tests(part, masks, bits)
                 if index:
-                    yield Test("or" if condition.is_union else "and")
+                    yield MaskTest("or" if condition.is_union else "and")

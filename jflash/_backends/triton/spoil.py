@@ -1,7 +1,5 @@
 """Overwrites some tokens with NaN, in place. A block serves 64, and as a rule finds none to do."""
 
-import types
-
 import jax
 import jax.numpy as jnp
 import triton
@@ -10,18 +8,30 @@ import triton.language as tl
 from jflash._backends.base import Device
 from jflash._backends.gpu.backend import shapes_of
 from jflash._backends.triton.launch import call
+from jflash._backends.triton.tuning import TritonConfig
 from jflash._jax.numbers import round_up
 
 _ROWS = tl.constexpr(64)
-_CONFIG = types.SimpleNamespace(warps=1, stages=1)
+_COLUMNS = tl.constexpr(8)
+_CONFIG = TritonConfig(_ROWS.value, _COLUMNS.value, warps=1, stages=1)
 
 
 def spoil(x: jax.Array, flags: jax.Array, device: Device) -> jax.Array:
     """`x` is [tokens, columns], with a multiple of 8 columns. `flags` has one for each token."""
     tokens, columns = x.shape
     flags = jnp.pad(flags, (0, round_up(tokens, _ROWS.value) - tokens)).astype(jnp.int32)
-    how = len(flags) // _ROWS.value, _CONFIG, device
-    return call(jflash_spoil, [x, flags], [shapes_of(x)], *how, in_place=True, columns=columns)[0]
+    programs = len(flags) // _ROWS.value
+    (spoiled,) = call(
+        jflash_spoil,
+        [x, flags],
+        [shapes_of(x)],
+        programs,
+        _CONFIG,
+        device,
+        in_place=True,
+        columns=columns,
+    )
+    return spoiled
 
 
 @triton.jit
@@ -29,7 +39,7 @@ def jflash_spoil(_: tl.tensor, flags: tl.tensor, x: tl.tensor, columns: tl.const
     rows = tl.program_id(0).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)
     own = tl.load(flags + rows)
     if tl.max(own, 0) != 0:
-        nan = tl.full((_ROWS, 8), float("nan"), tl.float32).to(x.dtype.element_ty)
-        for first in range(0, columns, 8):
-            places = rows[:, None] * columns + first + tl.arange(0, 8)[None, :]
+        nan = tl.full((_ROWS, _COLUMNS), float("nan"), tl.float32).to(x.dtype.element_ty)
+        for first in range(0, columns, _COLUMNS):
+            places = rows[:, None] * columns + first + tl.arange(0, _COLUMNS)[None, :]
             tl.store(x + places, nan, mask=own[:, None] != 0)

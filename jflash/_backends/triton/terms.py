@@ -1,60 +1,78 @@
-"""Inside a kernel: the score terms and dropout."""
+"""Inside a kernel: the arithmetic of the score terms and of dropout.
+
+A term whose arrays `gpu.tables.of` lists needs only a step in `logits`, and if they are learned a
+derivative in `sum_with_derivative`. The plan packs its tables, and the reduction kernel keeps its
+sums, by their names.
+"""
 
 import triton
 import triton.language as tl
 
 from jflash._backends.gpu import limits
-from jflash._backends.triton.plan import Matrix, Plan, Table
-from jflash._backends.triton.tile import Place, Tables, along, share, strided, tanh
+from jflash._backends.gpu.tables import WORDS
+from jflash._backends.triton.plan import BiasShape, TritonPlan
+from jflash._backends.triton.tables import has_table, load_table
+from jflash._backends.triton.tile import KEY, Buffers, TileIndex, strided, tanh
+from jflash._sizes import Side
 
 LOG2_E = tl.constexpr(limits.LOG2_E)
+_QUERY_WORD_0, _QUERY_WORD_1 = map(tl.constexpr, WORDS[Side.QUERY])
+_KEY_WORD_0, _KEY_WORD_1 = map(tl.constexpr, WORDS[Side.KEY])
 
 
 @triton.jit
-def words_of(table: Table, side: tl.constexpr, tables: Tables, at: Place, plan: Plan) -> tl.tensor:
-    """A tile's part of a table for heads, or else for queries (side 0) or keys (side 1)."""
-    start = share(tables.words, table, at.batch, at.head)
-    return tl.load(start) if table.is_scalar else along(start, at, side != plan.side, plan)
-
-
-@triton.jit
-def floats_of(table: Table, side: tl.constexpr, tables: Tables, at: Place, plan: Plan) -> tl.tensor:
-    return words_of(table, side, tables, at, plan).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def exp(x: tl.tensor, plan: Plan) -> tl.tensor:
-    """Of a difference of logits in `rules.log_unit`."""
+def exp(x: tl.tensor, plan: TritonPlan) -> tl.tensor:
+    """The exponential of a difference of logits, which is in `limits.log_unit`."""
     return tl.exp2(x * LOG2_E if plan.are_unbounded else x)
 
 
 @triton.jit
 def logits(
-    scores: tl.tensor, scale: tl.tensor, tables: Tables, at: Place, plan: Plan
+    scores: tl.tensor, scale: tl.tensor, buffers: Buffers, at: TileIndex, plan: TritonPlan
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Values, a positive factor that makes them logits in `rules.log_unit`, and the cap's slope."""
-    values, slope = scores, 1.0
+    """Applies the terms to a tile of Q @ K.T.
+
+    Returns:
+      values, factor: The logits in `limits.log_unit` are values * factor, with factor > 0. The
+        caller multiplies, so that it can do so in one instruction with a subtraction.
+      derivative: That of a logit by its scaled score.
+    """
+    values = scores
+    derivative = 1.0
     if plan.soft_cap is not None:
         values = tanh(scores * (scale * (1 / plan.soft_cap)), plan)
-        slope = 1 - values * values
+        derivative = 1 - values * values
     if plan.are_unbounded:
         factor = scale if plan.soft_cap is None else plan.soft_cap
         # All kernels must round a logit alike, so the compiler may not choose what to fuse.
         if plan.matrix is not None:
-            values = tl.fma(values, factor, _matrix_tile(plan.matrix, tables, at, plan))
-        elif plan.bias is not None:
-            values = tl.fma(values, factor, floats_of(plan.bias, plan.bias_side, tables, at, plan))
+            values = tl.fma(values, factor, _bias_tile(plan.matrix, buffers, at, plan))
+        elif has_table("bias", plan.table_names):
+            values = tl.fma(values, factor, load_table("bias", buffers, at, plan))
         else:
             values *= factor
-        if plan.slopes is not None:
-            slopes = floats_of(plan.slopes, 0, tables, at, plan)
-            values = tl.fma(-slopes, distance(tables, at, plan), values)
-    return values, factor_of(scale, plan), slope
+        if has_table("slopes", plan.table_names):
+            slopes = load_table("slopes", buffers, at, plan)
+            values = tl.fma(-slopes, _distance(buffers, at, plan), values)
+    return values, logit_factor(scale, plan), derivative
 
 
 @triton.jit
-def factor_of(scale: tl.tensor, plan: Plan) -> tl.tensor:
-    """`Problem.logit_factor` in `rules.log_unit`."""
+def sum_with_derivative(
+    x: tl.tensor, name: tl.constexpr, buffers: Buffers, at: TileIndex, plan: TritonPlan
+) -> tl.tensor:
+    """rowsum(x * d logit / d table), for the table of this name."""
+    if name == "slopes":
+        total = -tl.sum(x * _distance(buffers, at, plan), 1)
+    else:
+        tl.static_assert(name == "bias", "the table has no derivative")
+        total = tl.sum(x, 1)
+    return total
+
+
+@triton.jit
+def logit_factor(scale: tl.tensor, plan: TritonPlan) -> tl.tensor:
+    """`Problem.logit_factor` in `limits.log_unit`."""
     if plan.are_unbounded:
         factor = tl.full((), 1.0, tl.float32)
     elif plan.soft_cap is not None:
@@ -65,44 +83,47 @@ def factor_of(scale: tl.tensor, plan: Plan) -> tl.tensor:
 
 
 @triton.jit
-def distance(tables: Tables, at: Place, plan: Plan) -> tl.tensor:
-    i = floats_of(plan.positions[0], 0, tables, at, plan)
-    return tl.abs(i - floats_of(plan.positions[1], 1, tables, at, plan))
-
-
-@triton.jit
-def dropped(x: tl.tensor, tables: Tables, at: Place, plan: Plan) -> tl.tensor:
-    """`Dropout.keeps`, without the gain."""
-    if len(plan.dropout) > 0:
-        number = tl.zeros(x.shape, tl.int32)
-        for i in tl.static_range(2):
-            of_query = words_of(plan.dropout[i], 0, tables, at, plan)
-            number += of_query * words_of(plan.dropout[2 + i], 1, tables, at, plan)
-        threshold = tl.full((), plan.threshold, tl.uint32)
-        x = tl.where(number.to(tl.uint32, bitcast=True) >= threshold, x, tl.zeros_like(x))
+def dropped(x: tl.tensor, buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+    """`x` where `Dropout.keeps` holds, and 0 elsewhere. Kernels apply the gain to their results."""
+    if plan.threshold is not None:
+        first = load_table(_QUERY_WORD_0, buffers, at, plan)
+        first *= load_table(_KEY_WORD_0, buffers, at, plan)
+        second = load_table(_QUERY_WORD_1, buffers, at, plan)
+        second *= load_table(_KEY_WORD_1, buffers, at, plan)
+        number = (first + second).to(tl.uint32, bitcast=True)
+        x = tl.where(number >= tl.full((), plan.threshold, tl.uint32), x, tl.zeros_like(x))
     return x
 
 
 @triton.jit
-def _matrix_tile(matrix: Matrix, tables: Tables, at: Place, plan: Plan) -> tl.tensor:
-    row, rest, later = at.batch * 0, at.batch.to(tl.int32), 1
-    for axis in tl.static_range(len(matrix.batch) - 1, -1, -1):  # As in `bias_row`.
-        if matrix.batch[axis][1] > 1:
-            row += rest % matrix.batch[axis][0] * later
-            later *= matrix.batch[axis][0]
-        rest //= matrix.batch[axis][0]
-    if matrix.heads > 1:
-        row = row * matrix.heads + at.head
+def _distance(buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+    """ALiBi's |i - j|."""
+    return tl.abs(load_table("i", buffers, at, plan) - load_table("j", buffers, at, plan))
+
+
+@triton.jit
+def _bias_tile(bias: BiasShape, buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+    # Which [T, S] matrix serves this batch row and head. The loop is `bias_row`.
+    matrix = at.batch * 0
+    rest = at.batch.to(tl.int32)
+    stride = 1
+    for axis in tl.static_range(len(bias.batch) - 1, -1, -1):
+        if bias.batch[axis][1] > 1:
+            matrix += rest % bias.batch[axis][0] * stride
+            stride *= bias.batch[axis][0]
+        rest //= bias.batch[axis][0]
+    if bias.heads > 1:
+        matrix = matrix * bias.heads + at.head
 
     height: tl.constexpr = plan.queries.rows
     width: tl.constexpr = plan.keys.rows
-    i = (at.column if plan.side else at.row) * height
-    j = (at.row if plan.side else at.column) * width
-    offsets = strided(height, matrix.S)[:, None] + tl.arange(0, width)[None, :]
+    i = (at.column if plan.side == KEY else at.row) * height
+    j = (at.row if plan.side == KEY else at.column) * width
+    offsets = strided(height, bias.S)[:, None] + tl.arange(0, width)[None, :]
     exists = tl.full((height, width), True, tl.int1)
-    if matrix.T % height != 0:
-        exists &= tl.arange(0, height)[:, None] < matrix.T - i
-    if matrix.S % width != 0:
-        exists &= tl.arange(0, width)[None, :] < matrix.S - j
-    tile = tl.load(tables.matrix + ((row * matrix.T + i) * matrix.S + j) + offsets, exists, 0.0)
-    return (tl.trans(tile) if plan.side else tile).to(tl.float32)
+    if bias.T % height != 0:
+        exists &= tl.arange(0, height)[:, None] < bias.T - i
+    if bias.S % width != 0:
+        exists &= tl.arange(0, width)[None, :] < bias.S - j
+    tile = tl.load(buffers.matrix + ((matrix * bias.T + i) * bias.S + j) + offsets, exists, 0.0)
+    return (tl.trans(tile) if plan.side == KEY else tile).to(tl.float32)

@@ -6,9 +6,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from jflash._backends.triton.plan import Plan, Table, Tensor
+from jflash._backends.triton.plan import PackedTable, TiledTensor, TritonPlan
+from jflash._sizes import Side
 
-#: Each rounds $2 and $3, into $0 and $1.
+#: A kernel may read a global only if it is marked as constant.
+QUERY, KEY = map(tl.constexpr, Side)
+
+#: Each rounds the float32 numbers $2 and $3, into $0 and $1.
 _TF32 = tl.constexpr(
     "cvt.rna.tf32.f32 $0, $2; and.b32 $0, $0, 0xffffe000;"
     "cvt.rna.tf32.f32 $1, $3; and.b32 $1, $1, 0xffffe000;"
@@ -22,8 +26,17 @@ _FLOAT16 = tl.constexpr(
 )
 
 
-class Tables(NamedTuple):
-    """Pointers: the items, the masks' ints and bits, idle tokens, the terms' words, the bias."""
+class Buffers(NamedTuple):
+    """Pointers to what `make_plan` packed.
+
+    Attributes:
+      walks: The work tiles, each with its walk.
+      masks: The masks' ranges, ids and classes.
+      bits: The masks' tables of bits.
+      flags: Which tokens are not idle.
+      words: The score terms' tables, as int32.
+      matrix: A matrix of bias.
+    """
 
     walks: tl.tensor
     masks: tl.tensor
@@ -33,7 +46,7 @@ class Tables(NamedTuple):
     matrix: tl.tensor
 
 
-class Place(NamedTuple):
+class TileIndex(NamedTuple):
     """A tile of scores. Its row and column count tiles. The batch row and the head are int64."""
 
     batch: tl.tensor
@@ -43,23 +56,34 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def share(buffer: tl.tensor, table: Table, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+def table_start(
+    buffer: tl.tensor, table: PackedTable, batch: tl.tensor, head: tl.tensor
+) -> tl.tensor:
     """The start of this batch row's and head's part of a table."""
-    return buffer + (batch * table.batch + head * table.head + table.start)
+    return buffer + (batch * table.batch_stride + head * table.head_stride + table.start)
 
 
 @triton.jit
-def along(start: tl.tensor, at: Place, axis: tl.constexpr, plan: Plan) -> tl.tensor:
-    """One value for each of a tile's rows (axis 0) or columns (axis 1), shaped to broadcast."""
-    if axis == 0:
-        values = tl.load(start + at.row * plan.rows + tl.arange(0, plan.rows))[:, None]
-    else:
-        values = tl.load(start + at.column * plan.columns + tl.arange(0, plan.columns))[None, :]
-    return values
+def along_rows(start: tl.tensor, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+    """Loads a value for each of a tile's rows, [rows, 1]."""
+    return tl.load(start + at.row * plan.rows + tl.arange(0, plan.rows))[:, None]
+
+
+@triton.jit
+def along_columns(start: tl.tensor, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+    """Loads a value for each of a tile's columns, [1, columns]."""
+    return tl.load(start + at.column * plan.columns + tl.arange(0, plan.columns))[None, :]
+
+
+@triton.jit
+def along_side(start: tl.tensor, at: TileIndex, side: tl.constexpr, plan: TritonPlan) -> tl.tensor:
+    """Loads a value for each of a tile's queries or keys, whichever way round the kernel is."""
+    return along_rows(start, at, plan) if side == plan.side else along_columns(start, at, plan)
 
 
 @triton.jit
 def strided(count: tl.constexpr, stride: tl.constexpr) -> tl.tensor:
+    """arange(count) * stride. It takes 64 bits, and so twice the registers, only if it must."""
     steps = tl.arange(0, count)
     if count * stride >= 2**30:
         steps = steps.to(tl.int64)
@@ -68,8 +92,9 @@ def strided(count: tl.constexpr, stride: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def addresses(
-    start: tl.tensor, tensor: Tensor, batch: tl.tensor, head: tl.tensor, tile: tl.tensor
+    start: tl.tensor, tensor: TiledTensor, batch: tl.tensor, head: tl.tensor, tile: tl.tensor
 ) -> tl.tensor:
+    """Those of one tile of a tensor, [rows, width]."""
     token = batch * tensor.length + tile.to(tl.int64) * tensor.rows
     first = start + (token * tensor.heads + head) * tensor.size
     rows = strided(tensor.rows, tensor.heads * tensor.size)
@@ -77,7 +102,8 @@ def addresses(
 
 
 @triton.jit
-def exists(tensor: Tensor, tile: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+def exists(tensor: TiledTensor, tile: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+    """Which elements of a tile lie inside the tensor. `chunk` counts widths along the head."""
     inside = tl.full((tensor.rows, tensor.width), True, tl.int1)
     if tensor.length % tensor.rows != 0:
         inside &= tl.arange(0, tensor.rows)[:, None] < tensor.length - tile * tensor.rows
@@ -89,17 +115,20 @@ def exists(tensor: Tensor, tile: tl.tensor, chunk: tl.tensor) -> tl.tensor:
 @triton.jit
 def load(
     start: tl.tensor,
-    tensor: Tensor,
-    tables: Tables,
-    at: Place,
+    tensor: TiledTensor,
+    buffers: Buffers,
+    at: TileIndex,
     tile: tl.tensor,
     has_idle: tl.tensor,
     chunk: tl.tensor = 0,
 ) -> tl.tensor:
-    """A tile of a tensor. If `has_idle`, idle tokens become zeros."""
+    """A tile of a tensor, with zeros past its ends.
+
+    If `has_idle` is true at run time, idle tokens become zeros too. None compiles that out.
+    """
     wanted = exists(tensor, tile, chunk)
     if tensor.is_real is not None and has_idle is not None:
-        flags = share(tables.flags, tensor.is_real, at.batch, 0) + tile * tensor.rows
+        flags = table_start(buffers.flags, tensor.is_real, at.batch, 0) + tile * tensor.rows
         wanted &= tl.load(flags + tl.arange(0, tensor.rows), has_idle, 1)[:, None] != 0
     head = (at.head.to(tl.int32) // tensor.group).to(tl.int64)
     return tl.load(
@@ -109,42 +138,47 @@ def load(
 
 @triton.jit
 def store(
-    start: tl.tensor, tensor: Tensor, item: Place, x: tl.tensor, chunk: tl.tensor = 0
+    start: tl.tensor, tensor: TiledTensor, work: TileIndex, x: tl.tensor, chunk: tl.tensor = 0
 ) -> None:
-    """An item's row of tiles, rounded to the tensor's dtype."""
-    where = addresses(start + chunk * tensor.width, tensor, item.batch, item.head, item.row)
-    tl.store(where, x.to(start.dtype.element_ty), exists(tensor, item.row, chunk))
+    """Stores a work tile's rows, rounded to the tensor's dtype."""
+    where = addresses(start + chunk * tensor.width, tensor, work.batch, work.head, work.row)
+    tl.store(where, x.to(start.dtype.element_ty), exists(tensor, work.row, chunk))
 
 
 @triton.jit
-def per_row(item: Place, plan: Plan) -> tl.tensor:
-    """An item's offsets in an array [B, N, rows in whole tiles]."""
-    head = item.batch * plan.queries.heads + item.head
-    length: tl.constexpr = plan.keys.length if plan.side else plan.queries.length
-    tile = head * ((length + plan.rows - 1) // plan.rows) + item.row
+def row_offsets(work: TileIndex, plan: TritonPlan) -> tl.tensor:
+    """The offsets of a work tile's rows in an array [B, N, rows in whole tiles]."""
+    head = work.batch * plan.queries.heads + work.head
+    length: tl.constexpr = plan.keys.length if plan.side == KEY else plan.queries.length
+    tile = head * ((length + plan.rows - 1) // plan.rows) + work.row
     return tile * plan.rows + tl.arange(0, plan.rows)
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, plan: Plan) -> tl.tensor:
-    """a @ b + total. An exact product is six of three bfloat16 parts, which hold all 24 bits."""
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, plan: TritonPlan) -> tl.tensor:
+    """a @ b + total.
+
+    For an exact product, each float32 is split into three bfloat16 parts, which hold all 24 bits.
+    The tensor cores then make the six largest of the nine products of parts.
+    """
     return tl.dot(a, b, total, input_precision="bf16x6" if plan.products == "exact" else "tf32")
 
 
 @triton.jit
-def scores_of(rows: tl.tensor, columns: tl.tensor, total: tl.tensor, plan: Plan) -> tl.tensor:
+def scores_of(rows: tl.tensor, columns: tl.tensor, total: tl.tensor, plan: TritonPlan) -> tl.tensor:
     """rows @ columns.T + total, with the same bits whether the rows are queries or keys.
 
     The last bit of a large score decides its weight. Triton would order an exact product's six
     parts by left and right operand. Here they go by query and key, the smallest first.
     """
     if plan.products == "exact":
-        left, right = _thirds(rows), _thirds(tl.trans(columns))
+        left = _thirds(rows)
+        right = _thirds(tl.trans(columns))
         for size in tl.static_range(2, -1, -1):
             if size == 0:  # The lesser parts of an infinite number are NaN.
                 total = tl.where(total == total, total, 0.0)
             for part in tl.static_range(size + 1):
-                if plan.side:
+                if plan.side == KEY:
                     total = tl.dot(left[size - part], right[part], total)
                 else:
                     total = tl.dot(left[part], right[size - part], total)
@@ -163,14 +197,14 @@ def _thirds(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def operand(x: tl.tensor, dtype: tl.constexpr, plan: Plan) -> tl.tensor:
-    """float32, rounded for a product."""
+def operand(x: tl.tensor, dtype: tl.constexpr, plan: TritonPlan) -> tl.tensor:
+    """Rounds float32 for a product. Left alone, the tensor cores would cut TF32 off."""
     return rounded(x, dtype) if plan.products == "tf32" else x.to(dtype)
 
 
 @triton.jit
 def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """To 16 bits, or for float32 to TF32, and back.
+    """Rounds float32 to 16 bits, or to TF32 if `dtype` is float32, and widens it again.
 
     Two casts would round one number at a time, at an eighth of the rate for pairs.
     """
@@ -179,7 +213,7 @@ def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tanh(x: tl.tensor, plan: Plan) -> tl.tensor:
+def tanh(x: tl.tensor, plan: TritonPlan) -> tl.tensor:
     if plan.has_rough_tanh:
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:

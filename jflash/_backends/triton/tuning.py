@@ -1,10 +1,11 @@
 """Tile sizes and pipeline depths, by compute capability, kind of product and head size.
 
-tests/backends/triton holds each entry to its card's shared memory and registers.
-docs/design.md says how they were chosen.
+Those for 9.0 are the fastest of a search on an H200. Those for 8.x come from timing their code on
+the same card, and those for 10.x follow the shape of its instructions. tests/backends/triton holds
+each entry to its card's shared memory and registers.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jax.lax import Precision
 
@@ -12,12 +13,16 @@ from jflash._backends.base import Device
 from jflash._jax.numbers import power_of_two
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import TileShape
+from jflash._sizes import Side
 
 #: The shortest side of a product in Triton.
 FEWEST_ROWS = 16
 
+#: How the tensor cores multiply: 16-bit inputs, float32 rounded to TF32, or all bits of float32.
+Products = Literal["16 bits", "tf32", "exact"]
 
-class Config(NamedTuple):
+
+class TritonConfig(NamedTuple):
     """A block keeps `rows` queries or keys, and takes `columns` of the others at each step."""
 
     rows: int
@@ -25,30 +30,35 @@ class Config(NamedTuple):
     warps: int
     stages: int
 
-    def tile(self, side: int) -> TileShape:
-        """With queries (side 0) or keys (side 1) as its rows."""
-        sides = (self.columns, self.rows) if side else (self.rows, self.columns)
-        return TileShape(*sides, word_bits=8)
+    def tile(self, side: Side) -> TileShape:
+        """The schedule's tile, for a kernel whose rows are this side."""
+        if side is Side.KEY:
+            return TileShape(self.columns, self.rows, word_bits=8)
+        return TileShape(self.rows, self.columns, word_bits=8)
 
 
-class Tuning(NamedTuple):
-    """Attributes:
-    forward: The forward kernel's.
-    keys, queries: Those of the backward kernels whose rows these are.
-    bias: That of the kernel for dBias.
-    adds_dq: Whether the kernel for dK and dV adds dQ atomically, where it may. That saves two of
-      seven products, which pays only where products are slow.
+class TritonTuning(NamedTuple):
+    """The tiles of all kernels of one call.
+
+    Attributes:
+      forward: The forward kernel's.
+      keys: Those of the kernel for dK and dV, and of the reduction kernel along keys.
+      queries: Those of the reduction kernel along queries.
+      bias: Those of the kernel for dBias.
+      adds_dq: Whether the kernel for dK and dV adds dQ atomically, where it may. That saves two of
+        seven products, which pays only where products are slow.
     """
 
-    forward: Config
-    keys: Config
-    queries: Config
-    bias: Config
+    forward: TritonConfig
+    keys: TritonConfig
+    queries: TritonConfig
+    bias: TritonConfig
     adds_dq: bool
 
 
 #: For each kind of product and width: `forward`, `keys`, `queries` and `adds_dq`.
-_Table = dict[tuple[str, int], tuple]
+_Sizes = tuple[int, int, int, int]
+_Table = dict[tuple[Products, int], tuple[_Sizes, _Sizes, _Sizes, bool]]
 
 #: `mma.sync`, in the 99 KiB of compute capability 8.6, 8.9 and 12.
 _SMALL: _Table = {
@@ -63,14 +73,14 @@ _SMALL: _Table = {
     ("exact", 256): ((16, 32, 4, 1), (16, 32, 4, 1), (16, 32, 4, 1), False),
 }
 #: The same instructions, in the 163 KiB of 8.0.
-_AMPERE = _SMALL | {
+_AMPERE: _Table = _SMALL | {
     ("16 bits", 128): ((128, 64, 4, 2), (64, 64, 4, 2), (128, 32, 4, 2), False),
     ("16 bits", 256): ((64, 64, 4, 2), (64, 64, 8, 2), (64, 32, 4, 2), False),
     ("tf32", 128): ((64, 32, 4, 2), (64, 32, 4, 1), (64, 32, 4, 1), False),
     ("tf32", 256): ((64, 16, 4, 2), (32, 16, 4, 1), (32, 16, 4, 1), False),
 }
 #: `wgmma`, which needs 64 rows, in the 227 KiB of 9.0.
-_HOPPER = _AMPERE | {
+_HOPPER: _Table = _AMPERE | {
     ("16 bits", 64): ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3), False),
     ("16 bits", 128): ((64, 64, 4, 3), (64, 64, 4, 2), (128, 64, 8, 3), False),
     ("16 bits", 256): ((128, 64, 8, 2), (64, 64, 8, 2), (128, 32, 8, 3), False),
@@ -83,7 +93,7 @@ _HOPPER = _AMPERE | {
 }
 #: `tcgen05`, which needs 128 rows for its full rate, and keeps its sums in 512 columns of tensor
 #: memory. 10.0 and 10.3 have 227 KiB.
-_BLACKWELL = _AMPERE | {
+_BLACKWELL: _Table = _AMPERE | {
     ("16 bits", 64): ((128, 64, 4, 2), (128, 64, 8, 2), (128, 64, 4, 2), False),
     ("16 bits", 128): ((128, 64, 8, 2), (128, 64, 8, 2), (128, 64, 8, 2), False),
     ("16 bits", 256): ((128, 64, 8, 2), (32, 32, 4, 2), (128, 32, 8, 2), False),
@@ -104,17 +114,18 @@ WIDEST_BRANCHED = 128
 _BIAS = {"16 bits": (64, 64, 4, 2), "tf32": (64, 32, 4, 2), "exact": (32, 32, 4, 1)}
 
 
-def of(problem: Problem, device: Device) -> Tuning:
-    kind, columns = products(problem), max(width(max(problem.sizes[-2:])), 64)
-    *configs, adds_dq = TABLES[device.capability][kind, columns]
-    forward, keys, queries = (_with_terms(Config(*each), problem) for each in configs)
-    bias = Config(*_BIAS[kind])
+def of(problem: Problem, device: Device) -> TritonTuning:
+    kind = products(problem)
+    columns = max(width(problem.sizes.H), width(problem.sizes.Hv), 64)
+    row = TABLES[device.capability][kind, columns]
+    forward, keys, queries = (_with_terms(TritonConfig(*each), problem) for each in row[:3])
+    bias = TritonConfig(*_BIAS[kind])
     if chunks(problem)[0] > 128:
         bias = bias._replace(rows=FEWEST_ROWS)
-    return Tuning(forward, keys, queries, bias, adds_dq)
+    return TritonTuning(forward, keys, queries, bias, adds_dq=row[3])
 
 
-def products(problem: Problem) -> str:
+def products(problem: Problem) -> Products:
     if problem.query.dtype.itemsize == 2:
         return "16 bits"
     return "exact" if problem.precision == Precision.HIGHEST else "tf32"
@@ -130,15 +141,16 @@ def chunks(problem: Problem) -> tuple[int, int]:
 
     In chunks, the parts of an exact score would add up in another order than in the forward pass.
     """
-    keys, values = map(width, problem.sizes[-2:])
+    keys, values = map(width, (problem.sizes.H, problem.sizes.Hv))
     return keys if products(problem) == "exact" else min(keys, _CHUNK), min(values, _CHUNK)
 
 
-def _with_terms(config: Config, problem: Problem) -> Config:
+def _with_terms(config: TritonConfig, problem: Problem) -> TritonConfig:
     """The terms take registers, and each stage holds a tile of a matrix of bias."""
     terms = problem.terms
     if config.rows == 128 and (terms.change_logits or terms.dropout):
         config = config._replace(warps=8)
-    if terms.has_matrix_bias and config.stages > 1 and max(*problem.sizes[-2:], config.rows) > 64:
+    is_large = max(problem.sizes.H, problem.sizes.Hv, config.rows) > 64
+    if terms.has_matrix_bias and config.stages > 1 and is_large:
         config = config._replace(columns=max(config.columns // 2, FEWEST_ROWS))
     return config

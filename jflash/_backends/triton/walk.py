@@ -1,19 +1,26 @@
-"""Inside a kernel: a block's item, the tiles that it visits, and their masks."""
+"""Inside a kernel: a block's work tile, the tiles that it visits, and their masks."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from jflash._backends.triton.plan import Plan, Test
-from jflash._backends.triton.tile import Place, Tables, along, share
+from jflash._backends.triton.plan import MaskTest, TritonPlan
+from jflash._backends.triton.tile import Buffers, TileIndex, along_columns, along_rows, table_start
 from jflash._schedule import walks
 
 _HEADER = tl.constexpr(walks.HEADER)
 
 
-class Walk(NamedTuple):
-    """The schedule's `Walk`, a pointer to its route's words, and those of a route of two runs."""
+class LoadedWalk(NamedTuple):
+    """The tiles that a work tile visits.
+
+    Attributes:
+      count, masked, irregular: As in the schedule's `Walk`.
+      words: A pointer to the words of its `TileEncoding`.
+      turn, before, after: Those words, if they describe two runs. Step s visits tile s + `before`
+        while s < `turn`, and then s + `after`.
+    """
 
     count: tl.tensor
     masked: tl.tensor
@@ -24,30 +31,39 @@ class Walk(NamedTuple):
     after: tl.tensor
 
 
-class Bounds(NamedTuple):
-    """The columns that each row sees, [rows, 1]. A block loads them before it needs them."""
+class RowBounds(NamedTuple):
+    """Each row sees the columns in [lo, hi). Both are [rows, 1], and loaded outside the loop."""
 
     lo: tl.tensor
     hi: tl.tensor
 
 
 @triton.jit
-def take_item(tables: Tables, plan: Plan) -> tuple[Place, Walk]:
-    items: tl.constexpr = plan.items
-    number = tl.program_id(0)
-    first = number // (items.together * items.tiles) * items.together
-    heads = tl.minimum(items.batch * items.heads - first, items.together)
-    number -= first * items.tiles
-    rank, index = number // heads, first + number % heads
-    batch, head = (index // items.heads).to(tl.int64), (index % items.heads).to(tl.int64)
+def take_work_tile(buffers: Buffers, plan: TritonPlan) -> tuple[TileIndex, LoadedWalk]:
+    """This block's work tile, and its walk.
 
-    entry = share(tables.walks, items.entries, batch, head) + rank.to(tl.int64) * items.length
-    row, words = _word(entry), entry + _HEADER
-    turn, before, after = row, row, row
-    if items.runs == 2:
+    The heads of all batch rows go in sets of `together`. Within a set, the blocks take the longest
+    work tile of each head, then the second longest of each, and so on.
+    """
+    grid: tl.constexpr = plan.work
+    number = tl.program_id(0)
+    first = number // (grid.together * grid.tiles) * grid.together
+    heads = tl.minimum(grid.batch * grid.heads - first, grid.together)
+    number -= first * grid.tiles
+    rank = number // heads
+    index = first + number % heads
+    batch = (index // grid.heads).to(tl.int64)
+    head = (index % grid.heads).to(tl.int64)
+
+    entry = table_start(buffers.walks, grid.entries, batch, head) + rank.to(tl.int64) * grid.length
+    row = _word(entry)
+    words = entry + _HEADER
+    turn, before, after = row, row, row  # Any values will do where they are not read.
+    if grid.runs == 2:
         turn, before, after = tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
     count, masked, irregular = _word(entry + 1), _word(entry + 2), _word(entry + 3)
-    return Place(batch, head, row, row), Walk(count, masked, irregular, words, turn, before, after)
+    walk = LoadedWalk(count, masked, irregular, words, turn, before, after)
+    return TileIndex(batch, head, row, row), walk
 
 
 @triton.jit
@@ -56,9 +72,9 @@ def _word(pointer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def word_at(walk: Walk, step: tl.tensor, plan: Plan) -> tl.tensor:
-    """`Route.tile`."""
-    runs: tl.constexpr = plan.items.runs
+def tile_at(walk: LoadedWalk, step: tl.tensor, plan: TritonPlan) -> tl.tensor:
+    """The tile that a walk visits at this step, as in `TileEncoding.tile`."""
+    runs: tl.constexpr = plan.work.runs
     if runs is None:
         word = _word(walk.words + step)
     elif runs == 2:
@@ -72,47 +88,57 @@ def word_at(walk: Walk, step: tl.tensor, plan: Plan) -> tl.tensor:
 
 
 @triton.jit
-def bounds_of(tables: Tables, at: Place, plan: Plan) -> Bounds:
+def bounds_of(buffers: Buffers, at: TileIndex, plan: TritonPlan) -> RowBounds:
     lo, hi = 0, 0
     if plan.ranges is not None:
         if plan.ranges.first is not None:
-            lo = along(share(tables.masks, plan.ranges.first, at.batch, at.head), at, 0, plan)
+            lo = along_rows(
+                table_start(buffers.masks, plan.ranges.first, at.batch, at.head), at, plan
+            )
         if plan.ranges.second is not None:
-            hi = along(share(tables.masks, plan.ranges.second, at.batch, at.head), at, 0, plan)
-    return Bounds(lo, hi)
+            hi = along_rows(
+                table_start(buffers.masks, plan.ranges.second, at.batch, at.head), at, plan
+            )
+    return RowBounds(lo, hi)
 
 
 @triton.jit
-def may_be_idle(walk: Walk, step: tl.tensor, plan: Plan) -> tl.tensor:
+def may_be_idle(walk: LoadedWalk, step: tl.tensor, plan: TritonPlan) -> tl.tensor:
     """Whether a step's tile can hold idle tokens. The schedule knows nothing of a bias of -inf."""
-    return True if plan.has_bias else step < walk.masked
+    return True if plan.may_hide else step < walk.masked
 
 
 @triton.jit
 def hide(
     x: tl.tensor,
-    bounds: Bounds,
-    tables: Tables,
-    at: Place,
-    walk: Walk,
+    bounds: RowBounds,
+    buffers: Buffers,
+    at: TileIndex,
+    walk: LoadedWalk,
     step: tl.tensor,
-    plan: Plan,
+    plan: TritonPlan,
 ) -> tl.tensor:
-    """Puts -inf in the hidden places of a tile. A full tile only passes a branch."""
+    """Puts -inf in the hidden places of a tile.
+
+    Full tiles branch around the tests. With a loop of their own, a walk would fill its pipeline
+    twice.
+    """
     if plan.ranges is not None:
         if step < walk.masked:
-            column, first = tl.arange(0, plan.columns)[None, :], at.column * plan.columns
+            column = tl.arange(0, plan.columns)[None, :]
+            first = at.column * plan.columns
             if plan.ranges.first is not None:
                 x = tl.where(column >= bounds.lo - first, x, -float("inf"))
             if plan.ranges.second is not None:
                 x = tl.where(column < bounds.hi - first, x, -float("inf"))
         if len(plan.rest) > 0 and step < walk.irregular:
-            x = tl.where(_sees(tables, at, plan), x, -float("inf"))
+            x = tl.where(_sees(buffers, at, plan), x, -float("inf"))
     return x
 
 
 @triton.jit
-def _sees(tables: Tables, at: Place, plan: Plan) -> tl.tensor:
+def _sees(buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+    """Evaluates `plan.rest` on a stack that exists only at compile time."""
     stack = ()  # type: tuple[tl.tensor, ...]
     for i in tl.static_range(len(plan.rest)):
         if plan.rest[i].kind == "and":
@@ -120,32 +146,32 @@ def _sees(tables: Tables, at: Place, plan: Plan) -> tl.tensor:
         elif plan.rest[i].kind == "or":
             stack = (stack[1] | stack[0],) + stack[2:]  # noqa: RUF005
         else:
-            stack = (_passes(plan.rest[i], tables, at, plan),) + stack  # noqa: RUF005
+            stack = (_passes(plan.rest[i], buffers, at, plan),) + stack  # noqa: RUF005
     return stack[0]
 
 
 @triton.jit
-def _passes(test: Test, tables: Tables, at: Place, plan: Plan) -> tl.tensor:
+def _passes(test: MaskTest, buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
     if test.kind == "bits":
-        seen = _look_up(test, tables, at, plan)
+        seen = _look_up(test, buffers, at, plan)
     else:
-        first = along(share(tables.masks, test.first, at.batch, at.head), at, 0, plan)
-        second = share(tables.masks, test.second, at.batch, at.head)
+        first = along_rows(table_start(buffers.masks, test.first, at.batch, at.head), at, plan)
+        second = table_start(buffers.masks, test.second, at.batch, at.head)
         if test.kind == "ids":
-            seen = first == along(second, at, 1, plan)
+            seen = first == along_columns(second, at, plan)
         else:
             column = at.column * plan.columns + tl.arange(0, plan.columns)[None, :]
-            seen = (first <= column) & (column < along(second, at, 0, plan))
+            seen = (first <= column) & (column < along_rows(second, at, plan))
     return seen
 
 
 @triton.jit
-def _look_up(test: Test, tables: Tables, at: Place, plan: Plan) -> tl.tensor:
-    """A strip of columns goes through its row's words once, and each strip reads the next bit."""
+def _look_up(test: MaskTest, buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+    """Column c of a tile is bit c // strip of its row's word c % strip // cell."""
     strip: tl.constexpr = test.words * test.cell
-    classes = share(tables.masks, test.first, at.batch, at.head) + at.row * plan.rows
+    classes = table_start(buffers.masks, test.first, at.batch, at.head) + at.row * plan.rows
     classes = tl.load(classes + tl.arange(0, plan.rows)).to(tl.int64)
-    first = share(tables.bits, test.second, at.batch, at.head)
+    first = table_start(buffers.bits, test.second, at.batch, at.head)
     first += (classes * test.tiles + at.column) * test.words
     column = tl.arange(0, plan.columns)[None, :]
     # Loads along the rows alone need no change of layout, which would serialise the products.

@@ -114,13 +114,13 @@ def test_layers_of_one_shape_compile_once(kernels_of):
         return oracle.with_gradients(model, inputs)
 
     kernels = kernels_of(80, three_layers, oracle.draw(jnp.bfloat16))
-    assert [x.name for x in kernels] == ["jflash_forward", "jflash_backward", "jflash_sweep"]
+    assert [x.name for x in kernels] == ["jflash_forward", "jflash_backward", "jflash_reduction"]
 
 
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_four_gpus_need_no_collective(how):
     compiled = on_four_gpus(how, is_causal=True, implementation="triton")
-    # Forward, backward and a sweep, and the check of the lengths on the output and on dQ.
+    # Forward, backward and a reduction, and the check of the lengths on the output and on dQ.
     assert compiled.as_text().count('custom_call_target="triton_kernel_call"') == 5
     assert not collectives(compiled)
 

@@ -82,8 +82,8 @@ _WATCHED = [
     (backward.Backward, "along_keys", _groups),
     (backward.Backward, "_for_d_query", _d_query),
     (backward.Backward, "reduction", _sweep),
-    (triton_backward.Backward, "along_keys", _groups_and_atomics),
-    (triton_backward.Backward, "reduction", _sweep),
+    (triton_backward.TritonBackward, "along_keys", _groups_and_atomics),
+    (triton_backward.TritonBackward, "reduction", _sweep),
     (triton_tuning, "of", _triton_tiles),
 ]
 

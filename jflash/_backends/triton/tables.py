@@ -1,0 +1,30 @@
+"""Inside a kernel: the score terms' tables, by name. Names are resolved at compile time."""
+
+import triton
+import triton.language as tl
+
+from jflash._backends.triton.plan import TermTable, TritonPlan
+from jflash._backends.triton.tile import Buffers, TileIndex, along_side, table_start
+
+
+@triton.constexpr_function
+def has_table(name: str, names: tuple[str, ...]) -> bool:
+    return name in names
+
+
+@triton.constexpr_function
+def _position(name: str, names: tuple[str, ...]) -> int:
+    return names.index(name)
+
+
+@triton.jit
+def load_table(name: tl.constexpr, buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+    """Its values on a tile of scores: a scalar, [rows, 1] or [1, columns]."""
+    return _load(plan.tables[_position(name, plan.table_names)], buffers, at, plan)
+
+
+@triton.jit
+def _load(table: TermTable, buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+    start = table_start(buffers.words, table.packed, at.batch, at.head)
+    words = tl.load(start) if table.packed.is_scalar else along_side(start, at, table.side, plan)
+    return words.to(tl.float32, bitcast=True) if table.is_float else words
