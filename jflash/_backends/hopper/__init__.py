@@ -1,8 +1,11 @@
-"""The Hopper back end: warp-specialised, persistent kernels in Pallas Mosaic GPU."""
+"""The Hopper back end: warp-specialised, persistent kernels in Pallas Mosaic GPU.
+
+`forward` and `backward` launch the kernels, which are built from the parts in `mosaic`. `import
+jflash` loads this module and `tuning`, so neither may load Pallas.
+"""
 
 import importlib.util
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,11 +54,11 @@ class Hopper(GpuBackend):
         return "Triton is faster on sequences this short" if is_short else None
 
     def kernels(self) -> GpuKernels:
-        from jflash._backends.hopper.backward import Backward
+        from jflash._backends.hopper.backward import HopperBackward
         from jflash._backends.hopper.forward import forward
         from jflash._backends.mosaic.spoil import spoil
 
-        return GpuKernels(forward, Backward.run, spoil)
+        return GpuKernels(forward, HopperBackward.run, spoil)
 
-    def launch(self, kernel: Callable[..., Results], *operands: Any) -> Results:
-        return lowered_once(kernel, *operands, self.device)
+    def launch(self, kernel: Callable[..., Results], *operands: object) -> Results:
+        return lowered_once(kernel, *operands, device=self.device)

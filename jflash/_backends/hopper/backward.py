@@ -2,194 +2,260 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jflash._backends.gpu import backward, limits
-from jflash._backends.hopper import accumulator, reduction_kernel, tuning
-from jflash._backends.hopper.backward_kernel import Inputs, Kernel, Outputs, Shared
-from jflash._backends.mosaic import stream_k, terms, tile_scheduler
+from jflash._backends.hopper import accumulator, backward_kernel, tuning
+from jflash._backends.hopper.backward_block import (
+    BackwardBlock,
+    BackwardInputs,
+    BackwardOutputs,
+    BackwardShared,
+)
+from jflash._backends.hopper.reduction_kernel import (
+    ReductionInputs,
+    ReductionKernel,
+    ReductionShared,
+)
+from jflash._backends.mosaic import stream_k, tile_scheduler
+from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role, launch
-from jflash._backends.mosaic.masking import Tests
-from jflash._backends.mosaic.pipeline import Ring, Tensor, landing_barrier
-from jflash._backends.mosaic.stream_k import Pieces
-from jflash._backends.mosaic.tile import Tile
+from jflash._backends.mosaic.masking import MaskTests
+from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, landing_barrier
+from jflash._backends.mosaic.stream_k import StreamK
+from jflash._backends.mosaic.terms import TermOperands
+from jflash._backends.mosaic.tile import Ref, Tile
+from jflash._backends.mosaic.tile_scheduler import TileScheduler
 from jflash._jax.numbers import ceil_div, round_up
 from jflash._problem.problem import Problem, Result
 from jflash._schedule.walks import Schedule, TileShape
+from jflash._sizes import Side
 from jflash._static import StaticFloat
 
 #: Walks that differ by more steps than this count as unequal.
 _FAR_APART = 32
 
 
-class Backward(backward.BackwardPass):
+class HopperBackward(backward.BackwardPass):
     @classmethod
-    def prepare(cls, problem: Problem, result: Result, d_result: Result) -> tuple[Any, Any]:
-        """Neither, if a sweep or a single tile of keys makes dQ without an accumulator."""
-        if backward.needs_reduction(problem) or tuning.backward(problem, True).stores_dq(problem):
+    def prepare(
+        cls, problem: Problem, result: Result, d_result: Result
+    ) -> tuple[jax.Array | None, jax.Array | None]:
+        """Neither, if the reduction kernel or a single tile of keys makes dQ."""
+        if backward.needs_reduction(problem):
+            return None, None
+        if tuning.backward(problem, makes_dq=True).stores_dq(problem):
             return None, None
         return accumulator.prepare(problem, result, d_result.out)
 
     def most_heads_an_item(self, schedule: Schedule) -> int:
         """Two, on long and unequal walks such as causal ones.
 
-        There a block follows its neighbour by two steps for each head. With more heads, the
-        queries and dQ leave L2 in between. But the parts of dK and dV take memory: a group of four
-        gains too little for that, and with more keys than queries they outgrow dQ's accumulator.
+        There a block reads the queries that its neighbour read two steps earlier, times the number
+        of heads. With more heads, those queries and their dQ leave L2 in between. But the parts of
+        dK and dV take memory: a group of four gains too little for that, and with more keys than
+        queries they outgrow dQ's accumulator.
         """
-        counts, (_, T, S, N, K, *_) = schedule.walks.count, self.problem.sizes
+        _, T, S, N, K, *_ = self.problem.sizes
+        counts = schedule.walks.count
         drifts = isinstance(counts, np.ndarray) and counts.max() - counts.min() > _FAR_APART
         return 2 if drifts and N > 4 * K and S <= T else super().most_heads_an_item(schedule)
 
     def key_tile(self) -> TileShape:
-        return tuning.backward(self.problem, not self.reduces_d_query).tile
+        return tuning.backward(self.problem, makes_dq=not self.reduces_d_query).tile
 
-    def along_keys(self, schedule: Schedule, heads: int) -> tuple[Any, Any, Any]:
-        problem, cores = self.problem, self.device.cores
+    def along_keys(
+        self, schedule: Schedule, heads: int
+    ) -> tuple[jax.Array | None, jax.Array, jax.Array]:
+        problem = self.problem
+        cores = self.device.cores
         B, T, S, _, K, H, Hv = problem.sizes
         config = tuning.backward(problem, makes_dq=not self.reduces_d_query)
-        cut = None
-        if stream_k.pays(schedule, B, heads, cores, ceil_div(T, 64)):
-            cut = Pieces.cut(schedule, B, heads, cores).for_adding_up(schedule)
-        queue = cut or tile_scheduler.Queue.of(schedule, B, heads, cores)
-        places = (
-            (cut.rows + cut.lanes - 1, min(S, config.keys), cut.width) if cut else (B, S, heads)
-        )
-        dtype = np.dtype(np.float32) if cut or heads > K else self.dtype
-        (peak, log_sum), has_peaks = self.with_few_peaks, None
-        if not self.may_have_peaks:
-            peak = None
-        else:
-            has_peaks = jnp.abs(peak).reshape(B, heads, -1).max(2, keepdims=True).view(jnp.int32)
-        inputs = Inputs(
-            Tensor.of(problem.query, self.idle[0], 64),
-            Tensor.of(problem.key, self.idle[1], config.keys),
-            Tensor.of(problem.value, self.idle[1], config.keys),
-            Tensor.of(self.d_result.out, self.idle[0], 64),
-            log_sum - math.log(config.weight_factor) * limits.log_unit(problem.terms),
-            peak,
-            -self.delta,
-            Tests.of(schedule),
-            terms.Operands.of(problem, config.tile, side=1),
-            queue.tables(problem, schedule)._replace(of_heads=has_peaks),
-        )
-        written, updated = self._for_d_query(schedule)
+        split = None
+        if stream_k.is_faster(schedule, B, heads, cores, ceil_div(T, 64)):
+            split = StreamK.of(schedule, B, heads, cores).for_adding_up(schedule)
+        scheduler = split or TileScheduler.of(schedule, B, heads, cores)
+        inputs = self._inputs(config, schedule, scheduler)
+        stored_dq, updated_dq = self._for_d_query(schedule)
+        shape = B, S, heads
+        if split:  # As `StreamK.add_up` takes them.
+            shape = split.rows + split.teams - 1, min(S, config.keys), split.team_size
+        dtype = np.dtype(np.float32) if split or heads > K else self.dtype
+        d_key, d_value = (jax.ShapeDtypeStruct((*shape, size), dtype) for size in (H, Hv))
 
-        def roles(inputs: Inputs, outputs: Outputs, shared: Shared, updated: Any) -> list[Role]:
+        def roles(
+            inputs: BackwardInputs,
+            outputs: BackwardOutputs,
+            shared: BackwardShared,
+            updated: tuple[Ref | None, Ref | None],
+        ) -> list[Role]:
             d_query, counter = updated
-            outputs = outputs if d_query is None else outputs._replace(query=d_query)
-            return Kernel(config, queue, counter, inputs, outputs, shared).roles()
+            outputs = outputs if d_query is None else outputs._replace(d_query=d_query)
+            block = BackwardBlock(config, scheduler, counter, inputs, outputs, shared)
+            return backward_kernel.roles(block)
 
-        (written, d_key, d_value), (updated, _) = launch(
+        outputs, (updated_dq, _) = launch(
             "jflash_backward",
             roles,
             inputs,
-            Outputs(written, *(jax.ShapeDtypeStruct((*places, size), dtype) for size in (H, Hv))),
+            BackwardOutputs(stored_dq, d_key, d_value),
             _shared_memory(config, inputs.terms, problem),
-            updated=(updated, queue.new_counter()),
+            updated=(updated_dq, scheduler.new_counter()),
             warpgroups=3 + config.makes_dq,
-            blocks=queue.blocks,
+            blocks=scheduler.blocks,
         )
+        d_query = outputs.d_query if updated_dq is None else updated_dq
         if self.accumulator is not None:
-            written = accumulator.finish(problem, updated, 1 / config.weight_factor)
-        if cut:
-            d_key, d_value = (cut.add_up(x, schedule)[:, :S] for x in (d_key, d_value))
-        return updated if written is None else written, d_key, d_value
+            d_query = accumulator.finish(problem, d_query, 1 / config.weight_factor)
+        if not split:
+            return d_query, outputs.d_key, outputs.d_value
+        return (
+            d_query,
+            split.add_up(outputs.d_key, schedule)[:, :S],
+            split.add_up(outputs.d_value, schedule)[:, :S],
+        )
 
-    def _for_d_query(self, schedule: Schedule) -> tuple[Any, jax.Array | None]:
+    def _inputs(
+        self, config: tuning.BackwardConfig, schedule: Schedule, scheduler: TileScheduler
+    ) -> BackwardInputs:
+        problem = self.problem
+        idle_queries, idle_keys = self.idle
+        peak, log_sum = self.with_few_peaks
+        has_peaks = None
+        if self.may_have_peaks:
+            by_head = jnp.abs(peak).reshape(problem.sizes.B, scheduler.heads, -1)
+            has_peaks = by_head.max(2, keepdims=True).view(jnp.int32)
+        return BackwardInputs(
+            query=GlobalTensor.of(problem.query, idle_queries, 64),
+            key=GlobalTensor.of(problem.key, idle_keys, config.keys),
+            value=GlobalTensor.of(problem.value, idle_keys, config.keys),
+            d_out=GlobalTensor.of(self.d_result.out, idle_queries, 64),
+            log_sum=log_sum - math.log(config.weight_factor) * limits.log_unit(problem.terms),
+            peak=peak if self.may_have_peaks else None,
+            minus_delta=-self.delta,
+            tests=MaskTests.of(schedule),
+            terms=TermOperands.of(problem, config.tile, Side.KEY),
+            tables=scheduler.tables(problem, schedule)._replace(head_words=has_peaks),
+        )
+
+    def _for_d_query(
+        self, schedule: Schedule
+    ) -> tuple[jax.ShapeDtypeStruct | None, jax.Array | None]:
         """The shape of dQ if the kernel writes all of it, or else the array that it updates."""
-        query, counts = self.problem.query, schedule.walks.count
+        query = self.problem.query
+        counts = schedule.walks.count
         if self.reduces_d_query or self.accumulator is not None:
             return None, self.accumulator
         if isinstance(counts, np.ndarray) and (counts == ceil_div(query.shape[1], 64)).all():
             return jax.ShapeDtypeStruct(query.shape, query.dtype), None
-        # Without the barrier, XLA would make all layers' zeros at once, and hold them.
+        # The queries that it skips need zeros. Without the barrier, XLA would make those of all
+        # layers at once, and hold them.
         _, zero = lax.optimization_barrier((self.delta, np.zeros((), query.dtype)))
         return None, jnp.full(query.shape, zero)
 
-    def reduction_tile(self, side: int, by_tile: bool) -> TileShape:
-        return tuning.sweep(self.problem, by_tile).tile(side)
+    def reduction_tile(self, side: Side, by_tile: bool) -> TileShape:
+        return tuning.reduction(self.problem, by_tile).tile(side)
 
     def reduction(
-        self, side: int, by_tile: bool, schedule: Schedule, items: Any, outputs: dict[str, Any]
+        self,
+        side: Side,
+        by_tile: bool,
+        schedule: Schedule,
+        items: tuple[int, int],
+        outputs: dict[str, Ref],
     ) -> dict[str, jax.Array]:
-        problem, tile, config = self.problem, schedule.tile, tuning.sweep(self.problem, by_tile)
-        queue = tile_scheduler.Queue.of(schedule, items[0], items[1], self.device.cores)
+        problem = self.problem
+        tile = schedule.tile
+        config = tuning.reduction(problem, by_tile)
+        scheduler = TileScheduler.of(schedule, *items, self.device.cores)
         length = round_up(problem.sizes.T, tile.queries)
         per_query = self.normaliser._asdict() | {"delta": self.delta}
         per_query = {name: x[..., :length] for name, x in per_query.items()}
-        operands = terms.Operands.of(problem, tile, side, per_query=per_query)
-        tensors = (problem.query, self.d_result.out), (problem.key, problem.value)
-        pairs = [
-            (Tensor.of(first, self.idle[i], tile[i]), Tensor.of(second, self.idle[i], tile[i]))
-            for i, (first, second) in enumerate(tensors)
+        terms = TermOperands.of(problem, tile, side, per_query=per_query)
+        arrays = (problem.query, self.d_result.out), (problem.key, problem.value)
+        tensors = [
+            tuple(GlobalTensor.of(x, self.idle[each], tile[each]) for x in arrays[each])
+            for each in Side
         ]
-
-        def rings(stages: int, rows: int) -> tuple[Ring, ...]:
-            sizes, dtype = problem.sizes[-2:], problem.query.dtype
-            return tuple(Ring.of_loads(stages, rows, size, dtype, readers=2) for size in sizes)
-
-        def roles(inputs: Any, outputs: Any, shared: Any, counter: Any) -> list[Role]:
-            return reduction_kernel.Kernel(config, queue, counter, inputs, outputs, shared).roles()
-
-        # Only dQ takes an item's scale, and the items of a bias are not the batch's.
+        # Only dQ takes a work tile's scale, and the work tiles of a bias are not the batch's.
         scaled = dataclasses.replace(problem, scale=StaticFloat(1)) if by_tile else problem
+
+        def pair_of_pipelines(stages: int, rows: int) -> tuple[Pipeline, ...]:
+            return tuple(
+                Pipeline.of_loads(stages, rows, size, problem.query.dtype, readers=2)
+                for size in (problem.sizes.H, problem.sizes.Hv)
+            )
+
+        def roles(
+            inputs: ReductionInputs,
+            outputs: dict[str, Ref],
+            shared: ReductionShared,
+            counter: Ref | None,
+        ) -> list[Role]:
+            return ReductionKernel(config, scheduler, counter, inputs, outputs, shared).roles()
+
         sums, _ = launch(
-            "jflash_bias" if by_tile else "jflash_sweep",
+            "jflash_bias" if by_tile else "jflash_reduction",
             roles,
-            reduction_kernel.Inputs(
-                pairs[side],
-                pairs[1 - side],
-                Tests.of(schedule),
-                operands,
-                queue.tables(scaled, schedule),
+            ReductionInputs(
+                rows=tensors[side],
+                columns=tensors[side.other],
+                tests=MaskTests.of(schedule),
+                terms=terms,
+                tables=scheduler.tables(scaled, schedule),
             ),
             outputs,
-            reduction_kernel.Shared(
-                rings(config.row_stages, 128),
-                rings(config.stages, config.columns),
-                operands.rings(config.stages, config.bias_stages, readers=2, bias_readers=2),
-                tile_scheduler.announcements(readers=2),
-                landing_barrier(),
+            ReductionShared(
+                rows=pair_of_pipelines(config.row_stages, 128),
+                columns=pair_of_pipelines(config.stages, config.columns),
+                terms=terms.pipelines(config.stages, config.bias_stages, readers=2, bias_readers=2),
+                work_tiles=tile_scheduler.announcements(readers=2),
+                landed=landing_barrier(),
             ),
-            updated=queue.new_counter(),
+            updated=scheduler.new_counter(),
             warpgroups=3,
-            blocks=queue.blocks,
+            blocks=scheduler.blocks,
         )
         return sums
 
 
-def _shared_memory(config: tuning.Backward, operands: terms.Operands, problem: Problem) -> Shared:
-    (*_, H, Hv), dtype = problem.sizes, problem.query.dtype
-    halves, makes_dq = config.keys // 64, config.makes_dq
-    word_readers = halves if operands.plan.dropout is None else 2
+def _shared_memory(
+    config: tuning.BackwardConfig, terms: TermOperands, problem: Problem
+) -> BackwardShared:
+    *_, H, Hv = problem.sizes
+    dtype = problem.query.dtype
+    makes_dq = config.makes_dq
+    halves = config.keys // 64  # As many warpgroups make P, and as many make dS.
+    word_readers = halves if terms.plan.dropout is None else 2
 
-    def exchange(stages: int, writers: int, dtype: Any = dtype) -> Ring:
+    def between_warpgroups(stages: int, writers: int, dtype: DTypeLike) -> Pipeline:
         data = Tile.buffer(stages, config.keys, 64, dtype)
-        return Ring.of(data, stages, arrivals=writers, readers=1, columns=64)
+        return Pipeline.of(data, stages, arrivals=writers, readers=1, columns=64)
 
-    d_query, of_weights = None, jnp.float16 if config.sends_float16 else dtype
+    weights = None
+    if halves == 1:
+        weights = between_warpgroups(1, 1, jnp.float16 if config.sends_float16 else dtype)
+    d_query = None
     if makes_dq and config.stores_dq(problem):
         d_query = Tile.buffer(1, 64, config.dq_columns, dtype)
     elif makes_dq and config.dq_stages:
         d_query = plgpu.SMEM((config.dq_stages, 64 * config.dq_columns), jnp.float32)
-    return Shared(
-        keys=Ring.of_loads(config.key_stages, config.keys, H, dtype, readers=halves + makes_dq),
-        values=Ring.of_loads(config.value_stages, config.keys, Hv, dtype, readers=halves),
-        queries=Ring.of_loads(config.stages, 64, H, dtype, readers=2, extras=1),
-        d_outs=Ring.of_loads(config.stages, 64, Hv, dtype, readers=2, extras=1),
+    return BackwardShared(
+        keys=Pipeline.of_loads(config.key_stages, config.keys, H, dtype, readers=halves + makes_dq),
+        values=Pipeline.of_loads(config.value_stages, config.keys, Hv, dtype, readers=halves),
+        queries=Pipeline.of_loads(config.stages, 64, H, dtype, readers=2, extra_copies=1),
+        d_outs=Pipeline.of_loads(config.stages, 64, Hv, dtype, readers=2, extra_copies=1),
         per_query=plgpu.SMEM((2, config.stages, 64), jnp.float32),
-        weights=exchange(1, writers=1, dtype=of_weights) if halves == 1 else None,
-        d_scores=exchange(config.exchange_stages, writers=halves) if makes_dq else None,
-        terms=operands.rings(config.stages, config.bias_stages, word_readers, halves),
+        weights=weights,
+        d_scores=between_warpgroups(config.ds_stages, halves, dtype) if makes_dq else None,
+        terms=terms.pipelines(config.stages, config.bias_stages, word_readers, halves),
         d_query=d_query,
         staging=Tile.buffer(halves, 64, config.staging_columns, dtype),
-        items=tile_scheduler.announcements(readers=2 + makes_dq),
+        work_tiles=tile_scheduler.announcements(readers=2 + makes_dq),
         landed=landing_barrier(),
     )

@@ -1,112 +1,140 @@
-"""A kernel that recomputes dS and adds it up in registers, so in a fixed order.
+"""The reduction kernel: recomputes dS and adds it up in registers, so in a fixed order.
 
 It makes what the backward kernel cannot, or not reproducibly. One producer warpgroup loads, and
-each of two others owns 64 rows.
+each of two consumers owns 64 of a tile's 128 rows.
+
+    A work tile is        Its steps are                    It sums
+    a tile of queries     tiles of keys                    dQ, and tables of heads and queries
+    a tile of keys        tiles of queries                 tables of keys
+    a tile of the bias    the heads that share that tile   dBias
+
+So the rows' tensors are loaded once for a work tile and the bias at each step, except in the last
+case, `by_tile`, where it is the other way round.
+
+Throughout, `index` counts a block's work tiles, n its steps, and j the steps of one work tile.
 """
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.gpu.backward import SCORE, TOTAL, WEIGHTED
-from jflash._backends.hopper import tuning
-from jflash._backends.mosaic import ptx, terms, tile_scheduler
+from jflash._backends.hopper import tuning, wgmma
+from jflash._backends.mosaic import ptx, tile_scheduler
+from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.launch import Role
-from jflash._backends.mosaic.masking import Place, Tests
-from jflash._backends.mosaic.pipeline import Ring, Source, Tensor
+from jflash._backends.mosaic.logits import TermsReader
+from jflash._backends.mosaic.masking import MaskedRows, MaskTests
+from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, TensorTile, open_all
 from jflash._backends.mosaic.staging import write_out
-from jflash._backends.mosaic.terms import Where
+from jflash._backends.mosaic.terms import ScoreTile, TermOperands, TermPipelines
 from jflash._backends.mosaic.tile import Ref, strips, zeros
+from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile, divide
 from jflash._jax.numbers import Numeric
 
-
-class Inputs(NamedTuple):
-    """The pairs are the queries and dO, and the keys and the values."""
-
-    rows: tuple[Tensor, Tensor]
-    columns: tuple[Tensor, Tensor]
-    tests: Tests
-    terms: terms.Operands  # With the tables "peak", "log_sum" and "delta".
-    tables: tile_scheduler.Tables
+#: By the names of the kernel's outputs.
+_Sums: TypeAlias = dict[str, jax.Array]
 
 
-class Shared(NamedTuple):
-    rows: tuple[Ring, ...]
-    columns: tuple[Ring, ...]
-    terms: terms.Rings
-    items: Ring
+class ReductionInputs(NamedTuple):
+    """Of `rows` and `columns`, one is (Q, dO) and the other (K, V).
+
+    So their first tensors give the scores, and their second ones dP.
+    """
+
+    rows: tuple[GlobalTensor, ...]
+    columns: tuple[GlobalTensor, ...]
+    tests: MaskTests
+    terms: TermOperands  # With the tables "peak", "log_sum" and "delta".
+    tables: SchedulerTables
+
+
+class ReductionShared(NamedTuple):
+    """A block's shared memory."""
+
+    rows: tuple[Pipeline, ...]
+    columns: tuple[Pipeline, ...]
+    terms: TermPipelines
+    work_tiles: Pipeline
     landed: Ref
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
-    """`outputs` are as `Backward.sweep` describes them."""
+class ReductionKernel:
+    """`outputs` are as `BackwardPass.reduction` describes them."""
 
-    config: tuning.Sweep
-    queue: tile_scheduler.Queue
+    config: tuning.ReductionConfig
+    scheduler: TileScheduler
     counter: Ref | None
-    inputs: Inputs
+    inputs: ReductionInputs
     outputs: dict[str, Ref]
-    shared: Shared
+    shared: ReductionShared
 
     def roles(self) -> list[Role]:
-        return [Role(self.add_up, 2, 232), Role(self.produce, 1, 40)]
+        return [Role(self.consume, 2, registers=232), Role(self.produce, 1, registers=40)]
 
     def produce(self, _: jax.Array) -> None:
-        inputs, shared, by_tile = self.inputs, self.shared, self.config.by_tile
+        inputs, shared = self.inputs, self.shared
 
-        def load(rings: Any, tensors: Any, n: Numeric, where: Where, tile: Numeric) -> None:
-            for ring, tensor in zip(rings, tensors, strict=True):
-                head = lax.div(where.head, np.int32(self.heads // tensor.array.shape[2]))
-                ring.load(n, tensor, Source(where.batch, tile, head), shared.landed)
+        def load_pair(
+            pipelines: tuple[Pipeline, ...],
+            tensors: tuple[GlobalTensor, ...],
+            at: ScoreTile,
+            tile: Numeric,
+            n: Numeric,
+        ) -> None:
+            for pipeline, tensor in zip(pipelines, tensors, strict=True):
+                head = lax.div(at.head, np.int32(self.query_heads // tensor.array.shape[2]))
+                pipeline.load(n, tensor, TensorTile(at.batch, tile, head), shared.landed)
 
-        def load_item(index: jax.Array, item: tile_scheduler.Item, first: Numeric) -> Numeric:
+        def load_work(index: jax.Array, work: WorkTile, first: Numeric) -> Numeric:
             def load_step(j: jax.Array, _: None) -> None:
-                n, where = first + j, self.where(item, j)
-                rows = functools.partial(
-                    load, shared.rows, inputs.rows, where=where, tile=where.row
-                )
-                bias = functools.partial(terms.load_bias, inputs.terms, shared.terms, where=where)
-                each_step, once = (rows, bias) if by_tile else (bias, rows)
-                load(shared.columns, inputs.columns, n, where, where.column)
-                terms.load_words(inputs.terms, shared.terms, n, where)
-                each_step(n=n)
-                pl.when(j == 0)(lambda: once(n=index))
+                n = first + j
+                at = self.score_tile(work, j)
+                rows = functools.partial(load_pair, shared.rows, inputs.rows, at, at.row)
+                bias = functools.partial(inputs.terms.load_bias, shared.terms, at=at)
+                each_step, once = (rows, bias) if self.config.by_tile else (bias, rows)
+                load_pair(shared.columns, inputs.columns, at, at.column, n)
+                inputs.terms.load_words(shared.terms, n, at)
+                each_step(n)
+                pl.when(j == 0)(lambda: once(index))
 
-            lax.fori_loop(0, item.walk.count, load_step, None)
-            return first + item.walk.count
+            lax.fori_loop(0, work.walk.count, load_step, None)
+            return first + work.walk.count
 
-        self.queue.produce(inputs.tables, self.counter, shared.items, load_item, np.int32(0))
+        self.scheduler.produce(
+            inputs.tables, self.counter, shared.work_tiles, load_work, np.int32(0)
+        )
 
-    def add_up(self, warpgroup: jax.Array) -> None:
-        shared, by_tile = self.shared, self.config.by_tile
+    def consume(self, warpgroup: jax.Array) -> None:
+        shared = self.shared
+        loaded_once = shared.rows
+        if self.config.by_tile:
+            assert shared.terms.bias is not None
+            loaded_once = (shared.terms.bias,)
 
-        def one_item(index: jax.Array, first: Numeric) -> Numeric:
-            walk = tile_scheduler.read(shared.items, index).walk
-            once: Any = [shared.terms.bias] if by_tile else shared.rows
-            for ring in once:
-                ring.wait(index)
+        def one_work_tile(index: jax.Array, first: Numeric) -> Numeric:
+            walk = tile_scheduler.read(shared.work_tiles, index).walk
+            for pipeline in loaded_once:
+                pipeline.wait(index)
             step = functools.partial(self.step, warpgroup, index, first)
-            sums, start = {name: zeros(self.width(name)) for name in self.outputs}, 0
+            sums = {name: zeros(self.width(name)) for name in self.outputs}
+            first_full = 0
             if self.inputs.tests.can_hide:
-                start = walk.masked
-                sums = lax.fori_loop(0, start, functools.partial(step, True), sums)
-            sums = lax.fori_loop(start, walk.count, functools.partial(step, False), sums)
+                first_full = walk.masked
+                sums = lax.fori_loop(0, first_full, functools.partial(step, True), sums)
+            sums = lax.fori_loop(first_full, walk.count, functools.partial(step, False), sums)
             self.store(warpgroup, index, sums)
-            for ring in once:
-                ring.release(index)
+            for pipeline in loaded_once:
+                pipeline.release(index)
             return first + walk.count
 
-        for ring in (*shared.rows, *shared.columns, *shared.terms):
-            if ring is not None:
-                ring.open()
-        tile_scheduler.consume(shared.items, one_item, np.int32(0))
+        open_all(*shared.rows, *shared.columns, *shared.terms)
+        tile_scheduler.consume(shared.work_tiles, one_work_tile, np.int32(0))
         plgpu.wait_smem_to_gmem(0)
 
     def step(
@@ -114,89 +142,100 @@ class Kernel:
         warpgroup: jax.Array,
         index: jax.Array,
         first: Numeric,
-        masked: bool,
+        is_masked: bool,
         j: jax.Array,
-        sums: dict[str, jax.Array],
-    ) -> dict[str, jax.Array]:
-        shared, by_tile, n = self.shared, self.config.by_tile, first + j
-        reader = terms.Reader(
-            self.inputs.terms, shared.terms, n, index if by_tile else n, warpgroup
+        sums: _Sums,
+    ) -> _Sums:
+        shared = self.shared
+        plan = self.inputs.terms.plan
+        by_tile = self.config.by_tile
+        makes_dq = SCORE in sums
+        n = first + j
+        reader = TermsReader(plan, shared.terms, n, index if by_tile else n, warpgroup)
+        scores, d_weights = (
+            self.start_product(warpgroup, index, n, rows, columns)
+            for rows, columns in zip(shared.rows, shared.columns, strict=True)
         )
-        products = []
-        for rows, columns in zip(shared.rows, shared.columns, strict=True):
-            if by_tile:
-                rows.wait(n)
-            columns.wait(n)
-            # n >> 30 is 0, but it keeps LLVM from hoisting addresses that would then spill.
-            mine = rows[n if by_tile else index].rows_of(warpgroup + (n >> 30))
-            products.append(ptx.mma(mine, columns[n].T))
-        seen = self.seen(warpgroup, index, j) if masked else None
+        seen = self.seen(warpgroup, index, j) if is_masked else None
         reader.wait(bias=not by_tile)
-        kept = reader.kept_bits()
+        kept_bits = reader.kept_bits()
 
         wanted = [name for name in sums if name != TOTAL and not name.startswith(WEIGHTED)]
-        values, factor, slopes = reader.logits(ptx.wait(products[0], 1), None, wanted)
+        values, factor, derivatives = reader.logits(wgmma.wait(scores, pending=1), None, wanted)
         values = values if seen is None else ptx.hide(values, seen)
-        values = reader.plan.minus(values, reader.table("peak"))
-        weights = ptx.pin(reader.plan.exp(values * factor - reader.table("log_sum")))
-        d_weights = reader.dropped(ptx.wait(products[1]), kept)
-        for ring in (*shared.rows * by_tile, *shared.columns[SCORE in sums :]):
-            ring.release(n)
-        d_logits = weights * (d_weights - reader.table("delta"))
+        values = plan.minus(values, reader.table("peak"))
+        weights = ptx.pin(plan.exp(values * factor - reader.table("log_sum")))
+        d_kept = reader.dropped(wgmma.wait(d_weights), kept_bits)
+        used_up = shared.columns[1:] if makes_dq else shared.columns  # dQ still needs the keys.
+        for pipeline in (*shared.rows, *used_up) if by_tile else used_up:
+            pipeline.release(n)
+        d_logits = weights * (d_kept - reader.table("delta"))
 
-        added = {name: reader.chained(d_logits, slope) for name, slope in slopes.items()}
+        added = {name: reader.chained(d_logits, x) for name, x in derivatives.items()}
         if TOTAL in sums:
             added[TOTAL] = d_logits
-            added |= {WEIGHTED + name: reader.chained(weights, x) for name, x in slopes.items()}
+            added |= {WEIGHTED + k: reader.chained(weights, x) for k, x in derivatives.items()}
         for name in sorted(sums.keys() - {SCORE}):
             parts = [added[name]] if by_tile else strips(added[name])
             sums = sums | {name: ptx.pin(functools.reduce(lax.add, parts, sums[name]))}
-        if SCORE in sums:
+        keys = shared.columns[0]
+        if makes_dq:
             d_scores = added[SCORE].astype(self.inputs.rows[0].array.dtype)
-            product = ptx.mma(d_scores, shared.columns[0][n], into=sums[SCORE])
+            d_query = wgmma.start(d_scores, keys[n], into=sums[SCORE])
         reader.release(bias=not by_tile)
-        if SCORE in sums:
-            sums = sums | {SCORE: ptx.wait(product)}
-            shared.columns[0].release(n)
+        if makes_dq:
+            sums = sums | {SCORE: wgmma.wait(d_query)}
+            keys.release(n)
         return sums
 
-    def seen(self, warpgroup: jax.Array, index: jax.Array, j: jax.Array) -> jax.Array:
-        item = tile_scheduler.read(self.shared.items, index)
-        batch, head, row, column = self.where(item, j)
-        place = Place(batch, head, 128 * row + 64 * warpgroup, column, j < item.walk.irregular)
-        return self.inputs.tests.seen(place, self.config.columns)
+    def start_product(
+        self, warpgroup: jax.Array, index: jax.Array, n: Numeric, rows: Pipeline, columns: Pipeline
+    ) -> wgmma.InFlight:
+        if self.config.by_tile:
+            rows.wait(n)
+        columns.wait(n)
+        tile = rows[n if self.config.by_tile else index]
+        # Hoisted out of the loop, the addresses of this warpgroup's rows would spill.
+        return wgmma.start(tile.rows_of(warpgroup + ptx.opaque_zero(n)), columns[n].T)
 
-    def store(self, warpgroup: jax.Array, index: jax.Array, sums: dict[str, jax.Array]) -> None:
-        item, gain = tile_scheduler.read(self.shared.items, index), self.inputs.terms.plan.gain
-        _, _, row, column = self.where(item, np.int32(0))
-        row, width = 128 * row + 64 * warpgroup, self.config.columns
+    def seen(self, warpgroup: jax.Array, index: jax.Array, j: jax.Array) -> jax.Array:
+        work = tile_scheduler.read(self.shared.work_tiles, index)
+        batch, head, row, column = self.score_tile(work, j)
+        rows = MaskedRows(batch, head, 128 * row + 64 * warpgroup, column, j < work.walk.irregular)
+        return self.inputs.tests.seen(rows, self.config.columns)
+
+    def store(self, warpgroup: jax.Array, index: jax.Array, sums: _Sums) -> None:
+        work = tile_scheduler.read(self.shared.work_tiles, index)
+        gain = self.inputs.terms.plan.gain
+        width = self.config.columns
+        at = self.score_tile(work, np.int32(0))
+        row = 128 * at.row + 64 * warpgroup
         for name, x in sums.items():
             target = self.outputs[name]
-            if name == SCORE:  # This warpgroup's queries have served, and their place is free.
+            if name == SCORE:  # This warpgroup's queries have served, so their slot can stage dQ.
                 staging = self.shared.rows[0][index].rows_of(warpgroup)
-                write_out(x * (item.scale * gain), staging, target, item.batch, row, item.head)
+                write_out(x * (work.scale * gain), staging, target, work.batch, row, work.head)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             elif self.config.by_tile:
-                place = item.batch, item.head, pl.ds(row, 64), pl.ds(column * width, width)
+                place = work.batch, work.head, pl.ds(row, 64), pl.ds(at.column * width, width)
                 ptx.store(target.at[place], (x * gain).astype(target.dtype))
             else:
-                target[item.batch, item.head, pl.ds(row, 64)] = x.sum(axis=1) * gain
+                target[work.batch, work.head, pl.ds(row, 64)] = x.sum(axis=1) * gain
 
     def width(self, name: str) -> int:
-        """The columns of a sum."""
+        """The columns of a sum. A table's is one strip, whose columns meet only in `store`."""
         if name == SCORE:
             return self.shared.columns[0].columns
         return self.config.columns if self.config.by_tile else 8
 
     @property
-    def heads(self) -> int:
+    def query_heads(self) -> int:
         return max(pair[0].array.shape[2] for pair in (self.inputs.rows, self.inputs.columns))
 
-    def where(self, item: tile_scheduler.Item, j: Numeric) -> Where:
-        word = self.queue.tile(self.inputs.tables, item, j)
+    def score_tile(self, work: WorkTile, j: Numeric) -> ScoreTile:
+        """With `by_tile`, a walk lists b * N + n, and `work.tile` counts tiles row by row."""
+        visited = self.scheduler.tile_at(self.inputs.tables, work, j)
         if not self.config.by_tile:
-            return Where(item.batch, item.head, item.tile, word)
-        columns = self.outputs["bias"].shape[3] // self.config.columns
-        return Where(
-            *tile_scheduler.divide(word, self.heads), *tile_scheduler.divide(item.tile, columns)
-        )
+            return ScoreTile(work.batch, work.head, work.tile, visited)
+        tiles_a_row = self.outputs["bias"].shape[3] // self.config.columns
+        return ScoreTile(*divide(visited, self.query_heads), *divide(work.tile, tiles_a_row))

@@ -1,1 +1,12 @@
-"""Parts for any attention kernel in Pallas Mosaic GPU."""
+"""Parts for any attention kernel in Pallas Mosaic GPU.
+
+    Launching         launch, lowering_cache
+    Sharing the work  tile_scheduler, stream_k, combine, pack_gqa
+    Moving tiles      tile, pipeline, staging
+    A tile's scores   masking, terms, logits, elementwise, softmax
+    Underneath        ptx, and internals for all that comes from Pallas and MLIR
+
+A warpgroup is four warps, or 128 threads. Code here is written for one warpgroup, which holds 64
+rows of a matrix in its registers. A block has one producer warpgroup, which loads tiles by TMA,
+and several consumers, which compute.
+"""

@@ -2,51 +2,63 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jflash._backends.gpu.score_mod import COPIES, FROM_LIBRARY
 from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic.internals import (
+    plgpu,
+)
 from jflash._backends.mosaic.tile import MMA, side_by_side, strips
 from jflash._functions.closures import needed, rewired
 from jflash._functions.interpreter import is_float, replay
+from jflash._jax.internals import Jaxpr, JaxprEqn, ShapedArray
+from jflash._jax.numbers import Numeric
 from jflash._jax.opaque import ORDERING, is_traced_integer, safe_operands
 
+#: Runs an equation as JAX would, on these operands.
+_Usual: TypeAlias = Callable[[list[jax.Array]], list[jax.Array]]
 
-def evaluate(jaxpr: Any, results: Sequence[int], *tiles: jax.Array) -> list[jax.Array]:
+
+def evaluate(jaxpr: Jaxpr, results: Sequence[int], *tiles: jax.Array) -> list[jax.Array]:
     """The results in these places. Floats of 16 bits are held as float32, rounded at each step."""
-
     outputs = [jaxpr.outvars[place] for place in results]
     part = rewired(jaxpr, jaxpr.invars, outputs, needed(jaxpr.eqns, outputs))
     if not any(equation.primitive.name in FROM_LIBRARY for equation in part.eqns):
         return _evaluate(part, *tiles)
-    # The library's functions branch, so ptxas cannot reorder them to save registers.
+    # The maths library's functions branch, so ptxas cannot reorder them to save registers. Strip
+    # by strip, only a few intermediate values are alive at once.
     inputs = zip(*map(strips, tiles), strict=True)
-    pieces = [lax.optimization_barrier(_evaluate(part, *each)) for each in inputs]
-    return [side_by_side(list(each)) for each in zip(*pieces, strict=True)]
+    by_strip = [lax.optimization_barrier(_evaluate(part, *each)) for each in inputs]
+    return [side_by_side(list(each)) for each in zip(*by_strip, strict=True)]
 
 
-def _evaluate(jaxpr: Any, *tiles: jax.Array) -> list[jax.Array]:
-    # The assembler's fault takes two such operations, and nothing around the function joins them.
+def _evaluate(jaxpr: Jaxpr, *tiles: jax.Array) -> list[jax.Array]:
+    # The fault of ptxas that `_jax.opaque` describes needs two operations that order integers, and
+    # the code around the function adds none.
     is_at_risk = sum(each.primitive.name in {*ORDERING, "abs"} for each in jaxpr.eqns) > 1
 
-    def hide(x: Any) -> Any:
+    def hide(x: Numeric) -> Numeric:
         return ptx.opaque(x) if is_at_risk and is_traced_integer(x) else x
 
-    def spread(x: Any) -> jax.Array:
+    def spread(x: Numeric) -> jax.Array:
+        """A constant as a tile."""
         if x.shape:
             return x
         dtype = jnp.float32 if is_float(x) else jnp.int32 if x.dtype == bool else x.dtype
         tile = plgpu.layout_cast(jnp.full(tiles[0].shape, np.asarray(x, dtype)), MMA)
         return tile != 0 if x.dtype == bool else tile
 
-    def step(equation: Any, operands: list[Any], usual: Callable[..., Any]) -> list[jax.Array]:
-        name, (result,) = equation.primitive.name, (x.aval for x in equation.outvars)
+    def step(equation: JaxprEqn, operands: list[Numeric], usual: _Usual) -> list[jax.Array]:
+        name = equation.primitive.name
+        (result,) = (x.aval for x in equation.outvars)
+        assert isinstance(result, ShapedArray)
         operands = safe_operands(equation, operands, hide)
         if name == "div" and is_float(result) and isinstance(operands[1], np.ndarray):
             with np.errstate(all="ignore"):
@@ -59,7 +71,9 @@ def _evaluate(jaxpr: Any, *tiles: jax.Array) -> list[jax.Array]:
     return list(map(spread, replay(jaxpr, *tiles, step=step)))
 
 
-def _apply(name: str, x: list[jax.Array], parameters: Any, result: Any, usual: Any) -> jax.Array:
+def _apply(
+    name: str, x: list[jax.Array], parameters: dict[str, Any], result: ShapedArray, usual: _Usual
+) -> jax.Array:
     if name in COPIES:
         return x[0]
     if name in FROM_LIBRARY or (name == "div" and is_float(result)):
@@ -78,7 +92,7 @@ def _apply(name: str, x: list[jax.Array], parameters: Any, result: Any, usual: A
     return usual(x)[0]
 
 
-def _converted(x: jax.Array, dtype: Any) -> jax.Array:
+def _converted(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     if x.dtype == dtype:
         return x
     if x.dtype == bool:

@@ -1,19 +1,26 @@
-"""Launches kernels: persistent ones whose warpgroups play different roles, and plain grids."""
+"""Launches kernels: persistent, warp-specialised ones, and plain grids."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.gpu.buffers import in_own_buffers
+from jflash._backends.mosaic.internals import pl, plgpu
+from jflash._backends.mosaic.tile import Ref
 
+InputTree = TypeVar("InputTree")
+OutputTree = TypeVar("OutputTree")
+SharedTree = TypeVar("SharedTree")
+UpdatedTree = TypeVar("UpdatedTree")
+
+#: A multiprocessor has 65,536 registers: this many for each of a warpgroup's 128 threads.
+_REGISTERS = 512
 _PARAMS = plgpu.CompilerParams(
     approx_math=True,
     unsafe_no_auto_barriers=True,
@@ -24,7 +31,13 @@ _PARAMS = plgpu.CompilerParams(
 
 
 class Role(NamedTuple):
-    """`warpgroups` neighbours that call `run`, each with its index among them."""
+    """What some neighbouring warpgroups of a block do.
+
+    Attributes:
+      run: Each calls it with its index among them.
+      warpgroups: How many they are.
+      registers: For each of their threads.
+    """
 
     run: Callable[[jax.Array], None]
     warpgroups: int
@@ -33,15 +46,15 @@ class Role(NamedTuple):
 
 def launch(
     name: str,
-    roles: Callable[..., Sequence[Role]],
-    inputs: Any,
-    outputs: Any,
-    shared: Any,
+    roles: Callable[[InputTree, OutputTree, SharedTree, UpdatedTree], Sequence[Role]],
+    inputs: InputTree,
+    outputs: OutputTree,
+    shared: SharedTree,
     *,
-    updated: Any,
+    updated: UpdatedTree,
     warpgroups: int,
     blocks: int,
-) -> Any:
+) -> tuple[OutputTree, UpdatedTree]:
     """Runs `roles(inputs, outputs, shared, updated)`, which gets these pytrees as references.
 
     Args:
@@ -62,25 +75,27 @@ def launch(
     trees = (inputs, outputs, shared)
     structure = jax.tree.structure(trees)
     operands, results, scratch = (jax.tree.leaves(tree) for tree in trees)
-    at_launch = 512 // warpgroups // 8 * 8
+    registers_at_launch = _REGISTERS // warpgroups // 8 * 8
 
     def play(role: Role, index: jax.Array) -> None:
-        grows = role.registers >= at_launch
-        if warpgroups > 2:  # Two each have all that a thread can.
+        grows = role.registers >= registers_at_launch
+        if warpgroups > 2:  # With up to two, each starts with as many as a thread can have.
             plgpu.set_max_registers(role.registers, action="increase" if grows else "decrease")
         role.run(index)
 
-    def kernel(updated: Any, *refs: Any) -> None:
-        cast = roles(*jax.tree.unflatten(structure, refs), updated)
-        assert sum(role.warpgroups for role in cast) == warpgroups
-        assert sum(role.warpgroups * role.registers for role in cast) <= warpgroups * at_launch
+    def kernel(updated: UpdatedTree, *refs: Ref) -> None:
+        inputs, outputs, shared = jax.tree.unflatten(structure, refs)
+        all_roles = roles(inputs, outputs, shared, updated)
+        registers = sum(role.warpgroups * role.registers for role in all_roles)
+        assert sum(role.warpgroups for role in all_roles) == warpgroups
+        assert registers <= warpgroups * registers_at_launch
         index = lax.axis_index("warpgroup")
-        for role in cast:
+        for role in all_roles:
             is_mine = (index >= 0) & (index < role.warpgroups)
             lax.cond(is_mine, functools.partial(play, role, index), lambda: None)
             index -= role.warpgroups
 
-    def call(refs: tuple[Any, Any]) -> None:
+    def call(refs: tuple[OutputTree, UpdatedTree]) -> None:
         destinations, updated = refs
         values = plgpu.kernel(
             functools.partial(kernel, updated),
@@ -103,27 +118,32 @@ def launch(
         return in_own_buffers(pl.run_state(call)((destinations, updated)))
 
 
-def launch_blocks(
+def launch_grid(
     name: str,
-    run: Callable[..., None],
+    run: Callable[[list[jax.Array], InputTree, OutputTree, SharedTree, UpdatedTree], None],
     grid: tuple[int, ...],
-    inputs: Any,
-    outputs: Any,
-    shared: Any,
-    updated: Any = None,
-) -> Any:
-    """Like `launch`, with a block of one warpgroup for each place in `grid`.
+    *,
+    inputs: InputTree,
+    outputs: OutputTree,
+    shared: SharedTree,
+    updated: UpdatedTree,
+) -> tuple[OutputTree, UpdatedTree]:
+    """Like `launch`, with a block of one warpgroup for each index into `grid`.
 
-    It calls `run(place, inputs, outputs, shared, updated)`.
+    It calls `run(index, inputs, outputs, shared, updated)`.
     """
 
-    def roles(*refs: Any) -> list[Role]:
-        index = lax.axis_index("block")
-        place: list[jax.Array] = []
+    def roles(
+        inputs: InputTree, outputs: OutputTree, shared: SharedTree, updated: UpdatedTree
+    ) -> list[Role]:
+        block = lax.axis_index("block")
+        index: list[jax.Array] = []
         for size in map(np.int32, reversed(grid)):
-            place.insert(0, lax.rem(index, size))
-            index = lax.div(index, size)
-        return [Role(lambda _: run(place, *refs), 1, 0)]
+            index.insert(0, lax.rem(block, size))
+            block = lax.div(block, size)
+        return [Role(lambda _: run(index, inputs, outputs, shared, updated), 1, 0)]
 
-    sizes = {"warpgroups": 1, "blocks": math.prod(grid)}
-    return launch(name, roles, inputs, outputs, shared, updated=updated, **sizes)
+    blocks = math.prod(grid)
+    return launch(
+        name, roles, inputs, outputs, shared, updated=updated, warpgroups=1, blocks=blocks
+    )

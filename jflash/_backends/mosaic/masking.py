@@ -1,34 +1,69 @@
 """The tests that a masked tile runs on its scores.
 
-A thread holds the same places in each strip of 8 columns. So a test's answer is one strip of words,
-whose bit s is for strip s, and joining tests or carrying them through a branch is nearly free.
+A test's answer has one bit a score, in a [64, 8] matrix of words:
+
+    score [r, 8 * s + c] is visible  <=>  seen[r, c] has bit s
+
+The thread that holds a score also holds its word, and has four words in all. So "and" and "or" of
+answers, or carrying one through a branch, is nearly free. `ptx.hide` applies it to the scores.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.mosaic import ptx
-from jflash._backends.mosaic.tile import MMA, PER_COLUMN, PER_ROW, Ref, along_rows, share_of, strips
+from jflash._backends.mosaic.internals import pl, plgpu
+from jflash._backends.mosaic.tile import (
+    MMA,
+    PER_COLUMN,
+    Ref,
+    along_rows,
+    load_per_row,
+    share_of,
+    strips,
+)
 from jflash._jax.numbers import Numeric
 from jflash._schedule.conditions import Bits, Condition, Range, SameId, tests
 from jflash._schedule.walks import Schedule
 
 
-class Tests(NamedTuple):
-    """A schedule's conditions as operands. A side of `ranges` that hides nothing is None."""
+class MaskedRows(NamedTuple):
+    """A warpgroup's 64 rows of one masked tile.
+
+    Attributes:
+      row: The first of them, in tokens.
+      tile: The tile's column, in tiles.
+      is_irregular: Whether the tile needs more tests than the ranges.
+    """
+
+    batch: Numeric
+    head: Numeric
+    row: Numeric
+    tile: Numeric
+    is_irregular: Numeric
+
+    def share(self, table: Ref) -> Ref:
+        """This batch row's and head's share of a table."""
+        return share_of(table, self.batch, self.head)
+
+    def per_row(self, table: Ref) -> jax.Array:
+        return load_per_row(self.share(table), self.row)
+
+
+class MaskTests(NamedTuple):
+    """A schedule's conditions as operands. A bound of `ranges` that hides nothing is None."""
 
     ranges: Range
     rest: Condition | None
 
     @classmethod
-    def of(cls, schedule: Schedule) -> "Tests":
-        def by_warpgroup(test: Any) -> Any:
+    def of(cls, schedule: Schedule) -> "MaskTests":
+        def by_warpgroup(test: SameId | Numeric) -> SameId | Numeric:
+            """A warpgroup compares ids in all of its rows or in none."""
             if not isinstance(test, SameId):
                 return test
             scattered = test.scattered.reshape(*test.scattered.shape[:2], -1, 64).any(-1)
@@ -44,84 +79,70 @@ class Tests(NamedTuple):
     def can_hide(self) -> bool:
         return bool(jax.tree.leaves(self))
 
-    def seen(self, place: "Place", width: int) -> jax.Array:
-        """Which scores of a masked tile are visible, for `ptx.hide`.
+    def seen(self, rows: MaskedRows, width: int) -> jax.Array:
+        """Which scores of a masked tile are visible.
 
-        It waits for memory and needs no scores, so it belongs under their product.
+        It waits for global memory and needs no scores, so call it while their product runs.
         """
         if (rest := self.rest) is None:
-            return _test(self.ranges, place, width)
-        seen = lax.cond(place.is_irregular, lambda: _test(rest, place, width), everything)
-        return seen & _test(self.ranges, place, width)
+            return _test(self.ranges, rows, width)
+        seen = lax.cond(rows.is_irregular, lambda: _test(rest, rows, width), all_seen)
+        return seen & _test(self.ranges, rows, width)
 
 
-class Place(NamedTuple):
-    """A warpgroup's 64 rows of one tile, and whether that needs more tests than the ranges."""
-
-    batch: Numeric
-    head: Numeric
-    row: Numeric
-    tile: Numeric
-    is_irregular: Numeric
-
-    def of(self, table: Ref) -> Ref:
-        """This batch row's and head's share of a table."""
-        return share_of(table, self.batch, self.head)
-
-    def per_row(self, table: Ref) -> jax.Array:
-        return plgpu.load(self.of(table).at[pl.ds(self.row, 64)], layout=PER_ROW, optimized=False)
-
-
-def everything() -> jax.Array:
+def all_seen() -> jax.Array:
+    """The answer that hides nothing."""
     return _strip_of(np.int32(-1))
 
 
-def _test(condition: Condition, place: Place, width: int) -> jax.Array:
+def _test(condition: Condition, rows: MaskedRows, width: int) -> jax.Array:
     match condition:
         case Range():
-            return _in_range(jax.tree.map(place.per_row, condition), place, width)
+            return _in_range(jax.tree.map(rows.per_row, condition), rows, width)
         case SameId():
-            return _same_id(condition, place, width)
+            return _same_id(condition, rows, width)
         case Bits():
-            return _look_up(condition, place)
+            return _look_up(condition, rows)
     # Comparing ids takes the most registers, so it goes before other answers hold any.
     parts = sorted(condition.parts, key=lambda part: SameId not in map(type, tests(part)))
-    return condition.join([_test(part, place, width) for part in parts])
+    return condition.join([_test(part, rows, width) for part in parts])
 
 
-def _in_range(ranges: Range, place: Place, width: int) -> jax.Array:
-    column = _columns() + place.tile * width
+def _in_range(ranges: Range, rows: MaskedRows, width: int) -> jax.Array:
+    column = _columns() + rows.tile * width
 
     def from_column(start: jax.Array) -> jax.Array:
-        return everything() << jnp.clip(
-            (along_rows(start, column) - column + 7) >> 3, 0, width // 8
-        )
+        """column + 8 * s >= start holds for the bits s from ceil((start - column) / 8) on."""
+        return all_seen() << jnp.clip((along_rows(start, column) - column + 7) >> 3, 0, width // 8)
 
-    seen = everything() if ranges.lo is None else from_column(ranges.lo)
+    seen = all_seen() if ranges.lo is None else from_column(ranges.lo)
     return seen if ranges.hi is None else seen & ~from_column(ranges.hi)
 
 
-def _same_id(ids: SameId, place: Place, width: int) -> jax.Array:
+def _same_id(ids: SameId, rows: MaskedRows, width: int) -> jax.Array:
     nothing = _strip_of(np.int32(0))
-    rows = along_rows(place.per_row(ids.rows), nothing)
+    row_ids = along_rows(rows.per_row(ids.rows), nothing)
 
-    def compare(group: jax.Array, seen: jax.Array) -> jax.Array:
-        ref = place.of(ids.columns).at[pl.ds(place.tile * width + 32 * group, 32)]
-        columns = plgpu.load(ref, layout=PER_COLUMN, optimized=False)
+    def compare_32_columns(group: jax.Array, seen: jax.Array) -> jax.Array:
+        ref = rows.share(ids.columns).at[pl.ds(rows.tile * width + 32 * group, 32)]
+        column_ids = plgpu.load(ref, layout=PER_COLUMN, optimized=False)
         found = nothing
-        for s, strip in enumerate(strips(lax.broadcast_in_dim(columns, (64, 32), [1]))):
-            found = lax.select(rows == strip, found | (1 << s), found)
+        for s, strip in enumerate(strips(lax.broadcast_in_dim(column_ids, (64, 32), [1]))):
+            found = lax.select(row_ids == strip, found | (1 << s), found)
         return seen | (found << 4 * group)
 
-    # The loop also keeps ptxas from loading all ids at once, which would spill.
-    scattered = place.of(ids.scattered)[place.row >> 6]
-    return lax.fori_loop(0, scattered * (width // 32), compare, nothing + (scattered - 1))
+    # Where `scattered` is 0 the range alone decides: the loop takes no step, and starts from all
+    # bits set. A loop also keeps ptxas from loading all ids at once, which would spill.
+    scattered = rows.share(ids.scattered)[rows.row >> 6]
+    steps = scattered * (width // 32)
+    return lax.fori_loop(0, steps, compare_32_columns, nothing + (scattered - 1))
 
 
-def _look_up(bits: Bits, place: Place) -> jax.Array:
+def _look_up(bits: Bits, rows: MaskedRows) -> jax.Array:
+    """The table's words are already in the form of an answer. `cell` columns share one."""
     word = _columns() >> (bits.cell.bit_length() - 1)
-    table = place.of(bits.words).at[:, place.tile]
-    return ptx.gather(table, along_rows(place.per_row(bits.classes), word), word)
+    table = rows.share(bits.words).at[:, rows.tile]
+    return ptx.gather(table, along_rows(rows.per_row(bits.classes), word), word)
 
 
 def _columns() -> jax.Array:

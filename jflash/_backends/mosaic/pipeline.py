@@ -1,33 +1,105 @@
-"""Ring buffers in shared memory, between the warpgroups that fill them and those that read them."""
+"""Pipelines in shared memory, between the warpgroups that fill them and those that read them."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, share_of, start_read
 from jflash._jax.numbers import Numeric, ceil_div, round_up
 from jflash._schedule.conditions import pack_bits
 from jflash._schedule.idle_tokens import Idle, Span
 
+#: In a tile of the largest head size.
 _MOST_CHUNKS = 4
+
+
+class TensorTile(NamedTuple):
+    """Which tile of a `GlobalTensor` to load."""
+
+    batch: Numeric
+    tile: Numeric
+    head: Numeric
+
+
+class IdleRows(NamedTuple):
+    """Whether a tile has any idle tokens, and a function that zeroes their rows."""
+
+    exist: jax.Array
+    zero: Callable[[], None]
+
+
+class GlobalTensor(NamedTuple):
+    """[B, tokens, heads, size] in global memory, and at most one way to tell its idle tokens.
+
+    Attributes:
+      idle_bits: [B or 1, tiles, words]. A bit for each token, as `pack_bits` lays them out.
+      active: All tokens outside it are idle.
+    """
+
+    array: Ref
+    idle_bits: Ref | None = None
+    active: Span | None = None
+
+    @classmethod
+    def of(cls, array: jax.Array, idle: Idle, rows: int) -> "GlobalTensor":
+        """For tiles of this many tokens."""
+        if idle is None or isinstance(idle, Span):
+            return cls(array, active=idle)
+        words = 2 if rows <= 64 else 4
+        return cls(array, pack_bits(idle, rows, bits=rows // words).astype(np.uint32))
+
+    def idle_rows(self, tile: Tile, index: TensorTile) -> IdleRows | None:
+        """Those of the tile at `index`, once it is in `tile`. None if no tile can have any."""
+        if self.active is not None:
+            return self._outside_active(tile, index)
+        if self.idle_bits is None:
+            return None
+        bits = share_of(self.idle_bits, index.batch, index.tile)
+        words = (bits[i] for i in range(bits.shape[0]))
+        exist = functools.reduce(lax.bitwise_or, words) != 0
+        return IdleRows(exist, lambda: ptx.zero_rows(tile, bits))
+
+    def _outside_active(self, tile: Tile, index: TensorTile) -> IdleRows:
+        rows = np.int32(tile.shape[0])
+        first = index.tile * tile.shape[0]
+
+        def read_active() -> Span:
+            return jax.tree.map(lambda x: share_of(x, index.batch, 0)[0], self.active)
+
+        def zero() -> None:
+            start, stop = read_active()  # Again, as the producer has no registers to hold them.
+            ptx.zero_rows_between(tile, lax.max(stop - first, np.int32(0)), rows)
+            if start is not None:
+                ptx.zero_rows_between(tile, 0, jnp.clip(start - first, 0, rows))
+
+        start, stop = read_active()
+        # TMA has already zeroed what lies past the array's end.
+        at_end = (stop - first < rows) & (stop < self.array.shape[1])
+        return IdleRows(at_end if start is None else at_end | (start > first), zero)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Ring:
-    """Entry n, counted from the start of the kernel, lives in slot n modulo the ring's size.
+class Pipeline:
+    """A circular buffer of `stages` slots, each with a barrier for "full" and one for "free".
 
-    A writer calls `acquire` then `publish`; each reader calls `open` once, then `wait` and
-    `release` for every entry. Before the launch the fields describe the memory to allocate.
+    Entry n, counted from the start of the kernel, lives in slot n % stages.
+
+        a writer              acquire(n), fill the slot, publish(n)
+        a reader   open(),    wait(n), read the slot, release(n)
+
+    Attributes:
+      arrivals: How many make a slot full: one for each writer, or for each TMA copy.
+      columns: Of an entry that is a `Tile`.
     """
 
     data: Ref
@@ -38,7 +110,10 @@ class Ring:
     columns: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, data: Any, stages: int, *, arrivals: int, readers: int, columns: int = 0) -> "Ring":
+    def of(
+        cls, data: Ref, stages: int, *, arrivals: int, readers: int, columns: int = 0
+    ) -> "Pipeline":
+        """What `launch` is to allocate. `data` has the stages as its first axis."""
         full = plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages)
         free = plgpu.Barrier(num_arrivals=readers, num_barriers=stages)
         return cls(data, full, free, stages, arrivals, columns)
@@ -49,19 +124,20 @@ class Ring:
         stages: int,
         rows: int,
         columns: int,
-        dtype: Any,
+        dtype: DTypeLike,
         *,
         readers: int,
-        extras: int = 0,
+        extra_copies: int = 0,
         has_spare: bool = False,
-    ) -> "Ring":
-        """A ring of tiles for `load`, whose writer adds `extras` copies to each entry.
+    ) -> "Pipeline":
+        """A pipeline of tiles for `load`.
 
-        With `has_spare`, a chunk that `load` leaves alone follows each tile.
+        An entry is full once `extra_copies` of the writer's own have arrived too. With
+        `has_spare`, a chunk that `load` leaves alone follows each tile.
         """
         columns = round_up(columns, 16)  # The depth of one instruction. TMA fills up with zeros.
         data = Tile.buffer(stages, rows, columns + CHUNK * has_spare, dtype)
-        arrivals = ceil_div(columns, CHUNK) + extras
+        arrivals = ceil_div(columns, CHUNK) + extra_copies
         return cls.of(data, stages, arrivals=arrivals, readers=readers, columns=columns)
 
     def slot(self, n: Numeric) -> Numeric:
@@ -72,10 +148,11 @@ class Ring:
         return Tile(self.data.at[self.slot(n)], self.columns)
 
     def spare(self, n: Numeric) -> Tile:
-        """The chunk that follows entry n, in a ring that has one."""
+        """The chunk that follows entry n, in a pipeline that has one."""
         return Tile(self[n].ref.at[pl.ds(self[n].chunks, 1)], CHUNK)
 
     def open(self) -> None:
+        """Each reader starts by releasing all slots, so that the first entries can be acquired."""
         for slot in range(self.stages):
             plgpu.barrier_arrive(self.free.at[slot])
 
@@ -91,87 +168,43 @@ class Ring:
     def publish(self, n: Numeric) -> None:
         plgpu.barrier_arrive(self.full.at[self.slot(n)])
 
-    def load(self, n: Numeric, tensor: "Tensor", source: "Source", landed: Ref) -> None:
-        """Acquires entry n and fills it.
+    def load(self, n: Numeric, tensor: GlobalTensor, index: TensorTile, landed: Ref) -> None:
+        """Acquires entry n, and starts the copies that fill and publish it.
 
         Readers find the rows of idle tokens zeroed: their weight is zero, but they may hold NaN,
-        which a product would spread. `landed` is the writer's own `landing_barrier`.
+        which a product would spread. For a tile that has any, the writer itself waits for the
+        copies, on `landed`, its own `landing_barrier`.
         """
-        tile, (batch, index, head), full = self[n], source, self.full.at[self.slot(n)]
-        read = functools.partial(start_read, tile, tensor.array, batch, index * tile.shape[0], head)
+        tile = self[n]
+        full = self.full.at[self.slot(n)]
+        row = index.tile * tile.shape[0]
+        read = functools.partial(start_read, tile, tensor.array, index.batch, row, index.head)
 
-        def cleaned(zero_idle: Callable[[], None]) -> None:
+        def read_and_zero(idle: IdleRows) -> None:
             read(landed)
-            for _ in range(_MOST_CHUNKS - tile.chunks):
+            for _ in range(_MOST_CHUNKS - tile.chunks):  # One barrier serves tiles of any width.
                 plgpu.barrier_arrive(landed)
             plgpu.barrier_wait(landed)
-            zero_idle()
+            idle.zero()
             ptx.fence()
-            for _ in range(tile.chunks):
+            for _ in range(tile.chunks):  # In place of the copies' arrivals.
                 self.publish(n)
 
-        cleaning = tensor.cleaning(tile, source)
+        idle = tensor.idle_rows(tile, index)
         self.acquire(n)
-        if cleaning is None:
+        if idle is None:
             read(full)
         else:
-            lax.cond(cleaning[0], lambda: cleaned(cleaning[1]), lambda: read(full))
+            lax.cond(idle.exist, lambda: read_and_zero(idle), lambda: read(full))
 
 
-class Tensor(NamedTuple):
-    """[B, length, heads, size] in global memory, and one way to tell any idle tokens.
-
-    Attributes:
-      idle: [B or 1, tiles, words]. Bits, as `pack` lays them out.
-      span: Of the other tokens.
-    """
-
-    array: Ref
-    idle: Ref | None = None
-    span: Span | None = None
-
-    @classmethod
-    def of(cls, array: jax.Array, idle: Idle, rows: int) -> "Tensor":
-        """For tiles of this many tokens."""
-        if idle is None or isinstance(idle, Span):
-            return cls(array, span=idle)
-        words = 2 if rows <= 64 else 4
-        return cls(array, pack_bits(idle, rows, bits=rows // words).astype(np.uint32))
-
-    def cleaning(self, tile: Tile, source: "Source") -> tuple[jax.Array, Callable[[], None]] | None:
-        """Whether a tile has idle tokens, and how to zero them. None if no tile can have any."""
-        if self.span is not None:
-            return self._outside_the_span(tile, source)
-        if self.idle is None:
-            return None
-        bits = share_of(self.idle, source.batch, source.tile)
-        words = (bits[i] for i in range(bits.shape[0]))
-        return functools.reduce(lax.bitwise_or, words) != 0, lambda: ptx.zero_rows(tile, bits)
-
-    def _outside_the_span(self, tile: Tile, source: "Source") -> Any:
-        rows, first = np.int32(tile.shape[0]), source.tile * tile.shape[0]
-
-        def ends() -> Span:
-            return jax.tree.map(lambda x: share_of(x, source.batch, 0)[0], self.span)
-
-        def zero() -> None:
-            start, stop = ends()  # Again, as the producer has no registers to hold them.
-            ptx.zero_rows_between(tile, lax.max(stop - first, np.int32(0)), rows)
-            if start is not None:
-                ptx.zero_rows_between(tile, 0, jnp.clip(start - first, 0, rows))
-
-        start, stop = ends()
-        has_any = (stop - first < rows) & (stop < self.array.shape[1])
-        return has_any if start is None else has_any | (start > first), zero
+def open_all(*pipelines: Pipeline | None) -> None:
+    """`Pipeline.open`, for those that exist."""
+    for pipeline in pipelines:
+        if pipeline is not None:
+            pipeline.open()
 
 
-class Source(NamedTuple):
-    """Which tile of a tensor to load."""
-
-    batch: Numeric
-    tile: Numeric
-    head: Numeric
-
-
-def landing_barrier() -> Any:
+def landing_barrier() -> Ref:
+    """See `Pipeline.load`."""
     return plgpu.Barrier(num_arrivals=_MOST_CHUNKS)

@@ -1,47 +1,59 @@
-"""Stores a warpgroup's results in global memory, by way of shared memory."""
+"""Stores a warpgroup's results in global memory, by way of shared memory and TMA."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, along_rows, box_of, row_numbers
+from jflash._jax.numbers import Numeric
+
+
+class OutCorrection(NamedTuple):
+    """Where to store `Result.out_correction`, which is out * factor - round(out).
+
+    Attributes:
+      target: An array like the output.
+      factor: `RowResults.correction_factor`.
+    """
+
+    target: Ref
+    factor: jax.Array
 
 
 def write_out(
     x: jax.Array,
     staging: Tile,
     array: Ref,
-    batch: Any,
-    row: Any,
-    head: Any,
-    out_correction: tuple[Ref, jax.Array] | None = None,
-    column: Any = 0,
+    batch: Numeric,
+    row: Numeric,
+    head: Numeric,
+    correction: OutCorrection | None = None,
+    column: Numeric = 0,
 ) -> None:
     """Rounds `x` and stores it, through `staging`, as 64 rows of one head of `array`.
 
-    `out_correction` is a second array and a correction for each row.
-    It gets `x * correction - rounded`.
-    An array of float32 takes whole rows, straight from the registers.
+    TMA may still be reading `staging` on return. An array of float32 takes whole rows, straight
+    from the registers.
     """
     if array.dtype == jnp.float32:
-        (_, length, _, size), rows = array.shape, row_numbers(row)
+        _, length, _, size = array.shape
+        rows = row_numbers(row)
         rows = jnp.where(rows < length, rows, -1)
         ptx.store_rows(array.at[batch, :, head], rows, column, x[:, :size])
         return
-    targets = [array] if out_correction is None else [array, out_correction[0]]
-    pieces = [(start, target) for start in range(0, x.shape[1], CHUNK) for target in targets]
-    for first in range(0, len(pieces), staging.chunks):
-        staged = list(enumerate(pieces[first : first + staging.chunks]))
+    targets = [array] if correction is None else [array, correction.target]
+    chunks = [(start, target) for start in range(0, x.shape[1], CHUNK) for target in targets]
+    for first in range(0, len(chunks), staging.chunks):
+        staged = list(enumerate(chunks[first : first + staging.chunks]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for c, (start, target) in staged:
             part = x[:, start : min(start + CHUNK, x.shape[1])]
-            if out_correction is not None and target is not array:
+            if correction is not None and target is not array:
                 rounded = ptx.widened(part.astype(array.dtype))
-                part = part * along_rows(out_correction[1], part) - rounded
+                part = part * along_rows(correction.factor, part) - rounded
             ptx.store_matrix(staging, part.astype(array.dtype), first_chunk=c)
         plgpu.commit_smem()
         for c, (start, target) in staged:

@@ -1,8 +1,16 @@
-"""Cuts rows of tiles into pieces, where whole rows are too few or too unequal to fill the GPU.
+"""Stream-K: splits rows of tiles, where whole rows are too few or too unequal to fill the GPU.
 
-The steps of all rows are laid end to end, and each lane of blocks takes an equal stretch of them.
-A lane has a block for each of a few neighbouring heads, which read neighbouring bytes together.
-So here a row stands for that many rows of tiles.
+The steps of all rows are laid end to end, and each team of blocks takes an equal span of them:
+
+    rows    |0        |1       |2                              |3       |
+    spans   |team 0        |team 1        |team 2        |team 3        |
+
+Rows 0 and 3 stay whole, row 1 has two splits, and row 2 has three. The time follows the sum of the
+rows' lengths. In the forward pass this is split-KV, and `combine` merges a row's splits. In the
+backward pass the queries are split, and `StreamK.add_up` sums the splits' dK and dV.
+
+A team has a block for each of a few neighbouring heads, whose tokens are neighbours in memory. So
+here a row stands for the same row of tiles in all heads of a team.
 """
 
 import dataclasses
@@ -13,161 +21,187 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash._backends.mosaic.tile_scheduler import Item, Queue, Tables, divide
+from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile, divide
 from jflash._jax.numbers import Numeric, array_module, ceil_div
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import Schedule, Walk
 
-_LANE_HEADS = 4
+_LARGEST_TEAM = 4
 #: `add_up` reads up to this many tiles for each block.
 _MOST_ADDED = 8
-#: What it costs to join pieces, in steps: once, and for each row of tiles that a block serves.
-_JOINING, _JOINING_A_ROW = 6, 3
+#: What it costs to combine splits, in steps: once, and for each row of tiles that a block serves.
+_COMBINE_COST = 6
+_COMBINE_COST_A_ROW = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Pieces(Queue):
-    """`Tables.plan` has the first step of each row, then the end of the last, then a stretch.
-
-    Where the schedule has only one row, all are alike, and the kernel works those out itself.
+class StreamK(TileScheduler):
+    """A tile scheduler whose work tiles are the splits of rows.
 
     Attributes:
-      width: The heads of a lane.
-      most: How many pieces a row may have, if there is a bound.
+      team_size: The blocks of a team, each a member that serves one head.
+      most_splits: How many a row may have, if there is a bound.
     """
 
-    width: int = 1
-    most: int | None = None
+    team_size: int = 1
+    most_splits: int | None = None
 
     @classmethod
-    def cut(cls, schedule: Schedule, batch: int, heads: int, cores: int) -> "Pieces":
+    def of(cls, schedule: Schedule, batch: int, heads: int, cores: int) -> "StreamK":
         distinct = schedule.walks.count.shape
-        width = math.gcd(heads, cores, _LANE_HEADS) if distinct[1] == 1 else 1
-        return cls(
-            (batch, heads, distinct[2]), distinct, schedule.encoding, cores, False, width=width
-        )
-
-    def for_adding_up(self, schedule: Schedule) -> "Pieces | None":
-        """With a bound on a row's pieces, or None if `add_up` would cost more than cutting saves.
-
-        A traced row may have as many pieces as equal rows would.
-        """
-        most = ceil_div(self.lanes, self.rows) + 1
-        if isinstance(counts := schedule.walks.count, np.ndarray):
-            first, last = _lanes(self.plan(counts))
-            most = int((last - first).max()) + 1
-        is_cheap = most * self.rows <= _MOST_ADDED * self.lanes
-        return dataclasses.replace(self, most=most) if is_cheap else None
+        shape = batch, heads, distinct[2]
+        heads_walk_alike = distinct[1] == 1
+        team_size = math.gcd(heads, cores, _LARGEST_TEAM) if heads_walk_alike else 1
+        return cls(shape, distinct, schedule.encoding, cores, is_dynamic=False, team_size=team_size)
 
     @property
     def rows(self) -> int:
-        return math.prod(self.shape) // self.width
+        return math.prod(self.shape) // self.team_size
 
     @property
-    def lanes(self) -> int:
-        return self.blocks // self.width
+    def teams(self) -> int:
+        return self.blocks // self.team_size
 
-    def tables(self, problem: Problem, schedule: Schedule) -> Tables:
-        plan = None if math.prod(self.distinct) == 1 else self.plan(schedule.walks.count)
-        return super().tables(problem, schedule)._replace(plan=plan)
+    # Before and after the launch.
+
+    def for_adding_up(self, schedule: Schedule) -> "StreamK | None":
+        """With a bound on a row's splits, or None if `add_up` would cost more than they save.
+
+        A traced row may have as many splits as equal rows would.
+        """
+        most = ceil_div(self.teams, self.rows) + 1
+        if isinstance(counts := schedule.walks.count, np.ndarray):
+            first, last = _teams_of_every_row(self.partition(counts))
+            most = int((last - first).max()) + 1
+        is_cheap = most * self.rows <= _MOST_ADDED * self.teams
+        return dataclasses.replace(self, most_splits=most) if is_cheap else None
+
+    def tables(self, problem: Problem, schedule: Schedule) -> SchedulerTables:
+        """Where all rows are alike, the kernel works the partition out itself."""
+        are_alike = math.prod(self.distinct) == 1
+        partition = None if are_alike else self.partition(schedule.walks.count)
+        return super().tables(problem, schedule)._replace(partition=partition)
 
     def entries(self, schedule: Schedule) -> Numeric:
         return schedule.in_order()
 
-    def plan(self, counts: Numeric) -> Numeric:
-        xp, (batch, heads, tiles) = array_module(counts), self.shape
+    def partition(self, counts: Numeric) -> Numeric:
+        """The first step of each row, then the end of the last, then the length of a span."""
+        xp = array_module(counts)
+        batch, heads, tiles = self.shape
         counts = xp.maximum(counts, 1)
-        every = xp.broadcast_to(counts, (batch, heads // self.width, tiles)).reshape(-1)
+        every = xp.broadcast_to(counts, (batch, heads // self.team_size, tiles)).reshape(-1)
         starts = xp.pad(xp.cumsum(every, dtype=np.int32), (1, 0))
-        stretch = ceil_div(starts[-1:], self.lanes)
-        if xp is not np and self.most is not None:
-            stretch = xp.maximum(stretch, ceil_div(counts.max() - 1, self.most - 1))
-        return xp.concatenate([starts, stretch])
+        span = ceil_div(starts[-1:], self.teams)
+        if xp is not np and self.most_splits is not None:
+            span = xp.maximum(span, ceil_div(counts.max() - 1, self.most_splits - 1))
+        return xp.concatenate([starts, span])
 
-    def add_up(self, parts: jax.Array, schedule: Schedule) -> jax.Array:
-        """In XLA: sums [slots, tokens, width, size] into [B, tokens, heads, size]."""
-        assert self.most is not None
-        (batch, heads, tiles), (first, last) = self.shape, _lanes(self.plan(schedule.walks.count))
-        lanes = first[None] + np.arange(self.most, dtype=np.int32)[:, None]
-        slots = np.arange(self.rows, dtype=np.int32)[None] + jnp.minimum(lanes, last[None])
-        every = parts.at[slots].get(mode="promise_in_bounds")
-        exists = (lanes <= last[None])[..., None, None, None]
+    def add_up(self, splits: jax.Array, schedule: Schedule) -> jax.Array:
+        """In XLA: sums [slots, tokens, team size, size] into [B, tokens, heads, size].
+
+        The split of row r that team t made is in slot r + t, which no other split has.
+        """
+        assert self.most_splits is not None
+        batch, heads, tiles = self.shape
+        first, last = _teams_of_every_row(self.partition(schedule.walks.count))
+        teams = first[None] + np.arange(self.most_splits, dtype=np.int32)[:, None]
+        slots = np.arange(self.rows, dtype=np.int32)[None] + jnp.minimum(teams, last[None])
+        every = splits.at[slots].get(mode="promise_in_bounds")
+        exists = (teams <= last[None])[..., None, None, None]
         sums = jnp.where(exists, every, 0).sum(0)
-        sums = sums.reshape(batch, -1, tiles * parts.shape[1], *parts.shape[2:])
-        return sums.swapaxes(1, 2).reshape(batch, -1, heads, parts.shape[3])
+        sums = sums.reshape(batch, -1, tiles * splits.shape[1], *splits.shape[2:])
+        return sums.swapaxes(1, 2).reshape(batch, -1, heads, splits.shape[3])
 
-    def destination(self, item: Item, height: int) -> tuple[Numeric, Numeric, Numeric]:
-        """For `add_up`, the piece of row r in lane l goes to slot r + l."""
-        lane, member = self.own_lane()
-        # JAX 0.12 refuses a static start for a box that overhangs the array.
-        return self.row_of(item) + lane, 0 * lane, member
+    # Inside a kernel. A work tile's number is its row.
+
+    def first_number(self, tables: SchedulerTables) -> jax.Array:
+        team, _ = self.own_team()
+        return self.row_at(tables, team * self.span(tables))
 
     @property
     def stride(self) -> int:
         return 1
 
-    def first_number(self, tables: Tables) -> jax.Array:
-        return self.row_at(tables, self.own_lane()[0] * self.stretch(tables))
-
-    def look_up(self, tables: Tables, number: jax.Array) -> Item:
-        (lane, member), row = self.own_lane(), lax.min(number, np.int32(self.rows - 1))
-        item, before = self.whole_row(tables, *self.place(row, member)), self._start(tables, row)
-        ends = ((lane + i) * self.stretch(tables) for i in range(2))
-        start, stop = (jnp.clip(x - before, 0, item.walk.count) for x in ends)
+    def look_up(self, tables: SchedulerTables, number: jax.Array) -> WorkTile:
+        """The part of a row that lies in this team's span."""
+        team, member = self.own_team()
+        row = lax.min(number, np.int32(self.rows - 1))
+        work = self.whole_row(tables, *self.coordinates(row, member))
+        row_start = self._start(tables, row)
+        span_ends = ((team + i) * self.span(tables) for i in range(2))
+        start, stop = (jnp.clip(x - row_start, 0, work.walk.count) for x in span_ends)
         count = (stop - start) * (number < self.rows).astype(jnp.int32)
-        walk = Walk(count, *(jnp.clip(x - start, 0, count) for x in item.walk[1:]))
-        return item._replace(walk=walk, start=jnp.where(count > 0, start, 0))
+        walk = Walk(count, *(jnp.clip(x - start, 0, count) for x in work.walk[1:]))
+        return work._replace(walk=walk, start=jnp.where(count > 0, start, 0))
 
-    def tile(self, tables: Tables, item: Item, step: Numeric) -> jax.Array:
-        return super().tile(tables, item, item.start + step)
+    def tile_at(self, tables: SchedulerTables, work: WorkTile, step: Numeric) -> jax.Array:
+        return super().tile_at(tables, work, work.start + step)
 
-    def own_lane(self) -> tuple[jax.Array, jax.Array]:
-        """This block's lane, and which of its members the block is."""
-        return divide(lax.axis_index("block"), self.width)
+    def destination(self, work: WorkTile, height: int) -> tuple[Numeric, Numeric, Numeric]:
+        """The slot, first row and member in the array that `add_up` takes."""
+        team, member = self.own_team()
+        # JAX 0.12 refuses a static start for a box that overhangs the array, so this 0 is traced.
+        return self.row_of(work) + team, 0 * team, member
 
-    def place(self, row: jax.Array, member: Numeric) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The batch row, the head and the row of tiles."""
+    def own_team(self) -> tuple[jax.Array, jax.Array]:
+        """This block's team, and which of its members the block is."""
+        return divide(lax.axis_index("block"), self.team_size)
+
+    def coordinates(
+        self, row: jax.Array, member: Numeric
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The batch row, the head and the row of tiles that a member serves in this row."""
         neighbours, tile = divide(row, self.shape[2])
-        return *divide(neighbours * self.width + member, self.heads), tile
+        return *divide(neighbours * self.team_size + member, self.heads), tile
 
-    def row_of(self, item: Item) -> jax.Array:
-        neighbours, _ = divide(item.batch * self.heads + item.head, self.width)
-        return neighbours * self.shape[2] + item.tile
+    def row_of(self, work: WorkTile) -> jax.Array:
+        neighbours, _ = divide(work.batch * self.heads + work.head, self.team_size)
+        return neighbours * self.shape[2] + work.tile
 
-    def row_at(self, tables: Tables, step: jax.Array) -> jax.Array:
+    def row_at(self, tables: SchedulerTables, step: jax.Array) -> jax.Array:
         """The row that has this step, or else the last, by binary search."""
-        row, left = jnp.int32(0), self.rows
+        row = jnp.int32(0)
+        left = self.rows
         while left > 1:
             later = row + left // 2
             row = lax.select(self._start(tables, later) <= step, later, row)
             left -= left // 2
         return row
 
-    def lanes_of(self, tables: Tables, row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The first and the last that have a piece of this row."""
+    def teams_of(self, tables: SchedulerTables, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The first and the last that have a split of this row."""
         first, stop = (self._start(tables, row + i) for i in range(2))
-        return lax.div(first, self.stretch(tables)), lax.div(stop - 1, self.stretch(tables))
+        return lax.div(first, self.span(tables)), lax.div(stop - 1, self.span(tables))
 
-    def _start(self, tables: Tables, row: Numeric) -> jax.Array:
-        return row * tables.items[0, 1] if tables.plan is None else tables.plan[row]
+    def span(self, tables: SchedulerTables) -> jax.Array:
+        """How many steps each team takes."""
+        if tables.partition is None:
+            return divide(self._start(tables, self.rows) + self.teams - 1, self.teams)[0]
+        return tables.partition[self.rows + 1]
 
-    def stretch(self, tables: Tables) -> jax.Array:
-        if tables.plan is None:
-            return divide(self._start(tables, self.rows) + self.lanes - 1, self.lanes)[0]
-        return tables.plan[self.rows + 1]
+    def _start(self, tables: SchedulerTables, row: Numeric) -> jax.Array:
+        """The steps before a row."""
+        if tables.partition is None:
+            return row * tables.entries[0, 1]  # The only entry's `Walk.count`.
+        return tables.partition[row]
 
 
-def _lanes(plan: Numeric) -> tuple[Numeric, Numeric]:
-    """`Pieces.lanes_of` every row, outside a kernel."""
-    return plan[:-2] // plan[-1], (plan[1:-1] - 1) // plan[-1]
+def _teams_of_every_row(partition: Numeric) -> tuple[Numeric, Numeric]:
+    """`StreamK.teams_of`, outside a kernel."""
+    return partition[:-2] // partition[-1], (partition[1:-1] - 1) // partition[-1]
 
 
-def pays(schedule: Schedule, batch: int, heads: int, cores: int, tiles: int) -> bool:
-    """Whether pieces are faster than whole rows. A traced walk counts as all `tiles`."""
+def is_faster(schedule: Schedule, batch: int, heads: int, cores: int, tiles: int) -> bool:
+    """Whether Stream-K beats whole rows, by the steps of the busiest block.
+
+    A traced walk counts as all `tiles`.
+    """
     counts = schedule.walks.count
     if not isinstance(counts, np.ndarray):
         counts = np.full(counts.shape, tiles)
-    rows = batch * heads * counts.shape[2] / cores
-    fair = rows * counts.mean()
-    whole = max(counts.max(), math.ceil(rows) * counts.min(), fair)
-    return bool(fair + _JOINING + _JOINING_A_ROW * rows < 0.9 * whole)
+    rows_a_block = batch * heads * counts.shape[2] / cores
+    fair_share = rows_a_block * counts.mean()
+    in_splits = fair_share + _COMBINE_COST + _COMBINE_COST_A_ROW * rows_a_block
+    in_whole_rows = max(counts.max(), math.ceil(rows_a_block) * counts.min(), fair_share)
+    return bool(in_splits < 0.9 * in_whole_rows)

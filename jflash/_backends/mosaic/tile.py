@@ -1,25 +1,36 @@
-"""Matrices in shared memory and in a warpgroup's registers."""
+"""Matrices in shared memory and in a warpgroup's registers.
+
+In registers, a matrix has 64 rows, in the layout of a tensor core's accumulator. Warp w holds rows
+16w to 16w + 15. Of each strip of 8 columns, its thread t holds four elements:
+
+    rows     16w + t // 4, and the row 8 below
+    columns  2 * (t % 4), and the next
+"""
 
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
+from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._jax.numbers import Numeric, ceil_div
 
-#: A Pallas reference. JAX has no public type that covers transformed ones.
+#: A Pallas reference, for which JAX has no public type. `launch` keeps the structure of a kernel's
+#: operands, so outside the kernel the same field holds an array, or describes what to allocate.
 Ref: TypeAlias = Any
 
 #: The columns of 16-bit numbers that fill one 128-byte line of shared memory.
 CHUNK = 64
 SWIZZLED = (plgpu.SwizzleTransform(128),)
 
-#: Register layouts: a matrix with 64 rows, a value for each of its rows, and for each column.
+#: The layout in registers of a matrix with 64 rows.
 MMA = plgpu.Layout.WGMMA
-PER_ROW, PER_COLUMN = MMA.reduce(1), MMA.reduce(0)
+#: That of a value for each of its rows.
+PER_ROW = MMA.reduce(1)
+#: That of a value for each of its columns.
+PER_COLUMN = MMA.reduce(0)
 
 
 class Tile(NamedTuple):
@@ -34,10 +45,10 @@ class Tile(NamedTuple):
     transposed: bool = False
 
     @staticmethod
-    def buffer(count: int, rows: int, columns: int, dtype: Any) -> Any:
+    def buffer(count: int, rows: int, columns: int, dtype: DTypeLike) -> Ref:
         """The shared memory for `count` tiles."""
         shape = (count, ceil_div(columns, CHUNK), rows, CHUNK)
-        return plgpu.SMEM(shape, dtype, transforms=SWIZZLED)
+        return plgpu.SMEM(shape, jnp.dtype(dtype), transforms=SWIZZLED)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -57,23 +68,34 @@ class Tile(NamedTuple):
         return self._replace(ref=self.ref.at[:, pl.ds(warpgroup * 64, 64)])
 
 
-def start_read(tile: Tile, array: Ref, batch: Any, row: Any, head: Any, barrier: Ref) -> None:
-    """Starts to copy rows of one head of `array`. Each chunk arrives once on `barrier`."""
+def start_read(
+    tile: Tile, array: Ref, batch: Numeric, row: Numeric, head: Numeric, barrier: Ref
+) -> None:
+    """Starts to copy one head's tokens, from `row` on. Each chunk arrives once on `barrier`."""
     for c in range(tile.chunks):
         box = box_of(array, batch, pl.ds(row, tile.shape[0]), head, c * CHUNK)
         plgpu.copy_gmem_to_smem(box, tile.ref.at[c], barrier)
 
 
-def start_packed_read(tile: Tile, array: Ref, batch: Any, heads: Any, barrier: Ref) -> None:
-    """The same for all rows of several heads, token by token. Later rows keep what they held."""
-    shape = array.shape[1], heads.size, CHUNK
+def start_read_of_heads(
+    tile: Tile, array: Ref, batch: Numeric, heads: pl.Slice, barrier: Ref
+) -> None:
+    """The same for all tokens of several heads, in the order of `PackGqa`.
+
+    The tile's later rows keep what they held.
+    """
+    tokens = array.shape[1]
     for c in range(tile.chunks):
-        rows = tile.ref.at[c, : shape[0] * shape[1]].reshape(shape)
+        rows = tile.ref.at[c, : tokens * heads.size].reshape((tokens, heads.size, CHUNK))
         plgpu.copy_gmem_to_smem(box_of(array, batch, slice(None), heads, c * CHUNK), rows, barrier)
 
 
-def box_of(array: Ref, batch: Any, rows: Any, head: Any, column: Any) -> Ref:
-    # Pallas refuses a static slice that overhangs the array. TMA takes it, so the start is traced.
+def box_of(
+    array: Ref, batch: Numeric, rows: pl.Slice | slice, head: Numeric, column: Numeric
+) -> Ref:
+    """One chunk of [B, tokens, heads, size], for TMA to copy."""
+    # Pallas refuses a static slice that overhangs the array, though TMA takes it. Adding 0 * batch
+    # makes the start traced.
     return array.at[batch, rows, head, pl.ds(0 * batch + column, CHUNK)]
 
 
@@ -83,7 +105,12 @@ def share_of(table: Ref, batch: Numeric, head: Numeric) -> Ref:
     return table.at[batch if B > 1 else 0, head if N > 1 else 0]
 
 
-def zeros(columns: int, dtype: Any = jnp.float32) -> jax.Array:
+def load_per_row(values: Ref, first: Numeric) -> jax.Array:
+    """64 values in global memory, from `first` on, as one for each row."""
+    return plgpu.load(values.at[pl.ds(first, 64)], layout=PER_ROW, optimized=False)
+
+
+def zeros(columns: int, dtype: DTypeLike = jnp.float32) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros((64, columns), dtype), MMA)
 
 
@@ -100,10 +127,12 @@ def row_numbers(first: Numeric) -> jax.Array:
 
 
 def along_rows(per_row: jax.Array, like: jax.Array) -> jax.Array:
+    """A matrix of `like`'s shape, whose element [r, c] is `per_row[r]`."""
     return lax.broadcast_in_dim(per_row, like.shape, [0])
 
 
 def along_columns(per_column: jax.Array, like: jax.Array) -> jax.Array:
+    """A matrix of `like`'s shape, whose element [r, c] is `per_column[c]`."""
     return lax.broadcast_in_dim(per_column, like.shape, [1])
 
 
@@ -112,5 +141,8 @@ def side_by_side(parts: list[jax.Array]) -> jax.Array:
 
 
 def strips(x: jax.Array) -> list[jax.Array]:
-    """`x` cut into strips of 8 columns. A thread holds the same places in each."""
+    """`x` cut into strips of 8 columns.
+
+    A thread holds the same places in each, so it adds or compares strips without any shuffle.
+    """
     return [lax.slice(x, (0, c), (64, c + 8)) for c in range(0, x.shape[1], 8)]

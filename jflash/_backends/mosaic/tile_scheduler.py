@@ -1,45 +1,53 @@
 """How a persistent kernel shares its work among the GPU's multiprocessors.
 
-An item of work is one row of tiles of one head. Items are numbered so that a head's items are
-neighbours, which keeps its operands in L2, and so that the longest come first. In each block the
-producer warpgroup takes the next number, looks the item up, and announces it to the others.
+A work tile is one row of tiles of one head: a tile of queries with all the keys that it visits, or
+in the backward pass a tile of keys with all its queries. Work tiles are numbered so that those of
+a head are neighbours, which keeps its operands in L2, and so that the longest come first.
+
+In each block the producer takes the next number, looks the work tile up, and announces it to the
+consumers through a pipeline in shared memory.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.mosaic import ptx
-from jflash._backends.mosaic.pipeline import Ring
+from jflash._backends.mosaic.internals import pl, plgpu
+from jflash._backends.mosaic.pipeline import Pipeline
 from jflash._backends.mosaic.tile import Ref, share_of
 from jflash._jax.numbers import Numeric, array_module, ceil_div, column
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import HEADER, Schedule, TileEncoding, Walk
 
 State = TypeVar("State")
+#: Of the loops over work tiles: a count of steps, 0 to stop; how many came before; and the rest.
+_Carry: TypeAlias = tuple[Numeric, Numeric, State]
 
 _STAGES = 4
-#: An announcement is an item, then its head's word, and at the end a place for the next ticket.
-_RECORD_WORDS, _OF_HEAD = 16, 9
-#: The last heads are served together, longest item first, so that all blocks end at about the
-#: same time. This is how many items per block those heads hold.
-_CLOSING_ITEMS = 3
+#: The words of an announcement: a `WorkTile`'s nine, then its head's word, and last a mailbox for
+#: `ptx.take_ticket`.
+_RECORD_WORDS = 16
+_HEAD_WORD = 9
+#: The last heads are served together, longest work tile first, so that all blocks end at about the
+#: same time. This is how many work tiles for each block those heads hold.
+_CLOSING_WORK_TILES = 3
 
 
-class Item(NamedTuple):
-    """One row of tiles, or a piece of one. One that visits no tile tells the warpgroups to stop.
+class WorkTile(NamedTuple):
+    """One row of tiles, or with `StreamK` a split of one.
 
     Attributes:
       tile: Which row of tiles.
-      entry: Its place in `Tables.items`.
+      scale: That of its batch row.
+      entry: Its place in `SchedulerTables.entries`.
+      walk: How many steps it takes, each on one tile.
       start: The step of the whole row's walk at which `walk` starts.
     """
 
@@ -52,206 +60,240 @@ class Item(NamedTuple):
     start: Numeric = np.int32(0)
 
     @property
-    def is_real(self) -> Numeric:
+    def is_valid(self) -> Numeric:
+        """One without steps tells the warpgroups to stop."""
         return self.walk.count > 0
 
 
-class Tables(NamedTuple):
-    """The operands that describe the work."""
+class SchedulerTables(NamedTuple):
+    """The operands that describe the work.
 
-    items: Ref  # [entries, _]. For each batch row and head that differs, its items, longest first.
-    scale: Ref  # [B or 1, 1].
-    plan: Ref  # What the queue's `plan` gives, or None if the kernel can do without.
-    of_heads: Ref | None = None  # int32 [B or 1, heads, 1]. A word for the kernel's own use.
+    Attributes:
+      entries: [entries, words]. `TileScheduler.entries` of each batch row and head that differs.
+      scale: [B or 1, 1].
+      partition: From `TileScheduler.partition`, or None if the kernel can do without.
+      head_words: int32 [B or 1, heads, 1]. A word for the kernel's own use, which is announced
+        with each work tile.
+    """
+
+    entries: Ref
+    scale: Ref
+    partition: Ref
+    head_words: Ref | None = None
 
     def scale_of(self, batch: Numeric) -> jax.Array:
         return self.scale[batch if self.scale.shape[0] > 1 else 0, 0]
 
 
 @dataclasses.dataclass(frozen=True)
-class Queue:
-    """The items of one launch.
+class TileScheduler:
+    """Hands out the work tiles of one launch.
 
     Attributes:
       shape: The batch rows, heads and rows of tiles.
       distinct: The same for the schedule, which has size 1 along an axis that makes no difference.
       encoding: The schedule's.
-      blocks: How many blocks share the items.
-      on_demand: Whether a counter hands out the items as blocks become free. Where all items
-        are equally long, or are no more than the blocks, they simply go round.
-      phases: See `locate`. None if a traced mask decides them.
+      blocks: How many blocks share the work.
+      is_dynamic: Whether an atomic counter hands out work tiles as blocks become free. Where all
+        are equally long, or are no more than the blocks, they go round-robin.
+      phases: `partition`, if it is dynamic and no traced mask decides that.
     """
 
     shape: tuple[int, int, int]
     distinct: tuple[int, int, int]
     encoding: TileEncoding
     blocks: int
-    on_demand: bool
+    is_dynamic: bool
     phases: Sequence[int] | None = None
 
     @classmethod
-    def of(cls, schedule: Schedule, batch: int, heads: int, multiprocessors: int) -> "Queue":
+    def of(cls, schedule: Schedule, batch: int, heads: int, cores: int) -> "TileScheduler":
         counts = schedule.walks.count
         shape = batch, heads, counts.shape[2]
-        items = math.prod(shape)
-        even = isinstance(counts, np.ndarray) and counts.min() == counts.max()
-        on_demand = not even and items > multiprocessors
-        queue = cls(shape, counts.shape, schedule.encoding, min(multiprocessors, items), on_demand)
-        is_static = on_demand and isinstance(counts, np.ndarray)
-        return (
-            dataclasses.replace(queue, phases=queue.plan(counts).tolist()) if is_static else queue
-        )
+        total = math.prod(shape)
+        are_equal = isinstance(counts, np.ndarray) and counts.min() == counts.max()
+        is_dynamic = not are_equal and total > cores
+        scheduler = cls(shape, counts.shape, schedule.encoding, min(cores, total), is_dynamic)
+        if is_dynamic and isinstance(counts, np.ndarray):
+            return dataclasses.replace(scheduler, phases=scheduler.partition(counts).tolist())
+        return scheduler
 
     @property
     def heads(self) -> int:
         return self.shape[1]
 
-    def tables(self, problem: Problem, schedule: Schedule) -> Tables:
+    # Before the launch.
+
+    def tables(self, problem: Problem, schedule: Schedule) -> SchedulerTables:
         # An empty row of tiles still has results to write. It visits tile 0, which hides all.
         empty = (schedule.walks.count == 0).astype(np.int32)
         walks = Walk(*(x + empty for x in schedule.walks))
-        items = self.entries(schedule._replace(walks=walks))
-        return Tables(
-            items.reshape(-1, items.shape[-1]),
+        entries = self.entries(schedule._replace(walks=walks))
+        return SchedulerTables(
+            entries.reshape(-1, entries.shape[-1]),
             column(problem.scale, np.float32),
-            self.plan(walks.count) if self.on_demand and self.phases is None else None,
+            self.partition(walks.count) if self.is_dynamic and self.phases is None else None,
         )
 
     def entries(self, schedule: Schedule) -> Numeric:
         return schedule.longest_first()
 
-    def plan(self, counts: Numeric) -> Numeric:
-        """How many of a head's items are heavy, and how many heads close each phase."""
-        xp, (batch, heads, tiles) = array_module(counts), self.shape
+    def partition(self, counts: Numeric) -> Numeric:
+        """For `locate`: a head's number of heavy work tiles, then each phase's closing heads."""
+        xp = array_module(counts)
+        batch, heads, tiles = self.shape
         lengths = counts.astype(np.float32)
-        heavy = (lengths > _CLOSING_ITEMS * lengths.mean()).sum(2, dtype=np.int32).max()
+        heavy = (lengths > _CLOSING_WORK_TILES * lengths.mean()).sum(2, dtype=np.int32).max()
         sizes = xp.maximum(xp.stack([heavy, tiles - heavy]), 1)
-        closing = xp.minimum(ceil_div(_CLOSING_ITEMS * self.blocks, sizes), batch * heads)
+        closing = xp.minimum(ceil_div(_CLOSING_WORK_TILES * self.blocks, sizes), batch * heads)
         return xp.concatenate([heavy[None], closing])
 
-    def locate(self, phases: Ref, number: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """An item's head, counted over the whole batch, and its rank in that head.
-
-        A heavy item would outlast the closing heads' other items. So all heads' heavy items make a
-        first phase, and the rest a second.
-        """
-        heads, tiles = self.shape[0] * self.heads, self.shape[2]
-        if not self.on_demand:
-            return divide(number, tiles)
-        heavy, *closing = self.phases or [phases[i] for i in range(3)]
-        is_light = number >= heavy * heads
-
-        def by_phase(first: Numeric, second: Numeric) -> Numeric:
-            has_first = self.phases is None or heavy > 0  # Without, all divisors are literals.
-            return jnp.where(is_light, second, first) if has_first else second
-
-        before, ranks, last = by_phase(0, heavy), by_phase(heavy, tiles - heavy), by_phase(*closing)
-        number -= before * heads
-        head, rank = divide(number, ranks)
-        late_rank, late_head = divide(number - (heads - last) * ranks, last)
-        is_late = head >= heads - last
-        head = lax.select(is_late, heads - last + late_head, head)
-        return head, before + lax.select(is_late, late_rank, rank)
-
-    def tile(self, tables: Tables, item: Item, step: Numeric) -> jax.Array:
-        """The column of tiles that an item visits at this step."""
-        return self.encoding.tile(lambda word: tables.items[item.entry, HEADER + word], step)
-
-    def destination(self, item: Item, height: int) -> tuple[Numeric, Numeric, Numeric]:
-        """The batch row, first row and head of an item's results, for tiles of this height."""
-        return item.batch, item.tile * height, item.head
-
     def new_counter(self) -> jax.Array | None:
-        return jnp.zeros(1, jnp.int32) if self.on_demand else None
+        """For the kernel to update, and to pass to `produce`."""
+        return jnp.zeros(1, jnp.int32) if self.is_dynamic else None
+
+    # Inside the kernel.
 
     def produce(
         self,
-        tables: Tables,
+        tables: SchedulerTables,
         counter: Ref | None,
-        ring: Ring,
-        load: Callable[[jax.Array, Item, State], State],
+        pipeline: Pipeline,
+        load: Callable[[jax.Array, WorkTile, State], State],
         state: State,
     ) -> None:
-        """Announces this block's items on `ring`, and calls `load(n, item, state)` on each.
+        """Announces this block's work tiles, and calls `load(index, work, state)` on each.
 
-        The last item is the one that is not real. Its other fields are those of a real one.
+        That includes the last, which is not valid. Its other fields are those of a valid one.
         """
 
-        def step(carry: tuple[Any, Any, Any, State]) -> tuple[Any, Any, Any, State]:
-            _, n, number, state = carry
-            item = self.look_up(tables, number)
-            record = ring.data.at[ring.slot(n)]
-            ring.acquire(n)
-            words = item._replace(scale=lax.bitcast_convert_type(item.scale, jnp.int32))
+        def step(carry: _Carry[tuple[jax.Array, State]]) -> _Carry[tuple[jax.Array, State]]:
+            _, index, (number, state) = carry
+            work = self.look_up(tables, number)
+            record = pipeline.data.at[pipeline.slot(index)]
+            pipeline.acquire(index)
+            words = work._replace(scale=lax.bitcast_convert_type(work.scale, jnp.int32))
             for place, word in enumerate(jax.tree.leaves(words)):
                 record[place] = word
-            if tables.of_heads is not None:
-                record[_OF_HEAD] = share_of(tables.of_heads, item.batch, item.head)[0]
-            ring.publish(n)
-            state = load(n, item, state)
-            if self.on_demand:
+            if tables.head_words is not None:
+                record[_HEAD_WORD] = share_of(tables.head_words, work.batch, work.head)[0]
+            pipeline.publish(index)
+            state = load(index, work, state)
+            if self.is_dynamic:
                 number = ptx.take_ticket(counter, record.at[pl.ds(_RECORD_WORDS - 1, 1)])
-            return item.walk.count, n + 1, number + self.stride, state
+            return work.walk.count, index + 1, (number + self.stride, state)
 
-        start = (np.int32(1), np.int32(0), self.first_number(tables), state)
+        start = np.int32(1), np.int32(0), (self.first_number(tables), state)
         lax.while_loop(lambda carry: carry[0] > 0, step, start)
+
+    def first_number(self, tables: SchedulerTables) -> jax.Array:
+        return lax.axis_index("block")
 
     @property
     def stride(self) -> int:
-        """From the number of a block's item, or from its ticket, to the next one's."""
+        """A block's next number is its last one plus this, or if dynamic, its ticket plus this."""
         return self.blocks
 
-    def first_number(self, tables: Tables) -> jax.Array:
-        return lax.axis_index("block")
+    def look_up(self, tables: SchedulerTables, number: jax.Array) -> WorkTile:
+        total = np.int32(math.prod(self.shape))
+        head, rank = self.locate(tables.partition, lax.min(number, total - 1))
+        work = self.whole_row(tables, *divide(head, self.heads), rank)
+        count = work.walk.count * (number < total).astype(jnp.int32)
+        return work._replace(walk=work.walk._replace(count=count))
 
-    def look_up(self, tables: Tables, number: jax.Array) -> Item:
-        items = np.int32(math.prod(self.shape))
-        head, rank = self.locate(tables.plan, lax.min(number, items - 1))
-        item = self.whole_row(tables, *divide(head, self.heads), rank)
-        count = item.walk.count * (number < items).astype(jnp.int32)
-        return item._replace(walk=item.walk._replace(count=count))
+    def locate(self, partition: Ref, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A work tile's head, counted over the whole batch, and its rank by length in that head.
 
-    def whole_row(self, tables: Tables, batch: Numeric, head: Numeric, rank: Numeric) -> Item:
+        Numbers go head by head, but through the closing heads rank by rank. With two of those:
+
+                      rank 0   1   2
+            head 0         0   1   2
+            head 1         3   4   5
+            head 2         6   8  10
+            head 3         7   9  11
+
+        A heavy work tile, far longer than the mean, would still end after all others. So the heavy
+        ranks of all heads are numbered in this way first, and the rest in a second phase.
+        """
+        heads = self.shape[0] * self.heads
+        tiles = self.shape[2]
+        if not self.is_dynamic:
+            return divide(number, tiles)
+        heavy, *closing_by_phase = self.phases or [partition[i] for i in range(3)]
+        is_light = number >= heavy * heads
+
+        def by_phase(first: Numeric, second: Numeric) -> Numeric:
+            # Known to have no first phase, the kernel divides by constants only.
+            may_have_first = self.phases is None or heavy > 0
+            return jnp.where(is_light, second, first) if may_have_first else second
+
+        first_rank = by_phase(0, heavy)
+        ranks = by_phase(heavy, tiles - heavy)
+        closing = by_phase(*closing_by_phase)
+        number -= first_rank * heads
+        head, rank = divide(number, ranks)
+        closing_rank, closing_head = divide(number - (heads - closing) * ranks, closing)
+        is_closing = head >= heads - closing
+        head = lax.select(is_closing, heads - closing + closing_head, head)
+        return head, first_rank + lax.select(is_closing, closing_rank, rank)
+
+    def whole_row(
+        self, tables: SchedulerTables, batch: Numeric, head: Numeric, rank: Numeric
+    ) -> WorkTile:
         rows, heads, tiles = self.distinct
         entry = ((batch if rows > 1 else 0) * heads + (head if heads > 1 else 0)) * tiles + rank
-        tile, *walk = (tables.items[entry, i] for i in range(HEADER))
-        return Item(batch, head, tile, tables.scale_of(batch), entry, Walk(*walk))
+        tile, *walk = (tables.entries[entry, i] for i in range(HEADER))
+        return WorkTile(batch, head, tile, tables.scale_of(batch), entry, Walk(*walk))
+
+    def tile_at(self, tables: SchedulerTables, work: WorkTile, step: Numeric) -> jax.Array:
+        """The column of tiles that a work tile visits at this step."""
+        return self.encoding.tile(lambda word: tables.entries[work.entry, HEADER + word], step)
+
+    def destination(self, work: WorkTile, height: int) -> tuple[Numeric, Numeric, Numeric]:
+        """The batch row, first row and head of a work tile's results, for tiles of this height."""
+        return work.batch, work.tile * height, work.head
 
 
 def divide(a: jax.Array, b: Numeric) -> tuple[jax.Array, jax.Array]:
+    """`divmod` for numbers that are not negative, without its corrections for signs."""
     quotient = lax.div(a, jnp.asarray(b, jnp.int32))
     return quotient, a - quotient * b
 
 
-def announcements(readers: int) -> Ring:
-    """The ring on which `Queue.produce` announces items."""
+def announcements(readers: int) -> Pipeline:
+    """The pipeline on which `TileScheduler.produce` announces work tiles."""
     records = plgpu.SMEM((_STAGES, _RECORD_WORDS), jnp.int32)
-    return Ring.of(records, _STAGES, arrivals=1, readers=readers)
+    return Pipeline.of(records, _STAGES, arrivals=1, readers=readers)
 
 
-def read(ring: Ring, n: Numeric) -> Item:
-    """Announcement n. Reading a field again where it is needed costs less than a register."""
-    batch, head, tile, bits, entry, *rest = ptx.load_words(ring.data.at[ring.slot(n)], _OF_HEAD)
-    scale = lax.bitcast_convert_type(bits, jnp.float32)
-    return Item(batch, head, tile, scale, entry, Walk(*rest[:3]), rest[3])
+def read(pipeline: Pipeline, index: Numeric) -> WorkTile:
+    """The block's work tile of this index.
+
+    Consumers call this again wherever they need a field, which costs less than a register would.
+    """
+    words = ptx.load_words(pipeline.data.at[pipeline.slot(index)], _HEAD_WORD)
+    batch, head, tile, scale_bits, entry, *walk, start = words
+    scale = lax.bitcast_convert_type(scale_bits, jnp.float32)
+    return WorkTile(batch, head, tile, scale, entry, Walk(*walk), start)
 
 
-def read_word_of_head(ring: Ring, n: Numeric) -> jax.Array:
-    return ring.data[ring.slot(n), _OF_HEAD]
+def read_head_word(pipeline: Pipeline, index: Numeric) -> jax.Array:
+    """Its word of `SchedulerTables.head_words`."""
+    return pipeline.data[pipeline.slot(index), _HEAD_WORD]
 
 
-def consume(ring: Ring, work: Callable[[jax.Array, State], State], state: State) -> None:
-    """Calls `work(n, state)` on every real announcement."""
+def consume(pipeline: Pipeline, run: Callable[[jax.Array, State], State], state: State) -> None:
+    """Calls `run(index, state)` on each of the block's valid work tiles."""
 
-    def receive(n: Numeric) -> jax.Array:
-        ring.wait(n)
-        return read(ring, n).walk.count
+    def receive(index: Numeric) -> jax.Array:
+        pipeline.wait(index)
+        return read(pipeline, index).walk.count
 
-    def step(carry: tuple[Any, Any, State]) -> tuple[Any, Any, State]:
-        _, n, state = carry
-        state = work(n, state)
-        ring.release(n)
-        return receive(n + 1), n + 1, state
+    def step(carry: _Carry[State]) -> _Carry[State]:
+        _, index, state = carry
+        state = run(index, state)
+        pipeline.release(index)
+        return receive(index + 1), index + 1, state
 
-    ring.open()
+    pipeline.open()
     lax.while_loop(lambda carry: carry[0] > 0, step, (receive(0), np.int32(0), state))

@@ -92,7 +92,7 @@ def test_decoding_reads_a_stacked_cache_where_it_lies(program):
     function, arguments = BY_NAME[DECODING].prepare(program, "inference")
     assert {x.name: x.is_fused for x in kernels(function, arguments)} == {
         "jflash_forward": True,
-        "jflash_join": False,
+        "jflash_combine": False,
     }
     memory = h200.lower(function, arguments).compile().memory_analysis()
     _, keys, _ = arguments[0]
@@ -115,7 +115,7 @@ def without_barriers(monkeypatch):
         (
             DECODING,
             [("layers", "grad_outside"), ("map", "inference"), ("donated", "inference")],
-            Kernel("jflash_join", aliases=True, is_fused=True, writes_a_slice=True),
+            Kernel("jflash_combine", aliases=True, is_fused=True, writes_a_slice=True),
         ),
         (
             WHOLE_ROWS,

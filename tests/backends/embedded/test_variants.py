@@ -17,7 +17,7 @@ ON_A_GPU = {x.name: x for x in VARIANTS if x.implementation != "xla"}
 SHARING = "in whole rows", "round-robin", "on demand", "on demand, traced", "in pieces"
 KERNELS = {f"jflash_{x}" for x in ("forward", "backward", "reduction", "bias", "spoil")}
 SHARED = {*KERNELS, *SWEEPS, "whole groups", "split groups"}
-FORWARD = {"packs", "jflash_join", *(f"forward {x}" for x in SHARING)}
+FORWARD = {"packs", "jflash_combine", *(f"forward {x}" for x in SHARING)}
 
 
 @functools.cache

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.needs("mosaic compiler")
 
 #: A few spilled words stay outside the inner loops. A spilled tile is 128 bytes at least.
 MOST_SPILLED_BYTES = 64
-SMALL = {"delta", "finish", "join", "spoil"}
+SMALL = {"delta", "finish", "combine", "spoil"}
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_decoding_is_two_fast_kernels_and_no_copy(T, H, ptxas_report):
 
     (query, cache, *_), lengths = arguments(T=T, S=32768, K=4, H=H)
     compiled = jax.jit(step).lower(query, cache, lengths).compile()
-    assert kernels(compiled) == ["forward", "join"]
+    assert kernels(compiled) == ["combine", "forward"]
     assert not re.search(r"= bf16\S+ (transpose|copy)\(", compiled.as_text())
     assert compiled.memory_analysis().temp_size_in_bytes < 2**25  # Two pieces for each block.
     assert_fast(ptxas_report(), kernels=1)
@@ -147,7 +147,7 @@ def with_term(name, inputs, _, **options):
 )
 @pytest.mark.parametrize(("H", "is_causal"), [(64, False), (64, True), (128, True), (256, True)])
 def test_machine_code_with_terms_is_fast(H, is_causal, name, ptxas_report):
-    others = {"reproducible": ["backward", "forward", "sweep"], "bias": [*BOTH_PASSES, "bias"]}
+    others = {"reproducible": ["backward", "forward", "reduction"], "bias": [*BOTH_PASSES, "bias"]}
     expected = sorted(others.get(name, BOTH_PASSES))
     function = functools.partial(with_term, name, is_causal=is_causal)
     compiled = jax.jit(function).lower(*arguments(K=4, H=H)).compile()

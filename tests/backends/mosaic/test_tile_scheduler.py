@@ -28,14 +28,14 @@ STEPS = {
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("name", STEPS)
 def test_all_blocks_end_together(name, traced):
-    from jflash._backends.mosaic.tile_scheduler import Queue
+    from jflash._backends.mosaic.tile_scheduler import TileScheduler
 
     counts = np.array(STEPS[name], np.int32)[:, None]
     counts = jnp.asarray(counts) if traced else counts
     schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), encoding=None)
-    queue = Queue.of(schedule, len(counts), HEADS, BLOCKS)
+    scheduler = TileScheduler.of(schedule, len(counts), HEADS, BLOCKS)
     numbers = jnp.arange(counts.size * HEADS)
-    heads, ranks = map(np.asarray, queue.locate(queue.plan(counts), numbers))
+    heads, ranks = map(np.asarray, scheduler.locate(scheduler.partition(counts), numbers))
     assert sorted(heads * len(TILES) + ranks) == list(range(len(numbers)))
 
     lengths = -np.sort(-np.asarray(counts[:, 0]))[heads // HEADS, ranks]
@@ -53,20 +53,20 @@ def test_all_blocks_end_together(name, traced):
 )
 def test_pieces_share_out_each_step_once_and_evenly(steps, heads, traced):
     """So decoding takes the time of its lengths, however unequal they are."""
-    from jflash._backends.mosaic.stream_k import Pieces
-    from jflash._backends.mosaic.tile_scheduler import Tables
+    from jflash._backends.mosaic.stream_k import StreamK
+    from jflash._backends.mosaic.tile_scheduler import SchedulerTables
 
     counts = np.maximum(np.array(steps, np.int32), 1)[:, None, None]
     schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), encoding=None)
-    queue = Pieces.cut(schedule, len(steps), heads, BLOCKS)
+    scheduler = StreamK.of(schedule, len(steps), heads, BLOCKS)
     entries = jnp.stack([0 * counts, counts, counts // 2, counts // 3], -1).reshape(-1, 4)
-    plan = jnp.asarray(queue.plan(jnp.asarray(counts) if traced else counts))
-    tables = Tables(entries, jnp.ones((1, 1)), plan if len(steps) > 1 else None)
+    plan = jnp.asarray(scheduler.partition(jnp.asarray(counts) if traced else counts))
+    tables = SchedulerTables(entries, jnp.ones((1, 1)), plan if len(steps) > 1 else None)
 
     def items_of_a_block():
-        numbers = queue.first_number(tables) + jnp.arange(queue.rows + 1)
-        items = jax.vmap(lambda number: queue.look_up(tables, number))(numbers)
-        return items, jax.vmap(lambda x: queue.lanes_of(tables, queue.row_of(x)))(items)
+        numbers = scheduler.first_number(tables) + jnp.arange(scheduler.rows + 1)
+        items = jax.vmap(lambda number: scheduler.look_up(tables, number))(numbers)
+        return items, jax.vmap(lambda x: scheduler.teams_of(tables, scheduler.row_of(x)))(items)
 
     every = jax.jit(jax.vmap(items_of_a_block, axis_size=BLOCKS, axis_name="block"))()
     items, (first, last) = jax.tree.map(np.asarray, every)
@@ -80,6 +80,6 @@ def test_pieces_share_out_each_step_once_and_evenly(steps, heads, traced):
             visits[kind, items.batch[at], items.head[at], items.start[at] :][: count[at]] += 1
     for visited, whole in zip(visits, (counts, counts // 2, counts // 3), strict=True):
         assert (visited == (np.arange(1024) < whole)).all()
-    lanes = np.nonzero(runs)[0] // queue.width
-    assert ((first[runs] <= lanes) & (lanes <= last[runs])).all()
+    teams = np.nonzero(runs)[0] // scheduler.team_size
+    assert ((first[runs] <= teams) & (teams <= last[runs])).all()
     assert round((1 / (last - first + 1)[runs]).sum()) == len(steps) * heads

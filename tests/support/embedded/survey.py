@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.hopper import backward, forward, legs, tuning
 from jflash._backends.mosaic import stream_k, tile_scheduler
-from jflash._backends.mosaic.pack_gqa import Packing
+from jflash._backends.mosaic.pack_gqa import PackGqa
 from jflash._backends.triton import backward as triton_backward
 from jflash._backends.triton import launch as triton_launch
 from jflash._backends.triton import tuning as triton_tuning
@@ -32,17 +32,17 @@ TUNING_LINES = {
 TRITON_TILES = {f"tiles for {kind}, {width}" for kind, width in triton_tuning.TABLES[90]}
 
 
-def _sharing(queue):
-    if isinstance(queue, stream_k.Pieces):
+def _sharing(scheduler):
+    if isinstance(scheduler, stream_k.StreamK):
         return "in pieces"
-    if queue.on_demand:
-        return "on demand" if queue.phases else "on demand, traced"
-    return "round-robin" if math.prod(queue.shape) > queue.blocks else "in whole rows"
+    if scheduler.is_dynamic:
+        return "on demand" if scheduler.phases else "on demand, traced"
+    return "round-robin" if math.prod(scheduler.shape) > scheduler.blocks else "in whole rows"
 
 
-def _forward(_, problem, config, queue, *rest):
-    yield f"forward {_sharing(queue)}"
-    if (packing := Packing.of(problem)) and packing.heads > 1:
+def _forward(_, problem, config, scheduler, *rest):
+    yield f"forward {_sharing(scheduler)}"
+    if (pack_gqa := PackGqa.of(problem)) and pack_gqa.heads > 1:
         yield "packs"
 
 
@@ -78,10 +78,10 @@ def _triton_tiles(_, problem, device):
 #: A function, and what its result and its arguments tell.
 _WATCHED = [
     (forward, "_launch", _forward),
-    (legs, "room", lambda room, *_: ["legs"] if room else []),
-    (backward.Backward, "along_keys", _groups),
-    (backward.Backward, "_for_d_query", _d_query),
-    (backward.Backward, "reduction", _sweep),
+    (legs, "scratch_shape", lambda shape, *_: ["legs"] if shape else []),
+    (backward.HopperBackward, "along_keys", _groups),
+    (backward.HopperBackward, "_for_d_query", _d_query),
+    (backward.HopperBackward, "reduction", _sweep),
     (triton_backward.TritonBackward, "along_keys", _groups_and_atomics),
     (triton_backward.TritonBackward, "reduction", _sweep),
     (triton_tuning, "of", _triton_tiles),
@@ -117,7 +117,7 @@ def _lines_of_the_tuning(found):
 
 def reached(function, arguments):
     """The names of the plans, kernels, tiles and lines of tuning."""
-    found, queues = set(), []
+    found, schedulers = set(), []
 
     def zeros(shapes):
         return jax.tree.map(jnp.zeros_like, shapes)
@@ -125,7 +125,7 @@ def reached(function, arguments):
     def mosaic(_, out_type, kernel_name, **options):
         found.add(kernel_name)
         if kernel_name == "jflash_backward":
-            found.add(f"backward {_sharing(queues[-1])}")
+            found.add(f"backward {_sharing(schedulers[-1])}")
         return lambda *_: zeros(out_type)
 
     def triton(*_, out_shape, name, **options):
@@ -138,7 +138,11 @@ def reached(function, arguments):
     with contextlib.ExitStack() as stack:
         for context in (
             *(_watch(owner, name, functools.partial(note, tell)) for owner, name, tell in _WATCHED),
-            _watch(tile_scheduler.Queue, "new_counter", lambda _, queue: queues.append(queue)),
+            _watch(
+                tile_scheduler.TileScheduler,
+                "new_counter",
+                lambda _, scheduler: schedulers.append(scheduler),
+            ),
             _lines_of_the_tuning(found),
             mock.patch.object(plgpu, "kernel", mosaic),
             mock.patch.object(triton_launch.bridge(), "triton_call", triton),

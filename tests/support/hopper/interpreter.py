@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends import hopper
-from jflash._backends.hopper import forward_kernel
+from jflash._backends.hopper import forward_kernel, wgmma
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.tile import CHUNK, Tile, strips
 from jflash._jax import kernel_call
@@ -44,7 +44,7 @@ def read(operand):
     return matrix.T if operand.transposed else matrix
 
 
-def mma(a, b, into=None, widest=None):
+def start_product(a, b, into=None, widest=None):
     def compute():
         product = jnp.dot(read(a), read(b), preferred_element_type=jnp.float32)
         return product if into is None else into + product
@@ -54,7 +54,7 @@ def mma(a, b, into=None, widest=None):
 
 def wait(product, pending=0):
     """The tensor cores may read at any time until the wait, so both ends must see the same."""
-    if isinstance(product, ptx.InFlight):  # Already waited for.
+    if isinstance(product, wgmma.InFlight):  # Already waited for.
         return product.registers
     at_end = product.compute()
     plgpu.commit_smem()
@@ -143,7 +143,7 @@ def load_accumulated(source, rows):
     return jnp.concatenate(list(source[...].swapaxes(0, 1).reshape(-1, 64, 8)), 1)
 
 
-def start_packed_read(tile, array, batch, heads, barrier):
+def start_read_of_heads(tile, array, batch, heads, barrier):
     rows = array[batch, :, heads].reshape(-1, array.shape[3])
     spare = [(0, size - used) for size, used in zip(tile.shape, rows.shape, strict=True)]
     # TMA fills the spare columns with zeros, and leaves the spare rows as they were.
@@ -176,8 +176,6 @@ def run_state(function):
 @contextlib.contextmanager
 def interpreted():
     stand_ins = {
-        "mma": mma,
-        "wait": wait,
         "opaque": lambda x: x,
         "pin": lambda x: x,
         # Turns only shape the timing.
@@ -207,12 +205,13 @@ def interpreted():
         "any_in_warp": jnp.any,
         "accumulate": accumulate,
     }
-    assert {*stand_ins, "InFlight"} == set(ptx.__all__)
+    assert {*stand_ins, "opaque_zero"} == set(ptx.__all__)
     with (
         mock.patch.multiple(ptx, **stand_ins),
+        mock.patch.multiple(wgmma, start=start_product, wait=wait),
         mock.patch.object(pl, "run_state", run_state),
-        mock.patch.object(forward_kernel, "start_packed_read", start_packed_read),
-        mock.patch.object(hopper, "lowered_once", lambda kernel, *arguments: kernel(*arguments)),
+        mock.patch.object(forward_kernel, "start_read_of_heads", start_read_of_heads),
+        mock.patch.object(hopper, "lowered_once", lambda kernel, *x, device: kernel(*x, device)),
         # The interpreter's callbacks and references cannot pass through the kernels' primitive.
         mock.patch.object(kernel_call._Call, "__call__", called_in_place),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),

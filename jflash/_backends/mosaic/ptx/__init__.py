@@ -1,6 +1,7 @@
-"""The Hopper instructions that the kernels write as PTX, where Pallas's own do not do.
+"""Operations written in PTX, where Pallas has none, or one that is slow to run or to compile.
 
-JAX's interpreter cannot run PTX: the tests replace each function here by plain Pallas.
+Matrices in registers have the layout that `tile` describes. JAX's interpreter cannot run PTX, so
+the tests replace these functions by plain Pallas.
 """
 
 from jflash._backends.mosaic.ptx.accumulator import accumulate, load_accumulated, zero_accumulated
@@ -13,13 +14,13 @@ from jflash._backends.mosaic.ptx.global_memory import (
     store_rows,
     store_strips,
 )
-from jflash._backends.mosaic.ptx.products import InFlight, mma, wait
 from jflash._backends.mosaic.ptx.registers import (
     any_in_warp,
     fma,
     function,
     hide,
     opaque,
+    opaque_zero,
     pin,
     widened,
 )
@@ -34,7 +35,6 @@ from jflash._backends.mosaic.ptx.shared_memory import (
 )
 
 __all__ = [
-    "InFlight",
     "accumulate",
     "any_in_warp",
     "await_turn",
@@ -51,15 +51,14 @@ __all__ = [
     "load_strips",
     "load_tile",
     "load_words",
-    "mma",
     "opaque",
+    "opaque_zero",
     "pin",
     "store",
     "store_matrix",
     "store_rows",
     "store_strips",
     "take_ticket",
-    "wait",
     "widened",
     "zero_accumulated",
     "zero_rows",

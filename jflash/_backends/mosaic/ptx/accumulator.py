@@ -1,13 +1,13 @@
-"""dQ's accumulator, whose tiles are in the order of the registers: [4 warps, strips, 128]."""
+"""dQ's float32 accumulator in global memory.
 
-from typing import Any
+A tile of 64 queries is in the order of the registers, [4 warps, strips, 32 threads * 4], so each
+warp adds one contiguous run of bytes. One strip of one warp takes 512.
+"""
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
 
+from jflash._backends.mosaic.internals import ir, mgpu, plgpu
 from jflash._backends.mosaic.ptx import asm
 from jflash._backends.mosaic.tile import MMA, Ref
 from jflash._jax.numbers import Numeric
@@ -22,12 +22,20 @@ def accumulate(
     `stage` the threads add. With one, each warp stores its part there, once all but `pending` of
     its earlier ones are read, and TMA adds it.
     """
-    strips, own = target.shape[1], x.shape[1] // 8
+    strips = target.shape[1]
+    own = x.shape[1] // 8
     stages = [] if stage is None else [stage]
     types = plgpu.RefType(), asm.SCALAR, asm.SCALAR, MMA, *[plgpu.RefType()] * len(stages)
 
     @plgpu.inline_mgpu(arg_types=types)
-    def add(_: Any, target: ir.Value, rows: Any, first: Any, x: Any, *stage: ir.Value) -> None:
+    def add(
+        _: object,
+        target: ir.Value,
+        rows: mgpu.FragmentedArray,
+        first: mgpu.FragmentedArray,
+        x: mgpu.FragmentedArray,
+        *stage: ir.Value,
+    ) -> None:
         fours = [asm.braces([f"${3 + 4 * s + i}" for i in range(4)]) for s in range(own)]
         lines = [
             *_place_in_tile("$0", "$1", strips),
@@ -63,7 +71,7 @@ def zero_accumulated(target: Ref, rows: jax.Array) -> None:
     strips = target.shape[1]
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), asm.SCALAR))
-    def clear(_: Any, target: ir.Value, rows: Any) -> None:
+    def clear(_: object, target: ir.Value, rows: mgpu.FragmentedArray) -> None:
         lines = [*_place_in_tile("$0", "$1", strips), "mad.wide.u32 at, lane, 16, at;"]
         lines += [
             f"@exists st.global.v4.b32 [at + {512 * s}], {{0, 0, 0, 0}};" for s in range(strips)
@@ -76,10 +84,11 @@ def zero_accumulated(target: Ref, rows: jax.Array) -> None:
 def load_accumulated(source: Ref, rows: jax.Array) -> jax.Array:
     """The matrix that `accumulate` has added up. The warps that it drops get anything."""
     strips = source.shape[1]
-    shape, count = (64, 8 * strips), 4 * strips
+    shape = 64, 8 * strips
+    count = 4 * strips
 
     @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY, asm.SCALAR), return_type=asm.matrix_type(shape))
-    def read(_: Any, source: ir.Value, rows: Any) -> mgpu.FragmentedArray:
+    def read(_: object, source: ir.Value, rows: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         lines = [
             *_place_in_tile(f"${count}", f"${count + 1}", strips),
             "mad.wide.u32 at, lane, 16, at;",

@@ -2,23 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, memref, vector
+from jax.typing import DTypeLike
 
+from jflash._backends.mosaic.internals import (
+    arith,
+    fragmented_array,
+    ir,
+    llvm,
+    memref,
+    mgpu,
+    plgpu,
+    read_only_ref_type,
+    vector,
+)
 from jflash._backends.mosaic.tile import CHUNK, MMA
 
 ROW_BYTES = 2 * CHUNK
-#: JAX 0.12 assumes that inline code writes to its references, and refuses that for an input.
-READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+READ_ONLY = read_only_ref_type()
 SCALAR = plgpu.Layout.WG_SPLAT(())
-#: Turns a word, {2}, into two float32.
+#: Turns a pair of 16-bit floats, {2}, into the float32 {0} and {1}.
 WIDEN = {
     "bfloat16": "shl.b32 {0}, {2}, 16; and.b32 {1}, {2}, 0xFFFF0000;",
     "float16": "{{ .reg .b16 a, b; mov.b32 {{a, b}}, {2}; "
@@ -31,7 +37,7 @@ def through(code: str, x: jax.Array) -> jax.Array:
     shape = x.shape
 
     @plgpu.inline_mgpu(arg_types=(MMA,), return_type=matrix_type(shape))
-    def run(_: Any, registers: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    def run(_: object, registers: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         inputs = elements(registers)
         constraints = ["=f"] * len(inputs) + [str(i) for i in range(len(inputs))]
         return matrix_of(code, inputs, constraints, shape)
@@ -39,8 +45,8 @@ def through(code: str, x: jax.Array) -> jax.Array:
     return run(x)
 
 
-def matrix_type(shape: tuple[int, ...], dtype: Any = jnp.float32) -> Any:
-    return plgpu.ShapeDtypeStruct(shape, dtype, layout=MMA)
+def matrix_type(shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> plgpu.ShapeDtypeStruct:
+    return plgpu.ShapeDtypeStruct(shape, jnp.dtype(dtype), layout=MMA)
 
 
 def braces(names: Sequence[str]) -> str:
@@ -52,12 +58,15 @@ def block(lines: Sequence[str]) -> str:
 
 
 def chunk_bytes(ref: ir.Value) -> int:
+    """From one chunk of a `Tile` to the next."""
     strides, _ = ir.MemRefType(ref.type).get_strides_and_offset()
     return 2 * strides[0]
 
 
 def address(ref: ir.Value, bits: int) -> ir.Value:
-    index, integer = ir.IndexType.get(), ir.IntegerType.get_signless(bits)
+    """Of its first element: 32 bits for shared memory, and 64 for global memory."""
+    index = ir.IndexType.get()
+    integer = ir.IntegerType.get_signless(bits)
     element_bytes = mgpu.c(mgpu.bytewidth(ir.MemRefType(ref.type).element_type), index)
     offset = arith.muli(memref.extract_strided_metadata(ref)[1], element_bytes)
     base = memref.extract_aligned_pointer_as_index(ref)
@@ -65,14 +74,17 @@ def address(ref: ir.Value, bits: int) -> ir.Value:
 
 
 def elements(x: mgpu.FragmentedArray) -> list[ir.Value]:
+    """This thread's: four of each strip, and of those first the two in the upper row."""
     return [vector.extract(pair, [], [i]) for pair in x.registers.flat for i in (0, 1)]
 
 
 def pairs(x: mgpu.FragmentedArray) -> list[ir.Value]:
+    """The same for 16-bit elements, as words of two."""
     return [llvm.bitcast(ir.IntegerType.get_signless(32), pair) for pair in x.registers.flat]
 
 
 def statement(code: str, inputs: list[ir.Value], constraints: str) -> None:
+    """Runs PTX that has no outputs."""
     llvm.inline_asm(ir.Type.parse("!llvm.void"), inputs, code, constraints, has_side_effects=True)
 
 
@@ -86,6 +98,7 @@ def matrix_of(
 def floats_of(
     code: str, inputs: list[ir.Value], constraints: list[str], count: int
 ) -> list[ir.Value]:
+    """Runs PTX whose outputs are `count` float32."""
     f32 = ir.F32Type.get()
     kind = llvm.StructType.get_literal([f32] * count) if count > 1 else f32
     result = llvm.inline_asm(kind, inputs, code, ",".join(constraints), has_side_effects=True)
@@ -96,16 +109,16 @@ def from_elements(
     elements: list[ir.Value], shape: tuple[int, ...], is_signed: bool | None = None
 ) -> mgpu.FragmentedArray:
     """The inverse of `elements`."""
-    kind, twos = ir.VectorType.get((2,), elements[0].type), range(0, len(elements), 2)
-    return from_pairs(
-        [vector.from_elements(kind, elements[i : i + 2]) for i in twos], shape, is_signed
-    )
+    kind = ir.VectorType.get((2,), elements[0].type)
+    pairs = [vector.from_elements(kind, elements[i : i + 2]) for i in range(0, len(elements), 2)]
+    return from_pairs(pairs, shape, is_signed)
 
 
 def from_pairs(
     pairs: list[ir.Value], shape: tuple[int, ...], is_signed: bool | None = None
 ) -> mgpu.FragmentedArray:
-    layout, registers = mgpu.WGMMA_LAYOUT, np.empty(len(pairs), object)
+    layout = mgpu.WGMMA_LAYOUT
+    registers = np.empty(len(pairs), object)
     registers[:] = pairs
     registers = registers.reshape(layout.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
+    return fragmented_array(registers, layout, is_signed)

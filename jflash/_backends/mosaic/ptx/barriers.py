@@ -1,12 +1,8 @@
 """What orders the warpgroups and the blocks."""
 
-from typing import Any
-
 import jax
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
 
+from jflash._backends.mosaic.internals import ir, mgpu, plgpu
 from jflash._backends.mosaic.ptx import asm
 from jflash._backends.mosaic.tile import Ref
 
@@ -15,12 +11,15 @@ _FIRST_FREE_BARRIER = 8
 
 
 def fence() -> None:
-    """`plgpu.commit_smem` without its barrier, for stores that an arrival will publish."""
+    """Orders this thread's accesses to shared memory before later ones by TMA or tensor cores.
+
+    It is `plgpu.commit_smem` without its barrier, which a `publish` or `release` makes needless.
+    """
     plgpu.inline_mgpu()(lambda _: asm.statement("fence.proxy.async.shared::cta;", [], ""))()
 
 
 def await_turn(warpgroup: jax.Array) -> None:
-    """Waits until another warpgroup calls `give_turn` with this one's index."""
+    """For ping-pong: waits until another warpgroup calls `give_turn` with this one's index."""
     _named_barrier("sync", warpgroup)
 
 
@@ -35,7 +34,7 @@ def take_ticket(counter: Ref, mailbox: Ref) -> jax.Array:
     """
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
-    def increment(_: Any, counter: ir.Value, mailbox: ir.Value) -> None:
+    def increment(_: object, counter: ir.Value, mailbox: ir.Value) -> None:
         code = """{
             .reg .b32 ticket; .reg .pred leader;
             mov.u32 ticket, %tid.x; and.b32 ticket, ticket, 127; setp.eq.u32 leader, ticket, 0;
@@ -49,8 +48,10 @@ def take_ticket(counter: Ref, mailbox: Ref) -> jax.Array:
 
 
 def _named_barrier(action: str, warpgroup: jax.Array) -> None:
+    """Its 256 threads are the warpgroup that waits and the one that arrives."""
+
     @plgpu.inline_mgpu(arg_types=(asm.SCALAR,))
-    def meet(_: Any, name: mgpu.FragmentedArray) -> None:
+    def meet(_: object, name: mgpu.FragmentedArray) -> None:
         asm.statement(f"bar.{action} $0, 256;", [name.registers.item()], "r")
 
     meet(warpgroup + _FIRST_FREE_BARRIER)

@@ -1,14 +1,9 @@
 """Loads and stores between global memory and registers."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
+from jflash._backends.mosaic.internals import arith, ir, llvm, memref, mgpu, plgpu, vector
 from jflash._backends.mosaic.ptx import asm
 from jflash._backends.mosaic.tile import MMA, PER_ROW, Ref
 from jflash._jax.numbers import Numeric
@@ -22,7 +17,7 @@ def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
     result = plgpu.ShapeDtypeStruct(row.shape, jnp.dtype("int32"), layout=MMA)
 
     @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY, MMA, MMA), return_type=result)
-    def load(_: Any, table: ir.Value, *indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    def load(_: object, table: ir.Value, *indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         def one(*index: ir.Value) -> ir.Value:
             value = memref.load(table, [arith.index_cast(ir.IndexType.get(), i) for i in index])
             return arith.extui(ir.IntegerType.get_signless(32), value)
@@ -40,11 +35,14 @@ def load_rows(source: Ref, rows: jax.Array, column: Numeric, width: int) -> jax.
     @plgpu.inline_mgpu(
         arg_types=(asm.READ_ONLY, PER_ROW, asm.SCALAR), return_type=asm.matrix_type(shape)
     )
-    def read(_: Any, source: ir.Value, rows: Any, column: Any) -> mgpu.FragmentedArray:
+    def read(
+        _: object, source: ir.Value, rows: mgpu.FragmentedArray, column: mgpu.FragmentedArray
+    ) -> mgpu.FragmentedArray:
         count = width // 2
         lines, operands = _row_addresses(source, rows, column, count)
         for pair in range(count // 2):
-            a, b, half = f"${2 * pair}", f"${2 * pair + 1}", pair % 2
+            a, b = f"${2 * pair}", f"${2 * pair + 1}"
+            half = pair % 2
             lines.append(f"mov.b32 {a}, 0; mov.b32 {b}, 0;")
             lines.append(f"@is{half} ld.global.v2.f32 {{{a}, {b}}}, [at{half} + {pair // 2 * 32}];")
         return asm.matrix_of(asm.block(lines), operands, ["=f"] * count + list("lrrr"), shape)
@@ -57,7 +55,13 @@ def store_rows(target: Ref, rows: jax.Array, column: Numeric, x: jax.Array) -> N
     size = x.dtype.itemsize
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, asm.SCALAR, MMA))
-    def write(_: Any, target: ir.Value, rows: Any, column: Any, x: mgpu.FragmentedArray) -> None:
+    def write(
+        _: object,
+        target: ir.Value,
+        rows: mgpu.FragmentedArray,
+        column: mgpu.FragmentedArray,
+        x: mgpu.FragmentedArray,
+    ) -> None:
         lines, operands = _row_addresses(target, rows, column, 0)
         kind = ir.IntegerType.get_signless(16 * size)
         pairs = [llvm.bitcast(kind, pair) for pair in x.registers.flat]
@@ -80,7 +84,7 @@ def store(target: Ref, x: jax.Array) -> None:
     """
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MMA))
-    def write(_: Any, target: ir.Value, x: mgpu.FragmentedArray) -> None:
+    def write(_: object, target: ir.Value, x: mgpu.FragmentedArray) -> None:
         x.store_untiled(target, optimized=False)
 
     write(target, x)
@@ -91,7 +95,7 @@ def store_strips(target: Ref, x: jax.Array) -> None:
     count = x.shape[1] // 2
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MMA))
-    def write(_: Any, target: ir.Value, x: mgpu.FragmentedArray) -> None:
+    def write(_: object, target: ir.Value, x: mgpu.FragmentedArray) -> None:
         code = _each_strip("st.global.cg.v4.f32 {at}, {four};", count)
         asm.statement(code, [*asm.elements(x), asm.address(target, 64)], "f," * count + "l")
 
@@ -100,10 +104,11 @@ def store_strips(target: Ref, x: jax.Array) -> None:
 
 def load_strips(source: Ref) -> jax.Array:
     """What this warpgroup's `store_strips` wrote."""
-    shape, count = (64, 8 * source.shape[0]), 4 * source.shape[0]
+    shape = 64, 8 * source.shape[0]
+    count = 4 * source.shape[0]
 
     @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY,), return_type=asm.matrix_type(shape))
-    def read(_: Any, source: ir.Value) -> mgpu.FragmentedArray:
+    def read(_: object, source: ir.Value) -> mgpu.FragmentedArray:
         code = _each_strip("ld.global.cg.v4.f32 {four}, {at};", count)
         return asm.matrix_of(code, [asm.address(source, 64)], ["=f"] * count + ["l"], shape)
 
@@ -125,9 +130,14 @@ def _each_strip(instruction: str, count: int) -> str:
 def _row_addresses(
     ref: ir.Value, rows: mgpu.FragmentedArray, column: mgpu.FragmentedArray, first: int
 ) -> tuple[list[str], list[ir.Value]]:
-    """PTX for a thread's address in each of its two rows, and its operands, from number `first`."""
+    """PTX, and its operands, which it numbers from `first` on.
+
+    It sets `at0` and `at1` to the addresses in a thread's two rows, and `is0` and `is1` to whether
+    those rows exist.
+    """
     matrix = ir.MemRefType(ref.type)
-    size, (strides, _) = mgpu.bytewidth(matrix.element_type), matrix.get_strides_and_offset()
+    size = mgpu.bytewidth(matrix.element_type)
+    strides, _ = matrix.get_strides_and_offset()
     lines = [
         ".reg .b32 column; .reg .b64 at<2>, start; .reg .pred is<2>;",
         "mov.u32 column, %tid.x; and.b32 column, column, 3;",

@@ -3,19 +3,23 @@
 import functools
 import itertools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
-from jaxlib.mlir.dialects import math as math_dialect
 
+from jflash._backends.mosaic.internals import (
+    arith,
+    fragmented_array,
+    ir,
+    llvm,
+    math_dialect,
+    mgpu,
+    plgpu,
+)
 from jflash._backends.mosaic.ptx import asm
 from jflash._backends.mosaic.tile import MMA, PER_ROW
+from jflash._jax.numbers import Numeric
 
 _INSTRUCTIONS = {
     "div": "div.full.f32",  # An exact quotient calls a subroutine, which stalls products in flight.
@@ -26,13 +30,14 @@ _INSTRUCTIONS = {
 def pin(x: jax.Array) -> jax.Array:
     """Keeps LLVM from moving the computation of `x` past the instructions that follow.
 
+    Delayed, it would hold its operands in registers for longer, or miss its overlap with a product.
     `lax.optimization_barrier` would take pairs of 16-bit floats apart, and join them again.
     """
     if x.dtype == jnp.float32:
         return asm.through("", x)
 
     @plgpu.inline_mgpu(arg_types=(MMA,), return_type=asm.matrix_type(x.shape, x.dtype))
-    def run(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    def run(_: object, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         def one(word: ir.Value) -> ir.Value:
             word = llvm.inline_asm(word.type, [word], "", "=r,0", has_side_effects=True)
             return llvm.bitcast(x.registers.flat[0].type, word)
@@ -43,11 +48,14 @@ def pin(x: jax.Array) -> jax.Array:
 
 
 def opaque(x: jax.Array) -> jax.Array:
-    """`_jax.opaque.opaque` for a matrix of 32-bit integers. A grid has one axis, so z is 0."""
+    """`_jax.opaque.opaque` for a matrix of 32-bit integers.
+
+    The zero that no compiler knows is the block's z coordinate, as all grids have one axis.
+    """
     shape = x.shape
 
     @plgpu.inline_mgpu(arg_types=(MMA,), return_type=asm.matrix_type(shape, x.dtype))
-    def run(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    def run(_: object, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         values = asm.elements(x)
         zero = llvm.inline_asm(values[0].type, [], "mov.u32 $0, %ctaid.z;", "=r")
         return asm.from_elements([arith.ori(each, zero) for each in values], shape, x.is_signed)
@@ -55,14 +63,25 @@ def opaque(x: jax.Array) -> jax.Array:
     return run(x)
 
 
+def opaque_zero(counter: Numeric) -> Numeric:
+    """0, which for all a compiler knows changes with a loop's `counter`. That must be below 2**30.
+
+    The kernels have no register to spare. LLVM and ptxas spend some to save instructions: they
+    hoist addresses out of loops, unroll loops, and keep what two uses share. Adding this zero to a
+    value makes them compute it where it is used, and adding it to a bound keeps a loop rolled.
+    """
+    return counter >> 30
+
+
 def widened(x: jax.Array) -> jax.Array:
     """`x` as float32, in one instruction an element, where Pallas would take three for two."""
     if x.dtype == jnp.float32:
         return x
-    shape, code = x.shape, asm.WIDEN[x.dtype.name].format("$0", "$1", "$2")
+    shape = x.shape
+    code = asm.WIDEN[x.dtype.name].format("$0", "$1", "$2")
 
     @plgpu.inline_mgpu(arg_types=(MMA,), return_type=asm.matrix_type(shape))
-    def run(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    def run(_: object, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         pairs = (asm.floats_of(code, [word], ["=f", "=f", "r"], 2) for word in asm.pairs(x))
         return asm.from_elements(list(itertools.chain(*pairs)), shape)
 
@@ -74,8 +93,9 @@ def any_in_warp(x: jax.Array) -> jax.Array:
     result = plgpu.ShapeDtypeStruct((), jnp.dtype(bool), layout=asm.SCALAR)
 
     @plgpu.inline_mgpu(arg_types=(MMA,), return_type=result)
-    def vote(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        own, code = functools.reduce(arith.ori, asm.elements(x)), "vote.sync.any.pred $0, $1, -1;"
+    def vote(_: object, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        own = functools.reduce(arith.ori, asm.elements(x))
+        code = "vote.sync.any.pred $0, $1, -1;"
         found = llvm.inline_asm(own.type, [own], code, "=b,b", has_side_effects=True)
         return mgpu.FragmentedArray.splat(found, (), is_signed=False)
 
@@ -87,10 +107,13 @@ def hide(scores: jax.Array, seen: jax.Array, fill: float = -math.inf) -> jax.Arr
 
     In this order, word by word, ptxas turns seven bits into predicates with one instruction.
     """
-    shape, bits = scores.shape, np.float32(fill).view(np.uint32)
+    shape = scores.shape
+    bits = np.float32(fill).view(np.uint32)
 
     @plgpu.inline_mgpu(arg_types=(MMA, MMA), return_type=asm.matrix_type(shape))
-    def select(_: Any, x: mgpu.FragmentedArray, seen: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    def select(
+        _: object, x: mgpu.FragmentedArray, seen: mgpu.FragmentedArray
+    ) -> mgpu.FragmentedArray:
         values = asm.elements(x)
         count = len(values)
         lines = [
@@ -111,11 +134,9 @@ def fma(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
     result = plgpu.ShapeDtypeStruct(a.shape, jnp.dtype("float32"), layout=layout)
 
     @plgpu.inline_mgpu(arg_types=(layout,) * 3, return_type=result)
-    def run(_: Any, *operands: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    def run(_: object, *operands: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         registers = np.frompyfunc(llvm.intr_fma, 3, 1)(*(x.registers for x in operands))
-        return mgpu.FragmentedArray(
-            _registers=registers, _layout=operands[0].layout, _is_signed=None
-        )
+        return fragmented_array(registers, operands[0].layout)
 
     return run(a, b, c)
 
@@ -128,7 +149,7 @@ def function(name: str, *operands: jax.Array) -> jax.Array:
         return llvm.inline_asm(a.type, [a, b], f"{_INSTRUCTIONS[name]} $0, $1, $2;", "=f,f,f")
 
     @plgpu.inline_mgpu(arg_types=(MMA,) * len(operands), return_type=asm.matrix_type(shape))
-    def run(_: Any, *matrices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    def run(_: object, *matrices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         in_mlir = "powf" if name == "pow" else name
         one = instruction if name in _INSTRUCTIONS else getattr(math_dialect, in_mlir)
         return asm.from_elements(list(map(one, *map(asm.elements, matrices))), shape)

@@ -1,17 +1,22 @@
-"""Loads and stores in shared memory."""
+"""Loads and stores in shared memory.
+
+A row of a chunk has eight units of 16 bytes. The swizzle puts unit u of row r in place u ^ (r % 8),
+so that a column's units lie in different banks.
+"""
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 
+from jflash._backends.mosaic.internals import (
+    ir,
+    llvm,
+    mgpu,
+    plgpu,
+)
 from jflash._backends.mosaic.ptx import asm
 from jflash._backends.mosaic.tile import MMA, SWIZZLED, Ref, Tile
 from jflash._jax.numbers import Numeric, ceil_div
@@ -22,12 +27,12 @@ def zero_rows(tile: Tile, which: Ref) -> None:
 
     `which` is in global memory. Of its n words, row r has bit r // n of word r % n.
     """
-
-    chunks, words = tile.chunks, which.shape[0]
+    chunks = tile.chunks
+    words = which.shape[0]
     assert 16 % words == 0
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), asm.READ_ONLY))
-    def clear(_: Any, ref: ir.Value, which: ir.Value) -> None:
+    def clear(_: object, ref: ir.Value, which: ir.Value) -> None:
         stores = "".join(
             f"@set st.shared.v4.b32 [at + {chunk * asm.chunk_bytes(ref)}], {{0, 0, 0, 0}};"
             for chunk in range(chunks)
@@ -59,7 +64,7 @@ def _fill(tile: Tile, start: Numeric, stop: Numeric, bits: int) -> None:
     chunks = tile.chunks
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), asm.SCALAR, asm.SCALAR))
-    def run(_: Any, ref: ir.Value, *rows: mgpu.FragmentedArray) -> None:
+    def run(_: object, ref: ir.Value, *rows: mgpu.FragmentedArray) -> None:
         offsets = (c * asm.chunk_bytes(ref) for c in range(chunks))
         lines = [
             f".reg .b32 at, end, x; .reg .pred more; mov.b32 x, {bits << 16 | bits};",
@@ -77,13 +82,15 @@ def _fill(tile: Tile, start: Numeric, stop: Numeric, bits: int) -> None:
 
 def load_matrix(tile: Tile) -> jax.Array:
     """A tile of 64 rows. This and `store_matrix` compile far sooner than Pallas's own."""
-    dtype, shape = tile.ref.dtype, tile.shape
+    dtype = tile.ref.dtype
+    shape = tile.shape
 
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(SWIZZLED),), return_type=asm.matrix_type(shape, dtype)
     )
-    def load(_: Any, ref: ir.Value) -> mgpu.FragmentedArray:
-        count, word = ceil_div(shape[1], 16) * 4, ir.IntegerType.get_signless(32)
+    def load(_: object, ref: ir.Value) -> mgpu.FragmentedArray:
+        count = ceil_div(shape[1], 16) * 4
+        word = ir.IntegerType.get_signless(32)
         lines = _matrix_moves(ref, count, f"${count}", "ldmatrix{kind} {words}, [{at}];")
         words = llvm.inline_asm(
             llvm.StructType.get_literal([word] * count),
@@ -103,7 +110,7 @@ def load_matrix(tile: Tile) -> jax.Array:
 
 def store_matrix(tile: Tile, x: jax.Array, first_chunk: int = 0) -> None:
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), MMA))
-    def store(_: Any, ref: ir.Value, x: mgpu.FragmentedArray) -> None:
+    def store(_: object, ref: ir.Value, x: mgpu.FragmentedArray) -> None:
         words = asm.pairs(x)
         words += words[: len(words) % 4]  # An instruction takes 16 columns.
         start = f"${len(words)}"
@@ -118,6 +125,10 @@ def store_matrix(tile: Tile, x: jax.Array, first_chunk: int = 0) -> None:
 def _matrix_moves(
     ref: ir.Value, words: int, start: str, move: str, first_chunk: int = 0
 ) -> list[str]:
+    """PTX that moves each 16 columns, or four words a thread, with one `move`.
+
+    Thread t of warp w names one unit: in row 16w + t % 16, the left for t < 16, or else the right.
+    """
     lines = [
         ".reg .b32 thread, row, unit, at<4>; mov.u32 thread, %tid.x;",
         "bfe.u32 row, thread, 5, 2; bfi.b32 row, row, thread, 4, 28;",
@@ -137,30 +148,37 @@ def load_tile(tile: Ref, warpgroup: jax.Array | int, transposed: bool) -> jax.Ar
 
     `tile` is swizzled chunks of 128 bytes, [chunks, rows, columns]. Pallas cannot transpose those.
     """
-    (chunks, rows, chunk), is_wide = tile.shape, tile.dtype.itemsize == 4
-    kind, stride = tile.dtype.name, rows * asm.ROW_BYTES
+    chunks, rows, chunk = tile.shape
+    is_wide = tile.dtype.itemsize == 4
+    kind = tile.dtype.name
+    stride = rows * asm.ROW_BYTES
     shape = (64, rows if transposed else chunks * chunk)
 
-    def first_piece(warpgroup: Any, warp: Any, lane: Any) -> Any:
-        """Where a thread's first load starts, in bytes."""
+    def first_load(
+        warpgroup: mgpu.FragmentedArray, warp: mgpu.FragmentedArray, lane: mgpu.FragmentedArray
+    ) -> mgpu.FragmentedArray:
+        """Where a thread's first load starts: in a row, at a unit, and some more bytes."""
+        rest: mgpu.FragmentedArray | int = 0
         match is_wide, transposed:
             case False, False:
-                row, unit, rest = 64 * warpgroup + 16 * warp + lane % 16, lane // 16, 0
+                row = 64 * warpgroup + 16 * warp + lane % 16
+                unit = lane // 16
             case False, True:
-                row, unit, rest = lane // 16 * 8 + lane % 8, 2 * warp + lane // 8 % 2, 0
+                row = lane // 16 * 8 + lane % 8
+                unit = 2 * warp + lane // 8 % 2
             case True, False:
-                row, unit, rest = (
-                    64 * warpgroup + 16 * warp + lane // 4,
-                    lane % 4 // 2,
-                    lane % 2 * 8,
-                )
+                row = 64 * warpgroup + 16 * warp + lane // 4
+                unit = lane % 4 // 2
+                rest = lane % 2 * 8
             case True, True:
-                row, unit, rest = lane % 4 * 2, warp % 2 * 4 + lane // 16, lane // 4 % 4 * 4
+                row = lane % 4 * 2
+                unit = warp % 2 * 4 + lane // 16
+                rest = lane // 4 % 4 * 4
         if transposed:
             rest += (2 * warpgroup + warp // 2 if is_wide else warpgroup) * stride
         return row * asm.ROW_BYTES + (unit ^ (row % 8)) * 16 + rest
 
-    def pieces() -> Iterator[tuple[int, int]]:
+    def loads() -> Iterator[tuple[int, int]]:
         """For each load: which bits of the first one's address to flip, and what to add."""
         for strip, half in itertools.product(range(shape[1] // 8), range(2)):
             if not is_wide and (strip % 2, half) == (0, 0):
@@ -175,13 +193,13 @@ def load_tile(tile: Ref, warpgroup: jax.Array | int, transposed: bool) -> jax.Ar
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(SWIZZLED), asm.SCALAR), return_type=asm.matrix_type(shape)
     )
-    def load(_: Any, tile: ir.Value, warpgroup: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    def load(_: object, tile: ir.Value, warpgroup: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         def number(value: ir.Value) -> mgpu.FragmentedArray:
             return mgpu.FragmentedArray.splat(value, (), is_signed=False)
 
         thread = number(mgpu.thread_idx()) % 128
-        first = first_piece(number(warpgroup.registers.item()), thread // 32, thread % 32)
-        start, values = number(asm.address(tile, 32)) + first, []
+        first = first_load(number(warpgroup.registers.item()), thread // 32, thread % 32)
+        start = number(asm.address(tile, 32)) + first
         count = 8 if not is_wide else 1 if transposed else 2
         results = asm.braces([f"${i}" for i in range(count)])
         code = f"ld.shared{'.v2' * (count == 2)}.f32 {results}, [${count} + OFFSET];"
@@ -194,7 +212,8 @@ def load_tile(tile: Ref, warpgroup: jax.Array | int, transposed: bool) -> jax.Ar
                 asm.WIDEN[kind].format(f"${2 * i}", f"${2 * i + 1}", f"r{i}") for i in range(4)
             )
             code += "}"
-        for flipped, offset in pieces():
+        values = []
+        for flipped, offset in loads():
             address = (start ^ flipped).registers.item()
             text = code.replace("OFFSET", str(offset))
             values += asm.floats_of(text, [address], ["=f"] * count + ["r"], count)
@@ -208,7 +227,7 @@ def load_words(record: Ref, count: int) -> list[jax.Array]:
     results = [plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), layout=asm.SCALAR)] * count
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=results)
-    def read(_: Any, record: ir.Value) -> list[mgpu.FragmentedArray]:
+    def read(_: object, record: ir.Value) -> list[mgpu.FragmentedArray]:
         address = asm.address(record, 32)
         loads = (f"ld.shared.b32 $0, [$1 + {4 * i}];" for i in range(count))
         words = (

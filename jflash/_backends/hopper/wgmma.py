@@ -1,21 +1,23 @@
-"""Products on the tensor cores.
+"""Asynchronous products on Hopper's tensor cores, as inline PTX.
 
 `plgpu.wgmma` reads shared memory that was tiled in groups of 8 rows and 64 columns on its way in,
-so it needs lengths and head sizes that are multiples of those. `mma` reads `Tile`s, which TMA
+so it needs lengths and head sizes that are multiples of those. `start` reads `Tile`s, which TMA
 fills from any length. It also emits a whole product as one statement, which compiles far sooner.
 """
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith
 
+from jflash._backends.mosaic.internals import (
+    arith,
+    ir,
+    mgpu,
+    plgpu,
+)
 from jflash._backends.mosaic.ptx import asm
-from jflash._backends.mosaic.tile import CHUNK, MMA, SWIZZLED, Tile
+from jflash._backends.mosaic.tile import CHUNK, MMA, SWIZZLED, Ref, Tile
 
 #: The upper half of a matrix descriptor: the 128-byte swizzle, and the distance between 8 rows.
 _DESCRIPTOR_HI = (1 << 30) | (8 * asm.ROW_BYTES >> 4)
@@ -28,7 +30,9 @@ class InFlight(NamedTuple):
     registers: jax.Array
 
 
-def mma(a: Tile | jax.Array, b: Tile, into: jax.Array | None = None, widest: int = 256) -> InFlight:
+def start(
+    a: Tile | jax.Array, b: Tile, into: jax.Array | None = None, widest: int = 256
+) -> InFlight:
     """Starts `a @ b`, or `into + a @ b`, in float32.
 
     `a` has 64 rows. One instruction makes at most `widest` columns, a multiple of 64. If a
@@ -37,8 +41,8 @@ def mma(a: Tile | jax.Array, b: Tile, into: jax.Array | None = None, widest: int
     depth, n = b.shape
     assert (a.shape, depth % 16, n % 8) == ((64, depth), 0, 0), (a.shape, b.shape)
     kind = _KINDS[b.ref.dtype.name]
-    operands: list[Any] = [a.ref if isinstance(a, Tile) else a, b.ref]
-    types: list[Any] = [plgpu.RefType(SWIZZLED) if isinstance(a, Tile) else MMA]
+    operands: list[Ref] = [a.ref if isinstance(a, Tile) else a, b.ref]
+    types = [plgpu.RefType(SWIZZLED) if isinstance(a, Tile) else MMA]
     types.append(plgpu.RefType(SWIZZLED))
     if into is not None:
         operands.append(into)
@@ -48,11 +52,17 @@ def mma(a: Tile | jax.Array, b: Tile, into: jax.Array | None = None, widest: int
     b_transposed = b.transposed
 
     @plgpu.inline_mgpu(arg_types=types, return_type=asm.matrix_type((64, n)))
-    def issue(_: Any, a: Any, b: Any, into: Any = None) -> mgpu.FragmentedArray:
+    def issue(
+        _: object,
+        a: ir.Value | mgpu.FragmentedArray,
+        b: ir.Value,
+        into: mgpu.FragmentedArray | None = None,
+    ) -> mgpu.FragmentedArray:
         inputs = [] if into is None else asm.elements(into)
         constraints = ["=f"] * (n // 2) + [str(i) for i in range(len(inputs))]
 
         def operand(value: ir.Value) -> str:
+            """Adds an input to the statement, and returns its name there."""
             inputs.append(value)
             constraints.append("r")
             return f"${len(constraints) - 1}"
@@ -68,14 +78,14 @@ def mma(a: Tile | jax.Array, b: Tile, into: jax.Array | None = None, widest: int
             flags = f"{int(a_transposed)}, {int(not b_transposed)}"
 
         lines = [".reg .b32 lo;", ".reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
-        for step, start in itertools.product(range(depth // 16), range(0, n, widest)):
-            columns = min(widest, n - start)
-            skipped = start * asm.ROW_BYTES if b_transposed else start // CHUNK * asm.chunk_bytes(b)
+        for step, first in itertools.product(range(depth // 16), range(0, n, widest)):
+            columns = min(widest, n - first)
+            skipped = first * asm.ROW_BYTES if b_transposed else first // CHUNK * asm.chunk_bytes(b)
             lines.append(_advance("b", b_name, b_offsets[step] + skipped))
             if a_transposed is not None:
                 lines.append(_advance("a", a_name, a_offsets[step]))
             lhs = asm.braces(a_names[4 * step : 4 * step + 4]) if a_transposed is None else "a"
-            result = asm.braces([f"${i}" for i in range(start // 2, (start + columns) // 2)])
+            result = asm.braces([f"${i}" for i in range(first // 2, (first + columns) // 2)])
             accumulate = int(step > 0 or into is not None)
             lines.append(
                 f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} "
@@ -93,12 +103,18 @@ def wait(product: InFlight, pending: int = 0) -> jax.Array:
 
 
 def _advance(descriptor: str, base: str, offset: int) -> str:
+    """PTX that makes a descriptor for `offset` bytes past the one whose lower half is `base`."""
     return f"add.s32 lo, {base}, {offset >> 4}; mov.b64 {descriptor}, {{lo, {_DESCRIPTOR_HI}}};"
 
 
 def _descriptor(ref: ir.Value, depth: int, along_rows: bool) -> tuple[ir.Value, list[int]]:
-    """The lower half of a tile's descriptor, and the byte offset of each 16 of `depth`."""
-    i32, chunk = ir.IntegerType.get_signless(32), asm.chunk_bytes(ref)
+    """The lower half of a tile's descriptor, and the byte offset of each 16 of `depth`.
+
+    It holds the address in units of 16 bytes. If the depth runs `along_rows`, it also holds the
+    distance between chunks, from bit 16 on.
+    """
+    i32 = ir.IntegerType.get_signless(32)
+    chunk = asm.chunk_bytes(ref)
     address = arith.shrui(arith.andi(asm.address(ref, 32), mgpu.c(0x3FFFF, i32)), mgpu.c(4, i32))
     if along_rows:
         offsets = [k * asm.ROW_BYTES for k in range(0, depth, 16)]
