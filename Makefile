@@ -6,7 +6,9 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? "cuda" : "cuda12") }')
 # The Hopper kernels need a JAX that needs Python 3.12.
 PYTHON ?= $(shell $(if $(CUDA),bash .ci/find-python 12 2>/dev/null ||) bash .ci/find-python 11)
-# More arguments for pip.
+# What installs the packages. uv is several times faster than pip, but ignores pip's settings.
+INSTALLER ?= uv
+# More arguments for the installer.
 ALSO ?=
 # More arguments for pytest, such as the files to run.
 TESTS ?=
@@ -18,16 +20,21 @@ SEED =
 
 BIN := $(VENV)/bin
 comma := ,
+UV := $(filter uv,$(INSTALLER))
 TESTER := $(or $(WITH),$(BIN)/python)
 TESTER_READY := $(if $(WITH),,$(VENV)/has-dev)
+PYTEST := $(TESTER) -m pytest --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-gpu fuzz lint notebook benchmark memcheck
+.PHONY: demo test test-all test-gpu fuzz lint docs notebook benchmark memcheck
 
 demo: $(VENV)/has-examples
 	$(BIN)/python -m examples.language_model $(if $(TEXT),--text "$(TEXT)")
 
 test: $(TESTER_READY)
-	$(TESTER) -m pytest --numprocesses auto --maxprocesses 8 --set core $(TESTS)
+	$(PYTEST) --set core $(TESTS)
+
+test-all: $(TESTER_READY)
+	$(PYTEST) $(TESTS)
 
 test-gpu: $(TESTER_READY)
 	$(TESTER) -m pytest --numprocesses logical --maxprocesses 16 --set gpu --require-gpu $(TESTS)
@@ -39,6 +46,9 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+docs: $(VENV)/has-dev
+	$(BIN)/mkdocs build --strict
 
 # FLAGS=--inplace stores the outputs.
 notebook: $(VENV)/has-dev
@@ -57,6 +67,10 @@ benchmark: $(VENV)/has-examples
 $(BIN)/python:
 	@python="$(PYTHON)"; test -n "$$python" && "$$python" -m venv "$(VENV)"
 
-$(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*$(if $(CUDA),$(comma)$(CUDA))]" $(ALSO)
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/$(or $(UV),python)
+	$(BIN)/python -m $(UV) pip install --quiet \
+		--editable ".[$*$(if $(CUDA),$(comma)$(CUDA))]" $(ALSO)
 	@touch $@
