@@ -41,13 +41,17 @@ pytest_plugins = [
 ]
 
 
+def _if_it_runs(back_end):
+    return pytest.param(back_end, marks=pytest.mark.needs(back_end))
+
+
 def pytest_configure():
     assembler.use_one_for_all()
 
 
-@pytest.fixture(params=["xla", "hopper", "triton"], scope="session")
+@pytest.fixture(params=[_if_it_runs(x) for x in ("xla", "hopper", "triton")], scope="session")
 def implementation(request):
-    """Each back end in turn. tests/support/needs.py leaves out those that cannot run."""
+    """Each back end in turn."""
     return request.param
 
 
@@ -83,7 +87,7 @@ def in_float32(implementation, dtype):
     return implementation
 
 
-@pytest.fixture(params=["xla", "triton"])
+@pytest.fixture(params=["xla", _if_it_runs("triton")])
 def sparse_kernels(request, monkeypatch):
     """Each back end of the block-sparse operations in turn."""
     if request.param == "xla":

@@ -24,6 +24,7 @@ def check_case(name, dtype, implementation, **more):
     check(draw(dtype, **shape), implementation, **taken_by(implementation, options), **more)
 
 
+@pytest.mark.needs("triton")
 @pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize("implementation", ["triton"], indirect=True)
 def test_case_in_16_bits(name, implementation):

@@ -88,6 +88,7 @@ def test_a_row_of_150000(dtype, block):
     dense.check_softmax(drawn, for_gradient, atol=atol, rtol=rtol)
 
 
+@pytest.mark.needs("triton")
 @pytest.mark.parametrize(
     ("block", "blocks_in_a_row"),
     [*itertools.product([4, 16, 32, 128], [1, 3, 20, 150]), (4, 5000), (16, 1200), (64, 300)],

@@ -7,9 +7,11 @@ from tests.support import machine
 TESTS = """
 import pytest
 
-@pytest.mark.parametrize("implementation", ["xla", "hopper", "triton"])
-def test_a_back_end(implementation):
-    assert implementation == "xla"
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.needs(x)) for x in ("xla", "hopper", "triton")]
+)
+def test_a_back_end(name):
+    assert name == "xla"
 
 @pytest.mark.needs("mosaic")
 def test_a_tool():

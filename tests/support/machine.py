@@ -17,7 +17,6 @@ TOOLS = {
     "triton package": ((0, 10), ["triton", "jax_triton"]),
     "triton compiler": ((0, 10), ["jax_triton", "jax_cuda13_plugin"]),
 }
-BACK_ENDS = "xla", "hopper", "triton"
 
 
 @functools.cache
@@ -30,7 +29,7 @@ def lacks(need):
         return _lacks_tool(*TOOLS[need])
     if need.startswith("JFLASH_"):
         return None if os.environ.get(need) else f"the variable {need}"
-    if need not in (*BACK_ENDS, "gpu", "large gpu"):
+    if need not in ("xla", "hopper", "triton", "gpu", "large gpu"):
         raise ValueError(f"No test can need {need!r}: tests/support/machine.py does not know it.")
     if need != "xla" and jax.default_backend() != "gpu":
         return "a GPU"

@@ -1,6 +1,6 @@
 """A pytest plugin that leaves out the tests which this machine cannot run, and says so in a line.
 
-A test needs the back end that is its parameter, and whatever its `needs` marks name.
+A test needs whatever its `needs` marks name. The fixtures that give a back end add such a mark.
 """
 
 import collections
@@ -10,8 +10,6 @@ import pytest
 
 from tests.support import machine
 
-#: The parameters that name a back end, when a fixture of that name takes them.
-_BACK_END_FIXTURES = "implementation", "sparse_kernels"
 _LEFT_OUT = pytest.StashKey[dict]()
 
 
@@ -28,8 +26,6 @@ def pytest_sessionstart(session):
 
 def _unmet(item):
     needs = [need for mark in item.iter_markers("needs") for need in mark.args]
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    needs += [parameters[x] for x in _BACK_END_FIXTURES if parameters.get(x) in machine.BACK_ENDS]
     return [need for need in needs if machine.lacks(need)]
 
 

@@ -18,7 +18,8 @@ def each_variant():
         for program, mode in variant.surroundings:
             group = pytest.mark.xdist_group(variant.name + "-inference" * (mode == "inference"))
             name = f"{variant.name}-{program}-{mode}"
-            yield pytest.param(variant.implementation, variant, program, mode, id=name, marks=group)
+            marks = group, pytest.mark.needs(variant.implementation)
+            yield pytest.param(variant.implementation, variant, program, mode, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(

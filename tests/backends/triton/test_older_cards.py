@@ -11,7 +11,10 @@ from tests.support.oracle import check, draw, taken_by
 from tests.support.sparse import cases
 from tests.support.term_cases import TERM_CASES
 
-pytestmark = pytest.mark.parametrize("implementation", ["triton"], indirect=True)
+pytestmark = [
+    pytest.mark.needs("triton"),
+    pytest.mark.parametrize("implementation", ["triton"], indirect=True),
+]
 
 
 @pytest.fixture(params=[80, 86])

@@ -46,6 +46,10 @@ def check(operation, name, dtype):
 #: Runs a test on Triton's interpreter as well as on the back ends.
 also_interpreted = pytest.mark.parametrize(
     "sparse_kernels",
-    ["xla", "triton", pytest.param("interpreted", marks=pytest.mark.needs("triton package"))],
+    [
+        "xla",
+        pytest.param("triton", marks=pytest.mark.needs("triton")),
+        pytest.param("interpreted", marks=pytest.mark.needs("triton package")),
+    ],
     indirect=True,
 )
