@@ -1,11 +1,13 @@
 """Checks of single arguments. Each error names the argument."""
 
 import numbers
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jflash._functions.closures import Hoisted, hoist
 from jflash._jax import internals
@@ -14,12 +16,20 @@ from jflash._static import StaticFloat, StaticInt
 
 ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
+#: An int, an array of them, or lists of them.
+Integers: TypeAlias = ArrayLike | Sequence[Any]
+
 
 def is_concrete(x: Any) -> bool:
     """Whether this process can read all of `x` now."""
     if isinstance(x, internals.Tracer | jax.ShapeDtypeStruct):
         return False
     return not isinstance(x, jax.Array) or x.is_fully_addressable
+
+
+def is_unchecked(x: Any) -> bool:
+    """Whether it is an array whose values no check could read."""
+    return isinstance(x, jax.Array) and not is_concrete(x)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -16,15 +16,15 @@ from jflash._api.precision import parse_precision
 from jflash._api.term_options import parse_terms
 from jflash._checks import (
     ARRAY_TYPES,
-    check_broadcasts,
     check_float_array,
     check_per_row,
     flag,
 )
 from jflash._functions.closures import Hoisted
 from jflash._jax import internals
-from jflash._jax.numbers import INT32_MAX, Numeric, ceil_div, is_symbolic
+from jflash._jax.numbers import INT32_MAX, Numeric, is_symbolic
 from jflash._masks import Mask
+from jflash._masks.rules import Scope
 from jflash._problem import spoiling
 from jflash._problem.spoiling import Spoiled
 from jflash._problem.terms import Terms
@@ -64,7 +64,7 @@ class Call:
     def functions(self) -> list[tuple[str, Hoisted, int]]:
         """The user's, each with its name and the number of its argument b. Then come n, i and j."""
         parts = _masks.atoms(self.visibility.mask)
-        found = [(f"mask {x}", x.fn, 0) for x in parts if isinstance(x, _masks.FromFunction)]
+        found = [(f"mask {x}", fn, 0) for x in parts if (fn := x.function())]
         return found + ([("score_mod", self.terms.score_mod, 1)] if self.terms.score_mod else [])
 
     def spoiling(self, *wrong_rows: jax.Array | None) -> "Call":
@@ -104,6 +104,7 @@ def parse(
     """
     _check_operands(query, key, value)
     sizes, batch = Sizes.of(query, key, value), query.shape[:-3]
+    scope = Scope(batch, sizes, boundaries is not None, shards)
 
     parts: list[Mask] = []
     if flag("is_causal", is_causal):
@@ -112,10 +113,10 @@ def parse(
         parts.append(_window(local_window_size))
     if segment_ids is not None:
         parts.append(segments := as_segments(segment_ids, batch))
-        _check_ids("segment_ids", segments, batch, sizes)
+        segments.check_as("segment_ids", scope)
     if mask is not None:
         parts.append(_masks.as_mask("mask", mask))
-        check_mask(parts[-1], batch, sizes, boundaries is not None, shards)
+        parts[-1].check(scope)
     offset = _checks.integers("query_offset", query_offset, -INT32_MAX, INT32_MAX)
     if isinstance(offset, jax.Array | np.ndarray) and batch and offset.shape == (*batch, 1):
         offset = offset[..., 0]
@@ -170,63 +171,13 @@ def _on_this_shard(call: Call, offsets: Any, ring: Hashable, broadcast_dropout: 
 
 
 def _check_layouts_cover(mask: Mask, boundaries: tuple[Any, Any]) -> None:
-    limits = spoiling.longest_sequences(mask)
+    limits = mask.longest_sequence()
     for x, most, what in zip(boundaries, limits, ("queries", "keys"), strict=True):
         if _checks.is_concrete(x) and (longest := np.diff(np.asarray(x)).max(initial=0)) > most:
             raise ValueError(
                 f"mask {mask} covers {most} {what}, but a sequence has {longest}: give a layout "
                 "for the longest"
             )
-
-
-def check_mask(
-    mask: Mask, batch: tuple[int, ...], sizes: Sizes, is_packed: bool = False, shards: int = 1
-) -> None:
-    """Checks that the mask's arrays fit the call, and values that were traced when it was made."""
-    _, T, S, N, *_ = sizes
-    for part in _masks.atoms(mask):
-        name = f"mask {part}"
-        match part:
-            case _masks.Segments() | _masks.Booleans() if is_packed:
-                raise ValueError(
-                    f"attention_varlen takes no boolean arrays or segments, got {name}"
-                )
-            case _masks.Window(left, right):
-                for side, x in (
-                    (f"the left side of {name}", left),
-                    (f"the right side of {name}", right),
-                ):
-                    check_per_row(side, _checks.reach(side, x), None)
-            case _masks.Prefix(length):
-                name = f"the length of {name}"
-                check_per_row(name, _checks.integers(name, length, 0, INT32_MAX), batch)
-            case _masks.Segments():
-                _check_ids(name, part, batch, sizes)
-            case _masks.Booleans(array):
-                check_broadcasts(name, array.shape, batch, (N, T, S))
-            case _masks.FromFunction(fn) if [x.shape for x in fn.captured] != fn.captured_shapes:
-                raise ValueError(
-                    f"{name} captured arrays of the shapes {fn.captured_shapes}, and has others. "
-                    "Map over a stack of masks with jax.vmap"
-                )
-            case _masks.Blocks(layout, (height, width)):
-                _checks.check_not_additive(f"the layout of {name}", layout)
-                queries, keys = shards * T, shards * S
-                blocks = ceil_div(queries, height), ceil_div(keys, width)
-                if layout.shape[-2:] != blocks and not is_packed:
-                    raise ValueError(
-                        f"{name} is made for another length: {queries} queries and {keys} keys "
-                        f"need a layout that ends in {blocks}"
-                    )
-                check_broadcasts(name, layout.shape, batch, (N, *layout.shape[-2:]))
-
-
-def _check_ids(name: str, mask: _masks.Segments, batch: tuple[int, ...], sizes: Sizes) -> None:
-    for ids, count, what in zip(mask._sides, sizes[1:3], ("queries", "keys"), strict=True):
-        if ids.shape[-1] != count:
-            advice = ": give the keys ids of their own" * (ids is mask.ids and what == "keys")
-            raise ValueError(f"{name} has {ids.shape[-1]} ids for {count} {what}{advice}")
-        check_broadcasts(name, ids.shape, batch, (count,))
 
 
 def as_segments(ids: Any, batch: tuple[int, ...]) -> _masks.Segments:

@@ -126,11 +126,8 @@ def by_position(options: dict[str, Any], dtype: Any) -> list[str]:
     found = [name for name in given if name in ("is_causal", "local_window_size", "alibi_slopes")]
     if (score_mod := parse_score_mod(given.get("score_mod"), dtype)) and score_mod.reads(3):
         found.append("score_mod")
-    for part in _masks.atoms(_masks.as_mask("mask", given.get("mask", True))):
-        reads_i = isinstance(part, _masks.FromFunction) and part.fn.reads(2)
-        if reads_i or isinstance(part, _masks.Causal | _masks.Window):
-            found.append(f"mask {part}")
-    return found
+    parts = _masks.atoms(_masks.as_mask("mask", given.get("mask", True)))
+    return found + [f"mask {part}" for part in parts if part.reads_position()]
 
 
 def _of_layer(module: str, variables: Any, keys: int, is_transformed: bool) -> Caller:

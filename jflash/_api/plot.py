@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from jflash import _checks, _masks
-from jflash._api.call import check_mask
 from jflash._api.explain import stand_in
 from jflash._jax.numbers import INT32_MAX, ceil_div
+from jflash._masks.rules import Scope
 from jflash._problem.visibility import Visibility
 from jflash._schedule.conditions import Rows
 from jflash._schedule.walks import TileShape, by_query
@@ -66,7 +66,7 @@ def plot(
     batch = _checks.static_int("batch", batch, 0, B - 1 if B else INT32_MAX)
     head = _checks.static_int("head", head, 0, N - 1 if N else INT32_MAX)
     sizes = Sizes(B or batch + 1, T, S, N or head + 1, 1, 1, 1)
-    check_mask(mask, (sizes.B,), sizes)
+    mask.check(Scope((sizes.B,), sizes))
     visibility = Visibility(
         jax.device_get(mask), _checks.static_int("query_offset", query_offset, -INT32_MAX)
     )
@@ -104,18 +104,8 @@ def plot(
 
 def _implied_sizes(mask: _masks.Mask) -> list[Any]:
     """B, N, T and S, each None unless an array fixes it. A layout only suggests T and S."""
-    shapes: list[tuple[int, ...]] = []
-    for part in sorted(_masks.atoms(mask), key=lambda part: isinstance(part, _masks.Blocks)):
-        match part:
-            case _masks.Prefix(length):
-                shapes.append((*np.shape(length), 1, 1, 1))
-            case _masks.Segments():
-                queries, keys = (x.shape for x in part._sides)
-                shapes += [(*queries[:-1], 1, queries[-1], 1), (*keys[:-1], 1, 1, keys[-1])]
-            case _masks.Booleans(array):
-                shapes.append(array.shape)
-            case _masks.Blocks(layout, size):
-                shapes.append((*layout.shape[:-2], *np.multiply(layout.shape[-2:], size)))
+    parts = sorted(_masks.atoms(mask), key=lambda part: part.grain() is not None)
+    shapes = [shape for part in parts for shape in part.shapes()]
     sizes = [((1,) * 4 + shape)[-4:] for shape in shapes]
     return [next((each[axis] for each in sizes if each[axis] != 1), None) for axis in range(4)]
 
@@ -126,7 +116,7 @@ def _picture(visibility: Visibility, sizes: Sizes, tile: TileShape, batch: int, 
     schedule = by_query(stand_in((sizes.B,), sizes, visibility), tile)
     queries, keys = (
         ((np.arange(count) + 0.5) * (length / count)).astype(np.int32)
-        for length in sizes[1:3]
+        for length in sizes.lengths
         for count in [min(length, _PIXELS)]
     )
     rows = Rows(*jnp.ix_(np.array([batch]), np.array([head]), queries))

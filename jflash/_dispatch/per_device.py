@@ -13,6 +13,7 @@ from jflash._jax.sharding import fold
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._problem.spoiling import with_nan
+from jflash._sizes import Side
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -29,7 +30,7 @@ def forward(backend: Backend, problem: Problem) -> Result:
     else:
         result = scale_gradient.forward(backend, _for(backend, problem))
         result = result.map_outputs(lambda x: x[..., :Hv])
-    if sinks is not None and (padding := problem.visibility.padding(0, T)) is not None:
+    if sinks is not None and (padding := problem.visibility.padding(Side.QUERY, T)) is not None:
         result = result._replace(lse=jnp.where(padding[:, None], -jnp.inf, result.lse))
     if (spoiled := problem.spoiled) is not None:
         out = backend.spoil(result.out, spoiled.queries)

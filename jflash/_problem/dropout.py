@@ -17,16 +17,19 @@ from jax import lax
 from jflash._jax.internals import threefry2x32_p
 from jflash._jax.numbers import Numeric
 from jflash._jax.sharding import vary_alike
+from jflash._sizes import Side
 from jflash._static import StaticFloat
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Dropout:
-    """Attributes:
-    rate: The share of weights to drop, between 0 and 1.
-    key: A JAX key of either style. After `with_words` it is uint32 [..., words].
-    is_broadcast: Whether all batch rows and heads drop the same weights, as Flax's layers may ask.
+    """Which weights a call drops.
+
+    Attributes:
+      rate: The share of weights to drop, between 0 and 1.
+      key: A JAX key of either style. After `with_words` it is uint32 [..., words].
+      is_broadcast: Whether all batch rows and heads drop alike, as Flax's layers may ask.
     """
 
     rate: StaticFloat
@@ -54,12 +57,13 @@ class Dropout:
         is_typed = jnp.issubdtype(self.key.dtype, jax.dtypes.prng_key)
         return dataclasses.replace(self, key=jax.random.key_data(self.key)) if is_typed else self
 
-    def words(self, side: int, b: Numeric, n: Numeric, position: Numeric) -> list[jax.Array]:
-        """Those of queries (side 0) or keys (1), as uint32 [B or 1, N, tokens]."""
+    def words(self, side: Side, b: Numeric, n: Numeric, position: Numeric) -> list[jax.Array]:
+        """Those of one side's tokens, as uint32 [B or 1, N, tokens]."""
         key = jnp.pad(self.key, ((0, 0), (0, self.key.shape[1] % 2)))[:, None, None]
         pairs = [(key[..., i], key[..., i + 1]) for i in range(0, key.shape[-1], 2)]
-        words, head = list(pairs[0]), (0 * b, 0 * n) if self.is_broadcast else (b, n)
-        for counter in [*pairs[1:], head, (side, position)]:
+        words = list(pairs[0])
+        head = (0 * b, 0 * n) if self.is_broadcast else (b, n)
+        for counter in [*pairs[1:], head, (int(side), position)]:
             operands = (jnp.asarray(x).astype(jnp.uint32) for x in (*words, *counter))
             words = threefry2x32_p.bind(*vary_alike(jnp.broadcast_arrays(*operands)))
         # An odd factor in each product makes every row's numbers uniform, and every column's.

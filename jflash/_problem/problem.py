@@ -13,7 +13,7 @@ from jflash._problem.normaliser import Normaliser
 from jflash._problem.spoiling import Spoiled
 from jflash._problem.terms import Terms
 from jflash._problem.visibility import Visibility, per_row
-from jflash._sizes import Sizes
+from jflash._sizes import Side, Sizes
 
 #: Of "query", "key" and "value", and of those among `Terms.arrays` that are wanted.
 Gradients = dict[str, Any]
@@ -92,12 +92,12 @@ class Problem:
         factor = self.scale if self.terms.soft_cap is None else self.terms.soft_cap
         return float(factor) if isinstance(factor, float) else factor[..., None, None]
 
-    def coordinates(self, side: int, filled: int) -> tuple[Numeric, Numeric, Numeric]:
-        """b, n and the position that rules see, for `filled` queries (side 0) or keys (1).
+    def coordinates(self, side: Side, filled: int) -> tuple[Numeric, Numeric, Numeric]:
+        """b, n and the position that masks and terms see, for `filled` tokens of one side.
 
         They broadcast to [B, N, filled].
         """
-        tokens = self.visibility.tokens(side, self.sizes[1:3], filled)
+        tokens = self.visibility.tokens(Side(side), self.sizes.lengths, filled)
         b = per_row(self.batch_ids) if tokens.sequence is None else tokens.sequence
         return b, self.head_ids[..., None], tokens.positions(side)
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jflash import _masks
-from jflash._checks import is_concrete
+from jflash._checks import is_unchecked
 from jflash._jax.debugging import unchecked
 from jflash._jax.numbers import INT32_MAX, INT32_MIN, Numeric, as_int32, is_symbolic
 from jflash._jax.opaque import opaque
@@ -60,32 +60,14 @@ def find(
     found = [
         Spoiled.rows(flags)
         for x, least, most in _ranges(visibility, first_ids, counts)
-        if _is_unchecked(x)
+        if is_unchecked(x)
         for flags in _outside(x, least, most)
     ]
-    for part in _masks.atoms(visibility.mask):
-        layout = part.layout if isinstance(part, _masks.Blocks) else None
-        if layout is not None and _is_unchecked(layout) and layout.dtype.kind == "i":
-            found.append(Spoiled.rows((opaque(layout) < 0).any(range(layout.ndim)[-3:])))
-    if visibility.boundaries is not None and any(map(_is_unchecked, visibility.boundaries)):
+    wrong_rows = (part.wrong_rows() for part in _masks.atoms(visibility.mask))
+    found += [Spoiled.rows(flags) for flags in wrong_rows if flags is not None]
+    if visibility.boundaries is not None and any(map(is_unchecked, visibility.boundaries)):
         found.append(_of_packed(visibility, counts))
     return union(*found)
-
-
-def longest_sequences(mask: _masks.Mask) -> tuple[int, int]:
-    """How many queries and keys a packed sequence may have: a layout would hide any more."""
-    parts = mask.parts if isinstance(mask, _masks.Intersection) else (mask,)
-    covered = [
-        np.multiply(part.layout.shape[-2:], part.block_size)
-        for part in parts
-        if isinstance(part, _masks.Blocks)
-    ]
-    queries, keys = np.min([(INT32_MAX, INT32_MAX), *covered], 0).tolist()
-    return queries, keys
-
-
-def _is_unchecked(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not is_concrete(x)
 
 
 def _ranges(
@@ -95,7 +77,7 @@ def _ranges(
     yield visibility.query_offset, INT32_MIN, INT32_MAX
     for length, count in zip(visibility.lengths, counts, strict=True):
         yield length, 0, INT32_MAX if is_symbolic(count) else count
-    for x in jax.tree.leaves((visibility.reaches(), first_ids)):
+    for x in jax.tree.leaves((visibility.counts(), first_ids)):
         yield x, 0, INT32_MAX
 
 
@@ -116,7 +98,7 @@ def _of_packed(visibility: Visibility, counts: tuple[int, int]) -> Spoiled:
     # Sequence b lies between the boundaries b and b + 1. The padding counts as one more.
     is_unsound = is_suspect | jnp.append(is_suspect[1:], False)
     is_unsound |= (jnp.arange(is_suspect.size) == 0) & ((sides[0][0] == 0) != (sides[1][0] == 0))
-    for starts, longest in zip(sides, longest_sequences(visibility.mask), strict=True):
+    for starts, longest in zip(sides, visibility.mask.longest_sequence(), strict=True):
         if longest < INT32_MAX:
             is_unsound |= jnp.append(opaque(starts[1:] - starts[:-1]) > longest, False)
 

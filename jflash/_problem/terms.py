@@ -12,6 +12,7 @@ from jflash._functions.closures import Hoisted
 from jflash._functions.interpreter import is_float
 from jflash._jax.numbers import Numeric
 from jflash._jax.sharding import fold
+from jflash._masks.rules import table_axes
 from jflash._problem.dropout import Dropout
 from jflash._static import StaticFloat
 
@@ -86,9 +87,9 @@ class Terms:
 
     def axes(self) -> Any:
         """This pytree with each array replaced by the names of its axes after the batch."""
-        has_heads = self.bias is not None and self.bias.shape[-3:-2] not in [(), (1,)]
         names = {"stretch": "", "slopes": "n", "sinks": "n"}
-        names["bias"] = "n _ _" if has_heads else "_ _ _"
+        if self.bias is not None:
+            names["bias"] = table_axes(self.bias)
         present: Any = {name: x for name, x in names.items() if getattr(self, name) is not None}
         return dataclasses.replace(
             self,

@@ -16,6 +16,9 @@ from jflash._jax import internals
 from jflash._jax.numbers import Numeric, array_module, as_int32, is_symbolic, saturating_add
 from jflash._jax.opaque import opaque
 from jflash._masks import Mask
+from jflash._masks.function import HEAD, ROW
+from jflash._masks.rules import with_axes
+from jflash._sizes import Side
 from jflash._static import StaticInt
 
 _ZERO = StaticInt(0)
@@ -43,9 +46,9 @@ class Tokens:
     extent: Numeric
     key_offset: Numeric
 
-    def positions(self, side: int) -> Numeric:
-        """What the rules see, if these are queries (side 0) or keys (1)."""
-        among_keys = self.index if side else saturating_add(self.index, self.offset)
+    def positions(self, side: Side) -> Numeric:
+        """The i or j that masks and terms see, if these are the tokens of that side."""
+        among_keys = self.index if side == Side.KEY else saturating_add(self.index, self.offset)
         return saturating_add(among_keys, self.key_offset)
 
     def fill(self, x: jax.Array) -> jax.Array:
@@ -78,44 +81,40 @@ class Visibility:
     def axes(self) -> Any:
         """This pytree with each array replaced by the names of its axes after the batch."""
         return dataclasses.replace(
-            _named("", self), mask=_mask_axes(self.mask), boundaries=_named("_", self.boundaries)
+            with_axes("", self), mask=self.mask.axes(), boundaries=with_axes("_", self.boundaries)
         )
 
     def varies(self) -> tuple[bool, bool]:
         """Whether the mask differs between batch rows, and between heads."""
-        functions = [x.fn for x in _masks.atoms(self.mask) if isinstance(x, _masks.FromFunction)]
+        functions = [fn for part in _masks.atoms(self.mask) if (fn := part.function())]
         has_rows = any(len(x) > 1 for x in jax.tree.leaves(self.mask))
         has_heads = any("n" in axes for axes in jax.tree.leaves(self.axes()))
-        by_row, by_head = (any(fn.reads(argument) for fn in functions) for argument in (0, 1))
+        by_row, by_head = (any(fn.reads(argument) for fn in functions) for argument in (ROW, HEAD))
         return has_rows or by_row, has_heads or by_head
 
-    def reaches(self) -> list[Numeric]:
-        """The sides of the mask's windows, and the lengths of its prefixes."""
-        parts = _masks.atoms(self.mask)
-        return jax.tree.leaves([x for x in parts if isinstance(x, _masks.Window | _masks.Prefix)])
+    def counts(self) -> list[Numeric]:
+        """The mask's numbers of tokens, such as a window's sides."""
+        return [x for part in _masks.atoms(self.mask) for x in part.counts()]
 
     def has_only_ranges(self) -> bool:
         """Whether each query sees a few ranges of keys, and no key is padding."""
-        ranges = _masks.Causal | _masks.Window | _masks.Prefix
-        is_plain = self.lengths[1] is None and self.boundaries is None
-        return is_plain and all(isinstance(x, ranges) for x in _masks.atoms(self.mask))
+        is_plain = self.lengths[Side.KEY] is None and self.boundaries is None
+        return is_plain and all(part.is_range for part in _masks.atoms(self.mask))
 
-    def starts_at_zero(self, side: int) -> bool:
-        """Whether the range of every query (side 0) or key (1) is known to start at token 0."""
-        kinds = _masks.Prefix if side else _masks.Prefix | _masks.Causal
-        return self.boundaries is None and all(
-            isinstance(x, kinds) for x in _masks.atoms(self.mask)
-        )
+    def starts_at_zero(self, side: Side) -> bool:
+        """Whether the partners of every token of this side are known to start at token 0."""
+        parts = _masks.atoms(self.mask)
+        return self.boundaries is None and all(part.starts_at_zero(side) for part in parts)
 
     def block_size(self) -> tuple[int, int] | None:
         """The largest blocks that all of the mask's layouts are made of. None if it has none."""
-        sizes = [x.block_size for x in _masks.atoms(self.mask) if isinstance(x, _masks.Blocks)]
-        heights, widths = ([size[side] for size in sizes] for side in (0, 1))
+        sizes = [grain for part in _masks.atoms(self.mask) if (grain := part.grain())]
+        heights, widths = ([size[side] for size in sizes] for side in Side)
         return (math.gcd(*heights), math.gcd(*widths)) if sizes else None
 
-    def padding(self, side: int, count: int) -> jax.Array | None:
-        """Which queries (side 0) or keys (1) are padding, [..., count]. None if none can be."""
-        found = [_padding(self.mask, side)]
+    def padding(self, side: Side, count: int) -> jax.Array | None:
+        """Which of this side's tokens are padding, [..., count]. None if none can be."""
+        found = [self.mask.padding(side)]
         if (length := self.lengths[side]) is not None:
             found.append(_outside(0, length, count))
         if self.boundaries is not None:
@@ -124,17 +123,19 @@ class Visibility:
         known = [x for x in found if x is not None]
         return functools.reduce(operator.or_, known) if known else None
 
-    def tokens(self, side: int, counts: tuple[int, int], filled: int) -> Tokens:
-        """The queries (side 0) or keys (1) of a call with one batch axis, `filled` of them."""
-        count, xp = counts[side], array_module(self.query_offset, self.lengths, self.boundaries)
+    def tokens(self, side: Side, counts: tuple[int, int], filled: int) -> Tokens:
+        """One side of a call with one batch axis, with its arrays filled up to `filled` tokens."""
+        count = counts[side]
+        xp = array_module(self.query_offset, self.lengths, self.boundaries)
         index = xp.minimum(xp.arange(filled, dtype=np.int32), count - 1)[None, None]
-        offset, key_offset = per_row(self.query_offset), per_row(self.key_offset)
+        offset = per_row(self.query_offset)
+        key_offset = per_row(self.key_offset)
         if self.boundaries is None:
             own, other = (
                 per_row(counts[i] if self.lengths[i] is None else self.lengths[i]).clip(
                     0, counts[i]
                 )
-                for i in (side, 1 - side)
+                for i in (side, side.other)
             )
             extent = xp.where(index < own, other, 0)
             return Tokens(count, index, None, offset, per_row(0), extent, key_offset)
@@ -153,14 +154,15 @@ class Visibility:
         def at(x: jax.Array, step: int) -> jax.Array:
             return jnp.take_along_axis(x, sequence + step, axis=2, mode="clip")
 
-        starts, lengths = [at(x, 0) for x in ends], [at(x, 1) - at(x, 0) for x in ends]
+        starts = [at(x, 0) for x in ends]
+        lengths = [at(x, 1) - at(x, 0) for x in ends]
         return Tokens(
             count,
             jnp.maximum(opaque(index - starts[side]), 0),
             sequence,
-            saturating_add(offset, lengths[1] - lengths[0]),
-            starts[1 - side],
-            jnp.where(found == sequence, lengths[1 - side], 0),
+            saturating_add(offset, lengths[Side.KEY] - lengths[Side.QUERY]),
+            starts[side.other],
+            jnp.where(found == sequence, lengths[side.other], 0),
             key_offset,
         )
 
@@ -182,29 +184,3 @@ def _outside(start: Numeric, stop: Numeric, count: int) -> jax.Array:
     start, stop = (as_int32(x)[..., None] for x in (start, stop))
     index = lax.broadcasted_iota(jnp.int32, (*[1] * (stop.ndim - 1), count), stop.ndim - 1)
     return (index < start.reshape((1,) * (stop.ndim - start.ndim) + start.shape)) | (index >= stop)
-
-
-def _padding(mask: Mask, side: int) -> jax.Array | None:
-    if isinstance(mask, _masks.Segments):
-        return mask._sides[side] < 0
-    if not isinstance(mask, _masks.Joined):
-        return None
-    found = [x for part in mask.parts if (x := _padding(part, side)) is not None]
-    if isinstance(mask, _masks.Union):
-        return functools.reduce(operator.and_, found) if len(found) == len(mask.parts) else None
-    return functools.reduce(operator.or_, found) if found else None
-
-
-def _named(axes: str, tree: Any) -> Any:
-    return jax.tree.map(lambda _: axes, tree)
-
-
-def _mask_axes(mask: Mask) -> Any:
-    match mask:
-        case _masks.Joined(parts):
-            return type(mask)(tuple(map(_mask_axes, parts)))
-        case _masks.Blocks(table) | _masks.Booleans(table):
-            return _named("n _ _" if table.shape[-3:-2] not in [(), (1,)] else "_ _ _", mask)
-        case _masks.FromFunction(fn):
-            return jax.tree.unflatten(jax.tree.structure(mask), fn.axes().captured)
-    return _named("_" if isinstance(mask, _masks.Segments) else "", mask)

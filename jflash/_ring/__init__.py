@@ -72,9 +72,9 @@ def ring_attention(
     call = flax_caller.checked(call, arguments, inspect.currentframe())
 
     device, visibility = lax.axis_index(axis_name), call.visibility
-    of_whole = jax.tree.leaves((visibility.query_offset, visibility.lengths, visibility.reaches()))
+    of_whole = jax.tree.leaves((visibility.query_offset, visibility.lengths, visibility.counts()))
     call = call.spoiling(*(shard_axes.differs_along(axis_name, x) for x in of_whole))
-    pairs = zip(visibility.lengths, call.sizes[1:3], strict=True)
+    pairs = zip(visibility.lengths, call.sizes.lengths, strict=True)
     lengths: Any = tuple(None if x is None else tokens.share(x, device, n) for x, n in pairs)
     call = dataclasses.replace(call, visibility=dataclasses.replace(visibility, lengths=lengths))
     passes = functools.partial(Ring, axis_name=axis_name, order=tokens)
@@ -82,7 +82,7 @@ def ring_attention(
 
 
 def _check(call: Call, order: Order) -> None:
-    counts = call.sizes[1:3]
+    counts = call.sizes.lengths
     if call.forward_mode:
         raise ValueError("ring_attention has only reverse mode: forward_mode must be False")
     if call.symbolic_size:
@@ -94,16 +94,6 @@ def _check(call: Call, order: Order) -> None:
             raise ValueError(f"{name} must have fewer than 2**31 tokens on all devices together")
     for name, function, first in call.functions if order.shards > 1 else ():
         lookups.check_ring_tokens(name, function, first + 2, counts)
-    chunk = tuple(count // order.chunks for count in counts)
+    queries, keys = (count // order.chunks for count in counts)
     for part in _masks.atoms(call.visibility.mask):
-        match part:
-            case _masks.Booleans():
-                raise TypeError(
-                    f"ring_attention takes no boolean array as mask, got {part}: "
-                    "use segment_ids, lengths or one of jflash.masks"
-                )
-            case _masks.Blocks(_, (height, width)) if chunk[0] % height or chunk[1] % width:
-                raise ValueError(
-                    f"the block size of mask {part} must divide the runs of queries and keys that "
-                    f"a device holds, {chunk}"
-                )
+        part.check_ring((queries, keys))

@@ -1,6 +1,7 @@
-"""Cuts a device's Problem into pieces: a chunk of its queries on a chunk of some device's keys."""
+"""Cuts a device's Problem into parts: a chunk of its queries on a chunk of some device's keys."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jflash._jax.numbers import Numeric, as_int32, saturating_add
 from jflash._jax.opaque import opaque
 from jflash._masks import Mask
 from jflash._problem.problem import Problem, Result
+from jflash._sizes import Side
 
 
 class Keys(NamedTuple):
@@ -18,20 +20,20 @@ class Keys(NamedTuple):
 
     Attributes:
       key, value: As in a Problem.
-      ids: Those of each `Segments` in the mask.
+      of_mask: The mask's arrays that have an entry for each key, such as segment ids.
       length: How many are no padding, or None.
     """
 
     key: jax.Array
     value: jax.Array
-    ids: list[jax.Array]
+    of_mask: list[jax.Array]
     length: Any
 
     @classmethod
     def of(cls, problem: Problem) -> "Keys":
         parts = _masks.atoms(problem.visibility.mask)
-        ids = [part._sides[1] for part in parts if isinstance(part, _masks.Segments)]
-        return cls(problem.key, problem.value, ids, problem.visibility.lengths[1])
+        of_mask = [x for part in parts if (x := part.of_keys()) is not None]
+        return cls(problem.key, problem.value, of_mask, problem.visibility.lengths[Side.KEY])
 
 
 class Chunk(NamedTuple):
@@ -59,27 +61,15 @@ class Chunk(NamedTuple):
 
 def of_chunks(problem: Problem, keys: Keys, rows: Chunk, columns: Chunk) -> Problem:
     """It has no sinks, which count once for all keys."""
-    whole, ids = problem.visibility, iter(keys.ids)
-
-    def cut(part: Mask) -> Mask:
-        match part:
-            case _masks.Segments(own):
-                return _masks.Segments(rows.of(own, -1), columns.of(next(ids), -1))
-            case _masks.Blocks(layout, sizes):
-                for chunk, size, axis in zip((rows, columns), sizes, (-2, -1), strict=True):
-                    blocks = Chunk(chunk.position // size, None, chunk.size // size)
-                    layout = blocks.of(layout, axis)
-                return _masks.Blocks(layout, sizes)
-        return part
-
+    whole = problem.visibility
     ones = (1,) * len(problem.batch_shape)
     distance = (rows.position - columns.position).reshape(ones)
     offset = opaque(as_int32(whole.query_offset))
     visibility = dataclasses.replace(
         whole,
-        mask=_masks.map_atoms(cut, whole.mask),
+        mask=_with_keys(whole.mask, keys.of_mask).in_chunks(rows, columns),
         query_offset=saturating_add(offset.reshape(offset.shape or ones), distance),
-        lengths=(rows.of_length(whole.lengths[0]), columns.of_length(keys.length)),
+        lengths=(rows.of_length(whole.lengths[Side.QUERY]), columns.of_length(keys.length)),
         key_offset=columns.position.reshape(ones),
     )
     return dataclasses.replace(
@@ -98,17 +88,23 @@ def of_chunks(problem: Problem, keys: Keys, rows: Chunk, columns: Chunk) -> Prob
 
 def without_keys(problem: Problem) -> Problem:
     """What `of_chunks` leaves out: the sinks alone."""
-    none, whole = Chunk(0, 0, 0), problem.visibility
-
-    def cut(part: Mask) -> Mask:
-        if isinstance(part, _masks.Segments):
-            return _masks.Segments(part.ids, none.of(part._sides[1], -1))
-        return part
-
+    whole = problem.visibility
+    none = Chunk(0, 0, 0)
+    mask = _with_keys(whole.mask, (none.of(x, -1) for x in Keys.of(problem).of_mask))
     return dataclasses.replace(
         problem,
         key=none.of(problem.key),
         value=none.of(problem.value),
-        visibility=dataclasses.replace(whole, mask=_masks.map_atoms(cut, whole.mask)),
+        visibility=dataclasses.replace(whole, mask=mask),
         spoiled=None,
     )
+
+
+def _with_keys(mask: Mask, arrays: Iterable[jax.Array]) -> Mask:
+    """With these in place of its `Keys.of_mask`."""
+    remaining = iter(arrays)
+
+    def replaced(part: Mask) -> Mask:
+        return part if part.of_keys() is None else part.with_keys(next(remaining))
+
+    return _masks.map_atoms(replaced, mask)

@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jflash import _masks
 from jflash._jax.numbers import INT32_MAX, Numeric
-from jflash._masks import Mask
 from jflash._problem.problem import Problem
 from jflash._ring.order import Order
 
 
 class Hops(NamedTuple):
-    """Attributes:
-    order: Of the tokens.
-    sizes: The queries and the keys in a chunk.
-    least, most: Where a chunk of keys may start, counted from a chunk of queries that sees it.
+    """The steps that a ring takes, and the work of each.
+
+    Attributes:
+      order: Of the tokens.
+      sizes: The queries and the keys in a chunk.
+      least, most: Where a chunk of keys may start, counted from a chunk of queries that sees it.
     """
 
     order: Order
@@ -26,10 +26,11 @@ class Hops(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, order: Order) -> "Hops":
-        T, S = (count // order.chunks for count in problem.sizes[1:3])
-        left, right, offset = math.inf, math.inf, problem.visibility.query_offset
+        T, S = (count // order.chunks for count in problem.sizes.lengths)
+        left = right = math.inf
+        offset = problem.visibility.query_offset
         if isinstance(offset, int):
-            left, right = _reach(problem.visibility.mask)
+            left, right = problem.visibility.mask.reach()
             left, right = left - offset, right + offset
         least, most = np.clip([1 - S - left, T - 1 + right], -INT32_MAX, INT32_MAX)
         return cls(order, (T, S), int(least), int(most))
@@ -58,18 +59,3 @@ class Hops(NamedTuple):
         gaps = np.diff(needed, prepend=needed[-1] - shards)
         first = int(needed[gaps.argmax()])
         return range(first, first + shards + 1 - int(gaps.max()))
-
-
-def _reach(mask: Mask) -> tuple[float, float]:
-    """How far to the left and to the right a query can see, by what is known at trace time."""
-    match mask:
-        case _masks.Causal():
-            return math.inf, 0
-        case _masks.Window(left, right):
-            before, after = (x if isinstance(x, int) else math.inf for x in (left, right))
-            return before, after
-        case _masks.Joined(parts) if parts:
-            join = max if isinstance(mask, _masks.Union) else min
-            lefts, rights = zip(*map(_reach, parts), strict=True)
-            return join(lefts), join(rights)
-    return math.inf, math.inf

@@ -91,7 +91,7 @@ class Ring(Passes):
 
         def moved(keys: Keys, sums: list[Any], distance: int) -> tuple[Keys, list[Any]]:
             key, value, *sums = self._send_as_one([keys.key, keys.value, *sums], distance)
-            return Keys(key, value, *self._send((keys.ids, keys.length), distance)), sums
+            return Keys(key, value, *self._send((keys.of_mask, keys.length), distance)), sums
 
         def hop(carry: tuple[Any, Keys, list[Any]], shift: jax.Array) -> Any:
             state, keys, sums = carry

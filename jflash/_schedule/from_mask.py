@@ -1,7 +1,9 @@
-"""Translates a call's mask into the conditions that one kernel tests."""
+"""Translates a call's mask into the conditions that one kernel tests.
+
+Each kind of mask has a case in `Translator._condition`.
+"""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 
@@ -26,6 +28,7 @@ from jflash._schedule.conditions import (
     pack_bits,
     same_id,
 )
+from jflash._sizes import Side
 
 #: XLA may spend several bytes a score on the way to a table. It gets this many scores at once.
 SCORES_AT_ONCE = 2**25
@@ -74,7 +77,9 @@ class Translator:
             case _masks.Prefix(length):
                 return self._prefix(saturating_add(per_row(length), opaque(-self.rows.key_offset)))
             case _masks.Segments():
-                sides = (x[:, None] for x in as_ids(mask._sides, ranked=not self.grid.is_short))
+                # Where no list skips the tiles between ids that share a bucket, a sort pays.
+                ids = mask.as_int32(ranked=not self.grid.is_short)
+                sides = (x[:, None] for x in ids)
                 return self._same_id(*sides, buckets=self.rows.count + self.columns.count + 1)
             case _masks.Blocks(layout, block_size):
                 return self._blocks(layout.astype(bool), block_size)
@@ -157,7 +162,7 @@ class Translator:
             x if fn.reads(i) else per_row(0) for i, x in enumerate((b, self.head_ids[..., None]))
         )
         queries, keys = (self.columns, rows) if self.rows_are_keys else (rows, self.columns)
-        positions = queries.positions(0), keys.positions(1)
+        positions = queries.positions(Side.QUERY), keys.positions(Side.KEY)
         row, column = positions[::-1] if self.rows_are_keys else positions
 
         def one(fn: Hoisted, b: Numeric, n: Numeric, row: Numeric, column: Numeric) -> jax.Array:
@@ -191,16 +196,3 @@ class Translator:
         return (
             words if height == rows else lax.fori_loop(1, ceil_div(rows, height), add_strip, words)
         )
-
-
-def as_ids(sides: tuple[jax.Array, jax.Array], ranked: bool) -> list[jax.Array]:
-    """Ids as int32, replaced by their ranks if `ranked` or if int32 cannot hold their dtype.
-
-    No two ranks share a bucket. That is worth a sort where no list skips the tiles between them.
-    """
-    if not ranked and all(np.can_cast(x.dtype, np.int32) for x in sides):
-        return [x.astype(jnp.int32) for x in sides]
-    wide, B = jax.dtypes.canonicalize_dtype(np.uint64), max(map(len, sides))
-    unsigned = [jnp.broadcast_to(x.astype(wide), (B, x.shape[1])) for x in sides]
-    rank = functools.partial(jax.vmap(jnp.searchsorted), jnp.concatenate(unsigned, 1).sort(1))
-    return [jnp.where(x < 0, -1, rank(y)) for x, y in zip(sides, unsigned, strict=True)]

@@ -4,6 +4,7 @@ Padding is among them, and so are a cache's unwritten slots. Their weights are z
 NaN is NaN. So a back end reads zeros in their place. A token is idle only if it is in all heads.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -17,16 +18,16 @@ import numpy as np
 from jax import lax
 
 from jflash import _masks
-from jflash._functions.closures import over_axes
 from jflash._functions.hiding import shown_by
 from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div
-from jflash._masks import Mask
+from jflash._masks import Mask, function
+from jflash._masks.rules import Strip
 from jflash._problem.problem import Problem
 from jflash._problem.terms import bias_row
 from jflash._schedule.conditions import Grid, Range, pack_bits
-from jflash._schedule.from_mask import SCORES_AT_ONCE, Translator, as_ids
+from jflash._schedule.from_mask import SCORES_AT_ONCE, Translator
+from jflash._sizes import Side
 
-_RANGES = _masks.Causal, _masks.Window, _masks.Prefix
 #: A mask that is a union of more intersections than this is evaluated on every score.
 _MOST_TERMS = 16
 #: Up to this many scores in a batch row, comparing all ids is faster than sorting them.
@@ -43,15 +44,29 @@ class Span(NamedTuple):
 class _MatrixBias(Mask):
     """Where the problem's bias is not -inf. That is too large to make whole."""
 
+    def sees(self, strip: Strip) -> jax.Array:
+        assert isinstance(strip, _Strip)
+        problem = strip.search.problem
+        bias = strip.cut(problem.terms.bias)
+        _, by_head = problem.visibility.varies()
+        if not by_head:  # This reads a bias at the speed of a copy.
+            bias = bias.astype(jnp.float32).max(1, keepdims=True)
+        shown = bias != -jnp.inf
+        B = problem.sizes.B
+        if len(shown) in (1, B):
+            return shown
+        return shown[bias_row(problem.terms.bias_batch, jnp.arange(B, dtype=jnp.int32))]
+
 
 #: None if no token can be idle, a span, or booleans [B or 1, tokens].
 Idle: TypeAlias = Span | jax.Array | None
 
 
-def find(problem: Problem, side: int) -> Idle:
-    """Among the queries (side 0) or the keys (side 1) of a problem with one batch axis."""
-    mask, search = problem.visibility.mask, _Search(problem, side)
-    if side == 1:
+def find(problem: Problem, side: Side) -> Idle:
+    """Among one side's tokens, in a problem with one batch axis."""
+    mask = problem.visibility.mask
+    search = _Search(problem, Side(side))
+    if side == Side.KEY:
         mask = _masks.Intersection.of(mask, *search.masks_of_terms())
     if _count_terms(mask) > _MOST_TERMS:
         return ~search.among_all_scores(mask).any(1)
@@ -94,7 +109,7 @@ def _terms(mask: Mask) -> list[list[Mask]]:
 
 
 def _are_ranges(atoms: list[Mask]) -> bool:
-    return all(isinstance(x, _RANGES) for x in atoms)
+    return all(x.is_range for x in atoms)
 
 
 class _Search:
@@ -104,29 +119,33 @@ class _Search:
     schedule does.
     """
 
-    def __init__(self, problem: Problem, side: int) -> None:
-        self.problem, self.side, counts = problem, side, problem.sizes[1:3]
-        self.tokens = [problem.visibility.tokens(i, counts, counts[i]) for i in (0, 1)]
-        self.own, self.other = self.tokens[side], self.tokens[1 - side]
+    def __init__(self, problem: Problem, side: Side) -> None:
+        self.problem = problem
+        self.side = side
+        counts = problem.sizes.lengths
+        self.tokens = [problem.visibility.tokens(each, counts, counts[each]) for each in Side]
+        self.own = self.tokens[side]
+        self.other = self.tokens[side.other]
 
     def masks_of_terms(self) -> Iterator[Mask]:
         """Where the bias and the `score_mod` are not -inf."""
-        terms, is_packed = self.problem.terms, self.problem.visibility.boundaries is not None
+        terms = self.problem.terms
+        is_packed = self.problem.visibility.boundaries is not None
         if terms.has_matrix_bias:
             yield _MatrixBias()
         elif terms.bias is not None:
             yield _masks.Booleans(terms.bias != -jnp.inf)
         if terms.score_mod is not None and (shown := shown_by(terms.score_mod)) is not None:
-            mask = object.__new__(_masks.FromFunction)._with(fn=shown)
-            by_query = shown.reads(2) or (is_packed and shown.reads(0))
-            yield mask if by_query else _masks.Booleans(self._sees(mask, 0, 1))
+            mask = _masks.FromFunction.of_traced(shown)
+            by_query = shown.reads(function.QUERY) or (is_packed and shown.reads(function.ROW))
+            yield mask if by_query else _masks.Booleans(mask.sees(_Strip(self, 0, 1)))
 
     def span(self, mask: Mask) -> Span | None:
         """For one range. Neighbours' ranges touch, so together the other side's make one."""
-        lo, hi = self._range(mask, 1 - self.side)
+        lo, hi = self.range_of(mask, self.side.other)
         xp = array_module(lo, hi)
         start, stop = xp.where(lo < hi, lo, INT32_MAX).min(2), hi.max(2)
-        if self.problem.visibility.starts_at_zero(1 - self.side):
+        if self.problem.visibility.starts_at_zero(self.side.other):
             start = np.zeros((1, 1), np.int32)
         is_from_zero = isinstance(start, np.ndarray) and not start.any()
         if is_from_zero and xp is np and stop.min() == self.own.count:
@@ -134,21 +153,21 @@ class _Search:
         return Span(None if is_from_zero else xp.minimum(start, stop)[..., None], stop[..., None])
 
     def in_intersection(self, atoms: list[Mask]) -> Numeric:
-        ranges = _masks.Intersection(tuple(x for x in atoms if isinstance(x, _RANGES)))
-        lo, hi = reach = self._range(ranges, self.side)
+        ranges = _masks.Intersection(tuple(x for x in atoms if x.is_range))
+        lo, hi = reach = self.range_of(ranges, self.side)
         # Arrays that hide tokens of only one side, and the other parts.
         own: list[jax.Array] = []
         others: list[jax.Array] = []
         of_pairs: list[Mask] = []
         rest: list[Any] = []
         for part in atoms:
-            if isinstance(part, _masks.Booleans) and part.array.shape[3 - self.side] == 1:
-                own.append(part.array.squeeze(3 - self.side))
+            if isinstance(part, _masks.Booleans) and part.array.shape[_axis(self.side.other)] == 1:
+                own.append(part.array.squeeze(_axis(self.side.other)))
                 continue
             of_pairs.append(part)
-            if isinstance(part, _masks.Booleans) and part.array.shape[2 + self.side] == 1:
-                others.append(part.array.squeeze(2 + self.side))
-            elif not isinstance(part, _RANGES):
+            if isinstance(part, _masks.Booleans) and part.array.shape[_axis(self.side)] == 1:
+                others.append(part.array.squeeze(_axis(self.side)))
+            elif not part.is_range:
                 rest.append(part)
         are_segments = all(isinstance(x, _masks.Segments) for x in rest)
         is_there = functools.reduce(operator.and_, others) if others else None
@@ -166,26 +185,27 @@ class _Search:
         return functools.reduce(operator.and_, own, found)
 
     def among_all_scores(self, mask: Mask) -> jax.Array:
-        count, axis = self.other.count, 3 - self.side
+        count = self.other.count
+        axis = _axis(self.side.other)
         whole = _masks.Intersection((_masks.Intersection(()), mask))  # The first is the sequence.
-        size = jax.eval_shape(lambda: self._sees(whole, 0, 1)).size
+        size = jax.eval_shape(lambda: whole.sees(_Strip(self, 0, 1))).size
         if any(isinstance(x, _MatrixBias) for x in _masks.atoms(mask)):
             size = max(size, self.problem.terms.bias.size // count)
         width = min(max(SCORES_AT_ONCE // size, 1), count)
 
         def strip(i: Numeric) -> jax.Array:
             start = jnp.minimum(i * width, count - width).astype(jnp.int32)
-            return self._sees(whole, start, width).any(axis)
+            return whole.sees(_Strip(self, start, width)).any(axis)
 
         if width == count:
             return strip(0)
         return lax.fori_loop(1, ceil_div(count, width), lambda i, x: x | strip(i), strip(0))
 
-    def _range(self, mask: Mask, side: int) -> Range:
+    def range_of(self, mask: Mask, side: Side) -> Range:
         """The partners of each token of this side, under an intersection of ranges."""
-        rows, columns = self.tokens[side], self.tokens[1 - side]
+        rows, columns = self.tokens[side], self.tokens[side.other]
         grid = Grid(rows.count, columns.count, 1)
-        found = Translator(rows, columns, bool(side), grid, None, None).whole(mask)
+        found = Translator(rows, columns, side == Side.KEY, grid, None, None).whole(mask)
         assert isinstance(found, Range)
         return found
 
@@ -197,12 +217,13 @@ class _Search:
             is_aligned
             and all(length is None for length in visibility.lengths)
             and all(x.key_ids is None for x in segments)
-            and not any(isinstance(x, _masks.Prefix) for x in ranges.parts)
+            and all(isinstance(x, _masks.Causal | _masks.Window) for x in ranges.parts)
         )
 
     def _in_blocks(self, blocks: _masks.Blocks, reach: Range) -> jax.Array:
-        layout = blocks.layout.astype(bool).mT if self.side else blocks.layout.astype(bool)
-        height, width = blocks.block_size[self.side], blocks.block_size[1 - self.side]
+        layout = blocks.layout.astype(bool)
+        layout = layout.mT if self.side == Side.KEY else layout
+        height, width = blocks.block_size[self.side], blocks.block_size[self.side.other]
         layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 0)))  # For what lies beyond it.
         first, last = ((x - self.own.origin) // width for x in (reach.lo, reach.hi - 1))
         found = _any_set(layout, self.own.index // height, Range(first, last + 1))
@@ -212,8 +233,10 @@ class _Search:
         self, segments: list[_masks.Segments], is_there: jax.Array | None, reach: Range
     ) -> jax.Array:
         """Sorts the other side by ids and place, and finds each token's first partner from `lo`."""
-        pairs = [as_ids(x._sides, ranked=False) for x in segments]
-        own, other = ([ids[side][:, None] for ids in pairs] for side in (self.side, 1 - self.side))
+        pairs = [x.as_int32(ranked=False) for x in segments]
+        own, other = (
+            [ids[side][:, None] for ids in pairs] for side in (self.side, self.side.other)
+        )
         if is_there is not None:
             other[0] = jnp.where(is_there, other[0], -1)
         count = self.other.count
@@ -236,49 +259,48 @@ class _Search:
         matches = ((x == wanted) & (x >= 0) for x, wanted in zip(ids, own, strict=True))
         return functools.reduce(operator.and_, matches, (reach.lo <= place) & (place < reach.hi))
 
-    def _shown_by(self, bias: jax.Array) -> jax.Array:
-        if not self.problem.visibility.varies()[1]:  # This reads a bias at the speed of a copy.
-            bias = bias.astype(jnp.float32).max(1, keepdims=True)
-        shown, B = bias != -jnp.inf, self.problem.sizes.B
-        if len(shown) in (1, B):
-            return shown
-        return shown[bias_row(self.problem.terms.bias_batch, jnp.arange(B, dtype=jnp.int32))]
 
-    def _sees(self, mask: Mask, start: Numeric, width: int) -> jax.Array:
-        """[B, N, queries, keys], with only `width` tokens of the other side."""
+@dataclasses.dataclass(frozen=True)
+class _Strip:
+    """A `Strip` with all of a search's own tokens, and `width` of the others from `start` on."""
 
-        def strip(x: jax.Array, axis: int) -> jax.Array:
-            return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, start, width, axis)
+    search: _Search
+    start: Numeric
+    width: int
 
-        def along(x: Numeric, side: int) -> jax.Array:
-            """From a value for each of a side's tokens."""
-            return jnp.expand_dims(x if side == self.side else strip(jnp.asarray(x), 2), 3 - side)
+    def along(self, x: Numeric, side: Side) -> jax.Array:
+        x = x if side == self.search.side else self._slice(jnp.asarray(x), 2)
+        return jnp.expand_dims(x, _axis(side.other))
 
-        match mask:
-            case _masks.Joined(parts) if parts:
-                join = operator.or_ if isinstance(mask, _masks.Union) else operator.and_
-                return functools.reduce(join, (self._sees(x, start, width) for x in parts))
-            case _masks.Booleans(array):
-                return strip(array, 3 - self.side)
-            case _MatrixBias():
-                return self._shown_by(strip(self.problem.terms.bias, 3 - self.side))
-            case _masks.Segments():
-                ids = as_ids(mask._sides, ranked=False)
-                of_queries, of_keys = (along(ids[i][:, None], i) for i in (0, 1))
-                return (of_queries == of_keys) & (of_queries >= 0)
-            case _masks.Blocks(layout, sizes):
-                layout = jnp.pad(layout.astype(bool), ((0, 0), (0, 0), (0, 1), (0, 1)))
-                i, j = (along(self.tokens[i].index // sizes[i], i) for i in (0, 1))
-                b, n = jnp.indices((*layout.shape[:2], 1, 1), jnp.int32, sparse=True)[:2]
-                return layout.at[b, n, i, j].get(mode="clip")
-            case _masks.FromFunction(fn):
-                b, n, i = self.problem.coordinates(0, self.tokens[0].count)
-                b, n = (x if fn.reads(at) else x[:1, :1, :1] for at, x in enumerate((b, n)))
-                places = *(along(x, 0) for x in (b, n, i)), along(self.tokens[1].positions(1), 1)
-                return over_axes(lambda fn, *at: fn(*at), 4, shared=1)(fn, *places)
-        lo, hi = (along(x, self.side) for x in self._range(mask, self.side))
-        place = along(jnp.arange(self.other.count, dtype=jnp.int32)[None, None], 1 - self.side)
+    def cut(self, x: jax.Array) -> jax.Array:
+        return self._slice(x, _axis(self.search.side.other))
+
+    def indices(self, side: Side, block: int = 1) -> jax.Array:
+        return self.along(self.search.tokens[side].index // block, side)
+
+    def coordinates(self, by_row: bool, by_head: bool) -> tuple[jax.Array, ...]:
+        queries, keys = self.search.tokens
+        b, n, i = self.search.problem.coordinates(Side.QUERY, queries.count)
+        of_queries = b if by_row else b[:1, :1, :1], n if by_head else n[:1, :1, :1], i
+        places = [self.along(x, Side.QUERY) for x in of_queries]
+        return *places, self.along(keys.positions(Side.KEY), Side.KEY)
+
+    def in_range(self, mask: Mask) -> jax.Array:
+        side = self.search.side
+        lo, hi = (self.along(x, side) for x in self.search.range_of(mask, side))
+        others = jnp.arange(self.search.other.count, dtype=jnp.int32)[None, None]
+        place = self.along(others, side.other)
         return (lo <= place) & (place < hi)
+
+    def _slice(self, x: jax.Array, axis: int) -> jax.Array:
+        if x.shape[axis] == 1:
+            return x
+        return lax.dynamic_slice_in_dim(x, self.start, self.width, axis)
+
+
+def _axis(side: Side) -> int:
+    """In [B, N, T, S]."""
+    return 2 + side
 
 
 def _any_set(table: jax.Array, row: Numeric, columns: Range) -> jax.Array:

@@ -16,10 +16,11 @@ from jflash._jax.numbers import Numeric, array_module, ceil_div, round_up
 from jflash._problem.problem import Problem
 from jflash._schedule.conditions import Bits, Condition, Grid, Range, Rows, all_of, factors, tests
 from jflash._schedule.from_mask import Translator
+from jflash._sizes import Side
 
 #: The kinds of tile, in the order of a walk.
 _IRREGULAR, _MASKED, _FULL, _SKIPPED = map(np.int32, range(4))
-#: How many words come before the route's in an entry of `Schedule.in_order`.
+#: How many words come before the encoding's in an entry of `Schedule.in_order`.
 HEADER = 4
 
 
@@ -79,7 +80,7 @@ class Schedule(NamedTuple):
       ranges: The columns of each row, which every masked tile tests.
       rest: What irregular tiles test besides. None if there are none.
       walks: [B / tile.batch, N / tile.heads, rows of tiles].
-      words: For each walk, the words of its route. An empty walk's first step is tile 0.
+      words: For each walk, the words that name its tiles. An empty walk's first step is tile 0.
       encoding: How to read them.
       tests_lo: Whether a masked tile must test `ranges.lo`.
       tests_hi: Whether a masked tile must test `ranges.hi`.
@@ -104,7 +105,7 @@ class Schedule(NamedTuple):
         return array_module(walks) is not np or bool((walks.masked < walks.count).any())
 
     def in_order(self) -> Numeric:
-        """[B, N, rows of tiles, _]. An entry is a row, its walk, and then its route's words."""
+        """[B, N, rows of tiles, _]. An entry is a row, its walk, and then its encoding's words."""
         xp, shape = array_module(self.walks, self.words), self.walks.count.shape
         rows = xp.broadcast_to(xp.arange(shape[2], dtype=np.int32), shape)
         return xp.concatenate([xp.stack([rows, *self.walks], -1), self.words], -1)
@@ -123,20 +124,21 @@ class Schedule(NamedTuple):
 
 def by_query(problem: Problem, tile: TileShape) -> Schedule:
     """The forward schedule: the key tiles of each tile of queries."""
-    return _schedule(problem, tile, side=0)
+    return _schedule(problem, tile, Side.QUERY)
 
 
 def by_key(problem: Problem, tile: TileShape) -> Schedule:
     """The backward schedule: the query tiles of each tile of keys."""
-    return _schedule(problem, tile, side=1)
+    return _schedule(problem, tile, Side.KEY)
 
 
 def by_tile(problem: Problem, tile: TileShape, groups: np.ndarray) -> Schedule:
     """A walk for each group of heads and each tile, along the heads in which the tile is visible.
 
-    `groups` is [_, _, members]. A member is b * N + n, or else -1, and so are the route's words.
+    `groups` is [_, _, members]. A member is b * N + n, or else -1, and so are the encoding's words.
     """
-    schedule, (B, _, S, N, *_) = by_query(problem, tile), problem.sizes
+    schedule = by_query(problem, tile)
+    B, _, S, N, *_ = problem.sizes
     grid = Grid(tile.queries, tile.keys, ceil_div(S, tile.keys))
     rest = schedule.ranges if schedule.rest is None else schedule.rest
     kinds = jnp.asarray(_kinds(schedule.ranges, rest, grid, None))
@@ -149,14 +151,18 @@ def by_tile(problem: Problem, tile: TileShape, groups: np.ndarray) -> Schedule:
     return schedule._replace(walks=_walks(kinds, 1), words=words, encoding=TileEncoding(None))
 
 
-def _schedule(problem: Problem, tile: TileShape, side: int) -> Schedule:
-    visibility, counts = problem.visibility, problem.sizes[1:3]
+def _schedule(problem: Problem, tile: TileShape, side: Side) -> Schedule:
+    """Its rows are the tokens of this side."""
+    visibility = problem.visibility
+    counts = problem.sizes.lengths
     rows, columns = (
-        visibility.tokens(i, counts, round_up(counts[i], tile[i])) for i in (side, 1 - side)
+        visibility.tokens(i, counts, round_up(counts[i], tile[i])) for i in (side, side.other)
     )
-    width = tile[1 - side]
+    width = tile[side.other]
     grid = Grid(tile[side], width, ceil_div(columns.count, width), *tile[2:])
-    translator = Translator(rows, columns, bool(side), grid, problem.batch_ids, problem.head_ids)
+    translator = Translator(
+        rows, columns, side == Side.KEY, grid, problem.batch_ids, problem.head_ids
+    )
     # XLA would take minutes to fold the schedule of a large mask that is a constant.
     ranges, *others = factors(translator.whole(lax.optimization_barrier(visibility.mask)))
     assert isinstance(ranges, Range)

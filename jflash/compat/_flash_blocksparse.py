@@ -20,6 +20,7 @@ from jflash._jax.opaque import is_traced_integer
 from jflash._masks import Blocks
 from jflash._problem.dropout import Dropout
 from jflash._problem.spoiling import with_nan
+from jflash._sizes import Side
 from jflash.compat._blockmask import is_in_other_form, live_blocks
 
 
@@ -144,7 +145,7 @@ def _by_sequence(
     weights = jax.nn.softmax(scores * jnp.asarray(scale, wide), where=is_seen)
     if dropout is not None:
         dropout = jax.tree.map(lambda x: x[None], dropout.with_words())
-        of_queries, of_keys = (dropout.words(side, b, n, i) for side in (0, 1))
+        of_queries, of_keys = (dropout.words(side, b, n, i) for side in Side)
         is_kept = dropout.keeps(
             [x[..., None] for x in of_queries], [x[:, :, None] for x in of_keys]
         )

@@ -13,7 +13,6 @@ from jflash import _checks, _masks
 from jflash._api.call import as_segments, parse_lengths
 from jflash._jax.numbers import as_int32, ceil_div, is_symbolic
 from jflash._jax.opaque import opaque
-from jflash._masks import Mask
 from jflash.nn._options import Options
 
 _OF_QUERIES, _OF_KEYS = _LENGTHS = "query_seq_lengths", "key_value_seq_lengths"
@@ -104,14 +103,7 @@ class Cache(NamedTuple):
 
 def with_defaults(options: Options) -> Options:
     """Those of a layer that decodes."""
-    return {"is_causal": not widens_causal(options.get("mask"))} | options
-
-
-def widens_causal(mask: Any) -> bool:
-    """Whether it holds `Causal() | ...`, of which causality would undo the rest."""
-    parts = mask.parts if isinstance(mask, _masks.Intersection) else (mask,)
-    atoms = (x for part in parts if isinstance(part, _masks.Union) for x in _masks.atoms(part))
-    return any(isinstance(x, _masks.Causal) for x in atoms)
+    return {"is_causal": not _masks.widens_causal(options.get("mask"))} | options
 
 
 def _stop(start: jax.Array, T: int, S: int, lengths: Options) -> jax.Array:
@@ -162,39 +154,43 @@ def position_in(mask: Any, batch: tuple[int, ...]) -> jax.Array:
     return last.reshape(()) if last.size == 1 else jnp.broadcast_to(last, batch)
 
 
-def rows_from(start: jax.Array, options: Options, query: jax.Array, S: int) -> Options:
-    """For queries from `start` on. Arrays with a row for each of S positions keep only theirs."""
-    batch, T, options = query.shape[:-3], query.shape[-3], dict(options)
-    positions = start[..., None] + jnp.arange(T).reshape(*[1] * start.ndim, T)
+class _Step(NamedTuple):
+    """A `DecodingStep`.
 
-    def own(x: Any, axes: int, axis: int, rows: jax.Array = positions) -> jax.Array:
-        """Of an array with `axes` axes after the batch."""
-        rank = max(x.ndim, start.ndim + axes)
-        shape = [1] * (rank - axes - start.ndim) + [*start.shape] + [1] * axes
+    Attributes:
+      positions: Of its queries: [T], or [..., T] if each batch row has its own.
+      S: The cache's length.
+    """
+
+    positions: jax.Array
+    S: int
+
+    def covers(self, x: Any, axis: int, block: int = 1) -> bool:
+        has_axis = isinstance(x, _checks.ARRAY_TYPES) and x.ndim >= -axis
+        return has_axis and x.shape[axis] == ceil_div(self.S, block)
+
+    def rows(self, x: Any, axes: int, axis: int, block: int = 1) -> jax.Array:
+        *batch, T = self.positions.shape
+        rank = max(x.ndim, len(batch) + axes)
+        shape = [1] * (rank - axes - len(batch)) + batch + [1] * axes
         shape[axis] = T
         x = jnp.asarray(x).reshape((1,) * (rank - x.ndim) + x.shape)
+        rows = self.positions if block == 1 else self.positions // block
         return jnp.take_along_axis(x, rows.reshape(shape), axis, mode="clip")
 
-    def covers(x: Any, axis: int, size: int = S) -> bool:
-        return isinstance(x, _checks.ARRAY_TYPES) and x.ndim >= -axis and x.shape[axis] == size
 
-    def of_step(part: Mask) -> Any:
-        match part:
-            case _masks.Segments(ids) if covers(ids, -1):
-                return _masks.Segments(own(ids, 1, -1), part._sides[1])
-            case _masks.Booleans(array) if covers(array, -2):
-                return _masks.Booleans(own(array, 3, -2))
-            case _masks.Blocks(layout, (height, width)) if covers(layout, -2, ceil_div(S, height)):
-                return _masks.Blocks(own(layout, 3, -2, positions // height), (1, width))
-        return part
-
+def rows_from(start: jax.Array, options: Options, query: jax.Array, S: int) -> Options:
+    """For queries from `start` on. Arrays with a row for each of S positions keep only theirs."""
+    T = query.shape[-3]
+    step = _Step(start[..., None] + jnp.arange(T).reshape(*[1] * start.ndim, T), S)
+    options = dict(options)
     if "mask" in options:
-        options["mask"] = _masks.map_atoms(of_step, _masks.as_mask("mask", options["mask"]))
-    if covers(options.get("bias"), -2):
-        options["bias"] = own(options["bias"], 3, -2)
+        options["mask"] = _masks.as_mask("mask", options["mask"]).at_step(step)
+    if step.covers(options.get("bias"), -2):
+        options["bias"] = step.rows(options["bias"], 3, -2)
     if "segment_ids" in options:
-        segments = as_segments(options["segment_ids"], batch)
-        if not covers(ids := segments._sides[1], -1):
+        segments = as_segments(options["segment_ids"], query.shape[:-3])
+        if not step.covers(ids := segments.of_keys(), -1):
             raise ValueError(f"segment_ids must cover the cache's {S} tokens, got {ids.shape}")
-        options["segment_ids"] = tuple(of_step(segments)._sides)
+        options["segment_ids"] = segments.at_step(step).sides()
     return options

@@ -13,7 +13,7 @@ from jflash import _checks
 from jflash._api import flax_caller
 from jflash._api.attention import attention, bind, serve
 from jflash._api.call import parse
-from jflash._masks import as_mask
+from jflash._masks import as_mask, widens_causal
 from jflash.nn import _cache, _options
 from jflash.nn._options import IS_ADDITIVE, Options
 
@@ -138,7 +138,7 @@ attention_fn = AttentionFn()
 
 def _check_is_not_undone(mask: Any) -> None:
     """A decoding layer is causal by default, and cannot see what a function in between binds."""
-    if _cache.widens_causal(mask):
+    if widens_causal(mask):
         raise ValueError(
             f"is_causal, a decoding layer's default, would undo part of the bound mask {mask}: "
             "give the layer that mask, or is_causal=False"

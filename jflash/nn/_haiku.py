@@ -129,8 +129,8 @@ def _linear(layer: MultiHeadAttention, size: int, name: str | None = None) -> hk
 
 def _check_rank(mask: Any, batch: tuple[int, ...]) -> None:
     """Haiku wants all axes. Fewer are taken here, unless one of them could be the batch's."""
-    parts = _masks.atoms(_masks.as_mask("mask", mask)) if batch and mask is not None else ()
-    for shape in (x.array.shape for x in parts if isinstance(x, _masks.Booleans)):
+    arrays = _masks.arrays_in(_masks.as_mask("mask", mask)) if batch and mask is not None else ()
+    for shape in (x.shape for x in arrays):
         has_leading_axis = any(size != 1 for size in shape[:-2])
         may_be_of_keys = shape[:-1] == batch and batch != (1,)
         if len(shape) < len(batch) + 3 and (has_leading_axis or may_be_of_keys):

@@ -92,7 +92,7 @@ def by_element(bits: jax.Array, width: int) -> FromFunction:
     matrix = jax.ShapeDtypeStruct(bits.shape[-2:], bits.dtype)
     function, _ = hoist(attn_mask, matrix, *[jax.ShapeDtypeStruct((), jnp.int32)] * 4)
     function = Hoisted((*function.captured, bits), function.program)
-    return object.__new__(FromFunction)._with(fn=function)
+    return FromFunction.of_traced(function)
 
 
 def _laid_out(pattern: Pattern, blocks: jax.Array) -> jax.Array:

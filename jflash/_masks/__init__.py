@@ -1,0 +1,42 @@
+"""The kinds of mask: what a user says about which keys each query sees.
+
+A kind is a class that holds its data and answers the questions in `rules`. Outside this folder,
+only `_schedule` tells kinds apart, to turn each into the tests that kernels run.
+
+Pickles name these classes, by this path or by that of their own module, so both must stay.
+"""
+
+from jflash._masks.base import (
+    Booleans,
+    Intersection,
+    Joined,
+    Mask,
+    Union,
+    arrays_in,
+    as_mask,
+    atoms,
+    map_atoms,
+)
+from jflash._masks.blocks import Blocks
+from jflash._masks.function import FromFunction
+from jflash._masks.ranges import Causal, Prefix, Window, widens_causal
+from jflash._masks.segments import Segments
+
+__all__ = [
+    "Blocks",
+    "Booleans",
+    "Causal",
+    "FromFunction",
+    "Intersection",
+    "Joined",
+    "Mask",
+    "Prefix",
+    "Segments",
+    "Union",
+    "Window",
+    "arrays_in",
+    "as_mask",
+    "atoms",
+    "map_atoms",
+    "widens_causal",
+]

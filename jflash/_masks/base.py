@@ -1,0 +1,224 @@
+"""What all masks share: they are pytrees, and join by & and | with each other and with arrays."""
+
+import dataclasses
+import functools
+import operator
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jflash import _checks
+from jflash._masks.rules import DecodingStep, RingChunk, Rules, Scope, Strip, table_axes, with_axes
+from jflash._sizes import Side
+
+#: Masks are walked by recursion, here and in JAX, and a program has code for each of their parts.
+MOST_LEVELS, MOST_PARTS = 32, 512
+
+
+class Mask(Rules):
+    """A pytree. Arrays are its leaves; Python ints and functions are static."""
+
+    __array_ufunc__ = None  # So that `numpy_array & mask` comes here.
+
+    def __init_subclass__(cls) -> None:
+        def flatten(mask: Mask) -> Any:
+            names = tuple(vars(mask))
+            return [(jax.tree_util.GetAttrKey(name), vars(mask)[name]) for name in names], names
+
+        def unflatten(names: tuple[str, ...], children: Any) -> Mask:
+            # JAX puts all sorts of things in a pytree, so the constructor's checks must not run.
+            return object.__new__(cls)._with(**dict(zip(names, children, strict=True)))
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def _with(self, **fields: Any) -> Self:
+        vars(self).update(fields)
+        return self
+
+    def __and__(self, other: "Mask | ArrayLike") -> "Mask":
+        return _limited(Intersection.of(self, as_mask("the other side of &", other)))
+
+    def __rand__(self, other: ArrayLike) -> "Mask":
+        return as_mask("the other side of &", other) & self
+
+    def __or__(self, other: "Mask | ArrayLike") -> "Mask":
+        return _limited(Union.of(self, as_mask("the other side of |", other)))
+
+    def __ror__(self, other: ArrayLike) -> "Mask":
+        return as_mask("the other side of |", other) | self
+
+    def __bool__(self) -> bool:
+        raise TypeError("a mask has no truth value: join masks with & and |, not 'and' and 'or'")
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={_checks.brief(x)}" for name, x in vars(self).items())
+        return f"{type(self).__name__}({fields.removesuffix(', key_ids=None')})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Booleans(Mask):
+    """An array that broadcasts to [B, N, T, S]."""
+
+    array: Any
+
+    def __repr__(self) -> str:
+        return _checks.brief(self.array)
+
+    def check(self, scope: Scope) -> None:
+        check_unpacked(self, scope)
+        scores = scope.sizes.N, *scope.sizes.lengths
+        _checks.check_broadcasts(f"mask {self}", self.array.shape, scope.batch, scores)
+
+    def axes(self) -> Self:
+        return with_axes(table_axes(self.array), self)
+
+    def sees(self, strip: Strip) -> jax.Array:
+        return strip.cut(self.array)
+
+    def reads_position(self) -> bool:
+        return False
+
+    def at_step(self, step: DecodingStep) -> Self:
+        return type(self)(step.rows(self.array, 3, -2)) if step.covers(self.array, -2) else self
+
+    def check_ring(self, chunk: tuple[int, int]) -> None:
+        """No device could hold its rows for all keys."""
+        raise TypeError(
+            f"ring_attention takes no boolean array as mask, got {self}: "
+            "use segment_ids, lengths or one of jflash.masks"
+        )
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [self.array.shape]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Joined(Mask):
+    """It answers the rules that depend on the operator. The others are asked of its `atoms`."""
+
+    parts: tuple[Mask, ...]
+    symbol: ClassVar[str]
+
+    @classmethod
+    def of(cls, *masks: Mask) -> Self:
+        """For what a call adds to a user's mask. Only `&` and `|` enforce the limits."""
+        lists = (mask.parts if isinstance(mask, cls) else (mask,) for mask in masks)
+        return cls(tuple(part for parts in lists for part in parts))
+
+    def __repr__(self) -> str:
+        texts = (f"({part})" if isinstance(part, Joined) else repr(part) for part in self.parts)
+        return f" {self.symbol} ".join(texts)
+
+    def check(self, scope: Scope) -> None:
+        for part in self.parts:
+            part.check(scope)
+
+    def axes(self) -> Self:
+        return type(self)(tuple(part.axes() for part in self.parts))
+
+    def at_step(self, step: DecodingStep) -> Self:
+        return type(self)(tuple(part.at_step(step) for part in self.parts))
+
+    def in_chunks(self, queries: RingChunk, keys: RingChunk) -> Self:
+        return type(self)(tuple(part.in_chunks(queries, keys) for part in self.parts))
+
+
+class Intersection(Joined):
+    """A query sees a key if it does under every part. With no parts it sees its whole sequence."""
+
+    symbol = "&"
+
+    def sees(self, strip: Strip) -> jax.Array:
+        if not self.parts:
+            return strip.in_range(self)
+        return functools.reduce(operator.and_, (part.sees(strip) for part in self.parts))
+
+    def padding(self, side: Side) -> jax.Array | None:
+        found = [x for part in self.parts if (x := part.padding(side)) is not None]
+        return functools.reduce(operator.or_, found) if found else None
+
+    def reach(self) -> tuple[float, float]:
+        left, right = map(min, zip(super().reach(), *(x.reach() for x in self.parts), strict=True))
+        return left, right
+
+    def longest_sequence(self) -> tuple[int, int]:
+        limits = super().longest_sequence(), *(part.longest_sequence() for part in self.parts)
+        queries, keys = map(min, zip(*limits, strict=True))
+        return queries, keys
+
+
+class Union(Joined):
+    """A query sees a key if it does under any part."""
+
+    symbol = "|"
+
+    def sees(self, strip: Strip) -> jax.Array:
+        return functools.reduce(operator.or_, (part.sees(strip) for part in self.parts))
+
+    def padding(self, side: Side) -> jax.Array | None:
+        found = [x for part in self.parts if (x := part.padding(side)) is not None]
+        return functools.reduce(operator.and_, found) if len(found) == len(self.parts) else None
+
+    def reach(self) -> tuple[float, float]:
+        left, right = map(max, zip(*(part.reach() for part in self.parts), strict=True))
+        return left, right
+
+
+def check_unpacked(mask: Mask, scope: Scope) -> None:
+    """For a mask with an entry for each token, which packed sequences would number anew."""
+    if scope.is_packed:
+        raise ValueError(f"attention_varlen takes no boolean arrays or segments, got mask {mask}")
+
+
+def arrays_in(mask: Mask) -> list[Any]:
+    """The parts that were given as boolean arrays."""
+    return [part.array for part in atoms(mask) if isinstance(part, Booleans)]
+
+
+def as_mask(name: str, x: Any) -> Mask:
+    if isinstance(x, Mask):
+        return x
+    x = np.asarray(x) if isinstance(x, bool) else x
+    what = "a boolean array or one of jflash.masks"
+    x = _checks.array_of(name, x, what, jnp.bool_, jnp.floating)
+    if x.dtype != jnp.bool_:
+        raise TypeError(f"{name} must be {what}, got {x.dtype}. An additive mask goes in bias")
+    return Booleans(x)
+
+
+def _limited(mask: Mask) -> Mask:
+    """It is joined from two masks within the limits, so measuring it is quick."""
+    if _levels(mask) > MOST_LEVELS:
+        excess = f"nests & and | more than {MOST_LEVELS} levels deep"
+    elif sum(1 for _ in atoms(mask)) > MOST_PARTS:
+        excess = f"has more than {MOST_PARTS} parts, counting each use of one"
+    else:
+        return mask
+    raise ValueError(
+        f"mask {textwrap.shorten(repr(mask), 120, placeholder=' ...')} {excess}. "
+        "Say the same with one FromFunction, Blocks, Segments or boolean array"
+    )
+
+
+def _levels(mask: Mask) -> int:
+    return 1 + max(map(_levels, mask.parts), default=0) if isinstance(mask, Joined) else 0
+
+
+def map_atoms(function: Callable[[Mask], Mask], mask: Mask) -> Mask:
+    if isinstance(mask, Joined):
+        return type(mask)(tuple(map_atoms(function, part) for part in mask.parts))
+    return function(mask)
+
+
+def atoms(mask: Mask) -> Iterator[Mask]:
+    """The masks that `mask` is joined from."""
+    if isinstance(mask, Joined):
+        for part in mask.parts:
+            yield from atoms(part)
+    else:
+        yield mask

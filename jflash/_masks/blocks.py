@@ -1,0 +1,106 @@
+"""The block-sparse mask."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash import _checks
+from jflash._jax.numbers import INT32_MAX, ceil_div
+from jflash._jax.opaque import opaque
+from jflash._masks.base import Mask
+from jflash._masks.rules import DecodingStep, RingChunk, Scope, Strip, table_axes, with_axes
+from jflash._sizes import Side
+
+
+@dataclasses.dataclass(frozen=True, repr=False, init=False)
+class Blocks(Mask):
+    """Query i sees key j if `layout[..., i // block_size[0], j // block_size[1]]` is set.
+
+    Args:
+      layout: Booleans, or integers that are not negative: [R, C], [N, R, C] or [B, N, R, C]. B and
+        N may be 1. R and C are the numbers of blocks in T and S, rounded up.
+      block_size: The queries and the keys in a block, or one int for both.
+    """
+
+    layout: Any
+    block_size: tuple[int, int]
+
+    def __init__(self, layout: _checks.Integers, block_size: int | tuple[int, int]) -> None:
+        name = "Blocks' layout"
+        array = _checks.array_of(name, layout, "a boolean or integer array", jnp.bool_, jnp.integer)
+        if array.ndim < 2:
+            raise ValueError(f"{name} must be [..., R, C], got shape {array.shape}")
+        _checks.check_not_additive(name, array)
+        self._with(
+            layout=array != 0 if isinstance(array, np.ndarray) else array,
+            block_size=_checks.pair("Blocks' block_size", block_size),
+        )
+
+    def check(self, scope: Scope) -> None:
+        name = f"mask {self}"
+        shape = self.layout.shape
+        _checks.check_not_additive(f"the layout of {name}", self.layout)
+        queries, keys = (scope.shards * count for count in scope.sizes.lengths)
+        blocks = tuple(map(ceil_div, (queries, keys), self.block_size))
+        if shape[-2:] != blocks and not scope.is_packed:
+            raise ValueError(
+                f"{name} is made for another length: {queries} queries and {keys} keys "
+                f"need a layout that ends in {blocks}"
+            )
+        _checks.check_broadcasts(name, shape, scope.batch, (scope.sizes.N, *shape[-2:]))
+
+    def axes(self) -> Self:
+        return with_axes(table_axes(self.layout), self)
+
+    def sees(self, strip: Strip) -> jax.Array:
+        # One more row and column, both empty, stand for whatever lies beyond the layout.
+        layout = jnp.pad(self.layout.astype(bool), ((0, 0), (0, 0), (0, 1), (0, 1)))
+        row, column = (strip.indices(side, self.block_size[side]) for side in Side)
+        b, n = jnp.indices((*layout.shape[:2], 1, 1), jnp.int32, sparse=True)[:2]
+        return layout.at[b, n, row, column].get(mode="clip")
+
+    def reads_position(self) -> bool:
+        return False
+
+    def at_step(self, step: DecodingStep) -> Self:
+        height, width = self.block_size
+        if not step.covers(self.layout, -2, height):
+            return self
+        return type(self)(step.rows(self.layout, 3, -2, height), (1, width))
+
+    def in_chunks(self, queries: RingChunk, keys: RingChunk) -> Self:
+        layout = self.layout
+        for chunk, size, axis in zip((queries, keys), self.block_size, (-2, -1), strict=True):
+            first = chunk.position // size
+            layout = lax.dynamic_slice_in_dim(layout, first, chunk.size // size, layout.ndim + axis)
+        return type(self)(layout, self.block_size)
+
+    def check_ring(self, chunk: tuple[int, int]) -> None:
+        if any(count % size for count, size in zip(chunk, self.block_size, strict=True)):
+            raise ValueError(
+                f"the block size of mask {self} must divide the runs of queries and keys that "
+                f"a device holds, {chunk}"
+            )
+
+    def wrong_rows(self) -> jax.Array | None:
+        layout = self.layout
+        if not _checks.is_unchecked(layout) or layout.dtype.kind != "i":
+            return None
+        return (opaque(layout) < 0).any(range(layout.ndim)[-3:])
+
+    def grain(self) -> tuple[int, int]:
+        return self.block_size
+
+    def longest_sequence(self) -> tuple[int, int]:
+        queries, keys = (min(count, INT32_MAX) for count in self._covered())
+        return queries, keys
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [(*self.layout.shape[:-2], *self._covered())]
+
+    def _covered(self) -> list[int]:
+        return np.multiply(self.layout.shape[-2:], self.block_size).tolist()
