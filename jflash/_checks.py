@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jflash._functions.closures import Hoisted, hoist
 from jflash._jax import internals
+from jflash._jax.concrete import is_concrete
 from jflash._jax.numbers import INT32_MAX, Numeric, is_symbolic
 from jflash._static import StaticFloat, StaticInt
 
@@ -18,13 +19,6 @@ ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 #: An int, an array of them, or lists of them.
 Integers: TypeAlias = ArrayLike | Sequence[Any]
-
-
-def is_concrete(x: Any) -> bool:
-    """Whether this process can read all of `x` now."""
-    if isinstance(x, internals.Tracer | jax.ShapeDtypeStruct):
-        return False
-    return not isinstance(x, jax.Array) or x.is_fully_addressable
 
 
 def is_unchecked(x: Any) -> bool:

@@ -22,7 +22,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jflash._api import attention
+from jflash._api import serve
 from jflash._dispatch import choose, devices
 from jflash.sparse import _kernels
 from jflash.sparse._backends import SparseXla
@@ -105,5 +105,5 @@ def each_default(implementation, monkeypatch):
     def backend_for(request, *rest):
         return choose.backend_for(request._replace(implementation=implementation), *rest)
 
-    monkeypatch.setattr(attention, "backend_for", backend_for)
+    monkeypatch.setattr(serve, "backend_for", backend_for)
     return implementation

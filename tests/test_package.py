@@ -1,80 +1,75 @@
 """The package's layout: what importing it loads, and which way its imports point."""
 
 import ast
+import collections
+import functools
+import graphlib
 import pathlib
+import re
 import subprocess
 import sys
 
 import pytest
 
 import jflash
+from jflash._dispatch.choose import BACKENDS
 
 ROOT = pathlib.Path(__file__).parents[1]
-#: A module may import only those before it.
-LAYERS = [
-    "_opaque",
-    "_static",
-    "_debugging",
-    "_target",
-    "_fingerprint",
-    "_sharding",
-    "_partitioning",
-    "_symbolic",
-    "_transforms",
-    "_replay",
-    "_pickling",
-    "_deterministic",
-    "_hoist",
-    "_hiding",
-    "_checks",
-    "_known",
-    "_precision",
-    "_dropout",
-    "_terms",
-    "_masks",
-    "_visibility",
-    "_spoiled",
-    "_shards",
-    "_tables",
-    "_conditions",
-    "_translate",
-    "_normaliser",
-    "_problem",
-    "_idle",
-    "_sparse_problem",
-    "_schedule",
-    "_backends",
-    "_stretch",
-    "_local",
-    "_reverse_only",
-    "_autodiff",
-    "_term_arguments",
-    "_arguments",
-    "_captures",
-    "_caller",
-    "_attention",
-    "_varlen",
-    "_ring",
-    "_explain",
-    "_plot",
-    "masks",
-    "_merge",
-    "sparse",
-    "compat",
-    "nn",
-]
+PACKAGE = ROOT / "jflash"
+#: The parts of each folder, lowest first. A part may import only those in earlier strings. Within
+#: any other folder, imports need only be free of cycles.
+LEVELS = {
+    "jflash": [
+        "_static _sizes _selfcheck",
+        "_jax",
+        "_functions",
+        "_checks",
+        "_masks",
+        "_problem",
+        "_schedule",
+        "_backends",
+        "_dispatch",
+        "_api",
+        "_ring masks sparse",
+        "compat nn",
+    ],
+    "jflash._backends": ["base", "xla gpu", "mosaic triton", "hopper"],
+}
+#: JAX makes no promise for what lies below these.
+UNSTABLE = re.compile(
+    r"jaxlib\b|jax\.(_src|core|custom_derivatives|experimental|extend|interpreters)\b"
+)
+
+
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_of(path): path for path in PACKAGE.rglob("*.py")}
+
+
+def nodes(path):
+    return ast.walk(ast.parse(path.read_text()))
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in nodes(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def own_imports(path):
-    return {name.split(".")[1] for name in imports(path) if name.startswith("jflash.")}
+@functools.cache
+def imported_by(module):
+    """jflash's own modules that it names in an import, within a function too."""
+    names = (x if x in MODULES else x.rpartition(".")[0] for x in imports(MODULES[module]))
+    return {name for name in names if name in MODULES}
+
+
+def part_of(folder, module):
+    """The file or folder directly within `folder` that holds this module, if any does."""
+    return module.split(".")[folder.count(".") + 1] if module.startswith(f"{folder}.") else None
 
 
 def test_import_loads_only_jax():
@@ -114,14 +109,48 @@ def test_no_private_jax(folder):
     assert not [name for name in names if name.startswith("jax._src")]
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    package = ROOT / "jflash"
-    for path in [*(package / layer).rglob("*.py")] or [package / f"{layer}.py"]:
-        assert own_imports(path) <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+def test_unstable_names_live_in_two_files():
+    def names(path):
+        yield from imports(path)
+        yield from (ast.unparse(x) for x in nodes(path) if isinstance(x, ast.Attribute))
+
+    users = {module for module, path in MODULES.items() if any(map(UNSTABLE.match, names(path)))}
+    assert users == {"jflash._jax.internals", "jflash._backends.mosaic.internals"}
+
+
+@pytest.mark.parametrize("folder", LEVELS)
+def test_imports_point_down(folder):
+    level = {part: i for i, parts in enumerate(LEVELS[folder]) for part in parts.split()}
+    parts = {module: part_of(folder, module) for module in MODULES}
+    assert set(parts.values()) - {None, "__main__"} == set(level)
+    assert not [
+        f"{module} imports {other}"
+        for module, part in parts.items()
+        if part in level
+        for other in imported_by(module)
+        if parts[other] not in (None, part) and level[parts[other]] >= level[part]
+    ]
+
+
+def test_no_back_end_imports_another():
+    names = {backend.name for backend in BACKENDS}
+    for module in MODULES:
+        if (part := part_of("jflash._backends", module)) is not None:
+            used = {part_of("jflash._backends", other) for other in imported_by(module)}
+            assert used & names <= {part}, module
+
+
+def test_no_imports_form_a_cycle():
+    graph = {module: imported_by(module) - {module} for module in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_a_class_name_has_one_meaning():
+    classes = (x for path in MODULES.values() for x in nodes(path) if isinstance(x, ast.ClassDef))
+    counts = collections.Counter(x.name.lstrip("_") for x in classes)
+    # Each framework's layer has the name of the one that it replaces.
+    assert [name for name, count in counts.items() if count > 1] == ["MultiHeadAttention"]
 
 
 def test_the_reference_is_independent():
-    assert not [
-        name for name in imports(ROOT / "jflash/_selfcheck/reference.py") if name.startswith("j")
-    ]
+    assert not [x for x in imports(MODULES["jflash._selfcheck.reference"]) if x.startswith("j")]

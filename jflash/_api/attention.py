@@ -1,31 +1,25 @@
-"""`attention`: from the user's arguments to a Problem, and back."""
+"""`attention`: its signature and its meaning. `call.parse` and `serve.serve` do the work."""
 
-import dataclasses
-import functools
 import inspect
-import math
-from collections.abc import Callable
-from typing import Any, Literal, overload
+from typing import Literal, Unpack, cast, overload
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from jflash._api import flax_caller
-from jflash._api.call import Call, parse
-from jflash._checks import flag
-from jflash._dispatch.autodiff import Passes, attend
-from jflash._dispatch.choose import Deferred, Request, abstract, backend_for, check_implementation
-from jflash._jax.debugging import checked, unchecked
-from jflash._jax.numbers import accumulator_dtype, as_int32
-from jflash._jax.sharding import vary_alike, with_batch_axes
-from jflash._masks import Mask
-from jflash._problem.problem import Problem
-from jflash._static import StaticFloat
-
-WindowSize = ArrayLike | tuple[ArrayLike | None, ArrayLike | None]
+from jflash._api.call import parse
+from jflash._api.options import (
+    NAMES,
+    AttentionOptions,
+    Floats,
+    MaskLike,
+    Options,
+    ScoreMod,
+    WindowSize,
+)
+from jflash._api.serve import serve
+from jflash._checks import Integers
 
 
 @overload
@@ -33,11 +27,11 @@ def attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    bias: ArrayLike | None = ...,
-    mask: ArrayLike | Mask | None = ...,
+    bias: Floats | None = ...,
+    mask: MaskLike | None = ...,
     *,
     return_residual: Literal[False] = ...,
-    **options: Any,
+    **options: Unpack[AttentionOptions],
 ) -> jax.Array: ...
 
 
@@ -46,36 +40,50 @@ def attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    bias: ArrayLike | None = ...,
-    mask: ArrayLike | Mask | None = ...,
+    bias: Floats | None = ...,
+    mask: MaskLike | None = ...,
     *,
     return_residual: Literal[True],
-    **options: Any,
+    **options: Unpack[AttentionOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
 
-def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
+@overload
+def attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    bias: ArrayLike | None = None,
-    mask: ArrayLike | Mask | None = None,
+    bias: Floats | None = ...,
+    mask: MaskLike | None = ...,
+    *,
+    return_residual: bool,
+    **options: Unpack[AttentionOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+
+
+# Flax's layers and `jax.jit` read the signature, so it names each option.
+def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads have.
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: Floats | None = None,
+    mask: MaskLike | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     local_window_size: WindowSize | None = None,
-    query_seq_lengths: ArrayLike | None = None,
-    key_value_seq_lengths: ArrayLike | None = None,
+    query_seq_lengths: Integers | None = None,
+    key_value_seq_lengths: Integers | None = None,
     implementation: str | None = None,
     return_residual: bool = False,
-    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
-    query_offset: ArrayLike = 0,
+    segment_ids: Integers | None = None,
+    query_offset: Integers = 0,
     batch_offset: ArrayLike | None = None,
     head_offset: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
-    alibi_slopes: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
-    score_mod: Callable[..., ArrayLike] | None = None,
+    alibi_slopes: Floats | None = None,
+    sinks: Floats | None = None,
+    score_mod: ScoreMod | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     precision: lax.PrecisionLike = None,
@@ -133,7 +141,8 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
       known gives NaN in the rows that it affects.
 
     Raises:
-      ValueError, TypeError: An argument is wrong, or the named implementation cannot serve.
+      TypeError: An argument has the wrong type or dtype.
+      ValueError: An argument has a wrong shape or value, or the named implementation cannot serve.
 
     Example:
       >>> import jax.numpy as jnp, jflash
@@ -141,107 +150,6 @@ def attention(  # type: ignore[misc]  # The overloads abbreviate the options.
       >>> jflash.attention(query, key, key, is_causal=True).shape
       (2, 128, 8, 64)
     """
-    options: dict[str, Any] = {
-        "bias": bias,
-        "mask": mask,
-        "scale": scale,
-        "is_causal": is_causal,
-        "local_window_size": local_window_size,
-        "query_seq_lengths": query_seq_lengths,
-        "key_value_seq_lengths": key_value_seq_lengths,
-        "segment_ids": segment_ids,
-        "query_offset": query_offset,
-        "batch_offset": batch_offset,
-        "head_offset": head_offset,
-        "logits_soft_cap": logits_soft_cap,
-        "alibi_slopes": alibi_slopes,
-        "sinks": sinks,
-        "score_mod": score_mod,
-        "dropout_rate": dropout_rate,
-        "dropout_key": dropout_key,
-        "precision": precision,
-        "reproducible": reproducible,
-        "forward_mode": forward_mode,
-    }
-    call = flax_caller.checked(parse(query, key, value, **options), options, inspect.currentframe())
-    return serve(call, implementation, return_residual)
-
-
-def bind(*args: Any, **options: Any) -> tuple[dict[str, Any], Any, Any]:
-    """`attention`'s arguments for `parse`, then its `implementation` and its `return_residual`."""
-    bound = inspect.signature(attention).bind(*args, **options)
-    bound.apply_defaults()
-    arguments = bound.arguments
-    return arguments, arguments.pop("implementation"), arguments.pop("return_residual")
-
-
-def serve(
-    call: Call,
-    implementation: str | None,
-    return_residual: bool,
-    passes: Callable[[Deferred], Passes] = Passes,
-) -> Any:
-    """Runs a call for a public function."""
-    return_residual = flag("return_residual", return_residual)
-    check_implementation(implementation)
-    if call.symbolic_size:  # It has only types, and those are the same for all passes.
-        passes = Passes
-    with unchecked():
-        out, lse = _run(call, passes(Deferred(backend_for)), implementation, return_residual)
-    out = checked(out, "jflash's attention")
-    return (out, lse) if return_residual else out
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _run(call: Call, passes: Passes, implementation: str | None, return_residual: bool) -> Any:
-    problem = as_problem(call)
-    request = Request(implementation, abstract(problem))
-    choice = dataclasses.replace(passes.choice, request=request, refusal=call.symbolic_size)
-    out, lse, *_ = attend(dataclasses.replace(passes, choice=choice), problem, call.forward_mode)
-    return out, lse.swapaxes(-1, -2).astype(jnp.float32) if return_residual else None
-
-
-def as_problem(call: Call) -> Problem:
-    batch, N = call.query.shape[:-3], call.sizes.N
-    ones = (1,) * len(batch)
-    terms = dataclasses.replace(call.terms, dropout=(x := call.terms.dropout) and x.with_words())
-    parts: Any = {"visibility": call.visibility, "terms": terms, "spoiled": call.spoiled}
-    parts = {name: x and with_batch_axes(x, len(batch)) for name, x in parts.items()}
-    call = vary_alike(dataclasses.replace(call, **parts))
-    query, *factors = _with_positive_scale(call)
-    scale, stretch = jax.tree.map(lambda x: x.reshape(ones), factors)
-    first_row, first_head = map(as_int32, call.first_ids)
-    return Problem(
-        query,
-        call.key,
-        call.value,
-        scale,
-        call.visibility,
-        batch_ids=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch) + first_row,
-        head_ids=jnp.arange(N, dtype=jnp.int32).reshape(*ones, N) + first_head,
-        terms=dataclasses.replace(call.terms, stretch=stretch),
-        spoiled=call.spoiled,
-        precision=call.precision,
-        reproducible=call.reproducible,
-    )
-
-
-def _with_positive_scale(call: Call) -> tuple[jax.Array, Any, jax.Array | None]:
-    """The queries with the scale's sign, which is exact, its magnitude, and `Terms.stretch`."""
-    query, scale, wide = call.query, call.scale, accumulator_dtype(call.query.dtype)
-    if isinstance(scale, float):
-        if abs(scale) < np.finfo(wide).tiny:
-            return query * 0, StaticFloat(1), None
-        return query if scale > 0 else -query, StaticFloat(abs(scale)), None
-    fixed = lax.stop_gradient(scale).astype(wide)
-    magnitude = jnp.where(fixed == 0, 1, jnp.abs(fixed))
-    # Equal to 0, but with the derivative that carries the scale's gradient.
-    change, stretch = (scale.astype(wide) - fixed) / magnitude, None
-    if query.dtype == jnp.float16:
-        change, stretch = change * (fixed == 0).astype(wide), 1 + change * jnp.sign(fixed)
-    sign = jnp.sign(fixed) + change
-    # NaN in an idle query must not reach that gradient, which sums over all queries.
-    is_finite = jnp.isfinite(query)
-    signed = (jnp.where(is_finite, query, 0).astype(wide) * sign).astype(query.dtype)
-    signed = jnp.where(is_finite, signed, query * jnp.sign(fixed).astype(query.dtype))
-    return signed, magnitude, stretch
+    options = cast(Options, {name: x for name, x in locals().items() if name in NAMES})
+    call = parse(query, key, value, options)
+    return serve(flax_caller.checked(call, options, inspect.currentframe()))

@@ -1,4 +1,4 @@
-"""Checks the arguments of `attention`, once, and gathers them into a pytree."""
+"""Checks a call's arrays and `Options`, once, and gathers them into a pytree."""
 
 import dataclasses
 import math
@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import Precision
+from jax.typing import DTypeLike
 
 from jflash import _checks, _masks
 from jflash._api import lookups, shard_axes
+from jflash._api.options import DEFAULTS, Options
 from jflash._api.precision import parse_precision
 from jflash._api.term_options import parse_terms
 from jflash._checks import (
@@ -20,6 +22,7 @@ from jflash._checks import (
     check_per_row,
     flag,
 )
+from jflash._dispatch.choose import parse_implementation
 from jflash._functions.closures import Hoisted
 from jflash._jax import internals
 from jflash._jax.numbers import INT32_MAX, Numeric, is_symbolic
@@ -31,6 +34,8 @@ from jflash._problem.terms import Terms
 from jflash._problem.visibility import Visibility
 from jflash._sizes import Sizes
 from jflash._static import StaticInt
+
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -44,12 +49,14 @@ class Call:
     scale: Numeric
     visibility: Visibility
     terms: Terms = dataclasses.field(default_factory=Terms)
-    precision: Precision = dataclasses.field(default=Precision.DEFAULT, metadata={"static": True})
-    reproducible: bool = dataclasses.field(default=False, metadata={"static": True})
-    forward_mode: bool = dataclasses.field(default=False, metadata={"static": True})
+    precision: Precision = dataclasses.field(default=Precision.DEFAULT, metadata=_STATIC)
+    reproducible: bool = dataclasses.field(default=False, metadata=_STATIC)
+    forward_mode: bool = dataclasses.field(default=False, metadata=_STATIC)
     #: `batch_offset` and `head_offset`.
     first_ids: tuple[Numeric, Numeric] = (StaticInt(0), StaticInt(0))
     spoiled: Spoiled | None = None
+    implementation: str | None = dataclasses.field(default=None, metadata=_STATIC)
+    return_residual: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def sizes(self) -> Sizes:
@@ -77,81 +84,95 @@ def parse(
     query: Any,
     key: Any,
     value: Any,
+    options: Options,
     *,
-    mask: Any,
-    scale: Any,
-    is_causal: Any,
-    local_window_size: Any,
-    query_seq_lengths: Any,
-    key_value_seq_lengths: Any,
-    segment_ids: Any,
-    query_offset: Any,
-    batch_offset: Any,
-    head_offset: Any,
-    precision: Any,
-    reproducible: Any,
-    forward_mode: Any,
-    boundaries: tuple[Any, Any] | None = None,
+    boundaries: tuple[Numeric, Numeric] | None = None,
     shards: int = 1,
     ring: Hashable = (),
     broadcast_dropout: bool = False,
-    **terms: Any,
 ) -> Call:
-    """Takes `attention`'s arguments, and `attention_varlen`'s two `cu_seqlens` as `boundaries`.
+    """Raises for a wrong argument. Where a value is traced, the call gives NaN if it is wrong.
 
-    In a ring of `shards` devices, along the mesh axes `ring`, lengths and layouts are those of that
-    many times the tokens. With Flax's `broadcast_dropout`, all rows and heads drop alike.
+    Args:
+      query, key, value, options: `attention`'s arguments.
+      boundaries: `attention_varlen`'s two `cu_seqlens`.
+      shards: The devices of a ring. Lengths and layouts are those of that many times the tokens.
+      ring: The mesh axes of that ring.
+      broadcast_dropout: Whether all batch rows and heads drop alike, as Flax's layers may ask.
     """
     _check_operands(query, key, value)
-    sizes, batch = Sizes.of(query, key, value), query.shape[:-3]
-    scope = Scope(batch, sizes, boundaries is not None, shards)
+    options = DEFAULTS | options
+    scope = Scope(query.shape[:-3], Sizes.of(query, key, value), boundaries is not None, shards)
+    T, S = (shards * count for count in scope.sizes.lengths)
 
-    parts: list[Mask] = []
-    if flag("is_causal", is_causal):
-        parts.append(_masks.Causal())
-    if local_window_size is not None:
-        parts.append(_window(local_window_size))
-    if segment_ids is not None:
-        parts.append(segments := as_segments(segment_ids, batch))
-        segments.check_as("segment_ids", scope)
-    if mask is not None:
-        parts.append(_masks.as_mask("mask", mask))
-        parts[-1].check(scope)
-    offset = _checks.integers("query_offset", query_offset, -INT32_MAX, INT32_MAX)
-    if isinstance(offset, jax.Array | np.ndarray) and batch and offset.shape == (*batch, 1):
-        offset = offset[..., 0]
-    check_per_row("query_offset", offset, batch)
-    if isinstance(offset, int) and offset and not isinstance(query, internals.Tracer):
-        offset = np.int32(offset)  # A decoding loop outside jax.jit must not compile at each step.
+    mask = _mask(options, scope)
+    offset = _query_offset(options["query_offset"], query)
     lengths = (
-        parse_lengths("query_seq_lengths", query_seq_lengths, shards * sizes.T, batch),
-        parse_lengths("key_value_seq_lengths", key_value_seq_lengths, shards * sizes.S, batch),
+        parse_lengths("query_seq_lengths", options.get("query_seq_lengths"), T, scope.batch),
+        parse_lengths(
+            "key_value_seq_lengths", options.get("key_value_seq_lengths"), S, scope.batch
+        ),
     )
-    visibility = Visibility(_masks.Intersection.of(*parts), offset, lengths, boundaries)
+    visibility = Visibility(mask, offset, lengths, boundaries)
     if boundaries is not None:
-        _check_layouts_cover(visibility.mask, boundaries)
-    first_ids = _first_id("batch_offset", batch_offset), _first_id("head_offset", head_offset)
+        _check_layouts_cover(mask, boundaries)
+    batch_offset = _first_id("batch_offset", options.get("batch_offset"))
+    head_offset = _first_id("head_offset", options.get("head_offset"))
+    first_row, first_head = (StaticInt(0) if x is None else x for x in (batch_offset, head_offset))
     call = Call(
         query,
         key,
         value,
-        _scale(scale, sizes.H, query.dtype),
+        _scale(options.get("scale"), scope.sizes.H, query.dtype),
         visibility,
-        parse_terms(batch, sizes, query.dtype, **terms),
-        parse_precision(precision, query.dtype),
-        flag("reproducible", reproducible),
-        flag("forward_mode", forward_mode),
-        first_ids,
-        spoiling.find(visibility, first_ids, (shards * sizes.T, shards * sizes.S)),
+        parse_terms(options, scope, query.dtype),
+        parse_precision(options.get("precision"), query.dtype),
+        flag("reproducible", options["reproducible"]),
+        flag("forward_mode", options["forward_mode"]),
+        (first_row, first_head),
+        spoiling.find(visibility, (first_row, first_head), (T, S)),
+        parse_implementation(options.get("implementation")),
+        flag("return_residual", options["return_residual"]),
     )
-    pairs = zip((batch_offset, head_offset), first_ids, strict=True)
-    offsets = tuple(None if given is None else checked for given, checked in pairs)
-    return _on_this_shard(call, offsets, ring, broadcast_dropout)
+    return _on_this_shard(call, (batch_offset, head_offset), ring, broadcast_dropout)
 
 
-def _on_this_shard(call: Call, offsets: Any, ring: Hashable, broadcast_dropout: bool) -> Call:
+def _mask(options: Options, scope: Scope) -> Mask:
+    """All options that hide keys by a rule or an array, as one mask."""
+    parts: list[Mask] = []
+    if flag("is_causal", options["is_causal"]):
+        parts.append(_masks.Causal())
+    if (size := options.get("local_window_size")) is not None:
+        parts.append(_window(size))
+    if (ids := options.get("segment_ids")) is not None:
+        segments = as_segments(ids, scope.batch)
+        segments.check_as("segment_ids", scope)
+        parts.append(segments)
+    if (given := options.get("mask")) is not None:
+        mask = _masks.as_mask("mask", given)
+        mask.check(scope)
+        parts.append(mask)
+    return _masks.Intersection.of(*parts)
+
+
+def _query_offset(given: object, query: jax.Array) -> Numeric:
+    batch = query.shape[:-3]
+    offset = _checks.integers("query_offset", given, -INT32_MAX, INT32_MAX)
+    if isinstance(offset, jax.Array | np.ndarray) and batch and offset.shape == (*batch, 1):
+        offset = offset[..., 0]
+    check_per_row("query_offset", offset, batch)
+    if isinstance(offset, int) and offset and not isinstance(query, internals.Tracer):
+        return np.int32(offset)  # A decoding loop outside jax.jit must not compile at each step.
+    return offset
+
+
+def _on_this_shard(
+    call: Call, offsets: shard_axes.Offsets, ring: Hashable, broadcast_dropout: bool
+) -> Call:
     """Sees to all that reads b or n, which `jax.shard_map` and the offsets number."""
-    terms, visibility, tensors = call.terms, call.visibility, (call.query, call.key)
+    terms = call.terms
+    visibility = call.visibility
+    tensors = call.query, call.key
     # One offset for all rows places a share of the queries. One for each row tells nothing.
     placing = [] if np.ndim(visibility.query_offset) else [visibility.query_offset]
     rows = call.sizes.B if visibility.boundaries is None else visibility.boundaries[0].size - 1
@@ -213,7 +234,7 @@ def _check_operands(query: Any, key: Any, value: Any) -> None:
         raise mismatch("query's heads must be a multiple of key's")
 
 
-def _scale(scale: Any, H: int, dtype: Any) -> Numeric:
+def _scale(scale: Any, H: int, dtype: DTypeLike) -> Numeric:
     return _checks.factor("scale", default_scale(H) if scale is None else scale, dtype)
 
 
@@ -231,8 +252,10 @@ def _window(size: Any) -> Mask:
     return _masks.Window(*sides)
 
 
-def _first_id(name: str, offset: Any) -> Numeric:
-    offset = _checks.integers(name, 0 if offset is None else offset, 0, INT32_MAX)
+def _first_id(name: str, offset: object) -> Numeric | None:
+    if offset is None:
+        return None
+    offset = _checks.integers(name, offset, 0, INT32_MAX)
     check_per_row(name, offset, None)
     return offset
 

@@ -3,19 +3,21 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, use_abstract_mesh
+from jax.typing import ArrayLike
 
-from jflash._api.attention import as_problem, bind
 from jflash._api.call import Call, parse
+from jflash._api.options import AttentionOptions, Floats, MaskLike, check_names, spelled_out
+from jflash._api.serve import as_problem
 from jflash._backends.base import Backend
-from jflash._checks import flag, is_concrete
+from jflash._checks import is_concrete
 from jflash._dispatch import devices
-from jflash._dispatch.choose import Request, abstract, check_implementation, choose
+from jflash._dispatch.choose import Request, abstract, choose
 from jflash._jax import internals
 from jflash._jax.numbers import ceil_div, is_symbolic
 from jflash._problem.problem import Problem
@@ -55,7 +57,17 @@ def _written(count: int | None) -> str:
     return str(count) if is_symbolic(count) else f"{count:,}"
 
 
-def explain(query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Explanation:
+@spelled_out
+def explain(
+    query: ArrayLike | jax.ShapeDtypeStruct,
+    key: ArrayLike | jax.ShapeDtypeStruct,
+    value: ArrayLike | jax.ShapeDtypeStruct,
+    bias: Floats | jax.ShapeDtypeStruct | None = None,
+    mask: MaskLike | jax.ShapeDtypeStruct | None = None,
+    *,
+    return_residual: bool = False,
+    **options: Unpack[AttentionOptions],
+) -> Explanation:
     """Tells which back end `attention` would use, and how many tiles it would skip.
 
     It takes the arguments of `attention`, and raises the same errors, but runs no kernel. Arrays
@@ -69,14 +81,13 @@ def explain(query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Exp
       >>> report.tiles_visited < report.tiles_total
       True
     """
-    arguments, implementation, return_residual = bind(query, key, value, *args, **options)
-    flag("return_residual", return_residual)
-    call = parse(**arguments)
-    check_implementation(implementation)
+    check_names("explain", options)
+    named: Any = {"bias": bias, "mask": mask, "return_residual": return_residual}
+    call = parse(query, key, value, options | named)
     if call.symbolic_size:
         raise ValueError(call.symbolic_size)
     device = devices.device_of((call.query, call.key, call.value))
-    request = Request(implementation, jax.eval_shape(as_problem, abstract(call)))
+    request = Request(call.implementation, jax.eval_shape(as_problem, abstract(call)))
     backend, rejected = choose(request, device)
     return Explanation(backend.name, rejected, *_count_tiles(backend, call))
 

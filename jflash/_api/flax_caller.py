@@ -7,10 +7,13 @@ layer's frame on the stack is the only place to learn of them.
 
 import functools
 import inspect
+from collections.abc import Mapping
+from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jflash import _checks, _masks
 from jflash._api.call import Call
@@ -20,12 +23,14 @@ _LINEN, _NNX = "flax.linen.attention", "flax.nnx.nn.attention"
 
 
 class Caller(NamedTuple):
-    """Attributes:
-    replaced: The keywords of a `functools.partial` that Flax's layer has replaced with its own.
-    nnx_layer: The layer, if it is nnx's.
-    decodes: Whether the layer does.
-    cache_index: The position of the step, if it is known.
-    hides_deterministic: Whether it has dropout that is off, and its function is not told so.
+    """The Flax layer that makes a call, if any does.
+
+    Attributes:
+      replaced: The keywords of a `functools.partial` that Flax's layer has replaced with its own.
+      nnx_layer: The layer, if it is nnx's.
+      decodes: Whether the layer does.
+      cache_index: The position of the step, if it is known.
+      hides_deterministic: Whether it has dropout that is off, and its function is not told so.
     """
 
     replaced: dict[str, Any]
@@ -48,13 +53,13 @@ class Caller(NamedTuple):
             nnx_captures.check("score_mod or a term", layer.attention_fn, layer, lambda: read)
 
 
-def find(frame: Any, keys: int) -> Caller:
+def find(frame: FrameType | None, keys: int) -> Caller:
     """Above the frame of one of jflash's functions, for a call with this many keys.
 
     A transformation may reuse its trace for another layer, so what lies past one can only raise.
     """
     is_transformed = False
-    while (frame := frame.f_back) is not None:
+    while frame and (frame := frame.f_back):
         module = frame.f_globals.get("__name__", "")
         if module in (_LINEN, _NNX) and "self" in frame.f_locals:
             return _of_layer(module, frame.f_locals, keys, is_transformed)
@@ -64,7 +69,7 @@ def find(frame: Any, keys: int) -> Caller:
     return Caller({})
 
 
-def checked(call: Call, options: dict[str, Any], frame: Any) -> Call:
+def checked(call: Call, options: Mapping[str, Any], frame: FrameType | None) -> Call:
     """Refuses what a function would get wrong in Flax's layer, of which it takes no hint.
 
     `frame` is the function's, and `options` are its arguments as they were given.
@@ -72,7 +77,8 @@ def checked(call: Call, options: dict[str, Any], frame: Any) -> Call:
     caller = find(frame, keys := call.key.shape[-3])
     _refuse_replaced(caller.replaced)
     caller.check(call)
-    offset, index = options["query_offset"], caller.cache_index
+    offset = options.get("query_offset", 0)
+    index = caller.cache_index
     is_packed = call.visibility.boundaries is not None  # Its queries stand at their last keys.
     if not caller.decodes or keys == 1 or is_packed or not isinstance(offset, int):
         return call
@@ -105,7 +111,7 @@ def wrong_for_step(index: Any, S: int, offset: Any) -> list[jax.Array]:
     return [flag for flag in faults.values() if not _checks.is_concrete(flag)]
 
 
-def offset_matters(options: dict[str, Any], dtype: Any, S: int) -> bool:
+def offset_matters(options: Mapping[str, Any], dtype: DTypeLike, S: int) -> bool:
     """For a step with a fixed one. At the last key, causality leaves all to the layer's mask."""
     names = set(by_position(options, dtype))
     if options["query_offset"] >= S - 1 and options.get("mask") is not None:
@@ -120,7 +126,7 @@ def needed_for_dropout(layer: Any, deterministic: Any) -> list[str]:
     return ["dropout_rng", "dropout_rate"] + ["broadcast_dropout"] * (not layer.broadcast_dropout)
 
 
-def by_position(options: dict[str, Any], dtype: Any) -> list[str]:
+def by_position(options: Mapping[str, Any], dtype: DTypeLike) -> list[str]:
     """Those of `attention`'s options whose effect depends on where a query stands."""
     given = {name: x for name, x in options.items() if x is not None and x is not False}
     found = [name for name in given if name in ("is_causal", "local_window_size", "alibi_slopes")]
@@ -130,9 +136,10 @@ def by_position(options: dict[str, Any], dtype: Any) -> list[str]:
     return found + [f"mask {part}" for part in parts if part.reads_position()]
 
 
-def _of_layer(module: str, variables: Any, keys: int, is_transformed: bool) -> Caller:
+def _of_layer(module: str, variables: Mapping[str, Any], keys: int, is_transformed: bool) -> Caller:
     layer = variables["self"]
-    function, hides_deterministic = layer.attention_fn, False
+    function = layer.attention_fn
+    hides_deterministic = False
     if module == _LINEN:
         named = inspect.signature(function).parameters
         # Without dropout, it may be traced.
@@ -149,7 +156,7 @@ def _of_layer(module: str, variables: Any, keys: int, is_transformed: bool) -> C
     return Caller(replaced, nnx_layer, "cur_index" in variables, index, hides_deterministic)
 
 
-def _replaced(module: str, variables: Any) -> dict[str, Any]:
+def _replaced(module: str, variables: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of the layer's `functools.partial` for which it passes other values."""
     layer = variables["self"]
     passed = {name: getattr(layer, name) for name in ("precision", "dropout_rate")}
@@ -174,7 +181,9 @@ def _refuse_replaced(replaced: dict[str, Any]) -> None:
         )
 
 
-def _check_nothing_is_left_out(named: Any, variables: Any, deterministic: Any) -> None:
+def _check_nothing_is_left_out(
+    named: Any, variables: Mapping[str, Any], deterministic: Any
+) -> None:
     needed = ["mask"] if variables.get("mask") is not None else []
     needed += needed_for_dropout(variables["self"], deterministic)
     if lacking := [x for x in needed if x not in named]:

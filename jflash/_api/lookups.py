@@ -6,14 +6,14 @@ through all shards. JAX would clamp an index that passes an array's end.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
-from jflash._api.shard_axes import manual_axes
+from jflash._api.shard_axes import Offsets, manual_axes
 from jflash._checks import is_concrete
 from jflash._functions.closures import Hoisted, needed, rewired, variables
 from jflash._functions.interpreter import replay
@@ -39,7 +39,12 @@ class _Lookup(NamedTuple):
 
 
 def check_rows_and_heads(
-    name: str, function: Hoisted, first: int, counts: tuple[int, int], offsets: Any, axes: Any
+    name: str,
+    function: Hoisted,
+    first: int,
+    counts: tuple[int, int],
+    offsets: Offsets,
+    axes: tuple[Hashable, ...],
 ) -> list[jax.Array]:
     """Refuses a shard's own b or n in a table for all shards, and the reverse.
 
@@ -48,7 +53,7 @@ def check_rows_and_heads(
       function: Its argument number `first` is b, and the next is n.
       counts: The shard's batch rows and heads.
       offsets: `batch_offset` and `head_offset`, each None unless it is given.
-      axes: The `_shards.differing_axes`.
+      axes: The `shard_axes.differing_axes`.
 
     Returns:
       Flags for the faults that only a traced offset's value can show.

@@ -10,7 +10,11 @@ import jax
 from jax import lax
 
 from jflash._checks import is_concrete
+from jflash._jax.numbers import Numeric
 from jflash._jax.sharding import varying_axes
+
+#: `batch_offset` and `head_offset`, each None unless it is given.
+Offsets = tuple[Numeric | None, Numeric | None]
 
 
 def differing_axes(
@@ -30,9 +34,9 @@ def differing_axes(
 
 
 def dropout_axes(
-    tensors: Sequence[Any], offsets: tuple[Any, Any], numbering: Sequence[Any], ring: Hashable = ()
+    tensors: Sequence[Any], offsets: Offsets, numbering: Sequence[Any], ring: Hashable = ()
 ) -> tuple[Hashable, ...]:
-    """Those along which dropout must differ. Each of the two offsets is None unless it is given."""
+    """Those along which dropout must differ."""
     given = [x for x in offsets if x is not None]
     axes = differing_axes(tensors, [*given, *numbering], ring)
     if len(given) == len(offsets) or (given and not _are_tracked(axes)):

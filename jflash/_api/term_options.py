@@ -5,11 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jflash import _checks
+from jflash._api.options import Options
 from jflash._functions.closures import Hoisted
 from jflash._jax.debugging import unchecked
 from jflash._jax.numbers import accumulator_dtype
+from jflash._masks.rules import Scope
 from jflash._problem.dropout import Dropout
 from jflash._problem.spoiling import with_nan
 from jflash._problem.terms import Terms
@@ -17,30 +20,19 @@ from jflash._sizes import Sizes
 from jflash._static import StaticFloat
 
 
-def parse_terms(
-    batch: tuple[int, ...],
-    sizes: Sizes,
-    dtype: Any,
-    *,
-    bias: Any,
-    logits_soft_cap: Any,
-    alibi_slopes: Any,
-    sinks: Any,
-    score_mod: Any,
-    dropout_rate: Any,
-    dropout_key: Any,
-) -> Terms:
+def parse_terms(options: Options, scope: Scope, dtype: DTypeLike) -> Terms:
+    N = scope.sizes.N
     return Terms(
-        _soft_cap(logits_soft_cap),
-        _bias(bias, batch, sizes),
-        _per_head("alibi_slopes", alibi_slopes, sizes.N),
-        parse_score_mod(score_mod, dtype),
-        _per_head("sinks", sinks, sizes.N, may_hide=True),
-        parse_dropout("dropout_rate", dropout_rate, dropout_key),
+        soft_cap=_soft_cap(options.get("logits_soft_cap")),
+        bias=_bias(options.get("bias"), scope.batch, scope.sizes),
+        slopes=_per_head("alibi_slopes", options.get("alibi_slopes"), N),
+        score_mod=parse_score_mod(options.get("score_mod"), dtype),
+        sinks=_per_head("sinks", options.get("sinks"), N, may_hide=True),
+        dropout=parse_dropout("dropout_rate", options["dropout_rate"], options.get("dropout_key")),
     )
 
 
-def _soft_cap(cap: Any) -> StaticFloat | None:
+def _soft_cap(cap: object) -> StaticFloat | None:
     if cap is None:
         return None
     cap = _checks.static_float("logits_soft_cap", cap)
@@ -75,7 +67,7 @@ def _per_head(name: str, x: Any, N: int, may_hide: bool = False) -> Any:
     return x
 
 
-def parse_score_mod(function: Any, dtype: Any) -> Hoisted | None:
+def parse_score_mod(function: object, dtype: DTypeLike) -> Hoisted | None:
     if function is None:
         return None
     wanted = "a JAX function from the scalars (score, b, n, i, j) to a float"

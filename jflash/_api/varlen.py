@@ -1,28 +1,78 @@
 """`attention_varlen`: attention within sequences that are packed end to end."""
 
 import inspect
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
+import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from jflash import _checks
 from jflash._api import flax_caller
-from jflash._api.attention import bind, serve
 from jflash._api.call import parse
+from jflash._api.options import Options, RowOptions, VarlenOptions, check_names, spelled_out
+from jflash._api.serve import serve
+from jflash._checks import Integers
+from jflash._masks import Mask
 
 #: `attention`'s options that are per batch row or token.
-_NOT_TAKEN = ("bias", "query_seq_lengths", "key_value_seq_lengths", "segment_ids", "batch_offset")
+_NOT_TAKEN = ("bias", *RowOptions.__annotations__)
 
 
+@overload
 def attention_varlen(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    cu_seqlens_q: ArrayLike,
-    cu_seqlens_k: ArrayLike | None = None,
-    **options: Any,
-) -> Any:
+    cu_seqlens_q: Integers,
+    cu_seqlens_k: Integers | None = ...,
+    *,
+    mask: Mask | None = ...,
+    return_residual: Literal[False] = ...,
+    **options: Unpack[VarlenOptions],
+) -> jax.Array: ...
+
+
+@overload
+def attention_varlen(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: Integers,
+    cu_seqlens_k: Integers | None = ...,
+    *,
+    mask: Mask | None = ...,
+    return_residual: Literal[True],
+    **options: Unpack[VarlenOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def attention_varlen(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: Integers,
+    cu_seqlens_k: Integers | None = ...,
+    *,
+    mask: Mask | None = ...,
+    return_residual: bool,
+    **options: Unpack[VarlenOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+
+
+@spelled_out
+def attention_varlen(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: Integers,
+    cu_seqlens_k: Integers | None = None,
+    *,
+    mask: Mask | None = None,
+    return_residual: bool = False,
+    **options: Unpack[VarlenOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """`attention` within each of several sequences of different lengths, packed end to end.
 
     Positions restart in each sequence. Causal masks, windows and ALiBi align at the bottom right,
@@ -35,9 +85,11 @@ def attention_varlen(
       cu_seqlens_q: Integers that rise from 0, and may be traced. Sequence b has the queries from
         `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, which may be none. Later ones are padding.
       cu_seqlens_k: The same for the keys. The default is `cu_seqlens_q`.
-      **options: Those of `attention` that are not per batch row or token. `Blocks` applies within
-        each sequence, and must cover the longest. For a mask function, `score_mod` and
-        dropout, b is the sequence.
+      mask: One of `jflash.masks`, without `Segments` or boolean arrays. `Blocks` applies within
+        each sequence, and must cover the longest.
+      return_residual: Whether to return the logits' log-sum-exp too.
+      **options: Those of `attention` that are not per batch row or token. For a mask function,
+        `score_mod` and dropout, b is the sequence.
 
     Returns:
       The output, [total queries, N, Hv]. With `return_residual`, also lse, [total queries, N].
@@ -48,6 +100,7 @@ def attention_varlen(
       >>> jflash.attention_varlen(x, x, x, jnp.array([0, 70, 160]), is_causal=True).shape
       (200, 2, 64)
     """
+    check_names("attention_varlen", options)
     for name in _NOT_TAKEN:
         if options.get(name) is not None:
             raise TypeError(f"attention_varlen takes no {name}, which is per batch row or token")
@@ -64,9 +117,9 @@ def attention_varlen(
         raise ValueError(
             f"cu_seqlens_k must have cu_seqlens_q's shape, {of_queries.shape}, got {of_keys.shape}"
         )
-    arguments, *how = bind(query, key, value, **options)
-    call = parse(**arguments, boundaries=(of_queries, of_keys))
-    return serve(flax_caller.checked(call, arguments, inspect.currentframe()), *how)
+    given: Options = {**options, "mask": mask, "return_residual": return_residual}
+    call = parse(query, key, value, given, boundaries=(of_queries, of_keys))
+    return serve(flax_caller.checked(call, given, inspect.currentframe()))
 
 
 def parse_boundaries(name: str, x: Any, tokens: Any) -> Any:

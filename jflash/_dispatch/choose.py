@@ -84,12 +84,11 @@ def abstract(tree: Tree) -> Tree:
     return jax.tree.map(described, tree)
 
 
-def check_implementation(implementation: object) -> None:
+def parse_implementation(implementation: object) -> str | None:
     names = [backend.name for backend in BACKENDS]
-    if implementation is not None and not (
-        isinstance(implementation, str) and implementation in names
-    ):
-        raise ValueError(f"implementation must be None or one of {names}, got {implementation!r}")
+    if implementation is None or (isinstance(implementation, str) and implementation in names):
+        return implementation
+    raise ValueError(f"implementation must be None or one of {names}, got {implementation!r}")
 
 
 def choose(request: Request, device: Device, is_exported: bool = False) -> Choice:

@@ -11,8 +11,14 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, use_abstract_mesh
 
-from jflash._checks import is_concrete
 from jflash._jax import internals
+
+
+def is_concrete(x: Any) -> bool:
+    """Whether this process can read all of `x` now."""
+    if isinstance(x, internals.Tracer | jax.ShapeDtypeStruct):
+        return False
+    return not isinstance(x, jax.Array) or x.is_fully_addressable
 
 
 def now_if_known(function: Callable[..., Any], *arguments: Any) -> Any:

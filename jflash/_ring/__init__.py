@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import jax
 from jax import lax
@@ -12,14 +12,59 @@ from jax.typing import ArrayLike
 
 from jflash import _masks
 from jflash._api import flax_caller, lookups, shard_axes
-from jflash._api.attention import bind, serve
 from jflash._api.call import Call, parse
+from jflash._api.options import AttentionOptions, Options, check_names, spelled_out
+from jflash._api.serve import serve
 from jflash._jax.numbers import INT32_MAX
 from jflash._jax.sharding import vary_alike
+from jflash._masks import Mask
 from jflash._ring.order import CHUNKS, Order
 from jflash._ring.passes import Ring
 
 
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    order: str = ...,
+    mask: Mask | None = ...,
+    return_residual: Literal[False] = ...,
+    **options: Unpack[AttentionOptions],
+) -> jax.Array: ...
+
+
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    order: str = ...,
+    mask: Mask | None = ...,
+    return_residual: Literal[True],
+    **options: Unpack[AttentionOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    order: str = ...,
+    mask: Mask | None = ...,
+    return_residual: bool,
+    **options: Unpack[AttentionOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+
+
+@spelled_out
 def ring_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -27,8 +72,10 @@ def ring_attention(
     *,
     axis_name: Hashable,
     order: str = "contiguous",
-    **options: Any,
-) -> Any:
+    mask: Mask | None = None,
+    return_residual: bool = False,
+    **options: Unpack[AttentionOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """`attention` inside `jax.shard_map`, on a sequence that is sharded along `axis_name`.
 
     Keys and values pass from device to device while the kernels run, forward and backward. A
@@ -41,8 +88,10 @@ def ring_attention(
       axis_name: The mesh axis that the tokens are sharded along, or several in the mesh's order.
       order: "contiguous" if the sequence was sharded as it stands. "zigzag" if it went through
         `to_zigzag` first, which gives each device the same work under a causal mask.
-      **options: Those of `attention`, apart from `bias`, boolean arrays and `forward_mode`. Segment
-        ids are this device's own. Positions, lengths and layouts are those of the whole sequence.
+      mask: One of `jflash.masks`, without boolean arrays. Layouts are those of the whole sequence.
+      return_residual: Whether to return the logits' log-sum-exp too.
+      **options: Those of `attention`, apart from `bias` and `forward_mode`. Segment ids are this
+        device's own. Positions and lengths are those of the whole sequence.
 
     Returns:
       This device's share of what `attention` returns for the whole sequence.
@@ -64,21 +113,23 @@ def ring_attention(
         raise ValueError(
             f"axis_name must name an axis of a surrounding jax.shard_map, got {axis_name!r}"
         ) from None
-    arguments, implementation, return_residual = bind(query, key, value, **options)
-    if arguments["bias"] is not None:
+    check_names("ring_attention", options)
+    given: Options = {**options, "mask": mask, "return_residual": return_residual}
+    if given.get("bias") is not None:
         raise TypeError("ring_attention takes no bias: use alibi_slopes or score_mod")
-    call = parse(**arguments, shards=tokens.shards, ring=axis_name)
+    call = parse(query, key, value, given, shards=tokens.shards, ring=axis_name)
     _check(call, tokens)
-    call = flax_caller.checked(call, arguments, inspect.currentframe())
+    call = flax_caller.checked(call, given, inspect.currentframe())
 
-    device, visibility = lax.axis_index(axis_name), call.visibility
+    device = lax.axis_index(axis_name)
+    visibility = call.visibility
     of_whole = jax.tree.leaves((visibility.query_offset, visibility.lengths, visibility.counts()))
     call = call.spoiling(*(shard_axes.differs_along(axis_name, x) for x in of_whole))
     pairs = zip(visibility.lengths, call.sizes.lengths, strict=True)
     lengths: Any = tuple(None if x is None else tokens.share(x, device, n) for x, n in pairs)
     call = dataclasses.replace(call, visibility=dataclasses.replace(visibility, lengths=lengths))
     passes = functools.partial(Ring, axis_name=axis_name, order=tokens)
-    return serve(vary_alike((call, device))[0], implementation, return_residual, passes)
+    return serve(vary_alike((call, device))[0], passes)
 
 
 def _check(call: Call, order: Order) -> None:

@@ -13,7 +13,7 @@ from jflash import _checks, _masks
 from jflash._api.call import as_segments, parse_lengths
 from jflash._jax.numbers import as_int32, ceil_div, is_symbolic
 from jflash._jax.opaque import opaque
-from jflash.nn._options import Options
+from jflash.nn._options import Keywords
 
 _OF_QUERIES, _OF_KEYS = _LENGTHS = "query_seq_lengths", "key_value_seq_lengths"
 
@@ -33,8 +33,8 @@ class Cache(NamedTuple):
         return cls(jnp.zeros_like(key), jnp.zeros_like(value), jnp.zeros((), jnp.int32))
 
     def step(
-        self, query: jax.Array, key: jax.Array, value: jax.Array, options: Options
-    ) -> tuple["Cache", Options]:
+        self, query: jax.Array, key: jax.Array, value: jax.Array, options: Keywords
+    ) -> tuple["Cache", Keywords]:
         """The cache with the new tokens, and the options for attending to it.
 
         `query_seq_lengths` count the call's real tokens, and `key_value_seq_lengths` the cache's
@@ -61,7 +61,7 @@ class Cache(NamedTuple):
         offset = start[..., None] if start.ndim else start
         return cache, with_defaults(options) | {"query_offset": offset, _OF_KEYS: stop}
 
-    def _check(self, T: int, key: jax.Array, value: jax.Array, options: Options) -> None:
+    def _check(self, T: int, key: jax.Array, value: jax.Array, options: Keywords) -> None:
         if "query_offset" in options:
             raise ValueError("query_offset cannot be given with decode=True: the cache decides it")
         for name, old, new in zip(self._fields, self, (key, value), strict=False):
@@ -74,7 +74,7 @@ class Cache(NamedTuple):
                 raise TypeError(f"{name} must have the layer's dtype, {new.dtype}, not {old.dtype}")
         _checks.check_per_row("cache_index", self.cache_index, key.shape[:-3])
 
-    def _check_room(self, T: int, lengths: Options) -> None:
+    def _check_room(self, T: int, lengths: Keywords) -> None:
         """As far as the values are known."""
         S = self.cached_key.shape[-3]
         if is_symbolic(T, S):
@@ -101,12 +101,12 @@ class Cache(NamedTuple):
             )
 
 
-def with_defaults(options: Options) -> Options:
+def with_defaults(options: Keywords) -> Keywords:
     """Those of a layer that decodes."""
     return {"is_causal": not _masks.widens_causal(options.get("mask"))} | options
 
 
-def _stop(start: jax.Array, T: int, S: int, lengths: Options) -> jax.Array:
+def _stop(start: jax.Array, T: int, S: int, lengths: Keywords) -> jax.Array:
     """The index after a call. What `_check_room` would refuse puts it past the cache for good.
 
     As the keys' length, that makes `attention` give NaN.
@@ -179,7 +179,7 @@ class _Step(NamedTuple):
         return jnp.take_along_axis(x, rows.reshape(shape), axis, mode="clip")
 
 
-def rows_from(start: jax.Array, options: Options, query: jax.Array, S: int) -> Options:
+def rows_from(start: jax.Array, options: Keywords, query: jax.Array, S: int) -> Keywords:
     """For queries from `start` on. Arrays with a row for each of S positions keep only theirs."""
     T = query.shape[-3]
     step = _Step(start[..., None] + jnp.arange(T).reshape(*[1] * start.ndim, T), S)

@@ -3,19 +3,23 @@
 import functools
 import inspect
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jflash import _checks
 from jflash._api import flax_caller
-from jflash._api.attention import attention, bind, serve
+from jflash._api.attention import attention
 from jflash._api.call import parse
+from jflash._api.options import Floats, MaskLike, Options
+from jflash._api.serve import serve
 from jflash._masks import as_mask, widens_causal
 from jflash.nn import _cache, _options
-from jflash.nn._options import IS_ADDITIVE, Options
+from jflash.nn._options import IS_ADDITIVE, Keywords
+from jflash.nn._signatures import AttentionFnOptions
 
 
 class AttentionFn:
@@ -66,13 +70,13 @@ class AttentionFn:
         query: Any = None,
         key: Any = None,
         value: Any = None,
-        bias: Any = None,
-        mask: Any = None,
+        bias: Floats | None = None,
+        mask: MaskLike | None = None,
         broadcast_dropout: bool | None = None,
         dropout_rng: jax.Array | None = None,
         dropout_rate: float | None = None,
         deterministic: bool | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         precision: lax.PrecisionLike = None,
         module: Any = None,
         *,
@@ -80,7 +84,7 @@ class AttentionFn:
         qk_attn_weights_einsum: Any = None,
         attn_weights_value_einsum: Any = None,
         decode: bool | None = None,
-        **options: Any,
+        **keywords: Unpack[AttentionFnOptions],
     ) -> Any:
         if module is not None:
             raise ValueError("sow_weights=True cannot be served: jflash never stores the weights")
@@ -90,33 +94,24 @@ class AttentionFn:
                 "jflash's products are inside its kernels"
             )
         own = {"bias": bias, "mask": mask, "precision": precision, "decode": decode}
-        later = _options.given(options | own, also=("precision", "decode"))
+        later = _options.given({**keywords, **own}, also=("precision", "decode"))
         if query is None and key is None and value is None:
             of_layer = broadcast_dropout, dropout_rng, dropout_rate, deterministic, dtype
             if any(x is not None for x in of_layer):
                 raise TypeError("attention_fn cannot bind dropout or dtype: give them to the layer")
             return AttentionFn(**_options.joined(self._bound, later))
 
-        for name, x in (("query", query), ("key", key), ("value", value)):
-            if not isinstance(x, _checks.ARRAY_TYPES) or x.ndim < 3:
-                raise TypeError(
-                    f"{name} must be an array [..., length, heads, head size], got "
-                    f"{_checks.brief(x)}. To bind a mask and options, give keywords alone"
-                )
+        _check_operands(query, key, value)
         caller = flax_caller.find(inspect.currentframe(), key.shape[-3])
         bound = self(**caller.replaced)._bound
-        is_from_layer = deterministic is not None
-        if is_from_layer and later.get("is_causal") is False and "is_causal" in bound:
-            del later["is_causal"]  # nnx always passes one.
-        if later.get("is_causal") is True and "query_offset" in later:
-            _check_is_not_undone(bound.get("mask"))
-        options = _options.joined(bound, later)
-        wrong_rows, decode = [options.pop(IS_ADDITIVE, None)], options.pop("decode", None)
-        if (index := caller.cache_index) is not None and query.shape[-3] == 1:
+        options = _on_top_of(bound, later, is_from_layer=deterministic is not None)
+        wrong_rows = [options.pop(IS_ADDITIVE, None)]
+        decode = options.pop("decode", None)
+        if query.shape[-3] == 1 and caller.cache_index is not None:
             offset = _fixed_offset(bound, options, query, key)
-            wrong_rows += flax_caller.wrong_for_step(index, key.shape[-3], offset)
+            wrong_rows += flax_caller.wrong_for_step(caller.cache_index, key.shape[-3], offset)
             if "query_offset" not in options:
-                options = _at(index, options, query, key)
+                options = _at(caller.cache_index, options, query, key)
         elif query.shape[-3] == 1 and "query_offset" not in options:
             if _options.is_array_mask(later):
                 options = _of_lone_query(options, later["mask"], query, key, decode)
@@ -126,14 +121,33 @@ class AttentionFn:
             if dropout_rng is None:
                 raise ValueError(f"dropout_rate={dropout_rate} needs a dropout_rng")
             options |= {"dropout_rate": dropout_rate, "dropout_key": dropout_rng}
-        arguments, *how = bind(*_options.in_one_dtype(query, key, value, dtype=dtype), **options)
+        query, key, value = _options.in_one_dtype(query, key, value, dtype=dtype)
         is_broadcast = broadcast_dropout is None or bool(broadcast_dropout)
-        call = parse(**arguments, broadcast_dropout=is_broadcast)
+        call = parse(query, key, value, cast(Options, options), broadcast_dropout=is_broadcast)
         caller.check(call)
-        return serve(call.spoiling(*wrong_rows), *how)
+        return serve(call.spoiling(*wrong_rows))
 
 
 attention_fn = AttentionFn()
+
+
+def _check_operands(*arrays: object) -> None:
+    for name, x in zip(("query", "key", "value"), arrays, strict=True):
+        if not isinstance(x, _checks.ARRAY_TYPES) or x.ndim < 3:
+            raise TypeError(
+                f"{name} must be an array [..., length, heads, head size], got "
+                f"{_checks.brief(x)}. To bind a mask and options, give keywords alone"
+            )
+
+
+def _on_top_of(bound: Keywords, later: Keywords, is_from_layer: bool) -> Keywords:
+    """A call's options joined with the bound ones."""
+    if is_from_layer and later.get("is_causal") is False and "is_causal" in bound:
+        # nnx always passes one, and its default must not undo what was bound.
+        later = {name: x for name, x in later.items() if name != "is_causal"}
+    if later.get("is_causal") is True and "query_offset" in later:
+        _check_is_not_undone(bound.get("mask"))
+    return _options.joined(bound, later)
 
 
 def _check_is_not_undone(mask: Any) -> None:
@@ -145,7 +159,7 @@ def _check_is_not_undone(mask: Any) -> None:
         )
 
 
-def _fixed_offset(bound: Options, options: Options, query: Any, key: Any) -> Any:
+def _fixed_offset(bound: Keywords, options: Keywords, query: Any, key: Any) -> Any:
     """One that cannot follow the steps. With an array, a function places the query itself."""
     offset = options.get("query_offset")
     if isinstance(offset, int) and flax_caller.offset_matters(options, query.dtype, key.shape[-3]):
@@ -153,12 +167,12 @@ def _fixed_offset(bound: Options, options: Options, query: Any, key: Any) -> Any
     return bound.get("query_offset")
 
 
-def _at(position: Any, options: Options, query: Any, key: Any) -> Options:
+def _at(position: Any, options: Keywords, query: Any, key: Any) -> Keywords:
     rows = _cache.rows_from(jnp.asarray(position), options, query, key.shape[-3])
     return rows | {"query_offset": position}
 
 
-def _check_needs_no_position(options: Options, query: Any) -> None:
+def _check_needs_no_position(options: Keywords, query: Any) -> None:
     if names := flax_caller.by_position(options, query.dtype):
         raise ValueError(
             f"with {names[0]}, a decoding step needs a position: give attention_fn a "
@@ -166,7 +180,7 @@ def _check_needs_no_position(options: Options, query: Any) -> None:
         )
 
 
-def _of_lone_query(options: Options, mask: Any, query: Any, key: Any, decode: Any) -> Options:
+def _of_lone_query(options: Keywords, mask: Any, query: Any, key: Any, decode: Any) -> Keywords:
     """Where no cache is known, only the mask can tell the position of a decoding step."""
     (*batch, _, N, _), S = query.shape, key.shape[-3]
     (array,) = jax.tree.leaves(as_mask("mask", mask))
@@ -183,10 +197,10 @@ def _of_lone_query(options: Options, mask: Any, query: Any, key: Any, decode: An
     return _at(_cache.position_in(array, tuple(batch)), options, query, key)
 
 
-def unbound(function: Any) -> tuple[Any, Options]:
+def unbound(function: Any) -> tuple[Any, Keywords]:
     """A layer's function, and the options bound to it, which the layer treats as its own."""
     function, options = _options.peeled(function)
-    keywords: Options = {}
+    keywords: Keywords = {}
     if isinstance(function, functools.partial) and _is_jflashs(function.func):
         function, keywords = function.func, function.keywords
     if not _is_jflashs(function):
@@ -214,7 +228,7 @@ def check_takes(function: Any, names: Iterable[str], purpose: str) -> None:
         )
 
 
-def keywords_for(function: Any, options: Options, input_positions: Any) -> Options:
+def keywords_for(function: Any, options: Keywords, input_positions: Any) -> Keywords:
     """A layer's options as keywords. With no more than an array as mask, any function can serve."""
     if _options.is_array_mask(options) and (len(options) > 1 or isinstance(function, AttentionFn)):
         # The layer knows its positions, so `attention_fn` must not look for them in this array.
@@ -222,7 +236,7 @@ def keywords_for(function: Any, options: Options, input_positions: Any) -> Optio
     check_takes(function, options, "the layer's options or its cache")
     # Flax always passes a mask. But None would replace one that the function binds by `partial`.
     mask = inspect.signature(function).parameters.get("mask")
-    needed: Options = {"mask": None} if mask and mask.default is mask.empty else {}
+    needed: Keywords = {"mask": None} if mask and mask.default is mask.empty else {}
     return needed | options | _options.positions(input_positions)
 
 

@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 
 from jflash import _checks, _masks
 from jflash._api.attention import attention
+from jflash._api.options import MaskLike
 from jflash.nn import _options
 from jflash.nn._cache import Cache, with_defaults
-from jflash.nn._options import FLAX_HAS, Options
+from jflash.nn._options import FLAX_HAS, Keywords
+from jflash.nn._signatures import HaikuCallOptions, HaikuOptions
 
 with _options.needing("dm-haiku", "haiku"):
     import haiku as hk
@@ -40,16 +42,16 @@ class MultiHeadAttention(hk.MultiHeadAttention):
         key_size: int,
         w_init_scale: float | None = None,
         *,
-        w_init: Any = None,
+        w_init: hk.initializers.Initializer | None = None,
         with_bias: bool = True,
-        b_init: Any = None,
+        b_init: hk.initializers.Initializer | None = None,
         value_size: int | None = None,
         model_size: int | None = None,
         name: str | None = None,
         num_kv_heads: int | None = None,
         decode: bool = False,
         attention_fn: Callable[..., Any] = attention,
-        **options: Any,
+        **options: Unpack[HaikuOptions],
     ) -> None:
         super().__init__(
             num_heads,
@@ -63,24 +65,25 @@ class MultiHeadAttention(hk.MultiHeadAttention):
             name=name,
         )
         self.num_kv_heads = _options.key_value_heads(num_heads, num_kv_heads)
-        self.decode, self.attention_fn = _checks.flag("decode", decode), attention_fn
+        self.decode = _checks.flag("decode", decode)
+        self.attention_fn = attention_fn
         self._options = _options.given(options, also=FLAX_HAS)
 
     def __call__(
         self,
-        query: Any,
-        key: Any,
-        value: Any,
-        mask: Any = None,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        mask: MaskLike | None = None,
         *,
         deterministic: bool = False,
         input_positions: jax.Array | None = None,
-        **options: Any,
+        **keywords: Unpack[HaikuCallOptions],
     ) -> jax.Array:
         """Takes Haiku's arguments, and then options. `deterministic=True` turns dropout off."""
         batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
         function, bound = _options.peeled(self.attention_fn, also=FLAX_HAS)
-        later = _options.given(options | {"mask": mask}, also=FLAX_HAS)
+        later = _options.given({**keywords, "mask": mask}, also=FLAX_HAS)
         for each in (bound, self._options, later):
             _check_rank(each.get("mask"), batch)
         options = _options.joined(bound, self._options, later)
@@ -91,7 +94,8 @@ class MultiHeadAttention(hk.MultiHeadAttention):
             options["dropout_key"] = hk.next_rng_key()
 
         def project(name: str, x: Any, size: int) -> jax.Array:
-            x, heads = self._linear_projection(x, size, name), _heads(self, name)
+            x = self._linear_projection(x, size, name)
+            heads = _heads(self, name)
             if x.shape[-2] != heads:
                 raise ValueError(
                     f"_linear_projection must give the {name} {heads} heads, as num_heads and "
@@ -157,8 +161,8 @@ def _policy_of_haikus_layer(layer: MultiHeadAttention) -> Iterator[Callable[[Any
 
 
 def _through_cache(
-    query: jax.Array, key: jax.Array, value: jax.Array, options: Options
-) -> tuple[jax.Array, jax.Array, Options]:
+    query: jax.Array, key: jax.Array, value: jax.Array, options: Keywords
+) -> tuple[jax.Array, jax.Array, Keywords]:
     if hk.running_init():
         for name, empty in Cache.like(key, value)._asdict().items():
             hk.set_state(name, empty)

@@ -2,14 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
+from jax.typing import ArrayLike
 
 from jflash._api.flax_caller import needed_for_dropout
+from jflash._api.options import Floats, MaskLike, ScoreMod, WindowSize
+from jflash._checks import Integers
 from jflash.nn import _flax, _options
 from jflash.nn._cache import Cache, with_defaults
-from jflash.nn._options import Options
+from jflash.nn._options import Keywords
+from jflash.nn._signatures import LinenCallOptions
 
 with _options.needing("flax", "flax"):
     import flax.linen as nn
@@ -33,58 +37,59 @@ class MultiHeadAttention(nn.MultiHeadAttention):
 
     attention_fn: Callable[..., jax.Array] = _flax.attention_fn
     num_kv_heads: int | None = None
-    bias: Any = None
-    mask: Any = None
-    scale: Any = None
+    bias: Floats | None = None
+    mask: MaskLike | None = None
+    scale: ArrayLike | None = None
     is_causal: bool | None = None
-    local_window_size: Any = None
-    query_seq_lengths: Any = None
-    key_value_seq_lengths: Any = None
+    local_window_size: WindowSize | None = None
+    query_seq_lengths: Integers | None = None
+    key_value_seq_lengths: Integers | None = None
     implementation: str | None = None
-    segment_ids: Any = None
-    query_offset: Any = None
-    batch_offset: Any = None
-    head_offset: Any = None
+    segment_ids: Integers | None = None
+    query_offset: Integers | None = None
+    batch_offset: ArrayLike | None = None
+    head_offset: ArrayLike | None = None
     logits_soft_cap: float | None = None
-    alibi_slopes: Any = None
-    sinks: Any = None
-    score_mod: Callable[..., Any] | None = None
+    alibi_slopes: Floats | None = None
+    sinks: Floats | None = None
+    score_mod: ScoreMod | None = None
     reproducible: bool | None = None
     forward_mode: bool | None = None
 
     @nn.compact
     def __call__(
         self,
-        inputs_q: Any,
-        inputs_k: Any = None,
-        inputs_v: Any = None,
+        inputs_q: ArrayLike,
+        inputs_k: ArrayLike | None = None,
+        inputs_v: ArrayLike | None = None,
         *,
-        inputs_kv: Any = None,
-        mask: Any = None,
+        inputs_kv: ArrayLike | None = None,
+        mask: MaskLike | None = None,
         deterministic: bool | None = None,
         dropout_rng: jax.Array | None = None,
         sow_weights: bool = False,
         input_positions: jax.Array | None = None,
-        **options: Any,
+        **keywords: Unpack[LinenCallOptions],
     ) -> jax.Array:
         """Takes Flax's arguments, and then options. `mask` may be one of `jflash.masks` too."""
         function, bound = _flax.unbound(self.attention_fn)
         own = _options.given({name: getattr(self, name) for name in _options.NAMES})
-        options = _options.joined(bound, own, _options.given(options | {"mask": mask}))
+        options = _options.joined(bound, own, _options.given({**keywords, "mask": mask}))
         is_additive = options.pop(_options.IS_ADDITIVE, None)
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
                 raise ValueError("inputs_kv cannot be given with inputs_k or inputs_v")
             inputs_k = inputs_kv
-        query, key, value = _project(self, *_flax.three_inputs(inputs_q, inputs_k, inputs_v))
+        inputs = _flax.three_inputs(inputs_q, inputs_k, inputs_v)
+        query, key, value = _project(self, *inputs)
         if self.decode:
             key, value, options = _through_cache(self, query, key, value, options)
-        keywords = _taken_by(function, self, _flax_keywords(self, deterministic, dropout_rng))
-        keywords |= {"module": self} if sow_weights else {}
-        keywords |= _flax.keywords_for(function, options, input_positions)
-        mixed = function(query, key, value, **keywords)
+        passed = _taken_by(function, self, _flax_keywords(self, deterministic, dropout_rng))
+        passed |= {"module": self} if sow_weights else {}
+        passed |= _flax.keywords_for(function, options, input_positions)
+        mixed = function(query, key, value, **passed)
         out = _dense(self)(
-            self.out_features or inputs_q.shape[-1],
+            self.out_features or inputs[0].shape[-1],
             axis=(-2, -1),
             kernel_init=self.out_kernel_init or self.kernel_init,
             bias_init=self.out_bias_init or self.bias_init,
@@ -101,7 +106,8 @@ def _dense(layer: MultiHeadAttention) -> Callable[..., nn.DenseGeneral]:
 
 
 def _project(layer: MultiHeadAttention, *inputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    N, width = layer.num_heads, layer.qkv_features or inputs[0].shape[-1]
+    N = layer.num_heads
+    width = layer.qkv_features or inputs[0].shape[-1]
     if width % N:
         raise ValueError(f"num_heads must divide qkv_features, {width}, got {N}")
     K = _options.key_value_heads(N, layer.num_kv_heads)
@@ -119,8 +125,8 @@ def _project(layer: MultiHeadAttention, *inputs: Any) -> tuple[jax.Array, jax.Ar
 
 
 def _through_cache(
-    layer: MultiHeadAttention, query: jax.Array, key: jax.Array, value: jax.Array, options: Options
-) -> tuple[jax.Array, jax.Array, Options]:
+    layer: MultiHeadAttention, query: jax.Array, key: jax.Array, value: jax.Array, options: Keywords
+) -> tuple[jax.Array, jax.Array, Keywords]:
     """A call that finds no cache makes one of its own length, which `init` leaves empty."""
     if not layer.has_variable("cache", "cached_key"):
         for name, empty in Cache.like(key, value)._asdict().items():
@@ -134,7 +140,7 @@ def _through_cache(
     return cache.cached_key, cache.cached_value, options
 
 
-def _taken_by(function: Any, layer: MultiHeadAttention, keywords: Options) -> Options:
+def _taken_by(function: Any, layer: MultiHeadAttention, keywords: Keywords) -> Keywords:
     needed = needed_for_dropout(layer, keywords["deterministic"])
     _flax.check_takes(function, needed, "the layer's dropout")
     if keywords["deterministic"] and not _flax.takes(function, "deterministic"):
@@ -142,7 +148,7 @@ def _taken_by(function: Any, layer: MultiHeadAttention, keywords: Options) -> Op
     return {name: x for name, x in keywords.items() if _flax.takes(function, name)}
 
 
-def _flax_keywords(layer: MultiHeadAttention, deterministic: Any, dropout_rng: Any) -> Options:
+def _flax_keywords(layer: MultiHeadAttention, deterministic: Any, dropout_rng: Any) -> Keywords:
     """What Flax's layer gives its `attention_fn`, if that takes it."""
     if layer.dropout_rate:
         deterministic = nn.merge_param("deterministic", layer.deterministic, deterministic)

@@ -2,17 +2,20 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jflash import _checks
+from jflash._api.options import MaskLike
 from jflash._api.term_options import parse_score_mod
 from jflash.nn import _flax, _options
 from jflash.nn._cache import Cache
-from jflash.nn._options import Options
+from jflash.nn._options import Keywords
+from jflash.nn._signatures import NnxArguments, NnxCallOptions
 
 with _options.needing("flax", "flax"):
     from flax import nnx
@@ -39,10 +42,22 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     """
 
     def __init__(
-        self, *args: Any, attention_fn: Callable[..., Any] = _flax.attention_fn, **keywords: Any
+        self,
+        num_heads: int,
+        in_features: int,
+        qkv_features: int | None = None,
+        out_features: int | None = None,
+        num_kv_heads: int | None = None,
+        in_kv_features: int | None = None,
+        *,
+        rngs: nnx.Rngs,
+        attention_fn: Callable[..., Any] = _flax.attention_fn,
+        **keywords: Unpack[NnxArguments],
     ) -> None:
-        options = {name: keywords.pop(name) for name in _options.NAMES if name in keywords}
-        super().__init__(*args, attention_fn=attention_fn, **keywords)
+        of_flax: Keywords = dict(keywords)
+        options = {name: of_flax.pop(name) for name in _options.NAMES if name in of_flax}
+        sizes = num_heads, in_features, qkv_features, out_features, num_kv_heads, in_kv_features
+        super().__init__(*sizes, rngs=rngs, attention_fn=attention_fn, **of_flax)
         for name, x in options.items():
             if isinstance(x, list):  # nnx takes no list as a static attribute.
                 x = tuple(x) if name == "local_window_size" else np.asarray(x)
@@ -50,53 +65,52 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
     def __call__(
         self,
-        inputs_q: Any,
-        inputs_k: Any = None,
-        inputs_v: Any = None,
+        inputs_q: ArrayLike,
+        inputs_k: ArrayLike | None = None,
+        inputs_v: ArrayLike | None = None,
         *,
-        mask: Any = None,
+        mask: MaskLike | None = None,
         deterministic: bool | None = None,
-        rngs: Any = None,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
         sow_weights: bool = False,
         decode: bool | None = None,
         is_causal: bool | None = None,
         out_sharding: Any = None,
         qkv_sharding: Any = None,
         input_positions: jax.Array | None = None,
-        **options: Any,
+        **keywords: Unpack[NnxCallOptions],
     ) -> jax.Array:
         """Takes Flax's arguments, and then options. `mask` may be one of `jflash.masks` too."""
         function, rope = _rope.split(self.attention_fn)
         function, bound = _flax.unbound(function)
         own = _values({name: getattr(self, name, None) for name in _options.NAMES})
-        later = _values(options | {"mask": mask, "is_causal": is_causal})
+        later = _values({**keywords, "mask": mask, "is_causal": is_causal})
         options = _options.joined(bound, own, later)
         inputs = _flax.three_inputs(inputs_q, inputs_k, inputs_v)
         query, key, value = self._project(inputs, qkv_sharding)
-        is_additive, decode = (
-            options.pop(_options.IS_ADDITIVE, None),
-            self._setting("decode", decode),
-        )
+        is_additive = options.pop(_options.IS_ADDITIVE, None)
+        decode = self._setting("decode", decode)
         kept = (bound | own).get("score_mod")
         nnx_captures.check("score_mod", kept, self, lambda: parse_score_mod(kept, query.dtype))
         if rope is not None:
             start = self._cache().cache_index if decode else 0
             offset = start if decode else options.get("query_offset", 0)
             query = _rope.rotated(rope, query, offset, input_positions)
-            key, input_positions = _rope.rotated(rope, key, start, input_positions), None
+            key = _rope.rotated(rope, key, start, input_positions)
+            input_positions = None
         if decode:
             cache, options = self._cache().step(query, key, value, options)
             self._keep(cache)
             key, value, _ = cache
-        keywords = self._flax_keywords(deterministic, rngs)
-        keywords["module"] = self if sow_weights else None
-        keywords |= _flax.keywords_for(function, options, input_positions)
-        read = functools.partial(nnx_captures.read_by, function, (query, key, value), keywords)
+        passed = self._flax_keywords(deterministic, rngs)
+        passed["module"] = self if sow_weights else None
+        passed |= _flax.keywords_for(function, options, input_positions)
+        read = functools.partial(nnx_captures.read_by, function, (query, key, value), passed)
         nnx_captures.check("attention_fn", function, self, read)
-        out = self.out(function(query, key, value, **keywords), out_sharding=out_sharding)
+        out = self.out(function(query, key, value, **passed), out_sharding=out_sharding)
         return _options.unless_additive(out, is_additive)
 
-    def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
+    def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
         """Makes an empty cache for inputs of up to this shape, by default in the layer's dtype."""
         super().init_cache(input_shape, dtype or self.dtype or jnp.float32)
 
@@ -128,7 +142,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             raise ValueError(f"{name} must be True or False, in the layer or in the call")
         return setting
 
-    def _flax_keywords(self, deterministic: bool | None, rngs: Any) -> Options:
+    def _flax_keywords(self, deterministic: bool | None, rngs: Any) -> Keywords:
         """What Flax's layer gives its `attention_fn`."""
         deterministic = not self.dropout_rate or self._setting("deterministic", deterministic)
         stream: Any = self.rngs if rngs is None else rngs
@@ -152,7 +166,7 @@ def _as_attribute(option: Any) -> Any:
     return nnx.Variable(option) if has_arrays else option
 
 
-def _values(options: Options) -> Options:
+def _values(options: Keywords) -> Keywords:
     return _options.given(
         {name: x.get_value() if isinstance(x, nnx.Variable) else x for name, x in options.items()}
     )

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,26 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jflash import _checks
-from jflash._api.attention import attention
+from jflash._api.options import NAMES as EVERY_NAME
 from jflash._jax.concrete import on_host
 from jflash._masks import Intersection, Mask, as_mask
 from jflash._problem.spoiling import with_nan
 
-Options = dict[str, Any]
+#: Options on their way through a layer, which adds some of its own and takes them out again.
+Keywords = dict[str, Any]
 
 #: Flax's layers have arguments of their own for these.
 FLAX_HAS = ("dropout_rate", "dropout_key", "precision")
 #: All other options that a layer can take.
-NAMES = tuple(
-    name
-    for name in inspect.signature(attention).parameters
-    if name not in ("query", "key", "value", "return_residual", *FLAX_HAS)
-)
+NAMES = tuple(name for name in EVERY_NAME if name not in ("return_residual", *FLAX_HAS))
 #: Among the options: for each batch row, whether a traced mask of numbers has a negative one.
 IS_ADDITIVE = "is_additive"
 
 
-def given(options: Options, also: tuple[str, ...] = ()) -> Options:
+def given(options: Mapping[str, Any], also: tuple[str, ...] = ()) -> Keywords:
     """Those that are not None. A mask of numbers becomes booleans, as in Flax and Haiku."""
     if unknown := [name for name in options if name not in NAMES + also]:
         known = ", ".join(sorted(NAMES + also))
@@ -43,7 +39,7 @@ def given(options: Options, also: tuple[str, ...] = ()) -> Options:
     return found
 
 
-def _from_numbers(mask: Any) -> Options:
+def _from_numbers(mask: Any) -> Keywords:
     """As booleans, a mask of 0 and -1e9 would show just the keys that it is meant to hide."""
     if not _checks.is_concrete(mask):
         is_additive = (mask < 0).any(tuple(range(mask.ndim))[-3:])
@@ -64,7 +60,7 @@ def unless_additive(out: jax.Array, is_additive: jax.Array | None) -> jax.Array:
     return with_nan(out, is_additive.reshape(shape[-out.ndim :]))
 
 
-def peeled(function: Any, also: tuple[str, ...] = ()) -> tuple[Any, Options]:
+def peeled(function: Any, also: tuple[str, ...] = ()) -> tuple[Any, Keywords]:
     """A function without the options that `functools.partial` bound to it, and those options."""
     if not isinstance(function, functools.partial):
         return function, {}
@@ -75,7 +71,7 @@ def peeled(function: Any, also: tuple[str, ...] = ()) -> tuple[Any, Options]:
     return function.func, given(own, also)
 
 
-def joined(*groups: Options) -> Options:
+def joined(*groups: Keywords) -> Keywords:
     """Masks join by "and". Any other later option replaces an earlier one."""
     every = functools.reduce(operator.or_, groups)
     if flags := [each[IS_ADDITIVE] for each in groups if IS_ADDITIVE in each]:
@@ -85,11 +81,11 @@ def joined(*groups: Options) -> Options:
     return every
 
 
-def is_array_mask(options: Options) -> bool:
+def is_array_mask(options: Keywords) -> bool:
     return "mask" in options and not isinstance(options["mask"], Mask)
 
 
-def positions(input_positions: Any) -> Options:
+def positions(input_positions: Any) -> Keywords:
     """As in nnx, they only pass through a layer, to an `attention_fn` of the user's."""
     return {} if input_positions is None else {"input_positions": input_positions}
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash._api.attention import bind, serve
 from jflash._api.call import parse
+from jflash._api.options import Options
+from jflash._api.serve import serve
 from jflash._jax.debugging import checked, unchecked
 from jflash._jax.numbers import is_symbolic
 from jflash._masks import Blocks, Intersection, Mask
@@ -73,8 +74,10 @@ def scaled_dot_product_attention(
         # draw the same whether or not the data is known.
         is_by_row = reading.elements is not None or (attn_mask.dtype == bool and rate > 0)
         heads = _Heads.of(batch, [key, value, *[attn_mask] * is_by_row])
-        options = {"scale": scale, "dropout_rate": rate % 1, "dropout_key": dropout_key}
-        out = _attend(heads, query, key, value, reading, precision="highest", **options)
+        options = Options(
+            scale=scale, dropout_rate=rate % 1, dropout_key=dropout_key, precision="highest"
+        )
+        out = _attend(heads, query, key, value, reading, options)
     return jnp.zeros_like(out) if rate == 1 else checked(out, "jflash's attention")
 
 
@@ -104,12 +107,11 @@ class _Heads(NamedTuple):
 
 
 def _attend(
-    heads: _Heads, query: Any, key: Any, value: Any, reading: _mask.Reading, **options: Any
+    heads: _Heads, query: Any, key: Any, value: Any, reading: _mask.Reading, options: Options
 ) -> jax.Array:
     pattern, elements, is_bad = reading
     operands = heads.operand(query, False), heads.operand(key, True), heads.operand(value, True)
-    arguments, *how = bind(*operands, **options)
-    call = parse(**arguments)
+    call = parse(*operands, options)
 
     bad_heads = None
     if is_bad is not None:
@@ -129,7 +131,7 @@ def _attend(
         mask = Blocks(layout if bad_heads is None else layout | bad_heads, pattern.layout[-2:])
 
     visibility = dataclasses.replace(call.visibility, mask=Intersection.of(mask))
-    out = serve(dataclasses.replace(call, visibility=visibility), *how)
+    out = serve(dataclasses.replace(call, visibility=visibility))
     if bad_heads is not None:  # XLA fuses this with the move of the heads.
         out = with_nan(out, bad_heads.swapaxes(-2, -3))
     return jnp.moveaxis(out, -2, heads.axis)[0]

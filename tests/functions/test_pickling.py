@@ -1,5 +1,6 @@
 """Masks, layers that hold them, and sparse matrices survive pickling, into a new process too."""
 
+import io
 import pathlib
 import pickle
 import subprocess
@@ -182,3 +183,43 @@ for got in [in_nnx(x), *(layer.apply(parameters, x) for layer in in_linen)]:
     stored = cloudpickle.dumps((in_linen, in_nnx, parameters, x, want))
     root = pathlib.Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", program], input=stored, cwd=root, check=True)
+
+
+def test_masks_that_a_release_stored_still_open():
+    """The file is from commit ad27be9."""
+    pytest.importorskip("flax")
+    stored = pathlib.Path(__file__).with_name("released_masks.pickle").read_bytes()
+    mask, attention_fn = pickle.loads(stored)
+    seen = ((COLUMN <= ROW) | (COLUMN < 2)) & (ROW - COLUMN <= 7) & (IDS[ROW] == IDS[COLUMN])
+    seen &= (COLUMN // 4 <= ROW // 4) & (COLUMN != ROW - 1)
+    got = jflash.attention(*INPUTS[:3], mask=mask)
+    want = reference(*INPUTS[:4], mask=lambda *_: seen).out
+    np.testing.assert_allclose(got, want, atol=1e-5)
+    assert attention_fn == jflash.nn.linen.attention_fn(mask=Window(3, 0), logits_soft_cap=5.0)
+
+
+def test_pickles_name_only_paths_that_are_kept():
+    """Users' files hold these names, so moving one would make those files unreadable."""
+    named = set()
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    function = FromFunction(lambda b, n, i, j: jax.jit(id_of)(i) > search(j))
+    mask = (Causal() | Prefix(2)) & Window(1, 1) & Segments(IDS) & Blocks([[1]], T) & function
+    matrix = BSR.fromdense(np.eye(4, dtype=np.float32), 2)
+    stored = pickle.dumps((mask & (ROW > COLUMN), matrix))
+    Recording(io.BytesIO(stored)).load()
+    _, (_, (_, trace)) = function.fn.program.__reduce__()
+    Recording(io.BytesIO(trace)).load()
+    assert {x.removeprefix("jflash.") for x in named if x.startswith("jflash.")} == {
+        *(f"_masks.base.{x}" for x in ("Booleans", "Intersection", "Union")),
+        *(f"_masks.ranges.{x}" for x in ("Causal", "Prefix", "Window")),
+        *("_masks.blocks.Blocks", "_masks.function.FromFunction", "_masks.segments.Segments"),
+        *(f"_functions.closures.{x}" for x in ("Hoisted", "_unpickled")),
+        *(f"_functions.pickling.{x}" for x in ("_equation", "_jaxpr", "_type", "_unspecified")),
+        "_static.StaticInt",
+        "sparse._bsr.BSR",
+    }

@@ -164,9 +164,9 @@ def test_new_captured_values_do_not_recompile(implementation, dtype):
 
         return jflash.attention(q, k, v, score_mod=mod, implementation=implementation)
 
-    before, size = attend(first), jflash._api.attention._run._cache_size()
+    before, size = attend(first), jflash._api.serve._run._cache_size()
     assert not np.allclose(attend(second), before)
-    assert jflash._api.attention._run._cache_size() == size
+    assert jflash._api.serve._run._cache_size() == size
 
 
 def test_captured_tracers_in_scan_checkpoint_and_vmap(implementation, dtype):

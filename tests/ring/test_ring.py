@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import jflash
 from jflash import masks
-from jflash._api import attention
+from jflash._api import serve
 from jflash._backends.base import Device
 from jflash._backends.xla import Xla
 from jflash._ring.passes import Ring
@@ -106,7 +106,7 @@ def test_16_bits_and_large_means(implementation):
 
 def test_on_one_device_and_with_an_accelerators_tiles(monkeypatch):
     device = Device("tpu", "any accelerator")
-    monkeypatch.setattr(attention, "backend_for", lambda *_: Xla(device))
+    monkeypatch.setattr(serve, "backend_for", lambda *_: Xla(device))
     monkeypatch.setattr(ring, "on_devices", ring.on_one_device)
     check(draw(jnp.float32, T=64), None, sinks=with_reference.normal(2), **CAUSAL)
 
@@ -221,7 +221,7 @@ def test_work_and_transfers(options, scores, steps, monkeypatch):
             return jax.tree.map(lambda x: jnp.zeros_like(problem.query, x.dtype, x.shape), shapes)
 
     found, device = np.zeros(4, int), Device("cpu", "cpu")
-    monkeypatch.setattr(attention, "backend_for", lambda *_: Counts(device))
+    monkeypatch.setattr(serve, "backend_for", lambda *_: Counts(device))
     taken, around = [], Ring._around
 
     def counted(self, route, *arguments):

@@ -9,8 +9,8 @@ import pytest
 
 import jflash
 from jflash import masks
-from jflash._api.attention import as_problem, bind
 from jflash._api.call import parse
+from jflash._api.serve import as_problem
 from jflash._schedule import idle_tokens
 from jflash._selfcheck.reference import visible
 from tests.support import ring, with_reference
@@ -192,7 +192,7 @@ def found(B, T, S, N, **options):
         problem = as_problem(call).folded()
         return [idle_tokens.flags(idle_tokens.find(problem, side), (T, S)[side]) for side in (0, 1)]
 
-    return both(parse(**bind(query, key, key, **options)[0]))
+    return both(parse(query, key, key, options))
 
 
 def assert_exact(B, T, S, N, **options):

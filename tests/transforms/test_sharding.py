@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jflash
-from jflash._api import attention, term_options
+from jflash._api import serve, term_options
 from jflash._backends.base import Device
 from jflash._backends.gpu import score_mod
 from jflash._backends.xla import Xla
@@ -380,7 +380,7 @@ class ReportsIds(Xla):
 
 def test_kernels_get_the_users_batch_and_head_ids(monkeypatch):
     device = Device("cpu", "cpu")
-    monkeypatch.setattr(attention, "backend_for", lambda *_: ReportsIds(device))
+    monkeypatch.setattr(serve, "backend_for", lambda *_: ReportsIds(device))
     x = jax.device_put(
         np.ones((3, 4, 5, 6, 8)), NamedSharding(mesh_of(), P(None, *BY_BATCH_AND_HEAD))
     )

@@ -1,0 +1,92 @@
+"""Runs a checked `Call`: makes a `Problem` of it, and gives that to the back ends' passes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash._api.call import Call
+from jflash._dispatch.autodiff import Passes, attend
+from jflash._dispatch.choose import Deferred, Request, abstract, backend_for
+from jflash._jax.debugging import checked, unchecked
+from jflash._jax.numbers import Numeric, accumulator_dtype, as_int32
+from jflash._jax.sharding import vary_alike, with_batch_axes
+from jflash._problem.problem import Problem
+from jflash._static import StaticFloat
+
+
+def serve(call: Call, passes: Callable[[Deferred], Passes] = Passes) -> Any:
+    """The output, or with `call.return_residual` the output and lse."""
+    if call.symbolic_size:  # It has only types, and those are the same for all passes.
+        passes = Passes
+    with unchecked():
+        out, lse = _run(call, passes(Deferred(backend_for)))
+    out = checked(out, "jflash's attention")
+    return (out, lse) if call.return_residual else out
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _run(call: Call, passes: Passes) -> tuple[jax.Array, jax.Array | None]:
+    problem = as_problem(call)
+    request = Request(call.implementation, abstract(problem))
+    choice = dataclasses.replace(passes.choice, request=request, refusal=call.symbolic_size)
+    out, lse, *_ = attend(dataclasses.replace(passes, choice=choice), problem, call.forward_mode)
+    return out, lse.swapaxes(-1, -2).astype(jnp.float32) if call.return_residual else None
+
+
+def as_problem(call: Call) -> Problem:
+    """Gives every array the batch axes, and numbers the batch rows and heads."""
+    batch = call.query.shape[:-3]
+    N = call.sizes.N
+    ones = (1,) * len(batch)
+    terms = dataclasses.replace(call.terms, dropout=(x := call.terms.dropout) and x.with_words())
+    parts: Any = {"visibility": call.visibility, "terms": terms, "spoiled": call.spoiled}
+    parts = {name: x and with_batch_axes(x, len(batch)) for name, x in parts.items()}
+    call = vary_alike(dataclasses.replace(call, **parts))
+    query, *factors = _with_positive_scale(call)
+    scale, stretch = jax.tree.map(lambda x: x.reshape(ones), factors)
+    first_row, first_head = map(as_int32, call.first_ids)
+    return Problem(
+        query,
+        call.key,
+        call.value,
+        scale,
+        call.visibility,
+        batch_ids=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch) + first_row,
+        head_ids=jnp.arange(N, dtype=jnp.int32).reshape(*ones, N) + first_head,
+        terms=dataclasses.replace(call.terms, stretch=stretch),
+        spoiled=call.spoiled,
+        precision=call.precision,
+        reproducible=call.reproducible,
+    )
+
+
+def _with_positive_scale(call: Call) -> tuple[jax.Array, Numeric, jax.Array | None]:
+    """The queries with the scale's sign, which is exact, its magnitude, and `Terms.stretch`."""
+    query = call.query
+    scale = call.scale
+    wide = accumulator_dtype(query.dtype)
+    if isinstance(scale, float):
+        if abs(scale) < np.finfo(wide).tiny:
+            return query * 0, StaticFloat(1), None
+        return query if scale > 0 else -query, StaticFloat(abs(scale)), None
+    fixed = lax.stop_gradient(scale).astype(wide)
+    magnitude = jnp.where(fixed == 0, 1, jnp.abs(fixed))
+    # Equal to 0, but with the derivative that carries the scale's gradient.
+    change = (scale.astype(wide) - fixed) / magnitude
+    stretch = None
+    if query.dtype == jnp.float16:
+        stretch = 1 + change * jnp.sign(fixed)
+        change *= (fixed == 0).astype(wide)
+    sign = jnp.sign(fixed) + change
+    # NaN in an idle query must not reach that gradient, which sums over all queries.
+    is_finite = jnp.isfinite(query)
+    signed = (jnp.where(is_finite, query, 0).astype(wide) * sign).astype(query.dtype)
+    signed = jnp.where(is_finite, signed, query * jnp.sign(fixed).astype(query.dtype))
+    return signed, magnitude, stretch
