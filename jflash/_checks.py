@@ -103,7 +103,8 @@ def array_of(name: str, x: Any, what: str, *dtypes: Any) -> Any:
 
 def integers(name: str, x: Any, least: int, most: int) -> Numeric:
     """A static int, or an integer array. Its values are checked if they are known."""
-    x, most = jnp.asarray(x) if is_symbolic(x) else x, INT32_MAX if is_symbolic(most) else most
+    x = jnp.asarray(x) if is_symbolic(x) else x
+    most = INT32_MAX if is_symbolic(most) else most
     is_int = isinstance(x, int) and not isinstance(x, bool)
     if not is_int:
         x = array_of(name, x, "an int or an integer array", jnp.integer)
@@ -145,7 +146,8 @@ def segment_ids(name: str, x: Any) -> Any:
 
 def function(name: str, fn: Any, wanted: str, takes: list[Any], returns: Any) -> Hoisted:
     """Traces a function on scalars of the dtypes `takes`. `wanted` describes it."""
-    wanted, examples = f"{name} must be {wanted}", [jax.ShapeDtypeStruct((), x) for x in takes]
+    wanted = f"{name} must be {wanted}"
+    examples = [jax.ShapeDtypeStruct((), x) for x in takes]
     try:
         hoisted, result = hoist(fn, *examples, keeps_rules=returns is jnp.floating)
     except jax.errors.JAXTypeError as error:

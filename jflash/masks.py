@@ -1,6 +1,6 @@
 """Masks for `jflash.attention`. Join them with `&` and `|`, with each other or with boolean arrays.
 
-Example:
+Examples:
   >>> from jflash import masks
   >>> masks.Causal() & (masks.Window(128, None) | masks.Prefix(4))
   Causal() & (Window(left=128, right=None) | Prefix(length=4))

@@ -144,7 +144,7 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
       TypeError: An argument has the wrong type or dtype.
       ValueError: An argument has a wrong shape or value, or the named implementation cannot serve.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jflash
       >>> query, key = jnp.ones((2, 128, 8, 64)), jnp.ones((2, 128, 2, 64))
       >>> jflash.attention(query, key, key, is_causal=True).shape

@@ -74,7 +74,7 @@ def explain(
     may be `jax.ShapeDtypeStruct`s. Traced arrays have no device, so for them it answers for their
     mesh's, or else for JAX's default.
 
-    Example:
+    Examples:
       >>> import jax, jflash
       >>> x = jax.ShapeDtypeStruct((1, 4096, 4, 64), "float32")
       >>> report = jflash.explain(x, x, x, is_causal=True)
@@ -100,7 +100,8 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
     shapes = abstract(call)
     B, T, S, N, *_ = sizes = shapes.sizes
     problem = jax.eval_shape(lambda call: as_problem(call).folded(), shapes)
-    batch, tile = shapes.query.shape[:-3], backend.tile(problem)
+    batch = shapes.query.shape[:-3]
+    tile = backend.tile(problem)
     total = times * B * N * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
     if is_symbolic(times) and problem.visibility.varies()[0]:
         return None, total

@@ -130,7 +130,8 @@ def _entries(index: Any, count: int) -> np.ndarray:
 def _lookups(function: Hoisted, argument: int) -> Iterator[_Lookup]:
     if not function.reads(argument):
         return
-    jaxpr, count = function.program.jaxpr, len(function.captured)
+    jaxpr = function.program.jaxpr
+    count = len(function.captured)
     makers: dict[Any, Any] = {x: each for each in jaxpr.eqns for x in each.outvars}
     of_shard = {
         x for x, own in zip(jaxpr.invars, function.captured, strict=False) if varying_axes(own)
@@ -143,7 +144,8 @@ def _lookups(function: Hoisted, argument: int) -> Iterator[_Lookup]:
         if equation.primitive.name not in ("dynamic_slice", "gather"):
             continue
         table: Any = equation.invars[0]
-        indices, axes = equation.invars[1:], range(table.aval.ndim)
+        indices = equation.invars[1:]
+        axes = range(table.aval.ndim)
         if equation.primitive.name == "gather":
             axes = equation.params["dimension_numbers"].start_index_map
             maker = makers.get(indices[0]) if variables(indices) else None

@@ -28,7 +28,7 @@ def merge(
       The output and lse of attention over all those keys. A query that sees no key in any part
       has output 0 and lse -inf.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jflash
       >>> q, k = jnp.ones((16, 2, 8)), jnp.ones((64, 2, 8))
       >>> parts = [jflash.attention(q, x, x, return_residual=True) for x in (k[:40], k[40:])]

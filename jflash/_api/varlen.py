@@ -94,7 +94,7 @@ def attention_varlen(
     Returns:
       The output, [total queries, N, Hv]. With `return_residual`, also lse, [total queries, N].
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jflash
       >>> x = jnp.ones((200, 2, 64))
       >>> jflash.attention_varlen(x, x, x, jnp.array([0, 70, 160]), is_causal=True).shape

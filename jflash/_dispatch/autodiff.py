@@ -18,9 +18,11 @@ from jflash._jax.internals import SymbolicZero, zero_from_primal
 from jflash._jax.kernel_call import call_kernel, numbered
 from jflash._problem.problem import Gradients, Problem, Result
 
-#: The names of the output and of lse, for `jax.checkpoint_policies.save_only_these_names`.
-#: A policy that saves both keeps the forward kernel from running again in the backward pass.
 RESIDUAL_NAMES = ("jflash_out", "jflash_lse")
+"""The names of the output and of lse, for `jax.checkpoint_policies.save_only_these_names`.
+
+A policy that saves both keeps the forward kernel from running again in the backward pass.
+"""
 
 _TRAINING = Pass.FORWARD, Pass.BACKWARD
 
@@ -51,7 +53,7 @@ class Passes:
         return _call(per_device.forward, select, (problem,), shapes.axes(), shapes)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        """`result` is `_finite`."""
+        """`result` is as `_for_backward` returns it, without -inf."""
         outputs = numbered(problem).arrays(), gradient_shapes(problem)
         return _call(backward, self.select(*_TRAINING), (problem, result, d_result), *outputs)
 
@@ -138,7 +140,8 @@ def _push_forward(passes: Passes, forward_mode: bool, primals: Any, tangents: An
     every = dataclasses.replace(marked, wanted=tuple(problem.terms.arrays())).arrays()
     given = {name: x for name, x in every.items() if not isinstance(x, SymbolicZero)}
     run = functools.partial(_with_tangent, passes, True) if forward_mode else passes.forward
-    is_for_backward, result = problem.is_for_backward, _for_backward(run, problem)
+    is_for_backward = problem.is_for_backward
+    result = _for_backward(run, problem)
     wanted = tuple(sorted(given.keys() & problem.terms.arrays()))
     problem = dataclasses.replace(problem, is_for_backward=False, wanted=wanted)
 
@@ -157,7 +160,8 @@ def _push_forward(passes: Passes, forward_mode: bool, primals: Any, tangents: An
         _, narrow = jax.vjp(lambda given: _alike(problem, given)[1], given)
         return narrow({name: gradients[name] for name in given})[0]
 
-    names, plain = problem.axes(), Result(result.out, _restored(result.lse))
+    names = problem.axes()
+    plain = Result(result.out, _restored(result.lse))
     axes = names, result.axes(), {x: names.arrays()[x] for x in given}
     d_result = call_kernel(
         tangent,

@@ -18,7 +18,8 @@ from jflash._sizes import Side
 
 @functools.partial(jax.jit, static_argnums=0)
 def forward(backend: Backend, problem: Problem) -> Result:
-    batch, problem = problem.batch_shape, problem.folded()
+    batch = problem.batch_shape
+    problem = problem.folded()
     B, T, S, N, _, _, Hv = problem.sizes
     sinks = problem.terms.sinks
     if 0 in (B, T, S, N):
@@ -40,8 +41,10 @@ def forward(backend: Backend, problem: Problem) -> Result:
 
 @functools.partial(jax.jit, static_argnums=0)
 def backward(backend: Backend, problem: Problem, result: Result, d_result: Result) -> Gradients:
-    batch, arrays = problem.batch_shape, problem.arrays()
-    problem, results = problem.folded(), jax.tree.map(lambda x: fold(x, batch), (result, d_result))
+    batch = problem.batch_shape
+    arrays = problem.arrays()
+    problem = problem.folded()
+    results = jax.tree.map(lambda x: fold(x, batch), (result, d_result))
     B, T, S, N, _, H, Hv = problem.sizes
     if 0 in (B, T, S, N):
         found = jax.tree.map(jnp.zeros_like, problem.arrays())

@@ -25,7 +25,8 @@ def forward(backend: Backend, problem: Problem) -> Result:
 
 def backward(backend: Backend, problem: Problem, result: Result, d_result: Result) -> Gradients:
     """`backend.backward`, with or without a stretch."""
-    plain, stretch = _for(backend, problem), problem.terms.stretch
+    plain = _for(backend, problem)
+    stretch = problem.terms.stretch
     d_result = d_result._replace(out=d_result.out.astype(plain.query.dtype))
     found = backend.backward(plain, result, d_result)
     if stretch is None:

@@ -99,7 +99,8 @@ def hoist(
         # Inside `jax.shard_map`. The casts between the two kinds of value would hide what it reads.
         plain = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars)
         again, _ = hoist(functools.partial(replay, jaxpr), *plain, keeps_rules=keeps_rules)
-        jaxpr, captured = again.program.jaxpr, again.captured + captured
+        jaxpr = again.program.jaxpr
+        captured = again.captured + captured
     return Hoisted(captured, Program(name, jaxpr, _fingerprint(jaxpr))), results
 
 
@@ -115,7 +116,8 @@ def variables(atoms: Iterable[Any]) -> list[Any]:
 
 def needed(equations: Iterable[Any], results: Iterable[Any]) -> list[Any]:
     """The equations that the results depend on."""
-    kept, wanted = [], set(variables(results))
+    kept = []
+    wanted = set(variables(results))
     for equation in reversed(list(equations)):
         if wanted.intersection(equation.outvars):
             kept.append(equation)
@@ -151,7 +153,8 @@ def only_where(
         return x if is_moved else x.astype(atom.aval.dtype)
 
     def step(equation: Any, operands: list[Any], usual: Callable[..., list[Any]]) -> list[Any]:
-        atoms, is_moved = equation.invars, equation.primitive.name in MOVES
+        atoms = equation.invars
+        is_moved = equation.primitive.name in MOVES
         axes.update(dict.fromkeys(equation.outvars, frozenset().union(*map(axes_of, atoms))))
         return usual([guarded(*each, is_moved) for each in zip(operands, atoms, strict=True)])
 
@@ -188,11 +191,13 @@ def _with_its_rule(equation: Any, operands: list[Any], usual: Callable[..., Any]
     types = tuple(x.aval for x in equation.outvars)
     if equation.primitive.name not in _WITH_RULES or not (floats(operands) and floats(types)):
         return usual(operands)
-    pulls_back, count = equation.primitive.name != "custom_jvp_call", len(operands)
+    pulls_back = equation.primitive.name != "custom_jvp_call"
+    count = len(operands)
     closed = equation.params.get("num_consts", 0)
 
     def derivative(*arguments: Any) -> list[Any]:
-        inputs, linear = arguments[:count], list(arguments[count:])
+        inputs = arguments[:count]
+        linear = list(arguments[count:])
 
         def of_floats(*varied: Any) -> list[Any]:
             every = with_floats(inputs, varied)
@@ -213,13 +218,16 @@ def _with_its_rule(equation: Any, operands: list[Any], usual: Callable[..., Any]
     parts = primal_part, hoist(derivative, *own_types, *linear)[0]
     # What the two traces capture becomes more operands, whose derivative is zero.
     captured = [x for part in parts for x in part.captured]
-    known, own = len(captured), len(parts[0].captured)
+    known = len(captured)
+    own = len(parts[0].captured)
 
     def primal(*x: Any) -> list[Any]:
         return replay(parts[0].program, *x[:own], *x[known:])
 
     def rule(*x: Any) -> list[Any]:
-        inputs, linear, extra = x[own : known + count], x[known + count :], floats(x[:known])
+        inputs = x[own : known + count]
+        linear = x[known + count :]
+        extra = floats(x[:known])
         if pulls_back:
             return [*map(jnp.zeros_like, extra), *replay(parts[1].program, *inputs, *linear)]
         return replay(parts[1].program, *inputs, *linear[len(extra) :])

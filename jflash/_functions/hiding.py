@@ -25,7 +25,8 @@ _PASS_ON = {"add": 2, "min": 2, "sub": 1, "convert_element_type": 1, "copy": 1}
 
 def shown_by(score_mod: Hoisted) -> Hoisted | None:
     """A mask function of (b, n, i, j), or None if the `score_mod` does not look like a mask."""
-    jaxpr, count = score_mod.program.jaxpr, len(score_mod.captured)
+    jaxpr = score_mod.program.jaxpr
+    count = len(score_mod.captured)
     inputs: Any = jaxpr.invars
     types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in inputs]
     score = types.pop(count)
@@ -63,7 +64,9 @@ class _Tracker:
         return value == -np.inf if atom in self.suspects else self.by_score.get(atom)
 
     def step(self, equation: Any, operands: list[Any], usual: Callable[..., Any]) -> list[Any]:
-        name, atoms, results = equation.primitive.name, equation.invars, equation.outvars
+        name = equation.primitive.name
+        atoms = equation.invars
+        results = equation.outvars
         hidden = list(map(self.is_hidden, atoms, operands))
         depends = [isinstance(x, internals.Var) and x in self.by_score for x in atoms]
         may_hide = any(x is not None for x in hidden) and all(is_float(x.aval) for x in results)

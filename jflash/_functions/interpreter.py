@@ -62,7 +62,9 @@ def replay(
         return parameter
 
     def usual(equation: Any, operands: list[Any]) -> list[Any]:
-        primitive, parameters, results = equation.primitive, equation.params, operands
+        primitive = equation.primitive
+        parameters = equation.params
+        results = operands
         if primitive is ruled_p:
             results = _with_rule(operands, safely, **parameters)
         elif primitive.name in _CALLS:
@@ -77,7 +79,8 @@ def replay(
         return list(results) if isinstance(results, list | tuple) else [results]
 
     for equation in jaxpr.eqns:
-        operands, default = read(equation.invars), functools.partial(usual, equation)
+        operands = read(equation.invars)
+        default = functools.partial(usual, equation)
         results = default(operands) if step is None else step(equation, operands, default)
         values.update(zip(equation.outvars, results, strict=True))
     return read(jaxpr.outvars)

@@ -1,7 +1,7 @@
 """Makes a kernel work under `jax.vmap`, on sharded arrays, and under any order of derivative.
 
 A kernel is one primitive. Its derivatives and their transposes are kernels again, made by
-differentiating a twin that computes the same in plain JAX. So they are sharded like the first.
+differentiating a function that computes the same in plain JAX. So they are sharded like the first.
 Neither is traced before the program is lowered, since only then is its device known.
 """
 
@@ -21,7 +21,7 @@ from jflash._jax.numbers import is_symbolic
 from jflash._jax.partitioning import lower_partitioned
 from jflash._jax.sharding import (
     Arrays,
-    Kernel,
+    NamedKernel,
     has_auto_shares,
     mesh_of,
     on_shares,
@@ -43,18 +43,20 @@ class Select(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Call:
-    """Attributes:
-    kernel: What runs. It takes a back end before the arrays.
-    differentiable: Computes what `kernel.run` does, and can be differentiated.
-    select: Gives the back end.
-    label: The kernel's name, and then all else that tells it from others with the same twin.
-    whole: The inputs that must have every axis of a `jax.vmap`, as their gradients will.
-    transpose: Replaces the twin's. It maps the inputs and the cotangents to the inputs' own.
-    refusal: Why the kernel may only be transposed, and neither run nor differentiated.
+class _KernelCall:
+    """The parameter of the kernels' primitive.
+
+    Attributes:
+      kernel: What runs. It takes a back end before the arrays.
+      differentiable: Computes what `kernel.run` does, and can be differentiated.
+      select: Gives the back end.
+      label: The kernel's name, and then all else that tells it from others that compute the same.
+      whole: The inputs that must have every axis of a `jax.vmap`, as their gradients will.
+      transpose: Maps the inputs and the cotangents to the inputs' own, in place of JAX's rule.
+      refusal: Why the kernel may only be transposed, and neither run nor differentiated.
     """
 
-    kernel: Kernel
+    kernel: NamedKernel
     differentiable: Callable[..., Arrays]
     select: Select
     label: tuple[Any, ...]
@@ -72,7 +74,7 @@ class _Call:
     def needs_whole(self) -> frozenset[int]:
         return self.whole | {0} | {x for x in self.kernel.outputs if isinstance(x, int)}
 
-    def on(self, backend: Hashable) -> Kernel:
+    def on(self, backend: Hashable) -> NamedKernel:
         """The kernel as a function of one device's arrays."""
 
         def run(*arrays: jax.Array) -> Arrays:
@@ -106,7 +108,7 @@ def call_kernel(
       differentiable: Computes the same from the same, and can be differentiated.
       select: Gives the back end, once the program is lowered.
       arguments: Pytrees of arrays that begin with the same batch axes.
-      axes: Like `arguments`. It names each array's axes after the batch, as in "t n h". `Kernel`
+      axes: Like `arguments`. It names each array's axes after the batch, as in "t n h". `NamedKernel`
         says which names matter.
       outputs: Like the results. It names their axes, or numbers the arrays whose gradients they
         are. See `numbered`.
@@ -133,9 +135,14 @@ def call_kernel(
     def names(tree: Any) -> list[Any]:
         return [tuple(x.split()) if isinstance(x, str) else x for x in jax.tree.leaves(tree)]
 
-    described = Kernel(flat(kernel), names(axes), names(outputs), _shapes(jax.tree.leaves(shapes)))
-    label, transposed = (kernel.__name__, structure), transpose and flat_transpose
-    call = _Call(described, flat(differentiable), select, label, frozenset(), transposed, refusal)
+    described = NamedKernel(
+        flat(kernel), names(axes), names(outputs), _shapes(jax.tree.leaves(shapes))
+    )
+    label = kernel.__name__, structure
+    transposed = transpose and flat_transpose
+    call = _KernelCall(
+        described, flat(differentiable), select, label, frozenset(), transposed, refusal
+    )
     return jax.tree.unflatten(results, call(*arrays))
 
 
@@ -143,7 +150,7 @@ def _shapes(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
 
 
-def _batch(_: Any, arrays: Arrays, axes: Sequence[int | None], call: _Call, **__: Any) -> Any:
+def _batch(_: Any, arrays: Arrays, axes: Sequence[int | None], call: _KernelCall, **__: Any) -> Any:
     """`jax.vmap` adds a batch axis. Folding it into the others must wait until inside a shard."""
     sizes = [x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None]
     if not sizes:
@@ -159,8 +166,8 @@ def _batch(_: Any, arrays: Arrays, axes: Sequence[int | None], call: _Call, **__
     return outputs, [0] * len(outputs)
 
 
-def _of_some(call: _Call, backend: Hashable, arrays: Arrays, places: list[int]) -> Any:
-    """The twin as a function of the arrays in these places."""
+def _of_some(call: _KernelCall, backend: Hashable, arrays: Arrays, places: list[int]) -> Any:
+    """`call.differentiable` as a function of the arrays in these places."""
 
     def partial(*some: jax.Array) -> Arrays:
         given = dict(zip(places, some, strict=True))
@@ -169,10 +176,11 @@ def _of_some(call: _Call, backend: Hashable, arrays: Arrays, places: list[int]) 
     return partial
 
 
-def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _Call, **_: Any) -> Any:
+def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _KernelCall, **_: Any) -> Any:
     if call.refusal is not None:
         raise TypeError(call.refusal)
-    kernel, count = call.kernel, len(primals)
+    kernel = call.kernel
+    count = len(primals)
     places = [i for i, x in enumerate(tangents) if not isinstance(x, internals.Zero)]
 
     def jvp(backend: Hashable, *arrays: jax.Array) -> Arrays:
@@ -182,13 +190,15 @@ def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _Call, **_: An
         return jax.jvp(_of_some(call, backend, arrays[:count], places), start, step)[1]
 
     inputs = kernel.inputs + [kernel.inputs[i] for i in places]
-    pushed, label = kernel._replace(run=jvp, inputs=inputs), ("jvp", *call.label)
-    derivative = _Call(pushed, jvp, call.select, label, call.whole)
+    pushed = kernel._replace(run=jvp, inputs=inputs)
+    label = "jvp", *call.label
+    derivative = _KernelCall(pushed, jvp, call.select, label, call.whole)
     return call(*primals), derivative(*primals, *(tangents[i] for i in places))
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any) -> list[Any]:
-    kernel, count = call.kernel, len(operands)
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: _KernelCall, **_: Any) -> list[Any]:
+    kernel = call.kernel
+    count = len(operands)
     places = [i for i, x in enumerate(operands) if internals.is_undefined_primal(x)]
     if all(isinstance(x, internals.Zero) for x in cotangents):
         return [None] * count
@@ -206,8 +216,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any)
         found = dict(enumerate(call.transpose(known, cotangents)))
     else:
         inputs = kernel.inputs + [kernel.axes(output) for output in kernel.outputs]
-        pulled = Kernel(vjp, inputs, [*places], _shapes([known[i] for i in places]))
-        transposed = _Call(pulled, vjp, call.select, ("vjp", *call.label), call.needs_whole)
+        pulled = NamedKernel(vjp, inputs, [*places], _shapes([known[i] for i in places]))
+        transposed = _KernelCall(pulled, vjp, call.select, ("vjp", *call.label), call.needs_whole)
         found = dict(zip(places, transposed(*known, *cotangents), strict=True))
     return [found[i] if i in places else None for i in range(count)]
 
@@ -221,7 +231,7 @@ def _lower(
     platform: str | None,
     context: internals.LoweringRuleContext,
     *operands: Any,
-    call: _Call,
+    call: _KernelCall,
     **_: Any,
 ) -> Any:
     if call.refusal is not None:
@@ -232,24 +242,23 @@ def _lower(
     if mesh.size <= 1 < target.size and not mesh.manual_axes:
         mesh = mesh_in(context, target.size)
     backend = call.select(target)
-    kernel, devices = call.on(backend), target.available[: target.size]
+    kernel = call.on(backend)
+    devices = target.available[: target.size]
     # A callback can be neither exported nor made for devices that this process cannot name.
     can_call_back = not target.is_exported and len(devices) == target.size
     with jax.disable_jit(False), jax.enable_x64(call.select.has_x64):
         if any(is_symbolic(*x.shape) for x in types):
             return internals.lower_fun(in_steps(kernel, types, mesh))(context, *operands)
         if has_auto_shares(mesh) and can_call_back:
-            differentiable, label = (
-                functools.partial(call.differentiable, backend),
-                (backend, call.label, kernel[1:]),
-            )
+            differentiable = functools.partial(call.differentiable, backend)
+            label = backend, call.label, kernel[1:]
             if name := fingerprint(differentiable, _shapes(types), target.platform, label):
                 return lower_partitioned(context, operands, kernel, devices, name)
         run = on_shares(kernel, types, shares_of(kernel, types, mesh))
         return internals.lower_fun(run)(context, *operands)
 
 
-def _eagerly(*arrays: jax.Array, call: _Call, **_: Any) -> Arrays:
+def _eagerly(*arrays: jax.Array, call: _KernelCall, **_: Any) -> Arrays:
     # A `jax.jit` that finds a NaN runs its function again, without compiling it, and so comes here.
     with jax.disable_jit(False), unchecked():
         results = jax.jit(lambda *arrays: call(*arrays))(*arrays)

@@ -47,7 +47,8 @@ def safe_operands(
     equation: Any, operands: list[Any], hide: Callable[[Any], Any] = opaque
 ) -> list[Any]:
     """An equation's operands, with `hide` applied to those that it may order."""
-    name, first = equation.primitive.name, len(operands)
+    name = equation.primitive.name
+    first = len(operands)
     if name in _FRAIL_IF_NARROW and all(map(_is_narrow, operands)):
         return list(map(_opaque_p.bind, operands))
     if name in ORDERING:

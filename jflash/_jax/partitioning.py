@@ -13,13 +13,13 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, use_abstract_mesh
 
 from jflash._jax import internals
 from jflash._jax.internals import custom_partitioning, set_xla_metadata
-from jflash._jax.sharding import Arrays, Axes, Kernel, left_to_xla, mesh_of, plan
+from jflash._jax.sharding import Arrays, Axes, NamedKernel, left_to_xla, mesh_of, plan
 
 
 def lower_partitioned(
     context: internals.LoweringRuleContext,
     operands: Any,
-    kernel: Kernel,
+    kernel: NamedKernel,
     devices: tuple[internals.JaxDevice, ...],
     fingerprint: str,
 ) -> Any:
@@ -53,9 +53,10 @@ class _Callbacks(list[Any]):
         return list, ()
 
 
-def _partitioned(kernel: Kernel, arrays: Any, devices: tuple[Any, ...]) -> Any:
+def _partitioned(kernel: NamedKernel, arrays: Any, devices: tuple[Any, ...]) -> Any:
     """Tells XLA that batch rows and heads are independent. It gathers along all other axes."""
-    batch, shapes = kernel.batch_shape(arrays), [x.shape for x in arrays]
+    batch = kernel.batch_shape(arrays)
+    shapes = [x.shape for x in arrays]
     N, K = kernel.size("n", arrays), kernel.size("k", arrays)
     has_x64 = internals.setting(jax.enable_x64)
 

@@ -21,7 +21,7 @@ Axes = tuple[str, ...]
 Shares = tuple[Any, list[Axes]]
 
 
-class Kernel(NamedTuple):
+class NamedKernel(NamedTuple):
     """A function of arrays that begin with batch axes, and the names of their other axes.
 
     "n" names the query heads, "k" the key/value heads, and "t" and "s" the tokens. Each "_" is
@@ -81,7 +81,7 @@ def mesh_of(types: Any) -> Any:
     return next((each for each in meshes if not each.empty), meshes[0])
 
 
-def result_types(kernel: Kernel, types: Any) -> list[Any]:
+def result_types(kernel: NamedKernel, types: Any) -> list[Any]:
     """Inside `jax.shard_map`, they vary as the first operand does."""
     mesh = mesh_of(types)
 
@@ -99,7 +99,7 @@ def has_auto_shares(mesh: Any) -> bool:
     return not mesh.manual_axes and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
-def shares_of(kernel: Kernel, types: Any, mesh: Any) -> Shares | None:
+def shares_of(kernel: NamedKernel, types: Any, mesh: Any) -> Shares | None:
     """On the program's mesh. None if the operands are one device's already.
 
     Explicit axes stay sharded. Auto ones get a conventional sharding, except inside a
@@ -111,7 +111,7 @@ def shares_of(kernel: Kernel, types: Any, mesh: Any) -> Shares | None:
     return (mesh, offered) if mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes) else None
 
 
-def on_shares(kernel: Kernel, types: Any, shares: Shares | None) -> Callable[..., Arrays]:
+def on_shares(kernel: NamedKernel, types: Any, shares: Shares | None) -> Callable[..., Arrays]:
     """`kernel.run`, on each device's share."""
     if shares is None:
         return kernel.run
@@ -143,12 +143,13 @@ def on_shares(kernel: Kernel, types: Any, shares: Shares | None) -> Callable[...
     return run
 
 
-def _conventional(kernel: Kernel, types: Any, mesh: Any, offered: list[Axes]) -> list[Axes]:
+def _conventional(kernel: NamedKernel, types: Any, mesh: Any, offered: list[Axes]) -> list[Axes]:
     """Adds the Auto axes to the first operand's: to its batch, and else to its heads.
 
     The last of several tries the heads first, as meshes usually end in their model's axis.
     """
-    rank, offered = len(kernel.batch_shape(types)), list(offered)
+    rank = len(kernel.batch_shape(types))
+    offered = list(offered)
     heads = [rank + i for i, name in enumerate(kernel.inputs[0]) if name == "n"]
     names = [name for name in mesh.axis_names if mesh.shape[name] > 1]
     for name in filter(mesh.auto_axes.__contains__, names):
@@ -179,11 +180,12 @@ def _vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def _explicit_spec(kernel: Kernel, types: Any, axes: Axes | int) -> PartitionSpec:
+def _explicit_spec(kernel: NamedKernel, types: Any, axes: Axes | int) -> PartitionSpec:
     """An output is sharded as its input is, or as one with its axes is, or else as the query is."""
     if isinstance(axes, int) or axes in kernel.inputs:
         return types[axes if isinstance(axes, int) else kernel.inputs.index(axes)].sharding.spec
-    spec, rank = tuple(types[0].sharding.spec), len(kernel.batch_shape(types))
+    spec = tuple(types[0].sharding.spec)
+    rank = len(kernel.batch_shape(types))
     by_name = dict(zip(kernel.inputs[0], spec[rank:], strict=True))
     return PartitionSpec(*spec[:rank], *map(by_name.get, axes))
 
@@ -193,7 +195,7 @@ def _explicit_part(mesh: Any, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*kept))
 
 
-def left_to_xla(kernel: Kernel, types: Any, mesh: Any, run: Any) -> Callable[..., Arrays]:
+def left_to_xla(kernel: NamedKernel, types: Any, mesh: Any, run: Any) -> Callable[..., Arrays]:
     """`run`, with the mesh's Explicit axes as Auto ones."""
     if not mesh.explicit_axes:
         return run
@@ -202,12 +204,13 @@ def left_to_xla(kernel: Kernel, types: Any, mesh: Any, run: Any) -> Callable[...
     return auto_axes(lambda *x: tuple(run(*x)), axes=mesh.explicit_axes, out_sharding=shardings)
 
 
-def plan(kernel: Kernel, arrays: Arrays, mesh: Any, offered: list[Axes]) -> Any:
+def plan(kernel: NamedKernel, arrays: Arrays, mesh: Any, offered: list[Axes]) -> Any:
     """What each device runs, and the specs of its inputs and outputs.
 
     `offered` has the mesh axes that each of the first input's axes is sharded along.
     """
-    batch, K = kernel.batch_shape(arrays), kernel.size("k", arrays)
+    batch = kernel.batch_shape(arrays)
+    K = kernel.size("k", arrays)
     heads = dict(zip(kernel.inputs[0], offered[len(batch) :], strict=True)).get("n", ())
     shards = math.prod(mesh.shape[name] for name in heads)
     run = kernel.run
@@ -231,12 +234,15 @@ def plan(kernel: Kernel, arrays: Arrays, mesh: Any, offered: list[Axes]) -> Any:
     return lambda *arrays: tuple(map(summed, run(*arrays), outputs)), inputs, outputs
 
 
-def _with_one_key_head(kernel: Kernel, mesh_axes: Any, sharers: int, *arrays: jax.Array) -> Arrays:
+def _with_one_key_head(
+    kernel: NamedKernel, mesh_axes: Any, sharers: int, *arrays: jax.Array
+) -> Arrays:
     """Runs a shard of query heads that shares its key/value head with other shards.
 
     Keys and values are replicated, so their gradients are left for a sum over the shards.
     """
-    head, K = lax.axis_index(mesh_axes) // sharers, kernel.size("k", arrays)
+    head = lax.axis_index(mesh_axes) // sharers
+    K = kernel.size("k", arrays)
 
     def mine(x: jax.Array, axes: Axes) -> jax.Array:
         if "k" not in axes:

@@ -15,13 +15,14 @@ from jax import lax
 from jax.sharding import AxisType
 
 from jflash._jax.numbers import is_symbolic
-from jflash._jax.sharding import Arrays, Kernel, left_to_xla, on_shares, shares_of
+from jflash._jax.sharding import Arrays, NamedKernel, left_to_xla, on_shares, shares_of
 
 #: A step takes several small rows, to fill a GPU. It copies them, so it has bounds.
-_MOST_ROWS, _MOST_ELEMENTS = 16, 2**25
+_MOST_ROWS = 16
+_MOST_ELEMENTS = 2**25
 
 
-def in_steps(kernel: Kernel, types: Any, mesh: Any) -> Callable[..., Arrays]:
+def in_steps(kernel: NamedKernel, types: Any, mesh: Any) -> Callable[..., Arrays]:
     """`kernel.run` for operands with a symbolic size, on the program's mesh."""
     rank = len(batch := kernel.batch_shape(types))
     if math.prod(mesh.shape[name] for name in mesh.manual_axes) > 1:
@@ -47,11 +48,14 @@ def in_steps(kernel: Kernel, types: Any, mesh: Any) -> Callable[..., Arrays]:
     return left_to_xla(kernel, types, mesh, run)
 
 
-def _loop(kernel: Kernel, shards: tuple[int, ...], *arrays: jax.Array) -> Arrays:
+def _loop(kernel: NamedKernel, shards: tuple[int, ...], *arrays: jax.Array) -> Arrays:
     """`shards` says how many each batch axis has. A step's batch is those, and then its rows."""
-    batch, results, rank = kernel.batch_shape(arrays), kernel.results(arrays), len(shards)
+    batch = kernel.batch_shape(arrays)
+    results = kernel.results(arrays)
+    rank = len(shards)
     own = [size // count for size, count in zip(batch, shards, strict=True)]
-    total, operands = math.prod(own), [_by_shard(x, shards) for x in arrays]
+    total = math.prod(own)
+    operands = [_by_shard(x, shards) for x in arrays]
 
     def start(like: Any) -> jax.Array:
         is_sum = like.shape[:rank] != batch and like.dtype.itemsize < 4

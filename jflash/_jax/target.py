@@ -13,13 +13,15 @@ from jflash._jax.internals import custom_partitioning
 
 
 class Target(NamedTuple):
-    """Attributes:
-    platform: The compiler's: "cpu", "cuda", "rocm" or "tpu".
-    size: How many devices share the program.
-    assigned: Those devices, if JAX has told them. See `request_for_devices`.
-    available: The devices of this platform that the program could be for. There may be none.
-    model: The `jax.sharding.AbstractDevice` that the program's mesh names, if any.
-    is_exported: Whether the program is for `jax.export`.
+    """The platform and the devices of a program.
+
+    Attributes:
+      platform: The compiler's: "cpu", "cuda", "rocm" or "tpu".
+      size: How many devices share the program.
+      assigned: Those devices, if JAX has told them. See `request_for_devices`.
+      available: The devices of this platform that the program could be for. There may be none.
+      model: The `jax.sharding.AbstractDevice` that the program's mesh names, if any.
+      is_exported: Whether the program is for `jax.export`.
     """
 
     platform: str

@@ -97,7 +97,7 @@ class Problem:
 
         They broadcast to [B, N, filled].
         """
-        tokens = self.visibility.tokens(Side(side), self.sizes.lengths, filled)
+        tokens = self.visibility.tokens(side, self.sizes.lengths, filled)
         b = per_row(self.batch_ids) if tokens.sequence is None else tokens.sequence
         return b, self.head_ids[..., None], tokens.positions(side)
 
@@ -132,10 +132,10 @@ class Result(NamedTuple):
     Attributes:
       out: [..., T, N, Hv].
       lse: float32 [..., N, T], or float64 for float64 inputs. Natural log; -inf for an empty row.
-      out_correction: What to add to `out` to undo the roundings that would spoil delta,
-        or None. Without
-        it the rows of dS miss their sum, an error in dQ that grows with the keys' mean. On an
-        accelerator the XLA back end finds delta otherwise, and does not read it.
+      out_correction: What rounding took from `out`, or None. The backward pass needs
+        delta = rowsum(O * dO) of the unrounded O: an error e in delta changes a row of dQ by
+        -e * scale * (P @ K), which is large where the keys have a large mean. On an accelerator
+        the XLA back end finds delta otherwise, and does not read this.
       normaliser: lse before its rounding, as two arrays like it, or None.
     """
 

@@ -103,7 +103,8 @@ def _of_packed(visibility: Visibility, counts: tuple[int, int]) -> Spoiled:
             is_unsound |= jnp.append(opaque(starts[1:] - starts[:-1]) > longest, False)
 
     def tokens(starts: jax.Array, count: int) -> jax.Array:
-        stops, index = jnp.append(starts[1:], np.int32(INT32_MAX)), jnp.arange(count, dtype="int32")
+        stops = jnp.append(starts[1:], np.int32(INT32_MAX))
+        index = jnp.arange(count, dtype="int32")
         first = starts.min(where=is_unsound, initial=INT32_MAX)
         last = stops.max(where=is_unsound, initial=0)
         return (index < starts[0]) | ((first <= index) & (index < last))
@@ -113,7 +114,8 @@ def _of_packed(visibility: Visibility, counts: tuple[int, int]) -> Spoiled:
 
 def _suspect(boundaries: jax.Array, count: int) -> jax.Array:
     """Those outside the array, and those within the stretch over which some fall."""
-    before, after = boundaries[:-1], boundaries[1:]
+    before = boundaries[:-1]
+    after = boundaries[1:]
     bottom = after.min(where=after < before, initial=INT32_MAX)
     top = before.max(where=after < before, initial=INT32_MIN)
     return (boundaries < 0) | (boundaries > count) | ((bottom <= boundaries) & (boundaries <= top))

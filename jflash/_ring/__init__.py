@@ -96,7 +96,7 @@ def ring_attention(
     Returns:
       This device's share of what `attention` returns for the whole sequence.
 
-    Example:
+    Examples:
       >>> import functools, jax, jflash
       >>> mesh, spec = jax.make_mesh((jax.device_count(),), ("tokens",)), jax.P(None, "tokens")
       >>> ring = functools.partial(jflash.ring_attention, axis_name="tokens", is_causal=True)

@@ -53,7 +53,8 @@ class Hops(NamedTuple):
 
     def shifts(self) -> range:
         """The shortest run of shifts, modulo the number of devices, with all that any one needs."""
-        needed, shards = np.flatnonzero(self.counts().any(0)), self.order.shards
+        needed = np.flatnonzero(self.counts().any(0))
+        shards = self.order.shards
         if not needed.size:
             return range(1)
         gaps = np.diff(needed, prepend=needed[-1] - shards)

@@ -30,7 +30,8 @@ class Order(NamedTuple):
 
     def share(self, length: Numeric, device: jax.Array, count: int) -> jax.Array:
         """How many of a device's `count` tokens lie before `length`. They are its first ones."""
-        size, length = count // self.chunks, as_int32(length).clip(0)
+        size = count // self.chunks
+        length = as_int32(length).clip(0)
         starts = (self.place(device, chunk) * size for chunk in range(self.chunks))
         return sum((length - start).clip(0, size) for start in starts)  # type: ignore[return-value]
 
@@ -42,7 +43,7 @@ def to_zigzag(x: Any, shards: int, axis: int = 1) -> Any:
     has a token axis: tokens, positions, segment ids and labels. NumPy arrays stay NumPy arrays,
     and JAX arrays keep their sharding. Under `jax.jit`, that is XLA's choice along Auto axes.
 
-    Example:
+    Examples:
       >>> import jflash, numpy as np
       >>> jflash.to_zigzag(np.arange(8), shards=2, axis=0)
       array([0, 1, 6, 7, 2, 3, 4, 5])
@@ -51,7 +52,7 @@ def to_zigzag(x: Any, shards: int, axis: int = 1) -> Any:
 
 
 def from_zigzag(x: Any, shards: int, axis: int = 1) -> Any:
-    """Undoes `to_zigzag`."""
+    """Restores the order that tokens had before `to_zigzag`, given the same arguments."""
     return _reordered(x, shards, axis, undo=True)
 
 

@@ -31,7 +31,8 @@ class Ring(Passes):
     order: Order
 
     def forward(self, problem: Problem) -> Result:
-        hops, kernel = Hops.of(problem, self.order), super().forward
+        hops = Hops.of(problem, self.order)
+        kernel = super().forward
 
         def visit(sums: _Sums, keys: Keys, rows: Chunk, columns: Chunk) -> _Sums:
             return sums.add(
@@ -51,7 +52,9 @@ class Ring(Passes):
         )
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        hops, kernel, arrays = Hops.of(problem, self.order), super().backward, problem.arrays()
+        hops = Hops.of(problem, self.order)
+        kernel = super().backward
+        arrays = problem.arrays()
         wide = accumulator_dtype(problem.query.dtype)
         zeros = {name: jnp.zeros_like(arrays[name], wide) for name in ("key", "value")}
 
@@ -108,10 +111,8 @@ class Ring(Passes):
     ) -> Any:
         """Calls `visit(state, keys, rows, columns)` for each pair of chunks that may be visible."""
         device = lax.axis_index(self.axis_name)
-        counts, sees = (
-            hops.counts().take(hops.shifts(), 1, mode="wrap"),
-            hops.sees(device, shift),
-        )
+        counts = hops.counts().take(hops.shifts(), 1, mode="wrap")
+        sees = hops.sees(device, shift)
 
         def one(state: Any, pair: jax.Array) -> Any:
             indices = map(operator.mul, divmod(pair, self.order.chunks), hops.sizes)
@@ -143,7 +144,7 @@ class _Sums(NamedTuple):
     """An online softmax whose steps are whole results.
 
     Attributes:
-      outputs: The weighted means of the outputs, and of their remainders if there are any.
+      outputs: The weighted means of the outputs, and of their corrections if there are any.
       normaliser: Of all keys so far, [..., N, T].
     """
 

@@ -56,7 +56,9 @@ class Grid(NamedTuple):
 
     def _by_tile(self, x: Numeric, rows: int | None) -> Numeric:
         B, N, length, *rest = x.shape
-        batch, heads, rows = min(self.batch, B), min(self.heads, N), rows or self.height
+        batch = min(self.batch, B)
+        heads = min(self.heads, N)
+        rows = rows or self.height
         if B % batch:
             x = array_module(x).pad(x, [(0, -B % batch)] + [(0, 0)] * (x.ndim - 1), "edge")
         return x.reshape(-1, batch, N // heads, heads, length // rows, rows, *rest)
@@ -104,11 +106,15 @@ class Range(NamedTuple):
 
     def edges(self, grid: Grid) -> tuple[Numeric, Numeric, Numeric, Numeric]:
         """For each row of tiles: where the touched tiles start and stop, and the filled ones."""
-        (lo, hi), xp, width = self, array_module(self), grid.width
+        lo, hi = self
+        xp = array_module(self)
+        width = grid.width
         # As one reduction, which on a GPU is one kernel.
         ends = xp.broadcast_arrays(opaque(-xp.where(lo < hi, lo, INT32_MAX)), hi, lo, opaque(-hi))
         first, last, lo, hi = xp.moveaxis(grid.most(xp.stack(ends, -1)), -1, 0)
-        first, stop, hi = opaque(-first), ceil_div(last, width), opaque(-hi)
+        first = opaque(-first)
+        stop = ceil_div(last, width)
+        hi = opaque(-hi)
         return xp.minimum(first // width, stop), stop, ceil_div(lo, width), hi // width
 
     def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:
@@ -170,7 +176,7 @@ class Bits:
       words: [B, N, classes, columns of tiles, words], from `pack_bits`.
       classes: The class of each row.
       bits: How many a word holds.
-      span: The most classes that one sequence has in a tile. Within a sequence, they count up.
+      classes_in_tile: The most classes that one sequence has in a tile. Within a sequence, they count up.
       restarts: Whether a tile may hold several sequences.
       cell: How many columns share a bit. It divides a tile's width, and 8.
     """
@@ -178,7 +184,7 @@ class Bits:
     words: jax.Array
     classes: Numeric
     bits: int = dataclasses.field(metadata=_STATIC)
-    span: int = dataclasses.field(metadata=_STATIC)
+    classes_in_tile: int = dataclasses.field(metadata=_STATIC)
     restarts: bool = dataclasses.field(default=False, metadata=_STATIC)
     cell: int = dataclasses.field(default=1, metadata=_STATIC)
 
@@ -187,7 +193,7 @@ class Bits:
         counts = lax.population_count(self.words).sum(-1, dtype=jnp.int32)
         classes = self.classes.reshape(len(self.classes), 1, -1, grid.height)
         firsts = [classes[..., :1], *[classes.min(3, keepdims=True)] * self.restarts]
-        steps = np.arange(self.span, dtype=np.int32)[None, None, None]
+        steps = np.arange(self.classes_in_tile, dtype=np.int32)[None, None, None]
         present = jnp.concatenate([first + steps for first in firsts], 3)
         present = jnp.minimum(present, classes.max(3, keepdims=True))
 
@@ -274,11 +280,13 @@ def same_id(rows: jax.Array, columns: jax.Array, count: int, buckets: int) -> Co
     sort would not. Ids that share a bucket only widen each other's ranges.
     """
     # XLA's scatter on a GPU reads past its operands unless they fill whole blocks of threads.
-    (B, N, _), spare = columns.shape, -count % 128
+    B, N, _ = columns.shape
+    spare = -count % 128
     ids = jnp.pad(columns[..., :count], ((0, 0), (0, 0), (0, spare)), constant_values=-1)
     b, n, j = (lax.broadcasted_iota(jnp.int32, ids.shape, axis) for axis in range(3))
     fenced = jnp.pad(ids, ((0, 0), (0, 0), (1, 1)), constant_values=-1)
-    starts, ends = ids != fenced[..., :-2], ids != fenced[..., 2:]
+    starts = ids != fenced[..., :-2]
+    ends = ids != fenced[..., 2:]
     # Only the ends of a run write, or the GPU's atomics would all queue for one address.
     bucket = jnp.where((starts | ends) & (ids >= 0), ids % buckets, buckets)
     marks = jnp.stack([count - j, jnp.where(starts, j, 0), j + 1, ids, INT32_MAX - ids], -1)
@@ -286,7 +294,9 @@ def same_id(rows: jax.Array, columns: jax.Array, count: int, buckets: int) -> Co
     table = table.at[b, n, bucket].max(marks, mode="drop")
 
     found = jnp.take_along_axis(table, (rows % buckets)[..., None], axis=2, mode="clip")
-    lo, last_start, hi = count - found[..., 0], found[..., 1], found[..., 2]
+    lo = count - found[..., 0]
+    last_start = found[..., 1]
+    hi = found[..., 2]
     occurs = (INT32_MAX - found[..., 4] <= rows) & (rows <= found[..., 3])
     hull = Range.of(lo, jnp.where(occurs, hi, 0))
     return all_of(hull, SameId(rows, columns, occurs & (last_start > lo)))

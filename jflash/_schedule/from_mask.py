@@ -54,7 +54,8 @@ class Translator:
 
     def whole(self, mask: Mask) -> Condition:
         """The mask, confined to each row's own sequence."""
-        rows, stop = self.rows, self.rows.extent
+        rows = self.rows
+        stop = self.rows.extent
         # Results past the last query are dropped, and repeating its range keeps full tiles full.
         # But rows past the last key would add to dQ.
         if self.rows_are_keys:
@@ -91,13 +92,18 @@ class Translator:
 
     def _range(self, lo: Numeric, hi: Numeric) -> Range:
         """From indices within each row's sequence."""
-        xp, rows = array_module(lo, hi, self.rows.extent), self.rows
+        xp = array_module(lo, hi, self.rows.extent)
+        rows = self.rows
         return Range.of(*(rows.origin + xp.clip(x, 0, rows.extent) for x in (lo, hi)))
 
     def _window(self, left: Numeric | None, right: Numeric | None) -> Range:
-        before, after, offset = left, right, self.rows.offset.clip(-INT32_MAX)
+        before = left
+        after = right
+        offset = self.rows.offset.clip(-INT32_MAX)
         if self.rows_are_keys:
-            before, after, offset = right, left, opaque(-offset)
+            before = right
+            after = left
+            offset = opaque(-offset)
         lo, hi = per_row(0), per_row(INT32_MAX)
         if before is not None:
             lo = saturating_add(offset, opaque(-per_row(before).clip(-INT32_MAX)))
@@ -119,7 +125,8 @@ class Translator:
 
     def _booleans(self, array: jax.Array) -> Condition:
         # One that only says which keys, or which queries, take part is a single segment.
-        ids, everyone = array.astype(jnp.int32) - 1, jnp.zeros((1, 1, 1), jnp.int32)
+        ids = array.astype(jnp.int32) - 1
+        everyone = jnp.zeros((1, 1, 1), jnp.int32)
         if array.shape[2] == 1:
             return self._same_id(everyone, ids[:, :, 0], buckets=1)
         if array.shape[3] == 1:
@@ -135,12 +142,13 @@ class Translator:
 
     def _blocks(self, layout: jax.Array, block_size: tuple[int, int]) -> Bits:
         height, width = block_size[::-1] if self.rows_are_keys else block_size
-        is_packed, tile = self.rows.sequence is not None, self.grid.height
+        is_packed = self.rows.sequence is not None
+        tile = self.grid.height
         # Within a tile, blocks start at multiples of these. Packed sequences start anywhere.
         step, cell = (
             (1, 1) if is_packed else (math.gcd(height, tile), math.gcd(width, self.grid.width, 8))
         )
-        span = (height - step + tile - 1) // height + 1
+        classes_in_tile = (height - step + tile - 1) // height + 1
         # One more row and column, both empty, stand for whatever lies beyond the layout.
         layout = layout.mT if self.rows_are_keys else layout
         layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 1)))
@@ -152,10 +160,11 @@ class Translator:
 
         words = self._in_strips(strip, layout.shape[2], cell)
         classes = (self.rows.index // height).clip(0, layout.shape[2] - 1)
-        return Bits(words, classes, self.grid.word_bits, span, is_packed, cell)
+        return Bits(words, classes, self.grid.word_bits, classes_in_tile, is_packed, cell)
 
     def _function(self, fn: Hoisted) -> Bits:
-        rows, filled = self.rows, self.rows.index.shape[-1]
+        rows = self.rows
+        filled = self.rows.index.shape[-1]
         # A table has one batch row or one head unless the function tells them apart.
         b = per_row(self.batch_ids) if rows.sequence is None else rows.sequence
         b, n = (

@@ -34,7 +34,7 @@ _MOST_TERMS = 16
 MOST_COMPARED = 2**24
 
 
-class Span(NamedTuple):
+class ActiveRun(NamedTuple):
     """All tokens outside [start, stop) are idle. Each is [B or 1, 1, 1], and None stands for 0."""
 
     start: Numeric | None
@@ -45,7 +45,7 @@ class _MatrixBias(Mask):
     """Where the problem's bias is not -inf. That is too large to make whole."""
 
     def sees(self, strip: Strip) -> jax.Array:
-        assert isinstance(strip, _Strip)
+        assert isinstance(strip, _SearchStrip)
         problem = strip.search.problem
         bias = strip.cut(problem.terms.bias)
         _, by_head = problem.visibility.varies()
@@ -58,14 +58,14 @@ class _MatrixBias(Mask):
         return shown[bias_row(problem.terms.bias_batch, jnp.arange(B, dtype=jnp.int32))]
 
 
-#: None if no token can be idle, a span, or booleans [B or 1, tokens].
-Idle: TypeAlias = Span | jax.Array | None
+#: None if no token can be idle, one run of active tokens, or booleans [B or 1, tokens].
+Idle: TypeAlias = ActiveRun | jax.Array | None
 
 
 def find(problem: Problem, side: Side) -> Idle:
     """Among one side's tokens, in a problem with one batch axis."""
     mask = problem.visibility.mask
-    search = _Search(problem, Side(side))
+    search = _Search(problem, side)
     if side == Side.KEY:
         mask = _masks.Intersection.of(mask, *search.masks_of_terms())
     if _count_terms(mask) > _MOST_TERMS:
@@ -73,7 +73,7 @@ def find(problem: Problem, side: Side) -> Idle:
 
     terms = sorted(_terms(mask), key=lambda atoms: not _are_ranges(atoms))
     if len(terms) == 1 and _are_ranges(terms[0]) and problem.visibility.boundaries is None:
-        return search.span(mask)
+        return search.active_run(mask)
     takes_part: Numeric = np.zeros((1, search.own.count), bool)
     for atoms in terms:
         takes_part = takes_part | search.in_intersection(atoms).any(1)
@@ -84,7 +84,7 @@ def find(problem: Problem, side: Side) -> Idle:
 
 def flags(idle: Idle, count: int) -> jax.Array | None:
     """As booleans, for this many tokens."""
-    if not isinstance(idle, Span):
+    if not isinstance(idle, ActiveRun):
         return idle
     index = jnp.arange(count, dtype=jnp.int32)[None]
     is_after = index >= idle.stop[:, 0]
@@ -138,19 +138,22 @@ class _Search:
         if terms.score_mod is not None and (shown := shown_by(terms.score_mod)) is not None:
             mask = _masks.FromFunction.of_traced(shown)
             by_query = shown.reads(function.QUERY) or (is_packed and shown.reads(function.ROW))
-            yield mask if by_query else _masks.Booleans(mask.sees(_Strip(self, 0, 1)))
+            yield mask if by_query else _masks.Booleans(mask.sees(_SearchStrip(self, 0, 1)))
 
-    def span(self, mask: Mask) -> Span | None:
+    def active_run(self, mask: Mask) -> ActiveRun | None:
         """For one range. Neighbours' ranges touch, so together the other side's make one."""
         lo, hi = self.range_of(mask, self.side.other)
         xp = array_module(lo, hi)
-        start, stop = xp.where(lo < hi, lo, INT32_MAX).min(2), hi.max(2)
+        start = xp.where(lo < hi, lo, INT32_MAX).min(2)
+        stop = hi.max(2)
         if self.problem.visibility.starts_at_zero(self.side.other):
             start = np.zeros((1, 1), np.int32)
         is_from_zero = isinstance(start, np.ndarray) and not start.any()
         if is_from_zero and xp is np and stop.min() == self.own.count:
             return None
-        return Span(None if is_from_zero else xp.minimum(start, stop)[..., None], stop[..., None])
+        return ActiveRun(
+            None if is_from_zero else xp.minimum(start, stop)[..., None], stop[..., None]
+        )
 
     def in_intersection(self, atoms: list[Mask]) -> Numeric:
         ranges = _masks.Intersection(tuple(x for x in atoms if x.is_range))
@@ -188,14 +191,14 @@ class _Search:
         count = self.other.count
         axis = _axis(self.side.other)
         whole = _masks.Intersection((_masks.Intersection(()), mask))  # The first is the sequence.
-        size = jax.eval_shape(lambda: whole.sees(_Strip(self, 0, 1))).size
+        size = jax.eval_shape(lambda: whole.sees(_SearchStrip(self, 0, 1))).size
         if any(isinstance(x, _MatrixBias) for x in _masks.atoms(mask)):
             size = max(size, self.problem.terms.bias.size // count)
         width = min(max(SCORES_AT_ONCE // size, 1), count)
 
         def strip(i: Numeric) -> jax.Array:
             start = jnp.minimum(i * width, count - width).astype(jnp.int32)
-            return whole.sees(_Strip(self, start, width)).any(axis)
+            return whole.sees(_SearchStrip(self, start, width)).any(axis)
 
         if width == count:
             return strip(0)
@@ -203,7 +206,8 @@ class _Search:
 
     def range_of(self, mask: Mask, side: Side) -> Range:
         """The partners of each token of this side, under an intersection of ranges."""
-        rows, columns = self.tokens[side], self.tokens[side.other]
+        rows = self.tokens[side]
+        columns = self.tokens[side.other]
         grid = Grid(rows.count, columns.count, 1)
         found = Translator(rows, columns, side == Side.KEY, grid, None, None).whole(mask)
         assert isinstance(found, Range)
@@ -223,7 +227,8 @@ class _Search:
     def _in_blocks(self, blocks: _masks.Blocks, reach: Range) -> jax.Array:
         layout = blocks.layout.astype(bool)
         layout = layout.mT if self.side == Side.KEY else layout
-        height, width = blocks.block_size[self.side], blocks.block_size[self.side.other]
+        height = blocks.block_size[self.side]
+        width = blocks.block_size[self.side.other]
         layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 0)))  # For what lies beyond it.
         first, last = ((x - self.own.origin) // width for x in (reach.lo, reach.hi - 1))
         found = _any_set(layout, self.own.index // height, Range(first, last + 1))
@@ -261,7 +266,7 @@ class _Search:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Strip:
+class _SearchStrip:
     """A `Strip` with all of a search's own tokens, and `width` of the others from `start` on."""
 
     search: _Search

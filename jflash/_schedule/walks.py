@@ -106,7 +106,8 @@ class Schedule(NamedTuple):
 
     def in_order(self) -> Numeric:
         """[B, N, rows of tiles, _]. An entry is a row, its walk, and then its encoding's words."""
-        xp, shape = array_module(self.walks, self.words), self.walks.count.shape
+        xp = array_module(self.walks, self.words)
+        shape = self.walks.count.shape
         rows = xp.broadcast_to(xp.arange(shape[2], dtype=np.int32), shape)
         return xp.concatenate([xp.stack([rows, *self.walks], -1), self.words], -1)
 
@@ -186,7 +187,8 @@ def _one_range(ranges: Range, grid: Grid) -> tuple[Walk, Numeric, TileEncoding]:
     """Starts after the last full tile and wraps around, which puts both masked ends first."""
     xp = array_module(ranges)
     start, stop, full_start, full_stop = ranges.edges(grid)
-    count, full = stop - start, xp.maximum(full_stop - full_start, 0)
+    count = stop - start
+    full = xp.maximum(full_stop - full_start, 0)
     first = xp.where(full > 0, full_stop, start)
     zero = xp.zeros_like(count)
     words = xp.stack([zero, stop - first, first, first - count], -1)
@@ -199,7 +201,8 @@ def _runs(ranges: Range, rest: Condition, grid: Grid) -> tuple[Walk, Numeric, Ti
     every = [ranges, *(test for test in tests(rest) if isinstance(test, Range))]
     edges = xp.broadcast_arrays(*(edge for each in every for edge in each.edges(grid)))
     cuts = xp.sort(xp.stack(edges, -1), axis=-1)
-    starts, lengths = cuts[..., :-1], xp.diff(cuts, axis=-1)
+    starts = cuts[..., :-1]
+    lengths = xp.diff(cuts, axis=-1)
     kinds = _kinds(ranges, rest, grid, starts)
     order = xp.argsort(kinds, axis=-1, stable=True)
     kinds, starts, lengths = (xp.take_along_axis(x, order, -1) for x in (kinds, starts, lengths))

@@ -57,7 +57,8 @@ def visible(
     def per_row(x: Any) -> np.ndarray:
         return np.asarray(x, np.int64).reshape(-1, 1, 1, 1)
 
-    row, j = np.arange(T)[:, None], np.arange(S)
+    row = np.arange(T)[:, None]
+    j = np.arange(S)
     i = row + per_row(query_offset)
     seen = np.ones((B, 1, T, S), bool)
     if is_causal:
@@ -106,13 +107,16 @@ def reference(
     errors in dS that are independent of each other, as roundings are.
     """
     q, k, v, do = map(_wide, (query, key, value, d_out))
-    (B, T, N, H), (_, S, K, _) = q.shape, k.shape
+    B, T, N, H = q.shape
+    _, S, K, _ = k.shape
     d_lse = np.broadcast_to(_wide(d_lse), (B, T, N))
     scale = 1 / np.sqrt(H) if scale is None else float(scale)
     seen = visible(B, T, S, N, **masking) & (bias is None or _wide(bias) != -np.inf)
     seen, dropout = (np.broadcast_to(x, (B, N, T, S)) for x in (seen, dropout))
     offsets = np.broadcast_to(masking.get("query_offset", 0), B).astype(np.int64)
-    terms = _Terms(logits_soft_cap, score_mod, bias=bias, alibi_slopes=alibi_slopes, sinks=sinks)
+    terms = _ExactTerms(
+        logits_soft_cap, score_mod, bias=bias, alibi_slopes=alibi_slopes, sinks=sinks
+    )
     is_real = _real_queries(B, T, **masking)
 
     def zeros() -> Reference:
@@ -127,8 +131,11 @@ def reference(
         i, j = np.flatnonzero(seen[b, n].any(1)), np.flatnonzero(seen[b, n].any(0))
         sink = -np.inf if sinks is None else terms.arrays["sinks"][n]
         exact.lse[b, is_real[b], n] = sink
-        rows, keys, mask = (b, i, n), (b, j, n // (N // K)), seen[b, n][np.ix_(i, j)]
-        scores, gains = scale * q[rows] @ k[keys].T, dropout[b, n][np.ix_(i, j)]
+        rows = b, i, n
+        keys = b, j, n // (N // K)
+        mask = seen[b, n][np.ix_(i, j)]
+        scores = scale * q[rows] @ k[keys].T
+        gains = dropout[b, n][np.ix_(i, j)]
         with np.errstate(all="ignore"):
             logits, slopes = terms.logits(scores, b, n, i[:, None], int(offsets[b]), j[None])
             logits = np.where(mask, logits, -np.inf)
@@ -136,7 +143,8 @@ def reference(
             top[top == -np.inf] = 0
             total = np.exp(logits - top).sum(1, keepdims=True) + np.exp(sink - top)
             p = np.exp(logits - top) / np.where(total == 0, 1, total)
-            exact.out[rows], exact.lse[rows] = (p * gains) @ v[keys], (top + np.log(total))[:, 0]
+            exact.out[rows] = (p * gains) @ v[keys]
+            exact.lse[rows] = (top + np.log(total))[:, 0]
             dp = gains * (do[rows] @ v[keys].T)
             delta = (p * dp).sum(1, keepdims=True) - d_lse[rows][:, None]
             ds = scale * slopes.pull_back(p * (dp - delta), exact.d_terms)
@@ -167,7 +175,8 @@ def reference(
             missed += (ado * delta_error(exact.out[rows])).sum(1)
             d_logits = moved * np.abs(dp - delta) + (p + moved) * (dp_sizes + missed[:, None])
             ds = abs(scale) * slopes.magnitudes().pull_back(d_logits, leeway.d_terms)
-        leeway.out[rows], leeway.lse[rows] = (moved * gains) @ av, ((p + moved) * errors).sum(1)
+        leeway.out[rows] = (moved * gains) @ av
+        leeway.lse[rows] = ((p + moved) * errors).sum(1)
         leeway.d_query[rows] += ds @ ak
         leeway.d_key[keys] += ds.T @ aq
         leeway.d_value[keys] += (moved * gains).T @ ado
@@ -216,13 +225,14 @@ class _Slopes(NamedTuple):
     def pull_back(self, d_logits: np.ndarray, gradients: dict[str, np.ndarray]) -> np.ndarray:
         """Adds to the arrays' gradients, and returns the scores' cotangent."""
         for name, (at, slope) in self.reads.items():
-            total, part = gradients[name], np.where(d_logits == 0, 0, d_logits * slope)
+            total = gradients[name]
+            part = np.where(d_logits == 0, 0, d_logits * slope)
             flat = np.broadcast_to(np.arange(total.size).reshape(total.shape)[at], part.shape)
             total += np.bincount(flat.ravel(), part.ravel(), total.size).reshape(total.shape)
         return np.where(d_logits == 0, 0, d_logits * self.by_score)
 
 
-class _Terms:
+class _ExactTerms:
     """Turns one head's scores into logits."""
 
     def __init__(self, cap: float | None, score_mod: ScoreMod | None, **arrays: Any) -> None:
@@ -232,13 +242,13 @@ class _Terms:
 
     def logits(self, scores: np.ndarray, b: int, n: int, row: Any, offset: int, j: Any) -> Any:
         """Also returns their `_Slopes`."""
-        i, logits, by_score = row + offset, scores, 1.0
+        i = row + offset
+        logits = scores
+        by_score = 1.0
         reads: dict[str, tuple[Any, Any]] = {}  # Where each array is read, and the derivative.
         if self.cap is not None:
-            logits, by_score = (
-                self.cap * np.tanh(scores / self.cap),
-                np.cosh(scores / self.cap) ** -2,
-            )
+            logits = self.cap * np.tanh(scores / self.cap)
+            by_score = np.cosh(scores / self.cap) ** -2
         if (bias := self.arrays.get("bias")) is not None:
             pairs = zip((b, n, row, j)[::-1], bias.shape[::-1], strict=False)
             reads["bias"] = tuple(at * (size > 1) for at, size in pairs)[::-1], 1.0
@@ -260,7 +270,8 @@ class _Terms:
 
 def _differenced(function: Callable[..., Any], inputs: list[Any]) -> list[Any]:
     """An elementwise function's value, and then its central differences in each input."""
-    step, results = 1e-7, [function(*inputs)]
+    step = 1e-7
+    results = [function(*inputs)]
     for place, x in enumerate(inputs):
         ahead, behind = (
             function(*inputs[:place], x + h, *inputs[place + 1 :]) for h in (step, -step)

@@ -65,7 +65,8 @@ def is_in_other_form(blockmask: Any, is_converted: bool) -> jax.Array | bool:
 
 @jax.jit
 def _table(live: jax.Array) -> jax.Array:
-    so_far, end = jnp.cumsum(live, 1), 4 * len(live)
+    so_far = jnp.cumsum(live, 1)
+    end = 4 * len(live)
     flags = jnp.where(so_far == 1, 1, 0) + jnp.where(so_far == live.sum(1, keepdims=True), 2, 0)
     entries = jnp.where(live, 4 * lax.broadcasted_iota(jnp.int32, live.shape, 0) + flags, end)
     entries = entries.T.sort(1)

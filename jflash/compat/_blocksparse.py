@@ -55,7 +55,8 @@ class _Operation:
 
     @functools.cached_property
     def _pattern(self) -> Pattern:
-        (H, R, C), indptr = self.layout.shape, np.pad(self.layout.sum(2).cumsum(), (1, 0))
+        H, R, C = self.layout.shape
+        indptr = np.pad(self.layout.sum(2).cumsum(), (1, 0))
         sizes = BlockGrid(H, R, C, self.block, self.block)
         return Pattern(indptr.astype(np.int32), self.layout.nonzero()[2].astype(np.int32), sizes)
 
@@ -96,7 +97,7 @@ class softmax(_Operation):
         rel_logits: ArrayLike | None = None,
         is_causal: bool = False,
     ) -> jax.Array:
-        """Packed in, packed out. m and n are an element's row and column in its head's matrix.
+        """The softmax of a packed array, packed. m and n are an element's row and column.
 
         Args:
           a: The logits.
@@ -119,7 +120,9 @@ class softmax(_Operation):
         return run(problem, _checks.symbolic_size(3, rel_logits=rel_logits))
 
     def _check_relative(self, x: Any, a: Any) -> None:
-        Z, H, M = a.shape[0], len(self.layout), self._sides[0]
+        Z = a.shape[0]
+        H = len(self.layout)
+        M = self._sides[0]
         has_rows = isinstance(x, _checks.ARRAY_TYPES) and x.ndim == 4 and x.shape[2] == M
         if not has_rows or x.shape[0] not in (1, Z) or x.shape[1] not in (1, H):
             form = f"[{Z} or 1, {H} or 1, {M}, E]"
@@ -135,7 +138,9 @@ class matmul(_Operation):
       block: The side of a block.
       mode: "sdd", "dsd" or "dds": which of c, a and b is sparse. The others are dense,
         [Z, H, rows, columns].
-      trans_a, trans_b, trans_c: Whether each is stored as its transpose.
+      trans_a: Whether a is stored as its transpose.
+      trans_b: Whether b is stored as its transpose.
+      trans_c: Whether c is stored as its transpose.
     """
 
     mode: str
@@ -197,7 +202,9 @@ def pack(dense: ArrayLike, layout: ArrayLike, block: int) -> jax.Array:
     blocks._check_dense("dense", dense)
     if np.shape(dense)[2:] != blocks._sides:
         raise ValueError(f"dense must end in {blocks._sides}, got shape {np.shape(dense)}")
-    (Z, *_), (H, R, C), (h, r, c) = np.shape(dense), blocks.layout.shape, blocks.layout.nonzero()
+    Z, *_ = np.shape(dense)
+    H, R, C = blocks.layout.shape
+    h, r, c = blocks.layout.nonzero()
     return jnp.reshape(dense, (Z, H, R, block, C, block))[:, h, r, :, c].swapaxes(0, 1)
 
 
@@ -205,6 +212,8 @@ def unpack(packed: ArrayLike, layout: ArrayLike, block: int) -> jax.Array:
     """The inverse of `pack`, with zeros in the absent blocks."""
     blocks = _Operation()._set(layout, block)
     blocks._check_packed("packed", packed)
-    (Z, *_), (H, R, C), (h, r, c) = np.shape(packed), blocks.layout.shape, blocks.layout.nonzero()
+    Z, *_ = np.shape(packed)
+    H, R, C = blocks.layout.shape
+    h, r, c = blocks.layout.nonzero()
     grid = jnp.zeros_like(packed, shape=(Z, H, R, block, C, block))
     return grid.at[:, h, r, :, c].set(jnp.swapaxes(packed, 0, 1)).reshape(Z, H, *blocks._sides)

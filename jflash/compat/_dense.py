@@ -20,7 +20,9 @@ def attention(
     """softmax(sm_scale * q k^T) v, with the heads before the sequence.
 
     Args:
-      q, k, v: [Z, H, N, D], of one shape and one floating-point dtype.
+      q: The queries, [Z, H, N, D], of any floating-point dtype.
+      k: The keys, with the shape and dtype of `q`.
+      v: The values, with the shape and dtype of `q`.
       causal: Whether query m sees only the keys n <= m.
       sm_scale: Multiplies the logits. The default is D ** -0.5.
       sequence_parallel: Whether dQ may be summed in any order, which is faster. If not, gradients

@@ -66,10 +66,8 @@ def flash_blocksparse_attn_func(
     max_s = int(_checks.static_int("max_s", max_s, 0))
     ends = _sequences(cu_seqlens, qkv, max_s)
     mask = _mask(blockmask, not _checks.flag("convert_mask", convert_mask), block_size, max_s)
-    dropout, causal = (
-        parse_dropout("dropout_p", dropout_p, dropout_key),
-        _checks.flag("causal", causal),
-    )
+    dropout = parse_dropout("dropout_p", dropout_p, dropout_key)
+    causal = _checks.flag("causal", causal)
     scale = default_scale(np.shape(qkv)[-1]) if softmax_scale is None else softmax_scale
     scale = _checks.factor("softmax_scale", scale, jnp.result_type(qkv))
 
@@ -109,7 +107,8 @@ def _sequences(cu_seqlens: Any, qkv: Any, max_s: int) -> Any:
 
 
 def _mask(blockmask: Any, is_converted: bool, block_size: Any, max_s: int) -> Blocks:
-    live, sides = live_blocks(blockmask, is_converted), _checks.pair("block_size", block_size)
+    live = live_blocks(blockmask, is_converted)
+    sides = _checks.pair("block_size", block_size)
     rows, columns = (ceil_div(max_s, side) for side in sides)
     if live.shape[0] < rows or live.shape[1] < columns:
         needed = f"max_s={max_s} needs {(rows, columns)}"
@@ -134,11 +133,14 @@ def _by_sequence(
     if 0 in (*shape, query.shape[0]):
         return jnp.zeros((*shape, max_s), query.dtype), jnp.full(shape, -jnp.inf, jnp.float32)
     b, n, i = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(3))
-    tokens, (height, width) = ends[b] + i, mask.block_size
-    is_real, wide = tokens < ends[b + 1], accumulator_dtype(query.dtype)
+    tokens = ends[b] + i
+    height, width = mask.block_size
+    is_real = tokens < ends[b + 1]
+    wide = accumulator_dtype(query.dtype)
     query, key, lse = (x.at[tokens, n].get(mode="clip") for x in (query, key, lse))
 
-    rows, columns = i[0, 0][:, None], i[0, 0][None]
+    rows = i[0, 0][:, None]
+    columns = i[0, 0][None]
     is_seen = mask.layout[rows // height, columns // width] & ((columns <= rows) | (not causal))
     is_seen = is_seen[None, None] & is_real[..., None] & is_real[..., None, :]
     scores = jnp.matmul(query, key.mT, precision="highest", preferred_element_type=wide)
@@ -150,6 +152,7 @@ def _by_sequence(
             [x[..., None] for x in of_queries], [x[:, :, None] for x in of_keys]
         )
         weights = jnp.where(is_kept, weights, -weights)
-    weights, lse = jnp.where(is_seen, weights, 0), jnp.where(is_real, lse, -jnp.inf)
+    weights = jnp.where(is_seen, weights, 0)
+    lse = jnp.where(is_real, lse, -jnp.inf)
     is_cut = ends[b + 1] - ends[b] > max_s
     return with_nan(weights, is_cut).astype(query.dtype), with_nan(lse, is_cut)

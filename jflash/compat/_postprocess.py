@@ -30,7 +30,8 @@ def bwd_postprocess(
       dq_accum: float32 [B, H, Sp * Dp], in row-major order. Sp is `seqlen` rounded up to `block_m`,
         and Dp is `head_dim` rounded up to 32.
       scale: The softmax scale for dQ and dK, or 1 for dV. It may be traced.
-      seqlen, head_dim: S and D.
+      seqlen: The sequence length, S.
+      head_dim: The head size, D.
       dtype: float16 or bfloat16.
       block_m: The height of the accumulator's tiles.
 
@@ -61,9 +62,10 @@ def _finish(
 
 
 def can_implement(dtype: DTypeLike, head_dim: int, m_block_size: int, num_threads: int) -> bool:
-    """flash-attn's test: float16 or bfloat16, `head_dim` a multiple of 8, `num_threads` of 32.
+    """Whether flash-attn's own kernel would take these settings.
 
-    `bwd_postprocess` itself needs only the first.
+    It needs float16 or bfloat16, a `head_dim` that is a multiple of 8, and a `num_threads` that is
+    a multiple of 32. `bwd_postprocess` needs only the dtype.
     """
     sizes = {"head_dim": head_dim, "m_block_size": m_block_size, "num_threads": num_threads}
     for name, size in sizes.items():

@@ -1,6 +1,6 @@
 """flash-attn's block-sparse attention (v1), and the post-process of its backward pass.
 
-Example:
+Examples:
   >>> import jax.numpy as jnp, numpy as np
   >>> from jflash.compat import flash_attn
   >>> qkv, blockmask = jnp.ones((300, 3, 2, 64), jnp.float16), np.ones((16, 1), int)

@@ -3,7 +3,7 @@
 A layout is [H, R, C]: for each head, which square blocks are stored. A packed array is
 [Z, nnz, block, block], with the blocks of all heads in the order of head, row and column.
 
-Example:
+Examples:
   >>> import jax.numpy as jnp, numpy as np
   >>> from jflash.compat import triton_ops
   >>> layout, q = np.tril(np.ones((2, 4, 4), int)), jnp.ones((3, 2, 64, 32))

@@ -40,7 +40,8 @@ class Cache(NamedTuple):
         `query_seq_lengths` count the call's real tokens, and `key_value_seq_lengths` the cache's
         once it has them. Either makes the later tokens padding, which takes no position.
         """
-        T, S = query.shape[-3], self.cached_key.shape[-3]
+        T = query.shape[-3]
+        S = self.cached_key.shape[-3]
         self._check(T, key, value, options)
         lengths = {
             name: _lengths(name, options[name], most, query.shape[:-3])
@@ -112,11 +113,14 @@ def _stop(start: jax.Array, T: int, S: int, lengths: Keywords) -> jax.Array:
     As the keys' length, that makes `attention` give NaN.
     """
     count, total = (opaque(as_int32(lengths[x])) if x in lengths else None for x in _LENGTHS)
-    stop, faults = start + T, []
+    stop = start + T
+    faults = []
     if count is not None:
-        stop, faults = start + count, [count < 0, count > T]
+        stop = start + count
+        faults = [count < 0, count > T]
     if total is not None:
-        stop, faults = jnp.minimum(opaque(stop), total), [*faults, total < start, total > S]
+        stop = jnp.minimum(opaque(stop), total)
+        faults = [*faults, total < start, total > S]
         faults += [(total == start).all()] if count is None and T != 0 else []
     return functools.reduce(lambda x, is_wrong: jnp.where(is_wrong, S + 1, x), faults, stop)
 

@@ -32,7 +32,7 @@ class AttentionFn:
     an array as its mask, an option that depends on the position needs a bound `query_offset`, or
     `decode=True`, which puts it at the last key that the mask shows.
 
-    Example:
+    Examples:
       >>> import flax.linen as nn, jax, jflash
       >>> windowed = jflash.nn.linen.attention_fn(mask=jflash.masks.Window(16, 0))
       >>> layer, x = nn.MultiHeadAttention(4, attention_fn=windowed), jax.numpy.ones((2, 64, 32))
@@ -182,7 +182,8 @@ def _check_needs_no_position(options: Keywords, query: Any) -> None:
 
 def _of_lone_query(options: Keywords, mask: Any, query: Any, key: Any, decode: Any) -> Keywords:
     """Where no cache is known, only the mask can tell the position of a decoding step."""
-    (*batch, _, N, _), S = query.shape, key.shape[-3]
+    *batch, _, N, _ = query.shape
+    S = key.shape[-3]
     (array,) = jax.tree.leaves(as_mask("mask", mask))
     _checks.check_broadcasts("mask", array.shape, tuple(batch), (N, 1, S))
     if S in (0, 1) or array.shape[-1:] != (S,):

@@ -26,7 +26,8 @@ def split(function: Any) -> tuple[Any, Any]:
 
 def rotated(rope: Any, x: jax.Array, start: Any, positions: Any) -> jax.Array:
     """[..., T, heads, H] at `positions`, or else from `start` on."""
-    batch, T = x.shape[:-3], x.shape[-3]
+    batch = x.shape[:-3]
+    T = x.shape[-3]
     if positions is None:
         start = jnp.asarray(start)
         start = start.reshape(*batch, 1) if start.ndim else start

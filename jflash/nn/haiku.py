@@ -1,6 +1,6 @@
 """For Haiku: a layer with the parameters of `hk.MultiHeadAttention`, and all of jflash's options.
 
-Example:
+Examples:
   >>> import haiku as hk, jax, jflash
   >>> @hk.transform
   ... def model(x):

@@ -1,6 +1,6 @@
 """For `flax.linen`: `attention_fn` for Flax's own layer, and a layer with all of jflash's options.
 
-Example:
+Examples:
   >>> import jax, jflash
   >>> layer = jflash.nn.linen.MultiHeadAttention(num_heads=4, num_kv_heads=2, is_causal=True)
   >>> x, ids = jax.numpy.ones((1, 6, 32)), jax.numpy.array([[0, 0, 0, 1, 1, -1]])

@@ -1,6 +1,6 @@
 """For `flax.nnx`: `attention_fn` for Flax's own layer, and a layer with all of jflash's options.
 
-Example:
+Examples:
   >>> import jax, jflash
   >>> from flax import nnx
   >>> layer = jflash.nn.nnx.MultiHeadAttention(4, 32, is_causal=True, rngs=nnx.Rngs(0))

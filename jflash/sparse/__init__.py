@@ -1,6 +1,6 @@
 """Block-sparse matrices and their operations, differentiable and under `jax.jit`.
 
-Example:
+Examples:
   >>> import jax.numpy as jnp
   >>> from jflash import sparse
   >>> weights = sparse.BSR.fromdense(jnp.eye(64), 16)

@@ -27,10 +27,12 @@ _HIDING = -9000
 
 
 class Reading(NamedTuple):
-    """Attributes:
-    pattern: The stored blocks.
-    elements: The boolean data, or None if it is known to hide nothing in them.
-    is_bad: [...]. Which matrices must give NaN, or None if it is known that none must.
+    """A BSR, read as a mask.
+
+    Attributes:
+      pattern: The stored blocks.
+      elements: The boolean data, or None if it is known to hide nothing in them.
+      is_bad: [...]. Which matrices must give NaN, or None if it is known that none must.
     """
 
     pattern: Pattern

@@ -4,7 +4,7 @@ from jflash._jax import kernel_call
 from jflash._jax.target import Target
 
 
-def called_in_place(call, *arrays, usual=kernel_call._Call.__call__):
+def called_in_place(call, *arrays, usual=kernel_call._KernelCall.__call__):
     """Runs a kernel call's CUDA branch at once, where JAX would lower it for the CPU."""
     if call.transpose:
         return usual(call, *arrays)

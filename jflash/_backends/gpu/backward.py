@@ -136,7 +136,7 @@ class BackwardPass(abc.ABC):
         is_large = (jnp.abs(logit) > _LARGE_LOGIT * unit) & self.may_have_peaks
         return Normaliser(jnp.where(is_large, peak, 0), log_sum + jnp.where(is_large, 0, logit))
 
-    def most_heads_an_item(self, schedule: Schedule) -> int:
+    def most_heads_a_work_tile(self, schedule: Schedule) -> int:
         """How many query heads of a GQA group a work tile of `along_keys` may sum over."""
         return self.problem.sizes.N
 
@@ -207,7 +207,7 @@ class BackwardPass(abc.ABC):
             return group
         work_tiles = B * K * ceil_div(S, schedule.tile.keys)
         enough = _ENOUGH_KEY_TILES * self.device.cores
-        fewest = ceil_div(group, self.most_heads_an_item(schedule))
+        fewest = ceil_div(group, self.most_heads_a_work_tile(schedule))
         divisors = (parts for parts in range(fewest, group) if group % parts == 0)
         return next((parts for parts in divisors if work_tiles * parts >= enough), group)
 

@@ -53,7 +53,7 @@ class HopperBackward(backward.BackwardPass):
             return None, None
         return accumulator.prepare(problem, result, d_result.out)
 
-    def most_heads_an_item(self, schedule: Schedule) -> int:
+    def most_heads_a_work_tile(self, schedule: Schedule) -> int:
         """Two, on long and unequal walks such as causal ones.
 
         There a block reads the queries that its neighbour read two steps earlier, times the number
@@ -64,7 +64,7 @@ class HopperBackward(backward.BackwardPass):
         _, T, S, N, K, *_ = self.problem.sizes
         counts = schedule.walks.count
         drifts = isinstance(counts, np.ndarray) and counts.max() - counts.min() > _FAR_APART
-        return 2 if drifts and N > 4 * K and S <= T else super().most_heads_an_item(schedule)
+        return 2 if drifts and N > 4 * K and S <= T else super().most_heads_a_work_tile(schedule)
 
     def key_tile(self) -> TileShape:
         return tuning.backward(self.problem, makes_dq=not self.reduces_d_query).tile
@@ -166,13 +166,13 @@ class HopperBackward(backward.BackwardPass):
         side: Side,
         by_tile: bool,
         schedule: Schedule,
-        items: tuple[int, int],
+        rows_and_heads: tuple[int, int],
         outputs: dict[str, Ref],
     ) -> dict[str, jax.Array]:
         problem = self.problem
         tile = schedule.tile
         config = tuning.reduction(problem, by_tile)
-        scheduler = TileScheduler.of(schedule, *items, self.device.cores)
+        scheduler = TileScheduler.of(schedule, *rows_and_heads, self.device.cores)
         length = round_up(problem.sizes.T, tile.queries)
         per_query = self.normaliser._asdict() | {"delta": self.delta}
         per_query = {name: x[..., :length] for name, x in per_query.items()}

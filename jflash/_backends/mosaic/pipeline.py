@@ -16,7 +16,7 @@ from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, share_of, start_read
 from jflash._jax.numbers import Numeric, ceil_div, round_up
 from jflash._schedule.conditions import pack_bits
-from jflash._schedule.idle_tokens import Idle, Span
+from jflash._schedule.idle_tokens import ActiveRun, Idle
 
 #: In a tile of the largest head size.
 _MOST_CHUNKS = 4
@@ -47,12 +47,12 @@ class GlobalTensor(NamedTuple):
 
     array: Ref
     idle_bits: Ref | None = None
-    active: Span | None = None
+    active: ActiveRun | None = None
 
     @classmethod
     def of(cls, array: jax.Array, idle: Idle, rows: int) -> "GlobalTensor":
         """For tiles of this many tokens."""
-        if idle is None or isinstance(idle, Span):
+        if idle is None or isinstance(idle, ActiveRun):
             return cls(array, active=idle)
         words = 2 if rows <= 64 else 4
         return cls(array, pack_bits(idle, rows, bits=rows // words).astype(np.uint32))
@@ -72,7 +72,7 @@ class GlobalTensor(NamedTuple):
         rows = np.int32(tile.shape[0])
         first = index.tile * tile.shape[0]
 
-        def read_active() -> Span:
+        def read_active() -> ActiveRun:
             return jax.tree.map(lambda x: share_of(x, index.batch, 0)[0], self.active)
 
         def zero() -> None:

@@ -197,10 +197,10 @@ class TileTerms:
         shape = terms.bias_batch[-1][1], *terms.bias.shape[1:]
         starts = [x if size > 1 else 0 for x, size in zip(starts, shape[1:], strict=True)]
         sizes = tuple(map(min, self.shape, shape))
-        return _Window([bias_row(terms.bias_batch, batch), *starts], sizes, terms.bias.shape)
+        return _Overhanging([bias_row(terms.bias_batch, batch), *starts], sizes, terms.bias.shape)
 
 
-class _Window:
+class _Overhanging:
     """A part of an array that may overhang its ends.
 
     Padding the array would copy it. So the part is moved back until it lies inside, and only that

@@ -213,7 +213,7 @@ def interpreted():
         mock.patch.object(forward_kernel, "start_read_of_heads", start_read_of_heads),
         mock.patch.object(hopper, "lowered_once", lambda kernel, *x, device: kernel(*x, device)),
         # The interpreter's callbacks and references cannot pass through the kernels' primitive.
-        mock.patch.object(kernel_call._Call, "__call__", called_in_place),
+        mock.patch.object(kernel_call._KernelCall, "__call__", called_in_place),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield

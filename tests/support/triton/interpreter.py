@@ -152,6 +152,6 @@ def _switched(arrays):
 def interpreted():
     with (
         mock.patch.object(launch, "bridge", return_value=mock.Mock(triton_call=triton_call)),
-        mock.patch.object(kernel_call._Call, "__call__", called_in_place),
+        mock.patch.object(kernel_call._KernelCall, "__call__", called_in_place),
     ):
         yield
