@@ -21,26 +21,26 @@ ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 Integers: TypeAlias = ArrayLike | Sequence[Any]
 
 
-def is_unchecked(x: Any) -> bool:
+def is_unchecked(x: object) -> bool:
     """Whether it is an array whose values no check could read."""
     return isinstance(x, jax.Array) and not is_concrete(x)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     check_static(name, value)
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be a bool, got {value!r}")
     return bool(value)
 
 
-def static_int(name: str, value: Any, least: int, most: int = INT32_MAX) -> StaticInt:
+def static_int(name: str, value: object, least: int, most: int = INT32_MAX) -> StaticInt:
     check_static(name, value)
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an int, got {value!r}")
     return integers(name, int(value), least, most)
 
 
-def static_float(name: str, value: Any) -> StaticFloat:
+def static_float(name: str, value: object) -> StaticFloat:
     check_static(name, value)
     if isinstance(value, jax.Array | np.ndarray) and not value.shape:
         value = value.item()
@@ -64,7 +64,7 @@ def factor(name: str, x: Any, dtype: Any) -> Numeric:
     return x if isinstance(x, jax.Array | jax.ShapeDtypeStruct) else StaticFloat(x)
 
 
-def pair(name: str, size: Any) -> tuple[StaticInt, StaticInt]:
+def pair(name: str, size: object) -> tuple[StaticInt, StaticInt]:
     """A height and a width, which one int may stand for."""
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
@@ -72,19 +72,19 @@ def pair(name: str, size: Any) -> tuple[StaticInt, StaticInt]:
     return static_int(name, sides[0], 1), static_int(name, sides[1], 1)
 
 
-def check_static(name: str, value: Any) -> None:
+def check_static(name: str, value: object) -> None:
     if isinstance(value, internals.Tracer):
         raise TypeError(f"{name} must be static under jax.jit: name it in static_argnames")
 
 
-def check_float_array(name: str, x: Any) -> None:
+def check_float_array(name: str, x: object) -> None:
     if not isinstance(x, ARRAY_TYPES):
         raise TypeError(f"{name} must be a JAX or NumPy array, got {type(x).__name__}")
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
 
 
-def array_of(name: str, x: Any, what: str, *dtypes: Any) -> Any:
+def array_of(name: str, x: object, what: str, *dtypes: Any) -> Any:
     """`x`, or the array that it lists, if its dtype is one of `dtypes`. `what` describes those."""
     if isinstance(x, list | tuple):
         leaves = jax.tree.leaves(x)
@@ -116,7 +116,7 @@ def integers(name: str, x: Any, least: int, most: int) -> Numeric:
     return StaticInt(x) if is_int else x
 
 
-def reach(name: str, x: Any) -> Numeric | None:
+def reach(name: str, x: object) -> Numeric | None:
     """One side of a window. None is unbounded."""
     if x is None or (isinstance(x, int) and x > INT32_MAX):
         return None
@@ -135,7 +135,7 @@ def check_not_additive(name: str, layout: Any) -> None:
         )
 
 
-def segment_ids(name: str, x: Any) -> Any:
+def segment_ids(name: str, x: object) -> Any:
     x = array_of(name, x, "an integer array", jnp.integer)
     if not x.ndim:
         raise ValueError(f"{name} must have an id for each token, got a scalar")

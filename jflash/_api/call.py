@@ -234,7 +234,7 @@ def _check_operands(query: Any, key: Any, value: Any) -> None:
         raise mismatch("query's heads must be a multiple of key's")
 
 
-def _scale(scale: Any, H: int, dtype: DTypeLike) -> Numeric:
+def _scale(scale: object, H: int, dtype: DTypeLike) -> Numeric:
     return _checks.factor("scale", default_scale(H) if scale is None else scale, dtype)
 
 

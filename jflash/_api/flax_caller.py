@@ -119,7 +119,7 @@ def offset_matters(options: Mapping[str, Any], dtype: DTypeLike, S: int) -> bool
     return bool(names)
 
 
-def needed_for_dropout(layer: Any, deterministic: Any) -> list[str]:
+def needed_for_dropout(layer: Any, deterministic: bool | None) -> list[str]:
     """The arguments without which a linen layer's function would lose its dropout."""
     if not layer.dropout_rate or deterministic:
         return []
@@ -182,7 +182,7 @@ def _refuse_replaced(replaced: dict[str, Any]) -> None:
 
 
 def _check_nothing_is_left_out(
-    named: Any, variables: Mapping[str, Any], deterministic: Any
+    named: Any, variables: Mapping[str, Any], deterministic: bool | None
 ) -> None:
     needed = ["mask"] if variables.get("mask") is not None else []
     needed += needed_for_dropout(variables["self"], deterministic)

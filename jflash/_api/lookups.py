@@ -17,6 +17,7 @@ from jflash._api.shard_axes import Offsets, manual_axes
 from jflash._checks import is_concrete
 from jflash._functions.closures import Hoisted, needed, rewired, variables
 from jflash._functions.interpreter import replay
+from jflash._jax import internals
 from jflash._jax.concrete import on_host
 from jflash._jax.numbers import is_symbolic
 from jflash._jax.sharding import varying_axes
@@ -137,7 +138,7 @@ def _lookups(function: Hoisted, argument: int) -> Iterator[_Lookup]:
         x for x, own in zip(jaxpr.invars, function.captured, strict=False) if varying_axes(own)
     }
 
-    def sources(atom: Any) -> set[Any]:
+    def sources(atom: internals.Var | internals.Literal) -> set[Any]:
         return set(variables([atom, *(x for y in needed(jaxpr.eqns, [atom]) for x in y.invars)]))
 
     for equation in jaxpr.eqns:

@@ -38,7 +38,7 @@ def check(name: str, function: Any, layer: nnx.Module, arrays_read: Callable[[],
         )
 
 
-def read_by(function: Any, projections: Any, keywords: dict[str, Any]) -> list[Any]:
+def read_by(function: Callable[..., Any], projections: Any, keywords: dict[str, Any]) -> list[Any]:
     """The arrays that an `attention_fn` reads, apart from those that the layer gives it."""
     keywords = {name: x for name, x in keywords.items() if name != "score_mod"}
 
@@ -54,7 +54,7 @@ def read_by(function: Any, projections: Any, keywords: dict[str, Any]) -> list[A
     return [x for x in traced.consts if id(x) not in given]
 
 
-def _is_from(x: Any, value: Any) -> bool:
+def _is_from(x: Any, value: object) -> bool:
     """A restored parameter may hold a NumPy array, of which a trace has a copy."""
     if isinstance(value, np.ndarray) and is_concrete(x) and x.shape == value.shape:
         return x.dtype == value.dtype and np.array_equal(x, value)

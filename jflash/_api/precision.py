@@ -28,7 +28,7 @@ def parse_precision(precision: Any, dtype: Any) -> Precision:
     return _level(precision)
 
 
-def _level(precision: Any) -> Precision:
+def _level(precision: object) -> Precision:
     check_static("precision", precision)
     if isinstance(precision, str) and precision in DotAlgorithmPreset.__members__:
         precision = DotAlgorithmPreset[precision]

@@ -103,7 +103,7 @@ def attend(passes: Passes, problem: Problem, forward_mode: bool) -> Result:
     return _with_cotangent(passes, problem.with_arrays(in_reverse_only(problem.arrays())))
 
 
-def _for_backward(run: Any, problem: Problem) -> Result:
+def _for_backward(run: Callable[..., Any], problem: Problem) -> Result:
     """Runs the forward pass, and returns all that the backward pass needs, with `_finite` rows."""
     result = run(dataclasses.replace(problem, is_for_backward=True))
     result = result.map_outputs(lambda x: checkpoint_name(x, RESIDUAL_NAMES[0]))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh
 
 from jflash._backends.base import Device
 from jflash._jax import internals
@@ -73,7 +73,7 @@ def _of_arrays(arrays: Sequence[Any]) -> Device:
     return _describe(default) if model is None else _of_model(model, [default])
 
 
-def _of_model(model: Any, devices: Sequence[Any]) -> Device:
+def _of_model(model: AbstractDevice, devices: Sequence[Any]) -> Device:
     """A mesh may name a model that is not among these devices, to compile for another machine."""
     kind = model.device_kind
     if same := [each for each in devices if each.device_kind == kind]:
@@ -82,7 +82,7 @@ def _of_model(model: Any, devices: Sequence[Any]) -> Device:
     return Device(platform, kind, _capability_of(kind), model.num_cores or ANY_HOPPER.cores)
 
 
-def _describe(device: Any) -> Device:
+def _describe(device: internals.JaxDevice) -> Device:
     # AMD's GPUs give a name such as "gfx942", and those of a mere topology may give nothing.
     kind = device.device_kind
     digits = re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", ""))

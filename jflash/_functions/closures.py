@@ -104,7 +104,12 @@ def hoist(
     return Hoisted(captured, Program(name, jaxpr, _fingerprint(jaxpr))), results
 
 
-def rewired(jaxpr: Any, inputs: Sequence[Any], outputs: Sequence[Any], equations: Any) -> Any:
+def rewired(
+    jaxpr: internals.Jaxpr,
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    equations: Sequence[internals.JaxprEqn],
+) -> Any:
     """A jaxpr from parts of another."""
     debug_info = jaxpr.debug_info.with_unknown_names()
     return internals.Jaxpr([], inputs, outputs, equations, jaxpr.effects, debug_info=debug_info)
@@ -141,7 +146,7 @@ def only_where(
     inputs = getattr(program, "jaxpr", program).invars
     axes = dict(zip(inputs[-len(along) :], map(frozenset, along), strict=True))
 
-    def axes_of(atom: Any) -> frozenset[str]:
+    def axes_of(atom: internals.Var | internals.Literal) -> frozenset[str]:
         return axes.get(atom, frozenset()) if isinstance(atom, internals.Var) else frozenset()
 
     def guarded(x: Any, atom: Any, is_moved: bool) -> Any:
@@ -152,7 +157,9 @@ def only_where(
             x = jnp.where(matters, x, 1)
         return x if is_moved else x.astype(atom.aval.dtype)
 
-    def step(equation: Any, operands: list[Any], usual: Callable[..., list[Any]]) -> list[Any]:
+    def step(
+        equation: internals.JaxprEqn, operands: list[Any], usual: Callable[..., list[Any]]
+    ) -> list[Any]:
         atoms = equation.invars
         is_moved = equation.primitive.name in MOVES
         axes.update(dict.fromkeys(equation.outvars, frozenset().union(*map(axes_of, atoms))))
@@ -186,7 +193,9 @@ def over_axes(function: Callable[..., Any], axes: int, shared: int = 0) -> Calla
     return one_axis(function, 0)
 
 
-def _with_its_rule(equation: Any, operands: list[Any], usual: Callable[..., Any]) -> list[Any]:
+def _with_its_rule(
+    equation: internals.JaxprEqn, operands: list[Any], usual: Callable[..., Any]
+) -> list[Any]:
     """Traces an equation's rule now, so that it is compared and replayed like the rest."""
     types = tuple(x.aval for x in equation.outvars)
     if equation.primitive.name not in _WITH_RULES or not (floats(operands) and floats(types)):
@@ -262,12 +271,12 @@ def _fingerprint(x: Any) -> Hashable:
     jaxpr: Any = x.jaxpr if isinstance(x, internals.ClosedJaxpr) else x
     numbers: dict[Any, int] = {}
 
-    def name(atom: Any) -> Hashable:
+    def name(atom: internals.Var | internals.Literal) -> Hashable:
         if isinstance(atom, internals.Literal):
             return atom.aval, np.asarray(atom.val).tobytes()
         return atom.aval, numbers.setdefault(atom, len(numbers))
 
-    def equation(each: Any) -> Hashable:
+    def equation(each: internals.JaxprEqn) -> Hashable:
         atoms = tuple(map(name, [*each.invars, *each.outvars]))
         parameters = pickling.meaningful_parameters(each)
         return each.primitive, atoms, _fingerprint(list(parameters.items()))

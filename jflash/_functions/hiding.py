@@ -58,12 +58,14 @@ class _Tracker:
         self.by_score: dict[Any, Any] = {score: None}
         self.suspects = {x for x in captured if is_float(x.aval)}
 
-    def is_hidden(self, atom: Any, value: Any) -> Any:
+    def is_hidden(self, atom: internals.Var | internals.Literal, value: Any) -> Any:
         if not isinstance(atom, internals.Var):
             return np.True_ if np.all(value == -np.inf) else None
         return value == -np.inf if atom in self.suspects else self.by_score.get(atom)
 
-    def step(self, equation: Any, operands: list[Any], usual: Callable[..., Any]) -> list[Any]:
+    def step(
+        self, equation: internals.JaxprEqn, operands: list[Any], usual: Callable[..., Any]
+    ) -> list[Any]:
         name = equation.primitive.name
         atoms = equation.invars
         results = equation.outvars

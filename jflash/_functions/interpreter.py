@@ -61,7 +61,7 @@ def replay(
             return jax.make_jaxpr(function)(*vary_alike((examples, inputs))[0])
         return parameter
 
-    def usual(equation: Any, operands: list[Any]) -> list[Any]:
+    def usual(equation: internals.JaxprEqn, operands: list[Any]) -> list[Any]:
         primitive = equation.primitive
         parameters = equation.params
         results = operands
@@ -86,7 +86,7 @@ def replay(
     return read(jaxpr.outvars)
 
 
-def _is_placement(equation: Any) -> bool:
+def _is_placement(equation: internals.JaxprEqn) -> bool:
     # On a mesh, JAX's derivatives hold sums over no axis.
     name = equation.primitive.name
     return name in _PLACEMENTS or (name == "reduce_sum" and not equation.params["axes"])
@@ -108,7 +108,12 @@ def with_floats(values: Sequence[Any], new: Sequence[Any], other: Any = lambda x
 
 
 def _with_rule(
-    operands: list[Any], safely: bool, primal: Any, rule: Any, pulls_back: bool, types: Any
+    operands: list[Any],
+    safely: bool,
+    primal: Any,
+    rule: Any,
+    pulls_back: bool,
+    types: Sequence[internals.ShapedArray],
 ) -> Any:
     run = functools.partial(replay, safely=safely)
     function = (jax.custom_vjp if pulls_back else jax.custom_jvp)(lambda xs: run(primal, *xs))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jflash._functions.interpreter import is_float, replay
+from jflash._jax import internals
 
 
 def in_fixed_order(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -21,7 +22,9 @@ def in_fixed_order(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return ordered
 
 
-def _step(equation: Any, operands: list[Any], usual: Callable[..., list[Any]]) -> list[Any]:
+def _step(
+    equation: internals.JaxprEqn, operands: list[Any], usual: Callable[..., list[Any]]
+) -> list[Any]:
     if equation.primitive is not lax.scatter_add_p or not is_float(operands[0]):
         return usual(operands)
     target, indices, updates = operands

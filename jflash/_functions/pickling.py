@@ -6,10 +6,12 @@ Pickle alone cannot: equations hold tracebacks, and JAX tells primitives and typ
 import functools
 import io
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jflash._functions.interpreter import replay
 from jflash._jax import internals
@@ -40,7 +42,7 @@ def loads(stored: tuple[str, bytes], name: str) -> internals.Jaxpr:
         ) from error
 
 
-def meaningful_parameters(equation: Any) -> dict[str, Any]:
+def meaningful_parameters(equation: internals.JaxprEqn) -> dict[str, Any]:
     """Without the Python function that `lax.reduce` keeps, as a label, beside its trace."""
     is_labelled = equation.primitive is jax.lax.reduce_p
     return equation.params | {"computation": None} if is_labelled else equation.params
@@ -73,7 +75,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _check_storable(equation: Any) -> None:
+def _check_storable(equation: internals.JaxprEqn) -> None:
     name = equation.primitive.name
     if _primitives().get(name) is not equation.primitive:
         cause = "is not one of JAX's public primitives"
@@ -99,7 +101,9 @@ def _unspecified() -> Any:
     return call.params["in_shardings"][0]
 
 
-def _jaxpr(constants: Any, inputs: Any, outputs: Any, equations: Any, consts: Any) -> Any:
+def _jaxpr(
+    constants: Any, inputs: Any, outputs: Any, equations: Sequence[internals.JaxprEqn], consts: Any
+) -> Any:
     debug_info = internals.DebugInfo("jflash", "unpickled", None, None)
     jaxpr = internals.Jaxpr(constants, inputs, outputs, equations, debug_info=debug_info)
     return jaxpr if consts is None else internals.ClosedJaxpr(jaxpr, consts)
@@ -111,5 +115,5 @@ def _equation(name: str, inputs: Any, outputs: Any, parameters: dict[str, Any]) 
     )
 
 
-def _type(shape: tuple[int, ...], dtype: Any, is_weak: bool, sharding: Any) -> Any:
+def _type(shape: tuple[int, ...], dtype: DTypeLike, is_weak: bool, sharding: Any) -> Any:
     return internals.ShapedArray(shape, dtype, is_weak, sharding=sharding)

@@ -108,8 +108,8 @@ def call_kernel(
       differentiable: Computes the same from the same, and can be differentiated.
       select: Gives the back end, once the program is lowered.
       arguments: Pytrees of arrays that begin with the same batch axes.
-      axes: Like `arguments`. It names each array's axes after the batch, as in "t n h". `NamedKernel`
-        says which names matter.
+      axes: Like `arguments`. It names each array's axes after the batch, as in "t n h".
+        `NamedKernel` says which names matter.
       outputs: Like the results. It names their axes, or numbers the arrays whose gradients they
         are. See `numbered`.
       shapes: Like the results. It has their dtypes, and ends in their sizes after the batch.

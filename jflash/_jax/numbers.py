@@ -34,7 +34,7 @@ def array_module(*values: Any) -> ModuleType:
     return jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(values)) else np
 
 
-def column(value: Numeric, dtype: Any) -> Numeric:
+def column(value: Numeric, dtype: DTypeLike) -> Numeric:
     """A static number as [1, 1], or an array with a value per batch row as [B, 1]."""
     return array_module(value).asarray(value, dtype).reshape(-1, 1)
 

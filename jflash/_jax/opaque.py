@@ -44,7 +44,7 @@ def is_traced_integer(x: Any) -> bool:
 
 
 def safe_operands(
-    equation: Any, operands: list[Any], hide: Callable[[Any], Any] = opaque
+    equation: internals.JaxprEqn, operands: list[Any], hide: Callable[[Any], Any] = opaque
 ) -> list[Any]:
     """An equation's operands, with `hide` applied to those that it may order."""
     name = equation.primitive.name

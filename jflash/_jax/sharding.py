@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, auto_axes, use_abstract_mesh
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, auto_axes, use_abstract_mesh
 
 from jflash._jax import internals
 
@@ -76,7 +76,7 @@ def fold(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
 
 
-def mesh_of(types: Any) -> Any:
+def mesh_of(types: Sequence[internals.ShapedArray]) -> Any:
     meshes = [x.sharding.mesh for x in types]
     return next((each for each in meshes if not each.empty), meshes[0])
 
@@ -94,12 +94,14 @@ def result_types(kernel: NamedKernel, types: Any) -> list[Any]:
     return list(map(result, kernel.results(types), kernel.outputs))
 
 
-def has_auto_shares(mesh: Any) -> bool:
+def has_auto_shares(mesh: AbstractMesh) -> bool:
     """Whether XLA decides the devices' shares, and takes a partitioning rule for that."""
     return not mesh.manual_axes and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
-def shares_of(kernel: NamedKernel, types: Any, mesh: Any) -> Shares | None:
+def shares_of(
+    kernel: NamedKernel, types: Sequence[internals.ShapedArray], mesh: AbstractMesh
+) -> Shares | None:
     """On the program's mesh. None if the operands are one device's already.
 
     Explicit axes stay sharded. Auto ones get a conventional sharding, except inside a
@@ -190,12 +192,17 @@ def _explicit_spec(kernel: NamedKernel, types: Any, axes: Axes | int) -> Partiti
     return PartitionSpec(*spec[:rank], *map(by_name.get, axes))
 
 
-def _explicit_part(mesh: Any, spec: PartitionSpec) -> NamedSharding:
+def _explicit_part(mesh: AbstractMesh, spec: PartitionSpec) -> NamedSharding:
     kept = (tuple(x for x in jax.tree.leaves(each) if x in mesh.explicit_axes) for each in spec)
     return NamedSharding(mesh, PartitionSpec(*kept))
 
 
-def left_to_xla(kernel: NamedKernel, types: Any, mesh: Any, run: Any) -> Callable[..., Arrays]:
+def left_to_xla(
+    kernel: NamedKernel,
+    types: Sequence[internals.ShapedArray],
+    mesh: AbstractMesh,
+    run: Callable[..., Any],
+) -> Callable[..., Arrays]:
     """`run`, with the mesh's Explicit axes as Auto ones."""
     if not mesh.explicit_axes:
         return run

@@ -57,7 +57,7 @@ def _loop(kernel: NamedKernel, shards: tuple[int, ...], *arrays: jax.Array) -> A
     total = math.prod(own)
     operands = [_by_shard(x, shards) for x in arrays]
 
-    def start(like: Any) -> jax.Array:
+    def start(like: jax.ShapeDtypeStruct) -> jax.Array:
         is_sum = like.shape[:rank] != batch and like.dtype.itemsize < 4
         dtype = jnp.float32 if is_sum else like.dtype
         return _by_shard(jnp.zeros_like(arrays[0], dtype, like.shape), shards)
@@ -95,7 +95,7 @@ def _by_shard(x: jax.Array, shards: tuple[int, ...]) -> jax.Array:
     return jnp.moveaxis(x, range(0, 2 * rank, 2), range(rank))
 
 
-def _joined(x: jax.Array, like: Any, rank: int) -> jax.Array:
+def _joined(x: jax.Array, like: jax.ShapeDtypeStruct, rank: int) -> jax.Array:
     """Undoes `_by_shard`."""
     x = jnp.moveaxis(x, range(rank), range(0, 2 * rank, 2))
     return x.reshape(like.shape).astype(like.dtype)

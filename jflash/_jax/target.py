@@ -6,7 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, use_abstract_mesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 
 from jflash._jax import internals
 from jflash._jax.internals import custom_partitioning
@@ -33,7 +33,7 @@ class Target(NamedTuple):
 
     @classmethod
     def of(
-        cls, context: internals.LoweringRuleContext, platform: str | None, mesh: Any
+        cls, context: internals.LoweringRuleContext, platform: str | None, mesh: AbstractMesh
     ) -> "Target":
         """From a lowering rule's context, its platform if it has one, and its operands' mesh."""
         program = internals.Lowering.of(context)
@@ -74,7 +74,7 @@ def device_platform(platform: str) -> str:
     return "gpu" if platform in ("cuda", "rocm") else platform
 
 
-def _platform_of(model: Any) -> str:
+def _platform_of(model: AbstractDevice) -> str:
     return "gpu" if "NVIDIA" in model.device_kind else device_platform(model.platform)
 
 

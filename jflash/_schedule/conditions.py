@@ -176,7 +176,7 @@ class Bits:
       words: [B, N, classes, columns of tiles, words], from `pack_bits`.
       classes: The class of each row.
       bits: How many a word holds.
-      classes_in_tile: The most classes that one sequence has in a tile. Within a sequence, they count up.
+      classes_in_tile: The most classes that one sequence has in a tile. They count up.
       restarts: Whether a tile may hold several sequences.
       cell: How many columns share a bit. It divides a tile's width, and 8.
     """

@@ -27,7 +27,7 @@ def convert_blockmask(blockmask: ArrayLike, causal: bool = False) -> jax.Array:
     return _table(live_blocks(blockmask, is_converted=False))
 
 
-def live_blocks(blockmask: Any, is_converted: bool) -> Any:
+def live_blocks(blockmask: ArrayLike, is_converted: bool) -> Any:
     """Booleans [nrow, ncol], from a block mask or its table."""
     kinds = (jnp.integer,) if is_converted else (jnp.bool_, jnp.integer, jnp.floating)
     what = "the integers that convert_blockmask returns" if is_converted else "a real array"

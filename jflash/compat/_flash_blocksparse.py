@@ -106,7 +106,7 @@ def _sequences(cu_seqlens: Any, qkv: Any, max_s: int) -> Any:
     return ends
 
 
-def _mask(blockmask: Any, is_converted: bool, block_size: Any, max_s: int) -> Blocks:
+def _mask(blockmask: ArrayLike, is_converted: bool, block_size: object, max_s: int) -> Blocks:
     live = live_blocks(blockmask, is_converted)
     sides = _checks.pair("block_size", block_size)
     rows, columns = (ceil_div(max_s, side) for side in sides)

@@ -1,7 +1,6 @@
 """flash-attn's last step of the backward pass."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +54,7 @@ def bwd_postprocess(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _finish(
-    accumulated: jax.Array, scale: Numeric, padded: tuple[int, int], like: Any
+    accumulated: jax.Array, scale: Numeric, padded: tuple[int, int], like: jax.ShapeDtypeStruct
 ) -> jax.Array:
     by_head = accumulated.reshape(*accumulated.shape[:2], *padded)
     return finish_gradient(by_head.swapaxes(1, 2), like, scale)
@@ -73,7 +72,7 @@ def can_implement(dtype: DTypeLike, head_dim: int, m_block_size: int, num_thread
     return _dtype(dtype) in _DTYPES and not head_dim % 8 and not num_threads % 32
 
 
-def _dtype(dtype: Any) -> np.dtype:
+def _dtype(dtype: DTypeLike) -> np.dtype:
     try:
         return np.dtype(dtype)
     except TypeError:

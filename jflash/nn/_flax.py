@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Unpack, cast
 
 import jax
@@ -159,7 +159,7 @@ def _check_is_not_undone(mask: Any) -> None:
         )
 
 
-def _fixed_offset(bound: Keywords, options: Keywords, query: Any, key: Any) -> Any:
+def _fixed_offset(bound: Keywords, options: Keywords, query: jax.Array, key: jax.Array) -> Any:
     """One that cannot follow the steps. With an array, a function places the query itself."""
     offset = options.get("query_offset")
     if isinstance(offset, int) and flax_caller.offset_matters(options, query.dtype, key.shape[-3]):
@@ -167,12 +167,12 @@ def _fixed_offset(bound: Keywords, options: Keywords, query: Any, key: Any) -> A
     return bound.get("query_offset")
 
 
-def _at(position: Any, options: Keywords, query: Any, key: Any) -> Keywords:
+def _at(position: Any, options: Keywords, query: jax.Array, key: jax.Array) -> Keywords:
     rows = _cache.rows_from(jnp.asarray(position), options, query, key.shape[-3])
     return rows | {"query_offset": position}
 
 
-def _check_needs_no_position(options: Keywords, query: Any) -> None:
+def _check_needs_no_position(options: Keywords, query: jax.Array) -> None:
     if names := flax_caller.by_position(options, query.dtype):
         raise ValueError(
             f"with {names[0]}, a decoding step needs a position: give attention_fn a "
@@ -180,7 +180,9 @@ def _check_needs_no_position(options: Keywords, query: Any) -> None:
         )
 
 
-def _of_lone_query(options: Keywords, mask: Any, query: Any, key: Any, decode: Any) -> Keywords:
+def _of_lone_query(
+    options: Keywords, mask: Any, query: jax.Array, key: jax.Array, decode: object
+) -> Keywords:
     """Where no cache is known, only the mask can tell the position of a decoding step."""
     *batch, _, N, _ = query.shape
     S = key.shape[-3]
@@ -212,16 +214,16 @@ def unbound(function: Any) -> tuple[Any, Keywords]:
     return attention_fn(precision=options.pop("precision", None)), options
 
 
-def _is_jflashs(function: Any) -> bool:
+def _is_jflashs(function: Callable[..., Any]) -> bool:
     return function is attention or isinstance(function, AttentionFn)
 
 
-def takes(function: Any, name: str) -> bool:
+def takes(function: Callable[..., Any], name: str) -> bool:
     parameters = inspect.signature(function).parameters
     return name in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
 
 
-def check_takes(function: Any, names: Iterable[str], purpose: str) -> None:
+def check_takes(function: Callable[..., Any], names: Iterable[str], purpose: str) -> None:
     if lacking := [name for name in names if not takes(function, name)]:
         raise TypeError(
             f"attention_fn must take {', '.join(lacking)}, for {purpose}: give a function that "
@@ -229,7 +231,9 @@ def check_takes(function: Any, names: Iterable[str], purpose: str) -> None:
         )
 
 
-def keywords_for(function: Any, options: Keywords, input_positions: Any) -> Keywords:
+def keywords_for(
+    function: Callable[..., Any], options: Keywords, input_positions: jax.Array | None
+) -> Keywords:
     """A layer's options as keywords. With no more than an array as mask, any function can serve."""
     if _options.is_array_mask(options) and (len(options) > 1 or isinstance(function, AttentionFn)):
         # The layer knows its positions, so `attention_fn` must not look for them in this array.

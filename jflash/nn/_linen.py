@@ -140,7 +140,9 @@ def _through_cache(
     return cache.cached_key, cache.cached_value, options
 
 
-def _taken_by(function: Any, layer: MultiHeadAttention, keywords: Keywords) -> Keywords:
+def _taken_by(
+    function: Callable[..., Any], layer: MultiHeadAttention, keywords: Keywords
+) -> Keywords:
     needed = needed_for_dropout(layer, keywords["deterministic"])
     _flax.check_takes(function, needed, "the layer's dropout")
     if keywords["deterministic"] and not _flax.takes(function, "deterministic"):
@@ -148,7 +150,9 @@ def _taken_by(function: Any, layer: MultiHeadAttention, keywords: Keywords) -> K
     return {name: x for name, x in keywords.items() if _flax.takes(function, name)}
 
 
-def _flax_keywords(layer: MultiHeadAttention, deterministic: Any, dropout_rng: Any) -> Keywords:
+def _flax_keywords(
+    layer: MultiHeadAttention, deterministic: bool | None, dropout_rng: jax.Array | None
+) -> Keywords:
     """What Flax's layer gives its `attention_fn`, if that takes it."""
     if layer.dropout_rate:
         deterministic = nn.merge_param("deterministic", layer.deterministic, deterministic)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -60,7 +60,7 @@ def unless_additive(out: jax.Array, is_additive: jax.Array | None) -> jax.Array:
     return with_nan(out, is_additive.reshape(shape[-out.ndim :]))
 
 
-def peeled(function: Any, also: tuple[str, ...] = ()) -> tuple[Any, Keywords]:
+def peeled(function: Callable[..., Any], also: tuple[str, ...] = ()) -> tuple[Any, Keywords]:
     """A function without the options that `functools.partial` bound to it, and those options."""
     if not isinstance(function, functools.partial):
         return function, {}
@@ -85,7 +85,7 @@ def is_array_mask(options: Keywords) -> bool:
     return "mask" in options and not isinstance(options["mask"], Mask)
 
 
-def positions(input_positions: Any) -> Keywords:
+def positions(input_positions: jax.Array | None) -> Keywords:
     """As in nnx, they only pass through a layer, to an `attention_fn` of the user's."""
     return {} if input_positions is None else {"input_positions": input_positions}
 

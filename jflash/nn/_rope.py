@@ -1,6 +1,7 @@
 """Flax's rotary `attention_fn` for nnx, of which jflash's layer keeps only the rotation."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jflash import _checks
 from jflash.nn import _flax
 
 
-def split(function: Any) -> tuple[Any, Any]:
+def split(function: Callable[..., Any]) -> tuple[Any, Any]:
     """The function to attend by, and the `nnx.RoPE` or None. Older Flax has no such function."""
     rotary = getattr(nnx, "dot_product_attention_with_rope", None)
     if not isinstance(function, functools.partial) or function.func is not rotary:

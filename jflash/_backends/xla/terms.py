@@ -190,7 +190,7 @@ class TileTerms:
         part = part.astype(total.dtype)
         return self._window().add(total, part) if name == "bias" else total + part
 
-    def _window(self) -> "_Window":
+    def _window(self) -> "_Overhanging":
         """This tile's part of the bias."""
         terms = self.problem.terms
         batch, *starts = (x.ravel()[0] for x in (*self.queries, self.keys.row))
