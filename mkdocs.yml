@@ -40,6 +40,8 @@ nav:
       - api/compat.md
   - Internals:
       - design.md
+      - kernels.md
+      - extending.md
       - development.md
 
 theme:

@@ -144,3 +144,11 @@ def test_links(page):
         if not path.exists() or (anchor and anchor not in anchors(path)):
             broken.append(f"{target}#{anchor}")
     assert not broken
+
+
+@pytest.mark.parametrize("page", PAGES, ids=short_name)
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:jflash|tests|benchmarks|docs)/[\w./-]*)`", prose(page))
+    missing = {path for path in paths if not (ROOT / path).exists()}
+    # The first is a placeholder, and the benchmarks make the two folders when they run.
+    assert missing <= {"tests/sets/NAME.txt", "benchmarks/results", "docs/results"}

@@ -1,7 +1,7 @@
 """Tile sizes and pipeline depths, by head size.
 
 A block has 227 KiB of shared memory, and 512 registers a thread to share among its warpgroups.
-ptxas keeps 26 of a warpgroup's registers from its accumulators. docs/design.md gives the reasons.
+ptxas keeps 26 of a warpgroup's registers from its accumulators. docs/kernels.md gives the reasons.
 """
 
 from collections.abc import Iterable
