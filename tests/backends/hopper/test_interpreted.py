@@ -26,6 +26,7 @@ from tests.support.oracle import (
 )
 from tests.support.spoiling import assert_lengths_spoil_their_rows
 from tests.support.term_cases import TERM_CASES, dropout, everything
+from tests.support.with_reference import runs
 
 pytestmark = pytest.mark.needs("mosaic interpreter")
 
@@ -89,6 +90,11 @@ def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
     """With one tile of keys, the backward kernel's blocks need no atomics either."""
     monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, 4))
     assert_parts_cancel(functools.partial(run, implementation="hopper"), jnp.bfloat16, T, N)
+
+
+def test_groups_of_heads_in_packed_documents(in_the_interpreter):
+    ids = runs((4, 90, 1, 45, -1, 5))
+    check(draw(jnp.bfloat16, T=140, N=4, K=2, H=64), "hopper", segment_ids=ids, is_causal=True)
 
 
 def test_legs(in_the_interpreter, monkeypatch):
