@@ -153,7 +153,15 @@ def test_only_keys_and_their_gradients_move(kind, spec, axis_name, manual):
     assert_close(compiled(placed), want[:5], jnp.float32)
 
 
-@pytest.mark.parametrize("size", ["T", "S", "H", "Hv"])
+LOSES_ITS_AXIS = pytest.mark.xfail(
+    jax.__version_info__ < (0, 11),
+    reason="on JAX 0.10, an empty lse no longer varies over the ring after `jnp.where`",
+    raises=TypeError,
+    strict=True,
+)
+
+
+@pytest.mark.parametrize("size", [pytest.param("T", marks=LOSES_ITS_AXIS), "S", "H", "Hv"])
 def test_zero_sizes(size):
     """XLA cannot compile the gradient of a shard_map whose inputs are all empty."""
     inputs = draw(jnp.float32, **{"B": 2, "T": 16, "S": 24, "Hv": 8, size: 0})

@@ -9,8 +9,10 @@ import jflash.__main__
 
 
 @pytest.fixture(autouse=True)
-def no_arguments(monkeypatch):
+def quickly(monkeypatch):
+    """Without the timing, which takes most of the time. `.ci/installs` runs the whole program."""
     monkeypatch.setattr(sys, "argv", ["jflash"])
+    monkeypatch.setattr(jflash.__main__, "take_turns", lambda calls, _: dict.fromkeys(calls, 1))
 
 
 def test_self_check(capsys):
@@ -23,5 +25,4 @@ def test_self_check(capsys):
 def test_self_check_notices_a_wrong_result(monkeypatch):
     attention = jflash.attention
     monkeypatch.setattr(jflash, "attention", lambda *qkv, is_causal: attention(*qkv))
-    monkeypatch.setattr(jflash.__main__, "take_turns", lambda calls, _: dict.fromkeys(calls, 1))
     assert jflash.__main__.main() == 1

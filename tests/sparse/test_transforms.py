@@ -142,6 +142,12 @@ def test_attention_on_a_sharded_batch(kind, shared):
     assert set(collectives(compiled)) <= {"all-reduce"}
 
 
+@pytest.mark.xfail(
+    jax.__version_info__ < (0, 11),
+    reason="on JAX 0.10, `todense` fails in `jnp.searchsorted` for a batch on an Explicit axis",
+    raises=ValueError,
+    strict=True,
+)
 def test_conversions_of_an_explicitly_sharded_batch():
     mesh = jax.make_mesh((4,), ("batch",), (AxisType.Explicit,), devices=jax.devices("cpu"))
     x = normal((4, 4, 4), "f4")
