@@ -17,9 +17,18 @@ from jax.typing import DTypeLike
 
 from jflash import _checks, _masks
 from jflash._api.call import Call
+from jflash._api.options import NAMES
 from jflash._api.term_options import parse_score_mod
 
 _LINEN, _NNX = "flax.linen.attention", "flax.nnx.nn.attention"
+#: The options that depend on where a query stands. A new one is taken to, until it is listed here.
+_BY_POSITION = set(NAMES) - {
+    *("mask", "score_mod"),  # `by_position` looks into these.
+    *("bias", "scale", "logits_soft_cap", "sinks", "dropout_rate", "dropout_key"),
+    *("query_seq_lengths", "key_value_seq_lengths", "segment_ids"),
+    *("query_offset", "batch_offset", "head_offset"),
+    *("implementation", "precision", "reproducible", "forward_mode", "return_residual"),
+}
 
 
 class Caller(NamedTuple):
@@ -129,7 +138,7 @@ def needed_for_dropout(layer: Any, deterministic: bool | None) -> list[str]:
 def by_position(options: Mapping[str, Any], dtype: DTypeLike) -> list[str]:
     """Those of `attention`'s options whose effect depends on where a query stands."""
     given = {name: x for name, x in options.items() if x is not None and x is not False}
-    found = [name for name in given if name in ("is_causal", "local_window_size", "alibi_slopes")]
+    found = [name for name in given if name in _BY_POSITION]
     if (score_mod := parse_score_mod(given.get("score_mod"), dtype)) and score_mod.reads(3):
         found.append("score_mod")
     parts = _masks.atoms(_masks.as_mask("mask", given.get("mask", True)))

@@ -61,6 +61,8 @@ class Backend(abc.ABC):
 
     #: What users give as `implementation`.
     name: ClassVar[str]
+    #: The fields of `Terms` that its kernels apply. A call with any other passes it by.
+    score_terms: ClassVar[frozenset[str]] = frozenset()
     #: Head sizes are padded to a multiple of this before it sees them.
     head_multiple: ClassVar[int] = 1
     #: Whether `jax.export` takes its kernels.

@@ -44,7 +44,7 @@ def fingerprint(
 def _installation() -> str:
     """A version would not do for jflash itself, which is installed from git and edited in place."""
     digest = hashlib.sha256(repr(list(map(_version, _COMPILERS))).encode())
-    for path in sorted(pathlib.Path(__file__).parent.rglob("*.py")):
+    for path in sorted(pathlib.Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

@@ -17,6 +17,8 @@ from jflash._problem.dropout import Dropout
 from jflash._static import StaticFloat
 
 _ARRAYS = ("stretch", "bias", "slopes", "sinks")
+#: These leave a logit as small as its score. Kernels then take shortcuts.
+_BOUNDED = {"soft_cap", "sinks", "dropout"}
 
 
 @jax.tree_util.register_dataclass
@@ -46,6 +48,10 @@ class Terms:
         default=(), metadata={"static": True}
     )
 
+    def names(self) -> set[str]:
+        """Of the terms that a back end must apply to this call."""
+        return {name for name in TERM_NAMES if getattr(self, name) is not None}
+
     @property
     def change_logits(self) -> bool:
         return self.soft_cap is not None or self.are_unbounded
@@ -53,7 +59,7 @@ class Terms:
     @property
     def are_unbounded(self) -> bool:
         """Whether a logit may be huge, or -inf, where the score is not."""
-        return any(x is not None for x in (self.bias, self.slopes, self.score_mod))
+        return not self.names() <= _BOUNDED
 
     @property
     def may_hide(self) -> bool:
@@ -112,6 +118,10 @@ class Terms:
         rest = dataclasses.replace(self, bias=None).folded(batch)
         bias = self.bias.reshape(math.prod(self.bias.shape[:-3]), *self.bias.shape[-3:])
         return dataclasses.replace(rest, bias=bias, bias_batch=tuple(sizes))
+
+
+#: `stretch` is gone before a back end runs, and `bias_batch` only describes the bias.
+TERM_NAMES = frozenset(x.name for x in dataclasses.fields(Terms)) - {"stretch", "bias_batch"}
 
 
 def captured_name(index: int) -> str:

@@ -81,6 +81,14 @@ def test_it_sees_the_mask(traced):
     )
 
 
+def test_it_gets_no_term_that_it_does_not_name(traced):
+    report = jflash.explain(*INPUTS[:3], logits_soft_cap=5.0)
+    assert (report.implementation, report.rejected) == (
+        "xla",
+        {"inference": "it takes no soft_cap"},
+    )
+
+
 def test_a_tangent_comes_from_the_first_that_makes_one(traced, monkeypatch):
     served = []
 

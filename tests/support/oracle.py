@@ -167,7 +167,7 @@ def meaning(inputs, dropout_rate=0, dropout_key=None, reproducible=False, **opti
 
 
 def assert_accurate(results, inputs, epsilon=None, precision=None, rounds_ds=False, **options):
-    """The accuracy guarantee of docs/usage.md, for out and lse and any gradients after them.
+    """The accuracy guarantee of docs/guarantees.md, for out and lse and any gradients after them.
 
     With `precision="default"` that formula gets its inputs in TF32, though a GPU would round more.
     On a GPU it rounds dS too, but not on the CPU, where it runs here. `rounds_ds` allows for that,

@@ -21,7 +21,7 @@ import jflash
 from jflash import masks, sparse
 from jflash._backends.base import Device
 from jflash._dispatch import devices
-from jflash._jax import partitioning
+from jflash._jax import fingerprint, partitioning
 from tests.support.meshes import BY_BATCH_AND_HEAD, collectives, mesh_of
 from tests.support.oracle import assert_close, draw
 from tests.support.sharded_calls import LENGTHS, everything
@@ -89,6 +89,15 @@ def test_so_does_a_derivative_of_the_users_own():
         return jax.grad(lambda x: attending(score_mod=lambda s, *_: steep(s))(x).sum())
 
     assert fingerprints(gradient(2))[1] != fingerprints(gradient(3))[1]
+
+
+@pytest.mark.parametrize("path", ["__init__.py", "_backends/hopper/forward_kernel.py"])
+def test_so_does_any_source_file(path, monkeypatch):
+    edited = pathlib.Path(jflash.__file__).parent / path
+    usual = pathlib.Path.read_bytes
+    before = fingerprint._installation.__wrapped__()
+    monkeypatch.setattr(pathlib.Path, "read_bytes", lambda x: usual(x) + b"#" * (x == edited))
+    assert fingerprint._installation.__wrapped__() != before
 
 
 def test_so_do_the_back_end_and_the_card(monkeypatch):

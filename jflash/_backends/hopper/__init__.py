@@ -22,6 +22,7 @@ _OLDEST_JAX = (0, 11, 2)
 
 class Hopper(GpuBackend):
     name = "hopper"
+    score_terms = frozenset({"soft_cap", "bias", "slopes", "score_mod", "sinks", "dropout"})
 
     def cannot_run(self, problem: Problem) -> str | None:
         dtype = problem.query.dtype

@@ -22,18 +22,16 @@ _OLDEST_TRITON = (3, 6)
 
 class Triton(GpuBackend):
     name = "triton"
+    score_terms = frozenset({"soft_cap", "bias", "slopes", "sinks", "dropout"})
     is_exportable = False
 
     def cannot_run(self, problem: Problem) -> str | None:
         sizes = problem.sizes
-        terms = problem.terms
         if reason := cannot_compile(self.device, problem.query.dtype, "query"):
             return reason
-        if terms.score_mod is not None:
-            return "it takes no score_mod"
         if sizes.B * sizes.N * ceil_div(max(sizes.lengths), tuning.FEWEST_ROWS) > INT32_MAX:
             return f"a GPU's grid cannot hold {sizes.B} batch rows of {sizes.N} such heads"
-        return limits.too_large(sizes, terms) or missing_package()
+        return limits.too_large(sizes, problem.terms) or missing_package()
 
     def tile(self, problem: Problem) -> TileShape:
         return tuning.of(problem, self.device).forward.tile(Side.QUERY)

@@ -14,6 +14,7 @@ from jflash._backends.xla.backward import backward
 from jflash._backends.xla.forward import forward
 from jflash._jax.numbers import ceil_div, round_up
 from jflash._problem.problem import Gradients, Problem, Result
+from jflash._problem.terms import TERM_NAMES
 from jflash._schedule.walks import TileShape
 from jflash._sizes import Side
 
@@ -23,6 +24,7 @@ class Xla(Backend):
     """With `is_differentiable`, JAX can differentiate both passes, in either mode, at some cost."""
 
     name = "xla"
+    score_terms = TERM_NAMES
 
     def unsupported(self, problem: Problem, which: Pass) -> str | None:
         return None
