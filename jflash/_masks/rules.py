@@ -105,7 +105,8 @@ class Rules:
         """For one chunk of queries on one chunk of keys. Positions stay those of the sequence."""
         raise NotImplementedError
 
-    #: Whether each query sees one run of keys, which touches the run of the next query.
+    #: Whether each query sees one run of keys that holds its own position, or all see the same run.
+    #: Under any intersection of such masks, the keys that some query sees are one run too.
     is_range: ClassVar[bool] = False
 
     def check_ring(self, chunk: tuple[int, int]) -> None:
