@@ -1,6 +1,6 @@
 """Flash attention for JAX: exact, in linear memory, at kernel speed."""
 
-from jflash import compat, masks, nn, sparse
+from jflash import _stored, compat, masks, nn, sparse  # noqa: F401
 from jflash._api.attention import attention
 from jflash._api.explain import explain
 from jflash._api.merge import merge

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,19 @@ from jflash._static import StaticFloat, StaticInt
 
 ARRAY_TYPES = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
+
+class NnxVariable(Protocol):
+    def get_value(self) -> Any: ...
+
+
+#: What `explain` and the nnx layer take in place of an array.
+StandIn: TypeAlias = jax.ShapeDtypeStruct | NnxVariable
 #: An int, an array of them, or lists of them.
-Integers: TypeAlias = ArrayLike | Sequence[Any]
+Integers: TypeAlias = ArrayLike | StandIn | Sequence[Any]
+Flag: TypeAlias = bool | np.bool_
+Real: TypeAlias = float | np.floating
+#: A height and a width, or one int for both.
+Pair: TypeAlias = int | np.integer | Sequence[int | np.integer]
 
 
 def is_unchecked(x: object) -> bool:

@@ -30,7 +30,7 @@ LEVELS = {
         "_backends",
         "_dispatch",
         "_api",
-        "_ring masks sparse",
+        "_ring _stored masks sparse",
         "compat nn",
     ],
     "jflash._backends": ["base", "xla gpu", "mosaic triton", "hopper"],

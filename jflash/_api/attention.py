@@ -13,6 +13,7 @@ from jflash._api.options import (
     NAMES,
     AttentionOptions,
     Floats,
+    Implementation,
     MaskLike,
     Options,
     ScoreMod,
@@ -74,7 +75,7 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
     local_window_size: WindowSize | None = None,
     query_seq_lengths: Integers | None = None,
     key_value_seq_lengths: Integers | None = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     return_residual: bool = False,
     segment_ids: Integers | None = None,
     query_offset: Integers = 0,
@@ -150,6 +151,7 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
       >>> jflash.attention(query, key, key, is_causal=True).shape
       (2, 128, 8, 64)
     """
-    options = cast(Options, {name: x for name, x in locals().items() if name in NAMES})
+    arguments = dict(locals())  # A copy, as a debugger may change the original.
+    options = cast(Options, {name: arguments[name] for name in NAMES})
     call = parse(query, key, value, options)
     return serve(flax_caller.checked(call, options, inspect.currentframe()))

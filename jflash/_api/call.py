@@ -32,7 +32,7 @@ from jflash._problem import spoiling
 from jflash._problem.spoiling import Spoiled
 from jflash._problem.terms import Terms
 from jflash._problem.visibility import Visibility
-from jflash._sizes import Sizes
+from jflash._sizes import Side, Sizes
 from jflash._static import StaticInt
 
 _STATIC = {"static": True}
@@ -175,7 +175,11 @@ def _on_this_shard(
     tensors = call.query, call.key
     # One offset for all rows places a share of the queries. One for each row tells nothing.
     placing = [] if np.ndim(visibility.query_offset) else [visibility.query_offset]
-    rows = call.sizes.B if visibility.boundaries is None else visibility.boundaries[0].size - 1
+    rows = (
+        call.sizes.B
+        if visibility.boundaries is None
+        else visibility.boundaries[Side.QUERY].size - 1
+    )
     counts = rows, call.sizes.N
     for name, function, first in call.functions:
         axes = shard_axes.differing_axes(tensors, [*offsets, *placing], ring)

@@ -21,6 +21,7 @@ from jflash._api.options import NAMES
 from jflash._api.term_options import parse_score_mod
 
 _LINEN, _NNX = "flax.linen.attention", "flax.nnx.nn.attention"
+_SCORE_MODS_I = 3  # Its arguments are (score, b, n, i, j).
 #: The options that depend on where a query stands. A new one is taken to, until it is listed here.
 _BY_POSITION = set(NAMES) - {
     *("mask", "score_mod"),  # `by_position` looks into these.
@@ -139,7 +140,9 @@ def by_position(options: Mapping[str, Any], dtype: DTypeLike) -> list[str]:
     """Those of `attention`'s options whose effect depends on where a query stands."""
     given = {name: x for name, x in options.items() if x is not None and x is not False}
     found = [name for name in given if name in _BY_POSITION]
-    if (score_mod := parse_score_mod(given.get("score_mod"), dtype)) and score_mod.reads(3):
+    if (score_mod := parse_score_mod(given.get("score_mod"), dtype)) and score_mod.reads(
+        _SCORE_MODS_I
+    ):
         found.append("score_mod")
     parts = _masks.atoms(_masks.as_mask("mask", given.get("mask", True)))
     return found + [f"mask {part}" for part in parts if part.reads_position()]
@@ -155,7 +158,10 @@ def _of_layer(module: str, variables: Mapping[str, Any], keys: int, is_transform
         deterministic = layer.dropout_rate and (layer.deterministic or variables["deterministic"])
         _check_nothing_is_left_out(named, variables, deterministic)
         hides_deterministic = bool(deterministic) and "deterministic" not in named
-    replaced = _replaced(module, variables) if isinstance(function, functools.partial) else {}
+    # A decorator such as `jax.named_scope` shows Flax the signature of what it wraps.
+    inner = inspect.unwrap(function, stop=lambda x: isinstance(x, functools.partial))
+    is_partial = isinstance(inner, functools.partial)
+    replaced = _replaced(module, variables, inner.keywords) if is_partial else {}
     if is_transformed:
         _refuse_replaced(replaced)
     # A function in between may have cut the cache, and then the index is not that of these keys.
@@ -165,7 +171,7 @@ def _of_layer(module: str, variables: Mapping[str, Any], keys: int, is_transform
     return Caller(replaced, nnx_layer, "cur_index" in variables, index, hides_deterministic)
 
 
-def _replaced(module: str, variables: Mapping[str, Any]) -> dict[str, Any]:
+def _replaced(module: str, variables: Mapping[str, Any], bound: dict[str, Any]) -> dict[str, Any]:
     """The keywords of the layer's `functools.partial` for which it passes other values."""
     layer = variables["self"]
     passed = {name: getattr(layer, name) for name in ("precision", "dropout_rate")}
@@ -177,7 +183,7 @@ def _replaced(module: str, variables: Mapping[str, Any]) -> dict[str, Any]:
         passed = {name: x for name, x in passed.items() if name in named}
     return {
         name: x
-        for name, x in layer.attention_fn.keywords.items()
+        for name, x in bound.items()
         if name in passed and x is not None and (name == "mask" or x != passed[name])
     }
 

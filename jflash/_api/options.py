@@ -7,29 +7,25 @@ and the layers take only some, and type checkers learn of those from `**options:
 import inspect
 import typing
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
 import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jflash._checks import Integers
+from jflash._checks import Flag, Integers, Real, StandIn
 from jflash._masks import Mask
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Variable(Protocol):
-    """What an nnx layer takes in place of an array, such as an `nnx.Param`."""
-
-    def get_value(self) -> Any: ...
-
-
 #: An array of floats, or lists of them.
-Floats: TypeAlias = ArrayLike | Variable | Sequence[Any]
-MaskLike: TypeAlias = Mask | ArrayLike | Sequence[Any]
+Floats: TypeAlias = ArrayLike | StandIn | Sequence[Any]
+MaskLike: TypeAlias = Mask | ArrayLike | StandIn | Sequence[Any]
 #: (left, right), or one int for both.
 WindowSize: TypeAlias = ArrayLike | Sequence[ArrayLike | None]
+#: Editors offer these names. A `str` from a configuration passes too, and is checked in the call.
+Implementation: TypeAlias = Literal["hopper", "triton", "xla"] | str
 #: From the scalars (score, b, n, i, j) to a new score.
 ScoreMod: TypeAlias = Callable[..., ArrayLike]
 
@@ -37,11 +33,11 @@ ScoreMod: TypeAlias = Callable[..., ArrayLike]
 class CommonOptions(TypedDict, total=False):
     """Every function and layer takes these."""
 
-    scale: ArrayLike | Variable | None
+    scale: ArrayLike | StandIn | None
     local_window_size: WindowSize | None
-    implementation: str | None
+    implementation: Implementation | None
     head_offset: ArrayLike | None
-    logits_soft_cap: float | None
+    logits_soft_cap: Real | None
     alibi_slopes: Floats | None
     sinks: Floats | None
     score_mod: ScoreMod | None
@@ -56,20 +52,34 @@ class RowOptions(TypedDict, total=False):
     batch_offset: ArrayLike | None
 
 
-class VarlenOptions(CommonOptions, total=False):
-    """The keywords of `attention_varlen`, apart from `mask` and `return_residual`."""
+class FunctionOptions(CommonOptions, total=False):
+    """Every function takes these. Layers take some of them, and None for any."""
 
-    is_causal: bool
+    is_causal: Flag
     query_offset: Integers
-    dropout_rate: float
+    dropout_rate: Real
     dropout_key: jax.Array | None
     precision: lax.PrecisionLike
-    reproducible: bool
-    forward_mode: bool
+    reproducible: Flag
 
 
-class AttentionOptions(VarlenOptions, RowOptions, total=False):
+class AttentionOptions(FunctionOptions, RowOptions, total=False):
     """The keywords of `attention`, apart from `bias`, `mask` and `return_residual`."""
+
+    forward_mode: Flag
+
+
+class VarlenOptions(FunctionOptions, total=False):
+    """The keywords of `attention_varlen`, apart from `return_residual`."""
+
+    mask: MaskLike | None
+    forward_mode: Flag
+
+
+class RingOptions(FunctionOptions, RowOptions, total=False):
+    """The options of `ring_attention`, apart from `return_residual`."""
+
+    mask: MaskLike | None
 
 
 class Options(AttentionOptions, total=False):
@@ -90,6 +100,9 @@ DEFAULTS: Options = {
     "forward_mode": False,
     "return_residual": False,
 }
+#: Flax's linen layer passes its own value for each of these that its `attention_fn` names, and so
+#: replaces one that `functools.partial` bound. Only `attention` names them, as it has to.
+PASSED_BY_LINEN = ("mask", "dropout_rate", "precision")
 
 
 def check_names(function: str, given: Iterable[str]) -> None:
@@ -102,11 +115,12 @@ def check_names(function: str, given: Iterable[str]) -> None:
 def spelled_out(function: Function) -> Function:
     """Lists the `**options: Unpack[...]` in its signature, for `help` and for notebooks."""
     signature = inspect.signature(function)
-    *named, options = signature.parameters.values()
-    (record,) = typing.get_args(options.annotation)
+    *named, rest = signature.parameters.values()
+    (record,) = typing.get_args(rest.annotation)
     named += [
-        inspect.Parameter(name, options.KEYWORD_ONLY, default=DEFAULTS.get(name), annotation=kind)
+        inspect.Parameter(name, rest.KEYWORD_ONLY, default=DEFAULTS.get(name), annotation=kind)
         for name, kind in record.__annotations__.items()
+        if name not in PASSED_BY_LINEN
     ]
-    function.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+    function.__signature__ = signature.replace(parameters=[*named, rest])  # type: ignore[attr-defined]
     return function

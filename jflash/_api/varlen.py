@@ -13,7 +13,6 @@ from jflash._api.call import parse
 from jflash._api.options import Options, RowOptions, VarlenOptions, check_names, spelled_out
 from jflash._api.serve import serve
 from jflash._checks import Integers
-from jflash._masks import Mask
 
 #: `attention`'s options that are per batch row or token.
 _NOT_TAKEN = ("bias", *RowOptions.__annotations__)
@@ -27,7 +26,6 @@ def attention_varlen(
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = ...,
     *,
-    mask: Mask | None = ...,
     return_residual: Literal[False] = ...,
     **options: Unpack[VarlenOptions],
 ) -> jax.Array: ...
@@ -41,7 +39,6 @@ def attention_varlen(
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = ...,
     *,
-    mask: Mask | None = ...,
     return_residual: Literal[True],
     **options: Unpack[VarlenOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
@@ -55,7 +52,6 @@ def attention_varlen(
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = ...,
     *,
-    mask: Mask | None = ...,
     return_residual: bool,
     **options: Unpack[VarlenOptions],
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
@@ -69,7 +65,6 @@ def attention_varlen(
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = None,
     *,
-    mask: Mask | None = None,
     return_residual: bool = False,
     **options: Unpack[VarlenOptions],
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
@@ -85,11 +80,10 @@ def attention_varlen(
       cu_seqlens_q: Integers that rise from 0, and may be traced. Sequence b has the queries from
         `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, which may be none. Later ones are padding.
       cu_seqlens_k: The same for the keys. The default is `cu_seqlens_q`.
-      mask: One of `jflash.masks`, without `Segments` or boolean arrays. `Blocks` applies within
-        each sequence, and must cover the longest.
       return_residual: Whether to return the logits' log-sum-exp too.
-      **options: Those of `attention` that are not per batch row or token. For a mask function,
-        `score_mod` and dropout, b is the sequence.
+      **options: Those of `attention` that are not per batch row or token. So `mask` holds no
+        `Segments` or boolean arrays. `Blocks` applies within each sequence, and must cover the
+        longest. For a mask function, `score_mod` and dropout, b is the sequence.
 
     Returns:
       The output, [total queries, N, Hv]. With `return_residual`, also lse, [total queries, N].
@@ -117,7 +111,7 @@ def attention_varlen(
         raise ValueError(
             f"cu_seqlens_k must have cu_seqlens_q's shape, {of_queries.shape}, got {of_keys.shape}"
         )
-    given: Options = {**options, "mask": mask, "return_residual": return_residual}
+    given: Options = {**options, "return_residual": return_residual}
     call = parse(query, key, value, given, boundaries=(of_queries, of_keys))
     return serve(flax_caller.checked(call, given, inspect.currentframe()))
 

@@ -152,11 +152,10 @@ def cannot_tell(device: Undecided, or_else: str = "") -> ValueError:
 
 
 def _why_not(backend: Backend, request: Request) -> str | None:
-    for which in request.passes:
-        if reason := backend.unsupported(request.problem, which):
-            return reason
-    unknown = request.problem.terms.names() - backend.score_terms
-    return f"it takes no {min(unknown)}" if unknown else None
+    if unknown := request.problem.terms.names() - backend.score_terms:
+        return f"it takes no {min(unknown)}"
+    reasons = (backend.unsupported(request.problem, which) for which in request.passes)
+    return next(filter(None, reasons), None)
 
 
 def _for_any_card(request: Request, device: Undecided, is_exported: bool) -> Choice:

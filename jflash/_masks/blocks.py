@@ -1,7 +1,7 @@
 """The block-sparse mask."""
 
 import dataclasses
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jflash._masks.rules import DecodingStep, RingChunk, Scope, Strip, table_axe
 from jflash._sizes import Side
 
 
-@dataclasses.dataclass(frozen=True, repr=False, init=False)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Blocks(Mask):
     """Query i sees key j if `layout[..., i // block_size[0], j // block_size[1]]` is set.
 
@@ -26,18 +26,24 @@ class Blocks(Mask):
       block_size: The queries and the keys in a block, or one int for both.
     """
 
-    layout: Any
+    layout: jax.Array
     block_size: tuple[int, int]
 
-    def __init__(self, layout: _checks.Integers, block_size: int | tuple[int, int]) -> None:
+    if TYPE_CHECKING:  # It takes more than it stores.
+
+        def __init__(self, layout: _checks.Integers, block_size: _checks.Pair) -> None: ...
+
+    def __post_init__(self) -> None:
         name = "Blocks' layout"
-        array = _checks.array_of(name, layout, "a boolean or integer array", jnp.bool_, jnp.integer)
+        array = _checks.array_of(
+            name, self.layout, "a boolean or integer array", jnp.bool_, jnp.integer
+        )
         if array.ndim < 2:
             raise ValueError(f"{name} must be [..., R, C], got shape {array.shape}")
         _checks.check_not_additive(name, array)
         self._with(
             layout=array != 0 if isinstance(array, np.ndarray) else array,
-            block_size=_checks.pair("Blocks' block_size", block_size),
+            block_size=_checks.pair("Blocks' block_size", self.block_size),
         )
 
     def check(self, scope: Scope) -> None:
@@ -66,18 +72,18 @@ class Blocks(Mask):
     def reads_position(self) -> bool:
         return False
 
-    def at_step(self, step: DecodingStep) -> Self:
+    def at_step(self, step: DecodingStep) -> "Blocks":
         height, width = self.block_size
         if not step.covers(self.layout, -2, height):
             return self
-        return type(self)(step.rows(self.layout, 3, -2, height), (1, width))
+        return Blocks(step.rows(self.layout, 3, -2, height), (1, width))
 
-    def in_chunks(self, queries: RingChunk, keys: RingChunk) -> Self:
+    def in_chunks(self, queries: RingChunk, keys: RingChunk) -> "Blocks":
         layout = self.layout
         for chunk, size, axis in zip((queries, keys), self.block_size, (-2, -1), strict=True):
             first = chunk.position // size
             layout = lax.dynamic_slice_in_dim(layout, first, chunk.size // size, layout.ndim + axis)
-        return type(self)(layout, self.block_size)
+        return Blocks(layout, self.block_size)
 
     def check_ring(self, chunk: tuple[int, int]) -> None:
         if any(count % size for count, size in zip(chunk, self.block_size, strict=True)):

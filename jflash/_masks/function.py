@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jflash._masks.rules import DecodingStep, RingChunk, Scope, Strip
 ROW, HEAD, QUERY, KEY = range(4)
 
 
-@dataclasses.dataclass(frozen=True, repr=False, init=False)
+@dataclasses.dataclass(frozen=True, repr=False)
 class FromFunction(Mask):
     """In batch row b and head n, the query at position i sees key j if `fn(b, n, i, j)`.
 
@@ -28,9 +28,14 @@ class FromFunction(Mask):
 
     fn: Hoisted
 
-    def __init__(self, fn: Callable[..., ArrayLike]) -> None:
+    if TYPE_CHECKING:  # It takes a function, and stores its trace.
+
+        def __init__(self, fn: Callable[..., ArrayLike]) -> None: ...
+
+    def __post_init__(self) -> None:
         wanted = "a JAX function from the scalars (b, n, i, j) to a boolean"
-        self._with(fn=_checks.function("FromFunction's fn", fn, wanted, [jnp.int32] * 4, jnp.bool_))
+        traced = _checks.function("FromFunction's fn", self.fn, wanted, [jnp.int32] * 4, jnp.bool_)
+        self._with(fn=traced)
 
     @classmethod
     def of_traced(cls, fn: Hoisted) -> Self:

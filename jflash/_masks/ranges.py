@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import jax
 import numpy as np
@@ -92,7 +92,11 @@ class Prefix(RangeMask):
       length: An int, or one for each batch row.
     """
 
-    length: _checks.Integers
+    length: Numeric
+
+    if TYPE_CHECKING:  # It takes more than it stores.
+
+        def __init__(self, length: _checks.Integers) -> None: ...
 
     def __post_init__(self) -> None:
         self._with(length=_checks.integers("Prefix's length", self.length, 0, INT32_MAX))

@@ -75,12 +75,13 @@ class DecodingStep(Protocol):
 class Rules:
     """A kind must write the first six methods. The defaults of the others assume nothing.
 
+    A method that makes a new mask names its class: a user's subclass may have another constructor.
     None of this is public interface.
     """
 
     def check(self, scope: Scope) -> None:
         """Raises unless it fits the call. Values that were traced at first may be known by now."""
-        raise NotImplementedError
+        raise TypeError(f"mask must be one of jflash.masks, got {type(self).__name__}")
 
     def axes(self) -> Self:
         """This pytree with each array replaced by the names of its axes after the batch.
@@ -97,11 +98,11 @@ class Rules:
         """Whether `query_offset` changes what a query sees."""
         raise NotImplementedError
 
-    def at_step(self, step: DecodingStep) -> Self:
+    def at_step(self, step: DecodingStep) -> Any:
         """For a step's queries alone."""
         raise NotImplementedError
 
-    def in_chunks(self, queries: RingChunk, keys: RingChunk) -> Self:
+    def in_chunks(self, queries: RingChunk, keys: RingChunk) -> Any:
         """For one chunk of queries on one chunk of keys. Positions stay those of the sequence."""
         raise NotImplementedError
 
@@ -116,9 +117,9 @@ class Rules:
         """Its array with an entry for each key, [..., S], which goes round a ring with them."""
         return None
 
-    def with_keys(self, array: jax.Array) -> Self:
-        """With another array in place of `of_keys`."""
-        return self
+    def with_keys(self, array: jax.Array) -> Any:
+        """With another array in place of `of_keys`, if it has one."""
+        raise NotImplementedError
 
     def reach(self) -> tuple[float, float]:
         """How far to the left and to the right a query can see, by what is known at trace time."""

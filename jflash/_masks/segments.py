@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,15 +25,21 @@ class Segments(Mask):
       key_ids: Integers, [B, S] or [S]. The default is `ids`.
     """
 
-    ids: _checks.Integers
-    key_ids: _checks.Integers | None = None
+    ids: jax.Array
+    key_ids: jax.Array | None = None
+
+    if TYPE_CHECKING:  # It takes more than it stores.
+
+        def __init__(
+            self, ids: _checks.Integers, key_ids: _checks.Integers | None = None
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         self._with(ids=_checks.segment_ids("Segments' ids", self.ids))
         if self.key_ids is not None:
             self._with(key_ids=_checks.segment_ids("Segments' key_ids", self.key_ids))
 
-    def sides(self) -> tuple[Any, Any]:
+    def sides(self) -> tuple[jax.Array, jax.Array]:
         """The ids of each `Side`."""
         return self.ids, self.ids if self.key_ids is None else self.key_ids
 
@@ -77,20 +83,20 @@ class Segments(Mask):
     def reads_position(self) -> bool:
         return False
 
-    def at_step(self, step: DecodingStep) -> Self:
+    def at_step(self, step: DecodingStep) -> "Segments":
         if not step.covers(self.ids, -1):
             return self
-        return type(self)(step.rows(self.ids, 1, -1), self.of_keys())
+        return Segments(step.rows(self.ids, 1, -1), self.of_keys())
 
-    def in_chunks(self, queries: RingChunk, keys: RingChunk) -> Self:
+    def in_chunks(self, queries: RingChunk, keys: RingChunk) -> "Segments":
         of_queries, of_keys = self.sides()
-        return type(self)(queries.of(of_queries, -1), keys.of(of_keys, -1))
+        return Segments(queries.of(of_queries, -1), keys.of(of_keys, -1))
 
     def of_keys(self) -> jax.Array:
         return self.sides()[Side.KEY]
 
-    def with_keys(self, array: jax.Array) -> Self:
-        return type(self)(self.ids, array)
+    def with_keys(self, array: jax.Array) -> "Segments":
+        return Segments(self.ids, array)
 
     def padding(self, side: Side) -> jax.Array:
         return self.sides()[side] < 0

@@ -94,10 +94,11 @@ def _of_packed(visibility: Visibility, counts: tuple[int, int]) -> Spoiled:
     """The tokens before the first boundary, and from the first unsound sequence to the last."""
     assert visibility.boundaries is not None
     sides = [opaque(as_int32(x)) for x in visibility.boundaries]
-    is_suspect = _suspect(sides[0], counts[0]) | _suspect(sides[1], counts[1])
+    of_queries, of_keys = sides
+    is_suspect = jnp.logical_or(*map(_suspect, sides, counts))
     # Sequence b lies between the boundaries b and b + 1. The padding counts as one more.
     is_unsound = is_suspect | jnp.append(is_suspect[1:], False)
-    is_unsound |= (jnp.arange(is_suspect.size) == 0) & ((sides[0][0] == 0) != (sides[1][0] == 0))
+    is_unsound |= (jnp.arange(is_suspect.size) == 0) & ((of_queries[0] == 0) != (of_keys[0] == 0))
     for starts, longest in zip(sides, visibility.mask.longest_sequence(), strict=True):
         if longest < INT32_MAX:
             is_unsound |= jnp.append(opaque(starts[1:] - starts[:-1]) > longest, False)

@@ -13,11 +13,12 @@ from jax.typing import ArrayLike
 from jflash import _masks
 from jflash._api import flax_caller, lookups, shard_axes
 from jflash._api.call import Call, parse
-from jflash._api.options import AttentionOptions, Options, check_names, spelled_out
+from jflash._api.options import Options, RingOptions, check_names, spelled_out
 from jflash._api.serve import serve
 from jflash._jax.numbers import INT32_MAX
 from jflash._jax.sharding import vary_alike
-from jflash._masks import Mask
+from jflash._masks import Mask as Mask
+from jflash._masks.function import QUERY
 from jflash._ring.order import CHUNKS, Order
 from jflash._ring.passes import Ring
 
@@ -29,10 +30,9 @@ def ring_attention(
     value: ArrayLike,
     *,
     axis_name: Hashable,
-    order: str = ...,
-    mask: Mask | None = ...,
+    order: Literal["contiguous", "zigzag"] | str = ...,
     return_residual: Literal[False] = ...,
-    **options: Unpack[AttentionOptions],
+    **options: Unpack[RingOptions],
 ) -> jax.Array: ...
 
 
@@ -43,10 +43,9 @@ def ring_attention(
     value: ArrayLike,
     *,
     axis_name: Hashable,
-    order: str = ...,
-    mask: Mask | None = ...,
+    order: Literal["contiguous", "zigzag"] | str = ...,
     return_residual: Literal[True],
-    **options: Unpack[AttentionOptions],
+    **options: Unpack[RingOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
 
@@ -57,10 +56,9 @@ def ring_attention(
     value: ArrayLike,
     *,
     axis_name: Hashable,
-    order: str = ...,
-    mask: Mask | None = ...,
+    order: Literal["contiguous", "zigzag"] | str = ...,
     return_residual: bool,
-    **options: Unpack[AttentionOptions],
+    **options: Unpack[RingOptions],
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 
 
@@ -71,10 +69,9 @@ def ring_attention(
     value: ArrayLike,
     *,
     axis_name: Hashable,
-    order: str = "contiguous",
-    mask: Mask | None = None,
+    order: Literal["contiguous", "zigzag"] | str = "contiguous",
     return_residual: bool = False,
-    **options: Unpack[AttentionOptions],
+    **options: Unpack[RingOptions],
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """`attention` inside `jax.shard_map`, on a sequence that is sharded along `axis_name`.
 
@@ -88,10 +85,9 @@ def ring_attention(
       axis_name: The mesh axis that the tokens are sharded along, or several in the mesh's order.
       order: "contiguous" if the sequence was sharded as it stands. "zigzag" if it went through
         `to_zigzag` first, which gives each device the same work under a causal mask.
-      mask: One of `jflash.masks`, without boolean arrays. Layouts are those of the whole sequence.
       return_residual: Whether to return the logits' log-sum-exp too.
-      **options: Those of `attention`, apart from `bias` and `forward_mode`. Segment ids are this
-        device's own. Positions and lengths are those of the whole sequence.
+      **options: Those of `attention`, apart from `bias`, boolean arrays and `forward_mode`. Segment
+        ids are this device's own. Positions, lengths and layouts are those of the whole sequence.
 
     Returns:
       This device's share of what `attention` returns for the whole sequence.
@@ -114,7 +110,7 @@ def ring_attention(
             f"axis_name must name an axis of a surrounding jax.shard_map, got {axis_name!r}"
         ) from None
     check_names("ring_attention", options)
-    given: Options = {**options, "mask": mask, "return_residual": return_residual}
+    given: Options = {**options, "return_residual": return_residual}
     if given.get("bias") is not None:
         raise TypeError("ring_attention takes no bias: use alibi_slopes or score_mod")
     call = parse(query, key, value, given, shards=tokens.shards, ring=axis_name)
@@ -144,7 +140,7 @@ def _check(call: Call, order: Order) -> None:
         if count * order.shards > INT32_MAX:
             raise ValueError(f"{name} must have fewer than 2**31 tokens on all devices together")
     for name, function, first in call.functions if order.shards > 1 else ():
-        lookups.check_ring_tokens(name, function, first + 2, counts)
+        lookups.check_ring_tokens(name, function, first + QUERY, counts)
     queries, keys = (count // order.chunks for count in counts)
     for part in _masks.atoms(call.visibility.mask):
         part.check_ring((queries, keys))

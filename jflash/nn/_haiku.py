@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jflash import _checks, _masks
 from jflash._api.attention import attention
@@ -71,9 +72,9 @@ class MultiHeadAttention(hk.MultiHeadAttention):
 
     def __call__(
         self,
-        query: jax.Array,
-        key: jax.Array,
-        value: jax.Array,
+        query: jax.Array | np.ndarray,
+        key: jax.Array | np.ndarray,
+        value: jax.Array | np.ndarray,
         mask: MaskLike | None = None,
         *,
         deterministic: bool = False,
@@ -104,14 +105,14 @@ class MultiHeadAttention(hk.MultiHeadAttention):
             return x if x.shape[:-3] == batch else jnp.broadcast_to(x, batch + x.shape[-3:])
 
         with _policy_of_haikus_layer(self) as cast_to_output:
-            query, key, value = _options.in_one_dtype(
+            q, k, v = _options.in_one_dtype(
                 project("query", query, self.key_size),
                 project("key", key, self.key_size),
                 project("value", value, self.value_size),
             )
             if self.decode:
-                key, value, options = _through_cache(query, key, value, options)
-            mixed = function(query, key, value, **options, **_options.positions(input_positions))
+                k, v, options = _through_cache(q, k, v, options)
+            mixed = function(q, k, v, **options, **_options.positions(input_positions))
             mixed = mixed.reshape(*mixed.shape[:-2], mixed.shape[-2] * mixed.shape[-1])
             out = cast_to_output(_linear(self, self.model_size)(mixed))
         return _options.unless_additive(out, is_additive)

@@ -8,7 +8,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jflash._api.flax_caller import needed_for_dropout
-from jflash._api.options import Floats, MaskLike, ScoreMod, WindowSize
+from jflash._api.options import Floats, Implementation, MaskLike, ScoreMod, WindowSize
 from jflash._checks import Integers
 from jflash.nn import _flax, _options
 from jflash.nn._cache import Cache, with_defaults
@@ -44,7 +44,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
     local_window_size: WindowSize | None = None
     query_seq_lengths: Integers | None = None
     key_value_seq_lengths: Integers | None = None
-    implementation: str | None = None
+    implementation: Implementation | None = None
     segment_ids: Integers | None = None
     query_offset: Integers | None = None
     batch_offset: ArrayLike | None = None

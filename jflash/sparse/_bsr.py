@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ _RANKS = {"data": 3, "indices": 1, "indptr": 1}
 
 
 @jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class BSR:
     """Matrices in block compressed sparse row format: a pytree of three arrays.
 
@@ -49,17 +49,26 @@ class BSR:
     indptr: jax.Array
     shape: tuple[int, ...]
 
-    def __init__(
-        self, data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: Sequence[int]
-    ) -> None:
+    if TYPE_CHECKING:  # It takes more than it stores.
+
+        def __init__(
+            self,
+            data: ArrayLike | Sequence[Any],
+            indices: _checks.Integers,
+            indptr: _checks.Integers,
+            shape: Sequence[int],
+        ) -> None: ...
+
+    def __post_init__(self) -> None:
+        shape = self.shape
         if not isinstance(shape, tuple | list) or len(shape) < 2:
             raise ValueError(f"BSR's shape must be (..., M, N), got {shape!r}")
         shape = tuple(
             x if is_symbolic(x) else int(_checks.static_int("BSR's shape", x, 0)) for x in shape
         )
-        data = _checks.array_of("BSR's data", data, "an array", jnp.number, jnp.bool_)
-        indices = _checks.array_of("BSR's indices", indices, "an integer array", jnp.integer)
-        indptr = _checks.array_of("BSR's indptr", indptr, "an integer array", jnp.integer)
+        data = _checks.array_of("BSR's data", self.data, "an array", jnp.number, jnp.bool_)
+        indices = _checks.array_of("BSR's indices", self.indices, "an integer array", jnp.integer)
+        indptr = _checks.array_of("BSR's indptr", self.indptr, "an integer array", jnp.integer)
         vars(self).update(vars(unchecked(data, indices, indptr, shape)))  # The class is frozen.
         check_shapes("BSR", self)
         if shape not in (self.shape, self.shape[-2:]):

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import jflash
-from jflash._api.options import DEFAULTS, NAMES, RowOptions
+from jflash._api.options import DEFAULTS, NAMES, PASSED_BY_LINEN, RowOptions
 from jflash.nn import _options, _signatures
 
 ROOT = pathlib.Path(jflash.__file__).parents[1]
@@ -18,6 +18,7 @@ CALLS = [
     "jflash.attention_varlen(x, x, x, [0, 3], {}).shape",
     "jflash.ring_attention(x, x, x, axis_name='tokens', {}).shape",
     "jflash.explain(x, x, x, {}).tiles_total",
+    "jflash.explain(x, x, x, segment_ids=jax.ShapeDtypeStruct((3,), int), {})",
     "jflash.nn.linen.attention_fn({})",
     "jflash.nn.linen.MultiHeadAttention(num_heads=4, {})",
     "jflash.nn.linen.MultiHeadAttention(num_heads=4)(x, {})",
@@ -33,17 +34,17 @@ def keywords(function):
 
 
 @pytest.mark.parametrize(
-    ("function", "lacking"),
+    ("function", "unlisted"),
     [
         (jflash.attention, []),
-        (jflash.explain, []),
-        (jflash.ring_attention, ["bias"]),
-        (jflash.attention_varlen, ["bias", *RowOptions.__annotations__]),
+        (jflash.explain, ["dropout_rate", "precision"]),
+        (jflash.ring_attention, ["bias", "forward_mode", *PASSED_BY_LINEN]),
+        (jflash.attention_varlen, ["bias", *PASSED_BY_LINEN, *RowOptions.__annotations__]),
     ],
 )
-def test_a_function_lists_the_record(function, lacking):
+def test_a_function_lists_the_record(function, unlisted):
     listed = {name: x for name, x in keywords(function).items() if name in NAMES}
-    assert listed == {name: DEFAULTS.get(name) for name in NAMES if name not in lacking}
+    assert listed == {name: DEFAULTS.get(name) for name in NAMES if name not in unlisted}
 
 
 def test_attention_has_no_option_outside_the_record():

@@ -223,3 +223,20 @@ def test_pickles_name_only_paths_that_are_kept():
         "_static.StaticInt",
         "sparse._bsr.BSR",
     }
+
+
+def test_functions_that_a_release_stored_still_open():
+    """In a process that has not imported jflash."""
+    paths = ["_attention.attention", "_varlen.attention_varlen", "_merge.merge", "_explain.explain"]
+    paths += ["_ring.ring_attention", "_ring.order.to_zigzag", "_plot.plot"]
+    program = f"""
+import pickle
+for path in {paths}:
+    module, name = path.rsplit(".", 1)
+    found = pickle.loads(f"cjflash.{{module}}\\n{{name}}\\n.".encode())
+    import jflash
+    assert found is getattr(jflash.masks if name == "plot" else jflash, name)
+"""
+    subprocess.run(
+        [sys.executable, "-c", program], check=True, cwd=pathlib.Path(jflash.__file__).parents[1]
+    )

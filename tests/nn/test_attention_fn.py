@@ -1,8 +1,10 @@
 """Flax's own layers, with the one line changed."""
 
 import copy
+import functools
 import pickle
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -187,3 +189,32 @@ def test_other_products_are_refused(is_ours):
 def test_refuses(arguments, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         attention_fn(*arguments, **options)
+
+
+@pytest.mark.parametrize("decorate", [lambda f: f, jax.named_scope("a"), jax.jit])
+def test_linen_keeps_what_is_bound_to_varlen(decorate):
+    """It passes its own mask, None, to any function that names one."""
+    x = jax.random.normal(jax.random.key(0), (16, 8))
+    bound = {"cu_seqlens_q": np.array([0, 5, 16]), "mask": jflash.masks.Causal()}
+    function = decorate(functools.partial(jflash.attention_varlen, **bound))
+    plain = nn.MultiHeadAttention(2)
+    parameters = plain.init(jax.random.key(1), x)
+    ids = np.arange(16) >= 5
+    want = plain.apply(parameters, x, mask=np.tri(16, dtype=bool) & (ids[:, None] == ids))
+    got = nn.MultiHeadAttention(2, attention_fn=function).apply(parameters, x)
+    np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_a_decorator_does_not_hide_a_bound_mask_from_linen():
+    x = jax.random.normal(jax.random.key(0), (16, 8))
+    plain = nn.MultiHeadAttention(2)
+    parameters = plain.init(jax.random.key(1), x)
+
+    def decorated(function):
+        function = jax.named_scope("a")(functools.partial(function, mask=jflash.masks.Causal()))
+        return nn.MultiHeadAttention(2, attention_fn=function).apply(parameters, x)
+
+    want = plain.apply(parameters, x, mask=np.tri(16, dtype=bool))
+    np.testing.assert_allclose(decorated(jflash.nn.linen.attention_fn), want, atol=1e-5)
+    with pytest.raises(TypeError, match="replaces the mask"):
+        decorated(jflash.attention)
