@@ -4,7 +4,6 @@ import copy
 import functools
 import pickle
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -205,16 +204,8 @@ def test_linen_keeps_what_is_bound_to_varlen(decorate):
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 
-def test_a_decorator_does_not_hide_a_bound_mask_from_linen():
-    x = jax.random.normal(jax.random.key(0), (16, 8))
-    plain = nn.MultiHeadAttention(2)
-    parameters = plain.init(jax.random.key(1), x)
-
-    def decorated(function):
-        function = jax.named_scope("a")(functools.partial(function, mask=jflash.masks.Causal()))
-        return nn.MultiHeadAttention(2, attention_fn=function).apply(parameters, x)
-
-    want = plain.apply(parameters, x, mask=np.tri(16, dtype=bool))
-    np.testing.assert_allclose(decorated(jflash.nn.linen.attention_fn), want, atol=1e-5)
+@pytest.mark.parametrize("function", [jflash.attention, jflash.nn.linen.attention_fn])
+def test_a_decorator_does_not_hide_that_linen_replaces_a_bound_mask(function):
+    function = jax.named_scope("a")(functools.partial(function, mask=masks.Causal()))
     with pytest.raises(TypeError, match="replaces the mask"):
-        decorated(jflash.attention)
+        nn.MultiHeadAttention(2, attention_fn=function).init(jax.random.key(0), jnp.ones((16, 8)))
