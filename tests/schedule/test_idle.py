@@ -13,6 +13,7 @@ from jflash._api.call import parse
 from jflash._api.serve import as_problem
 from jflash._schedule import idle_tokens
 from jflash._selfcheck.reference import visible
+from jflash._sizes import Side
 from tests.support import ring, with_reference
 from tests.support.cases import CAUSAL, ints, lengths
 from tests.support.oracle import (
@@ -190,7 +191,7 @@ def found(B, T, S, N, **options):
     @jax.jit
     def both(call):
         problem = as_problem(call).folded()
-        return [idle_tokens.flags(idle_tokens.find(problem, side), (T, S)[side]) for side in (0, 1)]
+        return [idle_tokens.flags(idle_tokens.find(problem, side), (T, S)[side]) for side in Side]
 
     return both(parse(query, key, key, options))
 
