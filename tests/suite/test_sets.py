@@ -1,5 +1,7 @@
 """The named sets in tests/sets, and how their lines are read."""
 
+import functools
+import os
 import subprocess
 import sys
 
@@ -11,13 +13,22 @@ from tests.support.embedded.variants import VARIANTS
 pytestmark = pytest.mark.xdist_group("sets")
 
 
+@functools.cache
+def collected(*options):
+    command = sys.executable, "-m", "pytest", "--collect-only", "--quiet", *options
+    on_a_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
+    output = subprocess.check_output(command, cwd=selection.ROOT, env=on_a_cpu, text=True)
+    return [line for line in output.splitlines() if "::" in line]
+
+
 @pytest.fixture(scope="module")
 def every_test():
     """The ids of all tests, with those that this machine cannot run."""
-    options = "--collect-only", "--quiet", "-p", "no:tests.support.needs"
-    command = sys.executable, "-m", "pytest", *options
-    output = subprocess.check_output(command, cwd=selection.ROOT, text=True)
-    return [line for line in output.splitlines() if "::" in line]
+    return collected("-p", "no:tests.support.needs")
+
+
+def functions_of(tests):
+    return {test.partition("[")[0] for test in tests}
 
 
 def members(name, tests):
@@ -53,6 +64,14 @@ def test_the_core_set_has_new_tests_and_all_planted_faults(every_test):
     tests += ["tests/new/test_new.py::test_new", "tests/api/test_attention.py::test_case[xla-new]"]
     assert members("core", tests) == tests
     assert len(tests) > 2
+
+
+def test_ci_runs_a_case_of_every_test():
+    """Of those that run without a GPU. Only repeats may be left to `make test-all`."""
+    in_ci = {
+        test for name in selection.SETS.keys() - {"gpu"} for test in members(name, collected())
+    }
+    assert functions_of(collected()) - functions_of(in_ci) == set()
 
 
 def test_the_gpu_set_runs_every_variant(every_test):
