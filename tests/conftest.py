@@ -1,6 +1,5 @@
 """The settings of JAX and XLA for all tests, and the fixtures that choose a back end."""
 
-import gc
 import importlib.metadata
 import os
 import shutil
@@ -11,8 +10,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if shutil.which("nvidia-smi"):
     flags = "--xla_gpu_autotune_level=0"
 else:
-    flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    flags += " --xla_cpu_parallel_codegen_split_count=1"
+    flags = "--xla_backend_optimization_level=0"
     if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack this flag.
         flags += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", flags)
@@ -32,8 +30,6 @@ from tests.support.hopper import assembler
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
-# Each operation would carry pytest's deep stack into the compiler.
-jax.config.update("jax_traceback_in_locations_limit", 0)
 
 _CHECKS = "oracle", "frameworks", "means", "models", "spoiling", "sparse.dense"
 pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in _CHECKS))
@@ -43,12 +39,6 @@ pytest_plugins = [
     "tests.support.needs",
     "tests.support.triton.fixtures",
 ]
-
-
-def pytest_collection_finish():
-    """Tracing makes many small objects, and each collection would walk all that JAX has cached."""
-    gc.freeze()
-    gc.set_threshold(100_000, 20, 20)
 
 
 def _if_it_runs(back_end):
