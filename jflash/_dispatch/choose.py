@@ -102,10 +102,7 @@ def choose(request: Request, device: Device, is_exported: bool = False) -> Choic
         return Choice(backends[name], {})
 
     def why_not(backend: Backend) -> str | None:
-        reason = _why_not(backend, request)
-        if reason is None and is_exported and not backend.is_exportable:
-            return f"jax.export refuses the {backend.name} kernels"
-        return reason
+        return _why_not(backend, request) or cannot_export(type(backend), is_exported)
 
     *kernels, fallback = backends.values()
     rejected: dict[str, str] = {}
@@ -127,6 +124,12 @@ def backend_for(request: Request, device: Device, is_exported: bool) -> Backend:
     if device.platform == "gpu" and backend.name == Xla.name and rejected and not is_expected:
         warn_of_xla("; ".join(f"{name} cannot serve: {why}" for name, why in rejected.items()))
     return backend
+
+
+def cannot_export(backend: type[Backend], is_exported: bool) -> str | None:
+    if is_exported and not backend.is_exportable:
+        return f"jax.export refuses the {backend.name} kernels"
+    return None
 
 
 def warn_of_xla(reason: str) -> None:

@@ -7,8 +7,8 @@ import jax
 from jax.typing import DTypeLike
 
 from jflash._backends.base import Device
-from jflash._backends.triton import cannot_compile, missing_package
-from jflash._dispatch.choose import cannot_tell, warn_of_xla
+from jflash._backends.triton import Triton, cannot_compile, missing_package
+from jflash._dispatch.choose import cannot_export, cannot_tell, warn_of_xla
 from jflash._dispatch.devices import ANY_HOPPER, Undecided
 from jflash.sparse import _xla
 from jflash.sparse._problem import SoftmaxGradients, SparseProduct, SparseSoftmax
@@ -68,8 +68,7 @@ class SparseTriton:
 def choose_sparse(dtype: DTypeLike, device: Device, is_exported: bool) -> SparseBackend:
     card = ANY_HOPPER if isinstance(device, Undecided) else device
     reason = cannot_compile(card, dtype, "the data") or missing_package()
-    if reason is None and is_exported:
-        reason = "jax.export refuses the triton kernels"
+    reason = reason or cannot_export(Triton, is_exported)
     if reason is None:
         if isinstance(device, Undecided):
             raise cannot_tell(device)
