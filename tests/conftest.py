@@ -1,5 +1,6 @@
 """The settings of JAX and XLA for all tests, and the fixtures that choose a back end."""
 
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -30,6 +31,8 @@ from tests.support.hopper import assembler
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
+# Each operation would carry pytest's deep stack into the compiler.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 _CHECKS = "oracle", "frameworks", "means", "models", "spoiling", "sparse.dense"
 pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in _CHECKS))
@@ -47,6 +50,8 @@ def _if_it_runs(back_end):
 
 def pytest_configure():
     assembler.use_one_for_all()
+    # Tracing makes many small objects, and each collection would walk all that JAX has cached.
+    gc.set_threshold(100_000, 20, 20)
 
 
 @pytest.fixture(params=[_if_it_runs(x) for x in ("xla", "hopper", "triton")], scope="session")

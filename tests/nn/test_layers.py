@@ -48,7 +48,7 @@ def test_checkpoints_load_both_ways(make, is_cross):
     if is_cross:
         memory, settings = inputs(T=23), HAIKU_SETTINGS if make is haiku else FLAX_SETTINGS
         mask = with_reference.chance(0.6, 2, 1, 40, 23).astype(np.float32)
-    ours, theirs = make(True, x, **settings), make(False, x, **settings)
+    ours, theirs = (make(is_ours, x, draws_weights=True, **settings) for is_ours in (True, False))
     assert jax.tree.structure(ours.parameters) == jax.tree.structure(theirs.parameters)
     jax.tree.map(
         functools.partial(np.testing.assert_array_equal, strict=True),

@@ -128,7 +128,9 @@ def test_a_stateful_module_that_reaches_a_parameter_runs_once():
     layer = jflash.nn.nnx.MultiHeadAttention(
         HEADS, WIDTH, decode=False, attention_fn=function, rngs=flax.Rngs(0)
     )
-    assert_close(flax.jit(lambda layer: layer(X))(layer), nnx(False, X)(X), jnp.float32)
+    assert_close(
+        flax.jit(lambda layer: layer(X))(layer), nnx(False, X, draws_weights=True)(X), jnp.float32
+    )
     assert function.calls[...] == 1
 
 

@@ -1,6 +1,6 @@
 """The named sets in tests/sets, and how their lines are read."""
 
-import functools
+import json
 import os
 import subprocess
 import sys
@@ -13,18 +13,13 @@ from tests.support.embedded.variants import VARIANTS
 pytestmark = pytest.mark.xdist_group("sets")
 
 
-@functools.cache
-def collected(*options):
-    command = sys.executable, "-m", "pytest", "--collect-only", "--quiet", *options
-    on_a_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
-    output = subprocess.check_output(command, cwd=selection.ROOT, env=on_a_cpu, text=True)
-    return [line for line in output.splitlines() if "::" in line]
-
-
 @pytest.fixture(scope="module")
 def every_test():
-    """The ids of all tests, with those that this machine cannot run."""
-    return collected("-p", "no:tests.support.needs")
+    """The ids of all tests, each with whether this machine can run it without a GPU."""
+    command = sys.executable, "-m", "tests.support.listing"
+    on_a_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
+    output = subprocess.check_output(command, cwd=selection.ROOT, env=on_a_cpu, text=True)
+    return json.loads(output.splitlines()[-1])
 
 
 def functions_of(tests):
@@ -66,12 +61,12 @@ def test_the_core_set_has_new_tests_and_all_planted_faults(every_test):
     assert len(tests) > 2
 
 
-def test_ci_runs_a_case_of_every_test():
+def test_ci_runs_a_case_of_every_test(every_test):
     """Of those that run without a GPU. Only repeats may be left to `make test-all`."""
-    in_ci = {
-        test for name in selection.SETS.keys() - {"gpu"} for test in members(name, collected())
-    }
-    assert functions_of(collected()) - functions_of(in_ci) == set()
+    tests = [test for test, can_run in every_test.items() if can_run]
+    in_ci = {test for name in selection.SETS.keys() - {"gpu"} for test in members(name, tests)}
+    assert len(every_test) > len(tests) > len(in_ci) > 0
+    assert functions_of(tests) - functions_of(in_ci) == set()
 
 
 def test_the_gpu_set_runs_every_variant(every_test):

@@ -35,8 +35,21 @@ class Layer:
         ]
 
 
-def linen(is_ours, x, **settings):
+def _numpy_initializer():
+    """A framework's own takes longer to compile than most tests take to run."""
+    normal = np.random.default_rng(0).standard_normal
+    return lambda shape, dtype: jnp.asarray((normal(shape) / shape[0] ** 0.5).astype(dtype))
+
+
+def _for_flax(initializer):
+    return {"kernel_init": lambda key, shape, dtype: initializer(shape, dtype)}
+
+
+def linen(is_ours, x, draws_weights=False, **settings):
+    """With `draws_weights`, the layer keeps its usual initializer. So it is in the other two."""
     nn = pytest.importorskip("flax.linen")
+    if not draws_weights:
+        settings = _for_flax(_numpy_initializer()) | settings
 
     class Model(nn.Module):  # Inside a model, the layer's own name is part of a checkpoint.
         @nn.compact
@@ -52,8 +65,10 @@ def linen(is_ours, x, **settings):
     return Layer(variables.pop("params"), variables, apply)
 
 
-def nnx(is_ours, x, **settings):
+def nnx(is_ours, x, draws_weights=False, **settings):
     nnx = pytest.importorskip("flax.nnx")
+    if not draws_weights:
+        settings = _for_flax(_numpy_initializer()) | settings
     kind = jflash.nn.nnx.MultiHeadAttention if is_ours else nnx.MultiHeadAttention
     settings = {"decode": False, "deterministic": False} | settings
     layer = kind(HEADS, x.shape[-1], **settings, rngs=nnx.Rngs(0, dropout=5))
@@ -68,10 +83,11 @@ def nnx(is_ours, x, **settings):
     return Layer(parameters, cache, apply)
 
 
-def haiku(is_ours, x, dtype=None, **settings):
+def haiku(is_ours, x, draws_weights=False, dtype=None, **settings):
     """Its parameters take the input's dtype."""
     hk = pytest.importorskip("haiku")
-    settings = {"key_size": WIDTH // HEADS, "w_init": hk.initializers.VarianceScaling()} | settings
+    w_init = hk.initializers.VarianceScaling() if draws_weights else _numpy_initializer()
+    settings = {"key_size": WIDTH // HEADS, "w_init": w_init} | settings
 
     @hk.transform_with_state
     def model(x, memory, **arguments):
