@@ -278,7 +278,12 @@ class _SearchStrip:
         return jnp.expand_dims(x, _axis(side.other))
 
     def cut(self, x: jax.Array) -> jax.Array:
-        return self._slice(x, _axis(self.search.side.other))
+        if self.search.side == Side.QUERY or x.shape[2] in (1, self.width):
+            return self._slice(x, _axis(self.search.side.other))
+        # To reduce a strip along its queries, XLA on a GPU transposes it. Of a slice, it would
+        # transpose the whole array, but a layout does not pass through a gather.
+        rows = self.start + jnp.arange(self.width, dtype=jnp.int32)
+        return x.at[:, :, rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def indices(self, side: Side, block: int = 1) -> jax.Array:
         return self.along(self.search.tokens[side].index // block, side)

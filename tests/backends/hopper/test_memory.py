@@ -77,6 +77,18 @@ def test_xla_does_not_transpose_a_whole_bias(first):
     assert compiled.memory_analysis().temp_size_in_bytes < bias.size / 2
 
 
+@pytest.mark.parametrize("implementation", ["hopper", "xla"])
+@pytest.mark.parametrize(("name", "dtype"), [("mask", bool), ("bias", jnp.bfloat16)])
+def test_the_search_for_idle_keys_copies_no_whole_matrix(name, dtype, implementation):
+    def attend(x, matrix):
+        return jflash.attention(x, x, x, **{name: matrix}, implementation=implementation)
+
+    x = arguments(T=2**15, H=8)[0].query
+    matrix = x.update(shape=(4, 1, 2**15, 2**15), dtype=dtype)
+    compiled = jax.jit(attend).lower(x, matrix).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < matrix.size / 2
+
+
 def test_layers_share_a_schedule_and_an_accumulator():
     def compiled(layers):
         def model(inputs, _):
