@@ -198,7 +198,10 @@ class _Search:
 
         def strip(i: Numeric) -> jax.Array:
             start = jnp.minimum(i * width, count - width).astype(jnp.int32)
-            return whole.sees(_SearchStrip(self, start, width)).any(axis)
+            seen = whole.sees(_SearchStrip(self, start, width))
+            if self.side == Side.KEY and width < count:
+                seen = _merge_queries(seen)
+            return seen.any(axis)
 
         if width == count:
             return strip(0)
@@ -278,12 +281,7 @@ class _SearchStrip:
         return jnp.expand_dims(x, _axis(side.other))
 
     def cut(self, x: jax.Array) -> jax.Array:
-        if self.search.side == Side.QUERY or x.shape[2] in (1, self.width):
-            return self._slice(x, _axis(self.search.side.other))
-        # To reduce a strip along its queries, XLA on a GPU transposes it. Of a slice, it would
-        # transpose the whole array, but a layout does not pass through a gather.
-        rows = self.start + jnp.arange(self.width, dtype=jnp.int32)
-        return x.at[:, :, rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return self._slice(x, _axis(self.search.side.other))
 
     def indices(self, side: Side, block: int = 1) -> jax.Array:
         return self.along(self.search.tokens[side].index // block, side)
@@ -311,6 +309,19 @@ class _SearchStrip:
 def _axis(side: Side) -> int:
     """In [B, N, T, S]."""
     return 2 + side
+
+
+def _merge_queries(seen: jax.Array) -> jax.Array:
+    """Replaces each group of a strip's queries with one that sees the keys of all.
+
+    To reduce along the queries, XLA on a GPU transposes its operand, and so the whole array that
+    a loop cuts the strips from. It does not for a length below 32 that is no power of two.
+    """
+    group = 24
+    B, N, queries, S = seen.shape
+    seen = jnp.pad(seen, ((0, 0), (0, 0), (0, -queries % group), (0, 0)))
+    groups = seen.reshape(B, N, ceil_div(queries, group), group, S)
+    return lax.optimization_barrier(groups.any(3))  # XLA would join this with the next reduction.
 
 
 def _any_set(table: jax.Array, row: Numeric, columns: Range) -> jax.Array:

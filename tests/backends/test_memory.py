@@ -60,8 +60,9 @@ def test_memory_is_linear(name, implementation, dtype):
     ids=str,
 )
 def test_bits_a_score_of_both_passes(mask, bits, implementation, dtype):
-    if implementation == "triton" and bits < 1 / 64:
-        dtype = jnp.float16  # Its tiles for float32 are so small that their list takes 1/64.
+    if implementation == "triton":
+        # A schedule holds an int32 for each tile, and these tiles can be as small as 64 by 32.
+        bits = max(bits, 32 / (64 * 32))
     plain, masked = (temporary_bytes(implementation, dtype, 2**15, x) for x in (None, mask))
     assert 8 * (masked - plain) <= bits * 2**30
 

@@ -217,6 +217,12 @@ def test_exactly_they_are_found(seed, monkeypatch):
     assert_exact(B, T, S, N, local_window_size=(int(random.integers(S)), 9), **options)
 
 
+@pytest.mark.parametrize("queries_at_once", [2, 50])
+def test_a_matrix_is_searched_in_strips(queries_at_once, monkeypatch):
+    monkeypatch.setattr(idle_tokens, "SCORES_AT_ONCE", 2 * 90 * queries_at_once)
+    assert_exact(2, 131, 90, 1, mask=with_reference.array(chance(0.01, 2, 1, 131, 90)))
+
+
 def test_under_several_ids_and_a_key_mask(monkeypatch):
     monkeypatch.setattr(idle_tokens, "MOST_COMPARED", 0)
     ids = np.random.default_rng(0).integers(-1, 3, (4, 2, 64), np.int32)
