@@ -67,6 +67,14 @@ def test_bits_a_score_of_both_passes(mask, bits, implementation, dtype):
     assert 8 * (masked - plain) <= bits * 2**30
 
 
+def test_a_mask_by_head_repeats_no_shared_keys(implementation, dtype):
+    mask = masks.FromFunction(lambda b, n, i, j: (i + j + n) % 3 == 0)
+    attend = functools.partial(jflash.attention, mask=mask, implementation=implementation)
+    query, key = (jax.ShapeDtypeStruct((16, *x, 64), dtype) for x in ((8, 32), (2**15, 1)))
+    memory = jax.jit(attend).lower(query, key, key).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * memory.argument_size_in_bytes
+
+
 def test_memory_on_a_cpu_is_under_a_200th_of_jax_nns():
     def temporary_bytes(attend):
         cpu = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:1], "x"), jax.P())

@@ -119,6 +119,7 @@ class _BackwardWalks:
             self.queries.split(x, idle_queries) for x in (problem.query, d_result.out)
         )
         self.k, self.v = (self.keys.split(x, idle_keys) for x in (problem.key, problem.value))
+        self.rows_of_tiles = len(self.q), self.k.shape[1]
         self.loops = Loops(by_key(problem, tile), tile.queries, self.q.shape[1], differentiable)
 
     def sums_of_rows(self) -> tuple[jax.Array, Normaliser]:
@@ -143,7 +144,7 @@ class _BackwardWalks:
 
         zeros = jnp.zeros_like(self.q[..., :1].mT, accumulator_dtype(self.q.dtype))
         start: _Carry = (zeros - jnp.inf, zeros, zeros), {}
-        (sums, _), _ = self.loops.each_row(row_of_tiles, self.k.shape[:2], start)
+        (sums, _), _ = self.loops.each_row(row_of_tiles, self.rows_of_tiles, start)
         maximum, total, weighted = (self.queries.join(x.mT)[:B, :T, :, 0].mT for x in sums)
         normaliser = tiles.normaliser_of(maximum, total)
         weighted /= jnp.where(total == 0, 1, total)
@@ -163,7 +164,7 @@ class _BackwardWalks:
         def row_of_tiles(
             group: jax.Array, row: jax.Array, state: tuple[jax.Array, Gradients]
         ) -> tuple[tuple[jax.Array, Gradients], tuple[jax.Array, jax.Array]]:
-            key, value = self.k[group, row], self.v[group, row]
+            key, value = self._key_and_value(group, row)
             transposed = key.mT
 
             def step(tile: _Recomputed, state: _Sums) -> _Carry:
@@ -186,7 +187,7 @@ class _BackwardWalks:
             return (dq, sums), (dk, dv)
 
         start = jnp.zeros_like(self.q.mT, wide), self.terms.no_gradients()
-        (dq, sums), (dk, dv) = self.loops.each_row(row_of_tiles, self.k.shape[:2], start)
+        (dq, sums), (dk, dv) = self.loops.each_row(row_of_tiles, self.rows_of_tiles, start)
         return self.queries.join(dq.mT), self.keys.join(dk), self.keys.join(dv), sums
 
     def _walk(
@@ -198,7 +199,7 @@ class _BackwardWalks:
     ) -> _Carry:
         """Calls `step` along one row of tiles. The terms' gradients reach it in `pull_back`."""
         rows = self.keys.rows(group, row)
-        key, value = self.k[group, row], self.v[group, row]
+        key, value = self._key_and_value(group, row)
         factor = tiles.factor_of(self.problem, rows)
 
         def visit(at: jax.Array, seen: jax.Array | None, carry: _Carry) -> _Carry:
@@ -211,6 +212,10 @@ class _BackwardWalks:
             return step(_Recomputed(at, terms, values, pull_back, factor, d_weights), state)
 
         return self.loops.walk(rows, row, visit, start)
+
+    def _key_and_value(self, group: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        key_group = self.keys.key_group(group)
+        return self.k[key_group, row], self.v[key_group, row]
 
     def _scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
         if not self.repeats_product:

@@ -38,15 +38,16 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
     def row_of_tiles(group: jax.Array, row: jax.Array) -> Result:
         rows = queries.rows(group, row)
         query = q[group, row]
+        key_group = keys.key_group(group)
         factor = tiles.factor_of(problem, rows)
 
         def step(at: jax.Array, seen: jax.Array | None, sums: _Sums) -> _Sums:
             out, maximum, total = sums
             here = terms.at(rows, keys.rows(group, at))
-            values = here.values(tiles.product("bkth,bksh->bkts", query, k[group, at]), seen)
+            values = here.values(tiles.product("bkth,bksh->bkts", query, k[key_group, at]), seen)
             weights, shrink, maximum = tiles.weigh(values, maximum, factor, axis=-1)
             added = tiles.with_values(
-                problem, "bkts,bksv->bktv", here.dropped(weights), v[group, at]
+                problem, "bkts,bksv->bktv", here.dropped(weights), v[key_group, at]
             )
             return out * shrink + added, maximum, total * shrink + weights.sum(-1, keepdims=True)
 

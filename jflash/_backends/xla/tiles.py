@@ -51,17 +51,22 @@ class Tiled(NamedTuple):
         batch = self.tile.batch
         if (is_idle := flags(idle, x.shape[1])) is not None:
             x = jnp.where(is_idle[..., None, None], 0, x)
-        if (apart := N // self.tile.heads) > 1:  # Heads go one by one, each with its own keys.
-            x = jnp.repeat(x, N // x.shape[2], axis=2)
-            K = 1
+        apart = 1
+        if self.tile.heads < N:  # Heads go one by one.
+            apart, K = x.shape[2], 1
         B, length, heads, size = x.shape
         x = jnp.pad(x, ((0, -B % batch), (0, -length % self.length), (0, 0), (0, 0)))
         x = x.reshape(len(x) // batch, batch, -1, self.length, apart, heads // apart, size)
         x = x.transpose(0, 4, 2, 1, 5, 3, 6)
         return x.reshape(len(x) * apart, *x.shape[2:4], K, -1, size)
 
+    def key_group(self, group: jax.Array) -> jax.Array:
+        """The group of keys and values for a group of queries. Under GQA, several may share it."""
+        N, K = self.sizes.N, self.sizes.K
+        return group // (N // K) if self.tile.heads < N else group
+
     def join(self, x: jax.Array) -> jax.Array:
-        """The inverse of `split`, but with whole tiles, and with the heads that it repeated."""
+        """The inverse of `split`, but with whole tiles. `x` has the groups of the queries."""
         groups, tiles, batch, *_, size = x.shape
         apart = self.sizes.N // self.tile.heads
         x = x.reshape(groups // apart, apart, tiles, batch, -1, self.length, size)
