@@ -43,9 +43,9 @@ _STATIC = {"static": True}
 class Call:
     """Valid arguments. The arrays in `visibility` and `terms` may lack batch axes."""
 
-    query: Any
-    key: Any
-    value: Any
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
     scale: Numeric
     visibility: Visibility
     terms: Terms = dataclasses.field(default_factory=Terms)

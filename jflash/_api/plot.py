@@ -2,7 +2,7 @@
 
 import functools
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,16 @@ from jax import lax
 
 from jflash import _checks, _masks
 from jflash._api.explain import stand_in
+from jflash._api.options import MaskLike
 from jflash._jax.numbers import INT32_MAX, ceil_div
 from jflash._masks.rules import Scope
 from jflash._problem.visibility import Visibility
 from jflash._schedule.conditions import Rows
 from jflash._schedule.walks import TileShape, by_query
 from jflash._sizes import Sizes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 #: A longer side is sampled at this many evenly spaced tokens.
 _PIXELS = 1024
@@ -25,7 +29,7 @@ _COLOURS = {_SKIPPED: "#ffffff", _HIDDEN: "#fde3c0", _VISIBLE: "#e8820c", _FULL:
 
 
 def plot(
-    mask: Any,
+    mask: MaskLike,
     query_length: int | None = None,
     key_length: int | None = None,
     *,
@@ -33,8 +37,8 @@ def plot(
     batch: int = 0,
     head: int = 0,
     query_offset: int = 0,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Draws a mask, with the tiles that a kernel takes whole, masks and skips. It needs Matplotlib.
 
     Args:

@@ -23,9 +23,8 @@ def fingerprint(
     It is None for a kernel that calls Python, which XLA's partitioning callback cannot compile.
 
     Args:
-      differentiable: Computes what the kernel does, in plain JAX.
-        Its StableHLO has all that a user's
-        functions do, to the last bit of each constant.
+      differentiable: Computes what the kernel does, in plain JAX. Its StableHLO has all that a
+        user's functions do, to the last bit of each constant.
       arrays: The operands' shapes and dtypes.
       platform: What to lower `differentiable` for.
       label: Its `repr` tells how the kernel goes about that: the back end and the options.

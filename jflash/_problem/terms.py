@@ -19,6 +19,8 @@ from jflash._static import StaticFloat
 _ARRAYS = ("stretch", "bias", "slopes", "sinks")
 #: These leave a logit as small as its score. Kernels then take shortcuts.
 _BOUNDED = {"soft_cap", "sinks", "dropout"}
+#: An array or None. Whole kernels run only if it is there, which a type checker cannot follow.
+_MaybeArray = jax.Array | Any
 
 
 @jax.tree_util.register_dataclass
@@ -37,12 +39,12 @@ class Terms:
       bias_batch: Once the batch axes are folded into one: each one's size, and its size in `bias`.
     """
 
-    stretch: Any = dataclasses.field(default=None, kw_only=True)
+    stretch: jax.Array | None = dataclasses.field(default=None, kw_only=True)
     soft_cap: StaticFloat | None = None
-    bias: Any = None
-    slopes: Any = None
+    bias: _MaybeArray = None
+    slopes: _MaybeArray = None
     score_mod: Hoisted | None = None
-    sinks: Any = None
+    sinks: _MaybeArray = None
     dropout: Dropout | None = None
     bias_batch: tuple[tuple[int, int], ...] = dataclasses.field(
         default=(), metadata={"static": True}

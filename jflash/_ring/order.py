@@ -1,7 +1,7 @@
 """Which tokens each device of a ring holds."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +13,8 @@ from jflash._jax.numbers import Numeric, array_module, as_int32
 
 #: How many runs of neighbouring tokens a device holds, by the name of the order.
 CHUNKS = {"contiguous": 1, "zigzag": 2}
+
+_Array = TypeVar("_Array", jax.Array, np.ndarray)
 
 
 class Order(NamedTuple):
@@ -36,7 +38,7 @@ class Order(NamedTuple):
         return sum((length - start).clip(0, size) for start in starts)  # type: ignore[return-value]
 
 
-def to_zigzag(x: Any, shards: int, axis: int = 1) -> Any:
+def to_zigzag(x: _Array, shards: int, axis: int = 1) -> _Array:
     """Reorders tokens for `ring_attention(order="zigzag")` on this many devices.
 
     Each device's share then holds an early and a late part of the sequence. Apply it to all that
@@ -51,7 +53,7 @@ def to_zigzag(x: Any, shards: int, axis: int = 1) -> Any:
     return _reordered(x, shards, axis, undo=False)
 
 
-def from_zigzag(x: Any, shards: int, axis: int = 1) -> Any:
+def from_zigzag(x: _Array, shards: int, axis: int = 1) -> _Array:
     """Restores the order that tokens had before `to_zigzag`, given the same arguments."""
     return _reordered(x, shards, axis, undo=True)
 

@@ -24,9 +24,9 @@ class Cache(NamedTuple):
     That is one number, as in Flax, until a call has lengths by row. Then it is [...].
     """
 
-    cached_key: Any
-    cached_value: Any
-    cache_index: Any
+    cached_key: jax.Array
+    cached_value: jax.Array
+    cache_index: jax.Array
 
     @classmethod
     def like(cls, key: jax.Array, value: jax.Array) -> "Cache":

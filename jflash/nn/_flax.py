@@ -67,9 +67,9 @@ class AttentionFn:
     # linen passes only the arguments that are named here, so those that cannot be served are too.
     def __call__(
         self,
-        query: Any = None,
-        key: Any = None,
-        value: Any = None,
+        query: jax.Array | None = None,
+        key: jax.Array | None = None,
+        value: jax.Array | None = None,
         bias: Floats | None = None,
         mask: MaskLike | None = None,
         broadcast_dropout: bool | None = None,
@@ -101,7 +101,7 @@ class AttentionFn:
                 raise TypeError("attention_fn cannot bind dropout or dtype: give them to the layer")
             return AttentionFn(**_options.joined(self._bound, later))
 
-        _check_operands(query, key, value)
+        query, key, value = _operands(query, key, value)
         caller = flax_caller.find(inspect.currentframe(), key.shape[-3])
         bound = self(**caller.replaced)._bound
         options = _on_top_of(bound, later, is_from_layer=deterministic is not None)
@@ -131,13 +131,14 @@ class AttentionFn:
 attention_fn = AttentionFn()
 
 
-def _check_operands(*arrays: object) -> None:
+def _operands(*arrays: Any) -> tuple[jax.Array, ...]:
     for name, x in zip(("query", "key", "value"), arrays, strict=True):
         if not isinstance(x, _checks.ARRAY_TYPES) or x.ndim < 3:
             raise TypeError(
                 f"{name} must be an array [..., length, heads, head size], got "
                 f"{_checks.brief(x)}. To bind a mask and options, give keywords alone"
             )
+    return arrays
 
 
 def _on_top_of(bound: Keywords, later: Keywords, is_from_layer: bool) -> Keywords:
