@@ -32,7 +32,7 @@ def test_logits_of_every_size(name, implementation, dtype):
     check(of_every_size(dtype, **shape), implementation, **taken_by(implementation, options))
 
 
-@pytest.mark.parametrize("name", ["head_64", "head_128", "packs", "bias"])
+@pytest.mark.parametrize("name", ["head_64", "head_128", "pack_gqa", "bias"])
 def test_in_bfloat16(name, implementation):
     shape, options = CALLS[name]
     check(of_every_size(jnp.bfloat16, **shape), implementation, **options)

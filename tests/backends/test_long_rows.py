@@ -22,13 +22,13 @@ CASES = {
     "ends_of_legs": Case(dict(B=4, T=70, S=4300, N=1, H=128), lengths(keys=(2176, 2177, 4224, 9))),
     "dropout": Case(dict(T=130, S=4300, H=256), dropout(0.2)),
     "bias": Case(dict(T=130, S=4300, H=72), {"bias": 3 * normal(4300)}),
-    "packs": Case(dict(T=4, S=13000, N=4, K=1, H=64), {}),
+    "pack_gqa": Case(dict(T=4, S=13000, N=4, K=1, H=64), {}),
 }
 
 
 @pytest.fixture(autouse=True)
 def two_multiprocessors(monkeypatch):
-    """With more, these few rows would be cut into short pieces."""
+    """With more, these few rows would be cut into short splits."""
     device = dataclasses.replace(devices.device_of([]), cores=2)
     monkeypatch.setattr(devices, "device_of", lambda _: device)
 

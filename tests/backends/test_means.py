@@ -43,7 +43,7 @@ def test_a_few_queries_on_many_keys(implementation):
 
 
 @pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize(("T", "N"), [(2304, 1), (100, 3)], ids=["pieces", "heads"])
+@pytest.mark.parametrize(("T", "N"), [(2304, 1), (100, 3)], ids=["stream_k", "heads"])
 def test_parts_of_dv_that_cancel(T, N, kind, implementation):
     assert_parts_cancel(functools.partial(run, implementation=implementation), kind, T, N)
 

@@ -98,7 +98,7 @@ def test_equals_attention_on_the_whole_sequence(name, implementation, dtype):
 
 
 def test_16_bits_and_large_means(implementation):
-    """Without the remainder of the joined output, dQ would break the contract."""
+    """Without the correction of the joined output, dQ would break the contract."""
     inputs = oracle.with_means(draw(jnp.float16, T=512, H=64), 32)
     inputs = inputs._replace(query=inputs.query / np.float16(32))
     check(inputs, implementation, **CAUSAL, **ZIGZAG)

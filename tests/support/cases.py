@@ -222,7 +222,7 @@ def decoding(T, *keys):
     return CAUSAL | {"query_offset": ints(*keys) - T} | lengths(keys=keys)
 
 
-#: Few queries, which the GPU packs by heads, and few long rows of tiles, which it cuts into pieces.
+#: Few queries, which the GPU packs by heads, and few long rows of tiles, which it splits.
 CASES |= {
     "ragged_decode_unequal_rows": Case(
         dict(B=5, T=1, S=2100, N=8, K=2, H=64), decoding(1, 1, 2100, 0, 129, 1000)
@@ -232,7 +232,7 @@ CASES |= {
         dict(T=50, S=500, N=6, K=1, H=72, Hv=40), decoding(50, 450) | lengths(queries=[31])
     ),
     "ragged_decode_256": Case(dict(B=2, T=3, S=900, N=4, K=1, H=256), decoding(3, 700, 64)),
-    "ragged_decode_many_pieces": Case(dict(T=2, S=9001, N=3, K=1, H=32), {}),
+    "ragged_decode_many_splits": Case(dict(T=2, S=9001, N=3, K=1, H=32), {}),
     "ragged_decode_every_mask": Case(
         dict(B=2, T=5, S=700, N=4, K=2, H=64),
         decoding(5, 700, 650)

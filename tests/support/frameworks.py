@@ -46,7 +46,7 @@ def _for_flax(initializer):
 
 
 def linen(is_ours, x, draws_weights=False, **settings):
-    """With `draws_weights`, the layer keeps its usual initializer. So it is in the other two."""
+    """With `draws_weights`, which `nnx` and `haiku` take too, the layer keeps its initializer."""
     nn = pytest.importorskip("flax.linen")
     if not draws_weights:
         settings = _for_flax(_numpy_initializer()) | settings

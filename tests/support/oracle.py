@@ -201,7 +201,7 @@ def assert_accurate(results, inputs, epsilon=None, precision=None, rounds_ds=Fal
 
     @functools.cache
     def leeway():
-        def delta_error(out):  # In 16 bits, that of the output with its remainder.
+        def delta_error(out):  # In 16 bits, that of the output with its correction.
             return float(limits.eps) ** 2 / 2 * np.abs(out) + float(limits.smallest_subnormal)
 
         def d_scores_error(x):  # Seven standard deviations of one rounding.

@@ -14,10 +14,10 @@ pytestmark = [
 ]
 
 ON_A_GPU = {x.name: x for x in VARIANTS if x.implementation != "xla"}
-SHARING = "in whole rows", "round-robin", "on demand", "on demand, traced", "in pieces"
+SHARING = "in whole rows", "round-robin", "on demand", "on demand, traced", "by Stream-K"
 KERNELS = {f"jflash_{x}" for x in ("forward", "backward", "reduction", "bias", "spoil")}
 SHARED = {*KERNELS, *SWEEPS, "whole groups", "split groups"}
-FORWARD = {"packs", "jflash_combine", *(f"forward {x}" for x in SHARING)}
+FORWARD = {"PackGqa", "jflash_combine", *(f"forward {x}" for x in SHARING)}
 
 
 @functools.cache

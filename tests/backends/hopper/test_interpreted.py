@@ -73,7 +73,7 @@ def test_case(name, in_the_interpreter):
 @pytest.mark.parametrize(
     "name", ["ragged_decode_several_packs", "ragged_decode_terms_by_head", "ragged_few_queries"]
 )
-def test_pieces(name, in_the_interpreter, monkeypatch):
+def test_split_kv(name, in_the_interpreter, monkeypatch):
     """The forward pass alone, whose blocks need no atomics."""
     monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, 6))
     shape, options = (CASES | TERM_CASES)[name]
@@ -85,7 +85,7 @@ def test_pieces(name, in_the_interpreter, monkeypatch):
     assert_close(hopper, xla, jnp.bfloat16)
 
 
-@pytest.mark.parametrize(("T", "N"), [(1536, 1), (100, 3)], ids=["pieces", "heads"])
+@pytest.mark.parametrize(("T", "N"), [(1536, 1), (100, 3)], ids=["stream_k", "heads"])
 def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
     """With one tile of keys, the backward kernel's blocks need no atomics either."""
     monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, 4))

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.needs("mosaic compiler")
 
 
 @pytest.mark.parametrize("name", [x for x in CASES if "decode" in x or "few" in x])
-def test_packs_and_pieces_lower(name):
+def test_pack_gqa_and_split_kv_lower(name):
     assert_lowers(*CASES[name])
 
 

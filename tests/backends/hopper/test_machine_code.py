@@ -92,7 +92,7 @@ def test_decoding_is_two_fast_kernels_and_no_copy(T, H, ptxas_report):
     compiled = jax.jit(step).lower(query, cache, lengths).compile()
     assert kernels(compiled) == ["combine", "forward"]
     assert not re.search(r"= bf16\S+ (transpose|copy)\(", compiled.as_text())
-    assert compiled.memory_analysis().temp_size_in_bytes < 2**25  # Two pieces for each block.
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**25  # Two splits for each block.
     assert_fast(ptxas_report(), kernels=1)
 
 

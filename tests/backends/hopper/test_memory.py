@@ -25,7 +25,7 @@ pytestmark = pytest.mark.needs("mosaic compiler")
     ],
     ids=["a bias by head and key", "a global column"],
 )
-def test_packs_and_pieces_take_little_memory(shape, options):
+def test_pack_gqa_and_split_kv_take_little_memory(shape, options):
     inputs, _ = arguments(**shape)
     if "mask" in options:
         inputs = jax.tree.map(lambda x: x.update(shape=(1, 2**19, 1, *x.shape[3:])), inputs)
@@ -107,7 +107,7 @@ def test_layers_share_a_schedule_and_an_accumulator():
     assert two.as_text().count(" sort(") == six.as_text().count(" sort(") > 0
     added = six.memory_analysis().temp_size_in_bytes - two.memory_analysis().temp_size_in_bytes
     output_bytes = 4 * 4096 * 16 * 128 * 2
-    assert added < 4 * 2.5 * output_bytes  # A layer keeps its output and the remainder.
+    assert added < 4 * 2.5 * output_bytes  # A layer keeps its output and its correction.
 
 
 @pytest.mark.parametrize(("names", "count"), [((), 2), (jflash.RESIDUAL_NAMES, 1)])

@@ -51,7 +51,7 @@ def test_all_blocks_end_together(name, traced):
     st.sampled_from([1, 2, 8, 12]),
     st.booleans(),
 )
-def test_pieces_share_out_each_step_once_and_evenly(steps, heads, traced):
+def test_stream_k_shares_out_each_step_once_and_evenly(steps, heads, traced):
     """So decoding takes the time of its lengths, however unequal they are."""
     from jflash._backends.mosaic.stream_k import StreamK
     from jflash._backends.mosaic.tile_scheduler import SchedulerTables

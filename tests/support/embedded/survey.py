@@ -34,7 +34,7 @@ TRITON_TILES = {f"tiles for {kind}, {width}" for kind, width in triton_tuning.TA
 
 def _sharing(scheduler):
     if isinstance(scheduler, stream_k.StreamK):
-        return "in pieces"
+        return "by Stream-K"
     if scheduler.is_dynamic:
         return "on demand" if scheduler.phases else "on demand, traced"
     return "round-robin" if math.prod(scheduler.shape) > scheduler.blocks else "in whole rows"
@@ -43,7 +43,7 @@ def _sharing(scheduler):
 def _forward(_, problem, config, scheduler, *rest):
     yield f"forward {_sharing(scheduler)}"
     if (pack_gqa := PackGqa.of(problem)) and pack_gqa.heads > 1:
-        yield "packs"
+        yield "PackGqa"
 
 
 def _groups(_, kernels, schedule, heads):
