@@ -316,6 +316,9 @@ def _merge_queries(seen: jax.Array) -> jax.Array:
 
     To reduce along the queries, XLA on a GPU transposes its operand, and so the whole array that
     a loop cuts the strips from. It does not for a length below 32 that is no power of two.
+
+    The XLA back end's `row_major` would not help the Hopper kernels, whose passes go through
+    `jax.export` and so lose the hint. Cutting strips with a gather made calls up to twice as slow.
     """
     group = 24
     B, N, queries, S = seen.shape

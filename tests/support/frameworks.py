@@ -41,15 +41,16 @@ def _numpy_initializer():
     return lambda shape, dtype: jnp.asarray((normal(shape) / shape[0] ** 0.5).astype(dtype))
 
 
-def _for_flax(initializer):
-    return {"kernel_init": lambda key, shape, dtype: initializer(shape, dtype)}
+def _numpy_kernel_init():
+    initializer = _numpy_initializer()
+    return lambda key, shape, dtype: initializer(shape, dtype)
 
 
 def linen(is_ours, x, draws_weights=False, **settings):
     """With `draws_weights`, which `nnx` and `haiku` take too, the layer keeps its initializer."""
     nn = pytest.importorskip("flax.linen")
     if not draws_weights:
-        settings = _for_flax(_numpy_initializer()) | settings
+        settings.setdefault("kernel_init", _numpy_kernel_init())
 
     class Model(nn.Module):  # Inside a model, the layer's own name is part of a checkpoint.
         @nn.compact
@@ -68,7 +69,7 @@ def linen(is_ours, x, draws_weights=False, **settings):
 def nnx(is_ours, x, draws_weights=False, **settings):
     nnx = pytest.importorskip("flax.nnx")
     if not draws_weights:
-        settings = _for_flax(_numpy_initializer()) | settings
+        settings.setdefault("kernel_init", _numpy_kernel_init())
     kind = jflash.nn.nnx.MultiHeadAttention if is_ours else nnx.MultiHeadAttention
     settings = {"decode": False, "deterministic": False} | settings
     layer = kind(HEADS, x.shape[-1], **settings, rngs=nnx.Rngs(0, dropout=5))

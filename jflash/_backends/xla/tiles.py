@@ -45,16 +45,17 @@ class Tiled(NamedTuple):
         """For the queries, and for the keys."""
         return cls(problem.sizes, tile, tile.queries), cls(problem.sizes, tile, tile.keys)
 
+    @property
+    def heads_go_one_by_one(self) -> bool:
+        return self.tile.heads < self.sizes.N
+
     def split(self, x: jax.Array, idle: Idle = None) -> jax.Array:
         """Cuts an array into tiles, and zeroes the idle tokens, which may hold NaN."""
-        N, K = self.sizes.N, self.sizes.K
         batch = self.tile.batch
         if (is_idle := flags(idle, x.shape[1])) is not None:
             x = jnp.where(is_idle[..., None, None], 0, x)
-        apart = 1
-        if self.tile.heads < N:  # Heads go one by one.
-            apart, K = x.shape[2], 1
         B, length, heads, size = x.shape
+        apart, K = (heads, 1) if self.heads_go_one_by_one else (1, self.sizes.K)
         x = jnp.pad(x, ((0, -B % batch), (0, -length % self.length), (0, 0), (0, 0)))
         x = x.reshape(len(x) // batch, batch, -1, self.length, apart, heads // apart, size)
         x = x.transpose(0, 4, 2, 1, 5, 3, 6)
@@ -62,8 +63,7 @@ class Tiled(NamedTuple):
 
     def key_group(self, group: jax.Array) -> jax.Array:
         """The group of keys and values for a group of queries. Under GQA, several may share it."""
-        N, K = self.sizes.N, self.sizes.K
-        return group // (N // K) if self.tile.heads < N else group
+        return group // (self.sizes.N // self.sizes.K) if self.heads_go_one_by_one else group
 
     def join(self, x: jax.Array) -> jax.Array:
         """The inverse of `split`, but with whole tiles. `x` has the groups of the queries."""
