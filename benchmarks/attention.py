@@ -109,6 +109,7 @@ class Attention:
       sinks: [N], with their gradient.
       precision: Of products in float32.
       layers: How many layers share the masks in one timed call.
+      is_scanned: Whether JAX runs those as the steps of a `lax.scan`.
       source: The attention whose operands it shares, if any.
     """
 
@@ -130,6 +131,7 @@ class Attention:
     reproducible: bool = False
     precision: str = "highest"
     layers: int = 1
+    is_scanned: bool = False
     source: "Attention | None" = None
 
     def but(self, **changes: object) -> "Attention":
@@ -141,7 +143,8 @@ class Attention:
         """The names of the masks and terms in use."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         used = [name for name, x in values.items() if isinstance(x, np.ndarray) or x]
-        return [name for name in used if name not in ("shape", "precision", "layers", "source")]
+        others = "shape", "precision", "layers", "is_scanned", "source"
+        return [name for name in used if name not in others]
 
     def refuse_all_but(self, *served: str) -> None:
         if others := [name for name in self.options if name not in served]:
@@ -159,7 +162,9 @@ class Attention:
         if self.causal:
             scores /= 2
         # The backward pass has three products over H (the scores, dQ and dK), and two over Hv.
-        return 2 * N * scores * (H + Hv if which == "forward" else 4 * H + 3 * Hv)
+        forward, backward = H + Hv, 3 * H + 2 * Hv
+        products = {"forward": forward, "backward": backward, "both": forward + backward}
+        return 2 * N * scores * products[which]
 
     @property
     def cache_bytes(self) -> int:

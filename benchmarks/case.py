@@ -13,14 +13,16 @@ if TYPE_CHECKING:
 GIB = 2**30
 
 Array: TypeAlias = "jax.Array | np.ndarray | torch.Tensor"
-#: "both" is forward + backward. Its first result is that of "forward".
-Pass: TypeAlias = Literal["forward", "both"]
+#: "both" is forward + backward. Its first result is that of "forward". "backward" starts from
+#: what a forward pass has stored, and is checked like "both".
+Pass: TypeAlias = Literal["forward", "both", "backward"]
 #: "jflash" is the contender that a case is about, and a "variant" is jflash used in another way.
 #: A "baseline" does other work for comparison, so its results are not checked.
 Role: TypeAlias = Literal["jflash", "variant", "peer", "baseline"]
 #: What a contender reports beside its time, such as its temporary memory.
 Figures: TypeAlias = dict[str, float | list[float]]
 
+#: Those of a case, unless it names others.
 PASSES: tuple[Pass, ...] = ("forward", "both")
 
 

@@ -1,5 +1,6 @@
 """FlashAttention-4, in torch, with its default configurations."""
 
+import dataclasses
 import functools
 import os
 
@@ -11,6 +12,7 @@ import torch
 from cutlass import Float32, cute
 from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 from flash_attn.cute.block_sparsity import BlockSparseTensorsTorch
+from flash_attn.cute.interface import _flash_attn_bwd
 from flash_attn.cute.utils import scalar_to_ssa
 
 from benchmarks.attention import Attention
@@ -25,6 +27,8 @@ _SERVED = (
 
 def build(attention: Attention, which: Pass) -> Call:
     attention.refuse_all_but(*_SERVED)
+    if which == "backward":
+        return _backward_alone(attention)
     function = functools.partial(
         _for_its_masks(attention),
         causal=attention.causal or attention.cache_lengths is not None,
@@ -54,6 +58,25 @@ def build(attention: Attention, which: Pass) -> Call:
 
     learned = [] if attention.sinks is None else [in_torch.tensor(attention.sinks)]
     return in_torch.attention_call(attend, attention, which, learned=learned)
+
+
+def _backward_alone(attention: Attention) -> Call:
+    """Calls what its autograd function calls."""
+    attention.refuse_all_but("causal")
+    *qkv, d_out = map(in_torch.tensor, attention.operands.qkv_and_d_out)
+    out, lse = flash_attn_func(*qkv, causal=attention.causal, return_lse=True)
+
+    def gradients() -> in_torch.Results:
+        return _flash_attn_bwd(*qkv, out, d_out, lse, causal=attention.causal)[:3]
+
+    def with_out(call: Call) -> Call:
+        results = call.results or call.run
+        return dataclasses.replace(call, results=lambda: [out, *results()])
+
+    call = in_torch.call(gradients)
+    capture = call.capture
+    assert capture is not None
+    return dataclasses.replace(with_out(call), capture=lambda: with_out(capture()))
 
 
 def _for_its_masks(attention: Attention) -> functools.partial[in_torch.Results]:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
-from benchmarks.attention import Attention, decoding_step
+from benchmarks.attention import Attention, Operands, decoding_step
 from benchmarks.case import Call, Pass
 
 _Arrays = dict[str, jax.Array]
@@ -61,17 +62,37 @@ def attention_call(
     def layers(inputs: list[Sequence[jax.Array]], *named: _Arrays) -> list[jax.Array]:
         return [result for each in inputs for result in layer(each, *named)]
 
+    def scanned(inputs: Sequence[jax.Array], *named: _Arrays) -> list[jax.Array]:
+        """Each step overwrites the last one's results, so that the loop copies nothing."""
+        shapes = jax.eval_shape(layer, inputs, *named)
+        # XLA would allocate equal shapes once, and then copy that buffer.
+        start = [
+            lax.empty((1,) * i + x.shape, x.dtype).reshape(x.shape) for i, x in enumerate(shapes)
+        ]
+        return lax.fori_loop(0, attention.layers, lambda *_: layer(inputs, *named), start)
+
     def step(
         query: jax.Array, caches: list[tuple[jax.Array, jax.Array]], traced: _Arrays
     ) -> list[jax.Array]:
         return decoding_step(functools.partial(attend, **traced), query, caches, attention.layers)
 
+    inputs = operands.qkv_and_d_out[: 3 if which == "forward" else 4]
     is_float32 = attention.shape.dtype == "float32"
     with jax.default_matmul_precision(attention.precision if is_float32 else None):
         if attention.cache_lengths is not None:
             call = compiled(step, operands.query, operands.caches, named[0])
+        elif which == "backward":
+            call = _backward_alone(functools.partial(attend, **named[0], **named[1]), operands)
+        elif attention.is_scanned:
+            call = compiled(scanned, inputs, *named)
         else:
             # Each layer gets the operands as arguments of its own, or XLA would run only one.
-            inputs = operands.qkv_and_d_out[: 3 if which == "forward" else 4]
             call = compiled(layers, [inputs] * attention.layers, *named)
     return dataclasses.replace(call, layers=attention.layers)
+
+
+def _backward_alone(attend: Callable[..., jax.Array], operands: Operands) -> Call:
+    *qkv, d_out = operands.qkv_and_d_out
+    out, pull_back = jax.jit(functools.partial(jax.vjp, attend))(*qkv)
+    call = compiled(lambda pull_back, d_out: pull_back(d_out), pull_back, d_out)
+    return dataclasses.replace(call, results=lambda: [out, *call.run()])

@@ -86,6 +86,8 @@ def attention_call(
       learned: More arguments that get gradients.
       both: Takes the query, the key, the value and dO, if autograd is not to be used.
     """
+    if which == "backward":
+        raise Unsupported("autograd's backward pass cannot be captured without its forward pass")
     operands = attention.operands
     if attention.cache_lengths is not None:
         assert not heads_first

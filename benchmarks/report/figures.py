@@ -2,8 +2,9 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
+from typing import get_args
 
-from benchmarks.case import PASSES, Pass, Role
+from benchmarks.case import Pass, Role
 from benchmarks.results import Outcome, Record, Run
 
 
@@ -26,7 +27,7 @@ def contenders(records: Sequence[Record], *roles: Role) -> list[str]:
 
 def passes(records: Sequence[Record]) -> list[Pass]:
     entries = [entry for record in records for entry in record["contenders"].values()]
-    return [which for which in PASSES if any(which in entry["passes"] for entry in entries)]
+    return [which for which in get_args(Pass) if any(which in entry["passes"] for entry in entries)]
 
 
 def outcome(record: Record, name: str, which: Pass) -> Outcome | None:

@@ -22,6 +22,7 @@ _ROWS = [
     _Row("dense", "dense-attention", "dense shapes"),
     _Row("dense", "dense-attention", "dense shapes", peer="cuDNN"),
     _Row("models", "models", "shapes of real models"),
+    _Row("drawn", "drawn-shapes", "shapes drawn at random"),
     _Row("decoding", "decoding", "shapes of decoding"),
     _Row("masks", "masks", "masks", group="set"),
     _Row("masks", "masks", "masks", group="set", peer="FlexAttention"),

@@ -78,6 +78,17 @@ def _rates(run: Run) -> list[str]:
     return blocks
 
 
+def _dense(run: Run) -> list[str]:
+    records = group(run, "backward")
+    columns = [*tables.rate_columns(records, "backward"), best_peer_column(records)]
+    alone = _titled("The backward pass alone, in TFLOP/s:", by_case("Case", records, columns))
+    return [*_rates(run), alone, summary(records)]
+
+
+def _drawn(run: Run) -> list[str]:
+    return [summary(run["records"]), _milliseconds("A layer", "Shape", run["records"])]
+
+
 def _models(run: Run) -> list[str]:
     return [by_case("Case", group(run), [shape_column(), options_column()]), *_rates(run)]
 
@@ -131,8 +142,8 @@ def _masks(run: Run) -> list[str]:
         _titled("On the first five masks:", summary(group(run, "set"))),
         _titled("A layer, in milliseconds:", by_case("Mask", records, columns)),
         _titled(
-            "The same masks given in other ways, as multiples of those times:",
-            tables.table(["Mask", "Given as", "Time"], ways),
+            "The same masks used in other ways, as multiples of those times:",
+            tables.table(["Mask", "Way", "Time"], ways),
         ),
         _milliseconds("Video", "Mask", video, shape_column(), options_column(), last=gain),
     ]
@@ -246,8 +257,9 @@ def _cpu(run: Run) -> list[str]:
 
 
 _SECTIONS: dict[str, Callable[[Run], list[str]]] = {
-    "dense": _rates,
+    "dense": _dense,
     "models": _models,
+    "drawn": _drawn,
     "decoding": _decoding,
     "masks": _masks,
     "terms": _terms,

@@ -7,7 +7,11 @@ from benchmarks.case import Pass, Role
 from benchmarks.report import figures
 from benchmarks.results import Record
 
-TITLES: dict[Pass, str] = {"forward": "Forward", "both": "Forward + backward"}
+TITLES: dict[Pass, str] = {
+    "forward": "Forward",
+    "both": "Forward + backward",
+    "backward": "Backward",
+}
 #: A heading, and what stands under it for a record.
 Column = tuple[str, Callable[[Record], str]]
 _EVERY_ROLE: tuple[Role, ...] = ("jflash", "variant", "baseline", "peer")

@@ -40,6 +40,7 @@ _MODELS = ("flax", "optax", "tqdm")
 SUITES = {
     "dense": Suite(f"{__name__}.dense", "gpu"),
     "models": Suite(f"{__name__}.models", "hopper"),
+    "drawn": Suite(f"{__name__}.drawn", "hopper"),
     "decoding": Suite(f"{__name__}.decoding", "hopper"),
     "masks": Suite(f"{__name__}.masks", "gpu"),
     "terms": Suite(f"{__name__}.terms", "hopper"),

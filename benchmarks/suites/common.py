@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import ours, peers
 from benchmarks.attention import Attention
-from benchmarks.case import GIB, PASSES, Case, Contender
+from benchmarks.case import GIB, PASSES, Case, Contender, Pass
 from benchmarks.reference import plain_formula
 
 #: The peers with kernels written for Hopper.
@@ -25,13 +25,14 @@ def attention_case(
     implementation: str | None = None,
     group: str = "",
     options: str = "",
+    passes: tuple[Pass, ...] = PASSES,
 ) -> Case:
     """jflash beside these peers and other contenders, held to the plain formula."""
     contenders = {"jflash": ours.contender(attention, implementation)}
     contenders |= {peer: peers.contender(peer, attention) for peer in peer_names}
     contenders |= others or {}
     is_decoding = attention.cache_lengths is not None
-    passes = PASSES[:1] if is_decoding else PASSES
+    passes = PASSES[:1] if is_decoding else passes
     shape = attention.shape
     inputs = jnp.dtype(shape.dtype).itemsize * sum(map(math.prod, shape.of_operands))
     is_counted = set(attention.options) <= {"causal", "lengths", "cache_lengths"}

@@ -20,4 +20,10 @@ def grid() -> dict[str, Attention]:
 def cases() -> list[Case]:
     # FlexAttention is the bar for masks, and the grid shows what it pays for taking any.
     peers = (*HOPPER_PEERS, "FlexAttention")
-    return [*(attention_case(name, each, peers) for name, each in grid().items()), card.MATMUL]
+    both_ways = [attention_case(name, each, peers) for name, each in grid().items()]
+    backward = [
+        attention_case(f"{name}, backward", x, peers[:1], group="backward", passes=("backward",))
+        for name, x in grid().items()
+        if x.shape.H == 128
+    ]
+    return [*both_ways, *backward, card.MATMUL]

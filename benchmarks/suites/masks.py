@@ -1,6 +1,7 @@
 """Masks, beside the peers that take them, and the ways to say one mask to jflash."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -131,10 +132,18 @@ def _video() -> Case:
     return dataclasses.replace(case, group="video", most_rounds=3)
 
 
+def _scanned(
+    name: str, unrolled: Attention, group: str, ways: Callable[[Attention], dict[str, Contender]]
+) -> Case:
+    """Most models scan their layers, and then each makes the schedule anew."""
+    attention = dataclasses.replace(unrolled, is_scanned=True)
+    others = ways(attention)
+    if group == "set":
+        others["unrolled layers"] = ours.contender(attention.but(is_scanned=False), role="variant")
+    return attention_case(name, attention, _PEERS, others, group=group)
+
+
 def cases() -> list[Case]:
-    five = [
-        attention_case(name, each, _PEERS, _other_ways(each), group="set")
-        for name, each in mask_set().items()
-    ]
-    more = [attention_case(name, x, _PEERS, group="more") for name, x in _other_masks().items()]
+    five = [_scanned(name, x, "set", _other_ways) for name, x in mask_set().items()]
+    more = [_scanned(name, x, "more", lambda _: {}) for name, x in _other_masks().items()]
     return [*five, *more, _video()]

@@ -1,6 +1,7 @@
 """Times contenders against each other, for `python -m jflash` and the benchmarks."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -29,7 +30,8 @@ def take_turns(
 ) -> dict[Name, float]:
     """Each contender's seconds a call: the median over rounds of about `window` seconds each.
 
-    A GPU's clock follows its recent power draw, so only short turns make a fair comparison.
+    A GPU's clock follows its recent power draw, so only short turns make a fair comparison. Each
+    round has another order, or one contender would always follow the one that draws least.
     """
 
     def seconds(call: Callable[[], Any], repeats: int) -> float:
@@ -46,8 +48,9 @@ def take_turns(
             repeats[name] = math.ceil(window / seconds(call, repeats[name]))
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
     order = list(contenders)
+    generator = random.Random(0)
     for _ in range(rounds):
+        generator.shuffle(order)
         for name in order:
             samples[name].append(seconds(contenders[name], repeats[name]))
-        order.reverse()
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -30,6 +30,7 @@ ATTENTIONS = {
         layout=Layout(RANDOM.random((4, 4, 4)) < 0.7, 8),
         lengths=LENGTHS,
     ),
+    "scanned": Attention(SHAPE, documents=IDS, layers=2, is_scanned=True),
     "bias": Attention(SHAPE._replace(S=24), key_mask=RANDOM.random((2, 24)) < 0.7, bias=True),
     "decoding": Attention(SHAPE._replace(T=3), cache_lengths=LENGTHS, layers=2),
 }
@@ -47,6 +48,11 @@ def test_options(name):
         "jflash": {"right"},
         "jax.nn": {"right" if is_served else "unsupported"},
     }
+
+
+def test_the_backward_pass_alone():
+    case = attention_case("tiny", Attention(SHAPE, causal=True), ["jax.nn"], passes=("backward",))
+    assert statuses(case) == {"jflash": {"right"}, "jax.nn": {"right"}}
 
 
 def test_the_last_tokens_of_a_long_row_tell_right_from_wrong(monkeypatch):
