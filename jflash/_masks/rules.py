@@ -145,6 +145,9 @@ class Rules:
         """Flags for the batch rows whose other traced values `check` would refuse, or None."""
         return None
 
+    #: Whether it keeps tokens within documents, whose walks are as a rule short.
+    has_documents: ClassVar[bool] = False
+
     def grain(self) -> tuple[int, int] | None:
         """The queries and keys in the blocks that it shows or hides whole, if it has any."""
         return None

@@ -34,6 +34,8 @@ class Segments(Mask):
             self, ids: _checks.Integers, key_ids: _checks.Integers | None = None
         ) -> None: ...
 
+    has_documents = True
+
     def __post_init__(self) -> None:
         self._with(ids=_checks.segment_ids("Segments' ids", self.ids))
         if self.key_ids is not None:

@@ -106,6 +106,11 @@ class Visibility:
         parts = _masks.atoms(self.mask)
         return self.boundaries is None and all(part.starts_at_zero(side) for part in parts)
 
+    def has_documents(self) -> bool:
+        """Whether tokens stay within documents, or within packed sequences."""
+        parts = _masks.atoms(self.mask)
+        return self.boundaries is not None or any(part.has_documents for part in parts)
+
     def block_size(self) -> tuple[int, int] | None:
         """The largest blocks that all of the mask's layouts are made of. None if it has none."""
         sizes = [grain for part in _masks.atoms(self.mask) if (grain := part.grain())]

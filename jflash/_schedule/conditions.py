@@ -17,7 +17,6 @@ import numpy as np
 from jax import lax
 
 from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div
-from jflash._jax.opaque import opaque
 
 #: A list of tiles grows with the square of the length. Masks that promise linear memory get one
 #: only up to this many tiles a row. It is faster to read, and skips between scattered ids.
@@ -109,12 +108,10 @@ class Range(NamedTuple):
         lo, hi = self
         xp = array_module(self)
         width = grid.width
-        # As one reduction, which on a GPU is one kernel.
-        ends = xp.broadcast_arrays(opaque(-xp.where(lo < hi, lo, INT32_MAX)), hi, lo, opaque(-hi))
-        first, last, lo, hi = xp.moveaxis(grid.most(xp.stack(ends, -1)), -1, 0)
-        first = opaque(-first)
-        stop = ceil_div(last, width)
-        hi = opaque(-hi)
+        lo, hi = xp.broadcast_arrays(lo, hi)
+        first = grid.least(xp.where(lo < hi, lo, INT32_MAX))
+        stop = ceil_div(grid.most(hi), width)
+        lo, hi = grid.most(lo), grid.least(hi)
         return xp.minimum(first // width, stop), stop, ceil_div(lo, width), hi // width
 
     def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:

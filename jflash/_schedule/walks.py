@@ -19,7 +19,7 @@ from jflash._schedule.from_mask import Translator
 from jflash._sizes import Side
 
 #: The kinds of tile, in the order of a walk.
-_IRREGULAR, _MASKED, _FULL, _SKIPPED = map(np.int32, range(4))
+IRREGULAR, MASKED, FULL, SKIPPED = map(np.int32, range(4))
 #: How many words come before the encoding's in an entry of `Schedule.in_order`.
 HEADER = 4
 
@@ -40,8 +40,8 @@ class TileShape(NamedTuple):
 class Walk(NamedTuple):
     """How many tiles one row of tiles visits.
 
-    The `masked` ones come first, so a kernel runs two plain loops. Of those, the `irregular` ones
-    come first: they need more tests than the schedule's ranges.
+    The `masked` ones come first, so one comparison tells a step's kind. Of those, the `irregular`
+    ones come first: they need more tests than the schedule's ranges.
     """
 
     count: Numeric
@@ -77,6 +77,7 @@ class Schedule(NamedTuple):
 
     Attributes:
       tile: The shape of the tiles.
+      side: Whose tokens the rows are.
       ranges: The columns of each row, which every masked tile tests.
       rest: What irregular tiles test besides. None if there are none.
       walks: [B / tile.batch, N / tile.heads, rows of tiles].
@@ -87,6 +88,7 @@ class Schedule(NamedTuple):
     """
 
     tile: TileShape
+    side: Side
     ranges: Range
     rest: Condition | None
     walks: Walk
@@ -117,6 +119,12 @@ class Schedule(NamedTuple):
         order = xp.argsort(-self.walks.count, axis=2, stable=True).astype(np.int32)
         return xp.take_along_axis(self.in_order(), order[..., None], axis=2)
 
+    def kinds(self, columns: int) -> Numeric:
+        """The kind of each tile, [B, N, rows of tiles, columns], in a schedule of this many."""
+        height, width = self.tile[self.side], self.tile[self.side.other]
+        rest = self.ranges if self.rest is None else self.rest
+        return _kinds(self.ranges, rest, Grid(height, width, columns, *self.tile[2:]), None)
+
     def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
         """Which columns of one tile these rows see, [batch rows, heads, rows, width]."""
         seen = self.ranges.sees(rows, tile, width)
@@ -140,14 +148,12 @@ def by_tile(problem: Problem, tile: TileShape, groups: np.ndarray) -> Schedule:
     """
     schedule = by_query(problem, tile)
     B, _, S, N, *_ = problem.sizes
-    grid = Grid(tile.queries, tile.keys, ceil_div(S, tile.keys))
-    rest = schedule.ranges if schedule.rest is None else schedule.rest
-    kinds = jnp.asarray(_kinds(schedule.ranges, rest, grid, None))
+    kinds = jnp.asarray(schedule.kinds(ceil_div(S, tile.keys)))
     kinds = kinds.reshape(*kinds.shape[:2], -1)
     members = jnp.asarray(groups)[:, :, None]
     rows = Rows(members // N, members % N, jnp.arange(kinds.shape[2])[None, None, :, None])
     index = (i.clip(0, size - 1) for i, size in zip(rows, kinds.shape, strict=True))
-    kinds = jnp.where(members < 0, _SKIPPED + 1, kinds[tuple(index)])
+    kinds = jnp.where(members < 0, SKIPPED + 1, kinds[tuple(index)])
     words = jnp.sort(kinds * (B * N) + members.clip(0), axis=-1, stable=False) % (B * N)
     return schedule._replace(walks=_walks(kinds, 1), words=words, encoding=TileEncoding(None))
 
@@ -180,7 +186,7 @@ def _schedule(problem: Problem, tile: TileShape, side: Side) -> Schedule:
     tested = not visibility.starts_at_zero(side), True
     if array_module(ranges) is np:
         tested = bool(ranges.lo.any()), bool(ranges.hi.min() < grid.columns * width)
-    return Schedule(tile, ranges, rest, walks, words, encoding, *tested)
+    return Schedule(tile, side, ranges, rest, walks, words, encoding, *tested)
 
 
 def _one_range(ranges: Range, grid: Grid) -> tuple[Walk, Numeric, TileEncoding]:
@@ -221,11 +227,11 @@ def _listed(ranges: Range, rest: Condition, grid: Grid) -> tuple[Walk, Numeric, 
 def _kinds(ranges: Range, rest: Condition, grid: Grid, tiles: Numeric | None) -> Numeric:
     by_range, by_rest = ranges.cover(grid, tiles), rest.cover(grid, tiles)
     xp = array_module(by_range, by_rest)
-    kinds = xp.where(by_rest.fills, xp.where(by_range.fills, _FULL, _MASKED), _IRREGULAR)
-    return xp.where(by_range.touches & by_rest.touches, kinds, _SKIPPED)
+    kinds = xp.where(by_rest.fills, xp.where(by_range.fills, FULL, MASKED), IRREGULAR)
+    return xp.where(by_range.touches & by_rest.touches, kinds, SKIPPED)
 
 
 def _walks(kinds: Numeric, lengths: Numeric) -> Walk:
     xp = array_module(kinds, lengths)
-    counted = (xp.where(kinds <= last, lengths, 0) for last in (_FULL, _MASKED, _IRREGULAR))
+    counted = (xp.where(kinds <= last, lengths, 0) for last in (FULL, MASKED, IRREGULAR))
     return Walk(*(x.sum(-1, dtype=np.int32) for x in counted))

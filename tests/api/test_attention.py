@@ -15,6 +15,7 @@ from tests.support.cases import CASES, ints
 from tests.support.oracle import (
     assert_accurate,
     assert_close,
+    attend,
     check,
     check_inference,
     draw,
@@ -175,6 +176,19 @@ def test_logits_that_rise_from_tile_to_tile(rise, kind, implementation):
     inputs.query[..., 0] = np.linspace(-8, 8, 140)[:, None]
     inputs.key[..., 0] = np.arange(1100)[:, None] * rise / 128
     check(inputs, implementation)
+
+
+@pytest.mark.parametrize("T", [8, 130])
+def test_other_queries_change_no_bit(T, implementation):
+    """A query whose logits leap makes a kernel redo the tile for its neighbours too."""
+    query, key, value, *_ = draw(jnp.bfloat16, T=T, S=640, N=2, K=1, H=128)
+    function = jax.jit(functools.partial(attend, implementation=implementation))
+    leaping = query.copy()
+    leaping[:, 3] *= 100
+    key, value = (np.tile(x, (140, 1, 1, 1)) for x in (key, value))  # Too many rows to split.
+    before, after = (function(np.tile(x, (140, 1, 1, 1)), key, value) for x in (query, leaping))
+    for a, b in zip(before, after, strict=True):
+        np.testing.assert_array_equal(np.delete(a, 3, 1), np.delete(b, 3, 1))
 
 
 def test_later_tokens_change_no_bit(implementation, dtype):

@@ -48,10 +48,30 @@ def test_grouped_heads_and_a_bias(mask, implementation):
     assert_repeats(inputs, implementation=implementation, bias=normal(T, T), **MASKS[mask])
 
 
+@pytest.mark.needs("gpu")
+@pytest.mark.parametrize(("H", "is_causal"), [(128, True), (64, True), (72, False)])
+def test_no_part_of_dq_is_lost(H, is_causal, implementation):
+    """Blocks hand their sums to each other. Without the right fences, a few in a million fail."""
+    inputs = jax.device_put(draw(jnp.bfloat16, B=12, T=1000 if is_causal else 250, N=16, H=H))
+
+    def d_query(**options):
+        function = functools.partial(attend, is_causal=is_causal, **options)
+        return jax.jit(lambda inputs: with_gradients(function, inputs)[2].astype(jnp.float32))
+
+    want = d_query(implementation="xla")(inputs)
+    for reproducible in (False, True):
+        run = d_query(implementation=implementation, reproducible=reproducible)
+        first = run(inputs)
+        assert jnp.abs(first - want).max() <= 0.03 * jnp.abs(want).max()
+        # Another order of the sum moves it by one rounding at most.
+        bound = 0 if reproducible else 2**-7 * jnp.abs(first) + 1e-5
+        assert all((jnp.abs(run(inputs) - first) <= bound).all() for _ in range(50))
+
+
 @pytest.mark.parametrize("H", [32, 64, 128, 256])
 @pytest.mark.parametrize("term", ["none", "dropout", "slopes"])
 def test_it_is_right_when_no_tile_is_masked(term, H, implementation):
-    """The kernels then have one loop, not two, and ptxas gives them other registers."""
+    """The kernels then have no branch for masks, and ptxas gives them other registers."""
     options = {
         "none": {"reproducible": True},
         "dropout": {

@@ -182,7 +182,8 @@ def test_xla_replaces_triton_under_export(pretend, installed):
 @pytest.mark.needs("mosaic compiler")
 def test_hopper_replaces_triton_under_export(pretend, installed):
     pretend("NVIDIA H100", 90)
-    assert exported(*draw(jnp.bfloat16, T=16)[:4]).mlir_module().count("@mosaic_gpu") == 2
+    module = exported(*draw(jnp.bfloat16, T=16)[:4]).mlir_module()
+    assert module.count("@mosaic_gpu") == 3  # Forward, delta and backward.
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from jflash import masks
 from jflash._jax.sharding import with_batch_axes
 from jflash._problem.problem import Problem
 from jflash._problem.visibility import Visibility
-from jflash._schedule import conditions, walks
+from jflash._schedule import conditions, visits, walks
 from jflash._schedule.conditions import Rows
 from jflash._schedule.walks import TileShape, by_key, by_query
 from jflash._selfcheck.reference import visible
@@ -113,6 +113,39 @@ def test_schedules_of_random_masks(seed):
     checked_routes(
         paired, T, S, tile, random.choice([by_query, by_key]), most_listed=random.choice([0, 99])
     )
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 2**32))
+def test_visits_and_descending_walks(seed):
+    """A wrong count would make the Hopper backward kernel drop a part of dQ, or wait for ever."""
+    random = np.random.default_rng(seed)
+    T, S, *tile = map(int, (*random.integers(1, 90, 2), *random.integers(4, 30, 2)))
+    paired = with_reference.random_mask(random, 1, 1, T, S, linear=seed % 2)
+    dense = by_tile(visible(1, T, S, mask=paired)[0, 0], by_key, tile)
+    columns = dense.shape[2]
+
+    @jax.jit
+    def made(mask):
+        usual = build(by_key, Visibility(mask, StaticInt(0)), T, S, tile)
+        static.append(usual.encoding)
+        schedule, shifts = visits.descending(usual, columns)
+        never_empty = schedule.walks._replace(count=jnp.maximum(schedule.walks.count, 1))
+        entries = schedule._replace(walks=never_empty).longest_first()
+        counted = visits.visited(usual, columns), visits.earlier_visits(usual, columns)
+        return usual._replace(encoding=None, rest=None), entries, shifts, *counted
+
+    static = []
+    usual, *arrays = jax.device_get(made(paired.mask))
+    entries, shifts, visited, earlier = (x[0, 0] for x in arrays)
+    wanted = [tiles or [0] for tiles, _, _ in routes(usual._replace(encoding=static[0]))]
+    so_far = np.zeros(columns, int)
+    for (row, count, masked, _, *words), before in zip(entries, earlier, strict=True):
+        assert list(np.roll(words[:count], -shifts[row])) == wanted[row][::-1]
+        assert list(np.flatnonzero(visited[row])) == wanted[row]
+        assert not usual.walks.count[0, 0, row] or dense[row][:, words[masked:count]].all()
+        np.testing.assert_array_equal(before, so_far)
+        so_far[wanted[row]] += 1
 
 
 SHUFFLED = runs((70, 21, 3, 40, 99, 9, 0, 33, 41, 25))

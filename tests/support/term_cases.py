@@ -161,6 +161,10 @@ TERM_CASES = {
         )
         for H, Hv in [(40, 64), (128, 128), (256, 256)]
     },
+    "ragged_reproducible_window": Case(
+        dict(B=2, T=650, S=600, N=4, K=2, H=80),
+        {"local_window_size": (300, 20), "reproducible": True} | lengths((650, 200), (500, 600)),
+    ),
     "reproducible_blocks_by_head": Case(
         dict(T=300, N=4, K=2, H=192, Hv=128),
         {"mask": blocks(chance(0.5, 4, 5, 5), 64), "reproducible": True, "bias": normal(300, 300)},

@@ -69,40 +69,56 @@ class BackwardPass(abc.ABC):
       problem: The call.
       result: What its forward pass stored.
       d_result: dO and dlse.
-      normaliser: [B, N, T filled up to `LARGEST_TILE`], with `log_sum` in `limits.log_unit`.
-      delta: Of the same shape, and divided by dropout's gain.
       device: The card.
-      accumulator: Zeros for dQ, if `prepare` made them.
-      idle: The tokens of each `Side` that the kernels read as zeros.
     """
 
     problem: Problem
     result: Result
     d_result: Result
-    normaliser: Normaliser
-    delta: jax.Array
     device: Device
-    accumulator: jax.Array | None
-    idle: tuple[idle_tokens.Idle, idle_tokens.Idle]
 
     @classmethod
     def run(cls, problem: Problem, result: Result, d_result: Result, device: Device) -> Gradients:
-        length = round_up(problem.sizes.T, LARGEST_TILE)
-        row_sums, accumulator = cls.prepare(problem, result, d_result)
-        delta = delta_of(result, d_result, length, row_sums)
-        peak, log_sum = safe_normaliser(result, length)
-        normaliser = Normaliser(peak, log_sum * np.float32(limits.log_unit(problem.terms)))
-        idle = idle_tokens.find(problem, Side.QUERY), idle_tokens.find(problem, Side.KEY)
-        over_gain = delta / problem.terms.gain
-        kernels = cls(problem, result, d_result, normaliser, over_gain, device, accumulator, idle)
-        return sink_gradient(problem, result, delta) | kernels._of_keys() | kernels._reduced()
+        kernels = cls(problem, result, d_result, device)
+        of_sinks = sink_gradient(problem, result, kernels._true_delta)
+        return of_sinks | kernels._of_keys() | kernels._reduced()
 
-    @classmethod
-    def prepare(
-        cls, problem: Problem, result: Result, d_result: Result
-    ) -> tuple[jax.Array | None, jax.Array | None]:
-        """rowsum(O * dO) and zeros for dQ, if the back end makes them in one kernel of its own."""
-        return None, None
+    def row_sums(self) -> jax.Array | None:
+        """rowsum(O * dO), if the back end makes it in a kernel of its own."""
+        return None
+
+    @functools.cached_property
+    def _true_delta(self) -> jax.Array:
+        length = round_up(self.problem.sizes.T, LARGEST_TILE)
+        return delta_of(self.result, self.d_result, length, self.row_sums())
+
+    @property
+    def delta(self) -> jax.Array:
+        """[B, N, T filled up to `LARGEST_TILE`], divided by dropout's gain."""
+        return self._true_delta / self.problem.terms.gain
+
+    @functools.cached_property
+    def normaliser(self) -> Normaliser:
+        """Of the same shape, with `log_sum` in `limits.log_unit`."""
+        peak, log_sum = safe_normaliser(self.result, round_up(self.problem.sizes.T, LARGEST_TILE))
+        return Normaliser(peak, log_sum * np.float32(limits.log_unit(self.problem.terms)))
+
+    @functools.cached_property
+    def idle(self) -> tuple[idle_tokens.Idle, idle_tokens.Idle]:
+        """The tokens of each `Side` that the kernels read as zeros."""
+        return idle_tokens.find(self.problem, Side.QUERY), idle_tokens.find(self.problem, Side.KEY)
+
+    @functools.cached_property
+    def key_schedule(self) -> Schedule:
+        """That of `along_keys`."""
+        return by_key(self.problem, self.key_tile())
+
+    @property
+    def key_heads(self) -> int:
+        """How many heads of dK and dV `along_keys` makes."""
+        schedule, sizes = self.key_schedule, self.problem.sizes
+        have_own_masks = schedule.walks.count.shape[1] > 1
+        return sizes.N if have_own_masks else sizes.K * self.parts_of_a_group(schedule)
 
     @property
     def dtype(self) -> np.dtype:
@@ -112,7 +128,7 @@ class BackwardPass(abc.ABC):
     @property
     def reduces_d_query(self) -> bool:
         """Whether the reduction kernel makes dQ, and the main kernel leaves it out."""
-        return needs_reduction(self.problem)
+        return self.problem.reproducible or bool(tables.wanted(self.problem))
 
     @property
     def may_have_peaks(self) -> bool:
@@ -136,9 +152,18 @@ class BackwardPass(abc.ABC):
         is_large = (jnp.abs(logit) > _LARGE_LOGIT * unit) & self.may_have_peaks
         return Normaliser(jnp.where(is_large, peak, 0), log_sum + jnp.where(is_large, 0, logit))
 
-    def most_heads_a_work_tile(self, schedule: Schedule) -> int:
-        """How many query heads of a GQA group a work tile of `along_keys` may sum over."""
-        return self.problem.sizes.N
+    def parts_of_a_group(self, schedule: Schedule) -> int:
+        """Among how many work tiles the query heads of a GQA group are shared.
+
+        One is best, as it sums dK and dV in registers. But there must be enough work tiles to keep
+        the GPU busy.
+        """
+        B, _, S, N, K, *_ = self.problem.sizes
+        group = N // K
+        work_tiles = B * K * ceil_div(S, schedule.tile.keys)
+        enough = _ENOUGH_KEY_TILES * self.device.cores
+        divisors = (parts for parts in range(1, group) if group % parts == 0)
+        return next((parts for parts in divisors if work_tiles * parts >= enough), group)
 
     @abc.abstractmethod
     def key_tile(self) -> TileShape:
@@ -168,6 +193,7 @@ class BackwardPass(abc.ABC):
         schedule: Schedule,
         batch_and_heads: tuple[int, int],
         outputs: dict[str, jax.ShapeDtypeStruct],
+        delta: jax.Array,
         /,
     ) -> dict[str, jax.Array]:
         """Runs the reduction kernel.
@@ -179,6 +205,7 @@ class BackwardPass(abc.ABC):
           batch_and_heads: How many batch rows and heads have work tiles of their own.
           outputs: The sums to make, by name. `SCORE` is dQ, [B, T, N, H]. With `by_tile`, "bias" is
             [*batch_and_heads, rows, columns]. All others are [B, N, rows]: see `TOTAL`.
+          delta: In the form of `self.delta`.
 
         Returns:
           Those sums. Rows past the last token may be left out.
@@ -187,29 +214,12 @@ class BackwardPass(abc.ABC):
     def _of_keys(self) -> Gradients:
         """dK and dV, and dQ if the main kernel makes it."""
         K = self.problem.sizes.K
-        schedule = by_key(self.problem, self.key_tile())
-        d_query, *in_parts = self.along_keys(schedule, K * self._parts_of_a_group(schedule))
+        d_query, *in_parts = self.along_keys(self.key_schedule, self.key_heads)
         d_key, d_value = (sum_heads(x, K).astype(self.dtype) for x in in_parts)
         found = {"key": d_key, "value": d_value}
         if d_query is not None:
             found["query"] = d_query
         return found
-
-    def _parts_of_a_group(self, schedule: Schedule) -> int:
-        """Among how many work tiles the query heads of a GQA group are shared.
-
-        One is best, as it sums dK and dV in registers. But the heads of a work tile must have the
-        same walk, and there must be enough work tiles to keep the GPU busy.
-        """
-        B, _, S, N, K, *_ = self.problem.sizes
-        group = N // K
-        if schedule.walks.count.shape[1] > 1:  # The heads' masks differ.
-            return group
-        work_tiles = B * K * ceil_div(S, schedule.tile.keys)
-        enough = _ENOUGH_KEY_TILES * self.device.cores
-        fewest = ceil_div(group, self.most_heads_a_work_tile(schedule))
-        divisors = (parts for parts in range(fewest, group) if group % parts == 0)
-        return next((parts for parts in divisors if work_tiles * parts >= enough), group)
 
     def _reduced(self) -> Gradients:
         """All that the reduction kernel makes."""
@@ -219,7 +229,7 @@ class BackwardPass(abc.ABC):
         if tables.wanted(problem):
             found["query"], of_tables = self._of_queries_and_tables()
         elif self.reduces_d_query:
-            found["query"] = self._along_rows(Side.QUERY, [])[SCORE]
+            found["query"] = self._along_rows(Side.QUERY, [], self.delta)[SCORE]
         if "bias" in problem.wanted and problem.terms.has_matrix_bias:
             found["bias"] = self._of_bias()
         return found | tables.pull_back(problem, of_tables)
@@ -241,13 +251,13 @@ class BackwardPass(abc.ABC):
         of_queries = [x.name for x in wanted if x.kind != KEY]
         of_keys = [x.name for x in wanted if x.kind == KEY]
         weighted = [WEIGHTED + name for name in of_queries]
-        sums = self._along_rows(Side.QUERY, [*of_queries, TOTAL, *weighted])
+        sums = self._along_rows(Side.QUERY, [*of_queries, TOTAL, *weighted], self.delta)
         # Over the gain, as `self.delta` is, and because the kernel put it into rowsum(P * D) too.
         error = self._error_in_delta(sums[TOTAL]) / problem.terms.gain
         found = {name: sums[name] - error * sums[WEIGHTED + name] for name in of_queries}
         if of_keys:
             exact = self.delta.at[..., : problem.sizes.T].add(error)
-            found |= dataclasses.replace(self, delta=exact)._along_rows(Side.KEY, of_keys)
+            found |= self._along_rows(Side.KEY, of_keys, exact)
         return sums[SCORE], found
 
     def _error_in_delta(self, totals: jax.Array) -> jax.Array:
@@ -263,11 +273,10 @@ class BackwardPass(abc.ABC):
         if not problem.has_all_keys:  # Nothing is known of the sum over a part of a row.
             return jnp.zeros_like(totals)
         if problem.terms.sinks is not None:
-            delta = self.delta[..., :T] * problem.terms.gain
-            totals -= sink_weights(problem, self.result, T) * delta
+            totals -= sink_weights(problem, self.result, T) * self._true_delta[..., :T]
         return jnp.where(self.result.lse == -jnp.inf, 0, totals - self.d_result.lse)
 
-    def _along_rows(self, side: Side, names: list[str]) -> dict[str, jax.Array]:
+    def _along_rows(self, side: Side, names: list[str], delta: jax.Array) -> dict[str, jax.Array]:
         """These sums for each token of one side. For queries, dQ comes too, as `SCORE`."""
         problem = self.problem
         B, _, _, N, *_ = problem.sizes
@@ -278,7 +287,7 @@ class BackwardPass(abc.ABC):
         if side is Side.QUERY:
             outputs[SCORE] = jax.ShapeDtypeStruct(problem.query.shape, self.dtype)
         schedule = by_query(problem, tile) if side is Side.QUERY else by_key(problem, tile)
-        sums = self.reduction(side, False, schedule, (B, N), outputs)
+        sums = self.reduction(side, False, schedule, (B, N), outputs, delta)
         return sums | {name: sums[name][..., :length] for name in names}
 
     def _of_bias(self) -> jax.Array:
@@ -305,13 +314,9 @@ class BackwardPass(abc.ABC):
         dtype = jnp.float32 if parts > 1 else limits.bias_dtype(bias.dtype)
         outputs = {"bias": jax.ShapeDtypeStruct((parts * rows, heads, *filled), dtype)}
         schedule = by_tile(problem, tile, sharers)
-        sums = self.reduction(Side.QUERY, True, schedule, (parts * rows, heads), outputs)["bias"]
+        owners = parts * rows, heads
+        sums = self.reduction(Side.QUERY, True, schedule, owners, outputs, self.delta)["bias"]
         return sums.reshape(parts, rows, heads, *filled)[..., :T, :S].sum(0).astype(bias.dtype)
-
-
-def needs_reduction(problem: Problem) -> bool:
-    """Whether the reduction kernel must make dQ in a fixed order, or visits the queries anyway."""
-    return problem.reproducible or bool(tables.wanted(problem))
 
 
 def _sharers(problem: Problem) -> np.ndarray:

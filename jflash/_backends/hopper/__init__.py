@@ -46,7 +46,7 @@ class Hopper(GpuBackend):
         return limits.too_large(problem.sizes, terms)
 
     def tile(self, problem: Problem) -> TileShape:
-        return tuning.forward(problem).tile
+        return tuning.forward(problem, self.device.cores).tile
 
     def slower(self, problem: Problem) -> str | None:
         # Most of each of its larger tiles would be empty.

@@ -16,44 +16,43 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.hopper import tuning
-from jflash._backends.mosaic import tile_scheduler
+from jflash._backends.hopper.dq_sum import DqArrays, DqSum, Turn
+from jflash._backends.hopper.offsets import Offsets
+from jflash._backends.mosaic import ptx, tile_scheduler
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.logits import TermsReader
 from jflash._backends.mosaic.masking import MaskTests
 from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, open_all
 from jflash._backends.mosaic.terms import TermOperands, TermPipelines, TermsPlan
-from jflash._backends.mosaic.tile import PER_COLUMN, Ref, along_columns, zeros
+from jflash._backends.mosaic.tile import PER_COLUMN, Ref, Tile, along_columns, zeros
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile
-from jflash._jax.numbers import Numeric
-
-#: The places in `BackwardShared.per_query`.
-LOG_SUM, MINUS_DELTA = range(2)
+from jflash._jax.numbers import Numeric, ceil_div
 
 
 class BackwardInputs(NamedTuple):
-    """What the kernel reads. A weight is exp((value - peak) * factor - log_sum): see `Normaliser`.
+    """What the kernel reads.
 
     Attributes:
-      log_sum: In `TermsPlan.log_unit`, and lowered to give `BackwardConfig.weight_factor`.
-      peak: 0 for most queries, or None if for all.
-      minus_delta: Divided by dropout's gain, which only the finished gradients get.
-      tables: A head word is 0 if all peaks of the work tile's query heads are.
+      query: With dO beside it.
+      offsets: As in `Prepared`. Their log-sum is lowered to give `BackwardConfig.weight_factor`.
+        Their delta is divided by dropout's gain, which only the finished gradients get.
+      visits: [B or 1, N or 1, tiles of queries]. `Turn.total`, if dQ's parts take turns.
+      earlier_visits: [entries of `tables`, tiles of queries]. `Turn.earlier`, for `DqSum.IN_ORDER`.
     """
 
     query: GlobalTensor
     key: GlobalTensor
     value: GlobalTensor
-    d_out: GlobalTensor
-    log_sum: Ref
-    peak: Ref | None
-    minus_delta: Ref
+    offsets: Ref
     tests: MaskTests
     terms: TermOperands
     tables: SchedulerTables
+    visits: Ref
+    earlier_visits: Ref
 
 
 class BackwardOutputs(NamedTuple):
-    d_query: Ref  # dQ or its accumulator. None if the kernel makes no dQ.
+    d_query: DqArrays
     d_key: Ref
     d_value: Ref
 
@@ -62,22 +61,28 @@ class BackwardShared(NamedTuple):
     """A block's shared memory.
 
     Attributes:
-      per_query: [2, stages, 64]. `LOG_SUM` arrives with the queries, and `MINUS_DELTA` with dO.
+      steps: Each step's queries, with dO beside them.
+      offsets: [stages, words]. They arrive with `steps`.
       weights: From dV's warpgroup to dK's, where those differ.
       d_scores: To dQ's warpgroup, if there is one.
-      d_query: Where slices of dQ wait for TMA to add or store them, if it does.
-      staging: For dK and dV.
+      turns: From the producer to that warpgroup, the clerks and the signer.
+      d_query: The buffers between that warpgroup and the clerks. Without any, it adds dQ itself.
+      sent: For each slot of `turns`, a barrier between the clerks and the signer.
+      spare: For each of those buffers, what `ptx.take_back` needs.
+      staging: For dK and dV. If it is None, they go through the slot of the values.
     """
 
     keys: Pipeline
     values: Pipeline
-    queries: Pipeline
-    d_outs: Pipeline
-    per_query: Ref
+    steps: Pipeline
+    offsets: Ref
     weights: Pipeline | None
     d_scores: Pipeline | None
+    turns: Pipeline | None
+    d_query: Pipeline | None
+    sent: Ref
+    spare: Ref
     terms: TermPipelines
-    d_query: Ref
     staging: Ref
     work_tiles: Pipeline
     landed: Ref
@@ -95,6 +100,8 @@ class BackwardBlock:
     """All that one block of the kernel works with."""
 
     config: tuning.BackwardConfig
+    offsets: Offsets
+    dq_sum: DqSum
     scheduler: TileScheduler
     counter: Ref | None
     inputs: BackwardInputs
@@ -121,17 +128,38 @@ class BackwardBlock:
     def steps(self, work: WorkTile) -> Numeric:
         return work.walk.count * self.query_heads
 
-    def queries_at(self, work: WorkTile, j: Numeric) -> QueryTile:
+    def place(self, work: WorkTile, j: Numeric) -> Numeric:
+        """Where step j lies among those of the work tile's walk, of which the masked come first."""
+        return self.scheduler.place(work, j, self.query_heads)
+
+    def queries_at(
+        self, work: WorkTile, place: Numeric, tile_at: Callable[[Numeric], Numeric] | None = None
+    ) -> QueryTile:
         """Each tile of the walk takes one step for each query head."""
-        step = lax.div(j, self.query_heads)
-        member = lax.rem(j, self.query_heads)
-        tile = self.scheduler.tile_at(self.inputs.tables, work, step)
+        step = lax.div(place, self.query_heads)
+        member = lax.rem(place, self.query_heads)
+        tile = (tile_at or self.scheduler.walker(self.inputs.tables, work))(step)
         return QueryTile(tile, work.head * self.query_heads + member)
 
-    def per_query(self, which: int, n: jax.Array) -> jax.Array:
-        """`LOG_SUM` or `MINUS_DELTA` at each of step n's scores."""
-        values = self.shared.per_query.at[which, self.shared.queries.slot(n)]
-        return along_columns(plgpu.load(values, layout=PER_COLUMN), zeros(64))
+    def queries(self, n: jax.Array) -> Tile:
+        return self.inputs.query.parts(self.shared.steps[n])[0]
+
+    def d_out(self, n: jax.Array) -> Tile:
+        return self.inputs.query.parts(self.shared.steps[n])[1]
+
+    def addends(self, place: int, n: jax.Array) -> Ref | None:
+        """Step n's offsets in this place for `wgmma.start`, if they are folded."""
+        return self.offsets_of(place, n) if self.offsets.is_folded(place) else None
+
+    def per_query(self, place: int, n: jax.Array) -> jax.Array:
+        """If they are not, their value at each score."""
+        return along_columns(plgpu.load(self.offsets_of(place, n), layout=PER_COLUMN), zeros(64))
+
+    def offsets_of(self, place: int, n: jax.Array) -> Ref:
+        return self.offsets.part(self.shared.offsets.at[self.shared.steps.slot(n)], place)
+
+    def turn(self, n: jax.Array) -> Turn:
+        return Turn(*ptx.load_words(self.turns.data.at[self.turns.slot(n)], len(Turn._fields)))
 
     def reader(self, n: jax.Array, half: Numeric) -> TermsReader:
         return TermsReader(self.plan, self.shared.terms, n, n, half)
@@ -140,6 +168,19 @@ class BackwardBlock:
     def query_heads(self) -> np.int32:
         """How many a work tile serves."""
         return np.int32(self.inputs.query.array.shape[2] // self.scheduler.heads)
+
+    @property
+    def turns(self) -> Pipeline:
+        assert self.shared.turns is not None
+        return self.shared.turns
+
+    @property
+    def d_query(self) -> DqArrays:
+        return self.outputs.d_query
+
+    @property
+    def dq_slices(self) -> int:
+        return ceil_div(self.inputs.query.array.shape[3], self.config.dq_columns)
 
     @property
     def gain(self) -> float:

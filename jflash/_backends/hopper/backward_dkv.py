@@ -5,6 +5,9 @@ one warpgroup's registers together. Then a tile has 64 keys: one warpgroup makes
 P to the other, which makes dP, dS and dK.
 """
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import jax
@@ -12,8 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jflash._backends.hopper import wgmma
-from jflash._backends.hopper.backward_block import MINUS_DELTA, BackwardBlock
+from jflash._backends.hopper.backward_block import BackwardBlock
 from jflash._backends.hopper.backward_weights import WeightsOf, for_each_tile
+from jflash._backends.hopper.offsets import D_WEIGHTS, SCORES
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.pipeline import Pipeline
@@ -44,9 +48,8 @@ def make_dk_and_dv(block: BackwardBlock, half: jax.Array) -> None:
             d_scores, for_value = start_step(block, n, key, value, weights_of, d_value)
             for_key = _add_to_dk(block, n, d_scores, d_key, half + ptx.opaque_zero(n))
             d_value = wgmma.wait(for_value, pending=1)
-            shared.d_outs.release(n)
             d_key = wgmma.wait(for_key)
-            shared.queries.release(n)
+            shared.steps.release(n)
             return d_key, d_value
 
         in_registers = []
@@ -56,13 +59,26 @@ def make_dk_and_dv(block: BackwardBlock, half: jax.Array) -> None:
                 in_registers.append(ptx.load_matrix(pipeline[index].rows_of(half)))
         sums = zeros(shared.keys.columns), zeros(shared.values.columns)
         d_key, d_value = for_each_tile(block, index, half, first, step, sums)
-        shared.values.release(index)
         shared.keys.release(index)
-        _store(block, index, half, d_value * block.gain, block.outputs.d_value)
-        _store(block, index, half, d_key * (work.scale * block.gain), block.outputs.d_key)
+        with _staging(block, index, half) as staging:
+            store = functools.partial(_store, block, index, half, staging)
+            store(d_value * block.gain, block.outputs.d_value)
+            store(d_key * (work.scale * block.gain), block.outputs.d_key)
 
-    pipelines = shared.keys, shared.values, shared.queries, shared.d_outs
-    block.consume(one_work_tile, *pipelines, *shared.terms)
+    block.consume(one_work_tile, shared.keys, shared.values, shared.steps, *shared.terms)
+
+
+@contextlib.contextmanager
+def _staging(block: BackwardBlock, index: jax.Array, half: jax.Array) -> Iterator[Tile]:
+    """Where to stage dK and dV. It also releases the values, whose own rows may serve for that."""
+    shared = block.shared
+    if shared.staging is None:
+        yield shared.values[index].rows_of(half)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        shared.values.release(index)
+    else:
+        shared.values.release(index)
+        yield Tile(shared.staging.at[half], block.config.staging_columns)
 
 
 def _overlapped(
@@ -74,18 +90,16 @@ def _overlapped(
     d_value: jax.Array,
 ) -> tuple[jax.Array, wgmma.InFlight]:
     """Makes dS and starts dV's product. dP's product runs while the threads make P."""
-    shared = block.shared
-    shared.queries.wait(n)
-    scores = wgmma.start(key, shared.queries[n].T)
-    shared.d_outs.wait(n)
+    scores = _start_scores(block, n, key)
     d_weights = _start_d_weights(block, n, value)
     weights = weights_of(scores, 1)
     applied = weights.applied
     if weights.chained is not None:  # Two kinds of weights in float32 do not fit beside dP.
         applied = ptx.pin(applied.astype(block.dtype))
     pinned = ptx.pin(weights.for_d_scores)  # So that it is made before the wait for dP.
+    _acquire_d_scores(block, n)  # Without this wait's branch, ptxas would not keep to that.
     d_scores = _d_scores(block, n, pinned, wgmma.wait(d_weights), weights.kept_bits)
-    return d_scores, wgmma.start(applied.astype(block.dtype), shared.d_outs[n], into=d_value)
+    return d_scores, wgmma.start(applied.astype(block.dtype), block.d_out(n), into=d_value)
 
 
 def _one_at_a_time(
@@ -97,19 +111,19 @@ def _one_at_a_time(
     d_value: jax.Array,
 ) -> tuple[jax.Array, wgmma.InFlight]:
     """The same in fewer registers: P is finished before dP's product starts."""
-    shared = block.shared
-    shared.queries.wait(n)
-    applied, chained, kept_bits = weights_of(wgmma.start(key, shared.queries[n].T), 0)
-    shared.d_outs.wait(n)
+    applied, chained, kept_bits = weights_of(_start_scores(block, n, key), 0)
     if chained is None:
         applied = ptx.pin(applied)
+        # This wait's branch also makes ptxas move P away first, and reuse its registers for dP.
+        _acquire_d_scores(block, n)
         d_weights = wgmma.wait(_start_d_weights(block, n, value))
         d_scores = _d_scores(block, n, applied, d_weights, None)
-        return d_scores, wgmma.start(applied.astype(block.dtype), shared.d_outs[n], into=d_value)
+        return d_scores, wgmma.start(applied.astype(block.dtype), block.d_out(n), into=d_value)
     # Two kinds of weights do not fit beside dP, so dV's product comes first and uses up one.
     applied = applied.astype(block.dtype)
     chained = ptx.pin(chained)
-    d_value = wgmma.wait(wgmma.start(applied, shared.d_outs[n], into=d_value))
+    _acquire_d_scores(block, n)
+    d_value = wgmma.wait(wgmma.start(applied, block.d_out(n), into=d_value))
     d_weights = wgmma.wait(_start_d_weights(block, n, value))
     return _d_scores(block, n, chained, d_weights, kept_bits), wgmma.InFlight(d_value)
 
@@ -119,23 +133,21 @@ def make_dv(block: BackwardBlock) -> None:
 
     def one_work_tile(index: jax.Array, _: WorkTile, first: jax.Array) -> None:
         def step(n: jax.Array, weights_of: WeightsOf, d_value: jax.Array) -> jax.Array:
-            shared.queries.wait(n)
-            weights = weights_of(wgmma.start(shared.keys[index], shared.queries[n].T), 0)
+            weights = weights_of(_start_scores(block, n, shared.keys[index]), 0)
             applied = ptx.pin(weights.applied.astype(block.dtype))
             _send_weights(block, n, weights.for_d_scores)
-            shared.queries.release(n)
-            shared.d_outs.wait(n)
-            product = wgmma.start(applied, shared.d_outs[n], into=d_value, widest=_WIDEST)
+            product = wgmma.start(applied, block.d_out(n), into=d_value, widest=_WIDEST)
             d_value = wgmma.wait(product)
-            shared.d_outs.release(n)
+            shared.steps.release(n)
             return d_value
 
         shared.keys.wait(index)
         d_value = for_each_tile(block, index, 0, first, step, zeros(shared.values.columns))
         shared.keys.release(index)
-        _store(block, index, 0, d_value * block.gain, block.outputs.d_value)
+        staging = Tile(shared.staging.at[0], block.config.staging_columns)
+        _store(block, index, 0, staging, d_value * block.gain, block.outputs.d_value)
 
-    block.consume(one_work_tile, shared.keys, shared.queries, shared.d_outs, *shared.terms)
+    block.consume(one_work_tile, shared.keys, shared.steps, *shared.terms)
 
 
 def _send_weights(block: BackwardBlock, n: jax.Array, weights: jax.Array) -> None:
@@ -168,7 +180,7 @@ def make_dk(block: BackwardBlock) -> None:
             reader.wait(words=has_dropout, bias=False)
             kept_bits = reader.kept_bits()
             reader.release(words=has_dropout, bias=False)
-            shared.d_outs.wait(n)
+            shared.steps.wait(n)
             product = _start_d_weights(block, n, shared.values[index])
             sent.wait(n)
             weights = ptx.load_matrix(sent[n])
@@ -177,39 +189,35 @@ def make_dk(block: BackwardBlock) -> None:
                 assert shared.d_scores is not None
                 error = ptx.load_matrix(shared.d_scores[n])
                 weights = ptx.widened(weights) + ptx.widened(error)
+            else:  # Otherwise `_send_weights` has acquired it.
+                _acquire_d_scores(block, n)
             d_scores = _d_scores(block, n, weights, d_weights, kept_bits)
-            shared.queries.wait(n)
             for_key = _add_to_dk(block, n, d_scores, d_key, 0)
             sent.release(n)
-            shared.d_outs.release(n)
             d_key = wgmma.wait(for_key)
-            shared.queries.release(n)
+            shared.steps.release(n)
             return d_key
 
         shared.values.wait(index)
         d_key = lax.fori_loop(first, first + block.steps(work), step, zeros(shared.keys.columns))
         d_key *= work.scale * block.gain
         # The values have served, and no other warpgroup reads them, so their slot can stage dK.
-        _store(block, index, 0, d_key, block.outputs.d_key, staging=shared.values[index])
+        _store(block, index, 0, shared.values[index], d_key, block.outputs.d_key)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         shared.values.release(index)
 
-    pipelines = shared.values, shared.queries, shared.d_outs, sent
+    pipelines = shared.values, shared.steps, sent
     block.consume(one_work_tile, *pipelines, shared.terms.words if has_dropout else None)
 
 
-def _starts_from_delta(block: BackwardBlock) -> bool:
-    """Whether dP's product adds to -delta, which saves the threads an addition.
-
-    That delays the product's start, and dropout would have to come between the two.
-    """
-    return block.plan.dropout is None and not block.config.overlaps
+def _start_scores(block: BackwardBlock, n: jax.Array, key: Tile | jax.Array) -> wgmma.InFlight:
+    block.shared.steps.wait(n)
+    return wgmma.start(key, block.queries(n).T, plus=block.addends(SCORES, n))
 
 
 def _start_d_weights(block: BackwardBlock, n: jax.Array, value: Tile | jax.Array) -> wgmma.InFlight:
     """dP, or dP - delta."""
-    start = block.per_query(MINUS_DELTA, n) if _starts_from_delta(block) else None
-    return wgmma.start(value, block.shared.d_outs[n].T, into=start)
+    return wgmma.start(value, block.d_out(n).T, plus=block.addends(D_WEIGHTS, n))
 
 
 def _d_scores(
@@ -220,25 +228,28 @@ def _d_scores(
     kept_bits: jax.Array | None,
 ) -> jax.Array:
     """P * (dropout(dP) - delta), from the product that `_start_d_weights` began."""
-    if not _starts_from_delta(block):
+    if not block.offsets.is_folded(D_WEIGHTS):
         d_weights = block.reader(n, 0).dropped(d_weights, kept_bits, again=True)
-        d_weights += block.per_query(MINUS_DELTA, n)
+        d_weights += block.per_query(D_WEIGHTS, n)
     return (ptx.widened(weights) * d_weights).astype(block.dtype)
+
+
+def _acquire_d_scores(block: BackwardBlock, n: jax.Array) -> None:
+    if block.shared.d_scores is not None:
+        block.shared.d_scores.acquire(n)
 
 
 def _add_to_dk(
     block: BackwardBlock, n: jax.Array, d_scores: jax.Array, d_key: jax.Array, half: Numeric
 ) -> wgmma.InFlight:
     """Starts dK's product, and hands dS to dQ's warpgroup."""
-    queries = block.shared.queries
+    queries = block.queries(n)
     to_dq = block.shared.d_scores
     if to_dq is None:
-        return wgmma.start(d_scores, queries[n], into=d_key, widest=_WIDEST)
-    if not block.config.sends_rounding_error:  # Otherwise `_send_weights` has acquired it.
-        to_dq.acquire(n)
-    # `ptx.store_matrix` holds more addresses, for which ptxas would serialise all products.
+        return wgmma.start(d_scores, queries, into=d_key, widest=_WIDEST)
+    # `ptx.store_matrix` holds more addresses, and is slower here.
     to_dq[n].rows_of(half).ref[0] = d_scores
-    product = wgmma.start(d_scores, queries[n], into=d_key, widest=_WIDEST)
+    product = wgmma.start(d_scores, queries, into=d_key, widest=_WIDEST)
     ptx.fence()
     to_dq.publish(n)
     return product
@@ -248,11 +259,10 @@ def _store(
     block: BackwardBlock,
     index: jax.Array,
     half: Numeric,
+    staging: Tile,
     x: jax.Array,
     target: Ref,
-    staging: Tile | None = None,
 ) -> None:
     work = block.work(index)
-    staging = staging or Tile(block.shared.staging.at[half], block.config.staging_columns)
     batch, row, head = block.scheduler.destination(work, block.config.keys)
     write_out(x, staging, target, batch, row + 64 * half, head)

@@ -1,4 +1,4 @@
-"""The backward kernel's warpgroup that makes dQ = dS.T @ K, and sends it to global memory.
+"""The backward kernel's warpgroup that makes dQ = dS.T @ K, and hands it to the clerks.
 
 It has few registers, so it makes a step's dQ in slices of `BackwardConfig.dq_columns` columns.
 """
@@ -6,73 +6,77 @@ It has few registers, so it makes a step's dQ in slices of `BackwardConfig.dq_co
 import functools
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jflash._backends.hopper import wgmma
-from jflash._backends.hopper.backward_block import BackwardBlock, QueryTile
+from jflash._backends.hopper.backward_block import BackwardBlock
+from jflash._backends.hopper.dq_sum import DqSum, Turn
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import pl
-from jflash._backends.mosaic.staging import write_out
 from jflash._backends.mosaic.tile import CHUNK, Tile
 from jflash._backends.mosaic.tile_scheduler import WorkTile
+from jflash._jax.numbers import ceil_div
 
 
 def make_dq(block: BackwardBlock) -> None:
-    keys = block.shared.keys
-    d_scores = block.shared.d_scores
+    keys, d_scores, turns = block.shared.keys, block.shared.d_scores, block.turns
     assert d_scores is not None
     columns = block.config.dq_columns
-    chunks = columns // CHUNK
-    slices = keys[0].chunks // chunks
+    chunks = ceil_div(columns, CHUNK)
+    slices = block.dq_slices
 
     def one_work_tile(index: jax.Array, work: WorkTile, first: jax.Array) -> None:
-        steps = block.steps(work)
+        stop = first + block.steps(work)
 
-        def one_slice(j: jax.Array, i: jax.Array, _: None) -> None:
-            n = first + j
+        def one_slice(n: jax.Array, turn: Turn, i: jax.Array, _: None) -> None:
             is_last = i == slices - 1
             key = Tile(keys[index].ref.at[pl.ds(i * chunks, chunks)], columns)
             product = wgmma.start(d_scores[n].T, key)
-            work = block.work(index)
-            queries = block.queries_at(work, j)
+            if block.shared.d_query is not None:
+                block.shared.d_query.acquire(n * slices + i)
             d_query = wgmma.wait(product)
             d_scores.release(n, when=is_last)
-            keys.release(index, when=is_last & (j == steps - 1))
-            _send(block, d_query, work, queries, i, n * slices + i)
+            keys.release(index, when=is_last & (n == stop - 1))
+            if block.shared.d_query is not None:
+                _hand_over(block, index, turn, n * slices + i, d_query)
+            else:
+                own = block.d_query.accumulator.at[turn.batch, turn.head, turn.tile]
+                ptx.accumulate(own, i * (columns // 8), d_query)
 
-        def step(j: jax.Array, _: None) -> None:
-            d_scores.wait(first + j)
+        def step(n: jax.Array, _: None) -> None:
+            turns.wait(n)
+            run = functools.partial(one_slice, n, block.turn(n))
+            turns.release(n)
+            d_scores.wait(n)
             # If the loop were unrolled, ptxas would hold two slices at once and spill.
-            lax.fori_loop(0, slices + ptx.opaque_zero(j), functools.partial(one_slice, j), None)
+            lax.fori_loop(0, slices + (ptx.opaque_zero(n) if slices > 1 else 0), run, None)
 
         keys.wait(index)
-        lax.fori_loop(0, steps, step, None)
+        lax.fori_loop(first, stop, step, None)
 
-    block.consume(one_work_tile, keys, d_scores)
+    block.consume(one_work_tile, keys, d_scores, turns)
 
 
-def _send(
-    block: BackwardBlock,
-    x: jax.Array,
-    work: WorkTile,
-    queries: QueryTile,
-    i: jax.Array,
-    sent_before: jax.Array,
+def _hand_over(
+    block: BackwardBlock, index: jax.Array, turn: Turn, m: jax.Array, x: jax.Array
 ) -> None:
-    """Adds slice i of a step's dQ to the accumulator, or, where there is none, stores it."""
-    target = block.outputs.d_query
-    buffer = block.shared.d_query
-    stages = block.config.dq_stages
-    columns = x.shape[1]
-    tile, head = queries
-    if target.dtype == jnp.float32:
-        stage = None if buffer is None else buffer.at[sent_before & (stages - 1)]
-        T = block.inputs.query.array.shape[1]
-        rows = T - 64 * tile if T % 64 else 64
-        own = target.at[work.batch, head, tile]
-        ptx.accumulate(own, rows, i * (columns // 8), x, stage, pending=stages - 1)
+    """Fills entry m of dQ's buffers with a part of the sum, or with a finished slice of dQ."""
+    buffers = block.shared.d_query
+    assert buffers is not None
+    buffer = buffers[m]
+
+    def finish(x: jax.Array) -> None:
+        x *= block.work(index).scale * block.gain
+        ptx.store_matrix(buffer, x.astype(block.dtype))
+
+    def finish_the_sum() -> None:
+        finish(lax.cond(turn.earlier > 0, lambda: ptx.plus_parked(buffer.ref, x), lambda: x))
+
+    if block.dq_sum is DqSum.NEEDLESS:
+        finish(x)
+    elif block.dq_sum is DqSum.ZEROED:
+        ptx.park(buffer.ref, x)
     else:
-        x *= work.scale * block.gain
-        staging = Tile(buffer.at[0], columns)
-        write_out(x, staging, target, work.batch, 64 * tile, head, column=i * columns)
+        lax.cond(turn.is_last, finish_the_sum, lambda: ptx.park(buffer.ref, x))
+    ptx.fence()
+    buffers.publish(m)

@@ -19,8 +19,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from jflash._backends.hopper import backward_dkv, backward_dq
-from jflash._backends.hopper.backward_block import LOG_SUM, MINUS_DELTA, BackwardBlock
+from jflash._backends.hopper import backward_clerks, backward_dkv, backward_dq
+from jflash._backends.hopper.backward_block import BackwardBlock
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.launch import Role
 from jflash._backends.mosaic.pipeline import TensorTile
@@ -38,19 +38,20 @@ def roles(block: BackwardBlock) -> list[Role]:
             Role(lambda _: backward_dkv.make_dv(block), 1, dkv_registers),
             Role(lambda _: backward_dkv.make_dk(block), 1, dkv_registers),
         ]
+    warps = [(lambda _: _produce(block), 1)]
     if block.config.makes_dq:
         found.append(Role(lambda _: backward_dq.make_dq(block), 1, dq_registers))
-    return [*found, Role(lambda _: _produce(block), 1, producer_registers)]
+        if block.dq_sum.takes_turns:
+            warps.append((lambda _: backward_clerks.sign(block), 1))
+        if block.config.dq_stages:
+            warps.append((functools.partial(backward_clerks.serve, block), block.config.dq_stages))
+    return [*found, Role.of_warps(producer_registers, *warps)]
 
 
 def _produce(block: BackwardBlock) -> None:
     inputs, shared = block.inputs, block.shared
     # The scheduler's heads are the parts into which the groups of query heads are split.
     parts_of_a_group = np.int32(block.scheduler.heads // inputs.key.array.shape[2])
-    streams = {
-        LOG_SUM: (shared.queries, inputs.query, inputs.log_sum),
-        MINUS_DELTA: (shared.d_outs, inputs.d_out, inputs.minus_delta),
-    }
 
     def load_work(index: jax.Array, work: WorkTile, first: Numeric) -> Numeric:
         def load_keys_and_values() -> None:
@@ -58,23 +59,26 @@ def _produce(block: BackwardBlock) -> None:
             shared.values.load(index, inputs.value, keys, shared.landed)
             shared.keys.load(index, inputs.key, keys, shared.landed)
 
+        tile_at = block.scheduler.walker(inputs.tables, work)
+
         def load_step(j: jax.Array, _: None) -> None:
-            tile, head = block.queries_at(work, j)
+            tile, head = queries = block.queries_at(work, block.place(work, j), tile_at)
             n = first + j
-            for which, (pipeline, tensor, per_query) in streams.items():
-                slot = pipeline.slot(n)
-                pipeline.load(n, tensor, TensorTile(work.batch, tile, head), shared.landed)
-                plgpu.copy_gmem_to_smem(
-                    per_query.at[work.batch, head, pl.ds(tile * 64, 64)],
-                    shared.per_query.at[which, slot],
-                    pipeline.full.at[slot],
-                    oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
-                )
+            slot = shared.steps.slot(n)
+            shared.steps.load(n, inputs.query, TensorTile(work.batch, tile, head), shared.landed)
+            plgpu.copy_gmem_to_smem(
+                inputs.offsets.at[work.batch, head, tile],
+                shared.offsets.at[slot],
+                shared.steps.full.at[slot],
+                oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+            )
             scores = ScoreTile(work.batch, head, work.tile, tile)
             inputs.terms.load_words(shared.terms, n, scores)
             inputs.terms.load_bias(shared.terms, n, scores)
             # These wait for the previous work tile to end, so the first queries go ahead of them.
             pl.when(j == 0)(load_keys_and_values)
+            if block.config.makes_dq:
+                backward_clerks.announce_turn(block, work, n, queries)
 
         lax.fori_loop(0, block.steps(work), load_step, None)
         return first + block.steps(work)

@@ -31,7 +31,7 @@ ForwardOutputs = TypeVar("ForwardOutputs", Result, SplitKvOutputs)
 
 def forward(problem: Problem, device: Device) -> Result:
     B, T, S, N, *_ = problem.sizes
-    config = tuning.forward(problem)
+    config = tuning.forward(problem, device.cores)
     tile = config.tile
     idle_keys = idle_tokens.find(problem, Side.KEY)
     if pack_gqa := PackGqa.of(problem):

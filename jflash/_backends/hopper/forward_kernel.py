@@ -1,6 +1,6 @@
 """The forward kernel: online softmax over a stream of key tiles.
 
-One producer warpgroup loads tiles with TMA. Each consumer owns 64 queries, and takes a tile's
+One warp, the producer, loads tiles with TMA. Each consumer owns 64 queries, and takes a tile's
 softmax while the tensor cores add the previous tile's values to the output. So step n is
 
     tensor cores    S[n] = Q @ K[n].T    out += P[n - 1] @ V[n - 1]
@@ -32,7 +32,7 @@ from jflash._backends.mosaic.launch import Role
 from jflash._backends.mosaic.logits import Logits, TermsReader
 from jflash._backends.mosaic.masking import MaskedRows, MaskTests, all_seen
 from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, TensorTile, open_all
-from jflash._backends.mosaic.softmax import OnlineSoftmax, Rescaling, RowStats
+from jflash._backends.mosaic.softmax import OnlineSoftmax, RowStats
 from jflash._backends.mosaic.staging import OutCorrection, write_out
 from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import ScoreTile, TermOperands, TermPipelines, TermsPlan
@@ -104,7 +104,7 @@ class ForwardKernel:
         consumer_registers, producer_registers = self.config.registers
         return [
             Role(self.consume, self.config.warpgroups, consumer_registers),
-            Role(self.produce, 1, producer_registers),
+            Role.of_warps(producer_registers, (self.produce, 1)),
         ]
 
     def produce(self, _: jax.Array) -> None:
@@ -135,7 +135,7 @@ class ForwardKernel:
         if self.config.has_gauge:
             for tile in self.gauges():
                 ptx.fill(tile, _gauge(self.dtype))
-            plgpu.commit_smem()
+            ptx.fence()
         zero = np.int32(0)
         start = _ProducerState(zero, TensorTile(zero, zero, zero))
         self.scheduler.produce(inputs.tables, self.counter, shared.work_tiles, load_work, start)
@@ -167,7 +167,11 @@ class ForwardKernel:
             work = tile_scheduler.read(shared.work_tiles, index)
             query, softmax = self.first_step(warpgroup, index, work, n, out, softmax)
             step = functools.partial(self.step, warpgroup, index, work, query, n)
-            out, softmax = lax.fori_loop(1, work.walk.count, step, (self.no_output(), softmax))
+            sums = self.no_output(), softmax
+            if self.scratch is None:
+                out, softmax = lax.fori_loop(1, work.walk.count, step, sums)
+            else:
+                out, softmax = Legs(self.scratch, self.plan).walk(work.walk.count, step, sums)
             if not self.config.query_in_registers:
                 shared.queries.release(index)
             return _ConsumerState(work.walk.count, index + 1, n + work.walk.count, out, softmax)
@@ -205,7 +209,9 @@ class ForwardKernel:
         if overlaps:
             stats = previous.stats()
         logits = self.receive_scores(warpgroup, index, work, np.int32(0), n, scores, len(products))
-        softmax, _ = self.update(warpgroup, n, self.no_softmax(), logits, is_first=True)
+        reader = self.reader(warpgroup, n)
+        softmax = self.no_softmax().first(logits, reader)
+        reader.release()
         pl.when(work.is_valid)(lambda: shared.keys.wait(n + 1))
         if overlaps:
             out = _wait_for_all(products)
@@ -233,16 +239,19 @@ class ForwardKernel:
         products = self.add_values(n, softmax, out)
         self.pass_turn(warpgroup)
         logits = self.receive_scores(warpgroup, index, work, j, n, scores, len(products))
-        softmax, rescaling = self.update(warpgroup, n, softmax, logits, is_first=False)
-        # This wait's branch also keeps ptxas from moving the next wait above the softmax.
-        shared.keys.wait(n + 1)
-        out = _wait_for_all(products)
-        shared.values.release(n)
-        if self.scratch is None:
-            return rescaling.applied_to(out), softmax.rounded(self.dtype)
-        softmax = softmax.rounded_now(self.dtype)  # As float32, they would spill at a leg's end.
-        legs = Legs(self.scratch, work.walk.count, self.plan)
-        return legs.after_step(j, out, softmax, rescaling), softmax
+
+        def wait_for_output() -> jax.Array:
+            # This wait's branch also keeps ptxas from moving the next wait above the softmax.
+            shared.keys.wait(n + 1)
+            out = _wait_for_all(products)
+            shared.values.release(n)
+            return out
+
+        reader = self.reader(warpgroup, n)
+        early = min(self.config.early_keys, self.config.keys)
+        softmax, out = softmax.update(logits, reader, early, wait_for_output)
+        reader.release()
+        return out, softmax
 
     def no_output(self) -> jax.Array:
         """With a gauge, eight more columns hold the weights' sum."""
@@ -251,10 +260,7 @@ class ForwardKernel:
     def no_softmax(self) -> OnlineSoftmax:
         config = self.config
         counts_kept = config.has_gauge and self.plan.dropout is not None
-        # Three warpgroups that also hold the gauge's sums and a mask have no registers to spare.
-        is_tight = config.warpgroups == 3 and config.has_gauge and self.inputs.tests.can_hide
-        weights = zeros(config.keys, self.dtype)
-        return OnlineSoftmax.empty(weights, counts_kept, holds_factor=not is_tight)
+        return OnlineSoftmax.empty(zeros(config.keys, self.dtype), counts_kept)
 
     def receive_queries(self, warpgroup: jax.Array, index: jax.Array) -> Tile | jax.Array:
         self.shared.queries.wait(index)
@@ -297,20 +303,6 @@ class ForwardKernel:
             return logits
         values = lax.cond(is_masked, lambda: ptx.hide(logits.values, seen), lambda: logits.values)
         return logits._replace(values=values)
-
-    def update(
-        self, warpgroup: jax.Array, n: jax.Array, old: OnlineSoftmax, logits: Logits, is_first: bool
-    ) -> tuple[OnlineSoftmax, Rescaling]:
-        reader = self.reader(warpgroup, n)
-        updated = old.update(
-            logits,
-            reader,
-            can_hide=self.inputs.tests.can_hide,
-            is_first=is_first,
-            skips_rescaling=self.config.skips_rescaling,
-        )
-        reader.release()
-        return updated
 
     def add_values(
         self, n: jax.Array, softmax: OnlineSoftmax, out: jax.Array

@@ -6,23 +6,28 @@ threads add the leg's sum to that of the earlier legs, which rounds to nearest. 
 registers for a second sum, so that waits in global memory.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jflash._backends.mosaic import ptx
-from jflash._backends.mosaic.softmax import OnlineSoftmax, Rescaling, rescale_factor
+from jflash._backends.mosaic.softmax import OnlineSoftmax, rescale_factor
 from jflash._backends.mosaic.terms import TermsPlan
 from jflash._backends.mosaic.tile import Ref, along_rows, side_by_side, zeros
-from jflash._jax.numbers import Numeric, power_of_two
+from jflash._jax.numbers import Numeric
 from jflash._problem.problem import Problem
 
 #: The most keys in a leg. Each further leg costs up to two steps, and bfloat16 needs fewer legs.
 KEYS = {"float16": 2048, "bfloat16": 8192}
 #: The registers hold this many columns of the earlier sum beside the leg's own.
 _COLUMNS_AT_ONCE = 72
+
+#: The output so far, and its softmax.
+_Sums: TypeAlias = tuple[jax.Array, OnlineSoftmax]
 
 
 def scratch_shape(
@@ -36,35 +41,26 @@ def scratch_shape(
 
 
 class Legs(NamedTuple):
-    """Those of a work tile of this many steps."""
-
     scratch: Ref
-    steps: Numeric
     plan: TermsPlan
 
-    def after_step(
-        self, j: Numeric, out: jax.Array, softmax: OnlineSoftmax, rescaling: Rescaling
-    ) -> jax.Array:
-        """Rescales the sum after step j, and ends a leg if that is due.
+    def walk(self, steps: Numeric, step: Callable[[jax.Array, _Sums], _Sums], sums: _Sums) -> _Sums:
+        """`lax.fori_loop(1, steps, step, sums)`, in legs."""
+        weights = sums[1].weights
+        leg_steps = KEYS[weights.dtype.name] // weights.shape[1]
 
-        Both are rare. They share a branch, as a second one would slow every step.
-        """
-        assert rescaling.is_needed is not None
-        leg_steps = KEYS[softmax.weights.dtype.name] // power_of_two(softmax.weights.shape[1])
-        is_last = j == self.steps - 1
-        ends_leg = (j & (leg_steps - 1) == 0) | is_last
-
-        def rescale_or_end_leg() -> jax.Array:
+        def one_leg(carry: tuple[Numeric, _Sums]) -> tuple[Numeric, _Sums]:
+            start, sums = carry
+            stop = lax.min(start + leg_steps, steps)
+            own, softmax = lax.fori_loop(start, stop, step, sums)
             # Hoisted out of the loop, this address would spill.
-            block = lax.axis_index("block") + ptx.opaque_zero(j)
+            block = lax.axis_index("block") + ptx.opaque_zero(start)
             saved = self.scratch.at[block, lax.axis_index("warpgroup")]
-            own = rescaling.times(out)
-            has_earlier = ends_leg & (j > leg_steps)
-            whole = lax.cond(has_earlier, lambda: self._add(own, softmax, saved), lambda: own)
-            goes_on = ends_leg & ~is_last
-            return lax.cond(goes_on, lambda: _save(whole, softmax, saved), lambda: whole)
+            whole = lax.cond(start > 1, lambda: self._add(own, softmax, saved), lambda: own)
+            out = lax.cond(stop < steps, lambda: _save(whole, softmax, saved), lambda: whole)
+            return stop, (out, softmax)
 
-        return lax.cond(rescaling.is_needed | ends_leg, rescale_or_end_leg, lambda: out)
+        return lax.while_loop(lambda carry: carry[0] < steps, one_leg, (np.int32(1), sums))[1]
 
     def _add(self, out: jax.Array, softmax: OnlineSoftmax, saved: Ref) -> jax.Array:
         """`out` plus the earlier legs' sum, rescaled to the present reference."""

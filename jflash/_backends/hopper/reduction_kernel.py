@@ -75,7 +75,7 @@ class ReductionKernel:
     shared: ReductionShared
 
     def roles(self) -> list[Role]:
-        return [Role(self.consume, 2, registers=232), Role(self.produce, 1, registers=40)]
+        return [Role(self.consume, 2, registers=232), Role.of_warps(40, (self.produce, 1))]
 
     def produce(self, _: jax.Array) -> None:
         inputs, shared = self.inputs, self.shared

@@ -4,6 +4,7 @@ A block has 227 KiB of shared memory, and 512 registers a thread to share among 
 ptxas keeps 26 of a warpgroup's registers from its accumulators. docs/kernels.md gives the reasons.
 """
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
@@ -12,15 +13,17 @@ import jax.numpy as jnp
 
 from jflash._backends.gpu import tables
 from jflash._backends.gpu.limits import bias_dtype
+from jflash._backends.hopper import costs
 from jflash._backends.mosaic.pack_gqa import PackGqa
 from jflash._jax.numbers import ceil_div, round_up
-from jflash._masks import atoms
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import TileShape
 from jflash._sizes import Side, Sizes
 
 #: What is left beside the barriers and the announcements of work tiles.
 _SHARED_BYTES = 225 * 1024
+#: `ForwardConfig.registers` where the consumers need all that the producer can spare.
+_FOR_CONSUMERS = 240, 24
 
 
 class ForwardConfig(NamedTuple):
@@ -40,20 +43,23 @@ class ForwardConfig(NamedTuple):
       has_gauge: Whether a product with a constant sums the rounded weights, for the output
         correction. See `forward_kernel._gauge`.
       gauge_beside_values: Whether that is part of the product with the values, which is faster.
-      skips_rescaling: Whether a warp branches around the rescaling where no reference moves.
+      early_keys: For how many of a tile's keys the weights are made while the last tile's are
+        still in use. They take registers of their own.
+      registers: Of each consumer, and of the producer.
     """
 
     warpgroups: int
     keys: int
     query_in_registers: bool = False
     query_stages: int = 1
-    ping_pong: bool = False
+    ping_pong: bool = True
     staging_columns: int = 128
     stages: int = 2
     bias_stages: int = 2
     has_gauge: bool = False
     gauge_beside_values: bool = False
-    skips_rescaling: bool = True
+    early_keys: int = 64
+    registers: tuple[int, int] = (232, 40)
 
     @property
     def tile(self) -> TileShape:
@@ -74,11 +80,6 @@ class ForwardConfig(NamedTuple):
     def prefetches_queries(self) -> bool:
         """Whether the next work tile's queries can arrive while this one runs."""
         return self.query_in_registers or self.query_stages > 1
-
-    @property
-    def registers(self) -> tuple[int, int]:
-        """Of each consumer, and of the producer."""
-        return (240, 24) if self.warpgroups <= 2 else (160, 32)
 
 
 class BackwardConfig(NamedTuple):
@@ -131,18 +132,18 @@ class BackwardConfig(NamedTuple):
         """Whether dV's warpgroup sends dK's the weights in two parts: round(P), P - round(P)."""
         return self.keys == 64 and self.makes_dq and not self.sends_float16
 
-    def stores_dq(self, problem: Problem) -> bool:
-        """Whether one tile has all keys, so that dQ needs no sum, and there is room to stage it."""
-        return not problem.is_unrounded and self.keys >= problem.sizes.S and self.dq_stages > 0
-
     def shared_bytes(self, problem: Problem) -> int:
         H, Hv = _row_bytes(problem.sizes)
         held = self.keys * (self.key_stages * H + self.value_stages * Hv)
         held += self.stages * 64 * (H + Hv)
-        own = self.keys * 2 * self.staging_columns + round_up(self.stages * 512, 1024)
+        own = self.keys * 2 * self.staging_columns + round_up(self.stages * 2304, 1024)
         own += 64 * 128 * (self.keys == 64)  # The weights on their way to dK's warpgroup.
         if self.makes_dq:
-            own += self.ds_stages * self.keys * 128 + self.dq_stages * self.dq_columns * 256
+            own += (
+                self.ds_stages * self.keys * 128
+                + self.dq_stages * round_up(self.dq_columns, 32) * 256
+            )
+            own += 1024 * (1 + (self.dq_stages > 0))
         return own + held + _term_bytes(problem, self, self.tile)
 
 
@@ -177,39 +178,34 @@ class ReductionConfig(NamedTuple):
 KernelConfig = TypeVar("KernelConfig", ForwardConfig, BackwardConfig, ReductionConfig)
 
 
-def forward(problem: Problem) -> ForwardConfig:
+def forward(problem: Problem, cores: int) -> ForwardConfig:
     sizes = problem.sizes
-    block = problem.visibility.block_size()
+    widest = max(sizes.H, sizes.Hv)
     is_plain = _is_plain(problem)
     if pack_gqa := PackGqa.of(problem):
         problem = jax.eval_shape(pack_gqa.with_packed_bias, problem)
-        keys = 128 if max(sizes.H, sizes.Hv) <= 128 else 64
-        best = ForwardConfig(ceil_div(pack_gqa.rows, 64), keys, query_stages=2, staging_columns=0)
+        best = ForwardConfig(ceil_div(pack_gqa.rows, 64), keys=128 if widest <= 128 else 64)
+        best = best._replace(query_stages=2, staging_columns=0, ping_pong=False)
+        best = best._replace(registers=_FOR_CONSUMERS)
     elif sizes.Hv > 128 or sizes.H > 192:
-        best = ForwardConfig(2, keys=64, ping_pong=True)
+        best = ForwardConfig(2, keys=64, early_keys=0, registers=_FOR_CONSUMERS)
     elif sizes.H > 128:
-        best = ForwardConfig(2, keys=128, ping_pong=True, staging_columns=64)
-    elif max(sizes.H, sizes.Hv) > 64 and is_plain:
-        best = ForwardConfig(2, keys=128, query_in_registers=True)
-    elif max(sizes.H, sizes.Hv) > 64:
-        best = ForwardConfig(2, keys=128, query_stages=2, ping_pong=True)
-    elif not is_plain:
-        best = ForwardConfig(2, keys=128, query_in_registers=True, ping_pong=True)
-    # Small heads are bound by the softmax, which a third warpgroup hides better. Its taller
-    # tiles waste more at the end of a short sequence, along the diagonal, and across blocks.
-    elif sizes.T > 2048 and sizes.S > 128 and (block is None or block[0] % 192 == 0):
-        best = ForwardConfig(3, keys=128, query_stages=2, ping_pong=True)
+        best = ForwardConfig(2, keys=128, staging_columns=64)
+    elif sizes.Hv == 128 and is_plain and problem.wants_out_correction:
+        # Shared memory has no room for both a second tile of queries and the gauge.
+        best = ForwardConfig(2, keys=128, query_in_registers=True, early_keys=48)
+        best = best._replace(registers=_FOR_CONSUMERS)
+    elif widest > 64:
+        best = ForwardConfig(2, keys=128, query_stages=2)
+    elif is_plain:
+        best = ForwardConfig(2, keys=128, query_stages=4, stages=4, early_keys=32)
     else:
-        best = ForwardConfig(2, keys=128, query_in_registers=True, query_stages=4, stages=4)
-    is_small = max(sizes.H, sizes.Hv) <= 64 and not pack_gqa
-    if is_small and sizes.S > 512 and not problem.is_for_backward:
-        # Here the branch costs more than it saves: ptxas cannot interleave the code around it.
-        is_unmasked = not list(atoms(problem.visibility.mask))
-        ping_pong = not is_plain or (best.warpgroups == 2 and is_unmasked)
-        best = best._replace(skips_rescaling=False, ping_pong=ping_pong)
-    if is_plain and problem.visibility.has_only_ranges():  # Tables need whole words of keys.
-        tiles = ceil_div(sizes.S, best.keys)
-        best = best._replace(keys=round_up(ceil_div(sizes.S, tiles), 16))
+        best = ForwardConfig(2, keys=128, query_stages=2)
+    if problem.terms.dropout is not None:  # Its words take the registers.
+        best = best._replace(early_keys=min(best.early_keys, 32), registers=_FOR_CONSUMERS)
+    best = _narrowed(problem, best)
+    if not pack_gqa and (taller := _with_three_warpgroups(problem)):
+        best = min(best, taller, key=lambda x: costs.forward(problem, x.tile, cores))
     if problem.wants_out_correction:
         best = best._replace(has_gauge=True, gauge_beside_values=sizes.Hv in (64, 128))
     savings = {
@@ -223,20 +219,77 @@ def forward(problem: Problem) -> ForwardConfig:
     return _fitted(problem, best, [*savings.items(), *last])
 
 
+def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
+    """Small heads are bound by the softmax, which a third warpgroup hides better."""
+    sizes, visibility = problem.sizes, problem.visibility
+    widest = max(sizes.H, sizes.Hv)
+    block = visibility.block_size()
+    # Its taller tiles waste more across blocks, and across documents, which `costs` cannot see.
+    if visibility.has_documents() or (block and block[0] % 192):
+        return None
+    config = ForwardConfig(3, keys=128, early_keys=0, registers=(160, 32))
+    if widest <= 32 and _has_only_a_narrow_bias(problem):
+        return config._replace(query_in_registers=True, staging_columns=64)
+    if not _is_plain(problem) or widest > (96 if visibility.has_only_ranges() else 64):
+        return None
+    config = config._replace(query_stages=2, early_keys=32 if widest <= 32 else 0)
+    if widest > 64:
+        config = config._replace(keys=96, staging_columns=64)
+    return _narrowed(problem, config)
+
+
+def _narrowed(problem: Problem, config: ForwardConfig) -> ForwardConfig:
+    """With as many tiles of keys, but no wider than they need be."""
+    if not _is_plain(problem) or not problem.visibility.has_only_ranges():
+        return config  # Tables need whole words of keys.
+    S = problem.sizes.S
+    return config._replace(keys=round_up(ceil_div(S, ceil_div(S, config.keys)), 16))
+
+
+def gains_by_turns(problem: Problem) -> bool:
+    """Whether dQ's parts should take turns, to save zeroing the accumulator and finishing it.
+
+    That slows each step, and far more so where blocks reach the same queries at the same time.
+    Under a causal mask or a window, they come a few steps apart.
+    """
+    has_band = min(problem.visibility.mask.reach()) < math.inf
+    visits = costs.Walks.of(problem, TileShape(64, 128), Side.QUERY).mean
+    return has_band and (problem.visibility.has_documents() or visits <= 12)
+
+
+def gains_by_order(problem: Problem, cores: int) -> bool:
+    """Whether they should take turns in a fixed order, in which other heads fill the waits."""
+    B, _, S, _, K, *_ = problem.sizes
+    return S <= 512 and B * K * ceil_div(S, 128) > cores
+
+
+def gains_by_reduction(problem: Problem, cores: int) -> bool:
+    """Whether two more products cost less than adding dQ's parts, one for every 64 keys."""
+    B, T, _, N, _, H, Hv = problem.sizes
+    fills_the_gpu = B * N * ceil_div(T, 128) >= cores
+    return 128 < H <= 192 and Hv <= H and _is_plain(problem) and fills_the_gpu
+
+
 def backward(problem: Problem, makes_dq: bool) -> BackwardConfig:
     sizes = problem.sizes
     if max(sizes.H, sizes.Hv) <= 64:
         # Without dQ, ptxas before 13.1 can put dS into the registers that hold the keys.
         best = BackwardConfig(
-            128, overlaps=True, holds_keys=makes_dq, stages=4, key_stages=2, value_stages=2
+            128,
+            overlaps=True,
+            holds_keys=makes_dq,
+            stages=4,
+            key_stages=2,
+            value_stages=2,
+            dq_columns=sizes.H,
         )
     elif max(sizes.H, sizes.Hv) <= 128:
-        best = BackwardConfig(keys=128, overlaps=not makes_dq, staging_columns=128)
-        if sizes.T * sizes.N <= 512 * sizes.K:  # Short work tiles would mostly wait for their keys.
-            best = best._replace(key_stages=2, dq_stages=1, staging_columns=64)
+        best = BackwardConfig(keys=128, overlaps=not makes_dq, staging_columns=0)
+        if sizes.H <= 96 and sizes.Hv <= 96:
+            best = best._replace(dq_columns=sizes.H, registers=(200, 80, 32))
     else:
         best = BackwardConfig(
-            keys=64, key_stages=2, value_stages=2, dq_stages=0, registers=(208, 72, 24)
+            keys=64, key_stages=2, value_stages=2, dq_stages=0, registers=(208, 64, 32)
         )
         if _is_plain(problem):  # The terms need the registers of the producer and of a wider dQ.
             best = best._replace(dq_columns=128 if sizes.H > 192 else 64, registers=(192, 96, 32))
@@ -245,7 +298,8 @@ def backward(problem: Problem, makes_dq: bool) -> BackwardConfig:
         if all(x is None for x in (terms.sinks, terms.soft_cap, terms.score_mod)):
             best = best._replace(sends_float16=problem.query.dtype == jnp.bfloat16)
     if not makes_dq:
-        best = best._replace(makes_dq=False, registers=(240, 0, 24))
+        registers = (240, 0, 24) if best.keys == 128 else (232, 0, 40)
+        best = best._replace(makes_dq=False, registers=registers)
     order = "value_stages", "key_stages", "bias_stages", "ds_stages", "dq_stages", "stages"
     return _fitted(problem, best, [("staging_columns", 64), *((name, 1) for name in order)])
 
@@ -267,6 +321,13 @@ def reduction(problem: Problem, by_tile: bool) -> ReductionConfig:
 def _is_plain(problem: Problem) -> bool:
     """Whether no term adds work for each score."""
     return not problem.terms.change_logits and problem.terms.dropout is None
+
+
+def _has_only_a_narrow_bias(problem: Problem) -> bool:
+    """As triangle attention has. Shared memory holds two tall tiles only of a 16-bit bias."""
+    terms = problem.terms
+    has_others = any(x is not None for x in (terms.soft_cap, terms.score_mod, terms.dropout))
+    return terms.has_matrix_bias and bias_dtype(terms.bias.dtype).itemsize == 2 and not has_others
 
 
 def _fitted(

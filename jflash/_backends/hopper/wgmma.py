@@ -6,7 +6,7 @@ fills from any length. It also emits a whole product as one statement, which com
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -31,33 +31,35 @@ class InFlight(NamedTuple):
 
 
 def start(
-    a: Tile | jax.Array, b: Tile, into: jax.Array | None = None, widest: int = 256
+    a: Tile | jax.Array,
+    b: Tile,
+    into: jax.Array | None = None,
+    widest: int = 256,
+    plus: Ref | None = None,
 ) -> InFlight:
     """Starts `a @ b`, or `into + a @ b`, in float32.
 
     `a` has 64 rows. One instruction makes at most `widest` columns, a multiple of 64. If a
     transposed `b` has too few chunks for its depth, they repeat.
+
+    `plus` has a number for each column in shared memory, as `ptx.store_addends` lays them out. One
+    more instruction, whose left operand is ones, adds them to every row.
     """
     depth, n = b.shape
     assert (a.shape, depth % 16, n % 8) == ((64, depth), 0, 0), (a.shape, b.shape)
     kind = _KINDS[b.ref.dtype.name]
-    operands: list[Ref] = [a.ref if isinstance(a, Tile) else a, b.ref]
-    types = [plgpu.RefType(SWIZZLED) if isinstance(a, Tile) else MMA]
-    types.append(plgpu.RefType(SWIZZLED))
-    if into is not None:
-        operands.append(into)
-        types.append(MMA)
+    operands: list[Ref] = [a.ref if isinstance(a, Tile) else a, b.ref, into, plus]
+    types = [plgpu.RefType(SWIZZLED) if isinstance(a, Tile) else MMA, plgpu.RefType(SWIZZLED)]
+    types += [MMA, plgpu.RefType()]
+    given = [i for i, x in enumerate(operands) if x is not None]
     # The lowering outlives this trace, so it may keep no tracer.
     a_transposed = a.transposed if isinstance(a, Tile) else None
     b_transposed = b.transposed
 
-    @plgpu.inline_mgpu(arg_types=types, return_type=asm.matrix_type((64, n)))
-    def issue(
-        _: object,
-        a: ir.Value | mgpu.FragmentedArray,
-        b: ir.Value,
-        into: mgpu.FragmentedArray | None = None,
-    ) -> mgpu.FragmentedArray:
+    @plgpu.inline_mgpu(arg_types=[types[i] for i in given], return_type=asm.matrix_type((64, n)))
+    def issue(_: object, *values: Any) -> mgpu.FragmentedArray:
+        found = dict(zip(given, values, strict=True))
+        a, b, into, plus = found[0], found[1], found.get(2), found.get(3)
         inputs = [] if into is None else asm.elements(into)
         constraints = ["=f"] * (n // 2) + [str(i) for i in range(len(inputs))]
 
@@ -77,7 +79,10 @@ def start(
             a_name = operand(a_lo)
             flags = f"{int(a_transposed)}, {int(not b_transposed)}"
 
-        lines = [".reg .b32 lo;", ".reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
+        lines = [".reg .b32 lo;", ".reg .b64 a, b;"]
+        if plus is not None:
+            lines.append(".reg .b32 ones, zeros; mov.b32 ones, 0x3F803F80; mov.b32 zeros, 0;")
+        lines.append("wgmma.fence.sync.aligned;")
         for step, first in itertools.product(range(depth // 16), range(0, n, widest)):
             columns = min(widest, n - first)
             skipped = first * asm.ROW_BYTES if b_transposed else first // CHUNK * asm.chunk_bytes(b)
@@ -91,10 +96,17 @@ def start(
                 f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} "
                 f"{result}, {lhs}, b, {accumulate}, 1, 1, {flags};"
             )
+        if plus is not None:
+            # Without a swizzle, 8 addends take 128 bytes. Both halves of the depth read the same.
+            lines.append(f"mov.b64 b, {{{operand(_in_units(plus))}, {128 >> 4}}};")
+            lines.append(
+                f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.bf16.bf16 "
+                f"{result}, {{ones, ones, zeros, zeros}}, b, 1, 1, 1, 0;"
+            )
         lines.append("wgmma.commit_group.sync.aligned;")
         return asm.matrix_of(asm.block(lines), inputs, constraints, (64, n))
 
-    return InFlight(issue(*operands))
+    return InFlight(issue(*(operands[i] for i in given)))
 
 
 def wait(product: InFlight, pending: int = 0) -> jax.Array:
@@ -107,6 +119,12 @@ def _advance(descriptor: str, base: str, offset: int) -> str:
     return f"add.s32 lo, {base}, {offset >> 4}; mov.b64 {descriptor}, {{lo, {_DESCRIPTOR_HI}}};"
 
 
+def _in_units(ref: ir.Value) -> ir.Value:
+    """Its address as a descriptor holds it."""
+    i32 = ir.IntegerType.get_signless(32)
+    return arith.shrui(arith.andi(asm.address(ref, 32), mgpu.c(0x3FFFF, i32)), mgpu.c(4, i32))
+
+
 def _descriptor(ref: ir.Value, depth: int, along_rows: bool) -> tuple[ir.Value, list[int]]:
     """The lower half of a tile's descriptor, and the byte offset of each 16 of `depth`.
 
@@ -115,7 +133,7 @@ def _descriptor(ref: ir.Value, depth: int, along_rows: bool) -> tuple[ir.Value, 
     """
     i32 = ir.IntegerType.get_signless(32)
     chunk = asm.chunk_bytes(ref)
-    address = arith.shrui(arith.andi(asm.address(ref, 32), mgpu.c(0x3FFFF, i32)), mgpu.c(4, i32))
+    address = _in_units(ref)
     if along_rows:
         offsets = [k * asm.ROW_BYTES for k in range(0, depth, 16)]
         return arith.addi(address, mgpu.c((chunk >> 4) << 16, i32)), offsets

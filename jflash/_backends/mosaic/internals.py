@@ -63,6 +63,7 @@ else:
             "load",
             "set_max_registers",
             "wait_smem_to_gmem",
+            "warp_map",
         ),
     )
     mgpu = ListedModule(

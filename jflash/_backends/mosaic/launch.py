@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,14 @@ from jax import lax
 from jflash._backends.gpu.buffers import in_own_buffers
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.tile import Ref
+from jflash._jax.numbers import Numeric
 
 InputTree = TypeVar("InputTree")
 OutputTree = TypeVar("OutputTree")
 SharedTree = TypeVar("SharedTree")
 UpdatedTree = TypeVar("UpdatedTree")
+#: A function, and how many neighbouring warps or warpgroups call it with their index among them.
+_Part: TypeAlias = tuple[Callable[[jax.Array], None], int]
 
 #: A multiprocessor has 65,536 registers: this many for each of a warpgroup's 128 threads.
 _REGISTERS = 512
@@ -42,6 +45,18 @@ class Role(NamedTuple):
     run: Callable[[jax.Array], None]
     warpgroups: int
     registers: int
+
+    @classmethod
+    def of_warps(cls, registers: int, *parts: _Part) -> "Role":
+        """One warpgroup whose warps part ways."""
+        return cls(lambda _: plgpu.warp_map(functools.partial(_part_ways, parts)), 1, registers)
+
+
+def _part_ways(parts: Sequence[_Part], index: jax.Array) -> None:
+    """The branches are nested, so that no part holds in registers what a later one needs."""
+    if parts:
+        (run, count), *later = parts
+        lax.cond(index < count, lambda: run(index), lambda: _part_ways(later, index - count))
 
 
 def launch(
@@ -89,11 +104,8 @@ def launch(
         registers = sum(role.warpgroups * role.registers for role in all_roles)
         assert sum(role.warpgroups for role in all_roles) == warpgroups
         assert registers <= warpgroups * registers_at_launch
-        index = lax.axis_index("warpgroup")
-        for role in all_roles:
-            is_mine = (index >= 0) & (index < role.warpgroups)
-            lax.cond(is_mine, functools.partial(play, role, index), lambda: None)
-            index -= role.warpgroups
+        parts = [(functools.partial(play, role), role.warpgroups) for role in all_roles]
+        _part_ways(parts, lax.axis_index("warpgroup"))
 
     def call(refs: tuple[OutputTree, UpdatedTree]) -> None:
         destinations, updated = refs
@@ -116,6 +128,16 @@ def launch(
     destinations = jax.tree.map(jnp.zeros_like, outputs)
     with jax.enable_x64(False):  # The kernels count in int32, whatever the user's default is.
         return in_own_buffers(pl.run_state(call)((destinations, updated)))
+
+
+def as_constant(table: Numeric) -> Numeric:
+    """A table of integers for a kernel to read. If it is static, it may get one more column.
+
+    XLA would not store a constant whose elements are all equal, but launch a kernel to fill it.
+    """
+    if isinstance(table, np.ndarray) and table.min() == table.max():
+        return np.concatenate([table, ~table[..., :1]], -1)
+    return table
 
 
 def launch_grid(

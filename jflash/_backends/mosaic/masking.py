@@ -17,6 +17,7 @@ from jax import lax
 
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import pl, plgpu
+from jflash._backends.mosaic.launch import as_constant
 from jflash._backends.mosaic.tile import (
     MMA,
     PER_COLUMN,
@@ -69,7 +70,7 @@ class MaskTests(NamedTuple):
             scattered = test.scattered.reshape(*test.scattered.shape[:2], -1, 64).any(-1)
             return test._replace(scattered=scattered.astype(jnp.int32))
 
-        lo, hi = schedule.ranges
+        lo, hi = map(as_constant, schedule.ranges)
         return cls(
             Range(lo if schedule.tests_lo else None, hi if schedule.tests_hi else None),
             jax.tree.map(by_warpgroup, schedule.rest, is_leaf=lambda x: isinstance(x, SameId)),

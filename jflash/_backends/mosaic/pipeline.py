@@ -18,8 +18,8 @@ from jflash._jax.numbers import Numeric, ceil_div, round_up
 from jflash._schedule.conditions import pack_bits
 from jflash._schedule.idle_tokens import ActiveRun, Idle
 
-#: In a tile of the largest head size.
-_MOST_CHUNKS = 4
+#: In two tiles of the largest head size.
+_MOST_CHUNKS = 8
 
 
 class TensorTile(NamedTuple):
@@ -43,11 +43,13 @@ class GlobalTensor(NamedTuple):
     Attributes:
       idle_bits: [B or 1, tiles, words]. A bit for each token, as `pack_bits` lays them out.
       active: All tokens outside it are idle.
+      beside: A second array with the same tokens, whose chunks follow the first one's in a tile.
     """
 
     array: Ref
     idle_bits: Ref | None = None
     active: ActiveRun | None = None
+    beside: Ref | None = None
 
     @classmethod
     def of(cls, array: jax.Array, idle: Idle, rows: int) -> "GlobalTensor":
@@ -56,6 +58,18 @@ class GlobalTensor(NamedTuple):
             return cls(array, active=idle)
         words = 2 if rows <= 64 else 4
         return cls(array, pack_bits(idle, rows, bits=rows // words).astype(np.uint32))
+
+    def parts(self, tile: Tile) -> list[Tile]:
+        """Where `array` and `beside` lie in a tile."""
+        if self.beside is None:
+            return [tile]
+        first, second = (x.shape[3] for x in (self.array, self.beside))
+        return [tile.part(0, first), tile.part(ceil_div(first, CHUNK), second)]
+
+    def start_read(self, tile: Tile, index: TensorTile, barrier: Ref) -> None:
+        row = index.tile * tile.shape[0]
+        for part, array in zip(self.parts(tile), (self.array, self.beside), strict=False):
+            start_read(part, array, index.batch, row, index.head, barrier)
 
     def idle_rows(self, tile: Tile, index: TensorTile) -> IdleRows | None:
         """Those of the tile at `index`, once it is in `tile`. None if no tile can have any."""
@@ -141,7 +155,8 @@ class Pipeline:
         return cls.of(data, stages, arrivals=arrivals, readers=readers, columns=columns)
 
     def slot(self, n: Numeric) -> Numeric:
-        assert self.stages.bit_count() == 1
+        if self.stages.bit_count() > 1:
+            return lax.rem(n, np.int32(self.stages))
         return n & (self.stages - 1) if self.stages > 1 else 0
 
     def __getitem__(self, n: Numeric) -> Tile:
@@ -177,8 +192,7 @@ class Pipeline:
         """
         tile = self[n]
         full = self.full.at[self.slot(n)]
-        row = index.tile * tile.shape[0]
-        read = functools.partial(start_read, tile, tensor.array, index.batch, row, index.head)
+        read = functools.partial(tensor.start_read, tile, index)
 
         def read_and_zero(idle: IdleRows) -> None:
             read(landed)

@@ -5,13 +5,14 @@ A row has a reference m, the logit whose weight is 1. Each tile does
     P = exp(logits - m')      total = total * exp(m - m') + rowsum(P)
                               out   = out   * exp(m - m') + P @ V
 
-m need not be the maximum so far, as long as no weight overflows. So, as in FlashAttention-4, it
-moves only when a logit passes it by a margin, and most tiles need not rescale the output.
+m need not be the maximum so far, as long as no weight overflows. So only a row's first tile looks
+for its maximum. Later tiles try m' = m, and rowsum(P), which is needed anyway, tells whether that
+was safe. If not, the warp makes the tile's weights again from the logits, which it still holds.
 """
 
 import functools
-import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,51 +20,37 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jflash._backends.gpu.limits import HUGE_REFERENCE, LOG2_E
+from jflash._backends.gpu.limits import HUGE_REFERENCE
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.logits import Logits, TermsReader
 from jflash._backends.mosaic.terms import TermsPlan
-from jflash._backends.mosaic.tile import along_rows, row_constant, strips, zeros
+from jflash._backends.mosaic.tile import along_rows, row_constant, side_by_side, strips, zeros
 from jflash._jax.numbers import Numeric
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Result
 
-#: A row keeps its reference until a weight would pass 2 to this power.
-_MARGIN = 6
+#: A row keeps its reference until one thread's weights in a tile add up to more than this.
+_LARGEST_SUM = 1024
+_LOWEST = np.finfo(np.float32).min
 #: For a power of two, these bits minus its own are those of its reciprocal.
 _RECIPROCAL_BITS = 0x7F000000
 
-
-class Rescaling(NamedTuple):
-    """What a tile's new references do to the output so far.
-
-    Attributes:
-      factor: exp(m - m') for each row.
-      is_needed: Whether that is not 1 in any of a warp's rows. None if the kernel always rescales.
-    """
-
-    factor: jax.Array
-    is_needed: jax.Array | None
-
-    def times(self, out: jax.Array) -> jax.Array:
-        return out * along_rows(self.factor, out)
-
-    def applied_to(self, out: jax.Array) -> jax.Array:
-        """`times`, behind a branch where the kernel has one."""
-        if self.is_needed is None:
-            return self.times(out)
-        return lax.cond(self.is_needed, lambda: self.times(out), lambda: out)
+#: `_Weights.totals` and `kept`.
+_Sums: TypeAlias = tuple[jax.Array, jax.Array | None]
 
 
-class _Rebased(NamedTuple):
-    """An `OnlineSoftmax`'s fields for a tile's references, and `Rescaling.factor`."""
+class _Weights(NamedTuple):
+    """Some columns of a tile's P, with each thread's own sums before and after dropout."""
 
-    reference: jax.Array
-    factor: jax.Array
-    rescale: jax.Array
+    matrix: jax.Array
     totals: jax.Array
     kept: jax.Array | None
+
+    @classmethod
+    def joined(cls, parts: list["_Weights"]) -> "_Weights":
+        sums = jax.tree.map(lambda *x: functools.reduce(lax.add, x), *(x[1:] for x in parts))
+        return cls(side_by_side([part.matrix for part in parts]), *sums)
 
 
 class OnlineSoftmax(NamedTuple):
@@ -71,108 +58,94 @@ class OnlineSoftmax(NamedTuple):
 
     Attributes:
       weights: P of the latest tile. They are not yet in the output.
-      reference: m. It is -inf until the row sees a key.
+      reference: m. It is the lowest float until the row sees a key.
       factor: What turns the row's values into logits: `Logits.factor`, or from `HUGE_REFERENCE` on
-        the next power of two. Where registers are short it is None, and each tile derives it.
+        the next power of two.
       totals: [64, 8]. Each thread sums its own weights, and a row's threads meet only at the end.
       kept: Likewise for the weights that dropout keeps, if the output correction needs them.
     """
 
     weights: jax.Array
     reference: jax.Array
-    factor: jax.Array | None
+    factor: jax.Array
     totals: jax.Array
     kept: jax.Array | None
 
     @classmethod
-    def empty(cls, weights: jax.Array, counts_kept: bool, holds_factor: bool) -> "OnlineSoftmax":
-        factor = row_constant(1) if holds_factor else None
+    def empty(cls, weights: jax.Array, counts_kept: bool) -> "OnlineSoftmax":
         kept = zeros(8) if counts_kept else None
-        return cls(weights, row_constant(-math.inf), factor, zeros(8), kept)
+        return cls(weights, row_constant(_LOWEST), row_constant(1), zeros(8), kept)
+
+    def first(self, logits: Logits, reader: TermsReader) -> "OnlineSoftmax":
+        """Takes a row's first tile into an empty state. Its weights stay in float32."""
+        reference, factor = _at_peaks(logits, reader.plan)
+        state = self._replace(reference=reference, factor=factor)
+        weights, totals, kept = jax.tree.map(ptx.pin, state._weights(logits, reader, slice(None)))
+        return state._replace(weights=weights, totals=totals, kept=kept)
 
     def update(
-        self,
-        logits: Logits,
-        reader: TermsReader,
-        *,
-        can_hide: bool,
-        is_first: bool,
-        skips_rescaling: bool,
-    ) -> tuple["OnlineSoftmax", Rescaling]:
-        """Takes in a tile's logits.
+        self, logits: Logits, reader: TermsReader, early: int, wait: Callable[[], jax.Array]
+    ) -> tuple["OnlineSoftmax", jax.Array]:
+        """Takes in a later tile, and returns the output so far too, rescaled as need be.
 
         Args:
           logits: With -inf for hidden scores.
           reader: The same step's terms.
-          can_hide: Whether a mask may leave a row without any key so far.
-          is_first: Whether the state is empty.
-          skips_rescaling: Whether a warp branches around the rescaling where no reference moves.
+          early: How many columns of weights to make before `wait`, in registers of their own.
+          wait: Gives the output so far. Until then, the tensor cores read `self.weights`.
         """
-        plan = reader.plan
-        values, factor, _ = logits
-        peaks = functools.reduce(lax.max, strips(values))  # Each thread's own.
-        limit = self.reference + _MARGIN / LOG2_E * plan.log_unit
-        power_of_two = _float_of(_bits_of_next_power(factor))
-        if self.factor is None:
-            row_factor = jnp.where(_is_huge(self.reference), power_of_two, factor)
-        else:
-            row_factor = self.factor
 
-        def finite(reference: jax.Array) -> jax.Array:
-            return _finite(reference) if can_hide or plan.are_unbounded else reference
+        def rounded(state: OnlineSoftmax, columns: slice) -> _Weights:
+            found = state._weights(logits, reader, columns)
+            return found._replace(matrix=found.matrix.astype(self.weights.dtype))
 
-        def as_logits(x: jax.Array, factors: jax.Array) -> jax.Array:
-            return x if plan.are_unbounded else x * factors
+        def pinned(columns: slice) -> _Weights:
+            return jax.tree.map(ptx.pin, rounded(self, columns))
 
-        def from_peak(peak: jax.Array) -> tuple[jax.Array, jax.Array]:
-            """A reference and its factor."""
-            if plan.are_unbounded:
-                return peak, row_factor
-            logit = peak * factor
-            is_huge = _is_huge(logit)
-            # Choosing between two products has less latency than multiplying by the chosen factor.
-            reference = jnp.where(is_huge, peak * power_of_two, logit)
-            return reference, jnp.where(is_huge, power_of_two, factor)
+        width = logits.values.shape[1]
+        cuts = [slice(*ends) for ends in ((0, early), (early, width)) if ends[0] < ends[1]]
+        parts = [pinned(cuts[0])] if early else []
+        out = wait()
+        parts = [part._replace(matrix=ptx.copied(part.matrix)) for part in parts]
+        tried = _Weights.joined([*parts, *map(pinned, cuts[len(parts) :])])
 
-        def moved() -> _Rebased:
+        def with_new_references() -> tuple[OnlineSoftmax, _Sums, jax.Array]:
             # Each row decides for itself, so that its bits do not depend on its neighbours.
-            peak = peaks.max(axis=1)
-            moves = as_logits(peak, row_factor) > limit
-            reference, new_factor = from_peak(peak)
+            moves = tried.totals.max(axis=1) > _LARGEST_SUM
+            reference, factor = _at_peaks(logits, reader.plan)
             reference = jnp.where(moves, reference, self.reference)
-            rescale = plan.exp(self.reference - finite(reference))
-            sums = jax.tree.map(lambda x: x * along_rows(rescale, x), (self.totals, self.kept))
-            return _Rebased(reference, jnp.where(moves, new_factor, row_factor), rescale, *sums)
+            rescale = reader.plan.exp(self.reference - reference)
+            totals, kept, rescaled = jax.tree.map(
+                lambda x: x * along_rows(rescale, x), (self.totals, self.kept, out)
+            )
+            factor = jnp.where(moves, factor, self.factor)
+            moved = self._replace(reference=reference, factor=factor, totals=totals, kept=kept)
+            # In the same parts, so that a row that has not moved gets the same sums.
+            weights = _Weights.joined([rounded(moved, columns) for columns in cuts])
+            return moved._replace(weights=weights.matrix), weights[1:], rescaled
 
-        def unmoved() -> _Rebased:
-            return _Rebased(self.reference, row_factor, row_constant(1), self.totals, self.kept)
+        def as_tried() -> tuple[OnlineSoftmax, _Sums, jax.Array]:
+            return self._replace(weights=tried.matrix), tried[1:], out
 
-        any_moves = None
-        if is_first:
-            reference, first_factor = from_peak(peaks.max(axis=1))
-            rows = unmoved()._replace(reference=reference, factor=first_factor)
-        elif skips_rescaling:
-            peak_logits = as_logits(peaks, along_rows(row_factor, peaks))
-            any_moves = ptx.any_in_warp(peak_logits > along_rows(limit, peaks))
-            rows = lax.cond(any_moves, moved, unmoved)
-        else:
-            rows = moved()
+        is_too_large = ptx.any_in_warp(tried.totals > _LARGEST_SUM)
+        state, sums, out = lax.cond(is_too_large, with_new_references, as_tried)
+        totals, kept = jax.tree.map(lax.add, (state.totals, state.kept), sums)
+        return state._replace(totals=totals, kept=kept), out
 
+    def _weights(self, logits: Logits, reader: TermsReader, columns: slice) -> _Weights:
+        plan = reader.plan
+        values = logits.values[:, columns]
         if plan.are_unbounded:
-            exponents = plan.minus(values, along_rows(finite(rows.reference), values))
+            exponents = plan.minus(values, along_rows(self.reference, values))
         else:
-            minus_reference = along_rows(-finite(rows.reference), values)
-            exponents = ptx.fma(values, along_rows(rows.factor, values), minus_reference)
+            minus_reference = along_rows(-self.reference, values)
+            exponents = ptx.fma(values, along_rows(self.factor, values), minus_reference)
         weights = plan.exp(exponents)
-        totals = rows.totals + functools.reduce(lax.add, strips(weights))
+        totals = functools.reduce(lax.add, strips(weights))
         if plan.dropout is not None:
-            weights = lax.select(reader.kept(), weights, jnp.zeros_like(weights))
-        kept = rows.kept
-        if kept is not None:
-            kept = ptx.pin(functools.reduce(lax.add, strips(weights), kept))
-        held_factor = None if self.factor is None else rows.factor
-        new = OnlineSoftmax(ptx.pin(weights), rows.reference, held_factor, ptx.pin(totals), kept)
-        return new, Rescaling(rows.rescale, any_moves)
+            weights = lax.select(reader.kept()[:, columns], weights, jnp.zeros_like(weights))
+        kept = None if self.kept is None else functools.reduce(lax.add, strips(weights))
+        return _Weights(weights, totals, kept)
 
     def rounded(self, dtype: DTypeLike) -> "OnlineSoftmax":
         return self._replace(weights=self.weights.astype(dtype))
@@ -183,7 +156,7 @@ class OnlineSoftmax(NamedTuple):
 
     def stats(self) -> "RowStats":
         sums = jax.tree.map(lambda x: x.sum(axis=1), (self.totals, self.kept))
-        return RowStats(self.reference, *sums)
+        return RowStats(jnp.where(sums[0] == 0, -jnp.inf, self.reference), *sums)
 
 
 class RowStats(NamedTuple):
@@ -274,6 +247,19 @@ def rescale_factor(before: jax.Array, after: jax.Array, plan: TermsPlan) -> jax.
     return plan.exp(before - _finite(after))
 
 
+def _at_peaks(logits: Logits, plan: TermsPlan) -> tuple[jax.Array, jax.Array]:
+    """`OnlineSoftmax.reference` and `factor` that give each row's largest logit the weight 1."""
+    peak = functools.reduce(lax.max, strips(logits.values)).max(axis=1)
+    if plan.are_unbounded:
+        return _finite(peak), row_constant(1)
+    power_of_two = _float_of(_bits_of_next_power(logits.factor))
+    logit = peak * logits.factor
+    is_huge = _is_huge(logit)
+    # Choosing between two products has less latency than multiplying by the chosen factor.
+    reference = jnp.where(is_huge, peak * power_of_two, logit)
+    return _finite(reference), jnp.where(is_huge, power_of_two, logits.factor)
+
+
 def _is_huge(logit: jax.Array) -> jax.Array:
     return jnp.abs(logit) >= HUGE_REFERENCE
 
@@ -289,4 +275,4 @@ def _float_of(bits: jax.Array) -> jax.Array:
 
 def _finite(reference: jax.Array) -> jax.Array:
     """For a row without keys, whose exponents would be -inf - -inf."""
-    return lax.max(reference, np.finfo(np.float32).min)
+    return lax.max(reference, _LOWEST)

@@ -15,12 +15,15 @@ here a row stands for the same row of tiles in all heads of a team.
 
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jflash._backends.mosaic.tile import Ref
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile, divide
 from jflash._jax.numbers import Numeric, array_module, ceil_div
 from jflash._problem.problem import Problem
@@ -47,7 +50,7 @@ class StreamK(TileScheduler):
     most_splits: int | None = None
 
     @classmethod
-    def of(cls, schedule: Schedule, batch: int, heads: int, cores: int) -> "StreamK":
+    def of(cls, schedule: Schedule, batch: int, heads: int, cores: int, **fields: Any) -> Self:
         distinct = schedule.walks.count.shape
         shape = batch, heads, distinct[2]
         heads_walk_alike = distinct[1] == 1
@@ -115,7 +118,7 @@ class StreamK(TileScheduler):
 
     # Inside a kernel. A work tile's number is its row.
 
-    def first_number(self, tables: SchedulerTables) -> jax.Array:
+    def first_number(self, tables: SchedulerTables, counter: Ref | None) -> jax.Array:
         team, _ = self.own_team()
         return self.row_at(tables, team * self.span(tables))
 
@@ -135,8 +138,9 @@ class StreamK(TileScheduler):
         walk = Walk(count, *(jnp.clip(x - start, 0, count) for x in work.walk[1:]))
         return work._replace(walk=walk, start=jnp.where(count > 0, start, 0))
 
-    def tile_at(self, tables: SchedulerTables, work: WorkTile, step: Numeric) -> jax.Array:
-        return super().tile_at(tables, work, work.start + step)
+    def walker(self, tables: SchedulerTables, work: WorkTile) -> Callable[[Numeric], jax.Array]:
+        in_whole_row = super().walker(tables, work)
+        return lambda step: in_whole_row(work.start + step)
 
     def destination(self, work: WorkTile, height: int) -> tuple[Numeric, Numeric, Numeric]:
         """The slot, first row and member in the array that `add_up` takes."""

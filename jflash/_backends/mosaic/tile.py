@@ -15,7 +15,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jflash._backends.mosaic.internals import pl, plgpu
-from jflash._jax.numbers import Numeric, ceil_div
+from jflash._jax.numbers import Numeric, ceil_div, round_up
 
 #: A Pallas reference, for which JAX has no public type. `launch` keeps the structure of a kernel's
 #: operands, so outside the kernel the same field holds an array, or describes what to allocate.
@@ -62,6 +62,10 @@ class Tile(NamedTuple):
     @property
     def T(self) -> "Tile":
         return self._replace(transposed=not self.transposed)
+
+    def part(self, chunk: Numeric, columns: int) -> "Tile":
+        """This many columns, from a chunk on. They are filled up to the depth of an instruction."""
+        return Tile(self.ref.at[pl.ds(chunk, ceil_div(columns, CHUNK))], round_up(columns, 16))
 
     def rows_of(self, warpgroup: Numeric) -> "Tile":
         """The 64 rows that belong to a warpgroup."""

@@ -9,9 +9,10 @@ consumers through a pipeline in shared memory.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +20,10 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.mosaic import ptx
-from jflash._backends.mosaic.internals import pl, plgpu
+from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.pipeline import Pipeline
 from jflash._backends.mosaic.tile import Ref, share_of
-from jflash._jax.numbers import Numeric, array_module, ceil_div, column
+from jflash._jax.numbers import Numeric, column
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import HEADER, Schedule, TileEncoding, Walk
 
@@ -31,9 +32,8 @@ State = TypeVar("State")
 _Carry: TypeAlias = tuple[Numeric, Numeric, State]
 
 _STAGES = 4
-#: The words of an announcement: a `WorkTile`'s nine, then its head's word, and last a mailbox for
-#: `ptx.take_ticket`.
-_RECORD_WORDS = 16
+#: The words of an announcement: a `WorkTile`'s nine, and then its head's word.
+_RECORD_WORDS = 12
 _HEAD_WORD = 9
 #: The last heads are served together, longest work tile first, so that all blocks end at about the
 #: same time. This is how many work tiles for each block those heads hold.
@@ -96,7 +96,8 @@ class TileScheduler:
       blocks: How many blocks share the work.
       is_dynamic: Whether an atomic counter hands out work tiles as blocks become free. Where all
         are equally long, or are no more than the blocks, they go round-robin.
-      phases: `partition`, if it is dynamic and no traced mask decides that.
+      heavy: `partition`, if it is dynamic and no traced mask decides that.
+      heads_together: How many heads before the closing ones go rank by rank too.
     """
 
     shape: tuple[int, int, int]
@@ -104,18 +105,19 @@ class TileScheduler:
     encoding: TileEncoding
     blocks: int
     is_dynamic: bool
-    phases: Sequence[int] | None = None
+    heavy: int | None = None
+    heads_together: int = 1
 
     @classmethod
-    def of(cls, schedule: Schedule, batch: int, heads: int, cores: int) -> "TileScheduler":
+    def of(cls, schedule: Schedule, batch: int, heads: int, cores: int, **fields: Any) -> Self:
         counts = schedule.walks.count
         shape = batch, heads, counts.shape[2]
         total = math.prod(shape)
         are_equal = isinstance(counts, np.ndarray) and counts.min() == counts.max()
-        is_dynamic = not are_equal and total > cores
-        scheduler = cls(shape, counts.shape, schedule.encoding, min(cores, total), is_dynamic)
-        if is_dynamic and isinstance(counts, np.ndarray):
-            return dataclasses.replace(scheduler, phases=scheduler.partition(counts).tolist())
+        fields = {"is_dynamic": not are_equal and total > cores} | fields
+        scheduler = cls(shape, counts.shape, schedule.encoding, min(cores, total), **fields)
+        if scheduler.is_dynamic and isinstance(counts, np.ndarray):
+            return dataclasses.replace(scheduler, heavy=scheduler.partition(counts).item())
         return scheduler
 
     @property
@@ -132,21 +134,17 @@ class TileScheduler:
         return SchedulerTables(
             entries.reshape(-1, entries.shape[-1]),
             column(problem.scale, np.float32),
-            self.partition(walks.count) if self.is_dynamic and self.phases is None else None,
+            self.partition(walks.count) if self.is_dynamic and self.heavy is None else None,
         )
 
     def entries(self, schedule: Schedule) -> Numeric:
         return schedule.longest_first()
 
     def partition(self, counts: Numeric) -> Numeric:
-        """For `locate`: a head's number of heavy work tiles, then each phase's closing heads."""
-        xp = array_module(counts)
-        batch, heads, tiles = self.shape
+        """For `locate`: the most heavy work tiles that a head has, as [1]."""
         lengths = counts.astype(np.float32)
-        heavy = (lengths > _CLOSING_WORK_TILES * lengths.mean()).sum(2, dtype=np.int32).max()
-        sizes = xp.maximum(xp.stack([heavy, tiles - heavy]), 1)
-        closing = xp.minimum(ceil_div(_CLOSING_WORK_TILES * self.blocks, sizes), batch * heads)
-        return xp.concatenate([heavy[None], closing])
+        is_heavy = lengths > _CLOSING_WORK_TILES * lengths.mean()
+        return is_heavy.sum(2, dtype=np.int32).max().reshape(1)
 
     def new_counter(self) -> jax.Array | None:
         """For the kernel to update, and to pass to `produce`."""
@@ -172,7 +170,7 @@ class TileScheduler:
             work = self.look_up(tables, number)
             record = pipeline.data.at[pipeline.slot(index)]
             pipeline.acquire(index)
-            words = work._replace(scale=lax.bitcast_convert_type(work.scale, jnp.int32))
+            words = work._replace(scale=ptx.bitcast(work.scale, jnp.int32))
             for place, word in enumerate(jax.tree.leaves(words)):
                 record[place] = word
             if tables.head_words is not None:
@@ -180,13 +178,13 @@ class TileScheduler:
             pipeline.publish(index)
             state = load(index, work, state)
             if self.is_dynamic:
-                number = ptx.take_ticket(counter, record.at[pl.ds(_RECORD_WORDS - 1, 1)])
+                number = ptx.take_ticket(counter)
             return work.walk.count, index + 1, (number + self.stride, state)
 
-        start = np.int32(1), np.int32(0), (self.first_number(tables), state)
+        start = np.int32(1), np.int32(0), (self.first_number(tables, counter), state)
         lax.while_loop(lambda carry: carry[0] > 0, step, start)
 
-    def first_number(self, tables: SchedulerTables) -> jax.Array:
+    def first_number(self, tables: SchedulerTables, counter: Ref | None) -> jax.Array:
         return lax.axis_index("block")
 
     @property
@@ -219,23 +217,34 @@ class TileScheduler:
         tiles = self.shape[2]
         if not self.is_dynamic:
             return divide(number, tiles)
-        heavy, *closing_by_phase = self.phases or [partition[i] for i in range(3)]
+        heavy = partition[0] if self.heavy is None else self.heavy
         is_light = number >= heavy * heads
 
         def by_phase(first: Numeric, second: Numeric) -> Numeric:
             # Known to have no first phase, the kernel divides by constants only.
-            may_have_first = self.phases is None or heavy > 0
-            return jnp.where(is_light, second, first) if may_have_first else second
+            return second if self.heavy == 0 else jnp.where(is_light, second, first)
 
         first_rank = by_phase(0, heavy)
         ranks = by_phase(heavy, tiles - heavy)
-        closing = by_phase(*closing_by_phase)
+        closing = self._closing_heads(ranks)
         number -= first_rank * heads
-        head, rank = divide(number, ranks)
+        group, within = divide(number, ranks * self.heads_together)
+        rank, member = divide(within, self.heads_together)
+        head = group * self.heads_together + member
         closing_rank, closing_head = divide(number - (heads - closing) * ranks, closing)
         is_closing = head >= heads - closing
         head = lax.select(is_closing, heads - closing + closing_head, head)
         return head, first_rank + lax.select(is_closing, closing_rank, rank)
+
+    def _closing_heads(self, ranks: Numeric) -> Numeric:
+        """In a phase with this many work tiles for each head. The other heads make whole groups."""
+        heads = self.shape[0] * self.heads
+        wanted = _CLOSING_WORK_TILES * self.blocks + ranks - 1
+        if isinstance(ranks, int):
+            others = max(heads - wanted // ranks, 0)
+            return heads - others // self.heads_together * self.heads_together
+        others = lax.max(heads - lax.div(wanted, ranks), np.int32(0))
+        return heads - divide(others, self.heads_together)[0] * self.heads_together
 
     def whole_row(
         self, tables: SchedulerTables, batch: Numeric, head: Numeric, rank: Numeric
@@ -245,9 +254,24 @@ class TileScheduler:
         tile, *walk = (tables.entries[entry, i] for i in range(HEADER))
         return WorkTile(batch, head, tile, tables.scale_of(batch), entry, Walk(*walk))
 
+    def place(self, work: WorkTile, j: Numeric, repeats: Numeric) -> Numeric:
+        """Where in its walk a work tile's j-th step lies, if each tile takes `repeats` steps."""
+        return j
+
     def tile_at(self, tables: SchedulerTables, work: WorkTile, step: Numeric) -> jax.Array:
         """The column of tiles that a work tile visits at this step."""
-        return self.encoding.tile(lambda word: tables.entries[work.entry, HEADER + word], step)
+        return self.walker(tables, work)(step)
+
+    def walker(self, tables: SchedulerTables, work: WorkTile) -> Callable[[Numeric], jax.Array]:
+        """`tile_at` for all steps. It reads the words of a single range only once."""
+
+        def word(place: Numeric) -> jax.Array:
+            return tables.entries[work.entry, HEADER + place]
+
+        if self.encoding.runs == 2:
+            words = {place: word(place) for place in range(1, 4)}
+            return functools.partial(self.encoding.tile, words.__getitem__)
+        return functools.partial(self.encoding.tile, word)
 
     def destination(self, work: WorkTile, height: int) -> tuple[Numeric, Numeric, Numeric]:
         """The batch row, first row and head of a work tile's results, for tiles of this height."""
@@ -273,7 +297,7 @@ def read(pipeline: Pipeline, index: Numeric) -> WorkTile:
     """
     words = ptx.load_words(pipeline.data.at[pipeline.slot(index)], _HEAD_WORD)
     batch, head, tile, scale_bits, entry, *walk, start = words
-    scale = lax.bitcast_convert_type(scale_bits, jnp.float32)
+    scale = ptx.bitcast(scale_bits, jnp.float32)
     return WorkTile(batch, head, tile, scale, entry, Walk(*walk), start)
 
 

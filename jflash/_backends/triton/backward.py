@@ -52,7 +52,7 @@ class TritonBackward(BackwardPass):
             accumulated = jax.ShapeDtypeStruct((B, length, N, accumulator.size), np.float32)
         d_query, d_key, d_value = launch(
             jflash_backward,
-            self._inputs(buffers),
+            self._inputs(buffers, self.delta),
             [accumulated, *parts],
             plan,
             self._tuning.keys,
@@ -77,13 +77,14 @@ class TritonBackward(BackwardPass):
         schedule: Schedule,
         batch_and_heads: tuple[int, int],
         outputs: dict[str, jax.ShapeDtypeStruct],
+        delta: jax.Array,
     ) -> dict[str, jax.Array]:
         device = self.device
         config = self._reduction_config(side, by_tile)
         plan, buffers = make_plan(
             self.problem, schedule, side, batch_and_heads, device, self.idle, by_tile
         )
-        inputs = self._inputs(buffers)
+        inputs = self._inputs(buffers, delta)
         if by_tile:
             (d_bias,) = launch(jflash_bias, inputs, [outputs["bias"]], plan, config, device)
             return {"bias": d_bias}
@@ -107,12 +108,12 @@ class TritonBackward(BackwardPass):
             return self._tuning.bias
         return self._tuning.keys if side is Side.KEY else self._tuning.queries
 
-    def _inputs(self, buffers: list[Numeric | None]) -> list[Numeric | None]:
+    def _inputs(self, buffers: list[Numeric | None], delta: jax.Array) -> list[Numeric | None]:
         """What all three kernels read."""
         tensors = self.problem.query, self.problem.key, self.problem.value, self.d_result.out
         peak, log_sum = self.with_few_peaks
         any_peak = (peak != 0).any().astype(np.int32).reshape(1)
-        return [*tensors, any_peak, peak, log_sum, self.delta, *buffers]
+        return [*tensors, any_peak, peak, log_sum, delta, *buffers]
 
 
 def _row_sum(name: str) -> RowSum:

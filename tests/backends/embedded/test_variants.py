@@ -40,10 +40,11 @@ def test_each_reaches_its_plans(implementation):
 
 
 def test_every_plan_and_tuning_of_hopper():
+    from jflash._backends.hopper.dq_sum import DqSum
     from tests.support.embedded.survey import TUNING_LINES
 
     backward = {"jflash_delta", "jflash_finish", *(f"backward {x}" for x in SHARING)}
-    backward |= {"dQ stored", "dQ updated", "dQ accumulated", "partly split groups"}
+    backward |= {"dQ with unvisited tiles", "partly split groups", *(f"dQ {x.name}" for x in DqSum)}
     training, inference = reached_on("hopper"), reached_on("hopper", is_inference=True)
     assert (SHARED | FORWARD | backward | {"legs"}) - training == set()
     assert FORWARD - inference == set()

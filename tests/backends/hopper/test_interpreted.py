@@ -51,6 +51,7 @@ NAMES = [
     "score_mod_of_many_operations",
     "score_mod_that_is_alike_along_a_row",
     "reproducible_blocks_by_head",
+    "ragged_reproducible_window",
 ]
 
 

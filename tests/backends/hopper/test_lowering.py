@@ -55,7 +55,8 @@ def test_every_term_fits_into_shared_memory(H):
         return with_gradients(functools.partial(oracle.attend, **options), inputs, arrays)
 
     arrays = {"bias": normal(256, 256), "sinks": normal(16)}
-    assert len(kernels(jax.jit(function).lower(arguments(T=256, H=H)[0], arrays).compile())) == 4
+    compiled = jax.jit(function).lower(arguments(T=256, H=H)[0], arrays).compile()
+    assert kernels(compiled) == sorted([*BOTH_PASSES, "bias", *["reduction"] * (H > 128)])
 
 
 @pytest.mark.parametrize(

@@ -69,10 +69,11 @@ def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
     else:
         operands = arguments(T=T, H=H, Hv=Hv)[:1]
         function = functools.partial(everything, is_causal=masking == "causal")
-    assert kernels(jax.jit(function).lower(*operands).compile()) == BOTH_PASSES
+    both_passes = BOTH_PASSES + ["reduction"] * (H == 192)
+    assert kernels(jax.jit(function).lower(*operands).compile()) == both_passes
     inference = functools.partial(jflash.attention, **function.keywords)
     assert kernels(jax.jit(inference).lower(*operands[0][:3]).compile()) == ["forward"]
-    assert_fast(ptxas_report(), kernels=3)
+    assert_fast(ptxas_report(), kernels=3 + (H == 192))
 
 
 @pytest.mark.parametrize("H", [64, 128, 256])
@@ -100,12 +101,22 @@ def test_decoding_is_two_fast_kernels_and_no_copy(T, H, ptxas_report):
 def test_parts_of_groups_are_fast(H, Hv, ptxas_report):
     inputs, _ = arguments(K=2, H=H, Hv=Hv)
     jax.jit(functools.partial(everything, is_causal=True)).lower(inputs).compile()
-    assert_fast(ptxas_report(), kernels=2)
+    assert_fast(ptxas_report(), kernels=2 + (H == 192))
 
 
-def test_one_tile_of_keys_needs_no_accumulator(ptxas_report):
-    inputs, _ = arguments(S=77, H=64)
-    assert kernels(jax.jit(everything).lower(inputs).compile()) == ["backward", "forward"]
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        (dict(S=77, H=64), {}),
+        (dict(T=1000), {"is_causal": True}),
+        (dict(T=4000), {"is_causal": True, "reproducible": True}),
+    ],
+    ids=["one tile of keys", "short", "reproducible"],
+)
+def test_the_backward_kernel_finishes_dq(shape, options, ptxas_report):
+    inputs, _ = arguments(**shape)
+    compiled = jax.jit(functools.partial(everything, **options)).lower(inputs).compile()
+    assert kernels(compiled, without=()) == BOTH_PASSES
     assert_fast(ptxas_report(), kernels=2)
 
 
@@ -147,12 +158,17 @@ def with_term(name, inputs, _, **options):
 )
 @pytest.mark.parametrize(("H", "is_causal"), [(64, False), (64, True), (128, True), (256, True)])
 def test_machine_code_with_terms_is_fast(H, is_causal, name, ptxas_report):
-    others = {"reproducible": ["backward", "forward", "reduction"], "bias": [*BOTH_PASSES, "bias"]}
-    expected = sorted(others.get(name, BOTH_PASSES))
+    more = ["bias"] * (name == "bias") + ["reduction"] * (name == "reproducible" and H > 128)
+    expected = sorted(BOTH_PASSES + more)
     function = functools.partial(with_term, name, is_causal=is_causal)
     compiled = jax.jit(function).lower(*arguments(K=4, H=H)).compile()
     assert kernels(compiled) == expected
     assert_fast(ptxas_report(), len(set(expected) - SMALL))
+
+
+def test_triangle_attention_is_fast(ptxas_report):
+    jax.jit(functools.partial(with_term, "bias")).lower(*arguments(T=768, H=32)).compile()
+    assert_fast(ptxas_report(), kernels=3)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2)])
@@ -167,4 +183,5 @@ def test_layers_of_one_shape_compile_once(shape, ptxas_report):
 
     compiled = jax.jit(three_layers).lower(arguments(shape, T=640)[0]).compile()
     assert kernels(compiled) == sorted(3 * BOTH_PASSES)
-    assert ptxas_report().count("Compiling entry function 'jflash") == len(BOTH_PASSES)
+    distinct = set(kernels(compiled, without=()))
+    assert ptxas_report().count("Compiling entry function 'jflash") == len(distinct)

@@ -45,6 +45,22 @@ def test_all_blocks_end_together(name, traced):
     assert max(ends) <= 1.05 * lengths.sum() / BLOCKS
 
 
+@pytest.mark.parametrize("together", [1, 3, 7, 80])
+@pytest.mark.parametrize("traced", [False, True])
+def test_heads_that_go_together_keep_their_ranks_in_order(together, traced):
+    """Work tiles that wait for their head's earlier ranks rely on that."""
+    from jflash._backends.mosaic.tile_scheduler import TileScheduler
+
+    counts = np.array(STEPS["a long row after short ones"], np.int32)[:, None]
+    counts = jnp.asarray(counts) if traced else counts
+    schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), encoding=None)
+    scheduler = TileScheduler.of(schedule, len(counts), 20, BLOCKS, heads_together=together)
+    numbers = jnp.arange(counts.size * 20)
+    heads, ranks = map(np.asarray, scheduler.locate(scheduler.partition(counts), numbers))
+    for head in range(80):
+        assert list(ranks[heads == head]) == list(TILES)
+
+
 @settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.integers(0, 1024), min_size=1, max_size=70),
@@ -64,7 +80,7 @@ def test_stream_k_shares_out_each_step_once_and_evenly(steps, heads, traced):
     tables = SchedulerTables(entries, jnp.ones((1, 1)), plan if len(steps) > 1 else None)
 
     def items_of_a_block():
-        numbers = scheduler.first_number(tables) + jnp.arange(scheduler.rows + 1)
+        numbers = scheduler.first_number(tables, None) + jnp.arange(scheduler.rows + 1)
         items = jax.vmap(lambda number: scheduler.look_up(tables, number))(numbers)
         return items, jax.vmap(lambda x: scheduler.teams_of(tables, scheduler.row_of(x)))(items)
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.hopper import backward, forward, legs, tuning
-from jflash._backends.mosaic import stream_k, tile_scheduler
+from jflash._backends.hopper import backward, backward_plan, forward, legs, tuning
+from jflash._backends.mosaic import stream_k
 from jflash._backends.mosaic.pack_gqa import PackGqa
 from jflash._backends.triton import backward as triton_backward
 from jflash._backends.triton import launch as triton_launch
@@ -36,7 +36,7 @@ def _sharing(scheduler):
     if isinstance(scheduler, stream_k.StreamK):
         return "by Stream-K"
     if scheduler.is_dynamic:
-        return "on demand" if scheduler.phases else "on demand, traced"
+        return "on demand" if scheduler.heavy is not None else "on demand, traced"
     return "round-robin" if math.prod(scheduler.shape) > scheduler.blocks else "in whole rows"
 
 
@@ -58,12 +58,12 @@ def _groups_and_atomics(_, kernels, *rest):
         yield "dQ by atomics"
 
 
-def _d_query(found, kernels, schedule):
-    written, _ = found
-    if kernels.accumulator is not None:
-        yield "dQ accumulated"
-    elif not kernels.reduces_d_query:
-        yield "dQ updated" if written is None else "dQ stored"
+def _backward(found, plan):
+    scheduler, _ = found
+    yield f"backward {_sharing(scheduler)}"
+    yield f"dQ {plan.dq_sum.name}"
+    if plan.zeroed.finished is not None:
+        yield "dQ with unvisited tiles"
 
 
 def _sweep(_, kernels, side, by_tile, *rest):
@@ -80,7 +80,7 @@ _WATCHED = [
     (forward, "_launch", _forward),
     (legs, "scratch_shape", lambda shape, *_: ["legs"] if shape else []),
     (backward.HopperBackward, "along_keys", _groups),
-    (backward.HopperBackward, "_for_d_query", _d_query),
+    (backward_plan.BackwardPlan, "scheduler", _backward),
     (backward.HopperBackward, "reduction", _sweep),
     (triton_backward.TritonBackward, "along_keys", _groups_and_atomics),
     (triton_backward.TritonBackward, "reduction", _sweep),
@@ -117,15 +117,13 @@ def _lines_of_the_tuning(found):
 
 def reached(function, arguments):
     """The names of the plans, kernels, tiles and lines of tuning."""
-    found, schedulers = set(), []
+    found = set()
 
     def zeros(shapes):
         return jax.tree.map(jnp.zeros_like, shapes)
 
     def mosaic(_, out_type, kernel_name, **options):
         found.add(kernel_name)
-        if kernel_name == "jflash_backward":
-            found.add(f"backward {_sharing(schedulers[-1])}")
         return lambda *_: zeros(out_type)
 
     def triton(*_, out_shape, name, **options):
@@ -138,11 +136,6 @@ def reached(function, arguments):
     with contextlib.ExitStack() as stack:
         for context in (
             *(_watch(owner, name, functools.partial(note, tell)) for owner, name, tell in _WATCHED),
-            _watch(
-                tile_scheduler.TileScheduler,
-                "new_counter",
-                lambda _, scheduler: schedulers.append(scheduler),
-            ),
             _lines_of_the_tuning(found),
             mock.patch.object(plgpu, "kernel", mosaic),
             mock.patch.object(triton_launch.bridge(), "triton_call", triton),

@@ -16,9 +16,18 @@ from tests.support.term_cases import TERM_CASES
 _CASES = CASES | TERM_CASES
 _CASES |= {
     "one_long_causal_row": Case(dict(T=2048, N=4, K=1, H=128), CAUSAL),
-    "many_equal_items": Case(dict(B=9, T=384, N=6, H=128), {}),
+    "many_equal_items": Case(dict(B=9, T=384, S=640, N=6, H=128), {}),
+    "many_short_items": Case(dict(B=9, T=380, N=6, H=64), {}),
+    "many_items_at_192": Case(dict(B=6, T=300, N=8, H=192, Hv=128), CAUSAL),
+    "many_causal_items": Case(dict(B=5, T=570, N=8, H=80), CAUSAL),
+    "many_items_in_order": Case(
+        dict(B=5, T=570, S=400, N=8, H=80), {"local_window_size": (90, 200), "reproducible": True}
+    ),
+    "documents_in_order": Case(
+        dict(B=2, T=700, N=32, K=16, H=128), _CASES["ragged_reproducible_128"].options
+    ),
     "long_whole_rows": Case(dict(T=65, S=2400, N=132, K=1, H=16), {}),
-    "halves_of_groups": Case(dict(B=50, T=130, N=8, K=2, H=64), CAUSAL),
+    "halves_of_groups": Case(dict(B=4, T=500, N=16, K=2, H=64), CAUSAL),
 }
 #: Stacked results, both passes in place, and inference: each gives the kernels other buffers.
 USUAL = [("layers", "grad_outside"), ("in_place", "grad_inside"), ("map", "inference")]
@@ -65,7 +74,7 @@ def xla(case, dtype, **more):
 TF32, EVERYWHERE = {"precision": "default"}, {"surroundings": SURROUNDINGS}
 VARIANTS = [
     hopper("whole_tiles", "forward in whole rows", "backward in whole rows", **EVERYWHERE),
-    hopper("many_equal_items", "forward round-robin", "backward round-robin", "dQ accumulated"),
+    hopper("many_equal_items", "forward round-robin", "backward round-robin", "dQ ZEROED"),
     hopper("ragged_many_items_256", "forward on demand", "backward on demand"),
     hopper("ragged_many_items_128", "forward on demand, traced", "backward on demand, traced"),
     hopper("one_long_causal_row", "forward by Stream-K", "split groups", dtype=jnp.bfloat16),
@@ -76,11 +85,16 @@ VARIANTS = [
     hopper("ragged_long_64", "backward by Stream-K"),
     hopper("grouped_whole_groups", "whole groups", dtype=jnp.bfloat16),
     hopper("halves_of_groups", "partly split groups"),
-    hopper("ragged_few_keys", "dQ stored", "backward by Stream-K"),
-    hopper("ragged_few_keys_by_length", "dQ updated", "backward by Stream-K"),
-    hopper("ragged_head_192_values_128", "dQ accumulated"),
-    hopper("ragged_triangle", "sweep of the bias", "dQ accumulated"),
-    hopper("ragged_reproducible_128", "sweep of queries"),
+    hopper("ragged_few_keys", "dQ NEEDLESS", "backward by Stream-K"),
+    hopper("ragged_few_keys_by_length", "dQ with unvisited tiles", "backward by Stream-K"),
+    hopper("ragged_head_192_values_128", "dQ ZEROED"),
+    hopper("many_items_at_192", "dQ ELSEWHERE", dtype=jnp.bfloat16),
+    hopper("many_short_items", "dQ IN_ORDER"),
+    hopper("ragged_triangle", "sweep of the bias"),
+    hopper("many_items_in_order", "dQ IN_ORDER", "dQ with unvisited tiles"),
+    hopper("documents_in_order", "dQ IN_ORDER", "backward on demand, traced"),
+    hopper("ragged_reproducible_256", "dQ ELSEWHERE", "sweep of queries"),
+    hopper("many_causal_items", "dQ ON_ARRIVAL", "backward on demand", dtype=jnp.bfloat16),
     *(hopper(f"ragged_every_term_{H}", *SWEEPS) for H in (64, 128, 256)),
     triton("whole_tiles", jnp.float16, "sweep of queries"),
     triton("grouped_whole_groups", jnp.bfloat16, "whole groups"),

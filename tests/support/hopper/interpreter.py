@@ -10,6 +10,8 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax._src.pallas.mosaic_gpu.interpret import race_detection_state, shared_memory
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -44,9 +46,12 @@ def read(operand):
     return matrix.T if operand.transposed else matrix
 
 
-def start_product(a, b, into=None, widest=None):
+def start_product(a, b, into=None, widest=None, plus=None):
     def compute():
         product = jnp.dot(read(a), read(b), preferred_element_type=jnp.float32)
+        if plus is not None:
+            parts = lax.bitcast_convert_type(plus[...], jnp.bfloat16).reshape(-1, 8)
+            product += parts.astype(jnp.float32).sum(1)[None]
         return product if into is None else into + product
 
     return Deferred(compute(), compute)
@@ -58,7 +63,7 @@ def wait(product, pending=0):
         return product.registers
     at_end = product.compute()
     plgpu.commit_smem()
-    return (product.at_start + at_end) / 2
+    return product.at_start / 2 + at_end / 2
 
 
 def zero_rows(tile, which):
@@ -78,10 +83,10 @@ def hide(scores, seen, fill=-jnp.inf):
 
 def load_tile(tile, warpgroup, transposed):
     matrix = jnp.concatenate([tile[c] for c in range(tile.shape[0])], 1).astype(jnp.float32)
-    return jax.lax.dynamic_slice_in_dim(matrix.T if transposed else matrix, 64 * warpgroup, 64)
+    return lax.dynamic_slice_in_dim(matrix.T if transposed else matrix, 64 * warpgroup, 64)
 
 
-def take_ticket(counter, mailbox):
+def take_ticket(counter):
     ticket = counter[0]
     counter[0] = ticket + 1
     return ticket
@@ -89,7 +94,7 @@ def take_ticket(counter, mailbox):
 
 def load_rows(source, rows, column, width):
     found = source[...].at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    return jax.lax.dynamic_slice_in_dim(found, column, width, 1)
+    return lax.dynamic_slice_in_dim(found, column, width, 1)
 
 
 def store_rows(target, rows, column, x):
@@ -98,7 +103,7 @@ def store_rows(target, rows, column, x):
     def one(i, _):
         target[rows[order[i]], pl.ds(column, x.shape[1])] = x[order[i]]
 
-    jax.lax.fori_loop(0, (rows >= 0).sum(), one, None)
+    lax.fori_loop(0, (rows >= 0).sum(), one, None)
 
 
 def zero_rows_between(tile, start, stop):
@@ -115,6 +120,15 @@ def store(target, x):
     target[...] = x
 
 
+def store_addends(target, x):
+    parts = []
+    for _ in range(3):
+        parts.append((x.view(jnp.int32) & -65536).view(jnp.float32))
+        x -= parts[-1]
+    rows = jnp.pad(jnp.stack(parts, 1), ((0, 0), (0, 5))).astype(jnp.bfloat16)
+    target[...] = lax.bitcast_convert_type(rows.reshape(-1, 2), jnp.float32)
+
+
 def store_strips(target, x):
     target[...] = jnp.stack(strips(x)).reshape(target.shape)
 
@@ -123,24 +137,56 @@ def load_strips(source):
     return jnp.concatenate(list(source[...].reshape(-1, 64, 8)), 1)
 
 
-def warps_among(rows):
-    return 16 * jnp.arange(4)[:, None, None] < rows
-
-
-def zero_accumulated(target, rows):
-    target[...] = jnp.broadcast_to(jnp.where(warps_among(rows), 0, jnp.nan), target.shape)
-
-
-def accumulate(target, rows, first, x, stage, pending):
+def accumulate(target, first, x):
     places = first + jnp.arange(x.shape[1] // 8)
-    by_warp = jnp.stack(strips(x)).reshape(-1, 4, 128).swapaxes(0, 1)
-    target[...] = (
-        target[...].at[:, places].add(jnp.where(warps_among(rows), by_warp, 0), mode="drop")
+    target[...] = target[...].at[places].add(jnp.stack(strips(x)).reshape(-1, 512), mode="drop")
+
+
+def read_buffer(buffer):
+    """[strips, 512] of float32."""
+    return lax.bitcast_convert_type(buffer[...].reshape(-1, 512, 2), jnp.float32)
+
+
+def write_buffer(buffer, x):
+    halves = lax.bitcast_convert_type(x, buffer.dtype).ravel()
+    filled = jnp.pad(halves, (0, buffer.size - halves.size), constant_values=jnp.nan)
+    buffer[...] = filled.reshape(buffer.shape)
+
+
+def park(buffer, x):
+    write_buffer(buffer, jnp.stack(strips(x)))
+
+
+def plus_parked(buffer, x):
+    return x + jnp.concatenate(list(read_buffer(buffer).reshape(-1, 64, 8)), 1)[:, : x.shape[1]]
+
+
+def send_parked(buffer, target, first, count, adds):
+    parked = read_buffer(buffer)
+
+    def one(s, _):
+        target[first + s] = parked[s] + jnp.where(adds, target[first + s], 0)
+
+    lax.fori_loop(0, count, one, None)
+
+
+def take_back(buffer, source, first, count, spare):
+    def one(s, taken):
+        taken = taken.at[s].set(source[first + s])
+        source[first + s] = jnp.full(512, jnp.nan)
+        return taken
+
+    write_buffer(
+        buffer, lax.fori_loop(0, count, one, jnp.full((buffer.size // 1024, 512), jnp.nan))
     )
 
 
-def load_accumulated(source, rows):
-    return jnp.concatenate(list(source[...].swapaxes(0, 1).reshape(-1, 64, 8)), 1)
+def count_up(counter):
+    counter[0] += 1
+
+
+def await_count(counter, least):
+    lax.while_loop(lambda count: count < least, lambda _: counter[0], counter[0])
 
 
 def start_read_of_heads(tile, array, batch, heads, barrier):
@@ -173,6 +219,17 @@ def run_state(function):
     return run
 
 
+def except_for_clerks(check):
+    """Counters order a lone warp's accesses to global memory, which the detector cannot follow."""
+    in_global_memory = shared_memory.get_memory_space_idx(plgpu.MemorySpace.GMEM)
+
+    def checked(races, thread, clock, buffer, *rest, **more):
+        if not isinstance(thread, shared_memory.Warp) or buffer.memory_space_id != in_global_memory:
+            check(races, thread, clock, buffer, *rest, **more)
+
+    return checked
+
+
 @contextlib.contextmanager
 def interpreted():
     stand_ins = {
@@ -189,24 +246,35 @@ def interpreted():
         "gather": gather,
         "hide": hide,
         "load_tile": load_tile,
-        "function": lambda name, *operands: getattr(jax.lax, name)(*operands),
+        "function": lambda name, *operands: getattr(lax, name)(*operands),
         "fma": fma,
         "load_words": lambda record, count: list(record[:count]),
         "take_ticket": take_ticket,
-        "load_accumulated": load_accumulated,
+        "copied": lambda x: x,
+        "bitcast": lax.bitcast_convert_type,
+        "park": park,
+        "plus_parked": plus_parked,
+        "send_parked": send_parked,
+        "take_back": take_back,
+        "count_up": count_up,
+        "await_count": await_count,
         "store": store,
+        "store_addends": store_addends,
+        "any_nonzero": lambda values: (values[...] != 0).any(),
         "load_rows": load_rows,
         "store_rows": store_rows,
         "load_strips": load_strips,
         "store_strips": store_strips,
         "fill": fill,
-        "zero_accumulated": zero_accumulated,
         "widened": lambda x: x.astype(jnp.float32),
         "any_in_warp": jnp.any,
         "accumulate": accumulate,
     }
     assert {*stand_ins, "opaque_zero"} == set(ptx.__all__)
+    races = race_detection_state.GPURaceDetectionState
+    checks = {x: except_for_clerks(getattr(races, x)) for x in ("check_read", "check_write")}
     with (
+        mock.patch.multiple(races, **checks),
         mock.patch.multiple(ptx, **stand_ins),
         mock.patch.multiple(wgmma, start=start_product, wait=wait),
         mock.patch.object(pl, "run_state", run_state),

@@ -2,10 +2,10 @@
 
 import re
 
-BOTH_PASSES = ["backward", "delta", "finish", "forward"]
+BOTH_PASSES = ["backward", "delta", "forward"]
 
 
-def kernels(compiled, without=("spoil",)):
+def kernels(compiled, without=("spoil", "finish")):
     calls = re.findall(
         r'custom_call_target="mosaic_gpu.*?jflash_([a-z]+)(?:/|_mosaic)', compiled.as_text()
     )

@@ -5,8 +5,8 @@ import re
 from typing import NamedTuple
 
 _LINE = re.compile(r"^(\S+):$|/\*\w{4,}\*/\s+(@\S+ )?([\w.]+) ?([^;]*);", re.MULTILINE)
-#: All that may bring an operand from shared memory to the registers that hold it.
-_MOVES = ("LDSM", "LDL", "MOV", "IMAD.MOV", "PRMT")
+#: All that may bring an operand from shared memory to its registers, or set them to a constant.
+_MOVES = ("LDSM", "LDL", "MOV", "CS2R", "IMAD.MOV", "PRMT")
 
 
 class Instruction(NamedTuple):

@@ -4,18 +4,34 @@ Matrices in registers have the layout that `tile` describes. JAX's interpreter c
 the tests replace these functions by plain Pallas.
 """
 
-from jflash._backends.mosaic.ptx.accumulator import accumulate, load_accumulated, zero_accumulated
-from jflash._backends.mosaic.ptx.barriers import await_turn, fence, give_turn, take_ticket
+from jflash._backends.mosaic.ptx.accumulator import (
+    accumulate,
+    park,
+    plus_parked,
+    send_parked,
+    take_back,
+)
+from jflash._backends.mosaic.ptx.barriers import (
+    await_count,
+    await_turn,
+    count_up,
+    fence,
+    give_turn,
+    take_ticket,
+)
 from jflash._backends.mosaic.ptx.global_memory import (
     gather,
     load_rows,
     load_strips,
     store,
+    store_addends,
     store_rows,
     store_strips,
 )
 from jflash._backends.mosaic.ptx.registers import (
     any_in_warp,
+    bitcast,
+    copied,
     fma,
     function,
     hide,
@@ -25,6 +41,7 @@ from jflash._backends.mosaic.ptx.registers import (
     widened,
 )
 from jflash._backends.mosaic.ptx.shared_memory import (
+    any_nonzero,
     fill,
     load_matrix,
     load_tile,
@@ -37,7 +54,12 @@ from jflash._backends.mosaic.ptx.shared_memory import (
 __all__ = [
     "accumulate",
     "any_in_warp",
+    "any_nonzero",
+    "await_count",
     "await_turn",
+    "bitcast",
+    "copied",
+    "count_up",
     "fence",
     "fill",
     "fma",
@@ -45,7 +67,6 @@ __all__ = [
     "gather",
     "give_turn",
     "hide",
-    "load_accumulated",
     "load_matrix",
     "load_rows",
     "load_strips",
@@ -53,14 +74,18 @@ __all__ = [
     "load_words",
     "opaque",
     "opaque_zero",
+    "park",
     "pin",
+    "plus_parked",
+    "send_parked",
     "store",
+    "store_addends",
     "store_matrix",
     "store_rows",
     "store_strips",
+    "take_back",
     "take_ticket",
     "widened",
-    "zero_accumulated",
     "zero_rows",
     "zero_rows_between",
 ]

@@ -1,7 +1,7 @@
-"""dQ's float32 accumulator in global memory.
+"""dQ's float32 accumulator in global memory, and the buffers through which TMA reaches it.
 
-A tile of 64 queries is in the order of the registers, [4 warps, strips, 32 threads * 4], so each
-warp adds one contiguous run of bytes. One strip of one warp takes 512.
+Both are in the order of the registers: [strips, 128 threads * 4]. A buffer is declared as a `Tile`
+of 16-bit floats, because it also stages the finished dQ.
 """
 
 import jax
@@ -9,104 +9,123 @@ import jax.numpy as jnp
 
 from jflash._backends.mosaic.internals import ir, mgpu, plgpu
 from jflash._backends.mosaic.ptx import asm
-from jflash._backends.mosaic.tile import MMA, Ref
+from jflash._backends.mosaic.tile import MMA, SWIZZLED, Ref
 from jflash._jax.numbers import Numeric
 
+_STRIP_BYTES = 2048
+_BUFFER = plgpu.RefType(SWIZZLED)
+_OWN_PLACE = ".reg .b32 thread; mov.u32 thread, %tid.x; and.b32 thread, thread, 127;"
+#: One thread of a warp. Pallas's own copies, and their waits, take the same.
+_ELECT = ".reg .pred leader; elect.sync _|leader, -1;"
 
-def accumulate(
-    target: Ref, rows: Numeric, first: Numeric, x: jax.Array, stage: Ref | None, pending: int
-) -> None:
-    """Atomically adds float32 `x` to a tile in global memory, from its strip `first` on.
 
-    Strips past the tile's end are dropped, and so are the warps past its first `rows`. Without a
-    `stage` the threads add. With one, each warp stores its part there, once all but `pending` of
-    its earlier ones are read, and TMA adds it.
-    """
-    strips = target.shape[1]
+def accumulate(target: Ref, first: Numeric, x: jax.Array) -> None:
+    """The threads add `x` atomically, from strip `first` on. Strips past the end are dropped."""
+    strips = target.shape[0]
     own = x.shape[1] // 8
-    stages = [] if stage is None else [stage]
-    types = plgpu.RefType(), asm.SCALAR, asm.SCALAR, MMA, *[plgpu.RefType()] * len(stages)
 
-    @plgpu.inline_mgpu(arg_types=types)
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), asm.SCALAR, MMA))
     def add(
-        _: object,
-        target: ir.Value,
-        rows: mgpu.FragmentedArray,
-        first: mgpu.FragmentedArray,
-        x: mgpu.FragmentedArray,
-        *stage: ir.Value,
+        _: object, target: ir.Value, first: mgpu.FragmentedArray, x: mgpu.FragmentedArray
     ) -> None:
-        fours = [asm.braces([f"${3 + 4 * s + i}" for i in range(4)]) for s in range(own)]
         lines = [
-            *_place_in_tile("$0", "$1", strips),
-            ".reg .b32 left, start, mine; .reg .pred adds; mad.wide.u32 at, $2, 512, at;",
-            f"sub.s32 left, {strips}, $2;" if strips % own else f"mov.b32 left, {own};",
+            f"{_OWN_PLACE} .reg .b64 at; .reg .pred exists; mad.wide.u32 at, thread, 16, $0;",
+            f"mad.wide.u32 at, $1, {_STRIP_BYTES}, at;",
         ]
-        if stage:
-            lines += [
-                f"mad.lo.u32 start, warp, {512 * own}, ${3 + 4 * own};",
-                "mad.lo.u32 mine, lane, 16, start;",
-                f"cp.async.bulk.wait_group.read {pending}; bar.warp.sync -1;",
-                *(f"st.shared.v4.f32 [mine + {512 * s}], {fours[s]};" for s in range(own)),
-                "fence.proxy.async.shared::cta; bar.warp.sync -1;",
-                "elect.sync _|adds, -1; and.pred adds, adds, exists;",
-                f"min.s32 left, left, {own}; shl.b32 left, left, 9;",
-                "@adds cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32",
-                "[at], [start], left; cp.async.bulk.commit_group;",
-            ]
-        else:
-            lines.append("mad.wide.u32 at, lane, 16, at;")
-            for s in range(own):
-                lines.append(f"setp.gt.and.s32 adds, left, {s}, exists;")
-                lines.append(f"@adds red.global.add.v4.f32 [at + {512 * s}], {fours[s]};")
-        operands = [asm.address(target, 64), rows.registers.item(), first.registers.item()]
-        operands += [*asm.elements(x), *(asm.address(ref, 32) for ref in stage)]
-        asm.statement(asm.block(lines), operands, "l,r,r" + ",f" * 4 * own + ",r" * len(stage))
+        for s in range(own):
+            guard = f"setp.lt.s32 exists, $1, {strips - s}; @exists" * (s >= strips % own > 0)
+            four = _four(2 + 4 * s)
+            lines.append(f"{guard} red.global.add.v4.f32 [at + {_STRIP_BYTES * s}], {four};")
+        operands = [asm.address(target, 64), first.registers.item(), *asm.elements(x)]
+        asm.statement(asm.block(lines), operands, "l,r" + ",f" * 4 * own)
 
-    add(target, jnp.asarray(rows, jnp.int32), jnp.asarray(first, jnp.int32), x, *stages)
+    add(target, jnp.asarray(first, jnp.int32), x)
 
 
-def zero_accumulated(target: Ref, rows: jax.Array) -> None:
-    """Zeroes what `accumulate` adds to."""
-    strips = target.shape[1]
+def park(buffer: Ref, x: jax.Array) -> None:
+    """Writes float32 `x` to a buffer."""
+    count = x.shape[1] // 2
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), asm.SCALAR))
-    def clear(_: object, target: ir.Value, rows: mgpu.FragmentedArray) -> None:
-        lines = [*_place_in_tile("$0", "$1", strips), "mad.wide.u32 at, lane, 16, at;"]
-        lines += [
-            f"@exists st.global.v4.b32 [at + {512 * s}], {{0, 0, 0, 0}};" for s in range(strips)
-        ]
-        asm.statement(asm.block(lines), [asm.address(target, 64), rows.registers.item()], "l,r")
+    @plgpu.inline_mgpu(arg_types=(_BUFFER, MMA))
+    def write(_: object, buffer: ir.Value, x: mgpu.FragmentedArray) -> None:
+        code = _each_strip("st.shared.v4.f32 {at}, {four};", count)
+        asm.statement(code, [*asm.elements(x), asm.address(buffer, 32)], "f," * count + "r")
 
-    clear(target, rows)
+    write(buffer, x)
 
 
-def load_accumulated(source: Ref, rows: jax.Array) -> jax.Array:
-    """The matrix that `accumulate` has added up. The warps that it drops get anything."""
-    strips = source.shape[1]
-    shape = 64, 8 * strips
-    count = 4 * strips
+def plus_parked(buffer: Ref, x: jax.Array) -> jax.Array:
+    """`x` plus what a buffer holds. On return, the whole warpgroup has read it."""
+    shape = x.shape
+    count = shape[1] // 2
 
-    @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY, asm.SCALAR), return_type=asm.matrix_type(shape))
-    def read(_: object, source: ir.Value, rows: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        lines = [
-            *_place_in_tile(f"${count}", f"${count + 1}", strips),
-            "mad.wide.u32 at, lane, 16, at;",
-        ]
-        for s in range(strips):
-            four = asm.braces([f"${4 * s + i}" for i in range(4)])
-            lines.append(f"@exists ld.global.v4.f32 {four}, [at + {512 * s}];")
-        operands = [asm.address(source, 64), rows.registers.item()]
-        return asm.matrix_of(asm.block(lines), operands, ["=f"] * count + ["l", "r"], shape)
+    @plgpu.inline_mgpu(arg_types=(_BUFFER, MMA), return_type=asm.matrix_type(shape))
+    def add(_: object, buffer: ir.Value, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        lines = [f"{_OWN_PLACE} .reg .f32 y<4>; mad.lo.u32 thread, thread, 16, ${2 * count};"]
+        for first in range(0, count, 4):
+            lines.append(f"ld.shared.v4.f32 {{y0, y1, y2, y3}}, [thread + {512 * first}];")
+            lines += [f"add.f32 ${first + i}, ${first + i}, y{i};" for i in range(4)]
+        constraints = ["=f"] * count + [str(i) for i in range(count)] + ["r"]
+        operands = [*asm.elements(x), asm.address(buffer, 32)]
+        total = asm.matrix_of(asm.block(lines), operands, constraints, shape)
+        mgpu.warpgroup_barrier()
+        return total
 
-    return read(source, rows)
+    return add(buffer, x)
 
 
-def _place_in_tile(tile: str, rows: str, strips: int) -> list[str]:
-    """Sets `at` to this warp's part of an accumulator's tile, and `exists` if that has any row."""
-    return [
-        ".reg .b32 lane, warp, row; .reg .b64 at; .reg .pred exists;",
-        "mov.u32 warp, %tid.x; and.b32 lane, warp, 31; bfe.u32 warp, warp, 5, 2;",
-        f"mad.wide.u32 at, warp, {512 * strips}, {tile};",
-        f"shl.b32 row, warp, 4; setp.lt.s32 exists, row, {rows};",
-    ]
+def send_parked(buffer: Ref, target: Ref, first: Numeric, strips: Numeric, adds: Numeric) -> None:
+    """A warp starts to store a buffer's strips in `target` from `first` on, or to add them."""
+
+    @plgpu.inline_mgpu(arg_types=(_BUFFER, plgpu.RefType(), asm.SCALAR, asm.SCALAR))
+    def send(_: object, buffer: ir.Value, target: ir.Value, *rest: mgpu.FragmentedArray) -> None:
+        code = f"""{{ {_ELECT} .reg .pred adds, stores; setp.ne.and.s32 adds|stores, $3, 0, leader;
+            @adds cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$1], [$0], $2;
+            @stores cp.async.bulk.global.shared::cta.bulk_group [$1], [$0], $2;
+            cp.async.bulk.commit_group; }}"""
+        addresses = [asm.address(buffer, 32), asm.address(target, 64)]
+        asm.statement(code, [*addresses, *(x.registers.item() for x in rest)], "r,l,r,r")
+
+    size = jnp.asarray(strips * _STRIP_BYTES, jnp.int32)
+    send(buffer, target.at[first], size, jnp.asarray(adds, jnp.int32))
+
+
+def take_back(buffer: Ref, source: Ref, first: Numeric, strips: Numeric, spare: Ref) -> None:
+    """A warp moves `source`'s strips from `first` on into a buffer, and waits for them.
+
+    Those are undefined afterwards, so the cache need not write them to memory. `spare` is 8 bytes
+    of shared memory for a barrier, as PTX gets none of Pallas's.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(_BUFFER, plgpu.RefType(), asm.SCALAR, plgpu.RefType()))
+    def move(
+        _: object, buffer: ir.Value, source: ir.Value, size: mgpu.FragmentedArray, spare: ir.Value
+    ) -> None:
+        code = f"""{{ {_ELECT} .reg .pred more; .reg .b32 line; .reg .b64 at;
+            @leader mbarrier.init.shared::cta.b64 [$3], 1; fence.proxy.async.shared::cta;
+            @leader mbarrier.arrive.expect_tx.shared::cta.b64 _, [$3], $2;
+            @leader cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
+                [$0], [$1], $2, [$3];
+            bar.warp.sync -1;
+            WAIT: mbarrier.try_wait.parity.shared::cta.b64 more, [$3], 0; @!more bra WAIT;
+            bar.warp.sync -1; @leader mbarrier.inval.shared::cta.b64 [$3];
+            mov.u32 line, %laneid; shl.b32 line, line, 7;
+            DROP: cvt.u64.u32 at, line; add.s64 at, at, $1; setp.lt.u32 more, line, $2;
+            @more discard.global.L2 [at], 128;
+            add.s32 line, line, 4096; @more bra DROP; bar.warp.sync -1; }}"""
+        operands = [asm.address(buffer, 32), asm.address(source, 64), size.registers.item()]
+        asm.statement(code, [*operands, asm.address(spare, 32)], "r,l,r,r")
+
+    move(buffer, source.at[first], jnp.asarray(strips * _STRIP_BYTES, jnp.int32), spare)
+
+
+def _four(first: int) -> str:
+    return asm.braces([f"${first + i}" for i in range(4)])
+
+
+def _each_strip(instruction: str, count: int) -> str:
+    """The operands are `count` floats, and then the buffer's address."""
+    lines = [f"{_OWN_PLACE} mad.lo.u32 thread, thread, 16, ${count};"]
+    for first in range(0, count, 4):
+        lines.append(instruction.format(at=f"[thread + {512 * first}]", four=_four(first)))
+    return asm.block(lines)

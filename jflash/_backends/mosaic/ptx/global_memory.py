@@ -90,6 +90,34 @@ def store(target: Ref, x: jax.Array) -> None:
     write(target, x)
 
 
+def store_addends(target: Ref, x: jax.Array) -> None:
+    """Writes a finite float32 for each row as 16 bytes, for the tensor cores to add.
+
+    They are eight bfloat16 numbers. Three add up to it exactly, and the rest are 0.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW))
+    def write(_: object, target: ir.Value, x: mgpu.FragmentedArray) -> None:
+        lines = [
+            ".reg .b32 lane, warp, word, part<3>; .reg .b64 at; .reg .pred is<2>;",
+            "mov.u32 warp, %tid.x; and.b32 lane, warp, 31; bfe.u32 warp, warp, 5, 2;",
+            "mad.wide.u32 at, warp, 256, $0; mad.wide.u32 at, lane, 4, at;",
+            "and.b32 lane, lane, 3; setp.eq.u32 is0, lane, 0; setp.eq.u32 is1, lane, 1;",
+        ]
+        for half in range(2):
+            lines.append(f"mov.b32 word, ${1 + half};")
+            for i in range(3):
+                lines.append(f"and.b32 part{i}, word, 0xFFFF0000; sub.rn.f32 word, word, part{i};")
+            lines += [
+                "prmt.b32 part0, part0, part1, 0x3276; selp.b32 word, part2, 0, is1;",
+                f"selp.b32 word, part0, word, is0; st.global.b32 [at + {128 * half}], word;",
+            ]
+        own = [vector.extract(each, [], [0]) for each in x.registers.flat]
+        asm.statement(asm.block(lines), [asm.address(target, 64), *own], "l,f,f")
+
+    write(target, x)
+
+
 def store_strips(target: Ref, x: jax.Array) -> None:
     """Writes float32 `x` to [strips, 512], in the order of the registers."""
     count = x.shape[1] // 2

@@ -7,6 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jflash._backends.mosaic.internals import (
     arith,
@@ -47,17 +48,40 @@ def pin(x: jax.Array) -> jax.Array:
     return run(x)
 
 
-def opaque(x: jax.Array) -> jax.Array:
-    """`_jax.opaque.opaque` for a matrix of 32-bit integers.
+def copied(x: jax.Array) -> jax.Array:
+    """A matrix of 16-bit floats in other registers.
 
-    The zero that no compiler knows is the block's z coordinate, as all grids have one axis.
+    ptxas would drop a plain move and make `x` in those registers. If a product still reads them,
+    it would then serialise all products.
     """
+
+    @plgpu.inline_mgpu(arg_types=(MMA,), return_type=asm.matrix_type(x.shape, x.dtype))
+    def run(_: object, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        zero = _unknown_zero()
+
+        def one(word: ir.Value) -> ir.Value:
+            code = "add.s32 $0, $1, $2;"
+            word = llvm.inline_asm(word.type, [word, zero], code, "=r,r,r", has_side_effects=True)
+            return llvm.bitcast(x.registers.flat[0].type, word)
+
+        return asm.from_pairs(list(map(one, asm.pairs(x))), x.shape)
+
+    return run(x)
+
+
+def _unknown_zero() -> ir.Value:
+    """The block's z coordinate. All grids have one axis, which no compiler knows."""
+    return llvm.inline_asm(ir.IntegerType.get_signless(32), [], "mov.u32 $0, %ctaid.z;", "=r")
+
+
+def opaque(x: jax.Array) -> jax.Array:
+    """`_jax.opaque.opaque` for a matrix of 32-bit integers."""
     shape = x.shape
 
     @plgpu.inline_mgpu(arg_types=(MMA,), return_type=asm.matrix_type(shape, x.dtype))
     def run(_: object, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         values = asm.elements(x)
-        zero = llvm.inline_asm(values[0].type, [], "mov.u32 $0, %ctaid.z;", "=r")
+        zero = _unknown_zero()
         return asm.from_elements([arith.ori(each, zero) for each in values], shape, x.is_signed)
 
     return run(x)
@@ -84,6 +108,20 @@ def widened(x: jax.Array) -> jax.Array:
     def run(_: object, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         pairs = (asm.floats_of(code, [word], ["=f", "=f", "r"], 2) for word in asm.pairs(x))
         return asm.from_elements(list(itertools.chain(*pairs)), shape)
+
+    return run(x)
+
+
+def bitcast(x: Numeric, dtype: DTypeLike) -> jax.Array:
+    """Between a float32 scalar and an int32. Pallas has no such cast for a lone warp."""
+    is_integer = dtype == jnp.int32
+    result = plgpu.ShapeDtypeStruct((), jnp.dtype(dtype), layout=asm.SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(asm.SCALAR,), return_type=result)
+    def run(_: object, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        kind = ir.IntegerType.get_signless(32) if is_integer else ir.F32Type.get()
+        value = llvm.bitcast(kind, x.registers.item())
+        return mgpu.FragmentedArray.splat(value, (), is_signed=is_integer or None)
 
     return run(x)
 

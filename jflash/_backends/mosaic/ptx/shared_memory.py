@@ -23,13 +23,13 @@ from jflash._jax.numbers import Numeric, ceil_div
 
 
 def zero_rows(tile: Tile, which: Ref) -> None:
-    """Zeroes the rows of `tile` whose bits are set, with hardly any registers.
+    """A warp zeroes the rows of `tile` whose bits are set, with hardly any registers.
 
     `which` is in global memory. Of its n words, row r has bit r // n of word r % n.
     """
     chunks = tile.chunks
     words = which.shape[0]
-    assert 16 % words == 0
+    assert 4 % words == 0
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), asm.READ_ONLY))
     def clear(_: object, ref: ir.Value, which: ir.Value) -> None:
@@ -37,15 +37,15 @@ def zero_rows(tile: Tile, which: Ref) -> None:
             f"@set st.shared.v4.b32 [at + {chunk * asm.chunk_bytes(ref)}], {{0, 0, 0, 0}};"
             for chunk in range(chunks)
         )
-        # The swizzle moves bytes only within a row. A thread clears 16 bytes of every 16th row.
+        # The swizzle moves bytes only within a row. A thread clears 16 bytes of every fourth row.
         code = f"""{{
             .reg .b32 at, row, bits, bit; .reg .b64 word; .reg .pred set, more;
-            mov.u32 at, %tid.x; and.b32 at, at, 127; shr.u32 row, at, 3; mad.lo.s32 at, at, 16, $0;
+            mov.u32 at, %laneid; shr.u32 row, at, 3; mad.lo.s32 at, at, 16, $0;
             rem.u32 bit, row, {words}; mad.wide.u32 word, bit, 4, $1; ld.u32 bits, [word];
             div.u32 bit, row, {words}; shr.u32 bits, bits, bit;
             AGAIN: and.b32 bit, bits, 1; setp.ne.u32 set, bit, 0; {stores}
-            add.s32 at, at, {16 * asm.ROW_BYTES}; shr.u32 bits, bits, {16 // words};
-            setp.ne.u32 more, bits, 0; @more bra AGAIN; }}"""
+            add.s32 at, at, {4 * asm.ROW_BYTES}; shr.u32 bits, bits, {4 // words};
+            setp.ne.u32 more, bits, 0; @more bra AGAIN; bar.warp.sync -1; }}"""
         asm.statement(code, [asm.address(ref, 32), asm.address(which, 64)], "r,l")
 
     clear(tile.ref, which)
@@ -60,7 +60,7 @@ def fill(tile: Tile, value: float) -> None:
 
 
 def _fill(tile: Tile, start: Numeric, stop: Numeric, bits: int) -> None:
-    """Sets every element to these 16 bits, in the rows from `start` up to `stop`."""
+    """A warp sets every element to these 16 bits, in the rows from `start` up to `stop`."""
     chunks = tile.chunks
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), asm.SCALAR, asm.SCALAR))
@@ -68,11 +68,11 @@ def _fill(tile: Tile, start: Numeric, stop: Numeric, bits: int) -> None:
         offsets = (c * asm.chunk_bytes(ref) for c in range(chunks))
         lines = [
             f".reg .b32 at, end, x; .reg .pred more; mov.b32 x, {bits << 16 | bits};",
-            "mov.u32 at, %tid.x; and.b32 at, at, 127; mad.lo.s32 at, at, 16, $0;",
+            "mov.u32 at, %laneid; mad.lo.s32 at, at, 16, $0;",
             f"mad.lo.s32 at, $1, {asm.ROW_BYTES}, at; mad.lo.s32 end, $2, {asm.ROW_BYTES}, $0;",
             "AGAIN: setp.lt.u32 more, at, end;",
             *(f"@more st.shared.v4.b32 [at + {offset}], {{x, x, x, x}};" for offset in offsets),
-            f"add.s32 at, at, {16 * asm.ROW_BYTES}; @more bra AGAIN;",
+            f"add.s32 at, at, {4 * asm.ROW_BYTES}; @more bra AGAIN; bar.warp.sync -1;",
         ]
         operands = [asm.address(ref, 32), *(row.registers.item() for row in rows)]
         asm.statement(asm.block(lines), operands, "r,r,r")
@@ -237,3 +237,21 @@ def load_words(record: Ref, count: int) -> list[jax.Array]:
         return [mgpu.FragmentedArray.splat(word, (), is_signed=True) for word in words]
 
     return read(record)
+
+
+def any_nonzero(values: Ref) -> jax.Array:
+    """Among 64 float32 in shared memory. It takes each warp one load."""
+    result = plgpu.ShapeDtypeStruct((), jnp.dtype(bool), layout=asm.SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    def read(_: object, values: ir.Value) -> mgpu.FragmentedArray:
+        code = """{ .reg .b32 at, a, b; mov.u32 at, %laneid; mad.lo.u32 at, at, 8, $1;
+            ld.shared.v2.b32 {a, b}, [at]; or.b32 a, a, b; setp.ne.u32 $0, a, 0;
+            vote.sync.any.pred $0, $0, -1; }"""
+        kind = ir.IntegerType.get_signless(1)
+        found = llvm.inline_asm(
+            kind, [asm.address(values, 32)], code, "=b,r", has_side_effects=True
+        )
+        return mgpu.FragmentedArray.splat(found, (), is_signed=False)
+
+    return read(values)
