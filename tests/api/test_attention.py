@@ -207,6 +207,11 @@ def test_scores_far_below_zero_beside_a_ragged_edge(implementation, dtype):
     check(inputs._replace(query=inputs.query - 6, key=inputs.key + 6), implementation)
 
 
+def test_tiny_scale(implementation):
+    """In bfloat16, as float16 cannot hold the inputs that such a scale needs."""
+    check(draw(jnp.bfloat16, T=200, spread=1e15), implementation, is_causal=True, scale=1e-31)
+
+
 def test_lse_is_a_natural_logarithm(implementation, dtype):
     q, k, v, *_ = draw(dtype, T=128)
     _, lse = jflash.attention(0 * q, k, v, return_residual=True, implementation=implementation)

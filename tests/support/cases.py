@@ -101,7 +101,6 @@ CASES = {
     ),
     "scale": Case(dict(T=200), CAUSAL | {"scale": 0.7}),
     "scale_negative": Case(dict(T=200), CAUSAL | {"scale": -0.3}),
-    "scale_tiny": Case(dict(T=200, spread=1e15), CAUSAL | {"scale": 1e-31}),
     "scale_zero": Case(dict(T=200), CAUSAL | {"scale": 0.0}),
     "scale_traced": Case(dict(T=200), CAUSAL | {"scale": np.array(-0.3, np.float32)}),
     **{
