@@ -104,12 +104,16 @@ def checked_routes(paired, T, S, tile, by, most_listed):
     return schedule.walks.count.sum(), dense.any((1, 3)).sum()
 
 
+def mask_and_sizes(random, tile_sides, linear):
+    T, S, *tile = map(int, (*random.integers(1, 90, 2), *random.integers(*tile_sides, 2)))
+    return with_reference.random_mask(random, 1, 1, T, S, linear=linear), T, S, tile
+
+
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 2**32))
 def test_schedules_of_random_masks(seed):
     random = np.random.default_rng(seed)
-    T, S, *tile = map(int, (*random.integers(1, 90, 2), *random.integers(1, 40, 2)))
-    paired = with_reference.random_mask(random, 1, 1, T, S, linear=seed % 2)
+    paired, T, S, tile = mask_and_sizes(random, (1, 40), linear=seed % 2)
     checked_routes(
         paired, T, S, tile, random.choice([by_query, by_key]), most_listed=random.choice([0, 99])
     )
@@ -119,9 +123,7 @@ def test_schedules_of_random_masks(seed):
 @given(st.integers(0, 2**32))
 def test_visits_and_descending_walks(seed):
     """A wrong count would make the Hopper backward kernel drop a part of dQ, or wait for ever."""
-    random = np.random.default_rng(seed)
-    T, S, *tile = map(int, (*random.integers(1, 90, 2), *random.integers(4, 30, 2)))
-    paired = with_reference.random_mask(random, 1, 1, T, S, linear=seed % 2)
+    paired, T, S, tile = mask_and_sizes(np.random.default_rng(seed), (4, 30), linear=seed % 2)
     dense = by_tile(visible(1, T, S, mask=paired)[0, 0], by_key, tile)
     columns = dense.shape[2]
 

@@ -155,8 +155,7 @@ class Pipeline:
         return cls.of(data, stages, arrivals=arrivals, readers=readers, columns=columns)
 
     def slot(self, n: Numeric) -> Numeric:
-        if self.stages.bit_count() > 1:
-            return lax.rem(n, np.int32(self.stages))
+        assert self.stages.bit_count() == 1
         return n & (self.stages - 1) if self.stages > 1 else 0
 
     def __getitem__(self, n: Numeric) -> Tile:

@@ -31,7 +31,6 @@ def write_out(
     row: Numeric,
     head: Numeric,
     correction: OutCorrection | None = None,
-    column: Numeric = 0,
 ) -> None:
     """Rounds `x` and stores it, through `staging`, as 64 rows of one head of `array`.
 
@@ -42,7 +41,7 @@ def write_out(
         _, length, _, size = array.shape
         rows = row_numbers(row)
         rows = jnp.where(rows < length, rows, -1)
-        ptx.store_rows(array.at[batch, :, head], rows, column, x[:, :size])
+        ptx.store_rows(array.at[batch, :, head], rows, 0, x[:, :size])
         return
     targets = [array] if correction is None else [array, correction.target]
     chunks = [(start, target) for start in range(0, x.shape[1], CHUNK) for target in targets]
@@ -57,5 +56,5 @@ def write_out(
             ptx.store_matrix(staging, part.astype(array.dtype), first_chunk=c)
         plgpu.commit_smem()
         for c, (start, target) in staged:
-            box = box_of(target, batch, pl.ds(row, 64), head, column + start)
+            box = box_of(target, batch, pl.ds(row, 64), head, start)
             plgpu.copy_smem_to_gmem(staging.ref.at[c], box)

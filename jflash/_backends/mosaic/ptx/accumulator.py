@@ -48,8 +48,11 @@ def park(buffer: Ref, x: jax.Array) -> None:
 
     @plgpu.inline_mgpu(arg_types=(_BUFFER, MMA))
     def write(_: object, buffer: ir.Value, x: mgpu.FragmentedArray) -> None:
-        code = _each_strip("st.shared.v4.f32 {at}, {four};", count)
-        asm.statement(code, [*asm.elements(x), asm.address(buffer, 32)], "f," * count + "r")
+        lines = [f"{_OWN_PLACE} mad.lo.u32 thread, thread, 16, ${count};"]
+        for first in range(0, count, 4):
+            lines.append(f"st.shared.v4.f32 [thread + {512 * first}], {_four(first)};")
+        operands = [*asm.elements(x), asm.address(buffer, 32)]
+        asm.statement(asm.block(lines), operands, "f," * count + "r")
 
     write(buffer, x)
 
@@ -121,11 +124,3 @@ def take_back(buffer: Ref, source: Ref, first: Numeric, strips: Numeric, spare: 
 
 def _four(first: int) -> str:
     return asm.braces([f"${first + i}" for i in range(4)])
-
-
-def _each_strip(instruction: str, count: int) -> str:
-    """The operands are `count` floats, and then the buffer's address."""
-    lines = [f"{_OWN_PLACE} mad.lo.u32 thread, thread, 16, ${count};"]
-    for first in range(0, count, 4):
-        lines.append(instruction.format(at=f"[thread + {512 * first}]", four=_four(first)))
-    return asm.block(lines)
