@@ -47,7 +47,7 @@ def test_four_gpus_need_no_collective_for_masks_terms_and_vmap(how):
         (*arrays, *oracle.learned(sharded_calls.ALL_TERMS)),
     )
     compiled = sharded_calls.all_on_a_mesh(how, mesh).lower(*operands).compile()
-    assert kernels(compiled) == ["backward", "forward"]
+    assert kernels(compiled) == BOTH_PASSES
     assert not collectives(compiled)
 
 
