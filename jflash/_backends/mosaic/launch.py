@@ -49,14 +49,25 @@ class Role(NamedTuple):
     @classmethod
     def of_warps(cls, registers: int, *parts: _Part) -> "Role":
         """One warpgroup whose warps part ways."""
-        return cls(lambda _: plgpu.warp_map(functools.partial(_part_ways, parts)), 1, registers)
+        # JAX 0.11 cannot lower `_either` for a single warp.
+        run = functools.partial(_part_ways, lax.cond, parts)
+        return cls(lambda _: plgpu.warp_map(run), 1, registers)
 
 
-def _part_ways(parts: Sequence[_Part], index: jax.Array) -> None:
+def _either(is_so: jax.Array, if_so: Callable[[], None], if_not: Callable[[], None]) -> None:
+    """`lax.cond` for branches that take long to lower. It becomes a plain branch too.
+
+    Pallas lowers a first branch twice, and that of `lax.cond` is `if_not`. So the time would double
+    with each level of nesting. Here the first branch is empty, and never taken.
+    """
+    lax.switch(lax.select(is_so, np.int32(2), np.int32(1)), (lambda: None, if_not, if_so))
+
+
+def _part_ways(cond: Callable[..., None], parts: Sequence[_Part], index: jax.Array) -> None:
     """The branches are nested, so that no part holds in registers what a later one needs."""
     if parts:
         (run, count), *later = parts
-        lax.cond(index < count, lambda: run(index), lambda: _part_ways(later, index - count))
+        cond(index < count, lambda: run(index), lambda: _part_ways(cond, later, index - count))
 
 
 def launch(
@@ -105,7 +116,7 @@ def launch(
         assert sum(role.warpgroups for role in all_roles) == warpgroups
         assert registers <= warpgroups * registers_at_launch
         parts = [(functools.partial(play, role), role.warpgroups) for role in all_roles]
-        _part_ways(parts, lax.axis_index("warpgroup"))
+        _part_ways(_either, parts, lax.axis_index("warpgroup"))
 
     def call(refs: tuple[OutputTree, UpdatedTree]) -> None:
         destinations, updated = refs
