@@ -72,6 +72,7 @@ def test_a_table_of_bits(name, tmp_path):
 
 
 @pytest.mark.parametrize("implementation", ["hopper", "xla"])
+@pytest.mark.usefixtures("fresh_kernels")
 def test_score_mods(implementation, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
     (q, k, v, *_), offset = arguments(T=1024, H=64)

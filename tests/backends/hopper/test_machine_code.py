@@ -10,7 +10,6 @@ import pytest
 
 import jflash
 from jflash import masks
-from tests.support import h200
 from tests.support.h200_calls import arguments, everything
 from tests.support.hopper import assembler, machine_code
 from tests.support.hopper.kernels import BOTH_PASSES, kernels
@@ -24,9 +23,8 @@ SMALL = {"delta", "finish", "combine", "spoil"}
 
 
 @pytest.fixture
-def ptxas_report(monkeypatch, capfd):
+def ptxas_report(fresh_kernels, monkeypatch, capfd):
     """The kernels' PTX, what ptxas printed, and the machine code."""
-    h200.forget_kernels()
     importlib.import_module("jax.experimental.mosaic.gpu")  # It sets the next variable.
     monkeypatch.setenv("MOSAIC_GPU_CUDA_ROOT", str(assembler.FROM_PIP))  # For nvdisasm.
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
@@ -36,7 +34,7 @@ def ptxas_report(monkeypatch, capfd):
 
 
 def assert_fast(report, kernels, most=MOST_SPILLED_BYTES):
-    """`kernels` counts the large ones. JAX 0.12 keeps a small one that another test compiled."""
+    """`kernels` counts the large ones."""
     names = re.findall(r"Compiling entry function 'jflash_([a-z]+)", report)
     assert len([x for x in names if x not in SMALL]) == kernels, report
     spills = [int(size) for size in re.findall(r"stack frame, (\d+) bytes spill stores", report)]

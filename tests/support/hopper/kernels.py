@@ -6,7 +6,6 @@ BOTH_PASSES = ["backward", "delta", "forward"]
 
 
 def kernels(compiled, without=("spoil", "finish")):
-    calls = re.findall(
-        r'custom_call_target="mosaic_gpu.*?jflash_([a-z]+)(?:/|_mosaic)', compiled.as_text()
-    )
+    pattern = r'custom_call_target="mosaic_gpu.*?jflash_([a-z]+)(?:_\d+)?(?:/|_mosaic)'
+    calls = re.findall(pattern, compiled.as_text())
     return sorted(x for x in calls if x not in without)
