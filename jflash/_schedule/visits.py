@@ -31,9 +31,8 @@ def visited(schedule: Schedule, columns: int) -> Numeric:
     return ((schedule.kinds(columns) < SKIPPED) | (is_empty & is_first)).astype(np.int32)
 
 
-def earlier_visits(schedule: Schedule, columns: int) -> Numeric:
-    """For each tile, how many rows before its own visit its column. Rows go `longest_first`."""
-    visits = visited(schedule, columns)
+def earlier_visits(visits: Numeric) -> Numeric:
+    """For each tile of `visited`, how many earlier rows visit its column, going `longest_first`."""
     xp = array_module(visits)
     order = xp.argsort(-visits.sum(-1, dtype=np.int32), axis=2, stable=True).astype(np.int32)
     visits = xp.take_along_axis(visits, order[..., None], axis=2)

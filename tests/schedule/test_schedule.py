@@ -134,7 +134,8 @@ def test_visits_and_descending_walks(seed):
         schedule, shifts = visits.descending(usual, columns)
         never_empty = schedule.walks._replace(count=jnp.maximum(schedule.walks.count, 1))
         entries = schedule._replace(walks=never_empty).longest_first()
-        counted = visits.visited(usual, columns), visits.earlier_visits(usual, columns)
+        visited = visits.visited(usual, columns)
+        counted = visited, visits.earlier_visits(visited)
         return usual._replace(encoding=None, rest=None), entries, shifts, *counted
 
     static = []

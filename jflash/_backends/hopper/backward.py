@@ -34,7 +34,7 @@ from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, landing_bar
 from jflash._backends.mosaic.terms import TermOperands
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile
 from jflash._backends.mosaic.tile_scheduler import TileScheduler
-from jflash._jax.numbers import ceil_div, round_up
+from jflash._jax.numbers import round_up
 from jflash._schedule.walks import Schedule, TileShape
 from jflash._sizes import Side
 from jflash._static import StaticFloat
@@ -231,7 +231,7 @@ def _shared_memory(plan: BackwardPlan, terms: TermOperands, offsets: Offsets) ->
         turns = dq_sum.turns(readers=1 + clerks + takes_turns)
     if config.staging_columns:
         staging = Tile.buffer(halves, 64, config.staging_columns, dtype)
-    slices = ceil_div(H, config.dq_columns)
+    slices = config.dq_slices(H)
     both = round_up(H, CHUNK) + Hv
     return BackwardShared(
         keys=Pipeline.of_loads(config.key_stages, config.keys, H, dtype, readers=halves + makes_dq),

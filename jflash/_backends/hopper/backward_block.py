@@ -26,7 +26,7 @@ from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, open_all
 from jflash._backends.mosaic.terms import TermOperands, TermPipelines, TermsPlan
 from jflash._backends.mosaic.tile import PER_COLUMN, Ref, Tile, along_columns, zeros
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile
-from jflash._jax.numbers import Numeric, ceil_div
+from jflash._jax.numbers import Numeric
 
 
 class BackwardInputs(NamedTuple):
@@ -179,8 +179,13 @@ class BackwardBlock:
         return self.outputs.d_query
 
     @property
+    def dq_buffers(self) -> Pipeline:
+        assert self.shared.d_query is not None
+        return self.shared.d_query
+
+    @property
     def dq_slices(self) -> int:
-        return ceil_div(self.inputs.query.array.shape[3], self.config.dq_columns)
+        return self.config.dq_slices(self.inputs.query.array.shape[3])
 
     @property
     def gain(self) -> float:

@@ -15,7 +15,6 @@ from jflash._backends.hopper.backward_block import BackwardBlock, QueryTile
 from jflash._backends.hopper.dq_sum import ARRIVED, TICKETS, DqSum, Turn
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import pl, plgpu
-from jflash._backends.mosaic.pipeline import Pipeline
 from jflash._backends.mosaic.tile import CHUNK, Ref, box_of, share_of
 from jflash._backends.mosaic.tile_scheduler import WorkTile
 from jflash._jax.numbers import Numeric
@@ -54,7 +53,7 @@ def sign(block: BackwardBlock) -> None:
 
 
 def serve(block: BackwardBlock, clerk: Numeric) -> None:
-    buffers = _buffers(block)
+    buffers = block.dq_buffers
     slices = np.int32(block.dq_slices)
     send = {DqSum.NEEDLESS: _store_finished, DqSum.ZEROED: _add}.get(block.dq_sum, _take_turn)
 
@@ -81,7 +80,7 @@ def serve(block: BackwardBlock, clerk: Numeric) -> None:
 
 
 def _take_turn(block: BackwardBlock, turn: Turn, m: jax.Array, i: jax.Array) -> None:
-    buffers = _buffers(block)
+    buffers = block.dq_buffers
     arrived = _counter(block, turn, ARRIVED)
     place = _in_accumulator(block, turn, i)
 
@@ -106,7 +105,7 @@ def _take_turn(block: BackwardBlock, turn: Turn, m: jax.Array, i: jax.Array) -> 
 
 
 def _store_finished(block: BackwardBlock, turn: Turn, m: jax.Array, i: jax.Array) -> None:
-    buffers = _buffers(block)
+    buffers = block.dq_buffers
     buffers.release(m)
     buffers.wait(m)
     rows = pl.ds(64 * turn.tile, 64)
@@ -118,7 +117,7 @@ def _store_finished(block: BackwardBlock, turn: Turn, m: jax.Array, i: jax.Array
 
 
 def _add(block: BackwardBlock, turn: Turn, m: jax.Array, i: jax.Array) -> None:
-    buffers = _buffers(block)
+    buffers = block.dq_buffers
     buffers.release(m)
     buffers.wait(m)
     ptx.send_parked(buffers[m].ref, *_in_accumulator(block, turn, i), adds=1)
@@ -135,8 +134,3 @@ def _in_accumulator(block: BackwardBlock, turn: Turn, i: jax.Array) -> tuple[Ref
 
 def _counter(block: BackwardBlock, turn: Turn, which: int) -> Ref:
     return block.d_query.counters.at[turn.batch, turn.head, turn.tile, pl.ds(which, 1)]
-
-
-def _buffers(block: BackwardBlock) -> Pipeline:
-    assert block.shared.d_query is not None
-    return block.shared.d_query

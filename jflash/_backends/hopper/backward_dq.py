@@ -61,9 +61,7 @@ def _hand_over(
     block: BackwardBlock, index: jax.Array, turn: Turn, m: jax.Array, x: jax.Array
 ) -> None:
     """Fills entry m of dQ's buffers with a part of the sum, or with a finished slice of dQ."""
-    buffers = block.shared.d_query
-    assert buffers is not None
-    buffer = buffers[m]
+    buffer = block.dq_buffers[m]
 
     def finish(x: jax.Array) -> None:
         x *= block.work(index).scale * block.gain
@@ -79,4 +77,4 @@ def _hand_over(
     else:
         lax.cond(turn.is_last, finish_the_sum, lambda: ptx.park(buffer.ref, x))
     ptx.fence()
-    buffers.publish(m)
+    block.dq_buffers.publish(m)

@@ -98,14 +98,14 @@ class BackwardPlan:
         """How many work tiles visit each tile of queries, if the kernel finishes dQ."""
         if self.dq_shapes.finished is None:
             return None
-        return visits.visited(self.schedule, self._columns).sum(2, dtype=np.int32)
+        return self._visited.sum(2, dtype=np.int32)
 
     @property
     def earlier_visits(self) -> Numeric | None:
         """As in `BackwardInputs`."""
         if self.dq_sum is not DqSum.IN_ORDER:
             return None
-        return visits.earlier_visits(self.schedule, self._columns).reshape(-1, self._columns)
+        return visits.earlier_visits(self._visited).reshape(-1, self._columns)
 
     def scheduler(self) -> tuple[TileScheduler, Schedule]:
         """With the schedule that it follows."""
@@ -119,6 +119,10 @@ class BackwardPlan:
             steps = max(tiles, 1) * self.problem.sizes.N / self.heads
             return ChainedWalks.shifted(schedule, shifts, *self._sharing, steps), schedule
         return TileScheduler.of(schedule, *self._sharing), schedule
+
+    @functools.cached_property
+    def _visited(self) -> Numeric:
+        return visits.visited(self.schedule, self._columns)
 
     @property
     def _sharing(self) -> tuple[int, int, int]:

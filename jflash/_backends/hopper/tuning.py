@@ -122,6 +122,9 @@ class BackwardConfig(NamedTuple):
     def tile(self) -> TileShape:
         return TileShape(64, self.keys)
 
+    def dq_slices(self, H: int) -> int:
+        return ceil_div(H, self.dq_columns)
+
     @property
     def weight_factor(self) -> float:
         """The kernel's weights are this much too large. Float16 then holds them from 1e-11 to 3."""

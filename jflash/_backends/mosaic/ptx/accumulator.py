@@ -14,9 +14,6 @@ from jflash._jax.numbers import Numeric
 
 _STRIP_BYTES = 2048
 _BUFFER = plgpu.RefType(SWIZZLED)
-_OWN_PLACE = ".reg .b32 thread; mov.u32 thread, %tid.x; and.b32 thread, thread, 127;"
-#: One thread of a warp. Pallas's own copies, and their waits, take the same.
-_ELECT = ".reg .pred leader; elect.sync _|leader, -1;"
 
 
 def accumulate(target: Ref, first: Numeric, x: jax.Array) -> None:
@@ -29,12 +26,12 @@ def accumulate(target: Ref, first: Numeric, x: jax.Array) -> None:
         _: object, target: ir.Value, first: mgpu.FragmentedArray, x: mgpu.FragmentedArray
     ) -> None:
         lines = [
-            f"{_OWN_PLACE} .reg .b64 at; .reg .pred exists; mad.wide.u32 at, thread, 16, $0;",
+            f"{asm.THREAD} .reg .b64 at; .reg .pred exists; mad.wide.u32 at, thread, 16, $0;",
             f"mad.wide.u32 at, $1, {_STRIP_BYTES}, at;",
         ]
         for s in range(own):
             guard = f"setp.lt.s32 exists, $1, {strips - s}; @exists" * (s >= strips % own > 0)
-            four = _four(2 + 4 * s)
+            four = asm.four(2 + 4 * s)
             lines.append(f"{guard} red.global.add.v4.f32 [at + {_STRIP_BYTES * s}], {four};")
         operands = [asm.address(target, 64), first.registers.item(), *asm.elements(x)]
         asm.statement(asm.block(lines), operands, "l,r" + ",f" * 4 * own)
@@ -48,9 +45,9 @@ def park(buffer: Ref, x: jax.Array) -> None:
 
     @plgpu.inline_mgpu(arg_types=(_BUFFER, MMA))
     def write(_: object, buffer: ir.Value, x: mgpu.FragmentedArray) -> None:
-        lines = [f"{_OWN_PLACE} mad.lo.u32 thread, thread, 16, ${count};"]
+        lines = [f"{asm.THREAD} mad.lo.u32 thread, thread, 16, ${count};"]
         for first in range(0, count, 4):
-            lines.append(f"st.shared.v4.f32 [thread + {512 * first}], {_four(first)};")
+            lines.append(f"st.shared.v4.f32 [thread + {512 * first}], {asm.four(first)};")
         operands = [*asm.elements(x), asm.address(buffer, 32)]
         asm.statement(asm.block(lines), operands, "f," * count + "r")
 
@@ -64,7 +61,7 @@ def plus_parked(buffer: Ref, x: jax.Array) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=(_BUFFER, MMA), return_type=asm.matrix_type(shape))
     def add(_: object, buffer: ir.Value, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        lines = [f"{_OWN_PLACE} .reg .f32 y<4>; mad.lo.u32 thread, thread, 16, ${2 * count};"]
+        lines = [f"{asm.THREAD} .reg .f32 y<4>; mad.lo.u32 thread, thread, 16, ${2 * count};"]
         for first in range(0, count, 4):
             lines.append(f"ld.shared.v4.f32 {{y0, y1, y2, y3}}, [thread + {512 * first}];")
             lines += [f"add.f32 ${first + i}, ${first + i}, y{i};" for i in range(4)]
@@ -82,7 +79,8 @@ def send_parked(buffer: Ref, target: Ref, first: Numeric, strips: Numeric, adds:
 
     @plgpu.inline_mgpu(arg_types=(_BUFFER, plgpu.RefType(), asm.SCALAR, asm.SCALAR))
     def send(_: object, buffer: ir.Value, target: ir.Value, *rest: mgpu.FragmentedArray) -> None:
-        code = f"""{{ {_ELECT} .reg .pred adds, stores; setp.ne.and.s32 adds|stores, $3, 0, leader;
+        code = f"""{{ {asm.ELECT} .reg .pred adds, stores;
+            setp.ne.and.s32 adds|stores, $3, 0, leader;
             @adds cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$1], [$0], $2;
             @stores cp.async.bulk.global.shared::cta.bulk_group [$1], [$0], $2;
             cp.async.bulk.commit_group; }}"""
@@ -104,7 +102,7 @@ def take_back(buffer: Ref, source: Ref, first: Numeric, strips: Numeric, spare: 
     def move(
         _: object, buffer: ir.Value, source: ir.Value, size: mgpu.FragmentedArray, spare: ir.Value
     ) -> None:
-        code = f"""{{ {_ELECT} .reg .pred more; .reg .b32 line; .reg .b64 at;
+        code = f"""{{ {asm.ELECT} .reg .pred more; .reg .b32 line; .reg .b64 at;
             @leader mbarrier.init.shared::cta.b64 [$3], 1; fence.proxy.async.shared::cta;
             @leader mbarrier.arrive.expect_tx.shared::cta.b64 _, [$3], $2;
             @leader cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
@@ -120,7 +118,3 @@ def take_back(buffer: Ref, source: Ref, first: Numeric, strips: Numeric, spare: 
         asm.statement(code, [*operands, asm.address(spare, 32)], "r,l,r,r")
 
     move(buffer, source.at[first], jnp.asarray(strips * _STRIP_BYTES, jnp.int32), spare)
-
-
-def _four(first: int) -> str:
-    return asm.braces([f"${first + i}" for i in range(4)])

@@ -24,6 +24,10 @@ from jflash._backends.mosaic.tile import CHUNK, MMA
 ROW_BYTES = 2 * CHUNK
 READ_ONLY = read_only_ref_type()
 SCALAR = plgpu.Layout.WG_SPLAT(())
+#: Sets `thread` to this thread's place in its warpgroup.
+THREAD = ".reg .b32 thread; mov.u32 thread, %tid.x; and.b32 thread, thread, 127;"
+#: Sets `leader` in one thread of a warp. Pallas's own copies, and their waits, take the same.
+ELECT = ".reg .pred leader; elect.sync _|leader, -1;"
 #: Turns a pair of 16-bit floats, {2}, into the float32 {0} and {1}.
 WIDEN = {
     "bfloat16": "shl.b32 {0}, {2}, 16; and.b32 {1}, {2}, 0xFFFF0000;",
@@ -51,6 +55,11 @@ def matrix_type(shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> plgpu
 
 def braces(names: Sequence[str]) -> str:
     return "{" + ", ".join(names) + "}"
+
+
+def four(first: int) -> str:
+    """The operands from this one on, as a vector."""
+    return braces([f"${first + i}" for i in range(4)])
 
 
 def block(lines: Sequence[str]) -> str:

@@ -53,8 +53,7 @@ def count_up(counter: Ref) -> None:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
     def increment(_: object, counter: ir.Value) -> None:
-        code = """{ .reg .pred leader; elect.sync _|leader, -1;
-            @leader red.release.gpu.global.add.u32 [$0], 1; }"""
+        code = asm.block([asm.ELECT, "@leader red.release.gpu.global.add.u32 [$0], 1;"])
         asm.statement(code, [asm.address(counter, 64)], "l")
 
     increment(counter)

@@ -145,13 +145,9 @@ def load_strips(source: Ref) -> jax.Array:
 
 def _each_strip(instruction: str, count: int) -> str:
     """The operands are `count` floats, and then the first strip's address."""
-    lines = [
-        ".reg .b32 thread; .reg .b64 at; mov.u32 thread, %tid.x; and.b32 thread, thread, 127;",
-        f"mad.wide.u32 at, thread, 16, ${count};",
-    ]
+    lines = [asm.THREAD, f".reg .b64 at; mad.wide.u32 at, thread, 16, ${count};"]
     for first in range(0, count, 4):
-        four = asm.braces([f"${first + i}" for i in range(4)])
-        lines.append(instruction.format(at=f"[at + {512 * first}]", four=four))
+        lines.append(instruction.format(at=f"[at + {512 * first}]", four=asm.four(first)))
     return asm.block(lines)
 
 
