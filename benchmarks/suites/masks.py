@@ -1,7 +1,6 @@
 """Masks, beside the peers that take them, and the ways to say one mask to jflash."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -132,18 +131,22 @@ def _video() -> Case:
     return dataclasses.replace(case, group="video", most_rounds=3)
 
 
-def _scanned(
-    name: str, unrolled: Attention, group: str, ways: Callable[[Attention], dict[str, Contender]]
-) -> Case:
+def _scanned(attentions: dict[str, Attention]) -> dict[str, Attention]:
     """Most models scan their layers, and then each makes the schedule anew."""
-    attention = dataclasses.replace(unrolled, is_scanned=True)
-    others = ways(attention)
-    if group == "set":
-        others["unrolled layers"] = ours.contender(attention.but(is_scanned=False), role="variant")
-    return attention_case(name, attention, _PEERS, others, group=group)
+    return {name: dataclasses.replace(x, is_scanned=True) for name, x in attentions.items()}
+
+
+def _unrolled(attention: Attention) -> dict[str, Contender]:
+    return {"unrolled layers": ours.contender(attention.but(is_scanned=False), role="variant")}
 
 
 def cases() -> list[Case]:
-    five = [_scanned(name, x, "set", _other_ways) for name, x in mask_set().items()]
-    more = [_scanned(name, x, "more", lambda _: {}) for name, x in _other_masks().items()]
+    five = [
+        attention_case(name, each, _PEERS, _other_ways(each) | _unrolled(each), group="set")
+        for name, each in _scanned(mask_set()).items()
+    ]
+    more = [
+        attention_case(name, each, _PEERS, group="more")
+        for name, each in _scanned(_other_masks()).items()
+    ]
     return [*five, *more, _video()]
