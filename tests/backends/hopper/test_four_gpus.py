@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jflash
 from tests.support import oracle, sharded_calls
 from tests.support.h200_calls import arguments, on_four_gpus
-from tests.support.hopper.kernels import BOTH_PASSES, kernels
+from tests.support.hopper.kernels import BOTH_PASSES, WITHOUT_FINISH, kernels
 from tests.support.meshes import collectives
 from tests.support.oracle import with_gradients
 
@@ -47,7 +47,7 @@ def test_four_gpus_need_no_collective_for_masks_terms_and_vmap(how):
         (*arrays, *oracle.learned(sharded_calls.ALL_TERMS)),
     )
     compiled = sharded_calls.all_on_a_mesh(how, mesh).lower(*operands).compile()
-    assert kernels(compiled) == BOTH_PASSES
+    assert kernels(compiled) == WITHOUT_FINISH
     assert not collectives(compiled)
 
 

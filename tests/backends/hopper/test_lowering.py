@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from tests.support import h200, oracle, term_cases
 from tests.support.cases import CASES
 from tests.support.h200_calls import arguments, everything
-from tests.support.hopper.kernels import BOTH_PASSES, kernels
+from tests.support.hopper.kernels import BOTH_PASSES, WITHOUT_FINISH, kernels
 from tests.support.oracle import with_gradients
 from tests.support.with_reference import modifier, normal
 
@@ -56,7 +56,7 @@ def test_every_term_fits_into_shared_memory(H):
 
     arrays = {"bias": normal(256, 256), "sinks": normal(16)}
     compiled = jax.jit(function).lower(arguments(T=256, H=H)[0], arrays).compile()
-    assert kernels(compiled) == sorted([*BOTH_PASSES, "bias", *["reduction"] * (H > 128)])
+    assert kernels(compiled) == sorted([*WITHOUT_FINISH, "bias", *["reduction"] * (H > 128)])
 
 
 @pytest.mark.parametrize(

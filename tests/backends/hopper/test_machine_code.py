@@ -12,7 +12,7 @@ import jflash
 from jflash import masks
 from tests.support.h200_calls import arguments, everything
 from tests.support.hopper import assembler, machine_code
-from tests.support.hopper.kernels import BOTH_PASSES, kernels
+from tests.support.hopper.kernels import BOTH_PASSES, WITHOUT_FINISH, kernels
 from tests.support.oracle import with_gradients
 
 pytestmark = pytest.mark.needs("mosaic compiler")
@@ -67,7 +67,10 @@ def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
     else:
         operands = arguments(T=T, H=H, Hv=Hv)[:1]
         function = functools.partial(everything, is_causal=masking == "causal")
-    both_passes = BOTH_PASSES + ["reduction"] * (H == 192)
+    has_short_walks = {"none": 384, "causal": 2048, "everything": T}[masking] >= T
+    both_passes = WITHOUT_FINISH if H <= 128 and has_short_walks else BOTH_PASSES
+    if H == 192:
+        both_passes = [*WITHOUT_FINISH, "reduction"]
     assert kernels(jax.jit(function).lower(*operands).compile()) == both_passes
     inference = functools.partial(jflash.attention, **function.keywords)
     assert kernels(jax.jit(inference).lower(*operands[0][:3]).compile()) == ["forward"]
@@ -114,7 +117,7 @@ def test_parts_of_groups_are_fast(H, Hv, ptxas_report):
 def test_the_backward_kernel_finishes_dq(shape, options, ptxas_report):
     inputs, _ = arguments(**shape)
     compiled = jax.jit(functools.partial(everything, **options)).lower(inputs).compile()
-    assert kernels(compiled, without=()) == BOTH_PASSES
+    assert kernels(compiled, without=()) == WITHOUT_FINISH
     assert_fast(ptxas_report(), kernels=2)
 
 
@@ -133,7 +136,8 @@ def test_machine_code_with_masks_is_fast(H, kind, ptxas_report):
             mask |= masks.Prefix(4) & masks.FromFunction(lambda b, n, i, j: (i + j) % 3 == 0)
         return everything(inputs, mask=mask)
 
-    assert kernels(jax.jit(masked).lower(*arguments(K=4, H=H)).compile()) == BOTH_PASSES
+    expected = WITHOUT_FINISH if kind == "documents" and H <= 128 else BOTH_PASSES
+    assert kernels(jax.jit(masked).lower(*arguments(K=4, H=H)).compile()) == expected
     # Four tests do not quite fit the 160 registers of three warpgroups, but no tile may spill.
     assert_fast(ptxas_report(), 2, 127 if (H, kind) == (64, "every kind") else MOST_SPILLED_BYTES)
 
@@ -156,8 +160,11 @@ def with_term(name, inputs, _, **options):
 )
 @pytest.mark.parametrize(("H", "is_causal"), [(64, False), (64, True), (128, True), (256, True)])
 def test_machine_code_with_terms_is_fast(H, is_causal, name, ptxas_report):
-    more = ["bias"] * (name == "bias") + ["reduction"] * (name == "reproducible" and H > 128)
-    expected = sorted(BOTH_PASSES + more)
+    others = {
+        "reproducible": WITHOUT_FINISH + ["reduction"] * (H > 128),
+        "bias": [*BOTH_PASSES, "bias"],
+    }
+    expected = sorted(others.get(name, BOTH_PASSES))
     function = functools.partial(with_term, name, is_causal=is_causal)
     compiled = jax.jit(function).lower(*arguments(K=4, H=H)).compile()
     assert kernels(compiled) == expected
@@ -180,6 +187,5 @@ def test_layers_of_one_shape_compile_once(shape, ptxas_report):
         return with_gradients(model, inputs)
 
     compiled = jax.jit(three_layers).lower(arguments(shape, T=640)[0]).compile()
-    assert kernels(compiled) == sorted(3 * BOTH_PASSES)
-    distinct = set(kernels(compiled, without=()))
-    assert ptxas_report().count("Compiling entry function 'jflash") == len(distinct)
+    assert kernels(compiled) == sorted(3 * WITHOUT_FINISH)
+    assert ptxas_report().count("Compiling entry function 'jflash") == len(WITHOUT_FINISH)
