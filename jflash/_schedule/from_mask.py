@@ -152,15 +152,29 @@ class Translator:
         # One more row and column, both empty, stand for whatever lies beyond the layout.
         layout = layout.mT if self.rows_are_keys else layout
         layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 1)))
-        blocks = self.columns.index[:, :, None, ::cell] // width
 
         def strip(start: Numeric, count: int) -> jax.Array:
-            part = lax.dynamic_slice_in_dim(layout, start, count, 2)
-            return jnp.take_along_axis(part, blocks, axis=3, mode="clip")
+            return self._by_cell(lax.dynamic_slice_in_dim(layout, start, count, 2), width, cell)
 
         words = self._in_strips(strip, layout.shape[2], cell)
         classes = (self.rows.index // height).clip(0, layout.shape[2] - 1)
         return Bits(words, classes, self.grid.word_bits, classes_in_tile, is_packed, cell)
+
+    def _by_cell(self, layout: jax.Array, width: int, cell: int) -> jax.Array:
+        """Spreads blocks of this width over the columns' cells. The last block has no end."""
+        columns = self.columns
+        if columns.sequence is not None:
+            blocks = columns.index[:, :, None, ::cell] // width
+            return jnp.take_along_axis(layout, blocks, axis=3, mode="clip")
+
+        # XLA would transpose what it gathers, which takes thirty times as long as this.
+        def in_length(x: jax.Array, length: int) -> jax.Array:
+            x = x[..., :length]
+            return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, length - x.shape[3])), "edge")
+
+        cells = ceil_div(columns.index.shape[-1], cell)
+        layout = in_length(layout, ceil_div(columns.count, width))
+        return in_length(jnp.repeat(layout, min(width // cell, cells), axis=3), cells)
 
     def _function(self, fn: Hoisted) -> Bits:
         rows = self.rows

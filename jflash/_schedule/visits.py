@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jflash._jax.numbers import Numeric, array_module
-from jflash._schedule.walks import FULL, SKIPPED, Schedule, TileEncoding, Walk
+from jflash._schedule.walks import FULL, SKIPPED, Schedule, TileEncoding, Walk, by_length
 
 
 class Descending(NamedTuple):
@@ -34,7 +34,7 @@ def visited(schedule: Schedule, columns: int) -> Numeric:
 def earlier_visits(visits: Numeric) -> Numeric:
     """For each tile of `visited`, how many earlier rows visit its column, going `longest_first`."""
     xp = array_module(visits)
-    order = xp.argsort(-visits.sum(-1, dtype=np.int32), axis=2, stable=True).astype(np.int32)
+    order = by_length(visits.sum(-1, dtype=np.int32))
     visits = xp.take_along_axis(visits, order[..., None], axis=2)
     return xp.cumsum(visits, axis=2, dtype=np.int32) - visits
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash._jax.numbers import Numeric, array_module, ceil_div, round_up
+from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div, round_up
 from jflash._problem.problem import Problem
 from jflash._schedule.conditions import Bits, Condition, Grid, Range, Rows, all_of, factors, tests
 from jflash._schedule.from_mask import Translator
@@ -116,8 +116,7 @@ class Schedule(NamedTuple):
     def longest_first(self) -> Numeric:
         """The same entries, sorted within each batch row and head."""
         xp = array_module(self.walks, self.words)
-        order = xp.argsort(-self.walks.count, axis=2, stable=True).astype(np.int32)
-        return xp.take_along_axis(self.in_order(), order[..., None], axis=2)
+        return xp.take_along_axis(self.in_order(), by_length(self.walks.count)[..., None], axis=2)
 
     def kinds(self, columns: int) -> Numeric:
         """The kind of each tile, [B, N, rows of tiles, columns], in a schedule of this many."""
@@ -129,6 +128,18 @@ class Schedule(NamedTuple):
         """Which columns of one tile these rows see, [batch rows, heads, rows, width]."""
         seen = self.ranges.sees(rows, tile, width)
         return seen if self.rest is None else seen & self.rest.sees(rows, tile, width)
+
+
+def by_length(counts: Numeric) -> Numeric:
+    """The rows of tiles in [B, N, rows], longest walk first, and equal ones in their order.
+
+    One key sorts in half the time of a pair. Past millions of tokens, the longest count as equal.
+    """
+    xp = array_module(counts)
+    rows = counts.shape[2]
+    most = INT32_MAX // rows - 1
+    keys = (most - xp.minimum(counts, most)) * rows + xp.arange(rows, dtype=np.int32)[None, None]
+    return xp.sort(keys, axis=2, stable=False) % rows
 
 
 def by_query(problem: Problem, tile: TileShape) -> Schedule:
