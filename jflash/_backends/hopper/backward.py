@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jflash._backends.gpu import backward, limits
-from jflash._backends.hopper import backward_ends, backward_kernel, backward_plan, dq_sum, tuning
+from jflash._backends.hopper import backward_choices, backward_ends, backward_kernel, dq_sum, tuning
 from jflash._backends.hopper.backward_block import (
     BackwardBlock,
     BackwardInputs,
@@ -50,7 +50,7 @@ class HopperBackward(backward.BackwardPass):
         return self.plan.dq_sum is DqSum.ELSEWHERE
 
     def parts_of_a_group(self, schedule: Schedule) -> int:
-        return backward_plan.parts_of_a_group(self.problem, schedule, self.device.cores)
+        return backward_choices.parts_of_a_group(self.problem, schedule, self.device.cores)
 
     def row_sums(self) -> jax.Array:
         return self._prepared.row_sums[..., : self.problem.sizes.T]

@@ -6,10 +6,12 @@ import functools
 import numpy as np
 
 from jflash._backends.gpu import tables
-from jflash._backends.hopper import costs, tuning
+from jflash._backends.hopper import tuning
+from jflash._backends.hopper.backward_choices import Choices
 from jflash._backends.hopper.dq_sum import DqArrays, DqSum
 from jflash._backends.mosaic import stream_k
 from jflash._backends.mosaic.chained_walks import ChainedWalks
+from jflash._backends.mosaic.folded_walks import FoldedWalks
 from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.tile_scheduler import TileScheduler
 from jflash._jax.numbers import Numeric, ceil_div
@@ -18,27 +20,8 @@ from jflash._schedule import visits
 from jflash._schedule.conditions import MOST_LISTED
 from jflash._schedule.walks import Schedule
 
-#: Walks that differ by more steps than this count as unequal.
-_FAR_APART = 32
 #: The most tiles of a head for `DqSum.IN_ORDER`, which has two words for each.
 _MOST_IN_ORDER = 2**19
-
-
-def parts_of_a_group(problem: Problem, schedule: Schedule, cores: int) -> int:
-    """The fastest number by `costs`. But long and unequal walks take at most two heads each.
-
-    There a block reads the queries that its neighbour read two steps earlier, times the number of
-    heads. With more heads, those queries and their dQ leave L2 in between. But the parts of dK and
-    dV take memory: a group of four gains too little for that, and with more keys than queries they
-    outgrow dQ's accumulator.
-    """
-    _, T, S, N, K, *_ = problem.sizes
-    group = N // K
-    counts = schedule.walks.count
-    drifts = isinstance(counts, np.ndarray) and counts.max() - counts.min() > _FAR_APART
-    fewest = ceil_div(group, 2) if drifts and group > 4 and S <= T else 1
-    divisors = [parts for parts in range(fewest, group + 1) if group % parts == 0]
-    return min(divisors, key=lambda parts: costs.backward(problem, schedule.tile, parts, cores))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,11 +54,11 @@ class BackwardPlan:
         can_keep_order = can_take_turns and is_small and not self.split
         if problem.reproducible:
             return DqSum.IN_ORDER if can_keep_order else DqSum.ELSEWHERE
-        if can_take_turns and tuning.gains_by_turns(problem):
-            return DqSum.ON_ARRIVAL
-        if can_keep_order and tuning.gains_by_order(problem, self.cores):
+        if can_keep_order and self._choices.gains_by_order:
             return DqSum.IN_ORDER
-        return DqSum.ELSEWHERE if tuning.gains_by_reduction(problem, self.cores) else DqSum.ZEROED
+        if can_take_turns and self._choices.gains_by_turns:
+            return DqSum.ON_ARRIVAL
+        return DqSum.ELSEWHERE if self._choices.gains_by_reduction else DqSum.ZEROED
 
     @property
     def config(self) -> tuning.BackwardConfig:
@@ -118,7 +101,13 @@ class BackwardPlan:
             tiles = counts.mean() if isinstance(counts, np.ndarray) else self._columns / 2
             steps = max(tiles, 1) * self.problem.sizes.N / self.heads
             return ChainedWalks.shifted(schedule, shifts, *self._sharing, steps), schedule
+        if self._choices.gains_by_folding and not self.dq_sum.takes_turns:
+            return FoldedWalks.in_two_rounds(schedule, *self._sharing), schedule
         return TileScheduler.of(schedule, *self._sharing), schedule
+
+    @property
+    def _choices(self) -> Choices:
+        return Choices(self.problem, self.schedule, self.heads, self.cores)
 
     @functools.cached_property
     def _visited(self) -> Numeric:

@@ -58,10 +58,10 @@ def forward(problem: Problem, tile: TileShape, cores: int) -> float:
     return Walks.of(problem, tile, Side.QUERY).time(B * N, cores, step, between)
 
 
-def backward(problem: Problem, tile: TileShape, parts: int, cores: int) -> float:
+def backward(problem: Problem, tile: TileShape, parts: int, cores: int, slowdown: float) -> float:
     """If the query heads of each GQA group are split into this many parts."""
     B, _, S, N, K, H, Hv = problem.sizes
-    step = max(2 * tile.queries * tile.keys * (3 * H + 2 * Hv) / _FLOP, 0.85)
+    step = max(2 * tile.queries * tile.keys * (3 * H + 2 * Hv) / _FLOP, 0.85) * slowdown
     walks = Walks.of(problem, tile, Side.KEY)
     time = walks.time(B * K * parts, cores, step * N / (K * parts), between=step + 1)
     if parts > 1:  # They are written and read in float32.

@@ -4,7 +4,6 @@ A block has 227 KiB of shared memory, and 512 registers a thread to share among 
 ptxas keeps 26 of a warpgroup's registers from its accumulators. docs/kernels.md gives the reasons.
 """
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
@@ -184,7 +183,6 @@ KernelConfig = TypeVar("KernelConfig", ForwardConfig, BackwardConfig, ReductionC
 def forward(problem: Problem, cores: int) -> ForwardConfig:
     sizes = problem.sizes
     widest = max(sizes.H, sizes.Hv)
-    is_plain = _is_plain(problem)
     if pack_gqa := PackGqa.of(problem):
         problem = jax.eval_shape(pack_gqa.with_packed_bias, problem)
         best = ForwardConfig(ceil_div(pack_gqa.rows, 64), keys=128 if widest <= 128 else 64)
@@ -194,13 +192,13 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
         best = ForwardConfig(2, keys=64, early_keys=0, registers=_FOR_CONSUMERS)
     elif sizes.H > 128:
         best = ForwardConfig(2, keys=128, staging_columns=64)
-    elif sizes.Hv == 128 and is_plain and problem.wants_out_correction:
+    elif sizes.Hv == 128 and is_plain(problem) and problem.wants_out_correction:
         # Shared memory has no room for both a second tile of queries and the gauge.
         best = ForwardConfig(2, keys=128, query_in_registers=True, early_keys=48)
         best = best._replace(registers=_FOR_CONSUMERS)
     elif widest > 64:
         best = ForwardConfig(2, keys=128, query_stages=2)
-    elif is_plain:
+    elif is_plain(problem):
         best = ForwardConfig(2, keys=128, query_stages=4, stages=4, early_keys=32)
     else:
         best = ForwardConfig(2, keys=128, query_stages=2)
@@ -233,9 +231,9 @@ def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
     config = ForwardConfig(3, keys=128, early_keys=0, registers=(160, 32))
     if widest <= 32 and _has_only_a_narrow_bias(problem):
         return config._replace(query_in_registers=True, staging_columns=64)
-    if not _is_plain(problem) or widest > (96 if visibility.has_only_ranges() else 64):
+    if not is_plain(problem) or widest > (96 if visibility.has_only_ranges() else 64):
         return None
-    config = config._replace(query_stages=2, early_keys=32 if widest <= 32 else 0)
+    config = config._replace(query_stages=2, stages=4 if widest <= 32 else 2)
     if widest > 64:
         config = config._replace(keys=96, staging_columns=64)
     return _narrowed(problem, config)
@@ -243,34 +241,10 @@ def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
 
 def _narrowed(problem: Problem, config: ForwardConfig) -> ForwardConfig:
     """With as many tiles of keys, but no wider than they need be."""
-    if not _is_plain(problem) or not problem.visibility.has_only_ranges():
+    if not is_plain(problem) or not problem.visibility.has_only_ranges():
         return config  # Tables need whole words of keys.
     S = problem.sizes.S
     return config._replace(keys=round_up(ceil_div(S, ceil_div(S, config.keys)), 16))
-
-
-def gains_by_turns(problem: Problem) -> bool:
-    """Whether dQ's parts should take turns, to save zeroing the accumulator and finishing it.
-
-    That slows each step, and far more so where blocks reach the same queries at the same time.
-    Under a causal mask or a window, they come a few steps apart.
-    """
-    has_band = min(problem.visibility.mask.reach()) < math.inf
-    visits = costs.Walks.of(problem, TileShape(64, 128), Side.QUERY).mean
-    return has_band and (problem.visibility.has_documents() or visits <= 12)
-
-
-def gains_by_order(problem: Problem, cores: int) -> bool:
-    """Whether they should take turns in a fixed order, in which other heads fill the waits."""
-    B, _, S, _, K, *_ = problem.sizes
-    return S <= 512 and B * K * ceil_div(S, 128) > cores
-
-
-def gains_by_reduction(problem: Problem, cores: int) -> bool:
-    """Whether two more products cost less than adding dQ's parts, one for every 64 keys."""
-    B, T, _, N, _, H, Hv = problem.sizes
-    fills_the_gpu = B * N * ceil_div(T, 128) >= cores
-    return 128 < H <= 192 and Hv <= H and _is_plain(problem) and fills_the_gpu
 
 
 def backward(problem: Problem, makes_dq: bool) -> BackwardConfig:
@@ -294,7 +268,7 @@ def backward(problem: Problem, makes_dq: bool) -> BackwardConfig:
         best = BackwardConfig(
             keys=64, key_stages=2, value_stages=2, dq_stages=0, registers=(208, 64, 32)
         )
-        if _is_plain(problem):  # The terms need the registers of the producer and of a wider dQ.
+        if is_plain(problem):  # The terms need the registers of the producer and of a wider dQ.
             best = best._replace(dq_columns=128 if sizes.H > 192 else 64, registers=(192, 96, 32))
         # With these terms, all that a row sends may lie outside float16's range.
         terms = problem.terms
@@ -321,7 +295,7 @@ def reduction(problem: Problem, by_tile: bool) -> ReductionConfig:
     return _fitted(problem, best, [*savings, ("columns", 32)])
 
 
-def _is_plain(problem: Problem) -> bool:
+def is_plain(problem: Problem) -> bool:
     """Whether no term adds work for each score."""
     return not problem.terms.change_logits and problem.terms.dropout is None
 

@@ -23,7 +23,7 @@ from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.pipeline import Pipeline
 from jflash._backends.mosaic.tile import Ref, share_of
-from jflash._jax.numbers import Numeric, column
+from jflash._jax.numbers import Numeric, array_module, column
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import HEADER, Schedule, TileEncoding, Walk
 
@@ -35,9 +35,8 @@ _STAGES = 4
 #: The words of an announcement: a `WorkTile`'s nine, and then its head's word.
 _RECORD_WORDS = 12
 _HEAD_WORD = 9
-#: The last heads are served together, longest work tile first, so that all blocks end at about the
-#: same time. This is how many work tiles for each block those heads hold.
-_CLOSING_WORK_TILES = 3
+#: A work tile that is this many times as long as the mean is heavy.
+_HEAVY = 3
 
 
 class WorkTile(NamedTuple):
@@ -97,6 +96,9 @@ class TileScheduler:
       is_dynamic: Whether an atomic counter hands out work tiles as blocks become free. Where all
         are equally long, or are no more than the blocks, they go round-robin.
       heavy: `partition`, if it is dynamic and no traced mask decides that.
+      closing: The last heads are served together, longest work tile first, so that all blocks end
+        at about the same time. They hold this many work tiles for each block, as far as that needs.
+        More would only crowd the L2 cache.
       heads_together: How many heads before the closing ones go rank by rank too.
     """
 
@@ -106,6 +108,7 @@ class TileScheduler:
     blocks: int
     is_dynamic: bool
     heavy: int | None = None
+    closing: float = _HEAVY
     heads_together: int = 1
 
     @classmethod
@@ -117,7 +120,10 @@ class TileScheduler:
         fields = {"is_dynamic": not are_equal and total > cores} | fields
         scheduler = cls(shape, counts.shape, schedule.encoding, min(cores, total), **fields)
         if scheduler.is_dynamic and isinstance(counts, np.ndarray):
-            return dataclasses.replace(scheduler, heavy=scheduler.partition(counts).item())
+            spread = float(counts.max() / max(counts.mean(), 1))
+            closing = min(2 * (spread - 1), _HEAVY)
+            heavy = scheduler.partition(counts).item()
+            return dataclasses.replace(scheduler, heavy=heavy, closing=closing)
         return scheduler
 
     @property
@@ -143,7 +149,7 @@ class TileScheduler:
     def partition(self, counts: Numeric) -> Numeric:
         """For `locate`: the most heavy work tiles that a head has, as [1]."""
         lengths = counts.astype(np.float32)
-        is_heavy = lengths > _CLOSING_WORK_TILES * lengths.mean()
+        is_heavy = lengths > _HEAVY * lengths.mean()
         return is_heavy.sum(2, dtype=np.int32).max().reshape(1)
 
     def new_counter(self) -> jax.Array | None:
@@ -239,12 +245,10 @@ class TileScheduler:
     def _closing_heads(self, ranks: Numeric) -> Numeric:
         """In a phase with this many work tiles for each head. The other heads make whole groups."""
         heads = self.shape[0] * self.heads
-        wanted = _CLOSING_WORK_TILES * self.blocks + ranks - 1
-        if isinstance(ranks, int):
-            others = max(heads - wanted // ranks, 0)
-            return heads - others // self.heads_together * self.heads_together
-        others = lax.max(heads - lax.div(wanted, ranks), np.int32(0))
-        return heads - divide(others, self.heads_together)[0] * self.heads_together
+        work_tiles = max(math.ceil(self.closing * self.blocks), 1)
+        wanted, _ = divide(work_tiles + ranks - 1, ranks)
+        groups, _ = divide(array_module(wanted).maximum(heads - wanted, 0), self.heads_together)
+        return heads - groups * self.heads_together
 
     def whole_row(
         self, tables: SchedulerTables, batch: Numeric, head: Numeric, rank: Numeric
@@ -278,8 +282,10 @@ class TileScheduler:
         return work.batch, work.tile * height, work.head
 
 
-def divide(a: jax.Array, b: Numeric) -> tuple[jax.Array, jax.Array]:
+def divide(a: Numeric, b: Numeric) -> tuple[Numeric, Numeric]:
     """`divmod` for numbers that are not negative, without its corrections for signs."""
+    if array_module(a, b) is np:
+        return divmod(int(a), int(b))
     quotient = lax.div(a, jnp.asarray(b, jnp.int32))
     return quotient, a - quotient * b
 

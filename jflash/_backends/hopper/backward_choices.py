@@ -1,0 +1,117 @@
+"""Which of the backward kernel's ways to share the work, and to sum dQ, are the fastest.
+
+The limits were measured on an H100. `BackwardPlan` knows which ways are possible.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from jflash._backends.hopper import costs, tuning
+from jflash._jax.numbers import ceil_div
+from jflash._problem.problem import Problem
+from jflash._schedule.walks import Schedule, TileShape
+from jflash._sizes import Side
+
+#: What the queries, dO and dQ of one tile may take in all heads of a work tile. See `_drifts`.
+_CACHED_BYTES = 128 * 1024
+#: From here on, `DqSum.IN_ORDER` starts a head's work tiles too far apart to share the cache.
+_LONG_CHAIN = 140
+
+
+def parts_of_a_group(problem: Problem, schedule: Schedule, cores: int) -> int:
+    """Among how many work tiles to share the query heads of a GQA group."""
+    _, _, _, N, K, *_ = problem.sizes
+
+    def time(parts: int) -> float:
+        slowdown = Choices(problem, schedule, K * parts, cores).slowdown
+        return costs.backward(problem, schedule.tile, parts, cores, slowdown)
+
+    return min((parts for parts in range(1, N // K + 1) if N // K % parts == 0), key=time)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """For a kernel that makes `heads` heads of dK and dV on this many multiprocessors."""
+
+    problem: Problem
+    schedule: Schedule
+    heads: int
+    cores: int
+
+    @property
+    def gains_by_turns(self) -> bool:
+        """Whether dQ's parts should take turns, to save zeroing the accumulator and finishing it.
+
+        That slows each step, and far more so where blocks reach the same queries at the same time.
+        Under a causal mask or a window, they come a few steps apart.
+        """
+        is_short = self.problem.visibility.has_documents() or self._visits <= 17
+        return self._has_band and is_short and not self.gains_by_folding
+
+    @property
+    def gains_by_order(self) -> bool:
+        """Whether they should take turns in a fixed order, in which other heads fill the waits."""
+        B, _, S, _, _, H, _ = self.problem.sizes
+        if B * self.heads * min(ceil_div(S, 128), 3) <= self.cores:
+            return False
+        if self._has_band:
+            return self._is_triangle and self._drifts and self._visits <= 6 and self._is_short_chain
+        return (
+            self._visits <= (12 if H <= 96 else 8) and not self.problem.visibility.has_documents()
+        )
+
+    @property
+    def gains_by_reduction(self) -> bool:
+        """Whether two more products cost less than adding dQ's parts, one for every 64 keys."""
+        B, T, _, N, _, H, Hv = self.problem.sizes
+        fills_the_gpu = B * N * ceil_div(T, 128) >= self.cores
+        pays = H <= 192 or self._visits <= 12
+        return H > 128 and Hv <= H and pays and fills_the_gpu and tuning.is_plain(self.problem)
+
+    @property
+    def gains_by_folding(self) -> bool:
+        """Whether `FoldedWalks` should keep the blocks at the same queries."""
+        return self._is_triangle and self._drifts
+
+    @property
+    def slowdown(self) -> float:
+        """Of a step, through what the blocks do not find in the L2 cache, or through folding."""
+        if self.gains_by_folding and (self._is_short_chain or not self.problem.reproducible):
+            return 1.04
+        return 1.4 if self._drifts and self._query_heads > 2 else 1
+
+    @property
+    def _drifts(self) -> bool:
+        """Whether a tile of queries leaves the L2 cache between the visits of two neighbours.
+
+        Under a band, their walks begin a tile or two apart, and a tile takes a step for each head.
+        """
+        *_, H, Hv = self.problem.sizes
+        return self._has_band and self._query_heads * 64 * (6 * H + 2 * Hv) > _CACHED_BYTES
+
+    @property
+    def _has_band(self) -> bool:
+        return min(self.problem.visibility.mask.reach()) < math.inf
+
+    @property
+    def _is_triangle(self) -> bool:
+        """Whether all walks are known to end at the last query."""
+        left, right = self.problem.visibility.mask.reach()
+        is_static = isinstance(self.schedule.walks.count, np.ndarray)
+        return is_static and right < left == math.inf
+
+    @property
+    def _is_short_chain(self) -> bool:
+        steps = costs.Walks.of(self.problem, self.schedule.tile, Side.KEY).mean * self._query_heads
+        return steps <= _LONG_CHAIN
+
+    @property
+    def _visits(self) -> float:
+        """How many tiles of 128 keys a tile of queries meets, on average."""
+        return costs.Walks.of(self.problem, TileShape(64, 128), Side.QUERY).mean
+
+    @property
+    def _query_heads(self) -> int:
+        return self.problem.sizes.N // self.heads
