@@ -12,7 +12,7 @@ INSTALLER ?= uv
 ALSO ?=
 # More arguments for pytest, such as the files to run.
 TESTS ?=
-# A Python that already has all that the tests need. The test and fuzz targets then install nothing.
+# A Python that already has all that the tests need. The test, fuzz and memcheck targets use it.
 WITH ?=
 # For how long `make fuzz` draws seeds, or else the seeds that it replays.
 SECONDS = 300
@@ -54,12 +54,15 @@ docs: $(VENV)/has-dev
 notebook: $(VENV)/has-dev
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute $(FLAGS) notebooks/*.ipynb
 
-memcheck: $(VENV)/has-dev
-	JAX_DISABLE_JIT=1 XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async compute-sanitizer --tool memcheck \
-		--padding 4096 --target-processes application-only --error-exitcode 1 \
-		$(BIN)/python -m pytest tests/api/test_attention.py tests/problem/test_terms.py tests/api/test_varlen.py \
-		tests/api/test_precision.py tests/sparse \
-		-k "(ragged or in_bounds or blocks_of_24 or spare_blocks) and not xla"
+memcheck: $(TESTER_READY)
+	tests=$$($(TESTER) -m pytest --collect-only -q --require-gpu tests/api/test_attention.py \
+		tests/problem/test_terms.py tests/api/test_varlen.py tests/api/test_precision.py \
+		tests/backends/hopper/test_bounds.py tests/sparse \
+		-k "(ragged or in_bounds or blocks_of_24 or spare_blocks) and not xla" $(TESTS)) && \
+	echo "$$tests" | grep :: | JAX_DISABLE_JIT=1 XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async \
+		xargs -d '\n' -P 16 -n 8 \
+		compute-sanitizer --tool memcheck --padding 4096 --target-processes application-only \
+		--error-exitcode 1 $(TESTER) -m pytest -q --require-gpu
 
 benchmark: $(VENV)/has-examples
 	$(BIN)/python -m benchmarks

@@ -18,6 +18,9 @@ from jflash._sizes import Side
 _CACHED_BYTES = 128 * 1024
 #: From here on, `DqSum.IN_ORDER` starts a head's work tiles too far apart to share the cache.
 _LONG_CHAIN = 140
+#: Up to so many parts of dQ for a tile of queries, turns pay: with groups of heads, and without.
+_FEW_VISITS = 8
+_SOME_VISITS = 20
 
 
 def parts_of_a_group(problem: Problem, schedule: Schedule, cores: int) -> int:
@@ -47,28 +50,28 @@ class Choices:
         That slows each step, and far more so where blocks reach the same queries at the same time.
         Under a causal mask or a window, they come a few steps apart.
         """
-        is_short = self.problem.visibility.has_documents() or self._visits <= 17
-        return self._has_band and is_short and not self.gains_by_folding
+        if self._is_triangle and self._query_heads > 1:  # Here, too many steps apart.
+            return self._visits <= _FEW_VISITS and not self._drifts
+        is_short = self.problem.visibility.has_documents() or self._visits <= _SOME_VISITS
+        return self._has_band and is_short
 
     @property
     def gains_by_order(self) -> bool:
         """Whether they should take turns in a fixed order, in which other heads fill the waits."""
-        B, _, S, _, _, H, _ = self.problem.sizes
-        if B * self.heads * min(ceil_div(S, 128), 3) <= self.cores:
+        B, _, S, *_ = self.problem.sizes
+        has_heads_enough = B * self.heads * min(ceil_div(S, 128), 3) > self.cores
+        if not has_heads_enough or not self._is_short_chain:
             return False
         if self._has_band:
-            return self._is_triangle and self._drifts and self._visits <= 6 and self._is_short_chain
-        return (
-            self._visits <= (12 if H <= 96 else 8) and not self.problem.visibility.has_documents()
-        )
+            return self._is_triangle and self._query_heads > 1 and self._visits <= _FEW_VISITS
+        return self._visits <= (4 if self.problem.visibility.has_documents() else _SOME_VISITS)
 
     @property
     def gains_by_reduction(self) -> bool:
         """Whether two more products cost less than adding dQ's parts, one for every 64 keys."""
         B, T, _, N, _, H, Hv = self.problem.sizes
         fills_the_gpu = B * N * ceil_div(T, 128) >= self.cores
-        pays = H <= 192 or self._visits <= 12
-        return H > 128 and Hv <= H and pays and fills_the_gpu and tuning.is_plain(self.problem)
+        return H > 128 and Hv <= H and fills_the_gpu and tuning.is_plain(self.problem)
 
     @property
     def gains_by_folding(self) -> bool:

@@ -11,7 +11,7 @@ from jax import lax
 from jflash._backends.hopper import wgmma
 from jflash._backends.hopper.backward_block import BackwardBlock
 from jflash._backends.hopper.dq_sum import DqSum, Turn
-from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.tile import CHUNK, Tile
 from jflash._backends.mosaic.tile_scheduler import WorkTile
@@ -68,13 +68,13 @@ def _hand_over(
         ptx.store_matrix(buffer, x.astype(block.dtype))
 
     def finish_the_sum() -> None:
-        finish(lax.cond(turn.earlier > 0, lambda: ptx.plus_parked(buffer.ref, x), lambda: x))
+        finish(branches.cond(turn.earlier > 0, lambda: ptx.plus_parked(buffer.ref, x), lambda: x))
 
     if block.dq_sum is DqSum.NEEDLESS:
         finish(x)
     elif block.dq_sum is DqSum.ZEROED:
         ptx.park(buffer.ref, x)
     else:
-        lax.cond(turn.is_last, finish_the_sum, lambda: ptx.park(buffer.ref, x))
+        branches.cond(turn.is_last, finish_the_sum, lambda: ptx.park(buffer.ref, x))
     ptx.fence()
     block.dq_buffers.publish(m)

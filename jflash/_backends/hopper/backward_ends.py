@@ -14,7 +14,7 @@ from jax import lax
 from jflash._backends.base import gradient_shapes
 from jflash._backends.hopper.dq_sum import DqArrays
 from jflash._backends.hopper.offsets import Offsets
-from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.launch import launch_grid
 from jflash._backends.mosaic.staging import write_out
@@ -113,14 +113,14 @@ def prepare(
             write_out(zeros(H), copies[0], finished, batch, 64 * tile, head)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-        @pl.when(batch + tile + head == 0)
         def reset_counter() -> None:
             outputs.counter[0] = 0
 
+        branches.when(batch + tile + head == 0, reset_counter)
         if inputs.visits is None:
             with_sums()
         else:
-            lax.cond(share_of(inputs.visits, batch, head)[tile] == 0, unvisited, with_sums)
+            branches.either(share_of(inputs.visits, batch, head)[tile] == 0, unvisited, with_sums)
 
     shapes = Prepared(
         row_sums=jax.ShapeDtypeStruct((B, N, 64 * tiles), jnp.float32),

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from jflash._backends.gpu import tables
-from jflash._backends.hopper import tuning
+from jflash._backends.hopper import costs, tuning
 from jflash._backends.hopper.backward_choices import Choices
 from jflash._backends.hopper.dq_sum import DqArrays, DqSum
 from jflash._backends.mosaic import stream_k
@@ -19,6 +19,7 @@ from jflash._problem.problem import Problem
 from jflash._schedule import visits
 from jflash._schedule.conditions import MOST_LISTED
 from jflash._schedule.walks import Schedule
+from jflash._sizes import Side
 
 #: The most tiles of a head for `DqSum.IN_ORDER`, which has two words for each.
 _MOST_IN_ORDER = 2**19
@@ -36,7 +37,8 @@ class BackwardPlan:
     @functools.cached_property
     def split(self) -> StreamK | None:
         """If Stream-K pays."""
-        if not stream_k.is_faster(self.schedule, *self._sharing, self._columns):
+        slowdown = costs.apart(self.problem, self.schedule.tile, Side.KEY)
+        if not stream_k.is_faster(self.schedule, *self._sharing, self._columns, slowdown):
             return None
         return StreamK.of(self.schedule, *self._sharing).for_adding_up(self.schedule)
 
@@ -100,7 +102,8 @@ class BackwardPlan:
             counts = schedule.walks.count
             tiles = counts.mean() if isinstance(counts, np.ndarray) else self._columns / 2
             steps = max(tiles, 1) * self.problem.sizes.N / self.heads
-            return ChainedWalks.shifted(schedule, shifts, *self._sharing, steps), schedule
+            time = steps * costs.backward_step(self.problem, schedule.tile)
+            return ChainedWalks.shifted(schedule, shifts, *self._sharing, time), schedule
         if self._choices.gains_by_folding and not self.dq_sum.takes_turns:
             return FoldedWalks.in_two_rounds(schedule, *self._sharing), schedule
         return TileScheduler.of(schedule, *self._sharing), schedule

@@ -11,7 +11,7 @@ from jflash._backends.gpu.backward import SCORE
 from jflash._backends.hopper import wgmma
 from jflash._backends.hopper.backward_block import BackwardBlock
 from jflash._backends.hopper.offsets import REST, SCORES
-from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.masking import MaskedRows, all_seen
 from jflash._backends.mosaic.tile_scheduler import State
 from jflash._jax.numbers import Numeric
@@ -66,16 +66,16 @@ def for_each_tile(
             if block.offsets.has_rest:
                 has_peaks = ptx.any_nonzero(block.offsets_of(REST, n))
             if tests.can_hide:
-                seen = lax.cond(is_masked, lambda: _seen(block, index, half, place), all_seen)
+                seen = branches.cond(is_masked, lambda: _seen(block, index, half, place), all_seen)
             reader = block.reader(n, half)
             reader.wait()
             kept_bits = reader.kept_bits()
             scores = wgmma.wait(product, pending)
             values, factor, derivatives = reader.logits(scores, work.scale, [SCORE])
             if has_peaks is not None:
-                values = lax.cond(has_peaks, minus_rest, lambda x: x, values)
+                values = _changed_if(has_peaks, minus_rest, values)
             if seen is not None:
-                values = lax.cond(is_masked, lambda x: ptx.hide(x, seen), lambda x: x, values)
+                values = _changed_if(is_masked, lambda x: ptx.hide(x, seen), values)
             if block.plan.soft_cap is not None and has_peaks is None:
                 # The values are still the tanh, or -inf. Made earlier, this would spill.
                 derivatives = {SCORE: lax.max(1 - values * values, np.float32(0))}
@@ -92,6 +92,12 @@ def for_each_tile(
         return step(n, weights_of, state)
 
     return lax.fori_loop(first, first + block.steps(work), one_step, state)
+
+
+def _changed_if(
+    is_so: jax.Array, change: Callable[[jax.Array], jax.Array], x: jax.Array
+) -> jax.Array:
+    return branches.cond(is_so, lambda: change(x), lambda: x)
 
 
 def _seen(block: BackwardBlock, index: jax.Array, half: Numeric, place: Numeric) -> jax.Array:

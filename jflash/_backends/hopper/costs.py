@@ -15,6 +15,8 @@ from jflash._sizes import Side
 _FLOP = 5e6
 _BYTES = 2.5e6
 _LAUNCH = 2.5
+#: How many bytes all multiprocessors can share in the L2 cache.
+_CACHE = 25e6
 
 
 class Walks(NamedTuple):
@@ -58,10 +60,29 @@ def forward(problem: Problem, tile: TileShape, cores: int) -> float:
     return Walks.of(problem, tile, Side.QUERY).time(B * N, cores, step, between)
 
 
+def apart(problem: Problem, tile: TileShape, side: Side) -> float:
+    """How much longer a step takes if each row of tiles of this side reads its columns alone.
+
+    Under stream-K they do, where whole rows would share them through the L2 cache.
+    """
+    B, T, S, N, K, H, Hv = problem.sizes
+    if problem.sizes.lengths[side] <= tile[side]:
+        return 1
+    if side == Side.KEY:
+        return 2 if B * T * N * (6 * H + 2 * Hv) > _CACHE else 1
+    is_shared_by_a_team = N // K % 2 == 0
+    return 2 if B * S * K * 2 * (H + Hv) > _CACHE and not is_shared_by_a_team else 1
+
+
+def backward_step(problem: Problem, tile: TileShape) -> float:
+    *_, H, Hv = problem.sizes
+    return max(2 * tile.queries * tile.keys * (3 * H + 2 * Hv) / _FLOP, 0.85)
+
+
 def backward(problem: Problem, tile: TileShape, parts: int, cores: int, slowdown: float) -> float:
     """If the query heads of each GQA group are split into this many parts."""
     B, _, S, N, K, H, Hv = problem.sizes
-    step = max(2 * tile.queries * tile.keys * (3 * H + 2 * Hv) / _FLOP, 0.85) * slowdown
+    step = backward_step(problem, tile) * slowdown
     walks = Walks.of(problem, tile, Side.KEY)
     time = walks.time(B * K * parts, cores, step * N / (K * parts), between=step + 1)
     if parts > 1:  # They are written and read in float32.

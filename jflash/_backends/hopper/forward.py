@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jflash._backends.base import Device, result_shapes
-from jflash._backends.hopper import legs, tuning
+from jflash._backends.hopper import costs, legs, tuning
 from jflash._backends.hopper.forward_kernel import ForwardInputs, ForwardKernel, ForwardShared
 from jflash._backends.mosaic import stream_k, tile_scheduler
 from jflash._backends.mosaic.combine import EpilogueInputs, SplitKvOutputs, combine
@@ -41,7 +41,8 @@ def forward(problem: Problem, device: Device) -> Result:
     else:
         schedule = by_query(problem, tile)
         heads = N
-    if pack_gqa or stream_k.is_faster(schedule, B, heads, device.cores, ceil_div(S, tile.keys)):
+    columns, slowdown = ceil_div(S, tile.keys), costs.apart(problem, tile, Side.QUERY)
+    if pack_gqa or stream_k.is_faster(schedule, B, heads, device.cores, columns, slowdown):
         scheduler: TileScheduler = StreamK.of(schedule, B, heads, device.cores)
     else:
         scheduler = TileScheduler.of(schedule, B, heads, device.cores)

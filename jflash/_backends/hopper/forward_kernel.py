@@ -25,7 +25,7 @@ from jax.typing import DTypeLike
 
 from jflash._backends.hopper import tuning, wgmma
 from jflash._backends.hopper.legs import Legs
-from jflash._backends.mosaic import ptx, tile_scheduler
+from jflash._backends.mosaic import branches, ptx, tile_scheduler
 from jflash._backends.mosaic.combine import EpilogueInputs, PartialResult, SplitKvOutputs
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.launch import Role
@@ -159,7 +159,9 @@ class ForwardKernel:
         shared = self.shared
         open_all(shared.queries, shared.keys, shared.values, shared.work_tiles, *shared.terms)
         if self.config.ping_pong:  # The first turn is warpgroup 0's.
-            pl.when(warpgroup == self.config.warpgroups - 1)(lambda: self.pass_turn(warpgroup))
+            branches.when(
+                warpgroup == self.config.warpgroups - 1, lambda: self.pass_turn(warpgroup)
+            )
 
         def one_work_tile(state: _ConsumerState) -> _ConsumerState:
             _, index, n, out, softmax = state
@@ -197,7 +199,7 @@ class ForwardKernel:
 
         def finish_previous(out: jax.Array, stats: RowStats) -> None:
             shared.values.release(n)
-            pl.when(index > 0)(lambda: self.epilogue(warpgroup, index - 1, out, stats))
+            branches.when(index > 0, lambda: self.epilogue(warpgroup, index - 1, out, stats))
 
         if not overlaps:  # The queries are still on their way, which leaves time for this.
             finish_previous(_wait_for_all(self.add_values(n, previous, out)), previous.stats())
@@ -212,7 +214,7 @@ class ForwardKernel:
         reader = self.reader(warpgroup, n)
         softmax = self.no_softmax().first(logits, reader)
         reader.release()
-        pl.when(work.is_valid)(lambda: shared.keys.wait(n + 1))
+        branches.when(work.is_valid, lambda: shared.keys.wait(n + 1))
         if overlaps:
             out = _wait_for_all(products)
             if self.config.warpgroups == 3:  # As float32, the weights would spill in the epilogue.
@@ -293,7 +295,7 @@ class ForwardKernel:
             rows = MaskedRows(work.batch, work.head, row, tile, j < work.walk.irregular)
             return tests.seen(rows, self.config.keys)
 
-        seen = lax.cond(is_masked, run_tests, all_seen) if tests.can_hide else None
+        seen = branches.cond(is_masked, run_tests, all_seen) if tests.can_hide else None
         reader = self.reader(warpgroup, n)
         reader.wait()
         scores = wgmma.wait(product, pending)
@@ -301,7 +303,9 @@ class ForwardKernel:
         logits = reader.logits(scores, work.scale)
         if seen is None:
             return logits
-        values = lax.cond(is_masked, lambda: ptx.hide(logits.values, seen), lambda: logits.values)
+        values = branches.cond(
+            is_masked, lambda: ptx.hide(logits.values, seen), lambda: logits.values
+        )
         return logits._replace(values=values)
 
     def add_values(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.softmax import OnlineSoftmax, rescale_factor
 from jflash._backends.mosaic.terms import TermsPlan
 from jflash._backends.mosaic.tile import Ref, along_rows, side_by_side, zeros
@@ -56,8 +56,8 @@ class Legs(NamedTuple):
             # Hoisted out of the loop, this address would spill.
             block = lax.axis_index("block") + ptx.opaque_zero(start)
             saved = self.scratch.at[block, lax.axis_index("warpgroup")]
-            whole = lax.cond(start > 1, lambda: self._add(own, softmax, saved), lambda: own)
-            out = lax.cond(stop < steps, lambda: _save(whole, softmax, saved), lambda: whole)
+            whole = branches.cond(start > 1, lambda: self._add(own, softmax, saved), lambda: own)
+            out = branches.cond(stop < steps, lambda: _save(whole, softmax, saved), lambda: whole)
             return stop, (out, softmax)
 
         return lax.while_loop(lambda carry: carry[0] < steps, one_leg, (np.int32(1), sums))[1]

@@ -190,6 +190,8 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
         best = best._replace(registers=_FOR_CONSUMERS)
     elif sizes.Hv > 128 or sizes.H > 192:
         best = ForwardConfig(2, keys=64, early_keys=0, registers=_FOR_CONSUMERS)
+        if widest <= 192 and is_plain(problem) and problem.visibility.has_only_ranges():
+            best = best._replace(keys=96, staging_columns=64)
     elif sizes.H > 128:
         best = ForwardConfig(2, keys=128, staging_columns=64)
     elif sizes.Hv == 128 and is_plain(problem) and problem.wants_out_correction:
@@ -233,7 +235,7 @@ def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
         return config._replace(query_in_registers=True, staging_columns=64)
     if not is_plain(problem) or widest > (96 if visibility.has_only_ranges() else 64):
         return None
-    config = config._replace(query_stages=2, stages=4 if widest <= 32 else 2)
+    config = config._replace(query_stages=2, stages=4 if widest < 64 else 2)
     if widest > 64:
         config = config._replace(keys=96, staging_columns=64)
     return _narrowed(problem, config)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import jax
+import numpy as np
 from jax import lax
 
 from jflash._backends.mosaic import ptx
@@ -12,8 +13,8 @@ from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileSchedule
 from jflash._jax.numbers import Numeric, array_module
 from jflash._schedule.walks import Schedule
 
-#: About how long a turn takes to pass from one block to the next.
-_STEPS_APART = 1.25
+#: About how many microseconds a turn takes to pass from one block to the next.
+_HANDOVER = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,14 +30,17 @@ class ChainedWalks(TileScheduler):
 
     @classmethod
     def shifted(
-        cls, schedule: Schedule, shifts: Numeric, batch: int, heads: int, cores: int, steps: float
+        cls, schedule: Schedule, shifts: Numeric, batch: int, heads: int, cores: int, time: float
     ) -> "ChainedWalks":
-        """For work tiles of about this many steps, each of which follows the one before it.
+        """For work tiles of about this many microseconds, each of which follows the one before it.
 
-        Heads go together, so that a head's next work tile begins over a step after its last.
+        Heads go together, so that a head's next work tile begins a handover after its last. Any
+        later, the L2 cache may have lost its queries. So the closing heads are few too.
         """
-        together = min(math.ceil(_STEPS_APART * cores / steps), batch * heads)
-        options = {"shifts": shifts, "heads_together": together}
+        together = min(math.ceil(_HANDOVER * cores / time), batch * heads)
+        counts = schedule.walks.count
+        are_equal = array_module(counts) is np and counts.min() == counts.max()
+        options = {"shifts": shifts, "heads_together": together, "closing": 1 if are_equal else 1.5}
         return cls.of(schedule, batch, heads, cores, is_dynamic=True, **options)
 
     def entries(self, schedule: Schedule) -> Numeric:

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.base import result_shapes
-from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.launch import launch_grid
 from jflash._backends.mosaic.pack_gqa import PackGqa
@@ -140,7 +140,7 @@ class SplitKvOutputs:
                     target[slot, member, pl.ds(row, 64)] = x
             ptx.store_rows(self.splits.out, self._split_rows(slot, member, row), 0, partial.out)
 
-        lax.cond(first == last, finish, store_split)
+        branches.either(first == last, finish, store_split)
 
     def read_split(
         self, slot: Numeric, member: Numeric, row: Numeric, column: Numeric, width: int

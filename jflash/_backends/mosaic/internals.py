@@ -5,7 +5,9 @@ alias, but gives only the names that are listed for it, and a test looks each of
 """
 
 import dataclasses
+import functools
 import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,9 +26,14 @@ class ListedModule:
     names: tuple[str, ...]
 
     def __getattr__(self, name: str) -> Any:
-        if not any(name == listed.partition(".")[0] for listed in self.names):
-            raise AttributeError(f"{self.path}.{name} is not listed in {__name__}")
-        return getattr(importlib.import_module(self.path), name)
+        return getattr(_module_with(name, self), name)
+
+
+@functools.cache
+def _module_with(name: str, module: ListedModule) -> ModuleType:
+    if not any(name == listed.partition(".")[0] for listed in module.names):
+        raise AttributeError(f"{module.path}.{name} is not listed in {__name__}")
+    return importlib.import_module(module.path)
 
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.gpu.buffers import in_own_buffers
+from jflash._backends.mosaic import branches
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.tile import Ref
 from jflash._jax.numbers import Numeric
@@ -49,18 +50,8 @@ class Role(NamedTuple):
     @classmethod
     def of_warps(cls, registers: int, *parts: _Part) -> "Role":
         """One warpgroup whose warps part ways."""
-        # JAX 0.11 cannot lower `_either` for a single warp.
-        run = functools.partial(_part_ways, lax.cond, parts)
+        run = functools.partial(_part_ways, branches.either_in_a_warp, parts)
         return cls(lambda _: plgpu.warp_map(run), 1, registers)
-
-
-def _either(is_so: jax.Array, if_so: Callable[[], None], if_not: Callable[[], None]) -> None:
-    """`lax.cond` for branches that take long to lower. It becomes a plain branch too.
-
-    Pallas lowers a first branch twice, and that of `lax.cond` is `if_not`. So the time would double
-    with each level of nesting. Here the first branch is empty, and never taken.
-    """
-    lax.switch(lax.select(is_so, np.int32(2), np.int32(1)), (lambda: None, if_not, if_so))
 
 
 def _part_ways(cond: Callable[..., None], parts: Sequence[_Part], index: jax.Array) -> None:
@@ -116,7 +107,7 @@ def launch(
         assert sum(role.warpgroups for role in all_roles) == warpgroups
         assert registers <= warpgroups * registers_at_launch
         parts = [(functools.partial(play, role), role.warpgroups) for role in all_roles]
-        _part_ways(_either, parts, lax.axis_index("warpgroup"))
+        _part_ways(branches.either, parts, lax.axis_index("warpgroup"))
 
     def call(refs: tuple[OutputTree, UpdatedTree]) -> None:
         destinations, updated = refs

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.launch import as_constant
 from jflash._backends.mosaic.tile import (
@@ -87,7 +87,7 @@ class MaskTests(NamedTuple):
         """
         if (rest := self.rest) is None:
             return _test(self.ranges, rows, width)
-        seen = lax.cond(rows.is_irregular, lambda: _test(rest, rows, width), all_seen)
+        seen = branches.cond(rows.is_irregular, lambda: _test(rest, rows, width), all_seen)
         return seen & _test(self.ranges, rows, width)
 
 

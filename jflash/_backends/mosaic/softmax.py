@@ -21,7 +21,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jflash._backends.gpu.limits import HUGE_REFERENCE
-from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.logits import Logits, TermsReader
 from jflash._backends.mosaic.terms import TermsPlan
@@ -128,7 +128,7 @@ class OnlineSoftmax(NamedTuple):
             return self._replace(weights=tried.matrix), tried[1:], out
 
         is_too_large = ptx.any_in_warp(tried.totals > _LARGEST_SUM)
-        state, sums, out = lax.cond(is_too_large, with_new_references, as_tried)
+        state, sums, out = branches.cond(is_too_large, with_new_references, as_tried)
         totals, kept = jax.tree.map(lax.add, (state.totals, state.kept), sums)
         return state._replace(totals=totals, kept=kept), out
 

@@ -196,16 +196,18 @@ def _teams_of_every_row(partition: Numeric) -> tuple[Numeric, Numeric]:
     return partition[:-2] // partition[-1], (partition[1:-1] - 1) // partition[-1]
 
 
-def is_faster(schedule: Schedule, batch: int, heads: int, cores: int, tiles: int) -> bool:
+def is_faster(
+    schedule: Schedule, batch: int, heads: int, cores: int, tiles: int, slowdown: float
+) -> bool:
     """Whether Stream-K beats whole rows, by the steps of the busiest block.
 
-    A traced walk counts as all `tiles`.
+    A traced walk counts as all `tiles`. A step of a split takes `slowdown` times as long.
     """
     counts = schedule.walks.count
     if not isinstance(counts, np.ndarray):
         counts = np.full(counts.shape, tiles)
     rows_a_block = batch * heads * counts.shape[2] / cores
     fair_share = rows_a_block * counts.mean()
-    in_splits = fair_share + _COMBINE_COST + _COMBINE_COST_A_ROW * rows_a_block
+    in_splits = slowdown * fair_share + _COMBINE_COST + _COMBINE_COST_A_ROW * rows_a_block
     in_whole_rows = max(counts.max(), math.ceil(rows_a_block) * counts.min(), fair_share)
     return bool(in_splits < 0.9 * in_whole_rows)

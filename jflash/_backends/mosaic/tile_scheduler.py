@@ -97,8 +97,7 @@ class TileScheduler:
         are equally long, or are no more than the blocks, they go round-robin.
       heavy: `partition`, if it is dynamic and no traced mask decides that.
       closing: The last heads are served together, longest work tile first, so that all blocks end
-        at about the same time. They hold this many work tiles for each block, as far as that needs.
-        More would only crowd the L2 cache.
+        at about the same time. They hold this many work tiles for each block.
       heads_together: How many heads before the closing ones go rank by rank too.
     """
 
@@ -120,10 +119,7 @@ class TileScheduler:
         fields = {"is_dynamic": not are_equal and total > cores} | fields
         scheduler = cls(shape, counts.shape, schedule.encoding, min(cores, total), **fields)
         if scheduler.is_dynamic and isinstance(counts, np.ndarray):
-            spread = float(counts.max() / max(counts.mean(), 1))
-            closing = min(2 * (spread - 1), _HEAVY)
-            heavy = scheduler.partition(counts).item()
-            return dataclasses.replace(scheduler, heavy=heavy, closing=closing)
+            return dataclasses.replace(scheduler, heavy=scheduler.partition(counts).item())
         return scheduler
 
     @property
@@ -245,8 +241,7 @@ class TileScheduler:
     def _closing_heads(self, ranks: Numeric) -> Numeric:
         """In a phase with this many work tiles for each head. The other heads make whole groups."""
         heads = self.shape[0] * self.heads
-        work_tiles = max(math.ceil(self.closing * self.blocks), 1)
-        wanted, _ = divide(work_tiles + ranks - 1, ranks)
+        wanted, _ = divide(math.ceil(self.closing * self.blocks) + ranks - 1, ranks)
         groups, _ = divide(array_module(wanted).maximum(heads - wanted, 0), self.heads_together)
         return heads - groups * self.heads_together
 

@@ -43,7 +43,7 @@ def test_every_plan_and_tuning_of_hopper():
     from jflash._backends.hopper.dq_sum import DqSum
     from tests.support.embedded.survey import TUNING_LINES
 
-    backward = {"jflash_delta", "jflash_finish", *(f"backward {x}" for x in SHARING)}
+    backward = {"jflash_delta", "jflash_finish", *(f"backward {x}" for x in (*SHARING, "folded"))}
     backward |= {"dQ with unvisited tiles", "partly split groups", *(f"dQ {x.name}" for x in DqSum)}
     training, inference = reached_on("hopper"), reached_on("hopper", is_inference=True)
     assert (SHARED | FORWARD | backward | {"legs"}) - training == set()

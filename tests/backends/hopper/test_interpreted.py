@@ -9,7 +9,7 @@ import pytest
 
 from jflash._backends.base import Device
 from jflash._backends.gpu import backend
-from jflash._backends.hopper import legs
+from jflash._backends.hopper import backward_choices, legs
 from jflash._dispatch import devices
 from tests.support.cases import CASES
 from tests.support.means import assert_parts_cancel
@@ -96,6 +96,12 @@ def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
 def test_groups_of_heads_in_packed_documents(in_the_interpreter):
     ids = runs((4, 90, 1, 45, -1, 5))
     check(draw(jnp.bfloat16, T=140, N=4, K=2, H=64), "hopper", segment_ids=ids, is_causal=True)
+
+
+def test_folded_walks(in_the_interpreter, monkeypatch):
+    """A single block takes its work tiles downwards and upwards in turn."""
+    monkeypatch.setattr(backward_choices, "_FEW_VISITS", 0)
+    check(draw(jnp.bfloat16, T=270, N=3, K=1, H=96), "hopper", is_causal=True)
 
 
 def test_legs(in_the_interpreter, monkeypatch):

@@ -12,7 +12,7 @@ import jflash
 from jflash import masks
 from tests.support.h200_calls import arguments, everything
 from tests.support.hopper import assembler, machine_code
-from tests.support.hopper.kernels import BOTH_PASSES, WITHOUT_FINISH, kernels
+from tests.support.hopper.kernels import BOTH_PASSES, WITH_REDUCTION, WITHOUT_FINISH, kernels
 from tests.support.oracle import with_gradients
 
 pytestmark = pytest.mark.needs("mosaic compiler")
@@ -58,6 +58,8 @@ def assert_fast(report, kernels, most=MOST_SPILLED_BYTES):
         (2048, 80, 80),
         (4096, 256, 256),
         (1024, 192, 128),
+        (1024, 192, 192),
+        (6144, 32, 32),
     ],
 )
 def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
@@ -67,21 +69,19 @@ def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
     else:
         operands = arguments(T=T, H=H, Hv=Hv)[:1]
         function = functools.partial(everything, is_causal=masking == "causal")
-    has_short_walks = {"none": 384, "causal": 2048, "everything": T}[masking] >= T
-    both_passes = WITHOUT_FINISH if H <= 128 and has_short_walks else BOTH_PASSES
-    if H == 192:
-        both_passes = [*WITHOUT_FINISH, "reduction"]
+    has_short_walks = {"none": 2048, "causal": 4096, "everything": T}[masking] >= T
+    both_passes = WITH_REDUCTION if H > 128 else WITHOUT_FINISH if has_short_walks else BOTH_PASSES
     assert kernels(jax.jit(function).lower(*operands).compile()) == both_passes
     inference = functools.partial(jflash.attention, **function.keywords)
     assert kernels(jax.jit(inference).lower(*operands[0][:3]).compile()) == ["forward"]
-    assert_fast(ptxas_report(), kernels=3 + (H == 192))
+    assert_fast(ptxas_report(), kernels=3 + (H > 128))
 
 
 @pytest.mark.parametrize("H", [64, 128, 256])
 def test_legs_are_fast(H, ptxas_report):
     function = functools.partial(everything, is_causal=True)
     jax.jit(function).lower(*arguments(T=16387, K=4, H=H)).compile()
-    assert_fast(ptxas_report(), kernels=2)
+    assert_fast(ptxas_report(), kernels=2 + (H > 128))
 
 
 @pytest.mark.parametrize(("T", "H"), [(1, 128), (8, 64), (32, 128), (4, 256)])
@@ -102,7 +102,7 @@ def test_decoding_is_two_fast_kernels_and_no_copy(T, H, ptxas_report):
 def test_parts_of_groups_are_fast(H, Hv, ptxas_report):
     inputs, _ = arguments(K=2, H=H, Hv=Hv)
     jax.jit(functools.partial(everything, is_causal=True)).lower(inputs).compile()
-    assert_fast(ptxas_report(), kernels=2 + (H == 192))
+    assert_fast(ptxas_report(), kernels=2 + (H > 128))
 
 
 @pytest.mark.parametrize(
@@ -136,10 +136,11 @@ def test_machine_code_with_masks_is_fast(H, kind, ptxas_report):
             mask |= masks.Prefix(4) & masks.FromFunction(lambda b, n, i, j: (i + j) % 3 == 0)
         return everything(inputs, mask=mask)
 
-    expected = WITHOUT_FINISH if kind == "documents" and H <= 128 else BOTH_PASSES
+    expected = WITH_REDUCTION if H > 128 else WITHOUT_FINISH if kind == "documents" else BOTH_PASSES
     assert kernels(jax.jit(masked).lower(*arguments(K=4, H=H)).compile()) == expected
     # Four tests do not quite fit the 160 registers of three warpgroups, but no tile may spill.
-    assert_fast(ptxas_report(), 2, 127 if (H, kind) == (64, "every kind") else MOST_SPILLED_BYTES)
+    most = 127 if (H, kind) == (64, "every kind") else MOST_SPILLED_BYTES
+    assert_fast(ptxas_report(), 2 + (H > 128), most)
 
 
 def with_term(name, inputs, _, **options):
@@ -161,7 +162,7 @@ def with_term(name, inputs, _, **options):
 @pytest.mark.parametrize(("H", "is_causal"), [(64, False), (64, True), (128, True), (256, True)])
 def test_machine_code_with_terms_is_fast(H, is_causal, name, ptxas_report):
     others = {
-        "reproducible": WITHOUT_FINISH + ["reduction"] * (H > 128),
+        "reproducible": WITH_REDUCTION if H > 128 else WITHOUT_FINISH,
         "bias": [*BOTH_PASSES, "bias"],
     }
     expected = sorted(others.get(name, BOTH_PASSES))

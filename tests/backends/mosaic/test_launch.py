@@ -17,16 +17,17 @@ def test_each_role_is_lowered_once():
 
     lowerings = collections.Counter()
 
-    def role(name):
+    def counted(name):
         count = plgpu.inline_mgpu()(lambda _: lowerings.update([name]))
-        return Role(lambda _: count(), warpgroups=1, registers=128)
+        return lambda _: count()
 
     def roles(*_):
-        return [role(name) for name in "abcd"]
+        warps = Role.of_warps(128, *((counted(name), 1) for name in "def"))
+        return [*(Role(counted(name), warpgroups=1, registers=128) for name in "abc"), warps]
 
     def kernel(x):
         out = jax.ShapeDtypeStruct(x.shape, x.dtype)
         return launch("roles", roles, x, out, (), updated=(), warpgroups=4, blocks=1)
 
     h200.lower(jax.jit(kernel), [jnp.zeros(8)])
-    assert lowerings == dict.fromkeys("abcd", 1)
+    assert lowerings == dict.fromkeys("abcdef", 1)

@@ -61,6 +61,36 @@ def test_heads_that_go_together_keep_their_ranks_in_order(together, traced):
         assert list(ranks[heads == head]) == list(TILES)
 
 
+@pytest.mark.parametrize(("tiles", "heads"), [(66, 12), (64, 16), (33, 21), (300, 3), (5, 9)])
+def test_folded_walks_take_each_step_once_and_share_their_queries(tiles, heads):
+    from jflash._backends.mosaic.folded_walks import FoldedWalks
+    from jflash._backends.mosaic.tile_scheduler import SchedulerTables
+
+    counts = np.arange(tiles, 0, -1, dtype=np.int32)[None, None]
+    schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), encoding=None)
+    scheduler = FoldedWalks.in_two_rounds(schedule, 1, heads, BLOCKS)
+    entries = jnp.stack([np.arange(tiles), *[counts[0, 0]] * 3], -1)
+    tables = SchedulerTables(entries, jnp.ones((1, 1)), None)
+
+    def walk(number):
+        work = scheduler.look_up(tables, number)
+        places = jax.vmap(lambda j: scheduler.place(work, j, 1))(jnp.arange(tiles))
+        return work.head, work.tile, work.tile + places
+
+    walks = map(np.asarray, jax.vmap(walk)(jnp.arange(tiles * heads)))
+    free_at, work_tiles, loads = [0] * BLOCKS, set(), set()
+    for head, tile, queries in zip(*walks, strict=True):
+        queries = queries[: tiles - tile]
+        assert sorted(queries) == list(range(tile, tiles))
+        work_tiles.add((head, tile))
+        start = heapq.heapreplace(free_at, free_at[0] + len(queries))
+        loads |= {(head, query, start + j) for j, query in enumerate(queries)}
+    assert len(work_tiles) == tiles * heads
+    if tiles == 66:  # Four heads fill two rounds, and each round reads a tile once.
+        assert len(loads) == heads * (66 + 33)
+        assert max(free_at) == min(free_at)
+
+
 @settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.integers(0, 1024), min_size=1, max_size=70),

@@ -16,7 +16,7 @@ from tests.support.term_cases import TERM_CASES
 _CASES = CASES | TERM_CASES
 _CASES |= {
     "one_long_causal_row": Case(dict(T=2048, N=4, K=1, H=128), CAUSAL),
-    "many_equal_items": Case(dict(B=9, T=384, S=640, N=6, H=128), {}),
+    "many_equal_items": Case(dict(B=8, T=257, S=2570, N=6, H=128), {}),
     "many_short_items": Case(dict(B=9, T=380, N=6, H=64), {}),
     "many_items_at_192": Case(dict(B=6, T=300, N=8, H=192, Hv=128), CAUSAL),
     "many_causal_items": Case(dict(B=5, T=570, N=8, H=80), CAUSAL),
@@ -27,6 +27,9 @@ _CASES |= {
         dict(B=2, T=700, N=32, K=16, H=128), _CASES["ragged_reproducible_128"].options
     ),
     "long_whole_rows": Case(dict(T=65, S=2400, N=132, K=1, H=16), {}),
+    "folded_groups": Case(dict(B=4, T=500, N=33, K=11, H=128), CAUSAL),
+    "folded_groups_at_192": Case(dict(B=8, T=650, N=12, K=6, H=192), CAUSAL),
+    "groups_in_order": Case(dict(B=12, T=570, N=12, K=4, H=64), CAUSAL),
     "halves_of_groups": Case(dict(B=4, T=500, N=16, K=2, H=64), CAUSAL),
 }
 #: Stacked results, both passes in place, and inference: each gives the kernels other buffers.
@@ -85,6 +88,9 @@ VARIANTS = [
     hopper("ragged_long_64", "backward by Stream-K"),
     hopper("grouped_whole_groups", "whole groups", dtype=jnp.bfloat16),
     hopper("halves_of_groups", "partly split groups"),
+    hopper("folded_groups", "backward folded", "dQ ZEROED"),
+    hopper("folded_groups_at_192", "backward folded", "dQ ELSEWHERE", dtype=jnp.bfloat16),
+    hopper("groups_in_order", "dQ IN_ORDER", "whole groups"),
     hopper("ragged_few_keys", "dQ NEEDLESS", "backward by Stream-K"),
     hopper("ragged_few_keys_by_length", "dQ with unvisited tiles", "backward by Stream-K"),
     hopper("ragged_head_192_values_128", "dQ ZEROED"),

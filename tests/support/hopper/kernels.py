@@ -5,6 +5,7 @@ import re
 BOTH_PASSES = ["backward", "delta", "finish", "forward"]
 #: Where the backward kernel or the reduction kernel finishes dQ.
 WITHOUT_FINISH = ["backward", "delta", "forward"]
+WITH_REDUCTION = [*WITHOUT_FINISH, "reduction"]
 
 
 def kernels(compiled, without=("spoil",)):

@@ -1,0 +1,38 @@
+"""Branches that Pallas lowers sooner than `lax.cond`, into the same machine code.
+
+`lax.cond` converts its boolean to an integer, for which Mosaic GPU starts a process that asks ptxas
+for its version. Pallas also lowers a first branch twice, and that of `lax.cond` is the false one.
+A lone warp can use only `either_in_a_warp`, as JAX 0.11 cannot lower a `lax.switch` there.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+
+from jflash._backends.mosaic.internals import pl
+
+Value = TypeVar("Value")
+
+
+def cond(is_so: jax.Array, if_so: Callable[[], Value], if_not: Callable[[], Value]) -> Value:
+    return lax.switch(lax.select(is_so, np.int32(1), np.int32(0)), (if_not, if_so))
+
+
+def when(is_so: jax.Array, if_so: Callable[[], None]) -> None:
+    cond(is_so, if_so, lambda: None)
+
+
+def either(is_so: jax.Array, if_so: Callable[[], None], if_not: Callable[[], None]) -> None:
+    """Lowers each of two long branches once, as its first branch is empty and never taken."""
+    lax.switch(lax.select(is_so, np.int32(2), np.int32(1)), (lambda: None, if_not, if_so))
+
+
+def either_in_a_warp(
+    is_so: jax.Array, if_so: Callable[[], None], if_not: Callable[[], None]
+) -> None:
+    """The same. LLVM joins the two tests."""
+    pl.when(is_so)(if_so)
+    pl.when(~is_so)(if_not)
