@@ -48,12 +48,11 @@ class Choices:
         """Whether dQ's parts should take turns, to save zeroing the accumulator and finishing it.
 
         That slows each step, and far more so where blocks reach the same queries at the same time.
-        Under a causal mask or a window, they come a few steps apart.
+        Under a causal mask, a window or a layout, they come a few steps apart.
         """
         if self._is_triangle and self._query_heads > 1:  # Here, too many steps apart.
             return self._visits <= _FEW_VISITS and not self._drifts
-        is_short = self.problem.visibility.has_documents() or self._visits <= _SOME_VISITS
-        return self._has_band and is_short
+        return self._has_layout or (self._has_band and self._may_be_short(_SOME_VISITS))
 
     @property
     def gains_by_order(self) -> bool:
@@ -71,19 +70,27 @@ class Choices:
         """Whether two more products cost less than adding dQ's parts, one for every 64 keys."""
         B, T, _, N, _, H, Hv = self.problem.sizes
         fills_the_gpu = B * N * ceil_div(T, 128) >= self.cores
-        return H > 128 and Hv <= H and fills_the_gpu and tuning.is_plain(self.problem)
+        pays = H <= 192 or self._may_be_short(12)  # On longer rows it ties, and compiles later.
+        return H > 128 and Hv <= H and pays and fills_the_gpu and tuning.is_plain(self.problem)
 
     @property
     def gains_by_folding(self) -> bool:
         """Whether `FoldedWalks` should keep the blocks at the same queries."""
-        return self._is_triangle and self._drifts
+        return self._is_triangle and (self._drifts or self._query_heads > 2)
 
     @property
     def slowdown(self) -> float:
         """Of a step, through what the blocks do not find in the L2 cache, or through folding."""
-        if self.gains_by_folding and (self._is_short_chain or not self.problem.reproducible):
+        if not self._drifts:
+            return 1
+        if self._is_triangle and (self._is_short_chain or not self.problem.reproducible):
             return 1.04
-        return 1.4 if self._drifts and self._query_heads > 2 else 1
+        return 1.4 if self._query_heads > 2 else 1
+
+    def _may_be_short(self, most_visits: int) -> bool:
+        """Documents and layouts are, as a rule."""
+        is_sparse = self.problem.visibility.has_documents() or self._has_layout
+        return is_sparse or self._visits <= most_visits
 
     @property
     def _drifts(self) -> bool:
@@ -97,6 +104,10 @@ class Choices:
     @property
     def _has_band(self) -> bool:
         return min(self.problem.visibility.mask.reach()) < math.inf
+
+    @property
+    def _has_layout(self) -> bool:
+        return self.problem.visibility.block_size() is not None
 
     @property
     def _is_triangle(self) -> bool:

@@ -70,18 +70,20 @@ def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
         operands = arguments(T=T, H=H, Hv=Hv)[:1]
         function = functools.partial(everything, is_causal=masking == "causal")
     has_short_walks = {"none": 2048, "causal": 4096, "everything": T}[masking] >= T
-    both_passes = WITH_REDUCTION if H > 128 else WITHOUT_FINISH if has_short_walks else BOTH_PASSES
+    both_passes = WITHOUT_FINISH if H <= 128 and has_short_walks else BOTH_PASSES
+    if H == 192 or (H == 256 and masking == "everything"):
+        both_passes = WITH_REDUCTION
     assert kernels(jax.jit(function).lower(*operands).compile()) == both_passes
     inference = functools.partial(jflash.attention, **function.keywords)
     assert kernels(jax.jit(inference).lower(*operands[0][:3]).compile()) == ["forward"]
-    assert_fast(ptxas_report(), kernels=3 + (H > 128))
+    assert_fast(ptxas_report(), kernels=3 + ("reduction" in both_passes))
 
 
 @pytest.mark.parametrize("H", [64, 128, 256])
 def test_legs_are_fast(H, ptxas_report):
     function = functools.partial(everything, is_causal=True)
     jax.jit(function).lower(*arguments(T=16387, K=4, H=H)).compile()
-    assert_fast(ptxas_report(), kernels=2 + (H > 128))
+    assert_fast(ptxas_report(), kernels=2)
 
 
 @pytest.mark.parametrize(("T", "H"), [(1, 128), (8, 64), (32, 128), (4, 256)])
@@ -102,7 +104,7 @@ def test_decoding_is_two_fast_kernels_and_no_copy(T, H, ptxas_report):
 def test_parts_of_groups_are_fast(H, Hv, ptxas_report):
     inputs, _ = arguments(K=2, H=H, Hv=Hv)
     jax.jit(functools.partial(everything, is_causal=True)).lower(inputs).compile()
-    assert_fast(ptxas_report(), kernels=2 + (H > 128))
+    assert_fast(ptxas_report(), kernels=2 + (H == 192))
 
 
 @pytest.mark.parametrize(
@@ -136,7 +138,9 @@ def test_machine_code_with_masks_is_fast(H, kind, ptxas_report):
             mask |= masks.Prefix(4) & masks.FromFunction(lambda b, n, i, j: (i + j) % 3 == 0)
         return everything(inputs, mask=mask)
 
-    expected = WITH_REDUCTION if H > 128 else WITHOUT_FINISH if kind == "documents" else BOTH_PASSES
+    expected = WITH_REDUCTION if H > 128 else WITHOUT_FINISH
+    if kind == "every kind":
+        expected = WITH_REDUCTION if H > 128 else BOTH_PASSES
     assert kernels(jax.jit(masked).lower(*arguments(K=4, H=H)).compile()) == expected
     # Four tests do not quite fit the 160 registers of three warpgroups, but no tile may spill.
     most = 127 if (H, kind) == (64, "every kind") else MOST_SPILLED_BYTES
