@@ -113,7 +113,7 @@ class BackwardPass(abc.ABC):
         """That of `along_keys`."""
         return by_key(self.problem, self.key_tile())
 
-    @property
+    @functools.cached_property
     def key_heads(self) -> int:
         """How many heads of dK and dV `along_keys` makes."""
         schedule, sizes = self.key_schedule, self.problem.sizes
@@ -170,13 +170,11 @@ class BackwardPass(abc.ABC):
         """The tiles of `along_keys`."""
 
     @abc.abstractmethod
-    def along_keys(
-        self, schedule: Schedule, heads: int
-    ) -> tuple[jax.Array | None, jax.Array, jax.Array]:
+    def along_keys(self) -> tuple[jax.Array | None, jax.Array, jax.Array]:
         """Runs the main kernel.
 
         Returns:
-          dQ, or None if `reduces_d_query`. Then dK and dV, for `heads` heads. More than K heads are
+          dQ, or None if `reduces_d_query`. Then dK and dV, for `key_heads` heads. More than K are
           parts of their GQA groups' sums. Those are float32: they may cancel, or overflow float16
           where the sum does not.
         """
@@ -214,7 +212,7 @@ class BackwardPass(abc.ABC):
     def _of_keys(self) -> Gradients:
         """dK and dV, and dQ if the main kernel makes it."""
         K = self.problem.sizes.K
-        d_query, *in_parts = self.along_keys(self.key_schedule, self.key_heads)
+        d_query, *in_parts = self.along_keys()
         d_key, d_value = (sum_heads(x, K).astype(self.dtype) for x in in_parts)
         found = {"key": d_key, "value": d_value}
         if d_query is not None:

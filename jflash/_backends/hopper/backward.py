@@ -75,10 +75,9 @@ class HopperBackward(backward.BackwardPass):
     def key_tile(self) -> TileShape:
         return tuning.backward(self.problem, makes_dq=True).tile
 
-    def along_keys(
-        self, schedule: Schedule, heads: int
-    ) -> tuple[jax.Array | None, jax.Array, jax.Array]:
+    def along_keys(self) -> tuple[jax.Array | None, jax.Array, jax.Array]:
         problem, plan = self.problem, self.plan
+        schedule, heads = self.key_schedule, self.key_heads
         B, _, S, _, K, H, Hv = problem.sizes
         config, offsets, split = plan.config, self._offsets, plan.split
         scheduler, followed = plan.scheduler()

@@ -16,7 +16,7 @@ from jflash._sizes import Side
 
 #: What the queries, dO and dQ of one tile may take in all heads of a work tile. See `_drifts`.
 _CACHED_BYTES = 128 * 1024
-#: From here on, `DqSum.IN_ORDER` starts a head's work tiles too far apart to share the cache.
+#: With more steps than this, `DqSum.IN_ORDER` starts work tiles too far apart to share the cache.
 _LONG_CHAIN = 140
 #: Up to so many parts of dQ for a tile of queries, turns pay: with groups of heads, and without.
 _FEW_VISITS = 8
@@ -63,7 +63,9 @@ class Choices:
             return False
         if self._has_band:
             return self._is_triangle and self._query_heads > 1 and self._visits <= _FEW_VISITS
-        return self._visits <= (4 if self.problem.visibility.has_documents() else _SOME_VISITS)
+        # Under other masks, an earlier work tile may come later to the same queries.
+        has_whole_rows = self.schedule.rest is None and not self.problem.visibility.has_documents()
+        return self._visits <= (_SOME_VISITS if has_whole_rows else 4)
 
     @property
     def gains_by_reduction(self) -> bool:
@@ -81,7 +83,8 @@ class Choices:
     @property
     def slowdown(self) -> float:
         """Of a step, through what the blocks do not find in the L2 cache, or through folding."""
-        if not self._drifts:
+        _, T, S, *_ = self.problem.sizes
+        if not self._drifts or S > T:  # Parts of dK and dV would then outgrow dQ's accumulator.
             return 1
         if self._is_triangle and (self._is_short_chain or not self.problem.reproducible):
             return 1.04

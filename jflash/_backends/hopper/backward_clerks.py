@@ -13,7 +13,7 @@ from jax import lax
 
 from jflash._backends.hopper.backward_block import BackwardBlock, QueryTile
 from jflash._backends.hopper.dq_sum import ARRIVED, TICKETS, DqSum, Turn
-from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.tile import CHUNK, Ref, box_of, share_of
 from jflash._backends.mosaic.tile_scheduler import WorkTile
@@ -44,7 +44,7 @@ def sign(block: BackwardBlock) -> None:
         turn = block.turn(n)
         plgpu.barrier_wait(block.shared.sent.at[block.turns.slot(n)])
         block.turns.release(n)
-        pl.when(~turn.is_last)(lambda: ptx.count_up(_counter(block, turn, ARRIVED)))
+        branches.when_in_a_warp(~turn.is_last, lambda: ptx.count_up(_counter(block, turn, ARRIVED)))
 
     def one_work_tile(_: jax.Array, work: WorkTile, first: jax.Array) -> None:
         lax.fori_loop(first, first + block.steps(work), step, None)
@@ -89,19 +89,19 @@ def _take_turn(block: BackwardBlock, turn: Turn, m: jax.Array, i: jax.Array) -> 
         ptx.take_back(buffers[m].ref, *place, block.shared.spare.at[buffers.slot(m)])
 
     def as_the_last() -> None:
-        pl.when(turn.earlier > 0)(take_back)
+        branches.when_in_a_warp(turn.earlier > 0, take_back)
         _store_finished(block, turn, m, i)
 
     def before_the_last() -> None:
         buffers.release(m)
         # Unless their order matters, additions need only come after the first part's store.
         needed = turn.earlier if block.dq_sum is DqSum.IN_ORDER else np.int32(1)
-        pl.when(turn.earlier > 0)(lambda: ptx.await_count(arrived, needed))
+        branches.when_in_a_warp(turn.earlier > 0, lambda: ptx.await_count(arrived, needed))
         buffers.wait(m)
         ptx.send_parked(buffers[m].ref, *place, adds=turn.earlier)
         plgpu.wait_smem_to_gmem(0)
 
-    lax.cond(turn.is_last, as_the_last, before_the_last)
+    branches.either_in_a_warp(turn.is_last, as_the_last, before_the_last)
 
 
 def _store_finished(block: BackwardBlock, turn: Turn, m: jax.Array, i: jax.Array) -> None:

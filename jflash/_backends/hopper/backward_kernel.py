@@ -21,7 +21,8 @@ from jax import lax
 
 from jflash._backends.hopper import backward_clerks, backward_dkv, backward_dq
 from jflash._backends.hopper.backward_block import BackwardBlock
-from jflash._backends.mosaic.internals import pl, plgpu
+from jflash._backends.mosaic import branches
+from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role
 from jflash._backends.mosaic.pipeline import TensorTile
 from jflash._backends.mosaic.terms import ScoreTile
@@ -76,7 +77,7 @@ def _produce(block: BackwardBlock) -> None:
             inputs.terms.load_words(shared.terms, n, scores)
             inputs.terms.load_bias(shared.terms, n, scores)
             # These wait for the previous work tile to end, so the first queries go ahead of them.
-            pl.when(j == 0)(load_keys_and_values)
+            branches.when_in_a_warp(j == 0, load_keys_and_values)
             if block.config.makes_dq:
                 backward_clerks.announce_turn(block, work, n, queries)
 

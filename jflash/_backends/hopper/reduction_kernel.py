@@ -24,7 +24,7 @@ from jax import lax
 
 from jflash._backends.gpu.backward import SCORE, TOTAL, WEIGHTED
 from jflash._backends.hopper import tuning, wgmma
-from jflash._backends.mosaic import ptx, tile_scheduler
+from jflash._backends.mosaic import branches, ptx, tile_scheduler
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.launch import Role
 from jflash._backends.mosaic.logits import TermsReader
@@ -101,7 +101,7 @@ class ReductionKernel:
                 load_pair(shared.columns, inputs.columns, at, at.column, n)
                 inputs.terms.load_words(shared.terms, n, at)
                 each_step(n)
-                pl.when(j == 0)(lambda: once(index))
+                branches.when_in_a_warp(j == 0, lambda: once(index))
 
             lax.fori_loop(0, work.walk.count, load_step, None)
             return first + work.walk.count

@@ -21,6 +21,8 @@ from jflash._sizes import Side, Sizes
 
 #: What is left beside the barriers and the announcements of work tiles.
 _SHARED_BYTES = 225 * 1024
+#: The most that the offsets of 64 queries take: two addends of 16 bytes each, and a float32.
+_OFFSET_BYTES = 64 * (2 * 16 + 4)
 #: `ForwardConfig.registers` where the consumers need all that the producer can spare.
 _FOR_CONSUMERS = 240, 24
 
@@ -138,7 +140,7 @@ class BackwardConfig(NamedTuple):
         H, Hv = _row_bytes(problem.sizes)
         held = self.keys * (self.key_stages * H + self.value_stages * Hv)
         held += self.stages * 64 * (H + Hv)
-        own = self.keys * 2 * self.staging_columns + round_up(self.stages * 2304, 1024)
+        own = self.keys * 2 * self.staging_columns + round_up(self.stages * _OFFSET_BYTES, 1024)
         own += 64 * 128 * (self.keys == 64)  # The weights on their way to dK's warpgroup.
         if self.makes_dq:
             own += (

@@ -2,7 +2,7 @@
 
 `lax.cond` converts its boolean to an integer, for which Mosaic GPU starts a process that asks ptxas
 for its version. Pallas also lowers a first branch twice, and that of `lax.cond` is the false one.
-A lone warp can use only `either_in_a_warp`, as JAX 0.11 cannot lower a `lax.switch` there.
+A lone warp has branches of its own, as JAX 0.11 cannot lower a `lax.switch` there.
 """
 
 from collections.abc import Callable
@@ -12,13 +12,11 @@ import jax
 import numpy as np
 from jax import lax
 
-from jflash._backends.mosaic.internals import pl
-
 Value = TypeVar("Value")
 
 
 def cond(is_so: jax.Array, if_so: Callable[[], Value], if_not: Callable[[], Value]) -> Value:
-    return lax.switch(lax.select(is_so, np.int32(1), np.int32(0)), (if_not, if_so))
+    return lax.switch(as_integer(is_so), (if_not, if_so))
 
 
 def when(is_so: jax.Array, if_so: Callable[[], None]) -> None:
@@ -30,9 +28,19 @@ def either(is_so: jax.Array, if_so: Callable[[], None], if_not: Callable[[], Non
     lax.switch(lax.select(is_so, np.int32(2), np.int32(1)), (lambda: None, if_not, if_so))
 
 
+def when_in_a_warp(is_so: jax.Array, if_so: Callable[[], None]) -> None:
+    """LLVM makes a branch of this loop."""
+    lax.fori_loop(0, as_integer(is_so), lambda *_: if_so(), None)
+
+
 def either_in_a_warp(
     is_so: jax.Array, if_so: Callable[[], None], if_not: Callable[[], None]
 ) -> None:
-    """The same. LLVM joins the two tests."""
-    pl.when(is_so)(if_so)
-    pl.when(~is_so)(if_not)
+    """LLVM joins the two tests."""
+    when_in_a_warp(is_so, if_so)
+    when_in_a_warp(~is_so, if_not)
+
+
+def as_integer(is_so: jax.Array) -> jax.Array:
+    """1 or 0, without a conversion."""
+    return lax.select(is_so, np.int32(1), np.int32(0))

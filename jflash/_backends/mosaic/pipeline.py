@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, share_of, start_read
 from jflash._jax.numbers import Numeric, ceil_div, round_up
@@ -208,7 +208,7 @@ class Pipeline:
         if idle is None:
             read(full)
         else:
-            lax.cond(idle.exist, lambda: read_and_zero(idle), lambda: read(full))
+            branches.either_in_a_warp(idle.exist, lambda: read_and_zero(idle), lambda: read(full))
 
 
 def open_all(*pipelines: Pipeline | None) -> None:

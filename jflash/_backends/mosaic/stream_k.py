@@ -23,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jflash._backends.mosaic import branches
 from jflash._backends.mosaic.tile import Ref
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile, divide
 from jflash._jax.numbers import Numeric, array_module, ceil_div
@@ -134,7 +135,7 @@ class StreamK(TileScheduler):
         row_start = self._start(tables, row)
         span_ends = ((team + i) * self.span(tables) for i in range(2))
         start, stop = (jnp.clip(x - row_start, 0, work.walk.count) for x in span_ends)
-        count = (stop - start) * (number < self.rows).astype(jnp.int32)
+        count = (stop - start) * branches.as_integer(number < self.rows)
         walk = Walk(count, *(jnp.clip(x - start, 0, count) for x in work.walk[1:]))
         return work._replace(walk=walk, start=jnp.where(count > 0, start, 0))
 

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.pipeline import Pipeline
 from jflash._backends.mosaic.tile import Ref, share_of
@@ -198,7 +198,7 @@ class TileScheduler:
         total = np.int32(math.prod(self.shape))
         head, rank = self.locate(tables.partition, lax.min(number, total - 1))
         work = self.whole_row(tables, *divide(head, self.heads), rank)
-        count = work.walk.count * (number < total).astype(jnp.int32)
+        count = work.walk.count * branches.as_integer(number < total)
         return work._replace(walk=work.walk._replace(count=count))
 
     def locate(self, partition: Ref, number: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -35,10 +35,8 @@ class TritonBackward(BackwardPass):
     def key_tile(self) -> TileShape:
         return self._tuning.keys.tile(Side.KEY)
 
-    def along_keys(
-        self, schedule: Schedule, heads: int
-    ) -> tuple[jax.Array | None, jax.Array, jax.Array]:
-        problem = self.problem
+    def along_keys(self) -> tuple[jax.Array | None, jax.Array, jax.Array]:
+        problem, schedule, heads = self.problem, self.key_schedule, self.key_heads
         B, T, S, N, K, H, Hv = problem.sizes
         plan, buffers = make_plan(problem, schedule, Side.KEY, (B, heads), self.device, self.idle)
         dtype = self.dtype if heads == K else np.dtype(np.float32)

@@ -41,10 +41,15 @@ def test_a_packed_bias_stays_smaller_than_the_cache(T, K, bias):
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * k.size
 
 
-def test_groups_stay_whole_on_more_keys_than_queries():
-    inputs, _ = arguments(S=2**17, K=2)
-    function = functools.partial(everything, is_causal=True, query_offset=2**17 - 4096)
-    compiled = jax.jit(function).lower(inputs).compile()
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_groups_stay_whole_on_more_keys_than_queries(is_traced):
+    def chunk(inputs, offsets):
+        return everything(
+            inputs, is_causal=True, query_offset=offsets if is_traced else 2**17 - 4096
+        )
+
+    inputs, offsets = arguments(S=2**17, K=2)
+    compiled = jax.jit(chunk).lower(inputs, offsets).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * inputs.query.size
 
 

@@ -49,14 +49,14 @@ def _forward(_, problem, config, scheduler, *rest):
         yield "PackGqa"
 
 
-def _groups(_, kernels, schedule, heads):
+def _groups(_, kernels):
     *_, N, K, _, _ = kernels.problem.sizes
     if N > K:
-        yield {K: "whole groups", N: "split groups"}.get(heads, "partly split groups")
+        yield {K: "whole groups", N: "split groups"}.get(kernels.key_heads, "partly split groups")
 
 
-def _groups_and_atomics(_, kernels, *rest):
-    yield from _groups(_, kernels, *rest)
+def _groups_and_atomics(_, kernels):
+    yield from _groups(_, kernels)
     if not kernels.reduces_d_query:
         yield "dQ by atomics"
 
