@@ -86,7 +86,15 @@ def _dense(run: Run) -> list[str]:
 
 
 def _drawn(run: Run) -> list[str]:
-    return [summary(run["records"]), _milliseconds("A layer", "Shape", run["records"])]
+    records = run["records"]
+    small = [x for x in records if figures.seconds(x, "jflash", "forward", on_device=True)]
+    peers, passes = figures.contenders(small, "peer"), figures.passes(small)
+    lead = lead_column("Speed over the fastest peer", peers, passes, on_device=True)
+    return [
+        summary(records),
+        _milliseconds("A layer", "Shape", records),
+        _titled("The smallest shapes, by device time:", by_case("Shape", small, [lead])),
+    ]
 
 
 def _models(run: Run) -> list[str]:

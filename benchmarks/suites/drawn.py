@@ -3,6 +3,7 @@
 `BENCHMARK_SEED` in the environment draws others.
 """
 
+import dataclasses
 import math
 import os
 import random
@@ -43,8 +44,13 @@ def shapes(seed: int) -> list[Attention]:
     return sorted(drawn, key=lambda x: (x.shape.H, x.shape.T))
 
 
+def _case(attention: Attention) -> Case:
+    """The host may bound even the most layers, so those get their device time too."""
+    case = attention_case(
+        str(attention.shape) + ", causal" * attention.causal, attention, HOPPER_PEERS
+    )
+    return dataclasses.replace(case, is_profiled=attention.layers == _MOST_LAYERS)
+
+
 def cases() -> list[Case]:
-    return [
-        attention_case(str(each.shape) + ", causal" * each.causal, each, HOPPER_PEERS)
-        for each in shapes(SEED)
-    ]
+    return [_case(each) for each in shapes(SEED)]
