@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from jflash import _masks
 from jflash._backends.hopper import costs, tuning
 from jflash._jax.numbers import ceil_div
 from jflash._problem.problem import Problem
@@ -21,6 +22,13 @@ _LONG_CHAIN = 140
 #: Up to so many parts of dQ for a tile of queries, turns pay: with groups of heads, and without.
 _FEW_VISITS = 8
 _SOME_VISITS = 20
+#: The same under a mask that may bring an earlier work tile later to the same queries.
+_FEWEST_VISITS = 4
+#: Past this many, the reduction kernel only ties above head size 192, and takes time to compile.
+_REDUCED_VISITS = 12
+#: How much longer a step takes in folded walks, and in walks that drift.
+_FOLDED = 1.04
+_DRIFTING = 1.4
 
 
 def parts_of_a_group(problem: Problem, schedule: Schedule, cores: int) -> int:
@@ -58,21 +66,21 @@ class Choices:
     def gains_by_order(self) -> bool:
         """Whether they should take turns in a fixed order, in which other heads fill the waits."""
         B, _, S, *_ = self.problem.sizes
+        # At the launch, each work tile waits for all earlier ones of its head. Up to three will do.
         has_heads_enough = B * self.heads * min(ceil_div(S, 128), 3) > self.cores
         if not has_heads_enough or not self._is_short_chain:
             return False
         if self._has_band:
             return self._is_triangle and self._query_heads > 1 and self._visits <= _FEW_VISITS
-        # Under other masks, an earlier work tile may come later to the same queries.
         has_whole_rows = self.schedule.rest is None and not self.problem.visibility.has_documents()
-        return self._visits <= (_SOME_VISITS if has_whole_rows else 4)
+        return self._visits <= (_SOME_VISITS if has_whole_rows else _FEWEST_VISITS)
 
     @property
     def gains_by_reduction(self) -> bool:
         """Whether two more products cost less than adding dQ's parts, one for every 64 keys."""
         B, T, _, N, _, H, Hv = self.problem.sizes
         fills_the_gpu = B * N * ceil_div(T, 128) >= self.cores
-        pays = H <= 192 or self._may_be_short(12)  # On longer rows it ties, and compiles later.
+        pays = H <= 192 or self._may_be_short(_REDUCED_VISITS)
         return H > 128 and Hv <= H and pays and fills_the_gpu and tuning.is_plain(self.problem)
 
     @property
@@ -83,15 +91,16 @@ class Choices:
     @property
     def slowdown(self) -> float:
         """Of a step, through what the blocks do not find in the L2 cache, or through folding."""
-        _, T, S, *_ = self.problem.sizes
-        if not self._drifts or S > T:  # Parts of dK and dV would then outgrow dQ's accumulator.
+        _, T, S, _, _, H, Hv = self.problem.sizes
+        # Parts of dK and dV for fewer heads, or for more keys, would outgrow dQ's accumulator.
+        if not self._drifts or self._query_heads <= 2 or S > T:
             return 1
-        if self._is_triangle and (self._is_short_chain or not self.problem.reproducible):
-            return 1.04
-        return 1.4 if self._query_heads > 2 else 1
+        is_chained = self.problem.reproducible and max(H, Hv) <= 128
+        stays_together = self._is_triangle and (self._is_short_chain or not is_chained)
+        return _FOLDED if stays_together else _DRIFTING
 
     def _may_be_short(self, most_visits: int) -> bool:
-        """Documents and layouts are, as a rule."""
+        """Whether `_visits` are at most these. Documents and layouts count as short."""
         is_sparse = self.problem.visibility.has_documents() or self._has_layout
         return is_sparse or self._visits <= most_visits
 
@@ -101,12 +110,13 @@ class Choices:
 
         Under a band, their walks begin a tile or two apart, and a tile takes a step for each head.
         """
-        *_, H, Hv = self.problem.sizes
-        return self._has_band and self._query_heads * 64 * (6 * H + 2 * Hv) > _CACHED_BYTES
+        tile_bytes = 64 * costs.query_bytes(self.problem)
+        return self._has_band and self._query_heads * tile_bytes > _CACHED_BYTES
 
     @property
     def _has_band(self) -> bool:
-        return min(self.problem.visibility.mask.reach()) < math.inf
+        """Whether any part of the mask is causal, or a window."""
+        return any(min(x.reach()) < math.inf for x in _masks.atoms(self.problem.visibility.mask))
 
     @property
     def _has_layout(self) -> bool:
@@ -114,10 +124,12 @@ class Choices:
 
     @property
     def _is_triangle(self) -> bool:
-        """Whether all walks are known to end at the last query."""
-        left, right = self.problem.visibility.mask.reach()
-        is_static = isinstance(self.schedule.walks.count, np.ndarray)
-        return is_static and right < left == math.inf
+        """Whether the walks are known to shorten evenly, as under a causal mask."""
+        counts = self.schedule.walks.count
+        left, _ = self.problem.visibility.mask.reach()
+        if not (self._has_band and left == math.inf and isinstance(counts, np.ndarray)):
+            return False
+        return bool((np.diff(counts) <= 0).all() and counts.max() <= 2 * counts.mean() + 2)
 
     @property
     def _is_short_chain(self) -> bool:

@@ -37,7 +37,7 @@ class BackwardPlan:
     @functools.cached_property
     def split(self) -> StreamK | None:
         """If Stream-K pays."""
-        slowdown = costs.apart(self.problem, self.schedule.tile, Side.KEY)
+        slowdown = costs.stream_k_slowdown(self.problem, self.schedule.tile, Side.KEY)
         if not stream_k.is_faster(self.schedule, *self._sharing, self._columns, slowdown):
             return None
         return StreamK.of(self.schedule, *self._sharing).for_adding_up(self.schedule)

@@ -1,6 +1,6 @@
 """Estimates of a launch's time in microseconds, for choices that depend on the whole shape.
 
-The constants were fitted on an H100. Only their ratios matter.
+The constants were fitted on an H100.
 """
 
 import math
@@ -60,7 +60,7 @@ def forward(problem: Problem, tile: TileShape, cores: int) -> float:
     return Walks.of(problem, tile, Side.QUERY).time(B * N, cores, step, between)
 
 
-def apart(problem: Problem, tile: TileShape, side: Side) -> float:
+def stream_k_slowdown(problem: Problem, tile: TileShape, side: Side) -> float:
     """How much longer a step takes if each row of tiles of this side reads its columns alone.
 
     Under stream-K they do, where whole rows would share them through the L2 cache.
@@ -69,9 +69,15 @@ def apart(problem: Problem, tile: TileShape, side: Side) -> float:
     if problem.sizes.lengths[side] <= tile[side]:
         return 1
     if side == Side.KEY:
-        return 2 if B * T * N * (6 * H + 2 * Hv) > _CACHE else 1
+        return 2 if B * T * N * query_bytes(problem) > _CACHE else 1
     is_shared_by_a_team = N // K % 2 == 0
     return 2 if B * S * K * 2 * (H + Hv) > _CACHE and not is_shared_by_a_team else 1
+
+
+def query_bytes(problem: Problem) -> int:
+    """What the backward kernel touches for each query of a head: Q, dO, and dQ in float32."""
+    *_, H, Hv = problem.sizes
+    return 2 * H + 2 * Hv + 4 * H
 
 
 def backward_step(problem: Problem, tile: TileShape) -> float:

@@ -41,7 +41,7 @@ def forward(problem: Problem, device: Device) -> Result:
     else:
         schedule = by_query(problem, tile)
         heads = N
-    columns, slowdown = ceil_div(S, tile.keys), costs.apart(problem, tile, Side.QUERY)
+    columns, slowdown = ceil_div(S, tile.keys), costs.stream_k_slowdown(problem, tile, Side.QUERY)
     if pack_gqa or stream_k.is_faster(schedule, B, heads, device.cores, columns, slowdown):
         scheduler: TileScheduler = StreamK.of(schedule, B, heads, device.cores)
     else:

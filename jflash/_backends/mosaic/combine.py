@@ -166,7 +166,7 @@ class SplitKvOutputs:
         row += tile * self.height
         sink = jax.tree.map(lambda x: load_per_row(share_of(x, batch, pack), row), inputs.sinks)
         per_row = whole.stats.finalise(inputs.plan, inputs.tables.scale_of(batch), sink)
-        pl.when(column == 0)(lambda: per_row.store(result, batch, pack, row))
+        branches.when(column == 0, lambda: per_row.store(result, batch, pack, row))
 
         packs = result.lse.shape[1]
         query, head_in_pack = divide(row_numbers(row), pack_heads)

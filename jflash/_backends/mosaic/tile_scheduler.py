@@ -35,7 +35,8 @@ _STAGES = 4
 #: The words of an announcement: a `WorkTile`'s nine, and then its head's word.
 _RECORD_WORDS = 12
 _HEAD_WORD = 9
-#: A work tile that is this many times as long as the mean is heavy.
+#: A work tile that is more than this many times as long as the mean is heavy. The closing heads
+#: must last as long as any other, so by default they hold as many work tiles for each block.
 _HEAVY = 3
 
 
@@ -47,7 +48,8 @@ class WorkTile(NamedTuple):
       scale: That of its batch row.
       entry: Its place in `SchedulerTables.entries`.
       walk: How many steps it takes, each on one tile.
-      start: The step of the whole row's walk at which `walk` starts.
+      start: Where the walk starts, as its scheduler counts: the step of the whole row's walk, or
+        with `FoldedWalks`, which end.
     """
 
     batch: Numeric

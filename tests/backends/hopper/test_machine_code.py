@@ -60,6 +60,8 @@ def assert_fast(report, kernels, most=MOST_SPILLED_BYTES):
         (1024, 192, 128),
         (1024, 192, 192),
         (6144, 32, 32),
+        (6144, 48, 48),
+        (6144, 56, 56),
     ],
 )
 def test_machine_code_is_fast(T, H, Hv, masking, ptxas_report):
@@ -139,8 +141,6 @@ def test_machine_code_with_masks_is_fast(H, kind, ptxas_report):
         return everything(inputs, mask=mask)
 
     expected = WITH_REDUCTION if H > 128 else WITHOUT_FINISH
-    if kind == "every kind":
-        expected = WITH_REDUCTION if H > 128 else BOTH_PASSES
     assert kernels(jax.jit(masked).lower(*arguments(K=4, H=H)).compile()) == expected
     # Four tests do not quite fit the 160 registers of three warpgroups, but no tile may spill.
     most = 127 if (H, kind) == (64, "every kind") else MOST_SPILLED_BYTES
