@@ -149,15 +149,16 @@ class Translator:
             (1, 1) if is_packed else (math.gcd(height, tile), math.gcd(width, self.grid.width, 8))
         )
         classes_in_tile = (height - step + tile - 1) // height + 1
-        # One more row and column, both empty, stand for whatever lies beyond the layout.
-        layout = layout.mT if self.rows_are_keys else layout
-        layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 1)))
+        if is_packed:  # One more row and column, both empty, stand for what lies beyond the layout.
+            layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 1)))
+        axis = 3 if self.rows_are_keys else 2
 
         def strip(start: Numeric, count: int) -> jax.Array:
-            return self._by_cell(lax.dynamic_slice_in_dim(layout, start, count, 2), width, cell)
+            part = lax.dynamic_slice_in_dim(layout, start, count, axis)
+            return self._by_cell(part.mT if self.rows_are_keys else part, width, cell)
 
-        words = self._in_strips(strip, layout.shape[2], cell)
-        classes = (self.rows.index // height).clip(0, layout.shape[2] - 1)
+        words = self._in_strips(strip, layout.shape[axis], cell)
+        classes = (self.rows.index // height).clip(0, layout.shape[axis] - 1)
         return Bits(words, classes, self.grid.word_bits, classes_in_tile, is_packed, cell)
 
     def _by_cell(self, layout: jax.Array, width: int, cell: int) -> jax.Array:
@@ -168,13 +169,10 @@ class Translator:
             return jnp.take_along_axis(layout, blocks, axis=3, mode="clip")
 
         # XLA would transpose what it gathers, which takes thirty times as long as this.
-        def in_length(x: jax.Array, length: int) -> jax.Array:
-            x = x[..., :length]
-            return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, length - x.shape[3])), "edge")
-
+        assert layout.shape[3] == ceil_div(columns.count, width)
         cells = ceil_div(columns.index.shape[-1], cell)
-        layout = in_length(layout, ceil_div(columns.count, width))
-        return in_length(jnp.repeat(layout, min(width // cell, cells), axis=3), cells)
+        spread = jnp.repeat(layout, min(width // cell, cells), axis=3)[..., :cells]
+        return jnp.pad(spread, ((0, 0), (0, 0), (0, 0), (0, cells - spread.shape[3])), "edge")
 
     def _function(self, fn: Hoisted) -> Bits:
         rows = self.rows

@@ -52,7 +52,7 @@ def test_memory_is_linear(name, implementation, dtype):
     [
         (booleans(2**15, 2**15), 2.1),
         (masks.FromFunction(lambda b, n, i, j: (i - j) % 3 == 0), 2.2),
-        (masks.Blocks(booleans(2**15, 2048), (1, 16)), 1.5),
+        (masks.Blocks(booleans(2**15, 2048), (1, 16)), 0.15),
         (masks.Blocks(booleans(33, 33), 1021), 0.01),
         (masks.Blocks(booleans(256, 256), 128), 0.05),
         (masks.Blocks(booleans(2048, 128), (16, 256)), 0.15),
