@@ -237,6 +237,7 @@ def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
         return config._replace(query_in_registers=True, staging_columns=64)
     if not is_plain(problem) or widest > (96 if visibility.has_only_ranges() else 64):
         return None
+    # The smallest heads wait for their loads. At head size 56, four stages would spill.
     config = config._replace(query_stages=2, stages=4 if widest <= 48 else 2)
     if widest > 64:
         config = config._replace(keys=96, staging_columns=64)

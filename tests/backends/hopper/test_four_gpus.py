@@ -22,7 +22,7 @@ pytestmark = pytest.mark.needs("mosaic compiler")
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map", "shard_map, explicit heads"])
 def test_four_gpus_need_no_collective(how):
     compiled = on_four_gpus(how, is_causal=True)
-    assert kernels(compiled) == BOTH_PASSES
+    assert kernels(compiled) == WITHOUT_FINISH
     assert not collectives(compiled)
 
 

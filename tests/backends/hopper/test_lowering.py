@@ -75,4 +75,6 @@ def test_under_a_setting_of_jax(setting, is_decoding):
     inputs, lengths = arguments(T=2 if is_decoding else 4096, S=4096, K=4, H=64)
     with setting():
         lowered = jax.jit(functools.partial(everything, is_causal=True)).lower(inputs, lengths)
-    assert kernels(lowered.compile()) == sorted(BOTH_PASSES + ["combine"] * is_decoding)
+    assert kernels(lowered.compile()) == (
+        sorted([*BOTH_PASSES, "combine"]) if is_decoding else WITHOUT_FINISH
+    )
