@@ -4,6 +4,7 @@ Each kind of mask has a case in `Translator._condition`.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -131,13 +132,7 @@ class Translator:
             return self._same_id(everyone, ids[:, :, 0], buckets=1)
         if array.shape[3] == 1:
             return self._same_id(ids[..., 0], everyone, buckets=1)
-        axis = 3 if self.rows_are_keys else 2
-
-        def strip(start: Numeric, height: int) -> jax.Array:
-            part = lax.dynamic_slice_in_dim(array, start, height, axis)
-            return part.mT if self.rows_are_keys else part
-
-        words = self._in_strips(strip, self.rows.count)
+        words = self._in_strips(functools.partial(self._rows_of, array), self.rows.count)
         return Bits(words, self.rows.index, self.grid.word_bits, self.grid.height)
 
     def _blocks(self, layout: jax.Array, block_size: tuple[int, int]) -> Bits:
@@ -151,15 +146,24 @@ class Translator:
         classes_in_tile = (height - step + tile - 1) // height + 1
         if is_packed:  # One more row and column, both empty, stand for what lies beyond the layout.
             layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 1)))
-        axis = 3 if self.rows_are_keys else 2
+        rows = layout.shape[self._row_axis]
 
         def strip(start: Numeric, count: int) -> jax.Array:
-            part = lax.dynamic_slice_in_dim(layout, start, count, axis)
-            return self._by_cell(part.mT if self.rows_are_keys else part, width, cell)
+            return self._by_cell(self._rows_of(layout, start, count), width, cell)
 
-        words = self._in_strips(strip, layout.shape[axis], cell)
-        classes = (self.rows.index // height).clip(0, layout.shape[axis] - 1)
+        words = self._in_strips(strip, rows, cell)
+        classes = (self.rows.index // height).clip(0, rows - 1)
         return Bits(words, classes, self.grid.word_bits, classes_in_tile, is_packed, cell)
+
+    @property
+    def _row_axis(self) -> int:
+        """In [B, N, T, S]."""
+        return 3 if self.rows_are_keys else 2
+
+    def _rows_of(self, array: jax.Array, start: Numeric, count: int) -> jax.Array:
+        """This many rows of [B, N, T, S], as [B, N, rows, columns]."""
+        part = lax.dynamic_slice_in_dim(array, start, count, self._row_axis)
+        return part.mT if self.rows_are_keys else part
 
     def _by_cell(self, layout: jax.Array, width: int, cell: int) -> jax.Array:
         """Spreads blocks of this width over the columns' cells. The last block has no end."""

@@ -48,6 +48,11 @@ class Walk(NamedTuple):
     masked: Numeric
     irregular: Numeric
 
+    @property
+    def are_equal(self) -> bool:
+        """Whether the walks of a schedule are known to be equally long."""
+        return isinstance(self.count, np.ndarray) and bool(self.count.min() == self.count.max())
+
 
 class TileEncoding(NamedTuple):
     """How to read the words that say which tiles a walk visits.

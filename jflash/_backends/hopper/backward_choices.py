@@ -91,11 +91,12 @@ class Choices:
     @property
     def slowdown(self) -> float:
         """Of a step, through what the blocks do not find in the L2 cache, or through folding."""
-        _, T, S, _, _, H, Hv = self.problem.sizes
+        _, T, S, *_ = self.problem.sizes
         # Parts of dK and dV for fewer heads, or for more keys, would outgrow dQ's accumulator.
         if not self._drifts or self._query_heads <= 2 or S > T:
             return 1
-        is_chained = self.problem.reproducible and max(H, Hv) <= 128
+        can_take_turns = tuning.backward(self.problem, makes_dq=True).dq_stages > 0
+        is_chained = self.problem.reproducible and can_take_turns
         stays_together = self._is_triangle and (self._is_short_chain or not is_chained)
         return _FOLDED if stays_together else _DRIFTING
 

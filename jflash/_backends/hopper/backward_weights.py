@@ -73,9 +73,9 @@ def for_each_tile(
             scores = wgmma.wait(product, pending)
             values, factor, derivatives = reader.logits(scores, work.scale, [SCORE])
             if has_peaks is not None:
-                values = _changed_if(has_peaks, minus_rest, values)
+                values = branches.cond(has_peaks, minus_rest, lambda x: x, values)
             if seen is not None:
-                values = _changed_if(is_masked, lambda x: ptx.hide(x, seen), values)
+                values = branches.cond(is_masked, lambda x: ptx.hide(x, seen), lambda x: x, values)
             if block.plan.soft_cap is not None and has_peaks is None:
                 # The values are still the tanh, or -inf. Made earlier, this would spill.
                 derivatives = {SCORE: lax.max(1 - values * values, np.float32(0))}
@@ -92,12 +92,6 @@ def for_each_tile(
         return step(n, weights_of, state)
 
     return lax.fori_loop(first, first + block.steps(work), one_step, state)
-
-
-def _changed_if(
-    is_so: jax.Array, change: Callable[[jax.Array], jax.Array], x: jax.Array
-) -> jax.Array:
-    return branches.cond(is_so, lambda: change(x), lambda: x)
 
 
 def _seen(block: BackwardBlock, index: jax.Array, half: Numeric, place: Numeric) -> jax.Array:

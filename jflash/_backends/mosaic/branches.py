@@ -1,4 +1,4 @@
-"""Branches that Pallas lowers sooner than `lax.cond`, into the same machine code.
+"""Branches that Pallas lowers sooner than `lax.cond`. They become plain branches too.
 
 `lax.cond` converts its boolean to an integer, for which Mosaic GPU starts a process that asks ptxas
 for its version. Pallas also lowers a first branch twice, and that of `lax.cond` is the false one.
@@ -15,8 +15,13 @@ from jax import lax
 Value = TypeVar("Value")
 
 
-def cond(is_so: jax.Array, if_so: Callable[[], Value], if_not: Callable[[], Value]) -> Value:
-    return lax.switch(as_integer(is_so), (if_not, if_so))
+def cond(
+    is_so: jax.Array,
+    if_so: Callable[..., Value],
+    if_not: Callable[..., Value],
+    *operands: jax.Array,
+) -> Value:
+    return lax.switch(as_integer(is_so), (if_not, if_so), *operands)
 
 
 def when(is_so: jax.Array, if_so: Callable[[], None]) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 import jax
-import numpy as np
 from jax import lax
 
 from jflash._backends.mosaic import ptx
@@ -38,9 +37,8 @@ class ChainedWalks(TileScheduler):
         later, the L2 cache may have lost its queries. So the closing heads are few too.
         """
         together = min(math.ceil(_HANDOVER * cores / time), batch * heads)
-        counts = schedule.walks.count
-        are_equal = array_module(counts) is np and counts.min() == counts.max()
-        options = {"shifts": shifts, "heads_together": together, "closing": 1 if are_equal else 1.5}
+        closing = 1 if schedule.walks.are_equal else 1.5
+        options = {"shifts": shifts, "heads_together": together, "closing": closing}
         return cls.of(schedule, batch, heads, cores, is_dynamic=True, **options)
 
     def entries(self, schedule: Schedule) -> Numeric:

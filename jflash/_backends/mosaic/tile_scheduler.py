@@ -117,8 +117,7 @@ class TileScheduler:
         counts = schedule.walks.count
         shape = batch, heads, counts.shape[2]
         total = math.prod(shape)
-        are_equal = isinstance(counts, np.ndarray) and counts.min() == counts.max()
-        fields = {"is_dynamic": not are_equal and total > cores} | fields
+        fields = {"is_dynamic": not schedule.walks.are_equal and total > cores} | fields
         scheduler = cls(shape, counts.shape, schedule.encoding, min(cores, total), **fields)
         if scheduler.is_dynamic and isinstance(counts, np.ndarray):
             return dataclasses.replace(scheduler, heavy=scheduler.partition(counts).item())
