@@ -91,14 +91,16 @@ class Choices:
     @property
     def slowdown(self) -> float:
         """Of a step, through what the blocks do not find in the L2 cache, or through folding."""
-        _, T, S, *_ = self.problem.sizes
+        _, T, S, N, K, *_ = self.problem.sizes
         # Parts of dK and dV for fewer heads, or for more keys, would outgrow dQ's accumulator.
         if not self._drifts or self._query_heads <= 2 or S > T:
             return 1
         can_take_turns = tuning.backward(self.problem, makes_dq=True).dq_stages > 0
         is_chained = self.problem.reproducible and can_take_turns
-        stays_together = self._is_triangle and (self._is_short_chain or not is_chained)
-        return _FOLDED if stays_together else _DRIFTING
+        if not self._is_triangle or (is_chained and not self._is_short_chain):
+            return _DRIFTING
+        # An odd group could avoid folding only as single heads, which would triple the memory.
+        return 1 if N // K % 2 else _FOLDED
 
     def _may_be_short(self, most_visits: int) -> bool:
         """Whether `_visits` are at most these. Documents and layouts count as short."""

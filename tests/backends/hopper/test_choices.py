@@ -17,6 +17,8 @@ CASES = {
     "a window with sink tokens": (SINKS, dict(T=8192, K=4), {"backward on demand"}),
     "a window": (masks.Window(2047, 0), dict(T=8192, K=4), {"partly split groups"}),
     "long pairs of wide heads": (masks.Causal(), dict(T=32768, K=8, H=256), {"whole groups"}),
+    "long groups of three": (masks.Causal(), dict(T=65536, N=24, K=8), {"whole groups"}),
+    "long groups of seven": (masks.Causal(), dict(T=65536, N=28, K=4), {"whole groups"}),
     "a few tiles of keys": (None, dict(T=16384, S=384), {"backward round-robin"}),
 }
 
