@@ -109,7 +109,7 @@ class Attention:
       sinks: [N], with their gradient.
       precision: Of products in float32.
       layers: How many layers share the masks in one timed call.
-      is_scanned: Whether JAX runs those as the steps of a `lax.scan`.
+      is_scanned: Whether JAX runs those as the steps of a loop.
       source: The attention whose operands it shares, if any.
     """
 

@@ -75,11 +75,11 @@ def time_columns(
     return [column(name) for name in figures.contenders(records, *roles)]
 
 
-def rate_columns(records: Sequence[Record], which: Pass, unit: float = 1e12) -> list[Column]:
-    """Each contender's operations a second in one pass."""
+def rate_columns(records: Sequence[Record], which: Pass) -> list[Column]:
+    """Each contender's TFLOP/s in one pass."""
 
     def column(name: str) -> Column:
-        return name, lambda x: measured(x, name, which, figures.flop_rate(x, name, which), unit)
+        return name, lambda x: measured(x, name, which, figures.flop_rate(x, name, which), 1e12)
 
     return [column(name) for name in figures.contenders(records, *_EVERY_ROLE)]
 

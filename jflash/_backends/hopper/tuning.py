@@ -91,7 +91,6 @@ class BackwardConfig(NamedTuple):
         one makes dV and the other dK.
       makes_dq: If not, there is no warpgroup for that, and the others have its registers.
       overlaps: Whether a warpgroup's registers hold the scores and dP together.
-      holds_keys: Whether they also hold its keys and values.
       sends_float16: Whether dV's warpgroup sends the weights to dK's as float16, for three more
         bits than bfloat16 has. That is faster than `sends_rounding_error`.
       stages: How many tiles of queries and of dO shared memory holds.
@@ -107,7 +106,6 @@ class BackwardConfig(NamedTuple):
     keys: int
     makes_dq: bool = True
     overlaps: bool = False
-    holds_keys: bool = False
     sends_float16: bool = False
     stages: int = 2
     bias_stages: int = 2
@@ -125,6 +123,14 @@ class BackwardConfig(NamedTuple):
 
     def dq_slices(self, H: int) -> int:
         return ceil_div(H, self.dq_columns)
+
+    @property
+    def holds_keys(self) -> bool:
+        """Whether a warpgroup's registers hold its keys and values too.
+
+        Without dQ, ptxas before 13.1 can put dS into those registers.
+        """
+        return self.overlaps and self.makes_dq
 
     @property
     def weight_factor(self) -> float:
@@ -200,9 +206,7 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
         # Shared memory has no room for both a second tile of queries and the gauge.
         best = ForwardConfig(2, keys=128, query_in_registers=True, early_keys=48)
         best = best._replace(registers=_FOR_CONSUMERS)
-    elif widest > 64:
-        best = ForwardConfig(2, keys=128, query_stages=2)
-    elif is_plain(problem):
+    elif widest <= 64 and is_plain(problem):
         best = ForwardConfig(2, keys=128, query_stages=4, stages=4, early_keys=32)
     else:
         best = ForwardConfig(2, keys=128, query_stages=2)
@@ -255,24 +259,15 @@ def _narrowed(problem: Problem, config: ForwardConfig) -> ForwardConfig:
 def backward(problem: Problem, makes_dq: bool) -> BackwardConfig:
     sizes = problem.sizes
     if max(sizes.H, sizes.Hv) <= 64:
-        # Without dQ, ptxas before 13.1 can put dS into the registers that hold the keys.
         best = BackwardConfig(
-            128,
-            overlaps=True,
-            holds_keys=makes_dq,
-            stages=4,
-            key_stages=2,
-            value_stages=2,
-            dq_columns=sizes.H,
+            128, overlaps=True, stages=4, key_stages=2, value_stages=2, dq_columns=sizes.H
         )
     elif max(sizes.H, sizes.Hv) <= 128:
         best = BackwardConfig(keys=128, overlaps=not makes_dq, staging_columns=0)
         if sizes.H <= 96 and sizes.Hv <= 96:
             best = best._replace(dq_columns=sizes.H, registers=(200, 80, 32))
     else:
-        best = BackwardConfig(
-            keys=64, key_stages=2, value_stages=2, dq_stages=0, registers=(208, 64, 32)
-        )
+        best = BackwardConfig(keys=64, key_stages=2, value_stages=2, dq_stages=0)
         if is_plain(problem):  # The terms need the registers of the producer and of a wider dQ.
             best = best._replace(dq_columns=128 if sizes.H > 192 else 64, registers=(192, 96, 32))
         # With these terms, all that a row sends may lie outside float16's range.
