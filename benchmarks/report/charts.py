@@ -2,6 +2,7 @@
 
 import math
 import pathlib
+import textwrap
 
 from benchmarks.case import Pass
 from benchmarks.report import figures
@@ -10,6 +11,13 @@ from benchmarks.results import Record, Run
 
 #: The suites that have a chart, and its title.
 CHARTS = {"dense": "Dense attention", "models": "The shapes of real models", "decoding": "Decoding"}
+
+
+def _label(record: Record) -> str:
+    """A case's name, in lines as narrow as its bars."""
+    return "\n".join(
+        textwrap.fill(part, 9, break_long_words=False) for part in record["name"].split(", ")
+    )
 
 
 def draw(run: Run, path: pathlib.Path) -> None:
@@ -28,7 +36,7 @@ def draw(run: Run, path: pathlib.Path) -> None:
     figure = Figure(figsize=(12, 1.5 + 2.5 * len(passes)), layout="constrained")
     panels = figure.subplots(len(passes), sharex=True, squeeze=False)[:, 0]
     width = 0.8 / len(names)
-    labels = [record["name"].replace(", ", "\n") for record in records]
+    labels = [_label(record) for record in records]
     for panel, which in zip(panels, passes, strict=True):
         for index, name in enumerate(names):
             places = [place - 0.4 + width * (index + 0.5) for place in range(len(records))]
