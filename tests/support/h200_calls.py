@@ -13,16 +13,16 @@ from tests.support.meshes import BY_BATCH_AND_HEAD, mesh_of
 from tests.support.oracle import Inputs, with_gradients
 
 
-def arguments(shape=(1, 1), kind=AxisType.Auto, T=4096, K=16, H=128, Hv=None, S=None):
-    """Abstract inputs and lengths, of 4 rows and 16 heads, on a mesh of H200s of this shape."""
+def arguments(shape=(1, 1), kind=AxisType.Auto, T=4096, N=16, K=16, H=128, Hv=None, S=None):
+    """Abstract inputs and lengths, of 4 rows, on a mesh of H200s of this shape."""
     mesh = mesh_of(kind, shape, h200.cards(shape[0] * shape[1]))
 
     def array(*shape, dtype=jnp.bfloat16, spec=BY_BATCH_AND_HEAD):
         return jax.ShapeDtypeStruct((4, *shape), dtype, sharding=NamedSharding(mesh, spec))
 
     S, Hv = S or T, Hv or H
-    tensors = array(T, 16, H), array(S, K, H), array(S, K, Hv), array(T, 16, Hv)
-    return Inputs(*tensors, array(T, 16, dtype=jnp.float32)), array(dtype=jnp.int32, spec=P("data"))
+    tensors = array(T, N, H), array(S, K, H), array(S, K, Hv), array(T, N, Hv)
+    return Inputs(*tensors, array(T, N, dtype=jnp.float32)), array(dtype=jnp.int32, spec=P("data"))
 
 
 def everything(inputs, lengths=None, **options):
