@@ -15,8 +15,9 @@ else:
     if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack this flag.
         flags += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", flags)
-# JAX's interpreter blocks a thread of XLA's pool for each warpgroup, and hangs if they run out.
-os.environ.setdefault("NPROC", "8")
+# JAX's interpreter hangs if XLA's pool runs out of threads. It can block one for the launch, one
+# for each warpgroup and one for each lone warp, which makes nine in the backward kernel.
+os.environ.setdefault("NPROC", "16")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax
