@@ -88,8 +88,7 @@ def _dense(run: Run) -> list[str]:
 def _drawn(run: Run) -> list[str]:
     records = run["records"]
     small = [x for x in records if figures.seconds(x, "jflash", "forward", on_device=True)]
-    peers, passes = figures.contenders(small, "peer"), figures.passes(small)
-    lead = lead_column("Speed over the fastest peer", peers, passes, on_device=True)
+    lead = best_peer_column(small, on_device=True)
     return [
         summary(records),
         _milliseconds("A layer", "Shape", records),
@@ -118,7 +117,7 @@ def _decoding(run: Run) -> list[str]:
     wall_clock = [*time_columns(records, 1e-6, ("jflash", "peer")), best_peer_column(records)]
     on_device: list[Column] = [
         ("MB read", lambda record: number(record["bytes"], 1e6)),
-        lead_column("Speed over the fastest peer", peers, ["forward"], on_device=True),
+        best_peer_column(records, on_device=True),
         ("One call, µs", lambda record: number(alone(record), 1e-6)),
         ("Of the copy bandwidth", of_copy),
         ("Of the matmul rate", of_matmul),

@@ -93,10 +93,10 @@ def lead_column(
     return heading, cell
 
 
-def best_peer_column(records: Sequence[Record], *passes: Pass) -> Column:
+def best_peer_column(records: Sequence[Record], *passes: Pass, on_device: bool = False) -> Column:
     peers = figures.contenders(records, "peer")
     heading = f"Speed over {peers[0] if len(peers) == 1 else 'the fastest peer'}"
-    return lead_column(heading, peers, passes or figures.passes(records))
+    return lead_column(heading, peers, passes or figures.passes(records), on_device)
 
 
 def mean_lead(
