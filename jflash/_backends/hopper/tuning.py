@@ -22,6 +22,7 @@ from jflash._sizes import Side, Sizes
 #: What is left beside the barriers and the announcements of work tiles.
 _SHARED_BYTES = 225 * 1024
 #: The most that the offsets of 64 queries take: two addends of 16 bytes each, and a float32.
+#: `Offsets.words` has the same sum, but `import jflash` must not load that module's Pallas.
 _OFFSET_BYTES = 64 * (2 * 16 + 4)
 #: `ForwardConfig.registers` where the consumers need all that the producer can spare.
 _FOR_CONSUMERS = 240, 24
