@@ -4,6 +4,7 @@ from jflash import _stored, compat, masks, nn, sparse  # noqa: F401
 from jflash._api.attention import attention
 from jflash._api.explain import explain
 from jflash._api.merge import merge
+from jflash._api.paged import paged_attention
 from jflash._api.varlen import attention_varlen
 from jflash._dispatch.autodiff import RESIDUAL_NAMES
 from jflash._ring import ring_attention
@@ -19,6 +20,7 @@ __all__ = [
     "masks",
     "merge",
     "nn",
+    "paged_attention",
     "ring_attention",
     "sparse",
     "to_zigzag",

@@ -88,9 +88,13 @@ def check_static(name: str, value: object) -> None:
         raise TypeError(f"{name} must be static under jax.jit: name it in static_argnames")
 
 
-def check_float_array(name: str, x: object) -> None:
+def check_array(name: str, x: object) -> None:
     if not isinstance(x, ARRAY_TYPES):
         raise TypeError(f"{name} must be a JAX or NumPy array, got {type(x).__name__}")
+
+
+def check_float_array(name: str, x: Any) -> None:
+    check_array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
 

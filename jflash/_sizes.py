@@ -1,7 +1,6 @@
 """The sizes of a call, and the two sides of its matrix of scores."""
 
 import enum
-import math
 from typing import NamedTuple, Protocol
 
 
@@ -33,11 +32,6 @@ class Sizes(NamedTuple):
     K: int
     H: int
     Hv: int
-
-    @classmethod
-    def of(cls, query: Shaped, key: Shaped, value: Shaped) -> "Sizes":
-        *batch, T, N, H = query.shape
-        return cls(math.prod(batch), T, key.shape[-3], N, key.shape[-2], H, value.shape[-1])
 
     @property
     def lengths(self) -> tuple[int, int]:

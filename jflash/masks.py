@@ -7,6 +7,6 @@ Examples:
 """
 
 from jflash._api.plot import plot
-from jflash._masks import Blocks, Causal, FromFunction, Prefix, Segments, Window
+from jflash._masks import Blocks, Causal, FromFunction, Prefix, Segments, Tree, Window
 
-__all__ = ["Blocks", "Causal", "FromFunction", "Prefix", "Segments", "Window", "plot"]
+__all__ = ["Blocks", "Causal", "FromFunction", "Prefix", "Segments", "Tree", "Window", "plot"]

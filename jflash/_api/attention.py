@@ -88,7 +88,10 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     precision: lax.PrecisionLike = None,
+    key_scale: Floats | None = None,
+    value_scale: Floats | None = None,
     reproducible: bool = False,
+    batch_invariant: bool = False,
     forward_mode: bool = False,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Exact attention, softmax(scale * Q K^T) V, in memory linear in the lengths.
@@ -101,7 +104,8 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
 
     Args:
       query: [..., T, N, H], of any floating-point dtype, with any number of batch axes.
-      key: [..., S, K, H]. K divides N, and query head n uses key/value head n // (N / K).
+      key: [..., S, K, H]. K divides N, and query head n uses key/value head n // (N / K). Keys
+        and values have the queries' dtype, or else float8_e4m3fn, float8_e5m2 or int8.
       value: [..., S, K, Hv].
       bias: Floats that broadcast to [..., N, T, S], added to the logits. -inf hides a key.
       mask: One of `jflash.masks`, or booleans that broadcast to [..., N, T, S]. A query sees a
@@ -131,7 +135,12 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
       dropout_key: A JAX random key. With (b, n, i, j), it alone decides which weights are dropped.
       precision: As in `jnp.dot`. On a GPU, float32 products use TF32 unless it is "highest". The
         default follows `jax.default_matmul_precision`.
+      key_scale: For keys in 8 bits, which stand for themselves times this, rounded to the queries'
+        dtype. It broadcasts to [..., S, K], and the default is 1.
+      value_scale: The same for the values.
       reproducible: Whether gradients must be the same from run to run, bit for bit.
+      batch_invariant: Whether a query's output must have the same bits whatever the other rows and
+        queries of the call, here and in `attention_varlen` and `paged_attention`.
       forward_mode: Whether `jax.jvp` is allowed.
 
     Returns:

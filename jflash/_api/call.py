@@ -12,13 +12,12 @@ from jax.lax import Precision
 from jax.typing import DTypeLike
 
 from jflash import _checks, _masks
-from jflash._api import lookups, shard_axes
+from jflash._api import lookups, operands, shard_axes
 from jflash._api.options import DEFAULTS, Options
 from jflash._api.precision import parse_precision
 from jflash._api.term_options import parse_terms
 from jflash._checks import (
     ARRAY_TYPES,
-    check_float_array,
     check_per_row,
     flag,
 )
@@ -29,6 +28,7 @@ from jflash._jax.numbers import INT32_MAX, Numeric, is_symbolic
 from jflash._masks import Mask
 from jflash._masks.rules import Scope
 from jflash._problem import spoiling
+from jflash._problem.key_values import KeyValues
 from jflash._problem.spoiling import Spoiled
 from jflash._problem.terms import Terms
 from jflash._problem.visibility import Visibility
@@ -44,8 +44,7 @@ class Call:
     """Valid arguments. The arrays in `visibility` and `terms` may lack batch axes."""
 
     query: jax.Array
-    key: jax.Array
-    value: jax.Array
+    kv: KeyValues
     scale: Numeric
     visibility: Visibility
     terms: Terms = dataclasses.field(default_factory=Terms)
@@ -57,15 +56,24 @@ class Call:
     spoiled: Spoiled | None = None
     implementation: str | None = dataclasses.field(default=None, metadata=_STATIC)
     return_residual: bool = dataclasses.field(default=False, metadata=_STATIC)
+    batch_invariant: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def sizes(self) -> Sizes:
-        return Sizes.of(self.query, self.key, self.value)
+        return self.kv.sizes(self.query)
+
+    @property
+    def key(self) -> jax.Array:
+        return self.kv.key
 
     @property
     def symbolic_size(self) -> str | None:
         """Why the kernels cannot take these shapes, or None if they can."""
-        return _checks.symbolic_size(3, query=self.query, key=self.key, value=self.value)
+        kv = self.kv
+        if kv.is_paged:
+            arrays = {"query": self.query, "key_pages": kv.key, "page_table": kv.table}
+            return _checks.symbolic_size(4, **arrays)
+        return _checks.symbolic_size(3, query=self.query, key=kv.key, value=kv.value)
 
     @property
     def functions(self) -> list[tuple[str, Hoisted, int]]:
@@ -80,13 +88,18 @@ class Call:
         return dataclasses.replace(self, spoiled=spoiling.union(self.spoiled, *rows))
 
 
-def parse(
+def parse(query: Any, key: Any, value: Any, options: Options, **more: Any) -> Call:
+    """`parse_with`, for `attention`'s arguments."""
+    return parse_with(query, operands.key_values(query, key, value, options), options, **more)
+
+
+def parse_with(
     query: Any,
-    key: Any,
-    value: Any,
+    kv: KeyValues,
     options: Options,
     *,
-    boundaries: tuple[Numeric, Numeric] | None = None,
+    boundaries: tuple[Numeric | None, Numeric | None] | None = None,
+    paged_lengths: Numeric | None = None,
     shards: int = 1,
     ring: Hashable = (),
     broadcast_dropout: bool = False,
@@ -94,15 +107,16 @@ def parse(
     """Raises for a wrong argument. Where a value is traced, the call gives NaN if it is wrong.
 
     Args:
-      query, key, value, options: `attention`'s arguments.
-      boundaries: `attention_varlen`'s two `cu_seqlens`.
+      query, kv: They are checked already.
+      options: All other arguments of `attention`.
+      boundaries, paged_lengths: As in `Visibility`.
       shards: The devices of a ring. Lengths and layouts are those of that many times the tokens.
       ring: The mesh axes of that ring.
       broadcast_dropout: Whether all batch rows and heads drop alike, as Flax's layers may ask.
     """
-    _check_operands(query, key, value)
     options = DEFAULTS | options
-    scope = Scope(query.shape[:-3], Sizes.of(query, key, value), boundaries is not None, shards)
+    packing = Visibility(_masks.Causal(), 0, boundaries=boundaries, paged_lengths=paged_lengths)
+    scope = Scope(query.shape[:-3], kv.sizes(query), packing.sequences, shards)
     T, S = (shards * count for count in scope.sizes.lengths)
 
     mask = _mask(options, scope)
@@ -113,16 +127,15 @@ def parse(
             "key_value_seq_lengths", options.get("key_value_seq_lengths"), S, scope.batch
         ),
     )
-    visibility = Visibility(mask, offset, lengths, boundaries)
-    if boundaries is not None:
-        _check_layouts_cover(mask, boundaries)
+    visibility = dataclasses.replace(packing, mask=mask, query_offset=offset, lengths=lengths)
+    if scope.is_packed:
+        _check_layouts_cover(visibility)
     batch_offset = _first_id("batch_offset", options.get("batch_offset"))
     head_offset = _first_id("head_offset", options.get("head_offset"))
     first_row, first_head = (StaticInt(0) if x is None else x for x in (batch_offset, head_offset))
     call = Call(
         query,
-        key,
-        value,
+        kv,
         _scale(options.get("scale"), scope.sizes.H, query.dtype),
         visibility,
         parse_terms(options, scope, query.dtype),
@@ -133,6 +146,7 @@ def parse(
         spoiling.find(visibility, (first_row, first_head), (T, S)),
         parse_implementation(options.get("implementation")),
         flag("return_residual", options["return_residual"]),
+        flag("batch_invariant", options["batch_invariant"]),
     )
     return _on_this_shard(call, (batch_offset, head_offset), ring, broadcast_dropout)
 
@@ -151,7 +165,9 @@ def _mask(options: Options, scope: Scope) -> Mask:
     if (given := options.get("mask")) is not None:
         mask = _masks.as_mask("mask", given)
         mask.check(scope)
-        parts.append(mask)
+        parts.append(
+            _masks.map_atoms(lambda x: x.in_sequences(), mask) if scope.is_packed else mask
+        )
     return _masks.Intersection.of(*parts)
 
 
@@ -175,11 +191,7 @@ def _on_this_shard(
     tensors = call.query, call.key
     # One offset for all rows places a share of the queries. One for each row tells nothing.
     placing = [] if np.ndim(visibility.query_offset) else [visibility.query_offset]
-    rows = (
-        call.sizes.B
-        if visibility.boundaries is None
-        else visibility.boundaries[Side.QUERY].size - 1
-    )
+    rows = call.sizes.B if visibility.sequences is None else visibility.sequences
     counts = rows, call.sizes.N
     for name, function, first in call.functions:
         axes = shard_axes.differing_axes(tensors, [*offsets, *placing], ring)
@@ -195,10 +207,16 @@ def _on_this_shard(
     return dataclasses.replace(call, terms=dataclasses.replace(terms, dropout=dropout))
 
 
-def _check_layouts_cover(mask: Mask, boundaries: tuple[Any, Any]) -> None:
-    limits = mask.longest_sequence()
-    for x, most, what in zip(boundaries, limits, ("queries", "keys"), strict=True):
-        if _checks.is_concrete(x) and (longest := np.diff(np.asarray(x)).max(initial=0)) > most:
+def _check_layouts_cover(visibility: Visibility) -> None:
+    mask = visibility.mask
+    assert visibility.boundaries is not None
+    for side, what in zip(Side, ("queries", "keys"), strict=True):
+        ends = visibility.boundaries[side]
+        given = visibility.paged_lengths if ends is None and side == Side.KEY else ends
+        if given is None or not _checks.is_concrete(given):
+            continue
+        lengths = np.asarray(given) if ends is None else np.diff(np.asarray(given))
+        if (longest := lengths.max(initial=0)) > (most := mask.longest_sequence()[side]):
             raise ValueError(
                 f"mask {mask} covers {most} {what}, but a sequence has {longest}: give a layout "
                 "for the longest"
@@ -214,28 +232,6 @@ def as_segments(ids: Any, batch: tuple[int, ...]) -> _masks.Segments:
         raise ValueError(f"segment_ids must be an array or a pair, got a tuple of {len(ids)}")
     sides = ids if is_pair else [ids]
     return _masks.Segments(*(_checks.segment_ids("segment_ids", x) for x in sides))
-
-
-def _check_operands(query: Any, key: Any, value: Any) -> None:
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        check_float_array(name, x)
-        if x.ndim < 3:
-            raise ValueError(f"{name} must be [..., length, heads, head size], got {x.shape}")
-        if jax.dtypes.canonicalize_dtype(x.dtype) != jax.dtypes.canonicalize_dtype(query.dtype):
-            raise TypeError(f"{name} must have query's dtype, {query.dtype}, got {x.dtype}")
-
-    def mismatch(rule: str) -> ValueError:
-        return ValueError(f"{rule}: query is {query.shape}, key {key.shape}, value {value.shape}")
-
-    N, K = query.shape[-2], key.shape[-2]
-    if key.shape[:-3] != query.shape[:-3]:
-        raise mismatch("key must have query's batch shape")
-    if key.shape[-1] != query.shape[-1]:
-        raise mismatch("key must have query's head size")
-    if value.shape[:-1] != key.shape[:-1]:
-        raise mismatch("value must have key's shape, apart from the head size")
-    if N % K if K else N:
-        raise mismatch("query's heads must be a multiple of key's")
 
 
 def _scale(scale: object, H: int, dtype: DTypeLike) -> Numeric:

@@ -20,6 +20,7 @@ from jflash._dispatch import devices
 from jflash._dispatch.choose import Request, abstract, choose
 from jflash._jax import internals
 from jflash._jax.numbers import ceil_div, is_symbolic
+from jflash._problem.key_values import KeyValues
 from jflash._problem.problem import Problem
 from jflash._problem.visibility import Visibility
 from jflash._schedule.walks import TileShape, by_query
@@ -86,7 +87,7 @@ def explain(
     call = parse(query, key, value, options | named)
     if call.symbolic_size:
         raise ValueError(call.symbolic_size)
-    device = devices.device_of((call.query, call.key, call.value))
+    device = devices.device_of((call.query, call.kv.key, call.kv.value))
     request = Request(call.implementation, jax.eval_shape(as_problem, abstract(call)))
     backend, rejected = choose(request, device)
     return Explanation(backend.name, rejected, *_count_tiles(backend, call))
@@ -127,5 +128,5 @@ def stand_in(
     _, T, S, N, K, H, Hv = sizes
     shapes = (T, N, H), (S, K, H), (S, K, Hv)
     query, key, value = (jnp.zeros(batch + shape) for shape in shapes)
-    call = Call(query, key, value, StaticFloat(1), visibility, first_ids=first_ids)
+    call = Call(query, KeyValues(key, value), StaticFloat(1), visibility, first_ids=first_ids)
     return as_problem(call).folded()

@@ -63,17 +63,23 @@ class FunctionOptions(CommonOptions, total=False):
     reproducible: Flag
 
 
-class AttentionOptions(FunctionOptions, RowOptions, total=False):
+class LocalOptions(FunctionOptions, total=False):
+    """The functions take these, except in a ring."""
+
+    key_scale: Floats | None
+    value_scale: Floats | None
+    batch_invariant: Flag
+    forward_mode: Flag
+
+
+class AttentionOptions(LocalOptions, RowOptions, total=False):
     """The keywords of `attention`, apart from `bias`, `mask` and `return_residual`."""
 
-    forward_mode: Flag
 
-
-class VarlenOptions(FunctionOptions, total=False):
-    """The keywords of `attention_varlen`, apart from `return_residual`."""
+class VarlenOptions(LocalOptions, total=False):
+    """The keywords of `attention_varlen` and `paged_attention`, apart from `return_residual`."""
 
     mask: MaskLike | None
-    forward_mode: Flag
 
 
 class RingOptions(FunctionOptions, RowOptions, total=False):
@@ -97,6 +103,7 @@ DEFAULTS: Options = {
     "query_offset": 0,
     "dropout_rate": 0.0,
     "reproducible": False,
+    "batch_invariant": False,
     "forward_mode": False,
     "return_residual": False,
 }
@@ -112,13 +119,13 @@ def check_names(function: str, given: Iterable[str]) -> None:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
 
 
-def spelled_out(function: Function) -> Function:
+def spelled_out(function: Function, defaults: Options = DEFAULTS) -> Function:
     """Lists the `**options: Unpack[...]` in its signature, for `help` and for notebooks."""
     signature = inspect.signature(function)
     *named, rest = signature.parameters.values()
     (record,) = typing.get_args(rest.annotation)
     named += [
-        inspect.Parameter(name, rest.KEYWORD_ONLY, default=DEFAULTS.get(name), annotation=kind)
+        inspect.Parameter(name, rest.KEYWORD_ONLY, default=defaults.get(name), annotation=kind)
         for name, kind in record.__annotations__.items()
         if name not in PASSED_BY_LINEN
     ]

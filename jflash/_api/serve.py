@@ -46,7 +46,9 @@ def as_problem(call: Call) -> Problem:
     N = call.sizes.N
     ones = (1,) * len(batch)
     terms = dataclasses.replace(call.terms, dropout=(x := call.terms.dropout) and x.with_words())
-    parts: Any = {"visibility": call.visibility, "terms": terms, "spoiled": call.spoiled}
+    scales = jax.tree.map(lambda x: x.astype(jnp.float32), (call.kv.key_scale, call.kv.value_scale))
+    kv = dataclasses.replace(call.kv, key_scale=scales[0], value_scale=scales[1])
+    parts: Any = {"kv": kv, "visibility": call.visibility, "terms": terms, "spoiled": call.spoiled}
     parts = {name: x and with_batch_axes(x, len(batch)) for name, x in parts.items()}
     call = vary_alike(dataclasses.replace(call, **parts))
     query, *factors = _with_positive_scale(call)
@@ -54,8 +56,7 @@ def as_problem(call: Call) -> Problem:
     first_row, first_head = map(as_int32, call.first_ids)
     return Problem(
         query,
-        call.key,
-        call.value,
+        call.kv,
         scale,
         call.visibility,
         batch_ids=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch) + first_row,
@@ -64,6 +65,7 @@ def as_problem(call: Call) -> Problem:
         spoiled=call.spoiled,
         precision=call.precision,
         reproducible=call.reproducible,
+        batch_invariant=call.batch_invariant,
     )
 
 

@@ -71,7 +71,8 @@ def attention_varlen(
     """`attention` within each of several sequences of different lengths, packed end to end.
 
     Positions restart in each sequence. Causal masks, windows and ALiBi align at the bottom right,
-    as in FlashAttention: a sequence's last query stands at its last key.
+    as in FlashAttention: a sequence's last query stands at its last key. NaN in one sequence never
+    reaches another's output.
 
     Args:
       query: [total queries, N, H].
@@ -94,12 +95,9 @@ def attention_varlen(
       >>> jflash.attention_varlen(x, x, x, jnp.array([0, 70, 160]), is_causal=True).shape
       (200, 2, 64)
     """
-    check_names("attention_varlen", options)
-    for name in _NOT_TAKEN:
-        if options.get(name) is not None:
-            raise TypeError(f"attention_varlen takes no {name}, which is per batch row or token")
+    check_packed_options("attention_varlen", options)
     for name, x in (("query", query), ("key", key), ("value", value)):
-        _checks.check_float_array(name, x)
+        _checks.check_array(name, x)
         if np.ndim(x) != 3:
             raise ValueError(f"{name} must be [tokens, heads, head size], got {np.shape(x)}")
     of_queries = parse_boundaries("cu_seqlens_q", cu_seqlens_q, query)
@@ -114,6 +112,13 @@ def attention_varlen(
     given: Options = {**options, "return_residual": return_residual}
     call = parse(query, key, value, given, boundaries=(of_queries, of_keys))
     return serve(flax_caller.checked(call, given, inspect.currentframe()))
+
+
+def check_packed_options(function: str, options: VarlenOptions) -> None:
+    check_names(function, options)
+    for name in _NOT_TAKEN:
+        if options.get(name) is not None:
+            raise TypeError(f"{function} takes no {name}, which is per batch row or token")
 
 
 def parse_boundaries(name: str, x: Any, tokens: Any) -> Any:

@@ -92,6 +92,10 @@ class Backend(abc.ABC):
         """The gradients, in the types of `gradient_shapes`. Only for `Pass.BACKWARD`."""
         raise NotImplementedError(f"the {self.name} back end has no backward pass")
 
+    def spoils_in_forward(self, problem: Problem) -> bool:
+        """Whether `forward` puts NaN into the output of `problem.spoiled`, which saves a launch."""
+        return False
+
     def spoil(self, x: jax.Array, flags: jax.Array) -> jax.Array:
         """[B, tokens, heads, size] with NaN in the tokens flagged in [B or 1, tokens or 1]."""
         return with_nan(x, flags)

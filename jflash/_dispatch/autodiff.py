@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jflash._backends.base import Backend, Pass, gradient_shapes, result_shapes
 from jflash._backends.xla import Xla
 from jflash._dispatch import per_device
-from jflash._dispatch.choose import Deferred, Request
+from jflash._dispatch.choose import Deferred, Request, abstract
 from jflash._dispatch.reverse_only import NO_FORWARD_MODE, in_reverse_only
 from jflash._jax.internals import SymbolicZero, zero_from_primal
 from jflash._jax.kernel_call import call_kernel, numbered
@@ -96,11 +96,51 @@ def _restored(x: jax.Array) -> jax.Array:
 
 def attend(passes: Passes, problem: Problem, forward_mode: bool) -> Result:
     """Differentiable in query, key, value and the terms' arrays, to any order."""
+    if problem.kv.is_paged:
+        return _without_derivative(passes, problem)
+    if problem.is_quantised:
+        return _quantised(passes, forward_mode, problem)
     # `custom_vjp` cannot serve the terms. Calls of one shape share its record of which arrays are
     # learned, and under the gradient of a vmap it makes a shared one's once for each element.
     if forward_mode or problem.terms.arrays():
         return _with_tangent(passes, forward_mode, problem)
     return _with_cotangent(passes, problem.with_arrays(in_reverse_only(problem.arrays())))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _without_derivative(passes: Passes, problem: Problem) -> Result:
+    return passes.forward(problem)
+
+
+@_without_derivative.defjvp
+def _refuse(*_: object) -> NoReturn:
+    raise TypeError(
+        "jflash.paged_attention has no derivative. Train with attention or attention_varlen, or "
+        "pass its arguments through jax.lax.stop_gradient"
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _quantised(passes: Passes, forward_mode: bool, problem: Problem) -> Result:
+    return passes.forward(problem)
+
+
+@functools.partial(_quantised.defjvp, symbolic_zeros=True)
+def _through_a_copy(passes: Passes, forward_mode: bool, primals: Any, tangents: Any) -> Any:
+    """Only forward kernels read 8 bits. Derivatives are those of a call on a dequantised copy."""
+    arrays, structure = jax.tree.flatten(primals)
+    given = dict(enumerate(jax.tree.leaves(tangents)))
+    given = {i: x for i, x in given.items() if not isinstance(x, SymbolicZero)}
+
+    def on_a_copy(changing: dict[int, jax.Array]) -> Result:
+        (problem,) = jax.tree.unflatten(structure, (dict(enumerate(arrays)) | changing).values())
+        problem = dataclasses.replace(problem, kv=problem.kv.dequantised(problem.query.dtype))
+        choice = passes.choice
+        assert isinstance(choice.request, Request)
+        request = choice.request._replace(problem=abstract(problem))
+        return attend(Passes(dataclasses.replace(choice, request=request)), problem, forward_mode)
+
+    return jax.jvp(on_a_copy, [{i: arrays[i] for i in given}], [given])
 
 
 def _for_backward(run: Callable[..., Any], problem: Problem) -> Result:

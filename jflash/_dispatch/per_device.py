@@ -5,14 +5,17 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jflash._backends.base import Backend, delta_of, result_shapes, sink_gradient, sum_like
 from jflash._dispatch import scale_gradient
 from jflash._jax.numbers import round_up
 from jflash._jax.sharding import fold
+from jflash._problem import spoiling
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._problem.spoiling import with_nan
+from jflash._schedule import sequence_keys
 from jflash._sizes import Side
 
 
@@ -20,23 +23,55 @@ from jflash._sizes import Side
 def forward(backend: Backend, problem: Problem) -> Result:
     batch = problem.batch_shape
     problem = problem.folded()
+    if problem.kv.is_paged and problem.sizes.B > 1:
+        result = _row_by_row(backend, problem)
+    else:
+        result = _forward(backend, problem)
+    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), result)
+
+
+def _forward(backend: Backend, problem: Problem) -> Result:
+    """For a problem with one batch axis."""
     B, T, S, N, _, _, Hv = problem.sizes
     sinks = problem.terms.sinks
-    if 0 in (B, T, S, N):
+    spoiled = problem.spoiled
+    is_empty = 0 in (B, T, S, N, problem.visibility.sequences)
+    if problem.kv.is_paged and not is_empty:
+        missing = sequence_keys.with_missing_pages(problem)
+        spoiled = spoiling.union(
+            spoiled, spoiling.of_sequences(missing, problem.visibility, (T, S))
+        )
+        is_empty = not problem.kv.pages
+    spoils_itself = not is_empty and backend.spoils_in_forward(problem)
+    if is_empty:
         shapes = result_shapes(problem)
         result = jax.tree.map(lambda x: jnp.zeros_like(problem.query, x.dtype, x.shape), shapes)
         lse = -jnp.inf if sinks is None else sinks[..., None].astype(result.lse.dtype)
         lse += result.lse
         result = result._replace(lse=lse, normaliser=result.normaliser and Normaliser.of_small(lse))
     else:
-        result = scale_gradient.forward(backend, _for(backend, problem))
-        result = result.map_outputs(lambda x: x[..., :Hv])
+        given = dataclasses.replace(
+            _for(backend, problem), spoiled=spoiled if spoils_itself else None
+        )
+        result = scale_gradient.forward(backend, given).map_outputs(lambda x: x[..., :Hv])
     if sinks is not None and (padding := problem.visibility.padding(Side.QUERY, T)) is not None:
         result = result._replace(lse=jnp.where(padding[:, None], -jnp.inf, result.lse))
-    if (spoiled := problem.spoiled) is not None:
-        out = backend.spoil(result.out, spoiled.queries)
+    if spoiled is not None:
+        out = result.out if spoils_itself else backend.spoil(result.out, spoiled.queries)
         result = result._replace(out=out, lse=with_nan(result.lse, spoiled.queries[:, None]))
-    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), result)
+    return result
+
+
+def _row_by_row(backend: Backend, problem: Problem) -> Result:
+    """With pages, only `jax.vmap` makes batch rows. A back end takes one at a time."""
+
+    def one(row: jax.Array) -> Result:
+        def own(x: jax.Array) -> jax.Array:
+            return x if len(x) == 1 else lax.dynamic_slice_in_dim(x, row, 1)
+
+        return jax.tree.map(lambda x: x[0], _forward(backend, jax.tree.map(own, problem)))
+
+    return lax.map(one, jnp.arange(problem.sizes.B, dtype=jnp.int32))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -66,13 +101,22 @@ def backward(backend: Backend, problem: Problem, result: Result, d_result: Resul
     return jax.tree.map(unfolded, found, arrays)
 
 
-def _widen(x: jax.Array, backend: Backend) -> jax.Array:
+def _widen(x: jax.Array, backend: Backend, least: int = 1) -> jax.Array:
     """Adds columns of zeros up to a head size that the back end takes. It takes no 0."""
     size = x.shape[-1]
-    spare = round_up(max(size, 1), backend.head_multiple) - size
-    return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, spare))) if spare else x
+    spare = round_up(max(size, 1), max(backend.head_multiple, least)) - size
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)]) if spare else x
 
 
 def _for(backend: Backend, problem: Problem) -> Problem:
-    query, key, value = (_widen(x, backend) for x in (problem.query, problem.key, problem.value))
-    return dataclasses.replace(problem, query=query, key=key, value=value, spoiled=None)
+    kv = problem.kv
+    # As many bytes in 8 bits. A joint array's keys must also end where a product's step does.
+    least = 2 * backend.head_multiple if problem.is_quantised or kv.value is None else 1
+    if backend.head_multiple == 1:
+        least = 1
+    query = _widen(problem.query, backend, least)
+    if query.shape != problem.query.shape or kv.value is not None:
+        kv = kv.apart()
+        key, value = (_widen(x, backend, least) for x in (kv.key, kv.value))
+        kv = dataclasses.replace(kv, key=key, value=value)
+    return dataclasses.replace(problem, query=query, kv=kv, spoiled=None)

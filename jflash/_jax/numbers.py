@@ -4,6 +4,7 @@ A schedule that depends only on shapes and static numbers is computed with NumPy
 the kernel as a constant. The same code runs on `jax.numpy` as soon as one input is traced.
 """
 
+import functools
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -51,6 +52,15 @@ def as_int32(x: Numeric) -> jax.Array:
     limits = jnp.iinfo(x.dtype)
     least, most = max(limits.min, INT32_MIN), min(limits.max, INT32_MAX)
     return x if x.dtype == jnp.int32 else x.clip(least, most).astype(jnp.int32)
+
+
+def count_at_most(ascending: jax.Array, values: Numeric) -> jax.Array:
+    """How many of each row of [B, n] are at most each of the values, as [B, values]."""
+    n = ascending.shape[1]
+    if is_symbolic(n) or n <= 64 or n * len(values) <= 2**20:
+        return (ascending[..., None] <= values[None, None]).sum(1, dtype=jnp.int32)
+    search = functools.partial(jnp.searchsorted, v=values, side="right", method="scan_unrolled")
+    return jax.vmap(search)(ascending)
 
 
 def ceil_div(a: Numeric, b: Numeric) -> Numeric:

@@ -21,6 +21,7 @@ from jflash._masks.blocks import Blocks
 from jflash._masks.function import FromFunction
 from jflash._masks.ranges import Causal, Prefix, Window, widens_causal
 from jflash._masks.segments import Segments
+from jflash._masks.tree import Tree
 
 __all__ = [
     "Blocks",
@@ -32,6 +33,7 @@ __all__ = [
     "Mask",
     "Prefix",
     "Segments",
+    "Tree",
     "Union",
     "Window",
     "arrays_in",

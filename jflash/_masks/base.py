@@ -172,7 +172,7 @@ class Union(Joined):
 def check_unpacked(mask: Mask, scope: Scope) -> None:
     """For a mask with an entry for each token, which packed sequences would number anew."""
     if scope.is_packed:
-        raise ValueError(f"attention_varlen takes no boolean arrays or segments, got mask {mask}")
+        raise ValueError(f"packed sequences take no boolean arrays or segments, got mask {mask}")
 
 
 def arrays_in(mask: Mask) -> list[Any]:

@@ -16,14 +16,18 @@ class Scope(NamedTuple):
     Attributes:
       batch: The shape of its batch axes.
       sizes: In a ring, those of one device's share.
-      is_packed: Whether it is a call of `attention_varlen`.
+      sequences: How many are packed into a call of `attention_varlen` or `paged_attention`.
       shards: How many devices a ring has.
     """
 
     batch: tuple[int, ...]
     sizes: Sizes
-    is_packed: bool = False
+    sequences: int | None = None
     shards: int = 1
+
+    @property
+    def is_packed(self) -> bool:
+        return self.sequences is not None
 
 
 class Strip(Protocol):
@@ -43,6 +47,9 @@ class Strip(Protocol):
 
     def coordinates(self, by_row: bool, by_head: bool) -> tuple[jax.Array, ...]:
         """b, n, i and j. Unless they are asked for, b and n have only one value."""
+
+    def sequences(self) -> tuple[jax.Array | None, jax.Array]:
+        """Each query's packed sequence, or None, and how many more keys than queries it has."""
 
     def in_range(self, mask: Any) -> jax.Array:
         """What a mask that `is_range` shows, within each sequence."""
@@ -143,6 +150,14 @@ class Rules:
 
     def wrong_rows(self) -> jax.Array | None:
         """Flags for the batch rows whose other traced values `check` would refuse, or None."""
+        return None
+
+    def in_sequences(self) -> Any:
+        """For a call with packed sequences, if that gives its arrays another meaning."""
+        return self
+
+    def wrong_sequences(self) -> jax.Array | None:
+        """`wrong_rows` for such a call: a flag for each sequence or one for all, or None."""
         return None
 
     #: Whether it keeps tokens within documents, whose walks are as a rule short.

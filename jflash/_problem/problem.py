@@ -9,6 +9,7 @@ from jax.lax import Precision
 
 from jflash._jax.numbers import Numeric
 from jflash._jax.sharding import fold
+from jflash._problem.key_values import KeyValues
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.spoiling import Spoiled
 from jflash._problem.terms import Terms
@@ -19,7 +20,6 @@ from jflash._sizes import Side, Sizes
 Gradients = dict[str, Any]
 
 _STATIC = {"static": True}
-_TENSOR_AXES = {"query": "t n h", "key": "s k h", "value": "s k v"}
 
 
 @jax.tree_util.register_dataclass
@@ -33,16 +33,17 @@ class Problem:
 
     Attributes:
       query: [..., T, N, H].
-      key: [..., S, K, H].
-      value: [..., S, K, Hv].
+      kv: The keys and values. A pool of pages may have batch axes of size 1.
       scale: Positive, so that masking and taking the maximum may come before it. Static or [...].
       visibility: Which keys each query sees.
       batch_ids: [...]. Each row's index in the user's batch, which sharding and vmap hide.
       head_ids: [..., N]. Each head's index among the user's heads.
       terms: What else happens to the logits and the weights.
-      spoiled: The tokens whose results and gradients become NaN, or None. No back end sees it.
+      spoiled: The tokens whose results and gradients become NaN, or None. A back end sees it only
+        where it asks to, by `Backend.spoils_in_forward`.
       precision: Of float32 products.
       reproducible: Whether every sum must have a fixed order.
+      batch_invariant: Whether a query's sums must have an order that only its own keys decide.
       is_for_backward: Whether the forward pass must also make what only the backward pass reads.
       has_all_keys: If not, the backward pass gets the results of more keys than it sees.
       is_unrounded: Whether dQ, dK and dV stay in float32, as they do when they enter sums.
@@ -50,8 +51,7 @@ class Problem:
     """
 
     query: jax.Array
-    key: jax.Array
-    value: jax.Array
+    kv: KeyValues
     scale: Numeric
     visibility: Visibility
     batch_ids: jax.Array
@@ -60,6 +60,7 @@ class Problem:
     spoiled: Spoiled | None = None
     precision: Precision = dataclasses.field(default=Precision.DEFAULT, metadata=_STATIC)
     reproducible: bool = dataclasses.field(default=False, metadata=_STATIC)
+    batch_invariant: bool = dataclasses.field(default=False, metadata=_STATIC)
     is_for_backward: bool = dataclasses.field(default=False, metadata=_STATIC)
     has_all_keys: bool = dataclasses.field(default=True, metadata=_STATIC)
     is_unrounded: bool = dataclasses.field(default=False, metadata=_STATIC)
@@ -71,7 +72,19 @@ class Problem:
 
     @property
     def sizes(self) -> Sizes:
-        return Sizes.of(self.query, self.key, self.value)
+        return self.kv.sizes(self.query)
+
+    @property
+    def key(self) -> jax.Array:
+        return self.kv.key
+
+    @property
+    def value(self) -> jax.Array:
+        return self.kv.value
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.kv.is_quantised(self.query.dtype)
 
     @property
     def wants_out_correction(self) -> bool:
@@ -95,7 +108,7 @@ class Problem:
     def coordinates(self, side: Side, filled: int) -> tuple[Numeric, Numeric, Numeric]:
         """b, n and the position that masks and terms see, for `filled` tokens of one side.
 
-        They broadcast to [B, N, filled].
+        They broadcast to [B, N, filled], or for keys in pages to [sequences, N, filled].
         """
         tokens = self.visibility.tokens(side, self.sizes.lengths, filled)
         b = per_row(self.batch_ids) if tokens.sequence is None else tokens.sequence
@@ -104,11 +117,17 @@ class Problem:
     def arrays(self) -> Gradients:
         """Those that get gradients."""
         terms = self.terms.arrays()
-        return {x: getattr(self, x) for x in _TENSOR_AXES} | {x: terms[x] for x in self.wanted}
+        tensors = {"query": self.query, "key": self.key, "value": self.value}
+        return tensors | {x: terms[x] for x in self.wanted}
 
     def with_arrays(self, arrays: Gradients) -> "Problem":
-        tensors = {name: x for name, x in arrays.items() if name in _TENSOR_AXES}
-        return dataclasses.replace(self, **tensors, terms=self.terms.with_arrays(arrays))
+        stored = {name: x for name, x in arrays.items() if name in ("key", "value")}
+        return dataclasses.replace(
+            self,
+            query=arrays.get("query", self.query),
+            kv=dataclasses.replace(self.kv, **stored),
+            terms=self.terms.with_arrays(arrays),
+        )
 
     def folded(self) -> "Problem":
         """With one batch axis."""
@@ -118,7 +137,7 @@ class Problem:
 
     def axes(self) -> Any:
         """This pytree with each array replaced by the names of its axes after the batch."""
-        named: Any = _TENSOR_AXES | {"head_ids": "n"}
+        named: Any = {"query": "t n h", "kv": self.kv.axes(), "head_ids": "n"}
         named["spoiled"] = self.spoiled and self.spoiled.axes()
         per_row = jax.tree.map(lambda _: "", self)
         return dataclasses.replace(

@@ -15,9 +15,10 @@ import numpy as np
 from jflash import _masks
 from jflash._checks import is_unchecked
 from jflash._jax.debugging import unchecked
-from jflash._jax.numbers import INT32_MAX, INT32_MIN, Numeric, as_int32, is_symbolic
+from jflash._jax.numbers import INT32_MAX, INT32_MIN, Numeric, as_int32, count_at_most, is_symbolic
 from jflash._jax.opaque import opaque
 from jflash._problem.visibility import Visibility
+from jflash._sizes import Side
 
 
 @jax.tree_util.register_dataclass
@@ -67,7 +68,30 @@ def find(
     found += [Spoiled.rows(flags) for flags in wrong_rows if flags is not None]
     if visibility.boundaries is not None and any(map(is_unchecked, visibility.boundaries)):
         found.append(_of_packed(visibility, counts))
+    wrong_sequences = [part.wrong_sequences() for part in _masks.atoms(visibility.mask)]
+    if is_unchecked(lengths := visibility.paged_lengths):
+        most = min(visibility.mask.longest_sequence()[Side.KEY], counts[Side.KEY])
+        wrong_sequences += _outside(lengths, 0, most)
+    found += [of_sequences(x, visibility, counts) for x in wrong_sequences if x is not None]
     return union(*found)
+
+
+def of_sequences(flags: jax.Array, visibility: Visibility, counts: tuple[int, int]) -> Spoiled:
+    """The tokens of the packed sequences whose flag is set. It takes no batch axis, or one."""
+    assert visibility.boundaries is not None
+    flags = jnp.broadcast_to(flags, (*flags.shape[:-1], visibility.sequences))
+
+    def tokens(side: Side) -> jax.Array:
+        assert visibility.boundaries is not None
+        if visibility.boundaries[side] is None:
+            return flags if side == Side.QUERY else jnp.zeros((*flags.shape[:-1], 1), bool)
+        ends = jnp.atleast_2d(visibility.sorted_boundaries(side, counts[side]))
+        run = count_at_most(ends, jnp.arange(counts[side], dtype=jnp.int32))
+        fenced = jnp.pad(jnp.atleast_2d(flags), ((0, 0), (1, 1)))
+        found = jnp.take_along_axis(fenced, run, axis=1, mode="clip")
+        return found.reshape(*flags.shape[:-1], counts[side])
+
+    return Spoiled(*map(tokens, Side))
 
 
 def _ranges(
@@ -93,13 +117,13 @@ def _outside(x: jax.Array, least: int, most: int) -> Iterator[jax.Array]:
 def _of_packed(visibility: Visibility, counts: tuple[int, int]) -> Spoiled:
     """The tokens before the first boundary, and from the first unsound sequence to the last."""
     assert visibility.boundaries is not None
-    sides = [opaque(as_int32(x)) for x in visibility.boundaries]
-    of_queries, of_keys = sides
-    is_suspect = jnp.logical_or(*map(_suspect, sides, counts))
+    sides = [opaque(as_int32(x)) for x in visibility.boundaries if x is not None]
+    of_queries, of_keys = sides[0], sides[-1]
+    is_suspect = functools.reduce(jnp.logical_or, map(_suspect, sides, counts))
     # Sequence b lies between the boundaries b and b + 1. The padding counts as one more.
     is_unsound = is_suspect | jnp.append(is_suspect[1:], False)
     is_unsound |= (jnp.arange(is_suspect.size) == 0) & ((of_queries[0] == 0) != (of_keys[0] == 0))
-    for starts, longest in zip(sides, visibility.mask.longest_sequence(), strict=True):
+    for starts, longest in zip(sides, visibility.mask.longest_sequence(), strict=False):
         if longest < INT32_MAX:
             is_unsound |= jnp.append(opaque(starts[1:] - starts[:-1]) > longest, False)
 
@@ -110,7 +134,8 @@ def _of_packed(visibility: Visibility, counts: tuple[int, int]) -> Spoiled:
         last = stops.max(where=is_unsound, initial=0)
         return (index < starts[0]) | ((first <= index) & (index < last))
 
-    return Spoiled(*map(tokens, sides, counts))
+    queries, *keys = map(tokens, sides, counts)
+    return Spoiled(queries, keys[0] if keys else jnp.zeros(1, bool))
 
 
 def _suspect(boundaries: jax.Array, count: int) -> jax.Array:

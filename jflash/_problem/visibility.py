@@ -13,7 +13,7 @@ from jax import lax
 
 from jflash import _masks
 from jflash._jax import internals
-from jflash._jax.numbers import Numeric, array_module, as_int32, is_symbolic, saturating_add
+from jflash._jax.numbers import Numeric, array_module, as_int32, count_at_most, saturating_add
 from jflash._jax.opaque import opaque
 from jflash._masks import Mask
 from jflash._masks.function import HEAD, ROW
@@ -36,6 +36,7 @@ class Tokens:
       origin: Where the sequence starts among the other side's tokens.
       extent: How many of those it has, or 0 if the token is past its sequence's end.
       key_offset: The position of key 0.
+      surplus: How many more keys than queries the sequence has.
     """
 
     count: int
@@ -45,6 +46,7 @@ class Tokens:
     origin: Numeric
     extent: Numeric
     key_offset: Numeric
+    surplus: Numeric
 
     def positions(self, side: Side) -> Numeric:
         """The i or j that masks and terms see, if these are the tokens of that side."""
@@ -68,8 +70,10 @@ class Visibility:
       lengths: Of the queries and of the keys. Later tokens are padding. None if there is none.
       boundaries: Where the packed sequences of queries and of keys start, and the last ones end.
         Each has its own positions, and its last query stands at its last key. None if a batch row
-        is one sequence.
+        is one sequence. None for the queries gives each sequence one. None for the keys means
+        that each sequence has S of its own, in pages.
       key_offset: The position of key 0, where the keys are a part of their sequence.
+      paged_lengths: [..., sequences]. How many of those S keys each sequence has.
     """
 
     mask: Mask
@@ -77,12 +81,34 @@ class Visibility:
     lengths: tuple[Numeric | None, Numeric | None] = (None, None)
     boundaries: tuple[Numeric, Numeric] | None = None
     key_offset: Numeric = _ZERO
+    paged_lengths: Numeric = None
 
     def axes(self) -> Any:
         """This pytree with each array replaced by the names of its axes after the batch."""
         return dataclasses.replace(
-            with_axes("", self), mask=self.mask.axes(), boundaries=with_axes("_", self.boundaries)
+            with_axes("", self),
+            mask=self.mask.axes(),
+            boundaries=with_axes("_", self.boundaries),
+            paged_lengths=with_axes("_", self.paged_lengths),
         )
+
+    @property
+    def sequences(self) -> int | None:
+        """How many are packed into a batch row, or None if it is one."""
+        if self.paged_lengths is not None:
+            return self.paged_lengths.shape[-1]
+        return None if self.boundaries is None else self.boundaries[Side.QUERY].shape[-1] - 1
+
+    @property
+    def has_single_queries(self) -> bool:
+        """Whether each packed sequence has just one query."""
+        return self.boundaries is not None and self.boundaries[Side.QUERY] is None
+
+    def sorted_boundaries(self, side: Side, count: int) -> jax.Array:
+        """Traced ones cannot be checked, so they are forced into order and into the array."""
+        assert self.boundaries is not None
+        clipped = opaque(as_int32(self.boundaries[side])).clip(0, count)
+        return lax.cummax(clipped, clipped.ndim - 1)
 
     def varies(self) -> tuple[bool, bool]:
         """Whether the mask differs between batch rows, and between heads."""
@@ -122,8 +148,8 @@ class Visibility:
         found = [self.mask.padding(side)]
         if (length := self.lengths[side]) is not None:
             found.append(_outside(0, length, count))
-        if self.boundaries is not None:
-            ends = _sorted(self.boundaries[side], count)
+        if self.boundaries is not None and self.boundaries[side] is not None:
+            ends = self.sorted_boundaries(side, count)
             found.append(_outside(ends[..., 0], ends[..., -1], count))
         known = [x for x in found if x is not None]
         return functools.reduce(operator.or_, known) if known else None
@@ -131,57 +157,79 @@ class Visibility:
     def tokens(self, side: Side, counts: tuple[int, int], filled: int) -> Tokens:
         """One side of a call with one batch axis, with its arrays filled up to `filled` tokens."""
         count = counts[side]
-        xp = array_module(self.query_offset, self.lengths, self.boundaries)
+        xp = array_module(self.query_offset, self.lengths, self.boundaries, self.paged_lengths)
         index = xp.minimum(xp.arange(filled, dtype=np.int32), count - 1)[None, None]
-        offset = per_row(self.query_offset)
-        key_offset = per_row(self.key_offset)
         if self.boundaries is None:
-            own, other = (
-                per_row(counts[i] if self.lengths[i] is None else self.lengths[i]).clip(
-                    0, counts[i]
-                )
-                for i in (side, side.other)
-            )
-            extent = xp.where(index < own, other, 0)
-            return Tokens(count, index, None, offset, per_row(0), extent, key_offset)
-
-        ends = [_sorted(x, size)[:, None] for x, size in zip(self.boundaries, counts, strict=True)]
-        sequences = ends[side].shape[-1] - 1
-        if is_symbolic(sequences) or sequences < 64:
-            found = (ends[side][..., None] <= index[..., None, :]).sum(-2, dtype=jnp.int32) - 1
+            offset, key_offset = per_row(self.query_offset), per_row(self.key_offset)
+            lengths = [
+                per_row(most if length is None else length).clip(0, most)
+                for length, most in zip(self.lengths, counts, strict=True)
+            ]
+            extent = xp.where(index < lengths[side], lengths[side.other], 0)
+            surplus = lengths[Side.KEY] - lengths[Side.QUERY]
+            return Tokens(count, index, None, offset, per_row(0), extent, key_offset, surplus)
+        if self.boundaries[side] is None and side == Side.KEY:
+            return self.keys_of_any_sequence(count, filled)
+        if self.boundaries[side] is None:
+            found = sequence = index
+            index = xp.zeros_like(index)
         else:
-            search = functools.partial(
-                jnp.searchsorted, v=index[0, 0], side="right", method="scan_unrolled"
-            )
-            found = jax.vmap(search)(ends[side][:, 0])[:, None] - 1
-        sequence = found.clip(0, internals.max_dim(sequences - 1, 0))
+            ends = self.sorted_boundaries(side, count)
+            found = count_at_most(ends, index[0, 0])[:, None] - 1
+            sequence = found.clip(0, internals.max_dim(ends.shape[1] - 2, 0))
+            index = jnp.maximum(opaque(index - _of_sequences(ends, sequence)), 0)
 
-        def at(x: jax.Array, step: int) -> jax.Array:
-            return jnp.take_along_axis(x, sequence + step, axis=2, mode="clip")
-
-        starts = [at(x, 0) for x in ends]
-        lengths = [at(x, 1) - at(x, 0) for x in ends]
-        return Tokens(
-            count,
-            jnp.maximum(opaque(index - starts[side]), 0),
-            sequence,
-            saturating_add(offset, lengths[Side.KEY] - lengths[Side.QUERY]),
-            starts[side.other],
-            jnp.where(found == sequence, lengths[side.other], 0),
-            key_offset,
+        firsts = self.first_tokens(side, counts)
+        offset, origin, extent, surplus = (
+            _of_sequences(x[:, 0], sequence)
+            for x in (firsts.offset, firsts.origin, firsts.extent, firsts.surplus)
         )
+        extent = jnp.where(found == sequence, extent, 0)
+        return Tokens(count, index, sequence, offset, origin, extent, firsts.key_offset, surplus)
+
+    def first_tokens(self, side: Side, counts: tuple[int, int]) -> Tokens:
+        """The first of each packed sequence, on one side. The arrays are [B or 1, 1, sequences]."""
+        assert self.boundaries is not None
+        starts: list[Numeric] = []
+        lengths: list[Numeric] = []
+        for each in Side:
+            if self.boundaries[each] is not None:
+                ends = self.sorted_boundaries(each, counts[each])[:, None]
+                starts.append(ends[..., :-1])
+                lengths.append(jnp.diff(ends))
+            elif each == Side.KEY:
+                starts.append(per_row(0))
+                lengths.append(opaque(as_int32(self.paged_lengths)).clip(0, counts[each])[:, None])
+            else:
+                starts.append(np.arange(counts[each], dtype=np.int32)[None, None])
+                lengths.append(per_row(1))
+        surplus = lengths[Side.KEY] - lengths[Side.QUERY]
+        offset = saturating_add(per_row(self.query_offset), surplus)
+        sequence = jnp.arange(surplus.shape[2], dtype=jnp.int32)[None, None]
+        zero = per_row(0)
+        origin, extent = starts[side.other], lengths[side.other]
+        return Tokens(surplus.shape[2], zero, sequence, offset, origin, extent, zero, surplus)
+
+    def keys_of_any_sequence(self, count: int, filled: int) -> Tokens:
+        """The keys as a packed sequence's queries see them, if those count from its first."""
+        index = jnp.minimum(jnp.arange(filled, dtype=jnp.int32), count - 1)[None, None]
+        zero = per_row(0)
+        sequence = jnp.arange(self.sequences, dtype=jnp.int32)[:, None, None]
+        return Tokens(count, index, sequence, zero, zero, zero, zero, zero)
+
+
+def _of_sequences(x: Numeric, sequence: Numeric) -> Numeric:
+    """From [B or 1, sequences or 1], for the tokens of these sequences."""
+    if x.shape[1] == 1:
+        return x[:, None]
+    x = jnp.pad(x, ((0, 0), (0, 1)))  # There may be no sequence.
+    return jnp.take_along_axis(x[:, None], sequence, axis=2, mode="clip")
 
 
 def per_row(x: Numeric) -> Numeric:
     """A static number as [1, 1, 1], or integers with one value per batch row as int32 [B, 1, 1]."""
     x = opaque(as_int32(x)) if isinstance(x, jax.Array) else np.asarray(x, np.int32)
     return x.reshape(-1, 1, 1)
-
-
-def _sorted(boundaries: Numeric, count: int) -> jax.Array:
-    """Traced boundaries cannot be checked, so they are forced into order and into the array."""
-    clipped = opaque(as_int32(boundaries)).clip(0, count)
-    return lax.cummax(clipped, clipped.ndim - 1)
 
 
 def _outside(start: Numeric, stop: Numeric, count: int) -> jax.Array:

@@ -86,8 +86,9 @@ def ring_attention(
       order: "contiguous" if the sequence was sharded as it stands. "zigzag" if it went through
         `to_zigzag` first, which gives each device the same work under a causal mask.
       return_residual: Whether to return the logits' log-sum-exp too.
-      **options: Those of `attention`, apart from `bias`, boolean arrays and `forward_mode`. Segment
-        ids are this device's own. Positions, lengths and layouts are those of the whole sequence.
+      **options: Those of `attention`, apart from `bias`, boolean arrays, `forward_mode`,
+        `batch_invariant` and the scales of 8-bit keys. Segment ids are this device's own.
+        Positions, lengths and layouts are those of the whole sequence.
 
     Returns:
       This device's share of what `attention` returns for the whole sequence.
@@ -132,6 +133,13 @@ def _check(call: Call, order: Order) -> None:
     counts = call.sizes.lengths
     if call.forward_mode:
         raise ValueError("ring_attention has only reverse mode: forward_mode must be False")
+    if call.batch_invariant:
+        raise ValueError("ring_attention sums by device: batch_invariant must be False")
+    if call.kv.is_quantised(call.query.dtype):
+        raise TypeError(
+            f"ring_attention takes key and value in query's dtype, {call.query.dtype}, and no "
+            "key_scale or value_scale"
+        )
     if call.symbolic_size:
         return
     for name, count in zip(("query", "key"), counts, strict=True):

@@ -11,6 +11,7 @@ from jflash import _masks
 from jflash._jax.numbers import Numeric, as_int32, saturating_add
 from jflash._jax.opaque import opaque
 from jflash._masks import Mask
+from jflash._problem.key_values import KeyValues
 from jflash._problem.problem import Problem, Result
 from jflash._sizes import Side
 
@@ -75,8 +76,7 @@ def of_chunks(problem: Problem, keys: Keys, rows: Chunk, columns: Chunk) -> Prob
     return dataclasses.replace(
         problem,
         query=rows.of(problem.query),
-        key=columns.of(keys.key),
-        value=columns.of(keys.value),
+        kv=KeyValues(columns.of(keys.key), columns.of(keys.value)),
         visibility=visibility,
         terms=dataclasses.replace(problem.terms, sinks=None),
         wanted=tuple(name for name in problem.wanted if name != "sinks"),
@@ -93,8 +93,7 @@ def without_keys(problem: Problem) -> Problem:
     mask = _with_keys(whole.mask, (none.of(x, -1) for x in Keys.of(problem).of_mask))
     return dataclasses.replace(
         problem,
-        key=none.of(problem.key),
-        value=none.of(problem.value),
+        kv=KeyValues(none.of(problem.key), none.of(problem.value)),
         visibility=dataclasses.replace(whole, mask=mask),
         spoiled=None,
     )

@@ -44,6 +44,7 @@ class Translator:
       rows_are_keys: As in the backward pass.
       grid: The kernel's tiles.
       batch_ids, head_ids: The user's numbers of the batch rows and heads, [B or 1] and [1, N].
+      span: For ranges alone: a row stands for its own token and this many after it.
     """
 
     rows: Tokens
@@ -52,6 +53,7 @@ class Translator:
     grid: Grid
     batch_ids: Numeric
     head_ids: Numeric
+    span: Numeric = 0
 
     def whole(self, mask: Mask) -> Condition:
         """The mask, confined to each row's own sequence."""
@@ -89,6 +91,8 @@ class Translator:
                 return self._booleans(array)
             case _masks.FromFunction(fn):
                 return self._function(fn)
+            case _masks.Tree():
+                return self._tree(mask)
         raise TypeError(f"mask must be one of jflash.masks, got {type(mask).__name__}")
 
     def _range(self, lo: Numeric, hi: Numeric) -> Range:
@@ -110,7 +114,9 @@ class Translator:
             lo = saturating_add(offset, opaque(-per_row(before).clip(-INT32_MAX)))
             lo = saturating_add(lo, self.rows.index)
         if after is not None:
-            hi = saturating_add(saturating_add(offset, per_row(after)), self.rows.index + 1)
+            hi = saturating_add(
+                saturating_add(offset, per_row(after)), self.rows.index + self.span + 1
+            )
         return self._range(lo, hi)
 
     def _prefix(self, length: Numeric) -> Range:
@@ -204,6 +210,23 @@ class Translator:
         words = self._in_strips(strip, filled)
         classes = jnp.arange(filled, dtype=jnp.int32)[None, None]
         return Bits(words, classes, self.grid.word_bits, self.grid.height)
+
+    def _tree(self, tree: _masks.Tree) -> Bits:
+        rows = self.rows
+        filled = rows.index.shape[-1]
+        column = self.columns.index[:, :, None]
+
+        def strip(start: Numeric, height: int) -> jax.Array:
+            def cut(x: Numeric) -> jax.Array:
+                x = jnp.broadcast_to(x, (len(x), 1, filled))
+                return lax.dynamic_slice_in_dim(x, start, height, 2)[..., None]
+
+            sequence, row, surplus = jax.tree.map(cut, (rows.sequence, rows.index, rows.surplus))
+            query, key = (column, row) if self.rows_are_keys else (row, column)
+            return tree.shows(sequence, query, key - surplus)
+
+        classes = jnp.arange(filled, dtype=jnp.int32)[None, None]
+        return Bits(self._in_strips(strip, filled), classes, self.grid.word_bits, self.grid.height)
 
     def _in_strips(self, strip: Callable[..., jax.Array], rows: int, cell: int = 1) -> jax.Array:
         """The words of a table, from `strip(first row, height)`, which gives booleans."""

@@ -24,6 +24,7 @@ from jflash._masks import Mask, function
 from jflash._masks.rules import Strip
 from jflash._problem.problem import Problem
 from jflash._problem.terms import bias_row
+from jflash._problem.visibility import per_row
 from jflash._schedule.conditions import Grid, Range, pack_bits
 from jflash._schedule.from_mask import SCORES_AT_ONCE, Translator
 from jflash._sizes import Side
@@ -80,6 +81,45 @@ def find(problem: Problem, side: Side) -> Idle:
         if isinstance(takes_part, np.ndarray) and takes_part.all():
             return None
     return jnp.asarray(~takes_part)
+
+
+def in_sequences(problem: Problem) -> tuple[Range, jax.Array | None]:
+    """Among the keys of packed or paged sequences.
+
+    Returns:
+      For each sequence, [B or 1, sequences], a run of its keys outside which all are idle. Then
+      booleans, if others may be too: [B or 1, S] for packed keys, and [sequences, S] for pages.
+    """
+    visibility = problem.visibility
+    mask = visibility.mask
+    if (score_mod := problem.terms.score_mod) and (shown := shown_by(score_mod)) is not None:
+        mask = _masks.Intersection.of(mask, _masks.FromFunction.of_traced(shown))
+    parts = mask.parts if isinstance(mask, _masks.Intersection) else (mask,)
+    run = _seen_by_sequences(problem, [x for x in parts if x.is_range])
+    if all(x.is_range for x in parts):
+        return run, None
+    if not problem.kv.is_paged:
+        return run, flags(find(problem, Side.KEY), problem.sizes.S)
+    if _count_terms(mask) > _MOST_TERMS or not all(map(_are_ranges, terms := _terms(mask))):
+        return run, ~_Search(problem, Side.QUERY).by_sequence(mask)
+    key = jnp.arange(problem.sizes.S, dtype=jnp.int32)[None]
+    runs = (_seen_by_sequences(problem, atoms) for atoms in terms)
+    return run, functools.reduce(operator.and_, ((key < lo.T) | (key >= hi.T) for lo, hi in runs))
+
+
+def _seen_by_sequences(problem: Problem, ranges: list[Mask]) -> Range:
+    """Neighbours' ranges touch, so a sequence's run goes from its first query's to its last's."""
+    visibility = problem.visibility
+    S = problem.sizes.S
+    firsts = visibility.first_tokens(Side.QUERY, problem.sizes.lengths)
+    queries = firsts.extent - firsts.surplus
+    extent = jnp.where(queries > 0, firsts.extent, 0)
+    rows = dataclasses.replace(firsts, origin=per_row(0), extent=extent)
+    keys = visibility.keys_of_any_sequence(S, 1)
+    translator = Translator(rows, keys, False, Grid(1, S, 1), None, None, span=queries - 1)
+    found = translator.whole(_masks.Intersection(tuple(ranges)))
+    assert isinstance(found, Range)
+    return Range(found.lo[:, 0], found.hi[:, 0])
 
 
 def flags(idle: Idle, count: int) -> jax.Array | None:
@@ -207,6 +247,27 @@ class _Search:
             return strip(0)
         return lax.fori_loop(1, ceil_div(count, width), lambda i, x: x | strip(i), strip(0))
 
+    def by_sequence(self, mask: Mask) -> jax.Array:
+        """In a search among queries: the paged keys that each sequence sees, [sequences, S]."""
+        visibility = self.problem.visibility
+        T, S = self.problem.sizes.lengths
+        whole = _masks.Intersection((_masks.Intersection(()), mask))  # The first is the sequence.
+        size = jax.eval_shape(lambda: whole.sees(_SearchStrip(self, 0, 1))).size
+        width = min(max(SCORES_AT_ONCE // size, 1), S)
+
+        def add_strip(i: jax.Array, found: jax.Array) -> jax.Array:
+            start = jnp.minimum(i * width, S - width).astype(jnp.int32)
+            seen = jnp.broadcast_to(
+                whole.sees(_SearchStrip(self, start, width))[0].any(0), (T, width)
+            )
+            if not visibility.has_single_queries:
+                before = jnp.pad(jnp.cumsum(seen, 0, jnp.int32), ((1, 0), (0, 0)))
+                seen = jnp.diff(before[visibility.sorted_boundaries(Side.QUERY, T)[0]], axis=0) > 0
+            return lax.dynamic_update_slice_in_dim(found, seen, start, 1)
+
+        nothing = jnp.zeros_like(self.own.extent, bool, shape=(visibility.sequences, S))
+        return lax.fori_loop(0, ceil_div(S, width), add_strip, nothing)
+
     def range_of(self, mask: Mask, side: Side) -> Range:
         """The partners of each token of this side, under an intersection of ranges."""
         rows = self.tokens[side]
@@ -292,6 +353,12 @@ class _SearchStrip:
         of_queries = b if by_row else b[:1, :1, :1], n if by_head else n[:1, :1, :1], i
         places = [self.along(x, Side.QUERY) for x in of_queries]
         return *places, self.along(keys.positions(Side.KEY), Side.KEY)
+
+    def sequences(self) -> tuple[jax.Array | None, jax.Array]:
+        queries = self.search.tokens[Side.QUERY]
+        return jax.tree.map(
+            lambda x: self.along(x, Side.QUERY), (queries.sequence, queries.surplus)
+        )
 
     def in_range(self, mask: Mask) -> jax.Array:
         side = self.search.side

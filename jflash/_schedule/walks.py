@@ -4,6 +4,7 @@ Every back end runs one forward and one backward kernel for all masks. Only the 
 Its rows are queries in the forward pass and keys in the backward pass.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,10 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jflash import _masks
 from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div, round_up
 from jflash._problem.problem import Problem
-from jflash._schedule.conditions import Bits, Condition, Grid, Range, Rows, all_of, factors, tests
+from jflash._problem.visibility import Tokens, per_row
+from jflash._schedule.conditions import (
+    Bits,
+    Condition,
+    Grid,
+    Range,
+    Rows,
+    SameId,
+    all_of,
+    factors,
+    tests,
+)
 from jflash._schedule.from_mask import Translator
+from jflash._schedule.row_tiles import RowTiles
 from jflash._sizes import Side
 
 #: The kinds of tile, in the order of a walk.
@@ -59,9 +73,17 @@ class TileEncoding(NamedTuple):
 
     They list each step's tile, or else describe `runs` of neighbouring tiles: first the step at
     which each run starts, then what each adds to a step to get its tile.
+
+    A single run is an *ordered* walk, whose tiles ascend whatever their kind. Its first word is
+    the step from which they are masked again, after the walk's first masked ones and its full ones.
+    If the mask has more tests than a range, all of its masked tiles are irregular.
     """
 
     runs: int | None
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.runs == 1
 
     def tile(self, word: Callable[[Numeric], Numeric], step: Numeric) -> Numeric:
         if self.runs is None:
@@ -174,6 +196,37 @@ def by_tile(problem: Problem, tile: TileShape, groups: np.ndarray) -> Schedule:
     return schedule._replace(walks=_walks(kinds, 1), words=words, encoding=TileEncoding(None))
 
 
+def by_row_tiles(problem: Problem, row_tiles: RowTiles, tile: TileShape) -> Schedule:
+    """The forward schedule for these tiles of queries, whose height is `tile.queries`.
+
+    A packed sequence's columns count from its first key. The walks of a `batch_invariant` problem
+    are ordered.
+    """
+    visibility = problem.visibility
+    T, S = counts = problem.sizes.lengths
+    rows = visibility.tokens(Side.QUERY, counts, T)
+    if rows.sequence is None:
+        columns = visibility.tokens(Side.KEY, counts, round_up(S, tile.keys))
+    else:
+        rows = dataclasses.replace(rows, origin=per_row(0))
+        columns = visibility.keys_of_any_sequence(S, round_up(S, tile.keys))
+    grid = Grid(tile.queries, tile.keys, ceil_div(S, tile.keys), *tile[2:])
+
+    def spread(test: Range | SameId | Bits) -> Range | SameId | Bits:
+        per_query = {Range: ("lo", "hi"), SameId: ("rows", "scattered"), Bits: ("classes",)}
+        fields = {name: row_tiles.spread(getattr(test, name)) for name in per_query[type(test)]}
+        if isinstance(test, Bits):
+            return dataclasses.replace(test, **fields, restarts=False)
+        return test._replace(**fields)
+
+    of_queries = _condition(problem, rows, columns, grid._replace(height=row_tiles.rows.queries))
+    condition = jax.tree.map(
+        spread, of_queries, is_leaf=lambda x: isinstance(x, Range | SameId | Bits)
+    )
+    is_from_zero = all(part.starts_at_zero(Side.QUERY) for part in _masks.atoms(visibility.mask))
+    return _walked(condition, grid, tile, Side.QUERY, is_from_zero, problem.batch_invariant)
+
+
 def _schedule(problem: Problem, tile: TileShape, side: Side) -> Schedule:
     """Its rows are the tokens of this side."""
     visibility = problem.visibility
@@ -183,15 +236,35 @@ def _schedule(problem: Problem, tile: TileShape, side: Side) -> Schedule:
     )
     width = tile[side.other]
     grid = Grid(tile[side], width, ceil_div(columns.count, width), *tile[2:])
-    translator = Translator(
-        rows, columns, side == Side.KEY, grid, problem.batch_ids, problem.head_ids
-    )
+    condition = _condition(problem, rows, columns, grid, side)
+    return _walked(condition, grid, tile, side, visibility.starts_at_zero(side), is_ordered=False)
+
+
+def _condition(
+    problem: Problem, rows: Tokens, columns: Tokens, grid: Grid, side: Side = Side.QUERY
+) -> Condition:
+    ids = problem.batch_ids, problem.head_ids
+    translator = Translator(rows, columns, side == Side.KEY, grid, *ids)
     # XLA would take minutes to fold the schedule of a large mask that is a constant.
-    ranges, *others = factors(translator.whole(lax.optimization_barrier(visibility.mask)))
+    return translator.whole(lax.optimization_barrier(problem.visibility.mask))
+
+
+def _walked(
+    condition: Condition,
+    grid: Grid,
+    tile: TileShape,
+    side: Side,
+    is_from_zero: bool,
+    is_ordered: bool,
+) -> Schedule:
+    """`is_from_zero` says whether all ranges are known to start at column 0."""
+    ranges, *others = factors(condition)
     assert isinstance(ranges, Range)
     rest = all_of(*others) if others else None
 
-    if rest is None:
+    if is_ordered:
+        walks, words, encoding = _ascending(ranges, rest, grid)
+    elif rest is None:
         walks, words, encoding = _one_range(ranges, grid)
     elif grid.is_short or any(isinstance(test, Bits) for test in tests(rest)):
         walks, words, encoding = _listed(ranges, rest, grid)
@@ -199,10 +272,41 @@ def _schedule(problem: Problem, tile: TileShape, side: Side) -> Schedule:
         walks, words, encoding = _runs(ranges, rest, grid)
     xp = array_module(walks, words)
     words = xp.where(walks.count[..., None] > 0, words, 0)
-    tested = not visibility.starts_at_zero(side), True
+    tested = not is_from_zero, True
     if array_module(ranges) is np:
-        tested = bool(ranges.lo.any()), bool(ranges.hi.min() < grid.columns * width)
+        tested = bool(ranges.lo.any()), bool(ranges.hi.min() < grid.columns * grid.width)
     return Schedule(tile, side, ranges, rest, walks, words, encoding, *tested)
+
+
+def _ascending(
+    ranges: Range, rest: Condition | None, grid: Grid
+) -> tuple[Walk, Numeric, TileEncoding]:
+    """An ordered walk: all tiles from the first that is touched to the last."""
+    if rest is None:
+        xp = array_module(ranges)
+        start, stop, full_start, full_stop = ranges.edges(grid)
+    elif grid.is_short or any(isinstance(test, Bits) for test in tests(rest)):
+        kinds = _kinds(ranges, rest, grid, None)
+        xp = array_module(kinds)
+        column = xp.arange(grid.columns, dtype=np.int32)[None, None, None]
+
+        def first(is_so: Numeric) -> Numeric:
+            return xp.where(is_so, column, grid.columns).min(-1)
+
+        stop = xp.where(kinds != SKIPPED, column + 1, 0).max(-1)
+        start = xp.minimum(first(kinds != SKIPPED), stop)
+        full_start = first(kinds == FULL)
+        full_stop = first((kinds != FULL) & (column > full_start[..., None]))
+    else:  # Nothing may grow with the square of the length, so no tile counts as full.
+        xp = array_module(ranges)
+        start, stop, *_ = ranges.edges(grid)
+        full_start = full_stop = stop
+    count = stop - start
+    masked = xp.clip(full_start - start, 0, count)
+    masked_again = xp.clip(full_stop - start, masked, count)
+    zero = xp.zeros_like(count)
+    walks = Walk(count, masked, zero if rest is None else masked)
+    return walks, xp.stack([masked_again, start], -1), TileEncoding(1)
 
 
 def _one_range(ranges: Range, grid: Grid) -> tuple[Walk, Numeric, TileEncoding]:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import jflash
 from jflash import masks
 from jflash._jax.sharding import with_batch_axes
+from jflash._problem.key_values import KeyValues
 from jflash._problem.problem import Problem
 from jflash._problem.visibility import Visibility
 from jflash._schedule import conditions, visits, walks
@@ -32,7 +33,10 @@ OFFSETS = st.integers(-40, 40) | st.sampled_from([-(2**30), 2**30])
 def build(by, visibility, T, S, tile):
     query, key = (np.zeros((1, length, 1, 1)) for length in (T, S))
     ids = np.zeros(1, np.int32), np.zeros((1, 1), np.int32)
-    return by(Problem(query, key, key, 1.0, with_batch_axes(visibility, 1), *ids), TileShape(*tile))
+    return by(
+        Problem(query, KeyValues(key, key), 1.0, with_batch_axes(visibility, 1), *ids),
+        TileShape(*tile),
+    )
 
 
 def by_tile(seen, by, tile):

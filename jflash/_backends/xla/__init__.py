@@ -12,7 +12,7 @@ import jax
 from jflash._backends.base import Backend, Pass
 from jflash._backends.xla.backward import backward
 from jflash._backends.xla.forward import forward
-from jflash._jax.numbers import ceil_div, round_up
+from jflash._jax.numbers import ceil_div, is_symbolic, power_of_two, round_up
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._problem.terms import TERM_NAMES
 from jflash._schedule.walks import TileShape
@@ -45,6 +45,17 @@ class Xla(Backend):
         on_cpu = self.device.platform == "cpu"
         scores = 2**19 if on_cpu else 2**26
         edge = (512 if min(T, S) > 2048 else 256) if on_cpu else 1024
+        if problem.batch_invariant:  # XLA orders a product's sums by its shape.
+            _, by_head = problem.visibility.varies()
+            return TileShape(*((32, 256) if on_cpu else (128, 1024)), 1, 1 if by_head else N)
+        if (sequences := problem.visibility.sequences) is not None:
+            # Each sequence starts a tile, so tiles should not be far larger than the mean one.
+            sequences = 1 if is_symbolic(sequences) else max(sequences, 1)
+            mean_keys = S if problem.kv.is_paged else ceil_div(S, sequences)
+            queries = 1 if problem.visibility.has_single_queries else _for_mean(T, T // sequences)
+            _, by_head = problem.visibility.varies()
+            heads = 1 if by_head and on_cpu else N
+            return TileShape(min(queries, edge), min(_for_mean(S, mean_keys), edge), 1, heads)
         queries = _even_share(T, edge)
         keys = _even_share(S, edge * min(edge // queries, 8))  # Few queries leave room for more.
         if on_cpu and (block := problem.visibility.block_size()):
@@ -64,6 +75,11 @@ class Xla(Backend):
 
 def _precision_of(problem: Problem) -> AbstractContextManager[None]:
     return jax.default_matmul_precision(problem.precision.name.lower())
+
+
+def _for_mean(total: int, mean: int) -> int:
+    """A tile's edge for packed sequences of this mean length."""
+    return min(max(power_of_two(mean), 32), total)
 
 
 def _fitting(block: int, most: int) -> int:

@@ -6,13 +6,13 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jflash._backends.xla import tiles
+from jflash._backends.xla.sources import Cut, Gathered, must_gather
 from jflash._backends.xla.terms import TiledTerms
-from jflash._backends.xla.tiles import Loops, Tiled
-from jflash._jax.numbers import accumulator_dtype
+from jflash._backends.xla.tiles import Loops
+from jflash._jax.numbers import accumulator_dtype, ceil_div
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Problem, Result
-from jflash._schedule import idle_tokens
-from jflash._schedule.walks import TileShape, by_query
+from jflash._schedule.walks import TileShape
 from jflash._sizes import Side
 
 #: For each query: the sum of P * V, the largest value, and the sum of P.
@@ -20,40 +20,38 @@ _Sums = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
-    B, T, *_, Hv = problem.sizes
-    queries, keys = Tiled.both(problem, tile)
-    idle_keys = idle_tokens.find(problem, Side.KEY)
+    *_, S, _, _, _, Hv = problem.sizes
     # Idle tokens may hold NaN. A mask replaces their scores, so as a rule only V needs zeros. But
     # NaN in Q or K would reach derivatives, and would outlast a term that adds -inf. The backward
     # pass zeroes all of them anyway, and can share these copies.
     cleans_all = differentiable or problem.is_for_backward
-    q = queries.split(problem.query, idle_tokens.find(problem, Side.QUERY) if cleans_all else None)
-    cleans_keys = cleans_all or problem.terms.may_hide
-    k = keys.split(problem.key, idle_keys if cleans_keys else None)
-    v = keys.split(problem.value, idle_keys)
-    loops = Loops(by_query(problem, tile), tile.keys, k.shape[1], differentiable)
+    source = (Gathered if must_gather(problem) else Cut)(problem, tile, cleans_all)
+    q = source.query
+    loops = Loops(source.schedule, tile.keys, ceil_div(S, tile.keys), differentiable)
     terms = TiledTerms(problem, tile, Side.QUERY)
     wide = accumulator_dtype(q.dtype)
 
     def row_of_tiles(group: jax.Array, row: jax.Array) -> Result:
-        rows = queries.rows(group, row)
+        rows = source.query_rows(group, row)
         query = q[group, row]
-        key_group = keys.key_group(group)
         factor = tiles.factor_of(problem, rows)
 
         def step(at: jax.Array, seen: jax.Array | None, sums: _Sums) -> _Sums:
             out, maximum, total = sums
-            here = terms.at(rows, keys.rows(group, at))
-            values = here.values(tiles.product("bkth,bksh->bkts", query, k[key_group, at]), seen)
+            columns, key, value = source.key_tile(group, row, at)
+            here = terms.at(rows, columns)
+            values = here.values(tiles.product("bkth,bksh->bkts", query, key), seen)
             weights, shrink, maximum = tiles.weigh(values, maximum, factor, axis=-1)
-            added = tiles.with_values(
-                problem, "bkts,bksv->bktv", here.dropped(weights), v[key_group, at]
-            )
-            return out * shrink + added, maximum, total * shrink + weights.sum(-1, keepdims=True)
+            added = tiles.with_values(problem, "bkts,bksv->bktv", here.dropped(weights), value)
+            out, total = out * shrink, total * shrink
+            if problem.batch_invariant:
+                out, total = tiles.unfused(out), tiles.unfused(total)
+            return out + added, maximum, total + weights.sum(-1, keepdims=True)
 
         total = jnp.zeros_like(query, wide, shape=(*query.shape[:-1], 1))
         out = jnp.zeros_like(query, wide, shape=(*query.shape[:-1], Hv))
-        out, maximum, total = loops.walk(rows, row, step, (out, total - jnp.inf, total))
+        start = out, total - jnp.inf, total
+        out, maximum, total = loops.walk(source.queries.rows(group, row), row, step, start)
         out /= jnp.where(total == 0, 1, total)
         normaliser = tiles.normaliser_of(maximum, total)
         if problem.terms.sinks is not None:
@@ -71,7 +69,7 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
     _, tiled = loops.each_row(
         lambda group, row, _: (None, row_of_tiles(group, row)), q.shape[:2], None
     )
-    result = jax.tree.map(lambda x: queries.join(x)[:B, :T], tiled)
+    result = jax.tree.map(source.joined, tiled)
     return result.map_rows(lambda x: x[..., 0].swapaxes(1, 2))
 
 

@@ -196,7 +196,7 @@ class TileTerms:
         batch, *starts = (x.ravel()[0] for x in (*self.queries, self.keys.row))
         shape = terms.bias_batch[-1][1], *terms.bias.shape[1:]
         starts = [x if size > 1 else 0 for x, size in zip(starts, shape[1:], strict=True)]
-        sizes = tuple(map(min, self.shape, shape))
+        sizes = tuple(own if size > 1 else 1 for own, size in zip(self.shape, shape, strict=True))
         return _Overhanging([bias_row(terms.bias_batch, batch), *starts], sizes, terms.bias.shape)
 
 
@@ -212,7 +212,9 @@ class _Overhanging:
     ) -> None:
         starts = [jnp.asarray(x, np.int32) for x in starts]
         self.sizes = sizes
-        self.starts = [jnp.minimum(x, n - k) for x, n, k in zip(starts, shape, sizes, strict=True)]
+        self.inside = tuple(map(min, sizes, shape))
+        latest = (n - k for n, k in zip(shape, self.inside, strict=True))
+        self.starts = list(map(jnp.minimum, starts, latest))
         self.shifts = list(map(jnp.subtract, starts, self.starts))
         self.spare = [(0, -n % size) for n, size in zip(shape, sizes, strict=True)]
 
@@ -221,14 +223,13 @@ class _Overhanging:
         return lax.dynamic_slice(part, self.shifts, self.sizes)
 
     def add(self, total: jax.Array, part: jax.Array) -> jax.Array:
-        moved = lax.dynamic_update_slice(
-            jnp.pad(jnp.zeros_like(part), self.spare), part, self.shifts
-        )
-        new = self._of(total) + lax.slice(moved, [0] * 4, self.sizes)
+        room = jnp.pad(jnp.zeros_like(part, shape=self.inside), self.spare)
+        moved = lax.dynamic_update_slice(room, part, self.shifts)
+        new = self._of(total) + lax.slice(moved, [0] * 4, self.inside)
         return lax.dynamic_update_slice(total, row_major(new), self.starts)
 
     def _of(self, x: jax.Array) -> jax.Array:
-        return row_major(lax.dynamic_slice(x, self.starts, self.sizes))
+        return row_major(lax.dynamic_slice(x, self.starts, self.inside))
 
 
 def _hide(logits: jax.Array, seen: jax.Array | None, query_axis: int) -> jax.Array:

@@ -145,6 +145,8 @@ class Loops(NamedTuple):
             counts = schedule.walks.count
             most = int(counts.max()) if isinstance(counts, np.ndarray) else self.column_count
             return self._scan(visit_or_skip, state, most)[0]
+        if schedule.encoding.is_ordered:  # One loop, so that full tiles run the same code too.
+            return lax.fori_loop(0, steps.count, functools.partial(visit, True), state)
         if schedule.has_masked_tiles:
             state = lax.fori_loop(0, steps.masked, functools.partial(visit, True), state)
         if schedule.has_full_tiles:

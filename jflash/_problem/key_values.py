@@ -1,0 +1,105 @@
+"""A call's keys and values: where they are stored, and what their numbers stand for."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jflash._sizes import Shaped, Sizes
+
+#: Keys and values in these dtypes stand for themselves times a scale.
+QUANTISED = tuple(map(jnp.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KeyValues:
+    """The keys and values of one call.
+
+    Attributes:
+      key: [..., S, K, H], or with a table a pool of pages, [..., pages, page size, K, H].
+      value: The same with Hv. None if each key is followed by its value, in one array of 2H.
+      key_scale, value_scale: float32. They broadcast to the arrays without their last axis. None
+        stands for 1.
+      table: Integers [..., sequences, most pages]. Key j of a sequence is in slot j % page size of
+        the page in column j // page size.
+    """
+
+    key: jax.Array
+    value: jax.Array | Any
+    key_scale: jax.Array | None = None
+    value_scale: jax.Array | None = None
+    table: jax.Array | Any = None
+
+    @property
+    def is_paged(self) -> bool:
+        return self.table is not None
+
+    @property
+    def page_size(self) -> int:
+        return self.key.shape[-3]
+
+    @property
+    def pages(self) -> int:
+        return self.key.shape[-4]
+
+    @property
+    def dtypes(self) -> tuple[jnp.dtype, jnp.dtype]:
+        return self.key.dtype, (self.key if self.value is None else self.value).dtype
+
+    def is_quantised(self, dtype: DTypeLike) -> bool:
+        """Whether keys or values must be converted for queries of this dtype."""
+        has_scale = self.key_scale is not None or self.value_scale is not None
+        return has_scale or any(x in QUANTISED and x != dtype for x in self.dtypes)
+
+    def sizes(self, query: Shaped) -> Sizes:
+        """With pages, S is the most keys that the table can give a sequence."""
+        *batch, T, N, H = query.shape
+        S, K, _ = self.key.shape[-3:]
+        if self.is_paged:
+            S *= self.table.shape[-1]
+        Hv = H if self.value is None else self.value.shape[-1]
+        return Sizes(math.prod(batch), T, S, N, K, H, Hv)
+
+    def apart(self) -> "KeyValues":
+        """With an array for the keys and one for the values. That copies a joint one."""
+        if self.value is not None:
+            return self
+        key, value = jnp.split(self.key, 2, axis=-1)
+        return dataclasses.replace(self, key=key, value=value)
+
+    def dequantised(self, dtype: DTypeLike) -> "KeyValues":
+        """A copy that holds the numbers that these stand for."""
+        kv = self.apart()
+        key = dequantised(kv.key, kv.key_scale, dtype)
+        return KeyValues(key, dequantised(kv.value, kv.value_scale, dtype), table=kv.table)
+
+    def axes(self) -> Any:
+        """This pytree with each array replaced by the names of its axes after the batch."""
+        # `jax.vmap` repeats an unmapped array with an axis "s". It must not repeat a pool.
+        tokens = "_ _" if self.is_paged else "s"
+
+        def of_scale(scale: jax.Array | None) -> Any:
+            if scale is None:
+                return None
+            return "_ " * len(tokens.split()) + ("_" if scale.shape[-1:] in [(), (1,)] else "k")
+
+        named: Any = (
+            f"{tokens} k {'_' if self.value is None else 'h'}",
+            None if self.value is None else f"{tokens} k v",
+            of_scale(self.key_scale),
+            of_scale(self.value_scale),
+            "_ _" if self.is_paged else None,
+        )
+        return KeyValues(*named)
+
+
+def dequantised(x: jax.Array, scale: jax.Array | None, dtype: DTypeLike) -> jax.Array:
+    """What stored numbers stand for: their product with the scale, rounded once to `dtype`."""
+    if scale is None:
+        return x.astype(dtype)
+    wide = jnp.float64 if dtype == jnp.float64 else jnp.float32
+    return (x.astype(wide) * scale[..., None].astype(wide)).astype(dtype)
