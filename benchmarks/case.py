@@ -57,11 +57,13 @@ class Contender(NamedTuple):
       build: Compiles a pass, or raises `Unsupported`. Other cases are timed only while this is
         paused, so it must leave no long work on the device.
       packages: The distributions that it needs, beside jflash and JAX.
+      tolerance: In place of the case's, for a peer that computes in a narrower type by design.
     """
 
     build: Callable[[Pass], Call]
     role: Role = "peer"
     packages: tuple[str, ...] = ()
+    tolerance: float | None = None
 
 
 class Expected(NamedTuple):

@@ -138,7 +138,8 @@ class Measurement:
         elif self._expected and case.contenders[name].role != "baseline":
             expected = self._expected[:1] if which == "forward" else self._expected
             error = arrays.relative_error(results, expected)
-            outcome["status"] = "right" if error < case.tolerance else "wrong"
+            tolerance = case.contenders[name].tolerance or case.tolerance
+            outcome["status"] = "right" if error < tolerance else "wrong"
             if math.isfinite(error):  # JSON has no NaN.
                 outcome["error"] = float(f"{error:.2g}")
 

@@ -1,7 +1,8 @@
 """The libraries that jflash is timed beside, one to a file.
 
 A peer of attention is a module with `build(attention, which) -> Call`. It imports its library at
-the top, and is itself imported only by the process that runs it.
+the top, and is itself imported only by the process that runs it. A peer on paged caches is a
+function of such a module, from a `Paged` to a `Call`.
 """
 
 import importlib
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from benchmarks.attention import Attention
 from benchmarks.case import Call, Contender, Pass
+from benchmarks.paged import Paged
 
 
 class Peer(NamedTuple):
@@ -30,6 +32,17 @@ PEERS = {
     "torch": Peer("torch_cpu", ("torch",)),
 }
 
+_FLASHINFER = Peer("flashinfer", ("flashinfer-python", "torch"))
+#: Each one's module, and its function there.
+PAGED_PEERS = {
+    "FlashInfer decode": (_FLASHINFER, "decode"),
+    "FlashInfer XQA": (_FLASHINFER, "xqa"),
+    "FlashInfer prefill": (_FLASHINFER, "prefill"),
+    "FlashInfer prefill + decode": (_FLASHINFER, "prefill_then_decode"),
+    "FlashInfer BatchAttention": (_FLASHINFER, "batch_attention"),
+    "FlashAttention-4": (PEERS["FlashAttention-4"], "build_paged"),
+}
+
 
 def contender(name: str, attention: Attention, **settings: str) -> Contender:
     """The peer of this name. `settings` go to its `build`."""
@@ -38,5 +51,14 @@ def contender(name: str, attention: Attention, **settings: str) -> Contender:
     def build(which: Pass) -> Call:
         module = importlib.import_module(f"{__name__}.{peer.module}")
         return module.build(attention, which, **settings)
+
+    return Contender(build, "peer", peer.packages)
+
+
+def paged_contender(name: str, paged: Paged) -> Contender:
+    peer, function = PAGED_PEERS[name]
+
+    def build(which: Pass) -> Call:
+        return getattr(importlib.import_module(f"{__name__}.{peer.module}"), function)(paged)
 
     return Contender(build, "peer", peer.packages)

@@ -17,6 +17,7 @@ from flash_attn.cute.utils import scalar_to_ssa
 
 from benchmarks.attention import Attention
 from benchmarks.case import Call, Pass, Unsupported
+from benchmarks.paged import Paged
 from benchmarks.peers import in_torch
 
 _SERVED = (
@@ -58,6 +59,25 @@ def build(attention: Attention, which: Pass) -> Call:
 
     learned = [] if attention.sinks is None else [in_torch.tensor(attention.sinks)]
     return in_torch.attention_call(attend, attention, which, learned=learned)
+
+
+def build_paged(paged: Paged) -> Call:
+    """It packs groups of heads by default. Its kernel for Hopper cannot split the keys."""
+    function = functools.partial(
+        flash_attn_varlen_func,
+        page_table=in_torch.tensor(paged.table),
+        seqused_k=in_torch.tensor(paged.lengths),
+        max_seqlen_q=int(paged.queries.max()),
+        max_seqlen_k=int(paged.lengths.max()),
+        num_splits=0,
+    )
+    if paged.is_decoding:
+        # Rows of one query need neither a mask nor its scheduler for unequal lengths.
+        return in_torch.paged_call(lambda q, k, v: function(q[:, None], k, v)[0][:, 0], paged)
+    offsets = in_torch.tensor(paged.query_offsets)
+    return in_torch.paged_call(
+        lambda q, k, v: function(q, k, v, cu_seqlens_q=offsets, causal=True)[0], paged
+    )
 
 
 def _backward_alone(attention: Attention) -> Call:

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.attention import Attention, decoding_step
 from benchmarks.case import Call, Pass, Unsupported
+from benchmarks.paged import Paged
 
 Results = Sequence[torch.Tensor]
 Attend = Callable[..., torch.Tensor]
@@ -116,6 +117,14 @@ def attention_call(
         return [x.transpose(1, 2) for x in results] if heads_first else results
 
     return call(run, attention.layers)
+
+
+def paged_call(attend: Attend, paged: Paged) -> Call:
+    """All layers. `attend` takes the query, and the pools of keys and of values."""
+    query, pools, _ = paged.operands
+    caches = [(tensor(key), tensor(value)) for key, value in pools]
+    step = functools.partial(decoding_step, attend, tensor(query), caches, paged.layers)
+    return call(step, paged.layers)
 
 
 def scaled_dot_product_attention(backend: str, attention: Attention, which: Pass) -> Call:

@@ -9,17 +9,22 @@ from benchmarks.report.figures import group
 from benchmarks.report.tables import (
     TITLES,
     Column,
+    Measure,
     best_peer_column,
     by_case,
     lead_column,
     number,
     options_column,
+    ratios,
     shape_column,
     share,
     summary,
     time_columns,
 )
 from benchmarks.results import Record, Run
+
+#: From so many bytes on, a call is long enough to be held against the copy bandwidth.
+_LARGE_CACHE = 256e6
 
 
 def of_run(run: Run) -> str:
@@ -131,6 +136,87 @@ def _decoding(run: Run) -> list[str]:
             f"By device time, jflash's speed over the fastest peer is {mean}:",
             by_case(heading, records, on_device),
         ),
+    ]
+
+
+def _microseconds(heading: str, records: Sequence[Record]) -> str:
+    columns = [*time_columns(records, 1e-6), best_peer_column(records)]
+    return _titled("A layer, in microseconds:", by_case(heading, records, columns))
+
+
+def _time_over(name: str, other: str) -> Measure:
+    return lambda x: figures.ratio(*(figures.seconds(x, each, "forward") for each in (name, other)))
+
+
+def _of_copy(run: Run, name: str, on_device: bool = False) -> Measure:
+    return lambda x: figures.ratio(figures.byte_rate(x, name, on_device), figures.copy_rate(run))
+
+
+def _paged(run: Run) -> list[str]:
+    records = group(run)
+    large = [record for record in records if record["bytes"] >= _LARGE_CACHE]
+
+    def alone(record: Record) -> float | None:
+        name = "one call" if "one call" in record["contenders"] else "jflash"
+        return _of_copy(run, name, on_device=True)(record)
+
+    shares = {
+        "Hopper": _of_copy(run, "jflash"),
+        "Hopper, one call by device time": alone,
+        "Triton": _of_copy(run, "Triton"),
+    }
+    cost = {"Batch invariant": _time_over("batch invariant", "jflash")}
+    return [
+        summary(records),
+        _microseconds("Batch x length", records),
+        _titled(
+            "The share of the copy bandwidth, from 256 MB on:",
+            ratios("Batch x length", large, shares, min, "{:.0%}"),
+        ),
+        _titled("Time over the default's:", ratios("Batch x length", records, cost, max)),
+    ]
+
+
+def _fp8(run: Run) -> list[str]:
+    records = group(run)
+    gains = {
+        "fp8": _time_over("bf16", "jflash"),
+        "fp8 with token scales": _time_over("bf16", "token scales"),
+        "int8": _time_over("bf16", "int8"),
+    }
+    shares = {"fp8": _of_copy(run, "jflash")}
+    return [
+        summary(records),
+        _microseconds("Batch x length", records),
+        _titled("Speed over bf16:", ratios("Batch x length", records, gains, min)),
+        _titled(
+            "The share of the copy bandwidth:",
+            ratios("Batch x length", records, shares, min, "{:.0%}"),
+        ),
+    ]
+
+
+def _mixed(run: Run) -> list[str]:
+    records = group(run)
+    cost = {"Batch invariant": _time_over("batch invariant", "jflash")}
+    return [
+        summary(records),
+        _microseconds("Chunks + decoding", records),
+        _titled("Time over the default's:", ratios("Chunks + decoding", records, cost, max)),
+    ]
+
+
+def _prefill(run: Run) -> list[str]:
+    records = group(run)
+    costs = {
+        "Paged over unpaged": _time_over("jflash", "unpaged"),
+        "Batch invariant over the default": _time_over("batch invariant", "jflash"),
+        "The same, unpaged": _time_over("unpaged, batch invariant", "unpaged"),
+    }
+    return [
+        summary(records),
+        _microseconds("Batch x length", records),
+        _titled("Ratios of times:", ratios("Batch x length", records, costs, max)),
     ]
 
 
@@ -268,6 +354,10 @@ _SECTIONS: dict[str, Callable[[Run], list[str]]] = {
     "models": _models,
     "drawn": _drawn,
     "decoding": _decoding,
+    "paged": _paged,
+    "fp8": _fp8,
+    "mixed": _mixed,
+    "prefill": _prefill,
     "masks": _masks,
     "terms": _terms,
     "triton": _triton,

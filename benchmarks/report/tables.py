@@ -1,7 +1,8 @@
 """The kinds of Markdown table that the sections are made of."""
 
 import math
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 
 from benchmarks.case import Pass, Role
 from benchmarks.report import figures
@@ -14,6 +15,8 @@ TITLES: dict[Pass, str] = {
 }
 #: A heading, and what stands under it for a record.
 Column = tuple[str, Callable[[Record], str]]
+#: A figure of a record, or None where it is not known.
+Measure = Callable[[Record], float | None]
 _EVERY_ROLE: tuple[Role, ...] = ("jflash", "variant", "baseline", "peer")
 
 
@@ -123,6 +126,24 @@ def summary(records: Sequence[Record]) -> str:
             for label, x in groups.items()
         ],
     )
+
+
+def ratios(
+    title: str,
+    records: Sequence[Record],
+    measures: Mapping[str, Measure],
+    worst: Callable[[list[float]], float],
+    form: str = "{:.2f}",
+) -> str:
+    """Each record's ratios, then their geometric mean and the worst of them."""
+    columns = []
+    for measure in measures.values():
+        found = [measure(record) for record in records]
+        known = list(filter(None, found))
+        found += [statistics.geometric_mean(known), worst(known)] if known else [None, None]
+        columns.append([form.format(x) if x else "-" for x in found])
+    names = [*(record["name"] for record in records), "**Geometric mean**", "**Worst**"]
+    return table([title, *measures], list(zip(names, *columns, strict=True)) if records else [])
 
 
 def faults(records: Sequence[Record]) -> list[str]:

@@ -76,6 +76,23 @@ def test_decoding_is_held_against_the_copy_by_device_time():
     assert row in sections.of_run(run)
 
 
+def test_ratios_end_with_their_mean_and_the_worst():
+    def prefill(name, paged):
+        return record(name, jflash=paged, unpaged=0.001)
+
+    cases = [prefill("slow", 0.004), prefill("even", 0.001), prefill("wrong", -0.1)]
+    text = sections.of_run(run_of("prefill", cases))
+    assert (
+        "| wrong | - | - | - |\n| **Geometric mean** | 2.00 | - | - |\n| **Worst** | 4.00 |" in text
+    )
+
+
+def test_only_large_paged_caches_are_held_against_the_copy():
+    shares = sections.of_run(invented("paged")).split("from 256 MB on:")[1].split("Time over")[0]
+    assert "| 64 x 8k, page 16 | 25% | 50% | 25% |" in shares
+    assert "| 4 x 8k" not in shares
+
+
 @pytest.mark.parametrize("suite", SUITES)
 def test_every_case_has_a_row(suite):
     if lacking := machine.missing(SUITES[suite].packages):

@@ -1,0 +1,195 @@
+"""One call of attention on a paged cache as data, with its inputs and its true result."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from benchmarks.case import Expected
+
+#: What the numbers of a quantised pool are multiplied by, if it has one scale.
+SCALE = 1 / 32
+#: The layers' caches together are this large if they can be, so that none stays in L2.
+_BEYOND_L2 = 2**29
+#: A pool is drawn in so many parts, to save memory.
+_PARTS = 64
+#: So many tokens are checked, and the last tokens of so many sequences.
+_CHECKED = 16
+
+
+class Operands(NamedTuple):
+    """Random inputs.
+
+    Attributes:
+      query: [tokens, N, H].
+      caches: The pools of keys and of values that the layers take in turn, [pages, page, K, H].
+      scales: Those of the keys and of the values, if they are stored in one byte.
+    """
+
+    query: jax.Array
+    caches: list[tuple[jax.Array, jax.Array]]
+    scales: tuple[jax.Array, jax.Array] | tuple[None, None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Paged:
+    """Causal attention in bf16, with N query heads and K key heads of size H.
+
+    Attributes:
+      queries: How many of each sequence's last tokens are queries.
+      lengths: How many keys each sequence has.
+      page: The tokens in a page.
+      layers: How many layers one timed call runs. Each one's output is the next one's query.
+      storage: The type of the pools.
+      has_token_scales: Whether one-byte pools have a scale for each token and head.
+      is_quantised: Whether the keys and values are numbers that every storage holds exactly. Calls
+        that differ only in their storage then have one true result.
+    """
+
+    queries: np.ndarray
+    lengths: np.ndarray
+    page: int
+    N: int = 32
+    K: int = 8
+    H: int = 128
+    layers: int = 1
+    storage: str = "bfloat16"
+    has_token_scales: bool = False
+    is_quantised: bool = False
+
+    def __str__(self) -> str:
+        tokens = f"{self.queries.sum():,} queries on {self.lengths.sum():,} keys"
+        return f"{tokens}, {self.N}/{self.K} x {self.H}"
+
+    @property
+    def is_decoding(self) -> bool:
+        return bool((self.queries == 1).all())
+
+    @property
+    def has_scales(self) -> bool:
+        return self.storage != "bfloat16"
+
+    @property
+    def flop(self) -> float:
+        """Of one layer."""
+        scores = self.queries * (self.lengths - (self.queries - 1) / 2)
+        return 4 * self.N * self.H * float(scores.sum())
+
+    @property
+    def cache_bytes(self) -> int:
+        """The keys and values that one layer must read."""
+        return int(self.lengths.sum()) * 2 * self.K * self.H * jnp.dtype(self.storage).itemsize
+
+    @property
+    def copies(self) -> int:
+        """How many caches the layers have between them."""
+        return min(self.layers, math.ceil(_BEYOND_L2 / self.cache_bytes))
+
+    @property
+    def query_offsets(self) -> np.ndarray:
+        return offsets(self.queries)
+
+    @property
+    def page_counts(self) -> np.ndarray:
+        return -(-self.lengths // self.page)
+
+    @functools.cached_property
+    def table(self) -> np.ndarray:
+        """Each sequence's pages, which lie all over the pool. Unused entries are 0."""
+        is_used = np.arange(self.page_counts.max()) < self.page_counts[:, None]
+        table = np.zeros(is_used.shape, np.int32)
+        table[is_used] = np.random.default_rng(0).permutation(is_used.sum())
+        return table
+
+    @functools.cached_property
+    def operands(self) -> Operands:
+        """They are made once, and all contenders share them."""
+        query = _query((int(self.queries.sum()), self.N, self.H))
+        part = (math.ceil(self.page_counts.sum() / _PARTS), self.page, self.K, self.H)
+        (key, key_scale), (value, value_scale) = (
+            _pool(seed, part, self.storage, self.is_quantised, self.has_token_scales)
+            for seed in (1, 2)
+        )
+        caches = [(key, value), *((key.copy(), value.copy()) for _ in range(self.copies - 1))]
+        return jax.block_until_ready(Operands(query, caches, (key_scale, value_scale)))
+
+
+def offsets(counts: np.ndarray) -> np.ndarray:
+    """Where runs of these lengths start, and the last one ends."""
+    return np.cumulative_sum(counts, dtype=np.int32, include_initial=True)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _query(shape: tuple[int, ...]) -> jax.Array:
+    return jax.random.normal(jax.random.key(0), shape).astype(jnp.bfloat16)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _pool(
+    seed: int, part: tuple[int, ...], storage: str, is_quantised: bool, has_token_scales: bool
+) -> tuple[jax.Array, jax.Array | None]:
+    """A pool that stands for standard normal numbers, and its scale."""
+
+    def draw(key: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        numbers = jax.random.normal(key, part)
+        if is_quantised:
+            # Integers of four significant bits, which e4m3, int8 and bf16 all hold.
+            integers = jnp.clip(jnp.round(numbers / SCALE), -120, 120)
+            numbers = SCALE * lax.reduce_precision(integers, exponent_bits=8, mantissa_bits=3)
+        if storage == "bfloat16":
+            return numbers.astype(storage), None
+        if not has_token_scales:
+            return (numbers / SCALE).astype(storage), None
+        is_halved = jax.random.bernoulli(jax.random.fold_in(key, 1), shape=part[:-1])
+        scales = jnp.where(is_halved, SCALE / 2, SCALE).astype(jnp.float32)
+        return (numbers / scales[..., None]).astype(storage), scales
+
+    parts = lax.map(draw, jax.random.split(jax.random.key(seed), _PARTS))
+    pool, scales = jax.tree.map(lambda x: lax.collapse(x, 0, 2), parts)
+    has_one_scale = storage != "bfloat16" and not has_token_scales
+    return pool, jnp.float32(SCALE) if has_one_scale else scales
+
+
+def plain_formula(paged: Paged) -> Callable[[], list[Expected]]:
+    """The first layer's output for the last group of heads, at tokens all over the batch."""
+    assert not paged.has_token_scales
+    ends = paged.query_offsets[1:]
+    spread = np.linspace(ends[-1] - 1, 0, _CHECKED, endpoint=False).astype(np.int32)
+    tokens = np.union1d(spread, ends[:: math.ceil(len(ends) / _CHECKED)] - 1)
+    sequences = np.searchsorted(ends, tokens, side="right")
+    positions = paged.lengths[sequences] - (ends[sequences] - tokens)
+    heads = slice(paged.N - paged.N // paged.K, None)
+    scale = SCALE if paged.has_scales else 1
+
+    def results(
+        query: jax.Array, cache: tuple[jax.Array, jax.Array], *rows: jax.Array
+    ) -> jax.Array:
+        def attend(row: tuple[jax.Array, ...]) -> jax.Array:
+            token, position, pages = row
+            key, value = (
+                scale * pool[pages][:, :, -1].reshape(-1, paged.H).astype(jnp.float32)
+                for pool in cache
+            )
+            logits = query[token, heads].astype(jnp.float32) @ key.T * paged.H**-0.5
+            return jax.nn.softmax(logits, where=jnp.arange(len(key)) <= position) @ value
+
+        return lax.map(attend, rows)
+
+    query, caches, _ = paged.operands
+    inputs = query, caches[0], tokens, positions.astype(np.int32), paged.table[sequences]
+    with jax.default_matmul_precision("highest"):
+        lowered = jax.jit(results).lower(*inputs)
+    compiled = lowered.compile({"xla_gpu_autotune_level": 0})
+
+    def expected() -> list[Expected]:
+        values = np.full((len(query), paged.N // paged.K, paged.H), np.nan, np.float32)
+        values[tokens] = compiled(*inputs)
+        return [Expected((slice(None), heads), values)]
+
+    return expected
