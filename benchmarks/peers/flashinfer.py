@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-import flashinfer  # type: ignore[import-not-found]
+import flashinfer
 import numpy as np
 import torch
 

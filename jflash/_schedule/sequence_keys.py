@@ -48,7 +48,7 @@ class KeyTiles(NamedTuple):
     """Lays a value for each packed key out so that each sequence starts a tile.
 
     Attributes:
-      keys: [B or 1, tiles * width]. The packed key in each place.
+      keys: [B or 1, tiles * width]. The packed key in each place, or S where there is none.
       first_tile: [B or 1, sequences].
     """
 
@@ -59,20 +59,25 @@ class KeyTiles(NamedTuple):
     def of(cls, problem: Problem, width: int) -> "KeyTiles":
         S = problem.sizes.S
         boundaries = problem.visibility.sorted_boundaries(Side.KEY, S)
-        ends = boundaries.shape[1]
+        count = boundaries.shape[1]
         # One more tile than the sequences can fill is there for a walk that sees nothing.
-        most = 1 + (S if is_symbolic(ends) else min(S, (S + ends * (width - 1)) // width))
+        most = 1 + (S if is_symbolic(count) else min(S, (S + count * (width - 1)) // width))
         counts = jnp.pad(ceil_div(jnp.diff(boundaries, axis=1), width), ((0, 0), (1, 0)))
         first_tile = jnp.cumsum(counts, axis=1, dtype=jnp.int32)
         tile = np.arange(most, dtype=np.int32)
         sequence = count_at_most(first_tile, tile) - 1
         shift = jnp.take_along_axis(boundaries - first_tile * width, sequence, 1, mode="clip")
         keys = jnp.repeat(shift, width, axis=1) + jnp.arange(most * width, dtype=jnp.int32)[None]
-        return cls(keys, first_tile[:, :-1])
+        ends = jnp.take_along_axis(boundaries, sequence + 1, 1, mode="clip")
+        return cls(jnp.where(keys < jnp.repeat(ends, width, axis=1), keys, S), first_tile[:, :-1])
 
     def spread(self, x: Numeric) -> jax.Array:
         """From [B or 1, N or 1, S or 1]."""
         return jnp.take_along_axis(x, self.keys[:, None], 2, mode="clip")
+
+    def spread_idle(self, idle: jax.Array) -> jax.Array:
+        """From booleans [B or 1, S]. A place without a key is idle."""
+        return jnp.take_along_axis(idle, self.keys, 1, mode="fill", fill_value=True)
 
 
 def with_missing_pages(problem: Problem) -> jax.Array:

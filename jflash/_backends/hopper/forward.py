@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jflash._backends.base import Device, result_shapes
+from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.hopper import costs, legs, tuning
 from jflash._backends.hopper.forward_kernel import ForwardInputs, ForwardKernel, ForwardShared
 from jflash._backends.mosaic import stream_k, tile_scheduler
 from jflash._backends.mosaic.combine import EpilogueInputs, SplitKvOutputs, combine
 from jflash._backends.mosaic.launch import Role, launch
 from jflash._backends.mosaic.masking import MaskTests
-from jflash._backends.mosaic.pack_gqa import PackGqa
 from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, landing_barrier
 from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import TermOperands

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from jflash._backends.gpu import tables
 from jflash._backends.gpu.limits import bias_dtype
+from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.hopper import costs
-from jflash._backends.mosaic.pack_gqa import PackGqa
 from jflash._jax.numbers import ceil_div, round_up
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import TileShape

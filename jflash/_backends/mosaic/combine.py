@@ -19,10 +19,10 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.base import result_shapes
+from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.launch import launch_grid
-from jflash._backends.mosaic.pack_gqa import PackGqa
 from jflash._backends.mosaic.softmax import RowStats, rescale_factor
 from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import TermsPlan

@@ -14,10 +14,10 @@ import numpy as np
 
 from jflash._backends.gpu import limits, tables
 from jflash._backends.gpu.limits import LOG2_E
+from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.gpu.score_mod import HEAD, KEY, QUERY, Split, Table, split
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import pl, plgpu
-from jflash._backends.mosaic.pack_gqa import PackGqa
 from jflash._backends.mosaic.pipeline import Pipeline
 from jflash._backends.mosaic.tile import SWIZZLED, Ref, share_of
 from jflash._jax.numbers import Numeric, round_up

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.hopper import backward, backward_plan, forward, legs, tuning
 from jflash._backends.mosaic import stream_k
 from jflash._backends.mosaic.folded_walks import FoldedWalks
-from jflash._backends.mosaic.pack_gqa import PackGqa
 from jflash._backends.triton import backward as triton_backward
 from jflash._backends.triton import launch as triton_launch
 from jflash._backends.triton import tuning as triton_tuning
