@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jflash._backends.gpu import limits, score_mod
 from jflash._backends.gpu.backend import GpuBackend, GpuKernels, Results
+from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.hopper import tuning
 from jflash._backends.mosaic.lowering_cache import lowered_once
 from jflash._problem.problem import Problem
@@ -38,6 +39,8 @@ class Hopper(GpuBackend):
             return "Mosaic GPU needs the absl-py package, which jflash's cuda extra installs"
         if dtype not in (jnp.bfloat16, jnp.float16):
             return f"it takes bfloat16 and float16, and query is {dtype}"
+        if problem.is_quantised and {x.itemsize for x in problem.kv.dtypes} != {1}:
+            return "it takes keys and values of 8 bits only if both are"
         try:
             if terms.score_mod is not None:
                 score_mod.split(terms.score_mod.program)
@@ -51,8 +54,13 @@ class Hopper(GpuBackend):
     def slower(self, problem: Problem) -> str | None:
         # Most of each of its larger tiles would be empty.
         sizes = problem.sizes
+        if problem.batch_invariant:  # Another back end would give other bits.
+            return None
         is_short = max(sizes.lengths) <= 64 and max(sizes.H, sizes.Hv) <= 32
         return "Triton is faster on sequences this short" if is_short else None
+
+    def spoils_in_forward(self, problem: Problem) -> bool:
+        return problem.visibility.boundaries is not None or PackGqa.of(problem) is not None
 
     def kernels(self) -> GpuKernels:
         from jflash._backends.hopper.backward import HopperBackward

@@ -1,5 +1,6 @@
 """Launches the forward kernel, and under split-KV the kernel that combines its results."""
 
+import dataclasses
 import functools
 from typing import TypeVar
 
@@ -8,84 +9,120 @@ import jax.numpy as jnp
 from jax import lax
 
 from jflash._backends.base import Device, result_shapes
+from jflash._backends.gpu import pack_gqa
 from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.hopper import costs, legs, tuning
-from jflash._backends.hopper.forward_kernel import ForwardInputs, ForwardKernel, ForwardShared
+from jflash._backends.hopper.forward_kernel import ForwardKernel
+from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
 from jflash._backends.mosaic import stream_k, tile_scheduler
 from jflash._backends.mosaic.combine import EpilogueInputs, SplitKvOutputs, combine
 from jflash._backends.mosaic.launch import Role, launch
 from jflash._backends.mosaic.masking import MaskTests
-from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, landing_barrier
+from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, Tensor, landing_barrier
+from jflash._backends.mosaic.query_rows import QueryRows
+from jflash._backends.mosaic.sequence_tensor import SequenceTensor
+from jflash._backends.mosaic.split_queue import SplitQueue
 from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import TermOperands
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile
-from jflash._backends.mosaic.tile_scheduler import TileScheduler
-from jflash._jax.numbers import ceil_div, round_up
+from jflash._backends.mosaic.tile_scheduler import SchedulerTables, SplitScheduler, TileScheduler
+from jflash._jax.numbers import ceil_div
 from jflash._problem.problem import Problem, Result
-from jflash._schedule import idle_tokens
-from jflash._schedule.walks import by_query
+from jflash._schedule import idle_tokens, splits
+from jflash._schedule.row_tiles import RowTiles
+from jflash._schedule.sequence_keys import KeyTiles
+from jflash._schedule.splits import SplitLimits
+from jflash._schedule.walks import Schedule, by_query, by_row_tiles
 from jflash._sizes import Side
 
 ForwardOutputs = TypeVar("ForwardOutputs", Result, SplitKvOutputs)
 
 
 def forward(problem: Problem, device: Device) -> Result:
-    B, T, S, N, *_ = problem.sizes
+    B, T, _, N, _, _, Hv = problem.sizes
     config = tuning.forward(problem, device.cores)
     tile = config.tile
-    idle_keys = idle_tokens.find(problem, Side.KEY)
-    if pack_gqa := PackGqa.of(problem):
-        problem = pack_gqa.with_packed_bias(problem)
-        schedule = pack_gqa.schedule(problem, tile)
-        heads = N // pack_gqa.heads
-    else:
-        schedule = by_query(problem, tile)
-        heads = N
-    columns, slowdown = ceil_div(S, tile.keys), costs.stream_k_slowdown(problem, tile, Side.QUERY)
-    if pack_gqa or stream_k.is_faster(schedule, B, heads, device.cores, columns, slowdown):
-        scheduler: TileScheduler = StreamK.of(schedule, B, heads, device.cores)
-    else:
-        scheduler = TileScheduler.of(schedule, B, heads, device.cores)
-    inputs = ForwardInputs(
-        # A mask replaces the scores of idle queries and keys, so those need no zeroing. That does
-        # not hold for keys that a term hides, as -inf + NaN is NaN.
-        query=GlobalTensor(problem.query),
-        key=GlobalTensor.of(problem.key, idle_keys if problem.terms.may_hide else None, tile.keys),
-        value=GlobalTensor.of(problem.value, idle_keys, tile.keys),
-        tests=MaskTests.of(schedule),
-        terms=TermOperands.of(problem, tile, Side.QUERY, pack_gqa),
-        tables=scheduler.tables(problem, schedule),
-    )
+    pack = PackGqa.of(problem)
+    row_tiles = RowTiles.of(problem, pack_gqa.tile_rows(problem, pack, tile.queries))
+    is_plain = not (pack or problem.batch_invariant) and row_tiles.sequence is None
+    schedule = by_query(problem, tile) if is_plain else by_row_tiles(problem, row_tiles, tile)
+    scheduler, tables = _scheduler(problem, schedule, row_tiles, pack, device.cores)
+
+    key_tiles = None
+    if row_tiles.sequence is not None and not problem.kv.is_paged:
+        key_tiles = KeyTiles.of(problem, tile.keys)
+    key, value = _key_values(problem, row_tiles, key_tiles, tile.keys)
+    with_bias = pack.with_packed_bias(problem) if pack else problem
+    layout = None if is_plain else row_tiles
+    terms = TermOperands.of(with_bias, tile, Side.QUERY, layout, key_tiles)
     sinks = problem.terms.sinks
     if sinks is not None:
-        sinks = sinks[..., None].astype(jnp.float32) * inputs.terms.plan.log_unit
-    if isinstance(scheduler, StreamK):
-        pack_gqa = pack_gqa or PackGqa(heads=1, queries=T)  # This leaves each query in its place.
-        return _with_split_kv(problem, config, scheduler, inputs, sinks, pack_gqa)
+        sinks = sinks[..., None].astype(jnp.float32) * terms.plan.log_unit
+    scales = problem.kv.key_scale, problem.kv.value_scale
+    inputs = ForwardInputs(
+        problem.query,
+        key,
+        value,
+        jax.tree.map(lambda x: x[0], scales) if problem.kv.is_paged else scales,
+        MaskTests.of(schedule),
+        terms,
+        tables,
+        EpilogueInputs(QueryRows.of(row_tiles, T), None, None, terms.plan),
+    )
 
-    if sinks is not None:
-        bits = lax.bitcast_convert_type(sinks, jnp.int32)
-        inputs = inputs._replace(tables=inputs.tables._replace(head_words=bits))
-    per_row = jax.ShapeDtypeStruct((B, N, round_up(T, tile.queries)), jnp.float32)
-    outputs = result_shapes(problem).map_rows(lambda _: per_row)
-    return _launch(problem, config, scheduler, inputs, outputs).map_rows(lambda x: x[..., :T])
+    if not isinstance(scheduler, SplitScheduler):
+        assert problem.spoiled is None
+        if sinks is not None:
+            bits = lax.bitcast_convert_type(sinks, jnp.int32)
+            inputs = inputs._replace(tables=tables._replace(head_words=bits))
+        per_row = jax.ShapeDtypeStruct((B, N, row_tiles.tiles * tile.queries), jnp.float32)
+        outputs = result_shapes(problem).map_rows(lambda _: per_row)
+        return _launch(problem, config, scheduler, inputs, outputs).map_rows(lambda x: x[..., :T])
+
+    nans = problem.spoiled and jnp.where(problem.spoiled.queries[:, None], jnp.nan, jnp.float32(0))
+    sinks, nans = jax.tree.map(row_tiles.spread, (sinks, nans))
+    inputs = inputs._replace(epilogue=dataclasses.replace(inputs.epilogue, sinks=sinks, nans=nans))
+    shapes = SplitKvOutputs.shapes(problem, scheduler, tile.queries)
+    written = _launch(problem, config, scheduler, inputs, shapes)
+    result = combine(written, scheduler, tables, inputs.epilogue)
+    result = result.map_outputs(lambda x: x.reshape(B, T, N, Hv))
+    return result.map_rows(lambda x: row_tiles.collect(x, T))
 
 
-def _with_split_kv(
-    problem: Problem,
-    config: tuning.ForwardConfig,
-    scheduler: StreamK,
-    inputs: ForwardInputs,
-    sinks: jax.Array | None,
-    pack_gqa: PackGqa,
-) -> Result:
-    height = config.tile.queries
-    if sinks is not None:
-        inputs = inputs._replace(sinks=pack_gqa.pack_table(sinks, scheduler.shape[2] * height))
-    outputs = SplitKvOutputs.shapes(problem, scheduler, pack_gqa, height)
-    written = _launch(problem, config, scheduler, inputs, outputs)
-    epilogue_inputs = EpilogueInputs(inputs.tables, inputs.sinks, inputs.terms.plan)
-    return combine(written, scheduler, epilogue_inputs)
+def _scheduler(
+    problem: Problem, schedule: Schedule, row_tiles: RowTiles, pack: PackGqa | None, cores: int
+) -> tuple[TileScheduler, SchedulerTables]:
+    B, _, S, N, *_ = problem.sizes
+    packs = N // row_tiles.rows.heads
+    columns = ceil_div(S, schedule.tile.keys)
+    slowdown = costs.stream_k_slowdown(problem, schedule.tile, Side.QUERY)
+    is_packed = row_tiles.sequence is not None
+    is_split = pack or is_packed or stream_k.is_faster(schedule, B, packs, cores, columns, slowdown)
+    may_mix = is_packed and not problem.visibility.has_single_queries
+    scheduler: TileScheduler
+    if not is_split:
+        scheduler = TileScheduler.of(schedule, B, packs, cores)
+    elif may_mix or problem.batch_invariant:
+        bound = None if problem.kv.is_paged else columns
+        limits = SplitLimits.of(schedule, row_tiles, (B, packs), cores, bound)
+        scheduler = SplitQueue.within(limits, schedule, B, packs)
+    else:
+        scheduler = StreamK.of(schedule, B, packs, cores, slot_rows=row_tiles.rows.used)
+    scheduler = dataclasses.replace(scheduler, leg_steps=splits.leg_steps(schedule))
+    tables = scheduler.tables(problem, schedule)
+    if isinstance(scheduler, SplitQueue):
+        tables = tables._replace(partition=splits.split(schedule, row_tiles, scheduler.limits))
+    return scheduler, tables
+
+
+def _key_values(
+    problem: Problem, row_tiles: RowTiles, key_tiles: KeyTiles | None, width: int
+) -> tuple[Tensor, Tensor]:
+    if row_tiles.sequence is not None:
+        return SequenceTensor.both(problem, row_tiles, key_tiles, width)
+    idle = idle_tokens.find(problem, Side.KEY)
+    of_keys = idle if problem.terms.may_hide or problem.is_quantised else None
+    return GlobalTensor.of(problem.key, of_keys, width), GlobalTensor.of(problem.value, idle, width)
 
 
 def _launch(
@@ -104,22 +141,9 @@ def _launch(
         outputs, scratch = written
         return ForwardKernel(config, scheduler, counter, inputs, outputs, scratch, shared).roles()
 
-    *_, H, Hv = problem.sizes
-    dtype = problem.query.dtype
+    shared = _shared_memory(problem, config, inputs, has_staging=isinstance(outputs, Result))
     readers = config.warpgroups
-    loads = functools.partial(Pipeline.of_loads, dtype=dtype, readers=readers)
-    staging = Tile.buffer(readers, 64, config.staging_columns, dtype)
-    shared = ForwardShared(
-        queries=loads(config.query_stages, config.tile.queries, H),
-        keys=loads(config.stages, config.keys, H),
-        values=loads(config.stages, config.keys, Hv, has_spare=config.gauge_beside_values),
-        gauge=Tile.buffer(1, 8, CHUNK, dtype) if config.gauge_is_apart else None,
-        staging=staging if isinstance(outputs, Result) else None,
-        terms=inputs.terms.pipelines(config.stages, config.bias_stages, readers, readers),
-        work_tiles=tile_scheduler.announcements(readers),
-        landed=landing_barrier(),
-    )
-    scratch = legs.scratch_shape(problem, scheduler.blocks, readers, shared.values.columns + 8)
+    scratch = legs.scratch_shape(problem, scheduler.blocks, readers, shared.values.columns)
     (outputs, _), _ = launch(
         "jflash_forward",
         roles,
@@ -127,7 +151,44 @@ def _launch(
         (outputs, scratch),
         shared,
         updated=scheduler.new_counter(),
-        warpgroups=readers + 1,
+        warpgroups=readers + config.has_converter + 1,
         blocks=scheduler.blocks,
     )
     return outputs
+
+
+def _shared_memory(
+    problem: Problem, config: tuning.ForwardConfig, inputs: ForwardInputs, has_staging: bool
+) -> ForwardShared:
+    *_, H, Hv = problem.sizes
+    dtype = problem.query.dtype
+    readers = config.warpgroups
+    loads = functools.partial(Pipeline.of_loads, pieces=inputs.key.pieces(config.keys))
+    stored = None
+    if config.has_converter:
+        stored = tuple(
+            loads(config.stored_stages, config.keys, size, narrow, readers=1)
+            for size, narrow in zip((H, Hv), problem.kv.dtypes, strict=True)
+        )
+        buffers = (Tile.buffer(config.stages, config.keys, size, dtype) for size in (H, Hv))
+        keys, values = (
+            Pipeline.of(buffer, config.stages, arrivals=1, readers=readers, columns=size)
+            for buffer, size in zip(buffers, (H, Hv), strict=True)
+        )
+    else:
+        keys = loads(config.stages, config.keys, H, dtype, readers=readers)
+        has_spare = config.gauge_beside_values
+        values = loads(config.stages, config.keys, Hv, dtype, readers=readers, has_spare=has_spare)
+    return ForwardShared(
+        queries=Pipeline.of_loads(
+            config.query_stages, config.tile.queries, H, dtype, readers=readers
+        ),
+        keys=keys,
+        values=values,
+        stored=stored,
+        gauge=Tile.buffer(1, 8, CHUNK, dtype) if config.gauge_is_apart else None,
+        staging=Tile.buffer(readers, 64, config.staging_columns, dtype) if has_staging else None,
+        terms=inputs.terms.pipelines(config.stages, config.bias_stages, readers, readers),
+        work_tiles=tile_scheduler.announcements(readers + config.has_converter),
+        landed=landing_barrier(inputs.key.pieces(config.keys)),
+    )

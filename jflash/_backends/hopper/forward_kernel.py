@@ -23,61 +23,33 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jflash._backends.hopper import tuning, wgmma
+from jflash._backends.hopper import legs, tuning, wgmma
+from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
+from jflash._backends.hopper.forward_producer import ForwardProducer
 from jflash._backends.hopper.legs import Legs
 from jflash._backends.mosaic import branches, ptx, tile_scheduler
-from jflash._backends.mosaic.combine import EpilogueInputs, PartialResult, SplitKvOutputs
-from jflash._backends.mosaic.internals import pl, plgpu
+from jflash._backends.mosaic.combine import OutputRows, SplitKvOutputs
+from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role
 from jflash._backends.mosaic.logits import Logits, TermsReader
-from jflash._backends.mosaic.masking import MaskedRows, MaskTests, all_seen
-from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, TensorTile, open_all
+from jflash._backends.mosaic.masking import MaskedRows, all_seen
+from jflash._backends.mosaic.partial_result import PartialResult
+from jflash._backends.mosaic.pipeline import open_all
+from jflash._backends.mosaic.query_rows import TileQueries
 from jflash._backends.mosaic.softmax import OnlineSoftmax, RowStats
 from jflash._backends.mosaic.staging import OutCorrection, write_out
-from jflash._backends.mosaic.stream_k import StreamK
-from jflash._backends.mosaic.terms import ScoreTile, TermOperands, TermPipelines, TermsPlan
+from jflash._backends.mosaic.terms import TermsPlan
 from jflash._backends.mosaic.tile import (
     CHUNK,
     Ref,
     Tile,
     along_rows,
     side_by_side,
-    start_read_of_heads,
     zeros,
 )
-from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile
+from jflash._backends.mosaic.tile_scheduler import TileScheduler, WorkTile
 from jflash._jax.numbers import Numeric
 from jflash._problem.problem import Result
-
-
-class ForwardInputs(NamedTuple):
-    query: GlobalTensor
-    key: GlobalTensor
-    value: GlobalTensor
-    tests: MaskTests
-    terms: TermOperands
-    tables: SchedulerTables
-    sinks: Ref | None = None  # Under split-KV, one for each row. Otherwise they are head words.
-
-
-class ForwardShared(NamedTuple):
-    """A block's shared memory."""
-
-    queries: Pipeline
-    keys: Pipeline
-    values: Pipeline
-    gauge: Ref | None  # Unless it stands beside the values. See `_gauge`.
-    staging: Ref  # None under split-KV, which stores from the registers.
-    terms: TermPipelines
-    work_tiles: Pipeline
-    landed: Ref
-
-
-class _ProducerState(NamedTuple):
-    """The next step, and the tile of keys whose values it loads."""
-
-    n: Numeric
-    previous: TensorTile
 
 
 class _ConsumerState(NamedTuple):
@@ -97,62 +69,27 @@ class ForwardKernel:
     counter: Ref | None
     inputs: ForwardInputs
     outputs: Result | SplitKvOutputs
-    scratch: Ref | None  # For `Legs`, if rows go in legs.
+    scratch: Ref | None  # If rows go in legs.
     shared: ForwardShared
 
     def roles(self) -> list[Role]:
-        consumer_registers, producer_registers = self.config.registers
-        return [
-            Role(self.consume, self.config.warpgroups, consumer_registers),
-            Role.of_warps(producer_registers, (self.produce, 1)),
-        ]
-
-    def produce(self, _: jax.Array) -> None:
-        inputs, shared = self.inputs, self.shared
-        group = np.int32(self.scheduler.heads // inputs.key.array.shape[2])
-
-        def load_work(index: jax.Array, work: WorkTile, state: _ProducerState) -> _ProducerState:
-            key_head = lax.div(work.head, group)
-
-            def load_step(j: Numeric, state: _ProducerState) -> _ProducerState:
-                n, previous = state
-                tile = self.scheduler.tile_at(inputs.tables, work, j)
-                keys = TensorTile(work.batch, tile, key_head)
-                shared.keys.load(n, inputs.key, keys, shared.landed)
-                shared.values.load(n, inputs.value, previous, shared.landed)
-                scores = ScoreTile(work.batch, work.head, work.tile, tile)
-                inputs.terms.load_words(shared.terms, n, scores)
-                inputs.terms.load_bias(shared.terms, n, scores)
-                return _ProducerState(n + 1, keys)
-
-            if self.config.prefetches_queries:
-                self.load_queries(index, work)
-            state = load_step(np.int32(0), state)
-            if not self.config.prefetches_queries:  # Their slot is free only later.
-                self.load_queries(index, work)
-            return lax.fori_loop(1, work.walk.count, load_step, state)
-
-        if self.config.has_gauge:
-            for tile in self.gauges():
-                ptx.fill(tile, _gauge(self.dtype))
-            ptx.fence()
-        zero = np.int32(0)
-        start = _ProducerState(zero, TensorTile(zero, zero, zero))
-        self.scheduler.produce(inputs.tables, self.counter, shared.work_tiles, load_work, start)
-
-    def load_queries(self, index: jax.Array, work: WorkTile) -> None:
-        pipeline = self.shared.queries
-        query = self.inputs.query
-        pack_heads = query.array.shape[2] // self.scheduler.heads
-        if pack_heads == 1:
-            tile = TensorTile(work.batch, work.tile, work.head)
-            pipeline.load(index, query, tile, self.shared.landed)
-            return
-        pipeline.acquire(index)
-        heads = pl.ds(work.head * pack_heads, pack_heads)
-        start_read_of_heads(
-            pipeline[index], query.array, work.batch, heads, pipeline.full.at[pipeline.slot(index)]
+        config = self.config
+        consumer_registers, producer_registers = config.registers
+        producer = ForwardProducer(
+            self.scheduler, self.counter, self.inputs, self.shared, config.prefetches_queries
         )
+
+        def produce(_: jax.Array) -> None:
+            if config.has_gauge:
+                for tile in self.gauges():
+                    ptx.fill(tile, _gauge(self.dtype))
+                ptx.fence()
+            producer.run()
+
+        roles = [Role(self.consume, config.warpgroups, consumer_registers)]
+        if config.has_converter:
+            roles.append(Role(producer.converter().run, 1, config.converter_registers))
+        return [*roles, Role.of_warps(producer_registers, (produce, 1))]
 
     def consume(self, warpgroup: jax.Array) -> None:
         """Also runs the work tile that is not valid, whose first step finishes the last."""
@@ -170,7 +107,7 @@ class ForwardKernel:
             query, softmax = self.first_step(warpgroup, index, work, n, out, softmax)
             step = functools.partial(self.step, warpgroup, index, work, query, n)
             sums = self.no_output(), softmax
-            if self.scratch is None:
+            if self.scratch is None or self.scheduler.leg_steps:
                 out, softmax = lax.fori_loop(1, work.walk.count, step, sums)
             else:
                 out, softmax = Legs(self.scratch, self.plan).walk(work.walk.count, step, sums)
@@ -217,7 +154,8 @@ class ForwardKernel:
         branches.when(work.is_valid, lambda: shared.keys.wait(n + 1))
         if overlaps:
             out = _wait_for_all(products)
-            if self.config.warpgroups == 3:  # As float32, the weights would spill in the epilogue.
+            # As float32, the weights would spill in the epilogue.
+            if self.config.warpgroups == 3 or self.scheduler.leg_steps:
                 softmax = softmax.rounded_now(self.dtype)
             finish_previous(out, stats)
         return query, softmax.rounded(self.dtype)
@@ -287,12 +225,17 @@ class ForwardKernel:
         """Waits for the scores, while `pending` later products run on, and makes their logits."""
         tests = self.inputs.tests
         is_masked = j < work.walk.masked
+        if self.scheduler.leg_steps:
+            is_masked |= j >= tile_scheduler.read_note(
+                self.shared.work_tiles, index, "masked_again"
+            )
 
         def run_tests() -> jax.Array:
             work = tile_scheduler.read(self.shared.work_tiles, index)
             row = self.first_row(warpgroup, work)
             tile = self.scheduler.tile_at(self.inputs.tables, work, j)
-            rows = MaskedRows(work.batch, work.head, row, tile, j < work.walk.irregular)
+            is_irregular = is_masked if self.scheduler.leg_steps else j < work.walk.irregular
+            rows = MaskedRows(work.batch, work.head, row, tile, is_irregular)
             return tests.seen(rows, self.config.keys)
 
         seen = branches.cond(is_masked, run_tests, all_seen) if tests.can_hide else None
@@ -315,7 +258,9 @@ class ForwardKernel:
         values = self.shared.values[n]
         self.shared.values.wait(n)
         if not self.config.gauge_is_apart:
-            return [wgmma.start(softmax.weights, values._replace(columns=out.shape[1]), into=out)]
+            # ptxas fits each instruction into the 128 registers that four warpgroups start with.
+            widest = 128 if self.config.has_converter else 256
+            return [wgmma.start(softmax.weights, values._replace(columns=out.shape[1]), out, widest)]
         gauge = self.gauges()[0]._replace(columns=self.config.keys)
         # Started after the values' product, this one would cost 1 to 2% more.
         gauged = wgmma.start(softmax.weights, gauge.T, into=out[:, -8:])
@@ -324,22 +269,48 @@ class ForwardKernel:
     def epilogue(
         self, warpgroup: jax.Array, index: Numeric, out: jax.Array, stats: RowStats
     ) -> None:
-        """Stores a work tile's results."""
-        inputs, outputs, shared = self.inputs, self.outputs, self.shared
-        work = tile_scheduler.read(shared.work_tiles, index)
+        """Stores a work tile's results, or keeps a leg's for the next."""
+        work_tiles = self.shared.work_tiles
         if self.config.has_gauge:  # Its eight columns are equal.
             stats = stats._replace(applied=out[:, -8:].max(axis=1) / _gauge(self.dtype))
             out = out[:, :-8]
+        if self.scratch is None or not self.scheduler.leg_steps:
+            self.store(warpgroup, index, out, stats)
+            return
+        # Hoisted out of the loop, this address would spill.
+        saved = self.scratch.at[lax.axis_index("block") + ptx.opaque_zero(index), warpgroup]
+        own = PartialResult.of(stats, out)
+        has_earlier, has_later = (
+            tile_scheduler.read_note(work_tiles, index, name) > 0
+            for name in ("has_earlier", "has_later")
+        )
+        merged = branches.cond(
+            has_earlier, lambda: legs.with_earlier_legs(saved, own, self.plan), lambda: own
+        )
+
+        def save() -> None:
+            work_tiles.release(index)
+            legs.save_legs(saved, merged)
+
+        branches.either(
+            has_later, save, lambda: self.store(warpgroup, index, merged.out, merged.row_stats())
+        )
+
+    def store(self, warpgroup: jax.Array, index: Numeric, out: jax.Array, stats: RowStats) -> None:
+        inputs, outputs, shared = self.inputs, self.outputs, self.shared
+        work = tile_scheduler.read(shared.work_tiles, index)
+        note = functools.partial(tile_scheduler.read_note, shared.work_tiles, index)
+        if isinstance(outputs, SplitKvOutputs):
+            queries = TileQueries(note("first_query"), note("queries"))
+            slot = note("slot")
+            shared.work_tiles.release(index)
+            at = OutputRows(work.batch, work.head, work.tile, 64 * warpgroup, queries, work.scale)
+            outputs.write(inputs.epilogue, at, slot, stats, out)
+            return
         sink = None
         if inputs.tables.head_words is not None:
-            bits = tile_scheduler.read_head_word(shared.work_tiles, index)
-            sink = lax.bitcast_convert_type(bits, np.float32)
+            sink = lax.bitcast_convert_type(note("head_word"), np.float32)
         shared.work_tiles.release(index)
-        if isinstance(outputs, SplitKvOutputs):
-            assert isinstance(self.scheduler, StreamK)
-            given = EpilogueInputs(inputs.tables, inputs.sinks, self.plan)
-            outputs.write(self.scheduler, given, work, 64 * warpgroup, PartialResult(out, stats))
-            return
         row = self.first_row(warpgroup, work)
         per_row = stats.finalise(self.plan, work.scale, sink)
         per_row.store(outputs, work.batch, work.head, row)
@@ -376,7 +347,7 @@ class ForwardKernel:
 
     @property
     def dtype(self) -> np.dtype:
-        return self.inputs.value.array.dtype
+        return self.inputs.query.dtype
 
 
 def _gauge(dtype: DTypeLike) -> float:

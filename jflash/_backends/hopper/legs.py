@@ -4,6 +4,9 @@ Tensor cores cut each addend off below the sum's last bit. What they lose grows 
 the sum, and the forward kernel's gauge cancels only most of it. So every few thousand keys the
 threads add the leg's sum to that of the earlier legs, which rounds to nearest. They have no
 registers for a second sum, so that waits in global memory.
+
+A batch-invariant call has legs of its own, at fixed keys. Each is a work tile with its own softmax,
+so that it has the same result whichever block makes it. Their merged results wait in the same way.
 """
 
 from collections.abc import Callable
@@ -15,11 +18,13 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.mosaic import branches, ptx
+from jflash._backends.mosaic.partial_result import PartialResult, merged_stats, stats_columns
 from jflash._backends.mosaic.softmax import OnlineSoftmax, rescale_factor
 from jflash._backends.mosaic.terms import TermsPlan
 from jflash._backends.mosaic.tile import Ref, along_rows, side_by_side, zeros
 from jflash._jax.numbers import Numeric
 from jflash._problem.problem import Problem
+from jflash._schedule.splits import LEG_KEYS
 
 #: The most keys in a leg. Each further leg costs up to two steps, and bfloat16 needs fewer legs.
 KEYS = {"float16": 2048, "bfloat16": 8192}
@@ -33,11 +38,34 @@ _Sums: TypeAlias = tuple[jax.Array, OnlineSoftmax]
 def scratch_shape(
     problem: Problem, blocks: int, warpgroups: int, columns: int
 ) -> jax.ShapeDtypeStruct | None:
-    """For each warpgroup's sum, and one more strip for its reference. None if one leg will do."""
-    most = KEYS[problem.query.dtype.name]
-    if not problem.wants_out_correction or most >= problem.sizes.S:
-        return None
-    return jax.ShapeDtypeStruct((blocks, warpgroups, columns // 8 + 1, 512), jnp.float32)
+    """For each warpgroup's sums of this many columns. None if one leg will do."""
+    if problem.batch_invariant:
+        has_legs = problem.sizes.S > LEG_KEYS
+        columns += stats_columns(problem)
+    else:
+        has_legs = problem.wants_out_correction and KEYS[problem.query.dtype.name] < problem.sizes.S
+        columns += 16  # The gauge's sum, and the reference.
+    shape = blocks, warpgroups, columns // 8, 512
+    return jax.ShapeDtypeStruct(shape, jnp.float32) if has_legs else None
+
+
+def with_earlier_legs(saved: Ref, own: PartialResult, plan: TermsPlan) -> PartialResult:
+    """For a batch-invariant call: merges a leg into what `save_legs` has kept of those before."""
+    first = own.stats.shape[1] // 8
+    width = own.out.shape[1]
+    at_once = 128 if width <= 128 else 32
+    earlier = ptx.load_strips(saved.at[: first + min(at_once, width) // 8])
+    stats, add = merged_stats(earlier[:, : 8 * first], own.stats, plan)
+    parts = [ptx.pin(add(earlier[:, 8 * first :], own.out[:, :at_once]))]
+    for start in range(at_once, width, at_once):
+        stop = min(start + at_once, width)
+        earlier = ptx.load_strips(saved.at[first + start // 8 : first + stop // 8])
+        parts.append(ptx.pin(add(earlier, own.out[:, start:stop])))
+    return PartialResult(stats, side_by_side(parts))
+
+
+def save_legs(saved: Ref, merged: PartialResult) -> None:
+    ptx.store_strips(saved, side_by_side([*merged]))
 
 
 class Legs(NamedTuple):

@@ -200,7 +200,7 @@ class ReductionKernel:
 
     def seen(self, warpgroup: jax.Array, index: jax.Array, j: jax.Array) -> jax.Array:
         work = tile_scheduler.read(self.shared.work_tiles, index)
-        batch, head, row, column = self.score_tile(work, j)
+        batch, head, row, column, _ = self.score_tile(work, j)
         rows = MaskedRows(batch, head, 128 * row + 64 * warpgroup, column, j < work.walk.irregular)
         return self.inputs.tests.seen(rows, self.config.columns)
 

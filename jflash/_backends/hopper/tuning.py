@@ -48,6 +48,8 @@ class ForwardConfig(NamedTuple):
       early_keys: For how many of a tile's keys the weights are made while the last tile's are
         still in use. They take registers of their own.
       registers: Of each consumer, and of the producer.
+      stored_stages: How many tiles of 8-bit keys and values shared memory holds. With any, one more
+        warpgroup converts them.
     """
 
     warpgroups: int
@@ -62,6 +64,7 @@ class ForwardConfig(NamedTuple):
     gauge_beside_values: bool = False
     early_keys: int = 64
     registers: tuple[int, int] = (232, 40)
+    stored_stages: int = 0
 
     @property
     def tile(self) -> TileShape:
@@ -72,7 +75,17 @@ class ForwardConfig(NamedTuple):
         own = self.tile.queries * (self.query_stages * H + 2 * self.staging_columns)
         own += 8 * 128 * self.gauge_is_apart  # Eight lines of shared memory.
         streamed = self.stages * self.keys * (H + Hv + 128 * self.gauge_beside_values)
+        stored = sum(round_up(size, 128) for size in problem.sizes[-2:])
+        streamed += self.stored_stages * self.keys * stored
         return own + streamed + _term_bytes(problem, self, self.tile)
+
+    @property
+    def has_converter(self) -> bool:
+        return self.stored_stages > 0
+
+    @property
+    def converter_registers(self) -> int:
+        return min(512 - self.warpgroups * self.registers[0] - self.registers[1], 128)
 
     @property
     def gauge_is_apart(self) -> bool:
@@ -216,6 +229,13 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
     best = _narrowed(problem, best)
     if not pack_gqa and (taller := _with_three_warpgroups(problem)):
         best = min(best, taller, key=lambda x: costs.forward(problem, x.tile, cores))
+    if problem.visibility.boundaries is not None:
+        best = best._replace(staging_columns=0)
+    if problem.batch_invariant:  # A tile's width decides the bits, so nothing else may decide it.
+        is_wide = sizes.H <= 192 and sizes.Hv <= 128 and problem.terms.bias is None
+        best = best._replace(keys=128 if is_wide else 64)
+    if problem.is_quantised:
+        best = _with_converter(best)
     if problem.wants_out_correction:
         best = best._replace(has_gauge=True, gauge_beside_values=sizes.Hv in (64, 128))
     savings = {
@@ -223,10 +243,19 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
         "gauge_beside_values": False,
         "staging_columns": 64,
         "query_stages": 1,
-        "keys": 64,
+        "stored_stages": 2,
+        "keys": best.keys if problem.batch_invariant else 64,
     }
-    last = [("bias_stages", 1), ("stages", 1)]
+    last = [("bias_stages", 1), ("stored_stages", 1), ("stages", 1)]
     return _fitted(problem, best, [*savings.items(), *last])
+
+
+def _with_converter(config: ForwardConfig) -> ForwardConfig:
+    """The loads in flight are those of the stored tiles, so the converted ones need few stages."""
+    config = config._replace(keys=128 if config.keys > 96 else 64, stored_stages=4)
+    if config.warpgroups == 1:
+        return config._replace(stages=1, registers=(232, 40))
+    return config._replace(stages=2, early_keys=0, registers=(208, 40))
 
 
 def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
@@ -236,6 +265,8 @@ def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
     block = visibility.block_size()
     # Its taller tiles waste more across blocks, and across documents, which `costs` cannot see.
     if visibility.has_documents() or (block and block[0] % 192):
+        return None
+    if problem.is_quantised or (problem.batch_invariant and widest > 64):  # For lack of registers.
         return None
     config = ForwardConfig(3, keys=128, early_keys=0, registers=(160, 32))
     if widest <= 32 and _has_only_a_narrow_bias(problem):
@@ -251,7 +282,7 @@ def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
 
 def _narrowed(problem: Problem, config: ForwardConfig) -> ForwardConfig:
     """With as many tiles of keys, but no wider than they need be."""
-    if not is_plain(problem) or not problem.visibility.has_only_ranges():
+    if not is_plain(problem) or not problem.visibility.has_only_ranges() or problem.is_quantised:
         return config  # Tables need whole words of keys.
     S = problem.sizes.S
     return config._replace(keys=round_up(ceil_div(S, ceil_div(S, config.keys)), 16))

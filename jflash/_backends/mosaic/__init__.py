@@ -1,7 +1,7 @@
 """Parts for any attention kernel in Pallas Mosaic GPU.
 
     Launching         launch, lowering_cache
-    Sharing the work  tile_scheduler, stream_k, combine, pack_gqa
+    Sharing the work  tile_scheduler, stream_k, split_queue, query_rows, partial_result, combine
     Moving tiles      tile, pipeline, staging
     A tile's scores   masking, terms, logits, elementwise, softmax
     Underneath        ptx, and internals for all that comes from Pallas and MLIR

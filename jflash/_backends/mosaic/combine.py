@@ -1,16 +1,11 @@
 """The results of a forward pass with split-KV, and the small kernel that combines the splits.
 
-The forward kernel finishes a row that lies in one team's span. Of any other it stores each split's
-unnormalised output and sums, with their reference m_i. The combine kernel then finishes it from
-
-    m = max(m_i)      out = sum(out_i * exp(m_i - m))      total = sum(total_i * exp(m_i - m))
-
-XLA would take three or four kernels for this, as long as the whole step on a short cache.
+The forward kernel finishes a row of tiles that it walks whole. Of any other it stores each split's
+`PartialResult`, and the combine kernel merges those in order. XLA would take three or four kernels
+for this, as long as the whole step on a short cache.
 """
 
 import dataclasses
-import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -19,23 +14,22 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.base import result_shapes
-from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.launch import launch_grid
-from jflash._backends.mosaic.softmax import RowStats, rescale_factor
-from jflash._backends.mosaic.stream_k import StreamK
+from jflash._backends.mosaic.partial_result import PartialResult, stats_columns
+from jflash._backends.mosaic.query_rows import QueryRows, TileQueries
+from jflash._backends.mosaic.softmax import RowStats
 from jflash._backends.mosaic.terms import TermsPlan
 from jflash._backends.mosaic.tile import (
     Ref,
     along_rows,
     load_per_row,
-    row_constant,
     row_numbers,
     share_of,
-    zeros,
+    side_by_side,
 )
-from jflash._backends.mosaic.tile_scheduler import SchedulerTables, WorkTile, divide
+from jflash._backends.mosaic.tile_scheduler import SchedulerTables, SplitScheduler, divide
 from jflash._jax.numbers import Numeric, ceil_div
 from jflash._problem.problem import Problem, Result
 
@@ -45,134 +39,97 @@ _MOST_AT_ONCE = 9
 _MOST_COLUMNS = 64
 
 
-class PartialResult(NamedTuple):
-    """That of 64 rows over some of their keys, or the arrays that hold those of all splits.
-
-    Attributes:
-      out: P @ V. The array is [slots * team size * rows, Hv], with only as many rows as a tile
-        can have queries.
-      stats: Each array is [slots, team size, all rows of a tile].
-    """
-
-    out: Ref
-    stats: RowStats
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class EpilogueInputs:
-    """What both kernels need to finish a row. `sinks` is [B or 1, packs, rows], or None."""
+    """What both kernels need to finish a row.
 
-    tables: SchedulerTables
+    Attributes:
+      rows: Which queries the tiles hold.
+      sinks: [B or 1, packs, rows of all tiles], or None.
+      nans: [B or 1, 1, rows of all tiles]. NaN for a spoiled query and 0 for the rest, or None.
+    """
+
+    rows: QueryRows
     sinks: Ref | None
+    nans: Ref | None
     plan: TermsPlan = dataclasses.field(metadata={"static": True})
 
 
-class _OutputRows(NamedTuple):
+class OutputRows(NamedTuple):
     """64 rows of the results, from `row` on within a tile."""
 
     batch: Numeric
     pack: Numeric
     tile: Numeric
     row: Numeric
+    queries: TileQueries
+    scale: Numeric
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SplitKvOutputs:
-    """Where a forward kernel writes under `StreamK`.
+class SplitKvOutputs(NamedTuple):
+    """Where a forward kernel writes under a `SplitScheduler`.
 
     Attributes:
       result: For finished rows. Outputs are [B * T * N, Hv], and the rest [B, packs, rows].
-      splits: For the others.
+      splits: For the others, [rows of all slots, columns of a `PartialResult`]. None if no row can
+        be split.
     """
 
     result: Result
-    splits: PartialResult
-    pack_gqa: PackGqa = dataclasses.field(metadata={"static": True})
+    splits: Ref | None
 
     @classmethod
-    def shapes(
-        cls, problem: Problem, scheduler: StreamK, pack_gqa: PackGqa, height: int
-    ) -> "SplitKvOutputs":
-        """For tiles of `height` queries."""
+    def shapes(cls, problem: Problem, scheduler: SplitScheduler, height: int) -> "SplitKvOutputs":
+        """For tiles of this height."""
         B, T, _, N, _, _, Hv = problem.sizes
         _, packs, tiles = scheduler.shape
-        slots = 2 * scheduler.teams
-
-        def floats(*shape: int) -> Ref:
-            return jax.ShapeDtypeStruct(shape, jnp.float32)
-
+        per_row = jax.ShapeDtypeStruct((B, packs, tiles * height), jnp.float32)
         result = result_shapes(problem).map_outputs(lambda x: x.update(shape=(B * T * N, Hv)))
-        per_row = floats(slots, scheduler.team_size, height)
-        applied = per_row if problem.wants_out_correction else None
-        splits = PartialResult(
-            floats(slots * scheduler.team_size * min(pack_gqa.rows, height), Hv),
-            RowStats(per_row, per_row, applied if problem.terms.dropout else None, applied),
-        )
-        return cls(result.map_rows(lambda _: floats(B, packs, tiles * height)), splits, pack_gqa)
-
-    @property
-    def height(self) -> int:
-        return self.splits.stats.total.shape[2]
+        splits = per_row.update(shape=(scheduler.partial_rows, stats_columns(problem) + Hv))
+        return cls(result.map_rows(lambda _: per_row), splits if splits.size else None)
 
     def write(
-        self,
-        scheduler: StreamK,
-        inputs: EpilogueInputs,
-        work: WorkTile,
-        row: Numeric,
-        partial: PartialResult,
+        self, inputs: EpilogueInputs, at: OutputRows, slot: Numeric, stats: RowStats, out: jax.Array
     ) -> None:
-        """The forward kernel's epilogue, for 64 rows of a work tile from `row` on."""
-        team, member = scheduler.own_team()
-        first, last = scheduler.teams_of(inputs.tables, scheduler.row_of(work))
-        partial = partial._replace(out=partial.out[:, : self.splits.out.shape[1]])
-        slot = _slot(team, first)
+        """The forward kernel's epilogue. The slot is negative for a whole row."""
+        out = out[:, : self.result.out.shape[1]]
 
         def finish() -> None:
-            rows = _OutputRows(work.batch, work.head, work.tile, row)
-            self.finish(inputs, rows, np.int32(0), partial)
+            self.finish(inputs, at, np.int32(0), stats, out)
 
         def store_split() -> None:
-            for target, x in zip(self.splits.stats, partial.stats, strict=True):
-                if target is not None:
-                    target[slot, member, pl.ds(row, 64)] = x
-            ptx.store_rows(self.splits.out, self._split_rows(slot, member, row), 0, partial.out)
+            matrix = side_by_side([*PartialResult.of(stats, out)])
+            ptx.store_rows(self.splits, _rows_in_slot(inputs, at, slot), 0, matrix)
 
-        branches.either(first == last, finish, store_split)
-
-    def read_split(
-        self, slot: Numeric, member: Numeric, row: Numeric, column: Numeric, width: int
-    ) -> PartialResult:
-        rows = self._split_rows(slot, member, row)
-        stats = jax.tree.map(lambda x: load_per_row(x.at[slot, member], row), self.splits.stats)
-        return PartialResult(ptx.load_rows(self.splits.out, rows, column, width), stats)
-
-    def _split_rows(self, slot: Numeric, member: Numeric, row: Numeric) -> jax.Array:
-        """The places of 64 rows in `splits.out`, or -1 for those that hold no query."""
-        team_size = self.splits.stats.total.shape[1]
-        used = min(self.pack_gqa.rows, self.height)
-        own = row_numbers(row)
-        return jnp.where(own < used, (slot * team_size + member) * used + own, -1)
+        if self.splits is None:
+            finish()
+        else:
+            branches.either(slot < 0, finish, store_split)
 
     def finish(
-        self, inputs: EpilogueInputs, at: _OutputRows, column: Numeric, whole: PartialResult
+        self,
+        inputs: EpilogueInputs,
+        at: OutputRows,
+        column: Numeric,
+        stats: RowStats,
+        out: jax.Array,
     ) -> None:
         """Normalises rows that have seen all their keys, and writes them from `column` on."""
         result = self.result
-        pack_heads, T = self.pack_gqa
-        batch, pack, tile, row = at
-        row += tile * self.height
-        sink = jax.tree.map(lambda x: load_per_row(share_of(x, batch, pack), row), inputs.sinks)
-        per_row = whole.stats.finalise(inputs.plan, inputs.tables.scale_of(batch), sink)
-        branches.when(column == 0, lambda: per_row.store(result, batch, pack, row))
+        pack_heads, _, height = inputs.rows.rows
+        row = at.tile * height + at.row
+        sink, nan = jax.tree.map(
+            lambda x: load_per_row(share_of(x, at.batch, at.pack), row), (inputs.sinks, inputs.nans)
+        )
+        per_row = stats.finalise(inputs.plan, at.scale, sink)
+        branches.when(column == 0, lambda: per_row.store(result, at.batch, at.pack, row))
 
-        packs = result.lse.shape[1]
-        query, head_in_pack = divide(row_numbers(row), pack_heads)
-        rows = ((batch * T + query) * packs + pack) * pack_heads + head_in_pack
-        rows = jnp.where(query < T, rows, -1)
-        out = whole.out * along_rows(per_row.out_factor, whole.out)
+        query, head_in_pack = divide(row_numbers(at.row), pack_heads)
+        token = at.batch * inputs.rows.T + at.queries.first + query
+        rows = (token * result.lse.shape[1] + at.pack) * pack_heads + head_in_pack
+        rows = jnp.where(query < at.queries.number, rows, -1)
+        out *= along_rows(per_row.out_factor if nan is None else per_row.out_factor + nan, out)
         rounded = out.astype(result.out.dtype)
         ptx.store_rows(result.out, rows, column, rounded)
         if per_row.correction_factor is not None:
@@ -180,79 +137,74 @@ class SplitKvOutputs:
             ptx.store_rows(result.out_correction, rows, column, correction.astype(rounded.dtype))
 
 
-def combine(written: SplitKvOutputs, scheduler: StreamK, inputs: EpilogueInputs) -> Result:
+def combine(
+    written: SplitKvOutputs,
+    scheduler: SplitScheduler,
+    tables: SchedulerTables,
+    inputs: EpilogueInputs,
+) -> Result:
     """Finishes the rows that were split. A block serves a few columns of 64 rows of one head."""
-    pack_gqa = written.pack_gqa
+    if written.splits is None:
+        return written.result
     Hv = written.result.out.shape[1]
-    at_once = max(min(ceil_div(scheduler.teams, scheduler.rows), _MOST_AT_ONCE), 2)
+    of_stats = written.splits.shape[1] - Hv
+    at_once = max(min(scheduler.usual_splits, _MOST_AT_ONCE), 2)
+    # A GPU takes longer to start many blocks than a few take to read more columns.
+    split_rows, members = scheduler.combine_grid
+    warpgroups = ceil_div(inputs.rows.rows.used, 64)
+    if split_rows * members * warpgroups > scheduler.blocks:
+        at_once = 2
     widest = max(_MOST_COLUMNS // at_once, 8)
     width = max(x for x in range(8, widest + 1, 8) if Hv % x == 0)
-    # At most one row starts in a team's span and runs past it. So where rows outnumber teams, the
-    # grid counts teams, and each block looks for that row.
-    counts_teams = scheduler.rows > scheduler.teams
 
     def one_block(
         index: list[jax.Array],
-        operands: tuple[PartialResult, EpilogueInputs],
+        operands: tuple[Ref, SchedulerTables, EpilogueInputs],
         _: None,
         __: None,
         result: Result,
     ) -> None:
         number, member, warpgroup, column_group = index
-        splits, inputs = operands
-        tables = inputs.tables
-        outputs = SplitKvOutputs(result, splits, pack_gqa)
+        splits, tables, inputs = operands
         column = column_group * width
-        row = number
-        if counts_teams:
-            row = scheduler.row_at(tables, (number + 1) * scheduler.span(tables))
-        first, last = scheduler.teams_of(tables, row)
+        batch, pack, tile, count, slot_of = scheduler.split_row(tables, number, member)
+        queries = inputs.rows.queries_of(batch, tile)
+        at = OutputRows(batch, pack, tile, 64 * warpgroup, queries, tables.scale_of(batch))
+        used = queries.number * inputs.rows.rows.heads
 
-        def split_of(team: jax.Array) -> PartialResult:
-            """Past the last team, that one's again, with a reference that gives it no weight."""
-            slot = _slot(lax.min(team, last), first)
-            out, stats = outputs.read_split(slot, member, 64 * warpgroup, column, width)
-            reference = stats.reference + jnp.where(team <= last, 0.0, -math.inf)
-            return PartialResult(out, stats._replace(reference=reference))
+        def split(i: jax.Array) -> PartialResult:
+            """Past the last, one of no keys."""
+            rows = _rows_in_slot(inputs, at, slot_of(i, used))
+            rows = rows | (count - 1 - i) >> 31
+            stats = ptx.load_rows(splits, rows, 0, of_stats)
+            reference = stats[:, :8] + jnp.where(i < count, 0.0, -jnp.inf)
+            out = ptx.load_rows(splits, rows, of_stats + column, width)
+            return PartialResult(side_by_side([reference, stats[:, 8:]]), out)
 
         def add_some(i: jax.Array, so_far: PartialResult) -> PartialResult:
-            more = [split_of(first + i * at_once + j) for j in range(at_once)]
-            return _combined([so_far, *more], inputs.plan)
+            for later in [split(i * at_once + j) for j in range(at_once)]:
+                so_far = so_far.then(later, inputs.plan)
+            return so_far
 
-        @pl.when((first < last) & (first == number if counts_teams else True))
+        @pl.when((count > 1) & (at.row < used))
         def combine_row() -> None:
-            sums = jax.tree.map(lambda _: row_constant(0), splits.stats.sums)
-            nothing = PartialResult(zeros(width), RowStats(row_constant(-math.inf), *sums))
-            whole = lax.fori_loop(0, divide(last - first, at_once)[0] + 1, add_some, nothing)
-            rows = _OutputRows(*scheduler.coordinates(row, member), 64 * warpgroup)
-            outputs.finish(inputs, rows, column, whole)
+            rounds, _ = divide(count + (at_once - 1), at_once)
+            whole = lax.fori_loop(0, rounds, add_some, PartialResult.empty(of_stats, width))
+            SplitKvOutputs(result, splits).finish(inputs, at, column, whole.row_stats(), whole.out)
 
-    warpgroups = ceil_div(min(pack_gqa.rows, written.height), 64)
     _, result = launch_grid(
         "jflash_combine",
         one_block,
-        (min(scheduler.rows, scheduler.teams), scheduler.team_size, warpgroups, Hv // width),
-        inputs=(written.splits, inputs),
+        (split_rows, members, warpgroups, Hv // width),
+        inputs=(written.splits, tables, inputs),
         outputs=None,
         shared=None,
         updated=written.result,
     )
-    shape = scheduler.shape[0], pack_gqa.queries, -1, Hv
-    return result.map_outputs(lambda x: x.reshape(shape)).map_rows(pack_gqa.unpack_table)
+    return result
 
 
-def _slot(team: jax.Array, first_team: jax.Array) -> jax.Array:
-    """A team has two: for the row that runs into its span, and for the one that runs out of it."""
-    return 2 * team + (team == first_team).astype(jnp.int32)
-
-
-def _combined(parts: list[PartialResult], plan: TermsPlan) -> PartialResult:
-    reference = functools.reduce(lax.max, (x.stats.reference for x in parts))
-
-    def rescaled(part: PartialResult) -> tuple[jax.Array | None, ...]:
-        factor = rescale_factor(part.stats.reference, reference, plan)
-        sums = jax.tree.map(lambda x: x * factor, part.stats.sums)
-        return part.out * along_rows(factor, part.out), *sums
-
-    out, *sums = jax.tree.map(lambda *x: functools.reduce(lax.add, x), *map(rescaled, parts))
-    return PartialResult(out, RowStats(reference, *sums))
+def _rows_in_slot(inputs: EpilogueInputs, at: OutputRows, slot: Numeric) -> jax.Array:
+    """The places of 64 rows among the splits' results, or -1 for those that hold no query."""
+    own = row_numbers(at.row)
+    return jnp.where(own < at.queries.number * inputs.rows.rows.heads, slot + own, -1)

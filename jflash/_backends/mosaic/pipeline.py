@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl, plgpu
-from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, share_of, start_read
+from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, chunk_columns, share_of, start_read
 from jflash._jax.numbers import Numeric, ceil_div, round_up
 from jflash._schedule.conditions import pack_bits
 from jflash._schedule.idle_tokens import ActiveRun, Idle
@@ -23,11 +23,12 @@ _MOST_CHUNKS = 8
 
 
 class TensorTile(NamedTuple):
-    """Which tile of a `GlobalTensor` to load."""
+    """Which tile of a `Tensor` to load. `row` is the tile of queries, if that decides its keys."""
 
     batch: Numeric
     tile: Numeric
     head: Numeric
+    row: Numeric = None
 
 
 class IdleRows(NamedTuple):
@@ -35,6 +36,33 @@ class IdleRows(NamedTuple):
 
     exist: jax.Array
     zero: Callable[[], None]
+
+
+class StoredRow(NamedTuple):
+    """Where a token lies: its batch row and its place, or its page and slot. And if it is read."""
+
+    outer: Numeric
+    inner: Numeric
+    is_used: jax.Array
+
+
+class Tensor(Protocol):
+    """Tokens in global memory that a producer loads in tiles."""
+
+    @property
+    def array(self) -> Ref: ...
+
+    def pieces(self, rows: int) -> int:
+        """How many copies bring each chunk of a tile with this many rows."""
+
+    def reader(self, tile: Tile, index: TensorTile) -> Callable[[Ref], None]:
+        """A function that starts the copies. Each arrives once on the barrier that it is given."""
+
+    def idle_rows(self, tile: Tile, index: TensorTile) -> IdleRows | None:
+        """Those of the tile at `index`, once it is in `tile`. None if no tile can have any."""
+
+    def stored_row(self, index: TensorTile, rows: int, row: jax.Array) -> StoredRow:
+        """For each thread's own row of a tile with this many."""
 
 
 class GlobalTensor(NamedTuple):
@@ -56,8 +84,7 @@ class GlobalTensor(NamedTuple):
         """For tiles of this many tokens."""
         if idle is None or isinstance(idle, ActiveRun):
             return cls(array, active=idle)
-        words = 2 if rows <= 64 else 4
-        return cls(array, pack_bits(idle, rows, bits=rows // words).astype(np.uint32))
+        return cls(array, idle_bits_of(idle, rows))
 
     def parts(self, tile: Tile) -> list[Tile]:
         """Where `array` and `beside` lie in a tile."""
@@ -71,34 +98,63 @@ class GlobalTensor(NamedTuple):
         for part, array in zip(self.parts(tile), (self.array, self.beside), strict=False):
             start_read(part, array, index.batch, row, index.head, barrier)
 
+    def pieces(self, rows: int) -> int:
+        return 1
+
+    def reader(self, tile: Tile, index: TensorTile) -> Callable[[Ref], None]:
+        return functools.partial(self.start_read, tile, index)
+
     def idle_rows(self, tile: Tile, index: TensorTile) -> IdleRows | None:
-        """Those of the tile at `index`, once it is in `tile`. None if no tile can have any."""
-        if self.active is not None:
-            return self._outside_active(tile, index)
-        if self.idle_bits is None:
+        if self.idle_bits is not None:
+            return rows_with_bits(tile, share_of(self.idle_bits, index.batch, index.tile))
+        if self.active is None:
             return None
-        bits = share_of(self.idle_bits, index.batch, index.tile)
-        words = (bits[i] for i in range(bits.shape[0]))
-        exist = functools.reduce(lax.bitwise_or, words) != 0
-        return IdleRows(exist, lambda: ptx.zero_rows(tile, bits))
-
-    def _outside_active(self, tile: Tile, index: TensorTile) -> IdleRows:
-        rows = np.int32(tile.shape[0])
         first = index.tile * tile.shape[0]
-
-        def read_active() -> ActiveRun:
-            return jax.tree.map(lambda x: share_of(x, index.batch, 0)[0], self.active)
-
-        def zero() -> None:
-            start, stop = read_active()  # Again, as the producer has no registers to hold them.
-            ptx.zero_rows_between(tile, lax.max(stop - first, np.int32(0)), rows)
-            if start is not None:
-                ptx.zero_rows_between(tile, 0, jnp.clip(start - first, 0, rows))
-
-        start, stop = read_active()
+        start, stop = self._run(index)
         # TMA has already zeroed what lies past the array's end.
-        at_end = (stop - first < rows) & (stop < self.array.shape[1])
-        return IdleRows(at_end if start is None else at_end | (start > first), zero)
+        at_end = (stop - first < tile.shape[0]) & (stop < self.array.shape[1])
+        exist = at_end if start is None else at_end | (start > first)
+        # The run is read again, as the producer has no registers to hold it.
+        return IdleRows(exist, lambda: zero_outside(tile, first, *self._run(index)))
+
+    def stored_row(self, index: TensorTile, rows: int, row: jax.Array) -> StoredRow:
+        token = index.tile * rows + row
+        is_used = token < self.array.shape[1]
+        if self.idle_bits is not None:
+            is_used &= ~has_bit(share_of(self.idle_bits, index.batch, index.tile), row)
+        if self.active is not None:
+            start, stop = self._run(index)
+            is_used &= token < stop if start is None else (start <= token) & (token < stop)
+        return StoredRow(index.batch, token, is_used)
+
+    def _run(self, index: TensorTile) -> ActiveRun:
+        return jax.tree.map(lambda x: share_of(x, index.batch, 0)[0], self.active)
+
+
+def idle_bits_of(idle: jax.Array, rows: int) -> jax.Array:
+    """`GlobalTensor.idle_bits` from booleans, for tiles of this many tokens."""
+    words = 2 if rows <= 64 else 4
+    return pack_bits(idle, rows, bits=rows // words).astype(np.uint32)
+
+
+def rows_with_bits(tile: Tile, bits: Ref) -> IdleRows:
+    words = (bits[i] for i in range(bits.shape[0]))
+    return IdleRows(functools.reduce(lax.bitwise_or, words) != 0, lambda: ptx.zero_rows(tile, bits))
+
+
+def has_bit(bits: Ref, row: jax.Array) -> jax.Array:
+    """Whether each thread's own row is among a tile's idle ones."""
+    words = bits.shape[0]
+    word = ptx.take(bits, row & (words - 1)).astype(jnp.int32)
+    return (word >> (row >> (words.bit_length() - 1))) & 1 != 0
+
+
+def zero_outside(tile: Tile, first: Numeric, start: Numeric | None, stop: Numeric) -> None:
+    """Zeroes the tokens outside [start, stop), in a tile that begins with the token `first`."""
+    rows = np.int32(tile.shape[0])
+    ptx.zero_rows_between(tile, lax.max(stop - first, np.int32(0)), rows)
+    if start is not None:
+        ptx.zero_rows_between(tile, 0, jnp.clip(start - first, 0, rows))
 
 
 @jax.tree_util.register_dataclass
@@ -143,15 +199,16 @@ class Pipeline:
         readers: int,
         extra_copies: int = 0,
         has_spare: bool = False,
+        pieces: int = 1,
     ) -> "Pipeline":
         """A pipeline of tiles for `load`.
 
         An entry is full once `extra_copies` of the writer's own have arrived too. With
-        `has_spare`, a chunk that `load` leaves alone follows each tile.
+        `has_spare`, a chunk that `load` leaves alone follows each tile. `pieces` is the tensor's.
         """
         columns = round_up(columns, 16)  # The depth of one instruction. TMA fills up with zeros.
         data = Tile.buffer(stages, rows, columns + CHUNK * has_spare, dtype)
-        arrivals = ceil_div(columns, CHUNK) + extra_copies
+        arrivals = ceil_div(columns, chunk_columns(dtype)) * pieces + extra_copies
         return cls.of(data, stages, arrivals=arrivals, readers=readers, columns=columns)
 
     def slot(self, n: Numeric) -> Numeric:
@@ -182,28 +239,27 @@ class Pipeline:
     def publish(self, n: Numeric) -> None:
         plgpu.barrier_arrive(self.full.at[self.slot(n)])
 
-    def load(self, n: Numeric, tensor: GlobalTensor, index: TensorTile, landed: Ref) -> None:
+    def load(self, n: Numeric, tensor: Tensor, index: TensorTile, landed: Ref) -> None:
         """Acquires entry n, and starts the copies that fill and publish it.
 
         Readers find the rows of idle tokens zeroed: their weight is zero, but they may hold NaN,
         which a product would spread. For a tile that has any, the writer itself waits for the
-        copies, on `landed`, its own `landing_barrier`.
+        copies, on `landed`, its own `landing_barrier`. With None, idle tokens stay as they are.
         """
         tile = self[n]
         full = self.full.at[self.slot(n)]
-        read = functools.partial(tensor.start_read, tile, index)
+        pieces = tensor.pieces(tile.shape[0])
+        read = tensor.reader(tile, index)
 
         def read_and_zero(idle: IdleRows) -> None:
             read(landed)
-            for _ in range(_MOST_CHUNKS - tile.chunks):  # One barrier serves tiles of any width.
-                plgpu.barrier_arrive(landed)
+            _arrive(landed, _MOST_CHUNKS - tile.chunks, pieces)  # It serves tiles of any width.
             plgpu.barrier_wait(landed)
             idle.zero()
             ptx.fence()
-            for _ in range(tile.chunks):  # In place of the copies' arrivals.
-                self.publish(n)
+            _arrive(full, tile.chunks, pieces)  # In place of the copies' arrivals.
 
-        idle = tensor.idle_rows(tile, index)
+        idle = None if landed is None else tensor.idle_rows(tile, index)
         self.acquire(n)
         if idle is None:
             read(full)
@@ -218,6 +274,19 @@ def open_all(*pipelines: Pipeline | None) -> None:
             pipeline.open()
 
 
-def landing_barrier() -> Ref:
-    """See `Pipeline.load`."""
-    return plgpu.Barrier(num_arrivals=_MOST_CHUNKS)
+def landing_barrier(pieces: int = 1) -> Ref:
+    """See `Pipeline.load`. `pieces` is that of the tensors that use it."""
+    return plgpu.Barrier(num_arrivals=_MOST_CHUNKS * pieces)
+
+
+def _arrive(barrier: Ref, chunks: int, pieces: int) -> None:
+    """As the copies of this many chunks would."""
+
+    def for_a_piece(*_: object) -> None:
+        for _chunk in range(chunks):
+            plgpu.barrier_arrive(barrier)
+
+    if pieces == 1:
+        for_a_piece()
+    else:
+        lax.fori_loop(0, pieces, for_a_piece, None)

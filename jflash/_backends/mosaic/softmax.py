@@ -47,10 +47,9 @@ class _Weights(NamedTuple):
     totals: jax.Array
     kept: jax.Array | None
 
-    @classmethod
-    def joined(cls, parts: list["_Weights"]) -> "_Weights":
-        sums = jax.tree.map(lambda *x: functools.reduce(lax.add, x), *(x[1:] for x in parts))
-        return cls(side_by_side([part.matrix for part in parts]), *sums)
+    def then(self, later: "_Weights") -> "_Weights":
+        """With the next columns, whose sums go on from these."""
+        return later._replace(matrix=side_by_side([self.matrix, later.matrix]))
 
 
 class OnlineSoftmax(NamedTuple):
@@ -95,19 +94,22 @@ class OnlineSoftmax(NamedTuple):
           wait: Gives the output so far. Until then, the tensor cores read `self.weights`.
         """
 
-        def rounded(state: OnlineSoftmax, columns: slice) -> _Weights:
-            found = state._weights(logits, reader, columns)
+        def rounded(state: OnlineSoftmax, columns: slice, before: _Weights | None) -> _Weights:
+            found = state._weights(logits, reader, columns, before)
             return found._replace(matrix=found.matrix.astype(self.weights.dtype))
 
-        def pinned(columns: slice) -> _Weights:
-            return jax.tree.map(ptx.pin, rounded(self, columns))
+        def pinned(columns: slice, before: _Weights | None = None) -> _Weights:
+            return jax.tree.map(ptx.pin, rounded(self, columns, before))
 
-        width = logits.values.shape[1]
-        cuts = [slice(*ends) for ends in ((0, early), (early, width)) if ends[0] < ends[1]]
-        parts = [pinned(cuts[0])] if early else []
-        out = wait()
-        parts = [part._replace(matrix=ptx.copied(part.matrix)) for part in parts]
-        tried = _Weights.joined([*parts, *map(pinned, cuts[len(parts) :])])
+        if early:
+            tried = pinned(slice(early))
+            out = wait()
+            tried = tried._replace(matrix=ptx.copied(tried.matrix))
+            if early < logits.values.shape[1]:
+                tried = tried.then(pinned(slice(early, None), tried))
+        else:
+            out = wait()
+            tried = pinned(slice(None))
 
         def with_new_references() -> tuple[OnlineSoftmax, _Sums, jax.Array]:
             # Each row decides for itself, so that its bits do not depend on its neighbours.
@@ -120,8 +122,7 @@ class OnlineSoftmax(NamedTuple):
             )
             factor = jnp.where(moves, factor, self.factor)
             moved = self._replace(reference=reference, factor=factor, totals=totals, kept=kept)
-            # In the same parts, so that a row that has not moved gets the same sums.
-            weights = _Weights.joined([rounded(moved, columns) for columns in cuts])
+            weights = rounded(moved, slice(None), None)
             return moved._replace(weights=weights.matrix), weights[1:], rescaled
 
         def as_tried() -> tuple[OnlineSoftmax, _Sums, jax.Array]:
@@ -132,7 +133,14 @@ class OnlineSoftmax(NamedTuple):
         totals, kept = jax.tree.map(lax.add, (state.totals, state.kept), sums)
         return state._replace(totals=totals, kept=kept), out
 
-    def _weights(self, logits: Logits, reader: TermsReader, columns: slice) -> _Weights:
+    def _weights(
+        self, logits: Logits, reader: TermsReader, columns: slice, before: _Weights | None = None
+    ) -> _Weights:
+        """Sums go on from those of the columns `before`, so no bit depends on how a tile is cut."""
+
+        def summed(x: jax.Array, start: jax.Array | None) -> jax.Array:
+            return functools.reduce(lax.add, strips(x) if start is None else [start, *strips(x)])
+
         plan = reader.plan
         values = logits.values[:, columns]
         if plan.are_unbounded:
@@ -141,10 +149,10 @@ class OnlineSoftmax(NamedTuple):
             minus_reference = along_rows(-self.reference, values)
             exponents = ptx.fma(values, along_rows(self.factor, values), minus_reference)
         weights = plan.exp(exponents)
-        totals = functools.reduce(lax.add, strips(weights))
+        totals = summed(weights, before and before.totals)
         if plan.dropout is not None:
             weights = lax.select(reader.kept()[:, columns], weights, jnp.zeros_like(weights))
-        kept = None if self.kept is None else functools.reduce(lax.add, strips(weights))
+        kept = None if self.kept is None else summed(weights, before and before.kept)
         return _Weights(weights, totals, kept)
 
     def rounded(self, dtype: DTypeLike) -> "OnlineSoftmax":
@@ -173,11 +181,6 @@ class RowStats(NamedTuple):
     kept: jax.Array | None
     applied: jax.Array | None = None
 
-    @property
-    def sums(self) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-        """The fields that a new reference rescales."""
-        return self.total, self.kept, self.applied
-
     def finalise(self, plan: TermsPlan, scale: Numeric, sink: jax.Array | None) -> "RowResults":
         """`sink` is one more logit, which takes a share of the weights and has no value."""
         logit, total, kept, applied = self
@@ -205,7 +208,7 @@ class RowStats(NamedTuple):
             lead = jnp.where(total == 0, jnp.inf, sink - logit)
             rescale = plan.exp(-jnp.maximum(lead, 0.0))
             sink_weight = plan.exp(jnp.minimum(lead, 0.0))
-            total = total * rescale + sink_weight
+            total = ptx.fma(total, rescale, sink_weight)
             peak = jnp.where(lead > 0, 0.0, peak)
             excess = jnp.where(lead > 0, sink, excess)
             logit = jnp.maximum(logit, sink)
@@ -213,7 +216,7 @@ class RowStats(NamedTuple):
         log_total = jnp.log(total)
         return RowResults(
             out_factor=jnp.where(total == 0, 0.0, 1 / total * gain),
-            lse=logit * (1 / plan.log_unit) + log_total,
+            lse=ptx.fma(logit, row_constant(1 / plan.log_unit), log_total),
             correction_factor=correction_factor,
             normaliser=Normaliser(peak, excess * (1 / plan.log_unit) + log_total),
         )

@@ -15,7 +15,6 @@ here a row stands for the same row of tiles in all heads of a team.
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -25,10 +24,16 @@ from jax import lax
 
 from jflash._backends.mosaic import branches
 from jflash._backends.mosaic.tile import Ref
-from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile, divide
+from jflash._backends.mosaic.tile_scheduler import (
+    SchedulerTables,
+    SplitRow,
+    SplitScheduler,
+    WorkTile,
+    divide,
+)
 from jflash._jax.numbers import Numeric, array_module, ceil_div
 from jflash._problem.problem import Problem
-from jflash._schedule.walks import Schedule, Walk
+from jflash._schedule.walks import Schedule
 
 _LARGEST_TEAM = 4
 #: `add_up` reads up to this many tiles for each block.
@@ -39,16 +44,18 @@ _COMBINE_COST_A_ROW = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class StreamK(TileScheduler):
+class StreamK(SplitScheduler):
     """A tile scheduler whose work tiles are the splits of rows.
 
     Attributes:
       team_size: The blocks of a team, each a member that serves one head.
       most_splits: How many a row may have, if there is a bound.
+      slot_rows: In the forward pass, the most rows of a tile that hold a query.
     """
 
     team_size: int = 1
     most_splits: int | None = None
+    slot_rows: int = 0
 
     @classmethod
     def of(cls, schedule: Schedule, batch: int, heads: int, cores: int, **fields: Any) -> Self:
@@ -56,7 +63,8 @@ class StreamK(TileScheduler):
         shape = batch, heads, distinct[2]
         heads_walk_alike = distinct[1] == 1
         team_size = math.gcd(heads, cores, _LARGEST_TEAM) if heads_walk_alike else 1
-        return cls(shape, distinct, schedule.encoding, cores, is_dynamic=False, team_size=team_size)
+        fields |= {"is_dynamic": False, "team_size": team_size}
+        return cls(shape, distinct, schedule.encoding, cores, **fields)
 
     @property
     def rows(self) -> int:
@@ -65,6 +73,18 @@ class StreamK(TileScheduler):
     @property
     def teams(self) -> int:
         return self.blocks // self.team_size
+
+    @property
+    def partial_rows(self) -> int:
+        return 2 * self.blocks * self.slot_rows
+
+    @property
+    def combine_grid(self) -> tuple[int, int]:
+        return min(self.rows, self.teams), self.team_size
+
+    @property
+    def usual_splits(self) -> int:
+        return ceil_div(self.teams, self.rows)
 
     # Before and after the launch.
 
@@ -85,9 +105,6 @@ class StreamK(TileScheduler):
         are_alike = math.prod(self.distinct) == 1
         partition = None if are_alike else self.partition(schedule.walks.count)
         return super().tables(problem, schedule)._replace(partition=partition)
-
-    def entries(self, schedule: Schedule) -> Numeric:
-        return schedule.in_order()
 
     def partition(self, counts: Numeric) -> Numeric:
         """The first step of each row, then the end of the last, then the length of a span."""
@@ -135,13 +152,27 @@ class StreamK(TileScheduler):
         row_start = self._start(tables, row)
         span_ends = ((team + i) * self.span(tables) for i in range(2))
         start, stop = (jnp.clip(x - row_start, 0, work.walk.count) for x in span_ends)
-        count = (stop - start) * branches.as_integer(number < self.rows)
-        walk = Walk(count, *(jnp.clip(x - start, 0, count) for x in work.walk[1:]))
-        return work._replace(walk=walk, start=jnp.where(count > 0, start, 0))
+        return work.part(start, (stop - start) * branches.as_integer(number < self.rows))
 
-    def walker(self, tables: SchedulerTables, work: WorkTile) -> Callable[[Numeric], jax.Array]:
-        in_whole_row = super().walker(tables, work)
-        return lambda step: in_whole_row(work.start + step)
+    def slot_of(self, tables: SchedulerTables, work: WorkTile) -> jax.Array:
+        team, member = self.own_team()
+        first, last = self.teams_of(tables, self.row_of(work))
+        return lax.select(first == last, np.int32(-1), self._slot(team, first, member))
+
+    def split_row(self, tables: SchedulerTables, number: jax.Array, member: jax.Array) -> SplitRow:
+        # At most one row starts in a team's span and runs past it. So where rows outnumber teams,
+        # `number` counts teams, and this looks for that row.
+        counts_teams = self.rows > self.teams
+        row = self.row_at(tables, (number + 1) * self.span(tables)) if counts_teams else number
+        first, last = self.teams_of(tables, row)
+        splits = (last - first + 1) * (branches.as_integer(first == number) if counts_teams else 1)
+        place = self.coordinates(row, member)
+        return SplitRow(*place, splits, lambda i, _: self._slot(first + i, first, member))
+
+    def _slot(self, team: jax.Array, first_team: jax.Array, member: Numeric) -> jax.Array:
+        """A block has two: for the row that runs into its span, and for the one that runs out."""
+        slot = 2 * team + branches.as_integer(team == first_team)
+        return (slot * self.team_size + member) * self.slot_rows
 
     def destination(self, work: WorkTile, height: int) -> tuple[Numeric, Numeric, Numeric]:
         """The slot, first row and member in the array that `add_up` takes."""

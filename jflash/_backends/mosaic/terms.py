@@ -14,7 +14,6 @@ import numpy as np
 
 from jflash._backends.gpu import limits, tables
 from jflash._backends.gpu.limits import LOG2_E
-from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.gpu.score_mod import HEAD, KEY, QUERY, Split, Table, split
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import pl, plgpu
@@ -24,6 +23,8 @@ from jflash._jax.numbers import Numeric, round_up
 from jflash._problem.dropout import Dropout
 from jflash._problem.problem import Problem
 from jflash._problem.terms import bias_row
+from jflash._schedule.row_tiles import RowTiles
+from jflash._schedule.sequence_keys import KeyTiles
 from jflash._schedule.walks import TileShape
 from jflash._sizes import Side
 
@@ -50,7 +51,7 @@ class TermsPlan:
       columns: The other side's.
       scale: None if it is in a table, or if each work tile's serves.
       dropout: Without its key.
-      are_unbounded: As in `Terms`.
+      are_unbounded, may_hide: As in `Terms`.
       log_unit: A logit times this is what `exp` takes: log2(e), or 1 if the terms are unbounded.
     """
 
@@ -64,6 +65,7 @@ class TermsPlan:
     score_mod: Split | None
     dropout: Dropout | None
     are_unbounded: bool
+    may_hide: bool
     log_unit: float
 
     def exp(self, x: jax.Array) -> jax.Array:
@@ -98,12 +100,16 @@ class TermPipelines(NamedTuple):
 
 
 class ScoreTile(NamedTuple):
-    """Which tile of scores a step makes. Its row and column count tiles."""
+    """Which tile of scores a step makes. Its row and column count tiles.
+
+    The tables of keys in pages have a row for each sequence, which is then the `column_batch`.
+    """
 
     batch: Numeric
     head: Numeric
     row: Numeric
     column: Numeric
+    column_batch: Numeric = None
 
 
 @jax.tree_util.register_dataclass
@@ -127,20 +133,27 @@ class TermOperands:
         problem: Problem,
         tile: TileShape,
         side: Side,
-        pack_gqa: PackGqa | None = None,
+        row_tiles: RowTiles | None = None,
+        key_tiles: KeyTiles | None = None,
         per_query: dict[str, jax.Array] | None = None,
     ) -> "TermOperands":
-        """For a kernel whose rows are `side`. `per_query` are more tables of floats."""
+        """For a kernel whose rows are `side`. `per_query` are more tables of floats.
+
+        `row_tiles` and `key_tiles` say where the tokens stand, unless they stand in their order.
+        """
         terms = problem.terms
         per_query = per_query or {}
         lengths = round_up(problem.sizes.T, tile.queries), round_up(problem.sizes.S, tile.keys)
         listed = tables.of(terms)
-        if pack_gqa is None:
+        if row_tiles is None:
             values = tables.values(problem, side, lengths) | per_query
         else:
-            values = tables.values(problem, side, (pack_gqa.queries, lengths[Side.KEY]))
-            for name in (x.name for x in listed if x.kind != KEY):
-                values[name] = pack_gqa.pack_table(values[name], tile.queries)
+            values = tables.values(problem, side, (problem.sizes.T, lengths[Side.KEY]))
+            for name, kind, *_ in listed:
+                if layout := key_tiles if kind == KEY else row_tiles:
+                    values[name] = layout.spread(values[name])
+            keys = lengths[Side.KEY] if key_tiles is None else key_tiles.keys.shape[1]
+            lengths = row_tiles.tiles * tile.queries, keys
         listed += [Table(name, QUERY, np.dtype(np.float32)) for name in per_query]
         is_static = isinstance(problem.scale, float)
         if per_query and not is_static:  # The batch row may change within a work tile.
@@ -165,6 +178,7 @@ class TermOperands:
             score_mod=split(terms.score_mod.program) if terms.score_mod else None,
             dropout=terms.dropout and Dropout(terms.dropout.rate, None),
             are_unbounded=terms.are_unbounded,
+            may_hide=terms.may_hide,
             log_unit=limits.log_unit(terms),
         )
         bias = limits.loadable(terms.bias) if terms.has_matrix_bias else None
@@ -194,13 +208,14 @@ class TermOperands:
         rows, columns = self.plan.rows, self.plan.columns
         slot = pipeline.slot(n)
         pipeline.acquire(n)
-        for words, tile, start, length in (
-            (self.row_words, at.row, 0, rows.words),
-            (self.column_words, at.column, rows.words, columns.words),
+        column_batch = at.batch if at.column_batch is None else at.column_batch
+        for words, batch, tile, start, length in (
+            (self.row_words, at.batch, at.row, 0, rows.words),
+            (self.column_words, column_batch, at.column, rows.words, columns.words),
         ):
             if words is not None:
                 plgpu.copy_gmem_to_smem(
-                    share_of(words, at.batch, at.head).at[pl.ds(tile * length, length)],
+                    share_of(words, batch, at.head).at[pl.ds(tile * length, length)],
                     pipeline.data.at[slot, pl.ds(start, length)],
                     pipeline.full.at[slot],
                     oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,

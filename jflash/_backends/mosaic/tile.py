@@ -33,11 +33,16 @@ PER_ROW = MMA.reduce(1)
 PER_COLUMN = MMA.reduce(0)
 
 
+def chunk_columns(dtype: DTypeLike) -> int:
+    return 2 * CHUNK // jnp.dtype(dtype).itemsize
+
+
 class Tile(NamedTuple):
     """A matrix in shared memory, stored as chunks of 64 columns: `ref` is [chunks, rows, 64].
 
-    A chunk is one plain TMA box. TMA fills with zeros what lies outside the array, and drops it
-    when storing, so no length or head size needs a padded copy.
+    A chunk is one plain TMA box, and has 128 columns if they are of 8 bits. TMA fills with zeros
+    what lies outside the array, and drops it when storing, so no length or head size needs a
+    padded copy.
     """
 
     ref: Ref
@@ -47,7 +52,8 @@ class Tile(NamedTuple):
     @staticmethod
     def buffer(count: int, rows: int, columns: int, dtype: DTypeLike) -> Ref:
         """The shared memory for `count` tiles."""
-        shape = (count, ceil_div(columns, CHUNK), rows, CHUNK)
+        width = chunk_columns(dtype)
+        shape = (count, ceil_div(columns, width), rows, width)
         return plgpu.SMEM(shape, jnp.dtype(dtype), transforms=SWIZZLED)
 
     @property
@@ -57,7 +63,7 @@ class Tile(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        return ceil_div(self.columns, CHUNK)
+        return ceil_div(self.columns, self.ref.shape[2])
 
     @property
     def T(self) -> "Tile":
@@ -73,34 +79,37 @@ class Tile(NamedTuple):
 
 
 def start_read(
-    tile: Tile, array: Ref, batch: Numeric, row: Numeric, head: Numeric, barrier: Ref
+    tile: Tile,
+    array: Ref,
+    batch: Numeric,
+    row: Numeric,
+    head: Numeric,
+    barrier: Ref,
+    column: int = 0,
 ) -> None:
     """Starts to copy one head's tokens, from `row` on. Each chunk arrives once on `barrier`."""
     for c in range(tile.chunks):
-        box = box_of(array, batch, pl.ds(row, tile.shape[0]), head, c * CHUNK)
+        box = box_of(array, batch, pl.ds(row, tile.shape[0]), head, column + c * tile.ref.shape[2])
         plgpu.copy_gmem_to_smem(box, tile.ref.at[c], barrier)
 
 
 def start_read_of_heads(
-    tile: Tile, array: Ref, batch: Numeric, heads: pl.Slice, barrier: Ref
+    tile: Tile, array: Ref, batch: Numeric, tokens: pl.Slice, heads: pl.Slice, barrier: Ref
 ) -> None:
-    """The same for all tokens of several heads, in the order of `PackGqa`.
+    """The same for some tokens of several heads, in the order of `RowTiles`.
 
     The tile's later rows keep what they held.
     """
-    tokens = array.shape[1]
     for c in range(tile.chunks):
-        rows = tile.ref.at[c, : tokens * heads.size].reshape((tokens, heads.size, CHUNK))
-        plgpu.copy_gmem_to_smem(box_of(array, batch, slice(None), heads, c * CHUNK), rows, barrier)
+        rows = tile.ref.at[c, : tokens.size * heads.size].reshape((tokens.size, heads.size, CHUNK))
+        plgpu.copy_gmem_to_smem(box_of(array, batch, tokens, heads, c * CHUNK), rows, barrier)
 
 
-def box_of(
-    array: Ref, batch: Numeric, rows: pl.Slice | slice, head: Numeric, column: Numeric
-) -> Ref:
+def box_of(array: Ref, batch: Numeric, rows: pl.Slice, head: Numeric, column: Numeric) -> Ref:
     """One chunk of [B, tokens, heads, size], for TMA to copy."""
     # Pallas refuses a static slice that overhangs the array, though TMA takes it. Adding 0 * batch
     # makes the start traced.
-    return array.at[batch, rows, head, pl.ds(0 * batch + column, CHUNK)]
+    return array.at[batch, rows, head, pl.ds(0 * batch + column, chunk_columns(array.dtype))]
 
 
 def share_of(table: Ref, batch: Numeric, head: Numeric) -> Ref:

@@ -8,6 +8,7 @@ In each block the producer takes the next number, looks the work tile up, and an
 consumers through a pipeline in shared memory.
 """
 
+import abc
 import dataclasses
 import functools
 import math
@@ -32,16 +33,16 @@ State = TypeVar("State")
 _Carry: TypeAlias = tuple[Numeric, Numeric, State]
 
 _STAGES = 4
-#: The words of an announcement: a `WorkTile`'s nine, and then its head's word.
-_RECORD_WORDS = 12
-_HEAD_WORD = 9
+#: The words of an announcement: a `WorkTile`'s nine, and then its `Notes`.
+_RECORD_WORDS = 16
+_FIRST_NOTE = 9
 #: A work tile that is more than this many times as long as the mean is heavy. The closing heads
 #: must last as long as any other, so by default they hold as many work tiles for each block.
 _HEAVY = 3
 
 
 class WorkTile(NamedTuple):
-    """One row of tiles, or with `StreamK` a split of one.
+    """One row of tiles, or a split or a leg of one.
 
     Attributes:
       tile: Which row of tiles.
@@ -50,6 +51,7 @@ class WorkTile(NamedTuple):
       walk: How many steps it takes, each on one tile.
       start: Where the walk starts, as its scheduler counts: the step of the whole row's walk, or
         with `FoldedWalks`, which end.
+      slot: For the producer alone, if its scheduler finds `Notes.slot` on the way.
     """
 
     batch: Numeric
@@ -59,11 +61,37 @@ class WorkTile(NamedTuple):
     entry: Numeric
     walk: Walk
     start: Numeric = np.int32(0)
+    slot: Numeric = None
 
     @property
     def is_valid(self) -> Numeric:
         """One without steps tells the warpgroups to stop."""
         return self.walk.count > 0
+
+    def part(self, start: Numeric, count: Numeric) -> "WorkTile":
+        """This many of its steps, from one on."""
+        walk = Walk(count, *(jnp.clip(x - start, 0, count) for x in self.walk[1:]))
+        return self._replace(walk=walk, start=jnp.where(count > 0, self.start + start, 0))
+
+
+class Notes(NamedTuple):
+    """More words that a work tile may be announced with, each None if it is not.
+
+    Attributes:
+      head_word: Its word of `SchedulerTables.head_words`.
+      masked_again: In an ordered walk, the step from which its tiles are masked again.
+      has_earlier, has_later: 1 if it is a leg, and the same block runs such other legs of its row.
+      slot: Where a split's results go, or -1 for a whole row.
+      first_query, queries: Its `TileQueries`.
+    """
+
+    head_word: Numeric = None
+    masked_again: Numeric = None
+    has_earlier: Numeric = None
+    has_later: Numeric = None
+    slot: Numeric = None
+    first_query: Numeric = None
+    queries: Numeric = None
 
 
 class SchedulerTables(NamedTuple):
@@ -101,6 +129,7 @@ class TileScheduler:
       closing: The last heads are served together, longest work tile first, so that all blocks end
         at about the same time. They hold this many work tiles for each block.
       heads_together: How many heads before the closing ones go rank by rank too.
+      leg_steps: For ordered walks, the tiles in a leg. Each leg is a work tile of its own.
     """
 
     shape: tuple[int, int, int]
@@ -111,6 +140,7 @@ class TileScheduler:
     heavy: int | None = None
     closing: float = _HEAVY
     heads_together: int = 1
+    leg_steps: int | None = None
 
     @classmethod
     def of(cls, schedule: Schedule, batch: int, heads: int, cores: int, **fields: Any) -> Self:
@@ -162,30 +192,52 @@ class TileScheduler:
         pipeline: Pipeline,
         load: Callable[[jax.Array, WorkTile, State], State],
         state: State,
+        notes_of: Callable[[WorkTile], Notes] = lambda _: Notes(),
     ) -> None:
         """Announces this block's work tiles, and calls `load(index, work, state)` on each.
 
         That includes the last, which is not valid. Its other fields are those of a valid one.
         """
 
-        def step(carry: _Carry[tuple[jax.Array, State]]) -> _Carry[tuple[jax.Array, State]]:
-            _, index, (number, state) = carry
+        def next_number(number: jax.Array) -> jax.Array:
+            return (ptx.take_ticket(counter) if self.is_dynamic else number) + self.stride
+
+        def step(carry: _Carry[tuple[Any, ...]]) -> _Carry[tuple[Any, ...]]:
+            _, index, (number, done, state) = carry
             work = self.look_up(tables, number)
-            record = pipeline.data.at[pipeline.slot(index)]
+            notes = notes_of(work)
+            if self.leg_steps:
+                work, notes = self._next_leg(tables, work, notes, done)
             pipeline.acquire(index)
-            words = work._replace(scale=ptx.bitcast(work.scale, jnp.int32))
-            for place, word in enumerate(jax.tree.leaves(words)):
-                record[place] = word
             if tables.head_words is not None:
-                record[_HEAD_WORD] = share_of(tables.head_words, work.batch, work.head)[0]
+                word = share_of(tables.head_words, work.batch, work.head)[0]
+                notes = notes._replace(head_word=word)
+            _announce(pipeline.data.at[pipeline.slot(index)], work, notes)
             pipeline.publish(index)
             state = load(index, work, state)
-            if self.is_dynamic:
-                number = ptx.take_ticket(counter)
-            return work.walk.count, index + 1, (number + self.stride, state)
+            if self.leg_steps:  # A loop is the only branch with a result that a lone warp has.
+                number = lax.fori_loop(notes.has_later, 1, lambda _, x: next_number(x), number)
+                done = (done + work.walk.count) * notes.has_later
+            else:
+                number = next_number(number)
+            return work.walk.count, index + 1, (number, done, state)
 
-        start = np.int32(1), np.int32(0), (self.first_number(tables, counter), state)
+        done = np.int32(0) if self.leg_steps else None
+        start = np.int32(1), np.int32(0), (self.first_number(tables, counter), done, state)
         lax.while_loop(lambda carry: carry[0] > 0, step, start)
+
+    def _next_leg(
+        self, tables: SchedulerTables, work: WorkTile, notes: Notes, done: jax.Array
+    ) -> tuple[WorkTile, Notes]:
+        """The leg that follows the steps of `work` that are `done`."""
+        assert self.leg_steps
+        _, skipped = divide(self.tile_at(tables, work, done), self.leg_steps)
+        leg = work.part(done, lax.min(work.walk.count - done, self.leg_steps - skipped))
+        return leg, notes._replace(
+            masked_again=tables.entries[work.entry, HEADER] - leg.start,
+            has_earlier=branches.as_integer(done > 0),
+            has_later=branches.as_integer(done + leg.walk.count < work.walk.count),
+        )
 
     def first_number(self, tables: SchedulerTables, counter: Ref | None) -> jax.Array:
         return lax.axis_index("block")
@@ -268,14 +320,70 @@ class TileScheduler:
         def word(place: Numeric) -> jax.Array:
             return tables.entries[work.entry, HEADER + place]
 
+        read: Callable[[Numeric], jax.Array] = word
         if self.encoding.runs == 2:
-            words = {place: word(place) for place in range(1, 4)}
-            return functools.partial(self.encoding.tile, words.__getitem__)
-        return functools.partial(self.encoding.tile, word)
+            read = {place: word(place) for place in range(1, 4)}.__getitem__
+        if self.cuts_walks:
+            return lambda step: self.encoding.tile(read, work.start + step)
+        return functools.partial(self.encoding.tile, read)
+
+    @property
+    def cuts_walks(self) -> bool:
+        """Whether a work tile may start in the middle of its row's walk."""
+        return self.leg_steps is not None
 
     def destination(self, work: WorkTile, height: int) -> tuple[Numeric, Numeric, Numeric]:
         """The batch row, first row and head of a work tile's results, for tiles of this height."""
         return work.batch, work.tile * height, work.head
+
+
+class SplitRow(NamedTuple):
+    """A row of tiles for the combine kernel. It has nothing to do with fewer than two splits.
+
+    `slot(i, used)` is where the results of split i start, if the tile has this many rows in use.
+    """
+
+    batch: Numeric
+    head: Numeric
+    tile: Numeric
+    splits: Numeric
+    slot: Callable[[Numeric, Numeric], Numeric]
+
+
+class SplitScheduler(TileScheduler, abc.ABC):
+    """A tile scheduler that may share a row among several blocks."""
+
+    @property
+    def cuts_walks(self) -> bool:
+        return True
+
+    def entries(self, schedule: Schedule) -> Numeric:
+        return schedule.in_order()
+
+    # For the forward pass, whose splits write their results to slots.
+
+    @property
+    @abc.abstractmethod
+    def partial_rows(self) -> int:
+        """The rows of all slots."""
+
+    @property
+    @abc.abstractmethod
+    def combine_grid(self) -> tuple[int, int]:
+        """The ranges of the two indices of `split_row`."""
+
+    @property
+    @abc.abstractmethod
+    def usual_splits(self) -> int:
+        """How many splits a row is likely to have, if it has several."""
+
+    @abc.abstractmethod
+    def slot_of(self, tables: SchedulerTables, work: WorkTile) -> jax.Array:
+        """`Notes.slot`."""
+
+    @abc.abstractmethod
+    def split_row(self, tables: SchedulerTables, number: jax.Array, member: jax.Array) -> SplitRow:
+        """Each row that has several splits is found for just one pair of indices."""
 
 
 def divide(a: Numeric, b: Numeric) -> tuple[Numeric, Numeric]:
@@ -297,15 +405,22 @@ def read(pipeline: Pipeline, index: Numeric) -> WorkTile:
 
     Consumers call this again wherever they need a field, which costs less than a register would.
     """
-    words = ptx.load_words(pipeline.data.at[pipeline.slot(index)], _HEAD_WORD)
+    words = ptx.load_words(pipeline.data.at[pipeline.slot(index)], _FIRST_NOTE)
     batch, head, tile, scale_bits, entry, *walk, start = words
     scale = ptx.bitcast(scale_bits, jnp.float32)
     return WorkTile(batch, head, tile, scale, entry, Walk(*walk), start)
 
 
-def read_head_word(pipeline: Pipeline, index: Numeric) -> jax.Array:
-    """Its word of `SchedulerTables.head_words`."""
-    return pipeline.data[pipeline.slot(index), _HEAD_WORD]
+def read_note(pipeline: Pipeline, index: Numeric, name: str) -> jax.Array:
+    """One of its `Notes`."""
+    return pipeline.data[pipeline.slot(index), _FIRST_NOTE + Notes._fields.index(name)]
+
+
+def _announce(record: Ref, work: WorkTile, notes: Notes) -> None:
+    words = jax.tree.leaves(work._replace(scale=ptx.bitcast(work.scale, jnp.int32), slot=None))
+    for place, word in enumerate([*words, *notes]):
+        if word is not None:
+            record[place] = word
 
 
 def consume(pipeline: Pipeline, run: Callable[[jax.Array, State], State], state: State) -> None:

@@ -16,9 +16,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends import hopper
-from jflash._backends.hopper import forward_kernel, wgmma
+from jflash._backends.hopper import forward_producer, wgmma
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.tile import CHUNK, Tile, strips
+from jflash._dispatch import autodiff
 from jflash._jax import kernel_call
 from tests.support.interpreting import called_in_place
 
@@ -189,8 +190,22 @@ def await_count(counter, least):
     lax.while_loop(lambda count: count < least, lambda _: counter[0], counter[0])
 
 
-def start_read_of_heads(tile, array, batch, heads, barrier):
-    rows = array[batch, :, heads].reshape(-1, array.shape[3])
+def dequantise(target, source, scale, is_used):
+    rows = source.shape[0]
+    matrix = load_matrix(source).astype(jnp.float32)
+    matrix = matrix if scale is None else matrix * scale[:rows, None]
+    store_matrix(target, jnp.where(is_used[:rows, None], matrix, 0).astype(target.ref.dtype))
+
+
+def take(table, *index):
+    """An index out of bounds gives a value that no test would miss."""
+    wrong = jnp.nan if table.dtype == jnp.float32 else 0
+    return table[...].at[index].get(mode="fill", fill_value=wrong, wrap_negative_indices=False)
+
+
+def start_read_of_heads(tile, array, batch, tokens, heads, barrier):
+    every = jnp.pad(array[batch, :, heads], ((0, tokens.size), (0, 0), (0, 0)))
+    rows = lax.dynamic_slice_in_dim(every, tokens.start, tokens.size).reshape(-1, array.shape[3])
     spare = [(0, size - used) for size, used in zip(tile.shape, rows.shape, strict=True)]
     # TMA fills the spare columns with zeros, and leaves the spare rows as they were.
     store_matrix(
@@ -269,6 +284,12 @@ def interpreted():
         "widened": lambda x: x.astype(jnp.float32),
         "any_in_warp": jnp.any,
         "accumulate": accumulate,
+        "dequantise": dequantise,
+        # A value for each thread is an array here.
+        "lane": lambda: jnp.arange(32),
+        "thread": lambda: jnp.arange(128),
+        "from_lane": lambda x, lane: x[lane],
+        "take": take,
     }
     assert {*stand_ins, "opaque_zero"} == set(ptx.__all__)
     races = race_detection_state.GPURaceDetectionState
@@ -278,10 +299,13 @@ def interpreted():
         mock.patch.multiple(ptx, **stand_ins),
         mock.patch.multiple(wgmma, start=start_product, wait=wait),
         mock.patch.object(pl, "run_state", run_state),
-        mock.patch.object(forward_kernel, "start_read_of_heads", start_read_of_heads),
+        mock.patch.object(forward_producer, "start_read_of_heads", start_read_of_heads),
         mock.patch.object(hopper, "lowered_once", lambda kernel, *x, device: kernel(*x, device)),
         # The interpreter's callbacks and references cannot pass through the kernels' primitive.
         mock.patch.object(kernel_call._KernelCall, "__call__", called_in_place),
+        # Nor can they pass through a `jax.custom_jvp`.
+        mock.patch.object(autodiff, "_without_derivative", autodiff._without_derivative.fun),
+        mock.patch.object(autodiff, "_quantised", autodiff._quantised.fun),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield

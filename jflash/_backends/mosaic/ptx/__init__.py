@@ -19,6 +19,7 @@ from jflash._backends.mosaic.ptx.barriers import (
     give_turn,
     take_ticket,
 )
+from jflash._backends.mosaic.ptx.dequantise import dequantise
 from jflash._backends.mosaic.ptx.global_memory import (
     gather,
     load_rows,
@@ -50,6 +51,7 @@ from jflash._backends.mosaic.ptx.shared_memory import (
     zero_rows,
     zero_rows_between,
 )
+from jflash._backends.mosaic.ptx.threads import from_lane, lane, take, thread
 
 __all__ = [
     "accumulate",
@@ -60,13 +62,16 @@ __all__ = [
     "bitcast",
     "copied",
     "count_up",
+    "dequantise",
     "fence",
     "fill",
     "fma",
+    "from_lane",
     "function",
     "gather",
     "give_turn",
     "hide",
+    "lane",
     "load_matrix",
     "load_rows",
     "load_strips",
@@ -83,8 +88,10 @@ __all__ = [
     "store_matrix",
     "store_rows",
     "store_strips",
+    "take",
     "take_back",
     "take_ticket",
+    "thread",
     "widened",
     "zero_rows",
     "zero_rows_between",

@@ -1,0 +1,119 @@
+"""The forward kernel's producer: one warp that announces work tiles and loads their operands."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
+from jflash._backends.mosaic.converter import Conversion, Converter
+from jflash._backends.mosaic.internals import pl
+from jflash._backends.mosaic.pipeline import GlobalTensor, TensorTile
+from jflash._backends.mosaic.sequence_tensor import SequenceTensor
+from jflash._backends.mosaic.terms import ScoreTile
+from jflash._backends.mosaic.tile import Ref, start_read_of_heads
+from jflash._backends.mosaic.tile_scheduler import Notes, SplitScheduler, TileScheduler, WorkTile
+from jflash._jax.numbers import Numeric
+
+
+class _State(NamedTuple):
+    """The next step, and the tile of keys whose values it loads."""
+
+    n: Numeric
+    previous: TensorTile
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardProducer:
+    """`prefetches_queries` is as in `ForwardConfig`."""
+
+    scheduler: TileScheduler
+    counter: Ref | None
+    inputs: ForwardInputs
+    shared: ForwardShared
+    prefetches_queries: bool
+
+    def run(self) -> None:
+        zero = np.int32(0)
+        first = TensorTile(zero, zero, zero)
+        if isinstance(self.inputs.key, SequenceTensor):
+            first = first._replace(tile=np.int32(-1), row=zero)
+        tables, work_tiles = self.inputs.tables, self.shared.work_tiles
+        state = _State(zero, first)
+        self.scheduler.produce(tables, self.counter, work_tiles, self.load_work, state, self.notes)
+
+    def converter(self) -> Converter:
+        """The warpgroup that takes its 8-bit tiles on to the consumers."""
+        inputs, shared = self.inputs, self.shared
+        assert shared.stored is not None
+        tensors, pipelines = (inputs.key, inputs.value), (shared.keys, shared.values)
+        keys, values = map(Conversion, tensors, inputs.scales, shared.stored, pipelines)
+        return Converter(keys, values, shared.work_tiles, self.key_tile)
+
+    def notes(self, work: WorkTile) -> Notes:
+        if not isinstance(self.scheduler, SplitScheduler):
+            return Notes()
+        first, number = self.inputs.epilogue.rows.queries_of(work.batch, work.tile)
+        slot = self.scheduler.slot_of(self.inputs.tables, work)
+        return Notes(slot=slot, first_query=first, queries=number)
+
+    def key_tile(self, work: WorkTile, j: Numeric) -> TensorTile:
+        group = np.int32(self.scheduler.heads // self.inputs.key.array.shape[2])
+        tile = self.scheduler.tile_at(self.inputs.tables, work, j)
+        keys = TensorTile(work.batch, tile, lax.div(work.head, group))
+        if not isinstance(self.inputs.key, SequenceTensor):
+            return keys
+        return keys._replace(tile=jnp.where(work.is_valid, tile, -1), row=work.tile)
+
+    def load_work(self, index: jax.Array, work: WorkTile, state: _State) -> _State:
+        def load_step(j: Numeric, state: _State) -> _State:
+            keys = self.key_tile(work, j)
+            self.load_tiles(state.n, keys, state.previous)
+            self.load_terms(state.n, work, keys)
+            return _State(state.n + 1, keys)
+
+        if self.prefetches_queries:
+            self.load_queries(index, work)
+        state = load_step(np.int32(0), state)
+        if not self.prefetches_queries:  # Their slot is free only later.
+            self.load_queries(index, work)
+        return lax.fori_loop(1, work.walk.count, load_step, state)
+
+    def load_tiles(self, n: Numeric, keys: TensorTile, values: TensorTile) -> None:
+        """A mask replaces the scores of idle keys, so as a rule only their values need zeroing.
+
+        That does not hold for keys that a term hides, as -inf + NaN is NaN.
+        """
+        inputs, shared = self.inputs, self.shared
+        if shared.stored is not None:  # The converter zeroes both.
+            shared.stored[0].load(n, inputs.key, keys, None)
+            shared.stored[1].load(n, inputs.value, values, None)
+            return
+        shared.keys.load(n, inputs.key, keys, shared.landed if inputs.terms.plan.may_hide else None)
+        shared.values.load(n, inputs.value, values, shared.landed)
+
+    def load_terms(self, n: Numeric, work: WorkTile, keys: TensorTile) -> None:
+        inputs = self.inputs
+        scores = ScoreTile(work.batch, work.head, work.tile, keys.tile)
+        if isinstance(inputs.key, SequenceTensor) and inputs.terms.column_words is not None:
+            owner, column = inputs.key.in_tables(keys)
+            scores = scores._replace(column=column, column_batch=owner)
+        inputs.terms.load_words(self.shared.terms, n, scores)
+        inputs.terms.load_bias(self.shared.terms, n, scores)
+
+    def load_queries(self, index: jax.Array, work: WorkTile) -> None:
+        pipeline = self.shared.queries
+        query, rows = self.inputs.query, self.inputs.epilogue.rows
+        if rows.words is None and rows.rows.queries == rows.rows.height:
+            tile = TensorTile(work.batch, work.tile, work.head)
+            pipeline.load(index, GlobalTensor(query), tile, None)
+            return
+        pack_heads, queries, _ = rows.rows
+        tokens = pl.ds(rows.queries_of(work.batch, work.tile).first, queries)
+        heads = pl.ds(work.head * pack_heads, pack_heads)
+        full = pipeline.full.at[pipeline.slot(index)]
+        pipeline.acquire(index)
+        start_read_of_heads(pipeline[index], query, work.batch, tokens, heads, full)

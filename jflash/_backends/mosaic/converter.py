@@ -1,0 +1,104 @@
+"""The warpgroup that stands between the producer and the consumers if keys have 8 bits.
+
+Tensor cores take no operands of mixed widths. So the producer loads the stored tiles into pipelines
+of their own, and the converter fills the consumers' pipelines from those. It zeroes the idle tokens
+too, whose scales may be NaN. It follows the producer's steps, so entry n of the values belongs to
+the keys of entry n - 1.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash._backends.mosaic import ptx, tile_scheduler
+from jflash._backends.mosaic.pipeline import Pipeline, Tensor, TensorTile, open_all
+from jflash._backends.mosaic.tile import Ref
+from jflash._backends.mosaic.tile_scheduler import WorkTile
+from jflash._jax.numbers import Numeric
+
+
+class Conversion(NamedTuple):
+    """That of the keys, or of the values.
+
+    Attributes:
+      tensor: What is stored.
+      scale: It has the first three axes of `KeyValues`' array, each whole or of size 1. Or None.
+      loaded, converted: The pipelines before and after the converter.
+    """
+
+    tensor: Tensor
+    scale: Ref | None
+    loaded: Pipeline
+    converted: Pipeline
+
+
+class _Row(NamedTuple):
+    """What each thread must know of its row of a tile."""
+
+    scale: jax.Array | None
+    is_used: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Converter:
+    """`key_tile(work, j)` is what the producer loads at step j of a work tile."""
+
+    keys: Conversion
+    values: Conversion
+    work_tiles: Pipeline
+    key_tile: Callable[[WorkTile, Numeric], TensorTile]
+
+    def run(self, _: jax.Array) -> None:
+        """Scales are asked for one step before they are needed, which hides their latency."""
+        open_all(self.keys.loaded, self.values.loaded, self.work_tiles)
+
+        def one_work_tile(carry: tuple[Numeric, Numeric, Numeric, _Row]) -> tuple[Numeric, ...]:
+            _, index, first, of_values = carry
+            self.work_tiles.wait(index)
+            work = tile_scheduler.read(self.work_tiles, index)
+            self.work_tiles.release(index, when=work.is_valid)  # As the consumers do.
+            last = lax.max(work.walk.count - 1, np.int32(0))
+
+            def step(j: jax.Array, rows: tuple[_Row, _Row]) -> tuple[_Row, _Row]:
+                later = (
+                    _row(self.keys, self.key_tile(work, lax.min(j + 1, last))),
+                    _row(self.values, self.key_tile(work, j)),
+                )
+                for conversion, row in zip((self.keys, self.values), rows, strict=True):
+                    _convert(conversion, first + j, row)
+                return later
+
+            rows = _row(self.keys, self.key_tile(work, np.int32(0))), of_values
+            _, of_values = lax.fori_loop(0, last + 1, step, rows)
+            return work.walk.count, index + 1, first + work.walk.count, of_values
+
+        thread = ptx.thread()
+        scale = None if self.values.scale is None else jnp.zeros_like(thread, jnp.float32)
+        start = np.int32(1), np.int32(0), np.int32(0), _Row(scale, thread < 0)
+        lax.while_loop(lambda carry: carry[0] > 0, one_work_tile, start)
+
+
+def _row(conversion: Conversion, index: TensorTile) -> _Row:
+    rows = conversion.loaded[0].shape[0]
+    *place, is_used = conversion.tensor.stored_row(index, rows, ptx.thread() & (rows - 1))
+    if conversion.scale is None:
+        return _Row(None, is_used)
+    sizes = conversion.scale.shape
+    at = (jnp.where(is_used, x, 0) for x in (*place, index.head))
+    inside = (x if size > 1 else 0 * x for x, size in zip(at, sizes, strict=True))
+    return _Row(ptx.take(conversion.scale, *inside), is_used)
+
+
+def _convert(conversion: Conversion, n: jax.Array, row: _Row) -> None:
+    _, _, loaded, converted = conversion
+    loaded.wait(n)
+    converted.acquire(n)
+    ptx.dequantise(converted[n], loaded[n], *row)
+    ptx.fence()  # For the tensor cores that read one tile, and for TMA, which overwrites the other.
+    converted.publish(n)
+    loaded.release(n)

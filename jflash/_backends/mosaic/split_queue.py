@@ -1,0 +1,93 @@
+"""A tile scheduler that takes its work tiles from the list that `_schedule.splits` makes.
+
+Unlike stream-K, it leaves the rows of a prompt whole and runs them side by side, and it can cut a
+row just where a batch-invariant call needs.
+"""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+from jax import lax
+
+from jflash._backends.mosaic import branches
+from jflash._backends.mosaic.tile_scheduler import (
+    SchedulerTables,
+    SplitRow,
+    SplitScheduler,
+    WorkTile,
+    divide,
+)
+from jflash._jax.numbers import Numeric, ceil_div
+from jflash._schedule.splits import SplitLimits
+from jflash._schedule.walks import Schedule
+
+#: So many neighbouring heads, whose keys are neighbours in memory, go through the list together.
+_MOST_TOGETHER = 8
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitQueue(SplitScheduler):
+    """Its `SchedulerTables.partition` is the `Splits`."""
+
+    limits: SplitLimits
+
+    @classmethod
+    def within(
+        cls, limits: SplitLimits, schedule: Schedule, batch: int, heads: int
+    ) -> "SplitQueue":
+        distinct = schedule.walks.count.shape
+        most = limits.parts * limits.copies
+        together = max(x for x in range(1, _MOST_TOGETHER + 1) if limits.copies % x == 0)
+        return cls(
+            (batch, heads, distinct[2]),
+            distinct,
+            schedule.encoding,
+            blocks=min(limits.workers, most),
+            is_dynamic=most > limits.workers,
+            heavy=0,
+            heads_together=together,
+            limits=limits,
+        )
+
+    @property
+    def partial_rows(self) -> int:
+        return self.limits.copies * self.limits.partial_rows
+
+    @property
+    def combine_grid(self) -> tuple[int, int]:
+        return self.limits.split_rows, self.limits.copies
+
+    @property
+    def usual_splits(self) -> int:
+        # Where few tiles have queries, each may have many splits.
+        return ceil_div(self.blocks, self.limits.copies)
+
+    def look_up(self, tables: SchedulerTables, number: jax.Array) -> WorkTile:
+        splits = tables.partition
+        groups = np.int32(self.limits.copies // self.heads_together)
+        group, within = divide(number, splits.total[0] * self.heads_together)
+        part, member = divide(within, self.heads_together)
+        copy = lax.min(group, groups - 1) * self.heads_together + member
+        row, start, count, slot = (splits.parts[part, i] for i in range(4))
+        work = self.whole_row(tables, *self._coordinates(row, copy))
+        work = work.part(start, count * branches.as_integer(group < groups))
+        first_slot = slot + copy * self.limits.partial_rows
+        return work._replace(slot=lax.select(slot < 0, slot, first_slot))
+
+    def slot_of(self, tables: SchedulerTables, work: WorkTile) -> jax.Array:
+        return work.slot
+
+    def split_row(self, tables: SchedulerTables, number: jax.Array, member: jax.Array) -> SplitRow:
+        row, slot, splits = (tables.partition.split_rows[number, i] for i in range(3))
+        first_slot = slot + member * self.limits.partial_rows
+        return SplitRow(
+            *self._coordinates(row, member), splits, lambda i, used: first_slot + i * used
+        )
+
+    def _coordinates(self, row: jax.Array, copy: Numeric) -> tuple[Numeric, Numeric, Numeric]:
+        """The batch row, the head and the row of tiles."""
+        batch, within = divide(row, math.prod(self.distinct[1:]))
+        head, tile = divide(within, self.shape[2])
+        return batch, head + copy, tile
