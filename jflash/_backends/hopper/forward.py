@@ -67,7 +67,7 @@ def forward(problem: Problem, device: Device) -> Result:
         MaskTests.of(schedule),
         terms,
         tables,
-        EpilogueInputs(QueryRows.of(row_tiles, T), None, None, terms.plan),
+        EpilogueInputs(QueryRows.of(row_tiles, T), None, terms.plan),
     )
 
     if not isinstance(scheduler, SplitScheduler):
@@ -79,9 +79,11 @@ def forward(problem: Problem, device: Device) -> Result:
         outputs = result_shapes(problem).map_rows(lambda _: per_row)
         return _launch(problem, config, scheduler, inputs, outputs).map_rows(lambda x: x[..., :T])
 
-    nans = problem.spoiled and jnp.where(problem.spoiled.queries[:, None], jnp.nan, jnp.float32(0))
-    sinks, nans = jax.tree.map(row_tiles.spread, (sinks, nans))
-    inputs = inputs._replace(epilogue=dataclasses.replace(inputs.epilogue, sinks=sinks, nans=nans))
+    if problem.spoiled is not None:  # A tile's queries are all spoiled, or none is.
+        flags = jnp.take_along_axis(problem.spoiled.queries, row_tiles.first, 1, mode="clip")
+        tables = tables._replace(scale=jnp.where(flags, jnp.nan, tables.scale))
+    epilogue = dataclasses.replace(inputs.epilogue, sinks=jax.tree.map(row_tiles.spread, sinks))
+    inputs = inputs._replace(tables=tables, epilogue=epilogue)
     shapes = SplitKvOutputs.shapes(problem, scheduler, tile.queries)
     written = _launch(problem, config, scheduler, inputs, shapes)
     result = combine(written, scheduler, tables, inputs.epilogue)
@@ -151,8 +153,9 @@ def _launch(
         (outputs, scratch),
         shared,
         updated=scheduler.new_counter(),
-        warpgroups=readers + config.has_converter + 1,
+        warpgroups=readers + config.converters + 1,
         blocks=scheduler.blocks,
+        overlaps=isinstance(scheduler, SplitScheduler),
     )
     return outputs
 
@@ -165,7 +168,7 @@ def _shared_memory(
     readers = config.warpgroups
     loads = functools.partial(Pipeline.of_loads, pieces=inputs.key.pieces(config.keys))
     stored = None
-    if config.has_converter:
+    if config.converters:
         stored = tuple(
             loads(config.stored_stages, config.keys, size, narrow, readers=1)
             for size, narrow in zip((H, Hv), problem.kv.dtypes, strict=True)
@@ -189,6 +192,6 @@ def _shared_memory(
         gauge=Tile.buffer(1, 8, CHUNK, dtype) if config.gauge_is_apart else None,
         staging=Tile.buffer(readers, 64, config.staging_columns, dtype) if has_staging else None,
         terms=inputs.terms.pipelines(config.stages, config.bias_stages, readers, readers),
-        work_tiles=tile_scheduler.announcements(readers + config.has_converter),
+        work_tiles=tile_scheduler.announcements(readers + config.converters),
         landed=landing_barrier(inputs.key.pieces(config.keys)),
     )

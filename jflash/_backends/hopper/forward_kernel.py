@@ -87,9 +87,10 @@ class ForwardKernel:
             producer.run()
 
         roles = [Role(self.consume, config.warpgroups, consumer_registers)]
-        if config.has_converter:
-            roles.append(Role(producer.converter().run, 1, config.converter_registers))
-        return [*roles, Role.of_warps(producer_registers, (produce, 1))]
+        for converter in producer.converters(config.converters):
+            roles.append(Role(converter.run, 1, config.converter_registers))
+        warps = [(produce, 1), (producer.prefetch, 1)] if config.is_decoding else [(produce, 1)]
+        return [*roles, Role.of_warps(producer_registers, *warps)]
 
     def consume(self, warpgroup: jax.Array) -> None:
         """Also runs the work tile that is not valid, whose first step finishes the last."""
@@ -132,7 +133,7 @@ class ForwardKernel:
     ) -> tuple[Tile | jax.Array, OnlineSoftmax]:
         """Starts a work tile's softmax, and finishes the one before it. Returns the queries too."""
         shared = self.shared
-        overlaps = self.config.prefetches_queries
+        overlaps = self.config.prefetches_queries and not self.config.is_decoding
 
         def finish_previous(out: jax.Array, stats: RowStats) -> None:
             shared.values.release(n)
@@ -141,24 +142,35 @@ class ForwardKernel:
         if not overlaps:  # The queries are still on their way, which leaves time for this.
             finish_previous(_wait_for_all(self.add_values(n, previous, out)), previous.stats())
         query = self.receive_queries(warpgroup, index)
-        self.await_turn(warpgroup)
-        scores = wgmma.start(query, shared.keys[n].T)
-        products = self.add_values(n, previous, out) if overlaps else []
-        self.pass_turn(warpgroup)
-        if overlaps:
-            stats = previous.stats()
-        logits = self.receive_scores(warpgroup, index, work, np.int32(0), n, scores, len(products))
+
+        def start() -> OnlineSoftmax:
+            self.await_turn(warpgroup)
+            scores = wgmma.start(query, shared.keys[n].T)
+            products = self.add_values(n, previous, out) if overlaps else []
+            self.pass_turn(warpgroup)
+            if overlaps:
+                stats = previous.stats()
+            zero = np.int32(0)
+            logits = self.receive_scores(warpgroup, index, work, zero, n, scores, len(products))
+            softmax = self.no_softmax().first(logits, reader)
+            reader.release()
+            branches.when(work.is_valid, lambda: shared.keys.wait(n + 1))
+            if overlaps:
+                whole = _wait_for_all(products)
+                # As float32, the weights would spill in the epilogue.
+                if self.config.warpgroups == 3 or self.scheduler.leg_steps:
+                    softmax = softmax.rounded_now(self.dtype)
+                finish_previous(whole, stats)
+            return softmax.rounded(self.dtype)
+
+        def stop() -> OnlineSoftmax:
+            reader.wait()
+            return self.no_softmax()
+
         reader = self.reader(warpgroup, n)
-        softmax = self.no_softmax().first(logits, reader)
-        reader.release()
-        branches.when(work.is_valid, lambda: shared.keys.wait(n + 1))
-        if overlaps:
-            out = _wait_for_all(products)
-            # As float32, the weights would spill in the epilogue.
-            if self.config.warpgroups == 3 or self.scheduler.leg_steps:
-                softmax = softmax.rounded_now(self.dtype)
-            finish_previous(out, stats)
-        return query, softmax.rounded(self.dtype)
+        if self.config.is_decoding:  # A step that makes nothing would be a tenth of a short call.
+            return query, branches.cond(work.is_valid, start, stop)
+        return query, start()
 
     def step(
         self,
@@ -259,8 +271,10 @@ class ForwardKernel:
         self.shared.values.wait(n)
         if not self.config.gauge_is_apart:
             # ptxas fits each instruction into the 128 registers that four warpgroups start with.
-            widest = 128 if self.config.has_converter else 256
-            return [wgmma.start(softmax.weights, values._replace(columns=out.shape[1]), out, widest)]
+            widest = 128 if self.config.converters else 256
+            return [
+                wgmma.start(softmax.weights, values._replace(columns=out.shape[1]), out, widest)
+            ]
         gauge = self.gauges()[0]._replace(columns=self.config.keys)
         # Started after the values' product, this one would cost 1 to 2% more.
         gauged = wgmma.start(softmax.weights, gauge.T, into=out[:, -8:])

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
+from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.converter import Conversion, Converter
 from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.pipeline import GlobalTensor, TensorTile
@@ -45,13 +46,22 @@ class ForwardProducer:
         state = _State(zero, first)
         self.scheduler.produce(tables, self.counter, work_tiles, self.load_work, state, self.notes)
 
-    def converter(self) -> Converter:
-        """The warpgroup that takes its 8-bit tiles on to the consumers."""
+    def prefetch(self, _: jax.Array) -> None:
+        """For another warp. The first work tile reads these one after another, and all miss."""
+        inputs = self.inputs
+        tables = inputs.tables, inputs.epilogue, inputs.tests.ranges
+        for table in jax.tree.leaves((tables, jax.tree.leaves(inputs.key)[1:])):
+            ptx.prefetch(table)
+
+    def converters(self, count: int) -> list[Converter]:
+        """The warpgroups that take its 8-bit tiles on to the consumers."""
         inputs, shared = self.inputs, self.shared
-        assert shared.stored is not None
+        if shared.stored is None:
+            return []
         tensors, pipelines = (inputs.key, inputs.value), (shared.keys, shared.values)
         keys, values = map(Conversion, tensors, inputs.scales, shared.stored, pipelines)
-        return Converter(keys, values, shared.work_tiles, self.key_tile)
+        shares = [(keys, values)] if count == 1 else [(keys, None), (None, values)]
+        return [Converter(*share, shared.work_tiles, self.key_tile) for share in shares]
 
     def notes(self, work: WorkTile) -> Notes:
         if not isinstance(self.scheduler, SplitScheduler):

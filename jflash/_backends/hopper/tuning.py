@@ -14,7 +14,7 @@ from jflash._backends.gpu import tables
 from jflash._backends.gpu.limits import bias_dtype
 from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.hopper import costs
-from jflash._jax.numbers import ceil_div, round_up
+from jflash._jax.numbers import ceil_div, is_symbolic, round_up
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import TileShape
 from jflash._sizes import Side, Sizes
@@ -48,8 +48,9 @@ class ForwardConfig(NamedTuple):
       early_keys: For how many of a tile's keys the weights are made while the last tile's are
         still in use. They take registers of their own.
       registers: Of each consumer, and of the producer.
-      stored_stages: How many tiles of 8-bit keys and values shared memory holds. With any, one more
-        warpgroup converts them.
+      stored_stages: How many tiles of 8-bit keys and values shared memory holds.
+      converters: The warpgroups that convert those.
+      is_decoding: Whether all of a sequence's queries are in one tile, so that latency counts.
     """
 
     warpgroups: int
@@ -65,6 +66,8 @@ class ForwardConfig(NamedTuple):
     early_keys: int = 64
     registers: tuple[int, int] = (232, 40)
     stored_stages: int = 0
+    converters: int = 0
+    is_decoding: bool = False
 
     @property
     def tile(self) -> TileShape:
@@ -80,12 +83,9 @@ class ForwardConfig(NamedTuple):
         return own + streamed + _term_bytes(problem, self, self.tile)
 
     @property
-    def has_converter(self) -> bool:
-        return self.stored_stages > 0
-
-    @property
     def converter_registers(self) -> int:
-        return min(512 - self.warpgroups * self.registers[0] - self.registers[1], 128)
+        left = 512 - self.warpgroups * self.registers[0] - self.registers[1]
+        return left // self.converters // 8 * 8
 
     @property
     def gauge_is_apart(self) -> bool:
@@ -209,7 +209,7 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
         problem = jax.eval_shape(pack_gqa.with_packed_bias, problem)
         best = ForwardConfig(ceil_div(pack_gqa.rows, 64), keys=128 if widest <= 128 else 64)
         best = best._replace(query_stages=2, staging_columns=0, ping_pong=False)
-        best = best._replace(registers=_FOR_CONSUMERS)
+        best = best._replace(registers=_FOR_CONSUMERS, is_decoding=True)
     elif sizes.Hv > 128 or sizes.H > 192:
         best = ForwardConfig(2, keys=64, early_keys=0, registers=_FOR_CONSUMERS)
         if widest <= 192 and is_plain(problem) and problem.visibility.has_only_ranges():
@@ -254,8 +254,8 @@ def _with_converter(config: ForwardConfig) -> ForwardConfig:
     """The loads in flight are those of the stored tiles, so the converted ones need few stages."""
     config = config._replace(keys=128 if config.keys > 96 else 64, stored_stages=4)
     if config.warpgroups == 1:
-        return config._replace(stages=1, registers=(232, 40))
-    return config._replace(stages=2, early_keys=0, registers=(208, 40))
+        return config._replace(stages=1, converters=2, registers=(232, 40))
+    return config._replace(stages=2, converters=1, early_keys=0, registers=(200, 40))
 
 
 def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
@@ -264,7 +264,9 @@ def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
     widest = max(sizes.H, sizes.Hv)
     block = visibility.block_size()
     # Its taller tiles waste more across blocks, and across documents, which `costs` cannot see.
-    if visibility.has_documents() or (block and block[0] % 192):
+    if (visibility.has_documents() and not _has_long_prompts(problem)) or (
+        block and block[0] % 192
+    ):
         return None
     if problem.is_quantised or (problem.batch_invariant and widest > 64):  # For lack of registers.
         return None
@@ -278,6 +280,14 @@ def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
     if widest > 64:
         config = config._replace(keys=96, staging_columns=64)
     return _narrowed(problem, config)
+
+
+def _has_long_prompts(problem: Problem) -> bool:
+    """Whether shapes suggest that. A page table has rows for far more sequences than prompts."""
+    sequences = problem.visibility.sequences
+    if sequences is None or is_symbolic(sequences):
+        return False
+    return 1024 * (2 if problem.kv.is_paged else sequences) <= problem.sizes.T
 
 
 def _narrowed(problem: Problem, config: ForwardConfig) -> ForwardConfig:

@@ -6,6 +6,7 @@ for this, as long as the whole step on a short cache.
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jax import lax
 from jflash._backends.base import result_shapes
 from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl
-from jflash._backends.mosaic.launch import launch_grid
+from jflash._backends.mosaic.launch import await_earlier_kernels, launch_grid
 from jflash._backends.mosaic.partial_result import PartialResult, stats_columns
 from jflash._backends.mosaic.query_rows import QueryRows, TileQueries
 from jflash._backends.mosaic.softmax import RowStats
@@ -29,7 +30,7 @@ from jflash._backends.mosaic.tile import (
     share_of,
     side_by_side,
 )
-from jflash._backends.mosaic.tile_scheduler import SchedulerTables, SplitScheduler, divide
+from jflash._backends.mosaic.tile_scheduler import SchedulerTables, SplitRow, SplitScheduler, divide
 from jflash._jax.numbers import Numeric, ceil_div
 from jflash._problem.problem import Problem, Result
 
@@ -37,6 +38,7 @@ from jflash._problem.problem import Problem, Result
 _MOST_AT_ONCE = 9
 #: and this many of their columns in all.
 _MOST_COLUMNS = 64
+_BLOCKS_A_CORE = 4
 
 
 @jax.tree_util.register_dataclass
@@ -47,12 +49,10 @@ class EpilogueInputs:
     Attributes:
       rows: Which queries the tiles hold.
       sinks: [B or 1, packs, rows of all tiles], or None.
-      nans: [B or 1, 1, rows of all tiles]. NaN for a spoiled query and 0 for the rest, or None.
     """
 
     rows: QueryRows
     sinks: Ref | None
-    nans: Ref | None
     plan: TermsPlan = dataclasses.field(metadata={"static": True})
 
 
@@ -107,6 +107,37 @@ class SplitKvOutputs(NamedTuple):
         else:
             branches.either(slot < 0, finish, store_split)
 
+    def merged(
+        self,
+        inputs: EpilogueInputs,
+        at: OutputRows,
+        row: SplitRow,
+        column: Numeric,
+        width: int,
+        at_once: int,
+    ) -> PartialResult:
+        """Some columns of a row's splits, of which it reads several at once."""
+        assert self.splits is not None
+        of_stats = self.splits.shape[1] - self.result.out.shape[1]
+        used = at.queries.number * inputs.rows.rows.heads
+
+        def split(i: jax.Array) -> PartialResult:
+            """Past the last, one of no keys."""
+            is_past = (row.splits - 1 - i) >> 31  # All bits or none.
+            rows = _rows_in_slot(inputs, at, row.slot(i, used)) | is_past
+            stats = ptx.load_rows(self.splits, rows, 0, of_stats)
+            reference = stats[:, :8] + jnp.where(i < row.splits, 0.0, -jnp.inf)
+            out = ptx.load_rows(self.splits, rows, of_stats + column, width)
+            return PartialResult(side_by_side([reference, stats[:, 8:]]), out)
+
+        def add_some(i: jax.Array, so_far: PartialResult) -> PartialResult:
+            for later in [split(i * at_once + j) for j in range(at_once)]:
+                so_far = so_far.then(later, inputs.plan)
+            return so_far
+
+        rounds, _ = divide(row.splits + (at_once - 1), at_once)
+        return lax.fori_loop(0, rounds, add_some, PartialResult.empty(of_stats, width))
+
     def finish(
         self,
         inputs: EpilogueInputs,
@@ -119,8 +150,8 @@ class SplitKvOutputs(NamedTuple):
         result = self.result
         pack_heads, _, height = inputs.rows.rows
         row = at.tile * height + at.row
-        sink, nan = jax.tree.map(
-            lambda x: load_per_row(share_of(x, at.batch, at.pack), row), (inputs.sinks, inputs.nans)
+        sink = jax.tree.map(
+            lambda x: load_per_row(share_of(x, at.batch, at.pack), row), inputs.sinks
         )
         per_row = stats.finalise(inputs.plan, at.scale, sink)
         branches.when(column == 0, lambda: per_row.store(result, at.batch, at.pack, row))
@@ -129,7 +160,7 @@ class SplitKvOutputs(NamedTuple):
         token = at.batch * inputs.rows.T + at.queries.first + query
         rows = (token * result.lse.shape[1] + at.pack) * pack_heads + head_in_pack
         rows = jnp.where(query < at.queries.number, rows, -1)
-        out *= along_rows(per_row.out_factor if nan is None else per_row.out_factor + nan, out)
+        out *= along_rows(per_row.out_factor + 0 * at.scale, out)  # NaN, even without any key.
         rounded = out.astype(result.out.dtype)
         ptx.store_rows(result.out, rows, column, rounded)
         if per_row.correction_factor is not None:
@@ -147,15 +178,15 @@ def combine(
     if written.splits is None:
         return written.result
     Hv = written.result.out.shape[1]
-    of_stats = written.splits.shape[1] - Hv
     at_once = max(min(scheduler.usual_splits, _MOST_AT_ONCE), 2)
-    # A GPU takes longer to start many blocks than a few take to read more columns.
-    split_rows, members = scheduler.combine_grid
-    warpgroups = ceil_div(inputs.rows.rows.used, 64)
-    if split_rows * members * warpgroups > scheduler.blocks:
-        at_once = 2
     widest = max(_MOST_COLUMNS // at_once, 8)
     width = max(x for x in range(8, widest + 1, 8) if Hv % x == 0)
+    split_rows, members = scheduler.combine_grid
+    rest = members, ceil_div(inputs.rows.rows.used, 64), Hv // width
+    # As a rule few rows are split, and a block that finds none still takes time to start.
+    stride = split_rows
+    if scheduler.lists_split_rows:
+        stride = min(split_rows, ceil_div(_BLOCKS_A_CORE * scheduler.blocks, math.prod(rest)))
 
     def one_block(
         index: list[jax.Array],
@@ -164,38 +195,35 @@ def combine(
         __: None,
         result: Result,
     ) -> None:
-        number, member, warpgroup, column_group = index
+        first, member, warpgroup, column_group = index
         splits, tables, inputs = operands
-        column = column_group * width
-        batch, pack, tile, count, slot_of = scheduler.split_row(tables, number, member)
-        queries = inputs.rows.queries_of(batch, tile)
-        at = OutputRows(batch, pack, tile, 64 * warpgroup, queries, tables.scale_of(batch))
-        used = queries.number * inputs.rows.rows.heads
+        outputs = SplitKvOutputs(result, splits)
 
-        def split(i: jax.Array) -> PartialResult:
-            """Past the last, one of no keys."""
-            rows = _rows_in_slot(inputs, at, slot_of(i, used))
-            rows = rows | (count - 1 - i) >> 31
-            stats = ptx.load_rows(splits, rows, 0, of_stats)
-            reference = stats[:, :8] + jnp.where(i < count, 0.0, -jnp.inf)
-            out = ptx.load_rows(splits, rows, of_stats + column, width)
-            return PartialResult(side_by_side([reference, stats[:, 8:]]), out)
+        def one_row(number: jax.Array) -> jax.Array:
+            """Returns the next number, or one past all if this row has no splits."""
+            row = scheduler.split_row(tables, number, member)
+            queries = inputs.rows.queries_of(row.batch, row.tile)
+            scale = tables.scale_of(row.batch, row.tile)
+            at = OutputRows(row.batch, row.head, row.tile, 64 * warpgroup, queries, scale)
+            # The tables are older than the forward kernel, which has waited for them.
+            await_earlier_kernels()
 
-        def add_some(i: jax.Array, so_far: PartialResult) -> PartialResult:
-            for later in [split(i * at_once + j) for j in range(at_once)]:
-                so_far = so_far.then(later, inputs.plan)
-            return so_far
+            @pl.when((row.splits > 1) & (at.row < queries.number * inputs.rows.rows.heads))
+            def combine_row() -> None:
+                whole = outputs.merged(inputs, at, row, column_group * width, width, at_once)
+                outputs.finish(inputs, at, column_group * width, whole.row_stats(), whole.out)
 
-        @pl.when((count > 1) & (at.row < used))
-        def combine_row() -> None:
-            rounds, _ = divide(count + (at_once - 1), at_once)
-            whole = lax.fori_loop(0, rounds, add_some, PartialResult.empty(of_stats, width))
-            SplitKvOutputs(result, splits).finish(inputs, at, column, whole.row_stats(), whole.out)
+            return lax.select(row.splits > 1, number + stride, np.int32(split_rows))
+
+        if stride == split_rows:
+            one_row(first)
+        else:
+            lax.while_loop(lambda number: number < split_rows, one_row, first)
 
     _, result = launch_grid(
         "jflash_combine",
         one_block,
-        (split_rows, members, warpgroups, Hv // width),
+        (stride, *rest),
         inputs=(written.splits, tables, inputs),
         outputs=None,
         shared=None,

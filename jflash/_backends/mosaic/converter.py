@@ -46,41 +46,50 @@ class _Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Converter:
-    """`key_tile(work, j)` is what the producer loads at step j of a work tile."""
+    """One warpgroup, for the keys, the values or both.
 
-    keys: Conversion
-    values: Conversion
+    `key_tile(work, j)` is what the producer loads at step j of a work tile.
+    """
+
+    keys: Conversion | None
+    values: Conversion | None
     work_tiles: Pipeline
     key_tile: Callable[[WorkTile, Numeric], TensorTile]
 
     def run(self, _: jax.Array) -> None:
         """Scales are asked for one step before they are needed, which hides their latency."""
-        open_all(self.keys.loaded, self.values.loaded, self.work_tiles)
+        both = self.keys, self.values
+        open_all(*(each and each.loaded for each in both), self.work_tiles)
 
-        def one_work_tile(carry: tuple[Numeric, Numeric, Numeric, _Row]) -> tuple[Numeric, ...]:
+        def one_work_tile(carry: tuple[Numeric, ...]) -> tuple[Numeric, ...]:
             _, index, first, of_values = carry
             self.work_tiles.wait(index)
             work = tile_scheduler.read(self.work_tiles, index)
             self.work_tiles.release(index, when=work.is_valid)  # As the consumers do.
             last = lax.max(work.walk.count - 1, np.int32(0))
 
-            def step(j: jax.Array, rows: tuple[_Row, _Row]) -> tuple[_Row, _Row]:
-                later = (
-                    _row(self.keys, self.key_tile(work, lax.min(j + 1, last))),
-                    _row(self.values, self.key_tile(work, j)),
-                )
-                for conversion, row in zip((self.keys, self.values), rows, strict=True):
-                    _convert(conversion, first + j, row)
+            def row_at(conversion: Conversion | None, j: Numeric) -> _Row | None:
+                return conversion and _row(conversion, self.key_tile(work, j))
+
+            def step(j: jax.Array, rows: tuple[_Row | None, ...]) -> tuple[_Row | None, ...]:
+                later = row_at(self.keys, lax.min(j + 1, last)), row_at(self.values, j)
+                for conversion, row in zip(both, rows, strict=True):
+                    if conversion and row:
+                        _convert(conversion, first + j, row)
                 return later
 
-            rows = _row(self.keys, self.key_tile(work, np.int32(0))), of_values
+            rows = row_at(self.keys, np.int32(0)), of_values
             _, of_values = lax.fori_loop(0, last + 1, step, rows)
             return work.walk.count, index + 1, first + work.walk.count, of_values
 
-        thread = ptx.thread()
-        scale = None if self.values.scale is None else jnp.zeros_like(thread, jnp.float32)
-        start = np.int32(1), np.int32(0), np.int32(0), _Row(scale, thread < 0)
+        start = np.int32(1), np.int32(0), np.int32(0), self.values and _unused_row(self.values)
         lax.while_loop(lambda carry: carry[0] > 0, one_work_tile, start)
+
+
+def _unused_row(conversion: Conversion) -> _Row:
+    thread = ptx.thread()
+    scale = None if conversion.scale is None else jnp.zeros_like(thread, jnp.float32)
+    return _Row(scale, thread < 0)
 
 
 def _row(conversion: Conversion, index: TensorTile) -> _Row:

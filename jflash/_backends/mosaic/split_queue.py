@@ -33,6 +33,8 @@ class SplitQueue(SplitScheduler):
 
     limits: SplitLimits
 
+    lists_split_rows = True
+
     @classmethod
     def within(
         cls, limits: SplitLimits, schedule: Schedule, batch: int, heads: int
@@ -61,8 +63,8 @@ class SplitQueue(SplitScheduler):
 
     @property
     def usual_splits(self) -> int:
-        # Where few tiles have queries, each may have many splits.
-        return ceil_div(self.blocks, self.limits.copies)
+        """Legs are many. So may other splits be, but only where few tiles have any query."""
+        return ceil_div(self.blocks, self.limits.copies) if self.leg_steps else 4
 
     def look_up(self, tables: SchedulerTables, number: jax.Array) -> WorkTile:
         splits = tables.partition

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +99,7 @@ class SchedulerTables(NamedTuple):
 
     Attributes:
       entries: [entries, words]. `TileScheduler.entries` of each batch row and head that differs.
-      scale: [B or 1, 1].
+      scale: [B or 1, rows of tiles or 1]. Under split-KV, NaN makes a tile's output NaN.
       partition: From `TileScheduler.partition`, or None if the kernel can do without.
       head_words: int32 [B or 1, heads, 1]. A word for the kernel's own use, which is announced
         with each work tile.
@@ -110,8 +110,9 @@ class SchedulerTables(NamedTuple):
     partition: Ref
     head_words: Ref | None = None
 
-    def scale_of(self, batch: Numeric) -> jax.Array:
-        return self.scale[batch if self.scale.shape[0] > 1 else 0, 0]
+    def scale_of(self, batch: Numeric, tile: Numeric) -> jax.Array:
+        B, tiles = self.scale.shape
+        return self.scale[batch if B > 1 else 0, tile if tiles > 1 else 0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,6 +143,9 @@ class TileScheduler:
     heads_together: int = 1
     leg_steps: int | None = None
 
+    #: If not, the longest of each head come first.
+    has_entries_in_order: ClassVar[bool] = False
+
     @classmethod
     def of(cls, schedule: Schedule, batch: int, heads: int, cores: int, **fields: Any) -> Self:
         counts = schedule.walks.count
@@ -171,7 +175,7 @@ class TileScheduler:
         )
 
     def entries(self, schedule: Schedule) -> Numeric:
-        return schedule.longest_first()
+        return schedule.in_order() if self.has_entries_in_order else schedule.longest_first()
 
     def partition(self, counts: Numeric) -> Numeric:
         """For `locate`: the most heavy work tiles that a head has, as [1]."""
@@ -304,7 +308,9 @@ class TileScheduler:
         rows, heads, tiles = self.distinct
         entry = ((batch if rows > 1 else 0) * heads + (head if heads > 1 else 0)) * tiles + rank
         tile, *walk = (tables.entries[entry, i] for i in range(HEADER))
-        return WorkTile(batch, head, tile, tables.scale_of(batch), entry, Walk(*walk))
+        if self.has_entries_in_order:  # Then loads by the tile need not wait for the entry.
+            tile = rank
+        return WorkTile(batch, head, tile, tables.scale_of(batch, tile), entry, Walk(*walk))
 
     def place(self, work: WorkTile, j: Numeric, repeats: Numeric) -> Numeric:
         """Where in its walk a work tile's j-th step lies, if each tile takes `repeats` steps."""
@@ -353,12 +359,13 @@ class SplitRow(NamedTuple):
 class SplitScheduler(TileScheduler, abc.ABC):
     """A tile scheduler that may share a row among several blocks."""
 
+    has_entries_in_order = True
+    #: Whether the numbers for which `split_row` finds a row come before all others.
+    lists_split_rows: ClassVar[bool] = False
+
     @property
     def cuts_walks(self) -> bool:
         return True
-
-    def entries(self, schedule: Schedule) -> Numeric:
-        return schedule.in_order()
 
     # For the forward pass, whose splits write their results to slots.
 

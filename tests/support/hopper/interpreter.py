@@ -290,6 +290,7 @@ def interpreted():
         "thread": lambda: jnp.arange(128),
         "from_lane": lambda x, lane: x[lane],
         "take": take,
+        "prefetch": lambda _: None,
     }
     assert {*stand_ins, "opaque_zero"} == set(ptx.__all__)
     races = race_detection_state.GPURaceDetectionState
@@ -298,6 +299,8 @@ def interpreted():
         mock.patch.multiple(races, **checks),
         mock.patch.multiple(ptx, **stand_ins),
         mock.patch.multiple(wgmma, start=start_product, wait=wait),
+        mock.patch.object(plgpu, "griddepcontrol_wait"),
+        mock.patch.object(plgpu, "griddepcontrol_launch_dependents"),
         mock.patch.object(pl, "run_state", run_state),
         mock.patch.object(forward_producer, "start_read_of_heads", start_read_of_heads),
         mock.patch.object(hopper, "lowered_once", lambda kernel, *x, device: kernel(*x, device)),

@@ -1,12 +1,16 @@
 """Loads and stores between global memory and registers."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 
 from jflash._backends.mosaic.internals import arith, ir, llvm, memref, mgpu, plgpu, vector
 from jflash._backends.mosaic.ptx import asm
 from jflash._backends.mosaic.tile import MMA, PER_ROW, Ref
-from jflash._jax.numbers import Numeric
+from jflash._jax.numbers import Numeric, ceil_div
+
+_PREFETCHED_BYTES = 4096
 
 
 def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
@@ -26,6 +30,22 @@ def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
         return asm.from_elements(values, result.shape, is_signed=True)
 
     return load(table, row, column)
+
+
+def prefetch(table: Ref) -> None:
+    """A warp asks for the start of a table, which others are about to read word by word."""
+    size = min(table.size * table.dtype.itemsize, _PREFETCHED_BYTES)
+
+    @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY,))
+    def ask(_: object, table: ir.Value) -> None:
+        lines = [".reg .b32 lane; .reg .b64 at; .reg .pred inside; mov.u32 lane, %laneid;"]
+        lines.append("mad.wide.u32 at, lane, 32, $0;")
+        for first in range(0, size, 1024):
+            lines.append(f"setp.lt.u32 inside, lane, {ceil_div(size - first, 32)};")
+            lines.append(f"@inside prefetch.global.L1 [at + {first}];")
+        asm.statement(asm.block(lines), [asm.address(table, 64)], "l")
+
+    ask(table)
 
 
 def load_rows(source: Ref, rows: jax.Array, column: Numeric, width: int) -> jax.Array:
@@ -65,7 +85,10 @@ def store_rows(target: Ref, rows: jax.Array, column: Numeric, x: jax.Array) -> N
         lines, operands = _row_addresses(target, rows, column, 0)
         kind = ir.IntegerType.get_signless(16 * size)
         pairs = [llvm.bitcast(kind, pair) for pair in x.registers.flat]
-        for i in range(len(pairs)):
+        wide = len(pairs) // 8 * 8 if size == 2 else 0
+        if wide:
+            lines += _wide_stores(wide)
+        for i in range(wide, len(pairs)):
             at = f"[at{i % 2} + {i // 2 * 8 * size}]"
             lines.append(f"@is{i % 2} st.global.b{16 * size} {at}, ${4 + i};")
         asm.statement(
@@ -141,6 +164,31 @@ def load_strips(source: Ref) -> jax.Array:
         return asm.matrix_of(code, [asm.address(source, 64)], ["=f"] * count + ["l"], shape)
 
     return read(source)
+
+
+def _wide_stores(words: int) -> list[str]:
+    """For `store_rows`, whose first operands after the addresses' are so many pairs of 16 bits.
+
+    A row's four threads hold a word each of every strip. They swap those of four strips, so that
+    each stores 16 bytes of one. That takes a quarter of the instructions.
+    """
+    lines = [
+        ".reg .b32 quad, bit, sent, w<4>; .reg .pred has<2>; .reg .b64 wide<2>;",
+        "mov.u32 quad, %tid.x; and.b32 quad, quad, 3;",
+        *(f"and.b32 bit, quad, {1 << i}; setp.ne.u32 has{i}, bit, 0;" for i in range(2)),
+        *(f"mad.wide.u32 wide{half}, quad, 12, at{half};" for half in range(2)),
+    ]
+    for first, half in itertools.product(range(0, words, 8), range(2)):
+        lines += [f"mov.b32 w{i}, ${4 + first + 2 * i + half};" for i in range(4)]
+        for bit, low, high in ((0, 0, 1), (0, 2, 3), (1, 0, 2), (1, 1, 3)):
+            lines.append(
+                f"selp.b32 sent, w{low}, w{high}, has{bit};"
+                f"shfl.sync.bfly.b32 sent, sent, {1 << bit}, 31, -1;"
+                f"selp.b32 w{low}, sent, w{low}, has{bit};"
+                f"selp.b32 w{high}, w{high}, sent, has{bit};"
+            )
+        lines.append(f"@is{half} st.global.v4.b32 [wide{half} + {8 * first}], {{w0, w1, w2, w3}};")
+    return lines
 
 
 def _each_strip(instruction: str, count: int) -> str:
