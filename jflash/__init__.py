@@ -6,12 +6,14 @@ from jflash._api.explain import explain
 from jflash._api.merge import merge
 from jflash._api.paged import paged_attention
 from jflash._api.varlen import attention_varlen
+from jflash._cache.kv_cache import KVCache
 from jflash._dispatch.autodiff import RESIDUAL_NAMES
 from jflash._ring import ring_attention
 from jflash._ring.order import from_zigzag, to_zigzag
 
 __all__ = [
     "RESIDUAL_NAMES",
+    "KVCache",
     "attention",
     "attention_varlen",
     "compat",

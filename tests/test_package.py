@@ -30,7 +30,7 @@ LEVELS = {
         "_backends",
         "_dispatch",
         "_api",
-        "_ring _stored masks sparse",
+        "_cache _ring _stored masks sparse",
         "compat nn",
     ],
     "jflash._backends": ["base", "xla gpu", "mosaic triton", "hopper"],
@@ -95,8 +95,8 @@ def test_public_names_of_the_layers(name):
 def test_public_names():
     public = [name for name in vars(jflash) if not name.startswith("_")]
     functions = "attention attention_varlen explain merge ring_attention to_zigzag from_zigzag"
-    others = ["RESIDUAL_NAMES", "compat", "masks", "nn", "sparse"]
-    assert sorted(public) == jflash.__all__ == sorted(functions.split() + others)
+    others = ["KVCache", "RESIDUAL_NAMES", "compat", "masks", "nn", "sparse"]
+    assert sorted(public) == sorted(jflash.__all__) == sorted(functions.split() + others)
     compat = jflash.compat
     for module in (jflash.masks, jflash.sparse, compat, compat.flash_attn, compat.triton_ops):
         assert sorted(name for name in vars(module) if name[0] != "_") == module.__all__

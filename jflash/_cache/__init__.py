@@ -1,0 +1,1 @@
+"""`KVCache`. Its `Ledger` says which page holds which tokens, and its `Pool`s hold them."""
