@@ -11,6 +11,7 @@ from jax.sharding import auto_axes
 
 from jflash import _checks, _masks
 from jflash._api.call import as_segments, parse_lengths
+from jflash._cache import trees
 from jflash._jax.numbers import as_int32, ceil_div, is_symbolic
 from jflash._jax.opaque import opaque
 from jflash.nn._options import Keywords
@@ -65,6 +66,7 @@ class Cache(NamedTuple):
     def _check(self, T: int, key: jax.Array, value: jax.Array, options: Keywords) -> None:
         if "query_offset" in options:
             raise ValueError("query_offset cannot be given with decode=True: the cache decides it")
+        trees.check_reads_no_distance(options)
         for name, old, new in zip(self._fields, self, (key, value), strict=False):
             if new.shape != (wanted := (*old.shape[:-3], T, *old.shape[-2:])):
                 raise ValueError(

@@ -86,13 +86,7 @@ class AttentionFn:
         decode: bool | None = None,
         **keywords: Unpack[AttentionFnOptions],
     ) -> Any:
-        if module is not None:
-            raise ValueError("sow_weights=True cannot be served: jflash never stores the weights")
-        if qk_attn_weights_einsum or attn_weights_value_einsum:
-            raise ValueError(
-                "qk_attn_weights_einsum_cls and attn_weights_value_einsum_cls cannot be served: "
-                "jflash's products are inside its kernels"
-            )
+        _check_is_served(module, qk_attn_weights_einsum, attn_weights_value_einsum)
         own = {"bias": bias, "mask": mask, "precision": precision, "decode": decode}
         later = _options.given({**keywords, **own}, also=("precision", "decode"))
         if query is None and key is None and value is None:
@@ -129,6 +123,16 @@ class AttentionFn:
 
 
 attention_fn = AttentionFn()
+
+
+def _check_is_served(module: Any, *einsums: Any) -> None:
+    if module is not None:
+        raise ValueError("sow_weights=True cannot be served: jflash never stores the weights")
+    if any(einsums):
+        raise ValueError(
+            "qk_attn_weights_einsum_cls and attn_weights_value_einsum_cls cannot be served: "
+            "jflash's products are inside its kernels"
+        )
 
 
 def _operands(*arrays: Any) -> tuple[jax.Array, ...]:
@@ -232,9 +236,7 @@ def check_takes(function: Callable[..., Any], names: Iterable[str], purpose: str
         )
 
 
-def keywords_for(
-    function: Callable[..., Any], options: Keywords, input_positions: jax.Array | None
-) -> Keywords:
+def keywords_for(function: Callable[..., Any], options: Keywords, input_positions: Any) -> Keywords:
     """A layer's options as keywords. With no more than an array as mask, any function can serve."""
     if _options.is_array_mask(options) and (len(options) > 1 or isinstance(function, AttentionFn)):
         # The layer knows its positions, so `attention_fn` must not look for them in this array.
@@ -244,6 +246,15 @@ def keywords_for(
     mask = inspect.signature(function).parameters.get("mask")
     needed: Keywords = {"mask": None} if mask and mask.default is mask.empty else {}
     return needed | options | _options.positions(input_positions)
+
+
+def for_pages(function: AttentionFn, options: Keywords, passed: Keywords) -> Keywords:
+    """The options that `function` would make of a layer's, and of what Flax passes to it."""
+    unserved = "module", "qk_attn_weights_einsum", "attn_weights_value_einsum"
+    _check_is_served(*map(passed.get, unserved))
+    own = {"precision": passed["precision"]}
+    own |= {} if passed["deterministic"] else {"dropout_rate": passed["dropout_rate"]}
+    return _options.joined(function._bound, options, _options.given(own, also=_options.FLAX_HAS))
 
 
 def three_inputs(inputs_q: Any, inputs_k: Any, inputs_v: Any) -> tuple[Any, Any, Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,13 @@ import numpy as np
 
 from jflash import _checks, _masks
 from jflash._api.attention import attention
-from jflash._api.options import MaskLike
-from jflash.nn import _options
+from jflash._api.options import Floats, MaskLike
+from jflash._cache.kv_cache import KVCache
+from jflash._checks import Integers
+from jflash.nn import _options, _paged, _rotary
 from jflash.nn._cache import Cache, with_defaults
 from jflash.nn._options import FLAX_HAS, Keywords
-from jflash.nn._signatures import HaikuCallOptions, HaikuOptions
+from jflash.nn._signatures import HaikuCall, HaikuCallOptions, HaikuOptions, Rotary
 
 with _options.needing("dm-haiku", "haiku"):
     import haiku as hk
@@ -27,14 +29,21 @@ class MultiHeadAttention(hk.MultiHeadAttention):
     "and", and any other option of a call replaces the layer's. None is no option. Dropout's key is
     `hk.next_rng_key()` unless a `dropout_key` is given.
 
+    A call with `cache=`, a `jflash.KVCache` that has been extended, uses that in place of the
+    layer's own, and returns the output and the new cache. `layer=` is this layer's number in it.
+    The input is then [tokens, features] or [sequences, T, features], and causal as with `decode`.
+
     Args:
       num_kv_heads: How many heads the keys and values have. It divides `num_heads`, its default.
       decode: Whether to keep a cache of keys and values, under `hk.transform_with_state`. `init`
         makes it as long as its input. A call may then bring any number of tokens, which are causal
         unless `is_causal=False` or the mask is `Causal() | ...`. Segment ids, layouts, masks and a
         bias may cover the whole cache. A call with lengths gives each row its own position there.
-      attention_fn: Gets the projections, the options and any `input_positions`. To add rotary
-        embeddings, give a function that ends in `jflash.attention`.
+      attention_fn: Gets the projections, the options and any `input_positions`. It should end in
+        `jflash.attention`.
+      rotary: A function from queries or keys [..., T, heads, H] and positions [..., T] to the
+        rotated array. It runs before the cache is written. The positions are `input_positions`, or
+        else follow the cache, with the drafts of a `masks.Tree` at their depths.
     """
 
     def __init__(
@@ -52,6 +61,7 @@ class MultiHeadAttention(hk.MultiHeadAttention):
         num_kv_heads: int | None = None,
         decode: bool = False,
         attention_fn: Callable[..., Any] = attention,
+        rotary: Rotary | None = None,
         **options: Unpack[HaikuOptions],
     ) -> None:
         super().__init__(
@@ -68,7 +78,32 @@ class MultiHeadAttention(hk.MultiHeadAttention):
         self.num_kv_heads = _options.key_value_heads(num_heads, num_kv_heads)
         self.decode = _checks.flag("decode", decode)
         self.attention_fn = attention_fn
+        self.rotary = rotary
         self._options = _options.given(options, also=FLAX_HAS)
+
+    @overload
+    def __call__(
+        self,
+        query: jax.Array | np.ndarray,
+        key: jax.Array | np.ndarray,
+        value: jax.Array | np.ndarray,
+        mask: MaskLike | None = ...,
+        *,
+        cache: None = ...,
+        **keywords: Unpack[HaikuCall],
+    ) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self,
+        query: jax.Array | np.ndarray,
+        key: jax.Array | np.ndarray,
+        value: jax.Array | np.ndarray,
+        mask: MaskLike | None = ...,
+        *,
+        cache: KVCache,
+        **keywords: Unpack[HaikuCall],
+    ) -> tuple[jax.Array, KVCache]: ...
 
     def __call__(
         self,
@@ -78,12 +113,15 @@ class MultiHeadAttention(hk.MultiHeadAttention):
         mask: MaskLike | None = None,
         *,
         deterministic: bool = False,
-        input_positions: jax.Array | None = None,
+        input_positions: Floats | None = None,
+        cache: KVCache | None = None,
+        layer: Integers | None = None,
         **keywords: Unpack[HaikuCallOptions],
-    ) -> jax.Array:
+    ) -> jax.Array | tuple[jax.Array, KVCache]:
         """Takes Haiku's arguments, and then options. `deterministic=True` turns dropout off."""
         batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
         function, bound = _options.peeled(self.attention_fn, also=FLAX_HAS)
+        _paged.check(cache, layer, function is attention)
         later = _options.given({**keywords, "mask": mask}, also=FLAX_HAS)
         for each in (bound, self._options, later):
             _check_rank(each.get("mask"), batch)
@@ -110,12 +148,21 @@ class MultiHeadAttention(hk.MultiHeadAttention):
                 project("key", key, self.key_size),
                 project("value", value, self.value_size),
             )
-            if self.decode:
+            decode = self.decode and cache is None
+            if self.rotary is not None:
+                start = _cache_index() if decode else cache
+                q, k = _rotary.rotated(self.rotary, q, k, input_positions, start, options)
+                input_positions = None
+            if decode:
                 k, v, options = _through_cache(q, k, v, options)
-            mixed = function(q, k, v, **options, **_options.positions(input_positions))
+            if cache is None:
+                mixed = function(q, k, v, **options, **_options.positions(input_positions))
+            else:
+                mixed, cache = _paged.step(cache, layer, (q, k, v), options)
             mixed = mixed.reshape(*mixed.shape[:-2], mixed.shape[-2] * mixed.shape[-1])
             out = cast_to_output(_linear(self, self.model_size)(mixed))
-        return _options.unless_additive(out, is_additive)
+        out = _options.unless_additive(out, is_additive)
+        return out if cache is None else (out, cache)
 
     @hk.transparent
     def _linear_projection(self, x: Any, head_size: int, name: str | None = None) -> jax.Array:
@@ -159,6 +206,10 @@ def _policy_of_haikus_layer(layer: MultiHeadAttention) -> Iterator[Callable[[Any
     inner = policies.get_policy(hk.Linear) or policy.with_output_dtype(policy.compute_dtype)
     with policies.push_policy(hk.Linear, inner):
         yield policy.cast_to_output
+
+
+def _cache_index() -> jax.Array | int:
+    return 0 if hk.running_init() else hk.get_state("cache_index")
 
 
 def _through_cache(

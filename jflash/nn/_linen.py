@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
 
 from jflash._api.flax_caller import needed_for_dropout
 from jflash._api.options import Floats, Implementation, MaskLike, ScoreMod, WindowSize
+from jflash._cache.kv_cache import KVCache
 from jflash._checks import Integers
-from jflash.nn import _flax, _options
+from jflash.nn import _flax, _options, _paged, _rotary
 from jflash.nn._cache import Cache, with_defaults
 from jflash.nn._options import Keywords
-from jflash.nn._signatures import LinenCallOptions
+from jflash.nn._signatures import LinenCall, LinenCallOptions, Rotary
 
 with _options.needing("flax", "flax"):
     import flax.linen as nn
@@ -29,10 +30,17 @@ class MultiHeadAttention(nn.MultiHeadAttention):
     `is_causal=False` or the mask is `Causal() | ...`. Segment ids, layouts, masks and a bias may
     then cover the whole cache. A call with lengths gives each row its own position in the cache.
 
+    A call with `cache=`, a `jflash.KVCache` that has been extended, uses that in place of the
+    layer's own, and returns the output and the new cache. `layer=` is this layer's number in it.
+    The input is then [tokens, features] or [sequences, T, features], and causal by the same rule.
+
     Attributes:
       num_kv_heads: How many heads the keys and values have. It divides `num_heads`, its default.
       attention_fn: Gets the projections, Flax's arguments, the options and any `input_positions`.
-        To add rotary embeddings, give a function that ends in `jflash.nn.linen.attention_fn`.
+        It should end in `jflash.nn.linen.attention_fn`.
+      rotary: A function from queries or keys [..., T, heads, H] and positions [..., T] to the
+        rotated array. It runs before the cache is written. The positions are `input_positions`, or
+        else follow the cache, with the drafts of a `masks.Tree` at their depths.
     """
 
     attention_fn: Callable[..., jax.Array] = _flax.attention_fn
@@ -55,6 +63,30 @@ class MultiHeadAttention(nn.MultiHeadAttention):
     score_mod: ScoreMod | None = None
     reproducible: bool | None = None
     forward_mode: bool | None = None
+    batch_invariant: bool | None = None
+    rotary: Rotary | None = None
+
+    @overload
+    def __call__(
+        self,
+        inputs_q: ArrayLike,
+        inputs_k: ArrayLike | None = ...,
+        inputs_v: ArrayLike | None = ...,
+        *,
+        cache: None = ...,
+        **keywords: Unpack[LinenCall],
+    ) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self,
+        inputs_q: ArrayLike,
+        inputs_k: ArrayLike | None = ...,
+        inputs_v: ArrayLike | None = ...,
+        *,
+        cache: KVCache,
+        **keywords: Unpack[LinenCall],
+    ) -> tuple[jax.Array, KVCache]: ...
 
     @nn.compact
     def __call__(
@@ -68,11 +100,14 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         deterministic: bool | None = None,
         dropout_rng: jax.Array | None = None,
         sow_weights: bool = False,
-        input_positions: jax.Array | None = None,
+        input_positions: Floats | None = None,
+        cache: KVCache | None = None,
+        layer: Integers | None = None,
         **keywords: Unpack[LinenCallOptions],
-    ) -> jax.Array:
+    ) -> jax.Array | tuple[jax.Array, KVCache]:
         """Takes Flax's arguments, and then options. `mask` may be one of `jflash.masks` too."""
         function, bound = _flax.unbound(self.attention_fn)
+        _paged.check(cache, layer, isinstance(function, _flax.AttentionFn))
         own = _options.given({name: getattr(self, name) for name in _options.NAMES})
         options = _options.joined(bound, own, _options.given({**keywords, "mask": mask}))
         is_additive = options.pop(_options.IS_ADDITIVE, None)
@@ -82,12 +117,22 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             inputs_k = inputs_kv
         inputs = _flax.three_inputs(inputs_q, inputs_k, inputs_v)
         query, key, value = _project(self, *inputs)
-        if self.decode:
+        decode = self.decode and cache is None
+        if self.rotary is not None:
+            start = self.get_variable("cache", "cache_index", 0) if decode else cache
+            query, key = _rotary.rotated(self.rotary, query, key, input_positions, start, options)
+            input_positions = None
+        if decode:
             key, value, options = _through_cache(self, query, key, value, options)
         passed = _taken_by(function, self, _flax_keywords(self, deterministic, dropout_rng))
         passed |= {"module": self} if sow_weights else {}
-        passed |= _flax.keywords_for(function, options, input_positions)
-        mixed = function(query, key, value, **passed)
+        if cache is None:
+            passed |= _flax.keywords_for(function, options, input_positions)
+            mixed = function(query, key, value, **passed)
+        else:
+            options = _flax.for_pages(function, options, passed)
+            projections = _options.in_one_dtype(query, key, value, dtype=self.dtype)
+            mixed, cache = _paged.step(cache, layer, projections, options)
         out = _dense(self)(
             self.out_features or inputs[0].shape[-1],
             axis=(-2, -1),
@@ -97,7 +142,8 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             dot_general_cls=self.out_dot_general_cls,
             name="out",
         )(mixed)
-        return _options.unless_additive(out, is_additive)
+        out = _options.unless_additive(out, is_additive)
+        return out if cache is None else (out, cache)
 
 
 def _dense(layer: MultiHeadAttention) -> Callable[..., nn.DenseGeneral]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,20 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jflash import _checks
-from jflash._api.options import MaskLike
+from jflash._api.options import Floats, MaskLike
 from jflash._api.term_options import parse_score_mod
-from jflash.nn import _flax, _options
+from jflash._cache.kv_cache import KVCache
+from jflash._checks import Integers
+from jflash.nn import _flax, _options, _paged, _rotary
 from jflash.nn._cache import Cache
 from jflash.nn._options import Keywords
-from jflash.nn._signatures import NnxArguments, NnxCallOptions
+from jflash.nn._signatures import NnxArguments, NnxCall, NnxCallOptions, Rotary
 
 with _options.needing("flax", "flax"):
     from flax import nnx
 
     from jflash._api import nnx_captures
-    from jflash.nn import _rope
+    from jflash.nn import _nnx_rope
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -35,10 +37,18 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     `is_causal=False` or the mask is `Causal() | ...`. Segment ids, layouts, masks and a bias may
     then cover the whole cache. A call with lengths gives each row its own position in the cache.
 
+    A call with `cache=`, a `jflash.KVCache` that has been extended, uses that in place of the
+    layer's own, and returns the output and the new cache. `layer=` is this layer's number in it.
+    The input is then [tokens, features] or [sequences, T, features], and causal by the same rule.
+
     Args:
+      rotary: A function from queries or keys [..., T, heads, H] and positions [..., T] to the
+        rotated array. It runs before the cache is written. The positions are `input_positions`, or
+        else follow the cache, with the drafts of a `masks.Tree` at their depths. An `nnx.RoPE`
+        serves too.
       attention_fn: Gets the projections, Flax's arguments, the options and any `input_positions`.
-        To add rotary embeddings, give a function that ends in `jflash.nn.nnx.attention_fn`, or
-        Flax's `dot_product_attention_with_rope`, whose rotation then runs before the cache.
+        It should end in `jflash.nn.nnx.attention_fn`. Of Flax's `dot_product_attention_with_rope`,
+        the layer takes only the rotation, as its `rotary`.
     """
 
     def __init__(
@@ -52,16 +62,41 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         *,
         rngs: nnx.Rngs,
         attention_fn: Callable[..., Any] = _flax.attention_fn,
+        rotary: Rotary | None = None,
         **keywords: Unpack[NnxArguments],
     ) -> None:
         of_flax: Keywords = dict(keywords)
         options = {name: of_flax.pop(name) for name in _options.NAMES if name in of_flax}
         sizes = num_heads, in_features, qkv_features, out_features, num_kv_heads, in_kv_features
         super().__init__(*sizes, rngs=rngs, attention_fn=attention_fn, **of_flax)
+        if rotary is not None:
+            self.rotary = rotary
         for name, x in options.items():
             if isinstance(x, list):  # nnx takes no list as a static attribute.
                 x = tuple(x) if name == "local_window_size" else np.asarray(x)
             setattr(self, name, _as_attribute(x))
+
+    @overload
+    def __call__(
+        self,
+        inputs_q: ArrayLike,
+        inputs_k: ArrayLike | None = ...,
+        inputs_v: ArrayLike | None = ...,
+        *,
+        cache: None = ...,
+        **keywords: Unpack[NnxCall],
+    ) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self,
+        inputs_q: ArrayLike,
+        inputs_k: ArrayLike | None = ...,
+        inputs_v: ArrayLike | None = ...,
+        *,
+        cache: KVCache,
+        **keywords: Unpack[NnxCall],
+    ) -> tuple[jax.Array, KVCache]: ...
 
     def __call__(
         self,
@@ -77,38 +112,47 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         is_causal: bool | None = None,
         out_sharding: Any = None,
         qkv_sharding: Any = None,
-        input_positions: jax.Array | None = None,
+        input_positions: Floats | None = None,
+        cache: KVCache | None = None,
+        layer: Integers | None = None,
         **keywords: Unpack[NnxCallOptions],
-    ) -> jax.Array:
+    ) -> jax.Array | tuple[jax.Array, KVCache]:
         """Takes Flax's arguments, and then options. `mask` may be one of `jflash.masks` too."""
-        function, rope = _rope.split(self.attention_fn)
+        rotary = getattr(self, "rotary", None)
+        function, rotary = _nnx_rope.split(self.attention_fn, rotary)
         function, bound = _flax.unbound(function)
+        _paged.check(cache, layer, isinstance(function, _flax.AttentionFn))
         own = _values({name: getattr(self, name, None) for name in _options.NAMES})
         later = _values({**keywords, "mask": mask, "is_causal": is_causal})
         options = _options.joined(bound, own, later)
         inputs = _flax.three_inputs(inputs_q, inputs_k, inputs_v)
         query, key, value = self._project(inputs, qkv_sharding)
         is_additive = options.pop(_options.IS_ADDITIVE, None)
-        decode = self._setting("decode", decode)
+        decode = cache is None and self._setting("decode", decode)
         kept = (bound | own).get("score_mod")
         nnx_captures.check("score_mod", kept, self, lambda: parse_score_mod(kept, query.dtype))
-        if rope is not None:
-            start = self._cache().cache_index if decode else 0
-            offset = start if decode else options.get("query_offset", 0)
-            query = _rope.rotated(rope, query, offset, input_positions)
-            key = _rope.rotated(rope, key, start, input_positions)
+        if rotary is not None:
+            positions = jax.ShapeDtypeStruct(query.shape[:-2], jnp.int32)
+            self._check_reads_no_parameter("rotary", rotary, (query, positions), {})
+            start = self._cache().cache_index if decode else cache
+            query, key = _rotary.rotated(rotary, query, key, input_positions, start, options)
             input_positions = None
         if decode:
-            cache, options = self._cache().step(query, key, value, options)
-            self._keep(cache)
-            key, value, _ = cache
+            stepped, options = self._cache().step(query, key, value, options)
+            self._keep(stepped)
+            key, value, _ = stepped
         passed = self._flax_keywords(deterministic, rngs)
         passed["module"] = self if sow_weights else None
-        passed |= _flax.keywords_for(function, options, input_positions)
-        read = functools.partial(nnx_captures.read_by, function, (query, key, value), passed)
-        nnx_captures.check("attention_fn", function, self, read)
-        out = self.out(function(query, key, value, **passed), out_sharding=out_sharding)
-        return _options.unless_additive(out, is_additive)
+        if cache is None:
+            passed |= _flax.keywords_for(function, options, input_positions)
+            self._check_reads_no_parameter("attention_fn", function, (query, key, value), passed)
+            mixed = function(query, key, value, **passed)
+        else:
+            options = _flax.for_pages(function, options, passed)
+            projections = _options.in_one_dtype(query, key, value, dtype=self.dtype)
+            mixed, cache = _paged.step(cache, layer, projections, options)
+        out = _options.unless_additive(self.out(mixed, out_sharding=out_sharding), is_additive)
+        return out if cache is None else (out, cache)
 
     def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
         """Makes an empty cache for inputs of up to this shape, by default in the layer's dtype."""
@@ -124,6 +168,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.query_ln is not None and self.key_ln is not None:
             query, key = self.query_ln(query), self.key_ln(key)
         return query, key, value
+
+    def _check_reads_no_parameter(
+        self, name: str, function: Any, arrays: Sequence[Any], keywords: Keywords
+    ) -> None:
+        read = functools.partial(nnx_captures.read_by, function, arrays, keywords)
+        nnx_captures.check(name, function, self, read)
 
     def _cache(self) -> Cache:
         if self.cached_key is None:

@@ -21,8 +21,10 @@ Keywords = dict[str, Any]
 
 #: Flax's layers have arguments of their own for these.
 FLAX_HAS = ("dropout_rate", "dropout_key", "precision")
+#: A layer returns no lse, and makes its own keys and values.
+_NOT_TAKEN = ("return_residual", "key_scale", "value_scale")
 #: All other options that a layer can take.
-NAMES = tuple(name for name in EVERY_NAME if name not in ("return_residual", *FLAX_HAS))
+NAMES = tuple(name for name in EVERY_NAME if name not in _NOT_TAKEN + FLAX_HAS)
 #: Among the options: for each batch row, whether a traced mask of numbers has a negative one.
 IS_ADDITIVE = "is_additive"
 
@@ -85,8 +87,8 @@ def is_array_mask(options: Keywords) -> bool:
     return "mask" in options and not isinstance(options["mask"], Mask)
 
 
-def positions(input_positions: jax.Array | None) -> Keywords:
-    """As in nnx, they only pass through a layer, to an `attention_fn` of the user's."""
+def positions(input_positions: Any) -> Keywords:
+    """Unless the layer's `rotary` takes them, they pass on to an `attention_fn` of the user's."""
     return {} if input_positions is None else {"input_positions": input_positions}
 
 

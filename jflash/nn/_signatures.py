@@ -8,18 +8,21 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jflash._api.options import CommonOptions, Floats, MaskLike, RowOptions
 from jflash._checks import Integers
 
 Initializer = Callable[..., jax.Array]
+#: From queries or keys [..., T, heads, H] and their positions [..., T] to the rotated array.
+Rotary = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class _LayerOptions(CommonOptions, RowOptions, total=False):
     query_offset: Integers | None
     reproducible: bool | None
     forward_mode: bool | None
+    batch_invariant: bool | None
 
 
 class AttentionFnOptions(_LayerOptions, total=False):
@@ -38,6 +41,36 @@ class HaikuCallOptions(LinenCallOptions, total=False):
     dropout_rate: float | None
     dropout_key: jax.Array | None
     precision: lax.PrecisionLike
+
+
+class LinenCall(LinenCallOptions, total=False):
+    """All keywords of a call, apart from `cache`. The next two are the same for other layers."""
+
+    inputs_kv: ArrayLike | None
+    mask: MaskLike | None
+    deterministic: bool | None
+    dropout_rng: jax.Array | None
+    sow_weights: bool
+    input_positions: Floats | None
+    layer: Integers | None
+
+
+class NnxCall(LinenCallOptions, total=False):
+    mask: MaskLike | None
+    deterministic: bool | None
+    rngs: Any
+    sow_weights: bool
+    decode: bool | None
+    out_sharding: Any
+    qkv_sharding: Any
+    input_positions: Floats | None
+    layer: Integers | None
+
+
+class HaikuCall(HaikuCallOptions, total=False):
+    deterministic: bool
+    input_positions: Floats | None
+    layer: Integers | None
 
 
 class HaikuOptions(HaikuCallOptions, total=False):

@@ -72,7 +72,7 @@ def test_the_nnx_layer_lists_flaxs_own_arguments():
         *keywords(jflash.nn.nnx.MultiHeadAttention.__init__),
         *_signatures.NnxArguments.__annotations__,
     }
-    assert own - set(_options.NAMES) - {"keywords"} == set(
+    assert own - set(_options.NAMES) - {"keywords", "rotary"} == set(
         keywords(nnx.MultiHeadAttention.__init__)
     )
 

@@ -251,7 +251,7 @@ def test_linen_takes_every_option_and_its_transformations():
     from jflash.nn._options import NAMES
 
     added = set(kind.__dataclass_fields__) - set(nn.MultiHeadAttention.__dataclass_fields__)
-    assert added == {*NAMES, "num_kv_heads"}
+    assert added == {*NAMES, "num_kv_heads", "rotary"}
 
     class Block(nn.Module):
         @nn.compact

@@ -1,4 +1,4 @@
-"""Flax's rotary attention function in jflash's nnx layer."""
+"""Flax's rotary embeddings, and learned ones, in jflash's nnx layer."""
 
 import functools
 
@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support.frameworks import inputs, nnx, steps
+import jflash
+from tests.support.caches import small
+from tests.support.frameworks import inputs, nnx, rotate, steps
 from tests.support.oracle import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
@@ -41,3 +43,33 @@ def test_flaxs_rotary_function_follows_input_positions(rotary):
     want = nnx(False, X, attention_fn=rotary)(X, mask=shown & CAUSAL)
     got = nnx(True, X, attention_fn=rotary, decode=True)(x, input_positions=places)
     assert_close(got, np.take_along_axis(want, places[..., None], 1), jnp.float32)
+
+
+def test_flaxs_rope_serves_as_rotary(rotary):
+    want = nnx(False, X, attention_fn=rotary)(X, is_causal=True)
+    layer = nnx(True, X, rotary=rotary.keywords["rope"])
+    out, _ = layer(X, cache=small(sequences=2, num_kv_heads=4, head_size=16).extend(8))
+    assert_close(out, want, jnp.float32)
+    with pytest.raises(
+        ValueError, match="rotary cannot be given with an attention_fn that rotates"
+    ):
+        nnx(True, X, rotary=rotate, attention_fn=rotary)(X)
+
+
+def test_a_parameter_of_the_rotation_is_learned_or_refused():
+    class Stretched(flax.Module):
+        def __init__(self):
+            self.factor = flax.Param(jnp.ones(()))
+
+        def __call__(self, x, positions):
+            return rotate(x, positions * self.factor[...])
+
+    def make(rotary):
+        return jflash.nn.nnx.MultiHeadAttention(
+            4, 64, rotary=rotary, decode=False, rngs=flax.Rngs(0)
+        )
+
+    gradients = flax.grad(lambda layer: (layer(X) ** 2).sum())(make(module := Stretched()))
+    assert gradients["rotary"]["factor"][...] != 0
+    with pytest.raises(ValueError, match=r"rotary captures an nnx\.Param"):
+        make(lambda x, positions: module(x, positions))(X)

@@ -58,7 +58,7 @@ def linen(is_ours, x, draws_weights=False, **settings):
             kind = jflash.nn.linen.MultiHeadAttention if is_ours else nn.MultiHeadAttention
             return kind(HEADS, **settings)(*inputs, **{"deterministic": False} | arguments)
 
-    def apply(parameters, cache, *inputs, **arguments):
+    def apply(parameters, cache, /, *inputs, **arguments):
         variables, rngs = {"params": parameters, **cache}, {"dropout": jax.random.key(5)}
         return Model().apply(variables, *inputs, **arguments, rngs=rngs, mutable="cache")
 
@@ -77,7 +77,7 @@ def nnx(is_ours, x, draws_weights=False, **settings):
         layer.init_cache(x.shape, *[] if is_ours else [x.dtype])
     graph, parameters, cache, rest = nnx.split(layer, nnx.Param, nnx.Cache, ...)
 
-    def apply(parameters, cache, *inputs, **arguments):
+    def apply(parameters, cache, /, *inputs, **arguments):
         layer = nnx.merge(graph, parameters, cache, rest, copy=True)
         return layer(*inputs, **arguments), nnx.state(layer, nnx.Cache)
 
@@ -95,7 +95,7 @@ def haiku(is_ours, x, draws_weights=False, dtype=None, **settings):
         kind = jflash.nn.haiku.MultiHeadAttention if is_ours else hk.MultiHeadAttention
         return kind(HEADS, **settings)(x, memory, memory, **arguments)
 
-    def apply(parameters, cache, *inputs, **arguments):
+    def apply(parameters, cache, /, *inputs, **arguments):
         return model.apply(parameters, cache, jax.random.key(5), *inputs, **arguments)
 
     return Layer(*jax.jit(model.init)(jax.random.key(0), x, x), apply)
@@ -107,6 +107,13 @@ EACH_FLAX = pytest.mark.parametrize("make", [linen, nnx])
 
 def inputs(B=2, T=40, dtype=jnp.float32):
     return with_reference.normal(B, T, WIDTH).astype(dtype)
+
+
+def rotate(x, positions):
+    """Rotary embeddings, as the layers' `rotary`."""
+    angles = positions[..., None, None] * 100 ** -np.linspace(0, 1, x.shape[-1] // 2, False)
+    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
 
 
 def trained(parameters):
