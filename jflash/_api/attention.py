@@ -135,8 +135,8 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
       dropout_key: A JAX random key. With (b, n, i, j), it alone decides which weights are dropped.
       precision: As in `jnp.dot`. On a GPU, float32 products use TF32 unless it is "highest". The
         default follows `jax.default_matmul_precision`.
-      key_scale: For keys in 8 bits, which stand for themselves times this, rounded to the queries'
-        dtype. It broadcasts to [..., S, K], and the default is 1.
+      key_scale: For keys in 8 bits, which stand for themselves times this. A kernel may round that
+        product to the queries' dtype. It broadcasts to [..., S, K], and the default is 1.
       value_scale: The same for the values.
       reproducible: Whether gradients must be the same from run to run, bit for bit.
       batch_invariant: Whether a query's output must have the same bits whatever the other rows and

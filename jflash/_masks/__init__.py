@@ -15,6 +15,7 @@ from jflash._masks.base import (
     arrays_in,
     as_mask,
     atoms,
+    factors,
     map_atoms,
 )
 from jflash._masks.blocks import Blocks
@@ -39,6 +40,7 @@ __all__ = [
     "arrays_in",
     "as_mask",
     "atoms",
+    "factors",
     "map_atoms",
     "widens_causal",
 ]

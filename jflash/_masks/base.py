@@ -215,6 +215,11 @@ def map_atoms(function: Callable[[Mask], Mask], mask: Mask) -> Mask:
     return function(mask)
 
 
+def factors(mask: Mask) -> tuple[Mask, ...]:
+    """The masks whose intersection it is."""
+    return mask.parts if isinstance(mask, Intersection) else (mask,)
+
+
 def atoms(mask: Mask) -> Iterator[Mask]:
     """The masks that `mask` is joined from."""
     if isinstance(mask, Joined):

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jflash import _checks
 from jflash._jax.numbers import INT32_MAX, Numeric
-from jflash._masks.base import Intersection, Mask, Union, atoms
+from jflash._masks.base import Mask, Union, atoms, factors
 from jflash._masks.rules import DecodingStep, RingChunk, Scope, Strip, with_axes
 from jflash._sizes import Side
 
@@ -117,6 +117,6 @@ class Prefix(RangeMask):
 
 def widens_causal(mask: object) -> bool:
     """Whether it holds `Causal() | ...`, of which `is_causal=True` would undo the rest."""
-    parts = mask.parts if isinstance(mask, Intersection) else (mask,)
+    parts = factors(mask) if isinstance(mask, Mask) else ()
     unions = (part for part in parts if isinstance(part, Union))
     return any(isinstance(x, Causal) for union in unions for x in atoms(union))

@@ -50,6 +50,16 @@ class KeyValues:
     def dtypes(self) -> tuple[jnp.dtype, jnp.dtype]:
         return self.key.dtype, (self.key if self.value is None else self.value).dtype
 
+    @property
+    def scales_by_token(self) -> tuple[bool, bool]:
+        """For the keys and the values, whether the scale differs from token to token."""
+        tokens = slice(-3 if self.is_paged else -2, -1)
+        key, value = (
+            x is not None and math.prod(x.shape[tokens]) > 1
+            for x in (self.key_scale, self.value_scale)
+        )
+        return key, value
+
     def is_quantised(self, dtype: DTypeLike) -> bool:
         """Whether keys or values must be converted for queries of this dtype."""
         has_scale = self.key_scale is not None or self.value_scale is not None

@@ -127,6 +127,10 @@ class Visibility:
         is_plain = self.lengths[Side.KEY] is None and self.boundaries is None
         return is_plain and all(part.is_range for part in _masks.atoms(self.mask))
 
+    def is_one_range(self) -> bool:
+        """Whether each query sees a single range of keys."""
+        return all(part.is_range for part in _masks.factors(self.mask))
+
     def starts_at_zero(self, side: Side) -> bool:
         """Whether the partners of every token of this side are known to start at token 0."""
         parts = _masks.atoms(self.mask)

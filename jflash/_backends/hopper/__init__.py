@@ -49,7 +49,7 @@ class Hopper(GpuBackend):
         return limits.too_large(problem.sizes, terms)
 
     def tile(self, problem: Problem) -> TileShape:
-        return tuning.forward(problem, self.device.cores).tile
+        return (tuning.narrow(problem) or tuning.forward(problem, self.device.cores)).tile
 
     def slower(self, problem: Problem) -> str | None:
         # Most of each of its larger tiles would be empty.

@@ -11,16 +11,16 @@ from jax import lax
 from jflash._backends.base import Device, result_shapes
 from jflash._backends.gpu import pack_gqa
 from jflash._backends.gpu.pack_gqa import PackGqa
-from jflash._backends.hopper import costs, legs, tuning
+from jflash._backends.hopper import costs, key_operands, legs, narrow, tuning
 from jflash._backends.hopper.forward_kernel import ForwardKernel
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
 from jflash._backends.mosaic import stream_k, tile_scheduler
 from jflash._backends.mosaic.combine import EpilogueInputs, SplitKvOutputs, combine
+from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role, launch
 from jflash._backends.mosaic.masking import MaskTests
-from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, Tensor, landing_barrier
+from jflash._backends.mosaic.pipeline import Pipeline, landing_barrier
 from jflash._backends.mosaic.query_rows import QueryRows
-from jflash._backends.mosaic.sequence_tensor import SequenceTensor
 from jflash._backends.mosaic.split_queue import SplitQueue
 from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import TermOperands
@@ -28,7 +28,7 @@ from jflash._backends.mosaic.tile import CHUNK, Ref, Tile
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables, SplitScheduler, TileScheduler
 from jflash._jax.numbers import ceil_div
 from jflash._problem.problem import Problem, Result
-from jflash._schedule import idle_tokens, splits
+from jflash._schedule import splits
 from jflash._schedule.row_tiles import RowTiles
 from jflash._schedule.sequence_keys import KeyTiles
 from jflash._schedule.splits import SplitLimits
@@ -39,6 +39,8 @@ ForwardOutputs = TypeVar("ForwardOutputs", Result, SplitKvOutputs)
 
 
 def forward(problem: Problem, device: Device) -> Result:
+    if few := tuning.narrow(problem):
+        return narrow.forward(problem, few, device)
     B, T, _, N, _, _, Hv = problem.sizes
     config = tuning.forward(problem, device.cores)
     tile = config.tile
@@ -51,19 +53,18 @@ def forward(problem: Problem, device: Device) -> Result:
     key_tiles = None
     if row_tiles.sequence is not None and not problem.kv.is_paged:
         key_tiles = KeyTiles.of(problem, tile.keys)
-    key, value = _key_values(problem, row_tiles, key_tiles, tile.keys)
+    key, value = key_operands.tensors(problem, row_tiles, key_tiles, tile.keys)
     with_bias = pack.with_packed_bias(problem) if pack else problem
     layout = None if is_plain else row_tiles
     terms = TermOperands.of(with_bias, tile, Side.QUERY, layout, key_tiles)
     sinks = problem.terms.sinks
     if sinks is not None:
         sinks = sinks[..., None].astype(jnp.float32) * terms.plan.log_unit
-    scales = problem.kv.key_scale, problem.kv.value_scale
     inputs = ForwardInputs(
         problem.query,
         key,
         value,
-        jax.tree.map(lambda x: x[0], scales) if problem.kv.is_paged else scales,
+        key_operands.scales(problem),
         MaskTests.of(schedule),
         terms,
         tables,
@@ -79,9 +80,7 @@ def forward(problem: Problem, device: Device) -> Result:
         outputs = result_shapes(problem).map_rows(lambda _: per_row)
         return _launch(problem, config, scheduler, inputs, outputs).map_rows(lambda x: x[..., :T])
 
-    if problem.spoiled is not None:  # A tile's queries are all spoiled, or none is.
-        flags = jnp.take_along_axis(problem.spoiled.queries, row_tiles.first, 1, mode="clip")
-        tables = tables._replace(scale=jnp.where(flags, jnp.nan, tables.scale))
+    tables = tables.spoiling(problem.spoiled, row_tiles)
     epilogue = dataclasses.replace(inputs.epilogue, sinks=jax.tree.map(row_tiles.spread, sinks))
     inputs = inputs._replace(tables=tables, epilogue=epilogue)
     shapes = SplitKvOutputs.shapes(problem, scheduler, tile.queries)
@@ -117,16 +116,6 @@ def _scheduler(
     return scheduler, tables
 
 
-def _key_values(
-    problem: Problem, row_tiles: RowTiles, key_tiles: KeyTiles | None, width: int
-) -> tuple[Tensor, Tensor]:
-    if row_tiles.sequence is not None:
-        return SequenceTensor.both(problem, row_tiles, key_tiles, width)
-    idle = idle_tokens.find(problem, Side.KEY)
-    of_keys = idle if problem.terms.may_hide or problem.is_quantised else None
-    return GlobalTensor.of(problem.key, of_keys, width), GlobalTensor.of(problem.value, idle, width)
-
-
 def _launch(
     problem: Problem,
     config: tuning.ForwardConfig,
@@ -143,7 +132,7 @@ def _launch(
         outputs, scratch = written
         return ForwardKernel(config, scheduler, counter, inputs, outputs, scratch, shared).roles()
 
-    shared = _shared_memory(problem, config, inputs, has_staging=isinstance(outputs, Result))
+    shared = _shared_memory(problem, config, scheduler, inputs)
     readers = config.warpgroups
     scratch = legs.scratch_shape(problem, scheduler.blocks, readers, shared.values.columns)
     (outputs, _), _ = launch(
@@ -155,18 +144,19 @@ def _launch(
         updated=scheduler.new_counter(),
         warpgroups=readers + config.converters + 1,
         blocks=scheduler.blocks,
-        overlaps=isinstance(scheduler, SplitScheduler),
     )
     return outputs
 
 
 def _shared_memory(
-    problem: Problem, config: tuning.ForwardConfig, inputs: ForwardInputs, has_staging: bool
+    problem: Problem, config: tuning.ForwardConfig, scheduler: TileScheduler, inputs: ForwardInputs
 ) -> ForwardShared:
     *_, H, Hv = problem.sizes
     dtype = problem.query.dtype
     readers = config.warpgroups
     loads = functools.partial(Pipeline.of_loads, pieces=inputs.key.pieces(config.keys))
+    has_staging = not isinstance(scheduler, SplitScheduler)
+    looks_ahead = isinstance(scheduler, SplitQueue)
     stored = None
     if config.converters:
         stored = tuple(
@@ -192,6 +182,7 @@ def _shared_memory(
         gauge=Tile.buffer(1, 8, CHUNK, dtype) if config.gauge_is_apart else None,
         staging=Tile.buffer(readers, 64, config.staging_columns, dtype) if has_staging else None,
         terms=inputs.terms.pipelines(config.stages, config.bias_stages, readers, readers),
-        work_tiles=tile_scheduler.announcements(readers + config.converters),
+        work_tiles=tile_scheduler.announcements(readers + config.converters + looks_ahead),
+        wants_work=plgpu.Barrier(num_arrivals=1) if looks_ahead else None,
         landed=landing_barrier(inputs.key.pieces(config.keys)),
     )

@@ -89,7 +89,7 @@ class ForwardKernel:
         roles = [Role(self.consume, config.warpgroups, consumer_registers)]
         for converter in producer.converters(config.converters):
             roles.append(Role(converter.run, 1, config.converter_registers))
-        warps = [(produce, 1), (producer.prefetch, 1)] if config.is_decoding else [(produce, 1)]
+        warps = [(produce, 1)] + [(producer.find_work, 1)] * (self.shared.wants_work is not None)
         return [*roles, Role.of_warps(producer_registers, *warps)]
 
     def consume(self, warpgroup: jax.Array) -> None:
@@ -108,10 +108,13 @@ class ForwardKernel:
             query, softmax = self.first_step(warpgroup, index, work, n, out, softmax)
             step = functools.partial(self.step, warpgroup, index, work, query, n)
             sums = self.no_output(), softmax
+            steps = work.walk.count
+            if shared.wants_work is not None and self.config.warpgroups > 1:
+                steps = self.sit_out_if_idle(warpgroup, index, n, steps)
             if self.scratch is None or self.scheduler.leg_steps:
-                out, softmax = lax.fori_loop(1, work.walk.count, step, sums)
+                out, softmax = lax.fori_loop(1, steps, step, sums)
             else:
-                out, softmax = Legs(self.scratch, self.plan).walk(work.walk.count, step, sums)
+                out, softmax = Legs(self.scratch, self.plan).walk(steps, step, sums)
             if not self.config.query_in_registers:
                 shared.queries.release(index)
             return _ConsumerState(work.walk.count, index + 1, n + work.walk.count, out, softmax)
@@ -133,7 +136,7 @@ class ForwardKernel:
     ) -> tuple[Tile | jax.Array, OnlineSoftmax]:
         """Starts a work tile's softmax, and finishes the one before it. Returns the queries too."""
         shared = self.shared
-        overlaps = self.config.prefetches_queries and not self.config.is_decoding
+        overlaps = self.config.prefetches_queries
 
         def finish_previous(out: jax.Array, stats: RowStats) -> None:
             shared.values.release(n)
@@ -142,35 +145,24 @@ class ForwardKernel:
         if not overlaps:  # The queries are still on their way, which leaves time for this.
             finish_previous(_wait_for_all(self.add_values(n, previous, out)), previous.stats())
         query = self.receive_queries(warpgroup, index)
-
-        def start() -> OnlineSoftmax:
-            self.await_turn(warpgroup)
-            scores = wgmma.start(query, shared.keys[n].T)
-            products = self.add_values(n, previous, out) if overlaps else []
-            self.pass_turn(warpgroup)
-            if overlaps:
-                stats = previous.stats()
-            zero = np.int32(0)
-            logits = self.receive_scores(warpgroup, index, work, zero, n, scores, len(products))
-            softmax = self.no_softmax().first(logits, reader)
-            reader.release()
-            branches.when(work.is_valid, lambda: shared.keys.wait(n + 1))
-            if overlaps:
-                whole = _wait_for_all(products)
-                # As float32, the weights would spill in the epilogue.
-                if self.config.warpgroups == 3 or self.scheduler.leg_steps:
-                    softmax = softmax.rounded_now(self.dtype)
-                finish_previous(whole, stats)
-            return softmax.rounded(self.dtype)
-
-        def stop() -> OnlineSoftmax:
-            reader.wait()
-            return self.no_softmax()
-
+        self.await_turn(warpgroup)
+        scores = wgmma.start(query, shared.keys[n].T)
+        products = self.add_values(n, previous, out) if overlaps else []
+        self.pass_turn(warpgroup)
+        if overlaps:
+            stats = previous.stats()
+        logits = self.receive_scores(warpgroup, index, work, np.int32(0), n, scores, len(products))
         reader = self.reader(warpgroup, n)
-        if self.config.is_decoding:  # A step that makes nothing would be a tenth of a short call.
-            return query, branches.cond(work.is_valid, start, stop)
-        return query, start()
+        softmax = self.no_softmax().first(logits, reader)
+        reader.release()
+        branches.when(work.is_valid, lambda: shared.keys.wait(n + 1))
+        if overlaps:
+            out = _wait_for_all(products)
+            # As float32, the weights would spill in the epilogue.
+            if self.config.warpgroups == 3 or self.scheduler.leg_steps:
+                softmax = softmax.rounded_now(self.dtype)
+            finish_previous(out, stats)
+        return query, softmax.rounded(self.dtype)
 
     def step(
         self,
@@ -204,6 +196,31 @@ class ForwardKernel:
         softmax, out = softmax.update(logits, reader, early, wait_for_output)
         reader.release()
         return out, softmax
+
+    def sit_out_if_idle(
+        self, warpgroup: jax.Array, index: jax.Array, first: jax.Array, steps: jax.Array
+    ) -> jax.Array:
+        """A warpgroup without queries lets all later steps pass. Returns how many are left to do.
+
+        That halves the power that a decoding sequence draws among prompts.
+        """
+        shared = self.shared
+        queries = tile_scheduler.read_note(shared.work_tiles, index, "queries")
+        is_idle = queries * self.inputs.epilogue.rows.rows.heads <= 64 * warpgroup
+
+        def let_pass(j: jax.Array, _: None) -> None:
+            n = first + j
+            self.await_turn(warpgroup)
+            self.pass_turn(warpgroup)
+            shared.keys.release(n)
+            shared.values.wait(n)
+            shared.values.release(n)
+            self.reader(warpgroup, n).wait()
+            self.reader(warpgroup, n).release()
+            shared.keys.wait(n + 1)
+
+        lax.fori_loop(1, lax.select(is_idle, steps, np.int32(1)), let_pass, None)
+        return lax.select(is_idle, np.int32(1), steps)
 
     def no_output(self) -> jax.Array:
         """With a gauge, eight more columns hold the weights' sum."""

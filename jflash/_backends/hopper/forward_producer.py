@@ -9,15 +9,18 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
-from jflash._backends.mosaic import ptx
+from jflash._backends.mosaic import branches, tile_scheduler
 from jflash._backends.mosaic.converter import Conversion, Converter
-from jflash._backends.mosaic.internals import pl
+from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.pipeline import GlobalTensor, TensorTile
 from jflash._backends.mosaic.sequence_tensor import SequenceTensor
 from jflash._backends.mosaic.terms import ScoreTile
 from jflash._backends.mosaic.tile import Ref, start_read_of_heads
 from jflash._backends.mosaic.tile_scheduler import Notes, SplitScheduler, TileScheduler, WorkTile
 from jflash._jax.numbers import Numeric
+
+#: How many steps before a work tile's last loads the next one is asked for.
+_STEPS_AHEAD = 3
 
 
 class _State(NamedTuple):
@@ -29,7 +32,11 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ForwardProducer:
-    """`prefetches_queries` is as in `ForwardConfig`."""
+    """`prefetches_queries` is as in `ForwardConfig`.
+
+    To find a work tile in a list of splits takes a chain of loads that is longer than a step. So
+    there a second warp does that, and starts just early enough not to spoil the blocks' balance.
+    """
 
     scheduler: TileScheduler
     counter: Ref | None
@@ -44,14 +51,21 @@ class ForwardProducer:
             first = first._replace(tile=np.int32(-1), row=zero)
         tables, work_tiles = self.inputs.tables, self.shared.work_tiles
         state = _State(zero, first)
-        self.scheduler.produce(tables, self.counter, work_tiles, self.load_work, state, self.notes)
+        if self.shared.wants_work is None:
+            self.scheduler.produce(
+                tables, self.counter, work_tiles, self.load_work, state, self.notes
+            )
+        else:
+            tile_scheduler.follow(work_tiles, self.load_work, state)
 
-    def prefetch(self, _: jax.Array) -> None:
-        """For another warp. The first work tile reads these one after another, and all miss."""
-        inputs = self.inputs
-        tables = inputs.tables, inputs.epilogue, inputs.tests.ranges
-        for table in jax.tree.leaves((tables, jax.tree.leaves(inputs.key)[1:])):
-            ptx.prefetch(table)
+    def find_work(self, _: jax.Array) -> None:
+        """The second warp, if there is one."""
+
+        def await_demand(*_: object) -> None:
+            plgpu.barrier_wait(self.shared.wants_work)
+
+        tables, work_tiles = self.inputs.tables, self.shared.work_tiles
+        self.scheduler.produce(tables, self.counter, work_tiles, await_demand, None, self.notes)
 
     def converters(self, count: int) -> list[Converter]:
         """The warpgroups that take its 8-bit tiles on to the consumers."""
@@ -80,6 +94,9 @@ class ForwardProducer:
 
     def load_work(self, index: jax.Array, work: WorkTile, state: _State) -> _State:
         def load_step(j: Numeric, state: _State) -> _State:
+            if (wants_work := self.shared.wants_work) is not None:
+                is_time = j == lax.max(work.walk.count - _STEPS_AHEAD, np.int32(0))
+                branches.when_in_a_warp(is_time, lambda: plgpu.barrier_arrive(wants_work))
             keys = self.key_tile(work, j)
             self.load_tiles(state.n, keys, state.previous)
             self.load_terms(state.n, work, keys)

@@ -26,6 +26,7 @@ _SHARED_BYTES = 225 * 1024
 _OFFSET_BYTES = 64 * (2 * 16 + 4)
 #: `ForwardConfig.registers` where the consumers need all that the producer can spare.
 _FOR_CONSUMERS = 240, 24
+_NARROW_STAGES = 4
 
 
 class ForwardConfig(NamedTuple):
@@ -50,7 +51,6 @@ class ForwardConfig(NamedTuple):
       registers: Of each consumer, and of the producer.
       stored_stages: How many tiles of 8-bit keys and values shared memory holds.
       converters: The warpgroups that convert those.
-      is_decoding: Whether all of a sequence's queries are in one tile, so that latency counts.
     """
 
     warpgroups: int
@@ -67,7 +67,6 @@ class ForwardConfig(NamedTuple):
     registers: tuple[int, int] = (232, 40)
     stored_stages: int = 0
     converters: int = 0
-    is_decoding: bool = False
 
     @property
     def tile(self) -> TileShape:
@@ -95,6 +94,26 @@ class ForwardConfig(NamedTuple):
     def prefetches_queries(self) -> bool:
         """Whether the next work tile's queries can arrive while this one runs."""
         return self.query_in_registers or self.query_stages > 1
+
+
+class NarrowConfig(NamedTuple):
+    """The narrow kernel's shape.
+
+    Attributes:
+      rows: Of queries in a tile, 8 or 16.
+      keys: In a tile. Each 64 have a warpgroup.
+      stages: How many tiles of keys and of values shared memory holds.
+      run: How many of a query's sums the epilogue takes as one row.
+    """
+
+    rows: int
+    keys: int
+    stages: int
+    run: int
+
+    @property
+    def tile(self) -> TileShape:
+        return TileShape(self.rows, self.keys)
 
 
 class BackwardConfig(NamedTuple):
@@ -209,7 +228,7 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
         problem = jax.eval_shape(pack_gqa.with_packed_bias, problem)
         best = ForwardConfig(ceil_div(pack_gqa.rows, 64), keys=128 if widest <= 128 else 64)
         best = best._replace(query_stages=2, staging_columns=0, ping_pong=False)
-        best = best._replace(registers=_FOR_CONSUMERS, is_decoding=True)
+        best = best._replace(registers=_FOR_CONSUMERS)
     elif sizes.Hv > 128 or sizes.H > 192:
         best = ForwardConfig(2, keys=64, early_keys=0, registers=_FOR_CONSUMERS)
         if widest <= 192 and is_plain(problem) and problem.visibility.has_only_ranges():
@@ -250,11 +269,35 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
     return _fitted(problem, best, [*savings.items(), *last])
 
 
+def narrow(problem: Problem) -> NarrowConfig | None:
+    """None unless the narrow kernel serves. It takes decoding steps whose mask is one range."""
+    *_, H, Hv = problem.sizes
+    visibility = problem.visibility
+    pack = PackGqa.of(problem)
+    if pack is None or pack.rows > 16 or problem.wants_normaliser or problem.batch_invariant:
+        return None
+    if visibility.boundaries is not None and not visibility.has_single_queries:
+        return None
+    if not visibility.is_one_range() or problem.terms.names() - {"soft_cap", "slopes", "sinks"}:
+        return None
+    if problem.kv.scales_by_token[1] and problem.query.dtype == jnp.float16:
+        return None  # The weights times the values' scales would leave its range.
+    rows = round_up(pack.rows, 8)
+    run = next(x for x in range(8, Hv + 1, 8) if Hv % x == 0 and Hv // x * pack.rows <= 64)
+    if run > 64 or rows * Hv > 2048:
+        return None
+    # Widening 8 bits takes twice the warps.
+    keys = 128 if problem.is_quantised else 64
+    stage = keys * sum(round_up(size * problem.kv.key.dtype.itemsize, 128) for size in (H, Hv))
+    records = keys // 16 * rows * 4 * (Hv + 36)
+    return NarrowConfig(rows, keys, min((_SHARED_BYTES - records) // stage, _NARROW_STAGES), run)
+
+
 def _with_converter(config: ForwardConfig) -> ForwardConfig:
     """The loads in flight are those of the stored tiles, so the converted ones need few stages."""
     config = config._replace(keys=128 if config.keys > 96 else 64, stored_stages=4)
     if config.warpgroups == 1:
-        return config._replace(stages=1, converters=2, registers=(232, 40))
+        return config._replace(stages=2, converters=2, registers=(232, 40))
     return config._replace(stages=2, converters=1, early_keys=0, registers=(200, 40))
 
 

@@ -17,7 +17,7 @@ from jax import lax
 from jflash._backends.base import result_shapes
 from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl
-from jflash._backends.mosaic.launch import await_earlier_kernels, launch_grid
+from jflash._backends.mosaic.launch import launch_grid
 from jflash._backends.mosaic.partial_result import PartialResult, stats_columns
 from jflash._backends.mosaic.query_rows import QueryRows, TileQueries
 from jflash._backends.mosaic.softmax import RowStats
@@ -148,18 +148,16 @@ class SplitKvOutputs(NamedTuple):
     ) -> None:
         """Normalises rows that have seen all their keys, and writes them from `column` on."""
         result = self.result
-        pack_heads, _, height = inputs.rows.rows
-        row = at.tile * height + at.row
+        row = at.tile * inputs.rows.rows.height + at.row
         sink = jax.tree.map(
             lambda x: load_per_row(share_of(x, at.batch, at.pack), row), inputs.sinks
         )
         per_row = stats.finalise(inputs.plan, at.scale, sink)
         branches.when(column == 0, lambda: per_row.store(result, at.batch, at.pack, row))
 
-        query, head_in_pack = divide(row_numbers(at.row), pack_heads)
-        token = at.batch * inputs.rows.T + at.queries.first + query
-        rows = (token * result.lse.shape[1] + at.pack) * pack_heads + head_in_pack
-        rows = jnp.where(query < at.queries.number, rows, -1)
+        rows = inputs.rows.places(
+            at.batch, at.pack, at.queries, row_numbers(at.row), result.lse.shape[1]
+        )
         out *= along_rows(per_row.out_factor + 0 * at.scale, out)  # NaN, even without any key.
         rounded = out.astype(result.out.dtype)
         ptx.store_rows(result.out, rows, column, rounded)
@@ -205,8 +203,6 @@ def combine(
             queries = inputs.rows.queries_of(row.batch, row.tile)
             scale = tables.scale_of(row.batch, row.tile)
             at = OutputRows(row.batch, row.head, row.tile, 64 * warpgroup, queries, scale)
-            # The tables are older than the forward kernel, which has waited for them.
-            await_earlier_kernels()
 
             @pl.when((row.splits > 1) & (at.row < queries.number * inputs.rows.rows.heads))
             def combine_row() -> None:

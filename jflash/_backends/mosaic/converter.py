@@ -8,7 +8,7 @@ the keys of entry n - 1.
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.mosaic import ptx, tile_scheduler
-from jflash._backends.mosaic.pipeline import Pipeline, Tensor, TensorTile, open_all
+from jflash._backends.mosaic.pipeline import Pipeline, Tensor, TensorTile, open_all, scales_of_rows
 from jflash._backends.mosaic.tile import Ref
 from jflash._backends.mosaic.tile_scheduler import WorkTile
 from jflash._jax.numbers import Numeric
@@ -27,7 +27,7 @@ class Conversion(NamedTuple):
 
     Attributes:
       tensor: What is stored.
-      scale: It has the first three axes of `KeyValues`' array, each whole or of size 1. Or None.
+      scale: As `scales_of_rows` takes it, or None.
       loaded, converted: The pipelines before and after the converter.
     """
 
@@ -42,6 +42,10 @@ class _Row(NamedTuple):
 
     scale: jax.Array | None
     is_used: jax.Array
+
+
+#: The next step, and the row of the values that it converts.
+_State: TypeAlias = tuple[Numeric, _Row | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +63,10 @@ class Converter:
     def run(self, _: jax.Array) -> None:
         """Scales are asked for one step before they are needed, which hides their latency."""
         both = self.keys, self.values
-        open_all(*(each and each.loaded for each in both), self.work_tiles)
+        open_all(*(each and each.loaded for each in both))
 
-        def one_work_tile(carry: tuple[Numeric, ...]) -> tuple[Numeric, ...]:
-            _, index, first, of_values = carry
-            self.work_tiles.wait(index)
-            work = tile_scheduler.read(self.work_tiles, index)
-            self.work_tiles.release(index, when=work.is_valid)  # As the consumers do.
+        def one_work_tile(_: jax.Array, work: WorkTile, state: _State) -> _State:
+            first, of_values = state
             last = lax.max(work.walk.count - 1, np.int32(0))
 
             def row_at(conversion: Conversion | None, j: Numeric) -> _Row | None:
@@ -79,11 +80,10 @@ class Converter:
                 return later
 
             rows = row_at(self.keys, np.int32(0)), of_values
-            _, of_values = lax.fori_loop(0, last + 1, step, rows)
-            return work.walk.count, index + 1, first + work.walk.count, of_values
+            return first + work.walk.count, lax.fori_loop(0, last + 1, step, rows)[1]
 
-        start = np.int32(1), np.int32(0), np.int32(0), self.values and _unused_row(self.values)
-        lax.while_loop(lambda carry: carry[0] > 0, one_work_tile, start)
+        start = np.int32(0), self.values and _unused_row(self.values)
+        tile_scheduler.follow(self.work_tiles, one_work_tile, start)
 
 
 def _unused_row(conversion: Conversion) -> _Row:
@@ -94,13 +94,10 @@ def _unused_row(conversion: Conversion) -> _Row:
 
 def _row(conversion: Conversion, index: TensorTile) -> _Row:
     rows = conversion.loaded[0].shape[0]
-    *place, is_used = conversion.tensor.stored_row(index, rows, ptx.thread() & (rows - 1))
+    row = ptx.thread() & (rows - 1)
     if conversion.scale is None:
-        return _Row(None, is_used)
-    sizes = conversion.scale.shape
-    at = (jnp.where(is_used, x, 0) for x in (*place, index.head))
-    inside = (x if size > 1 else 0 * x for x, size in zip(at, sizes, strict=True))
-    return _Row(ptx.take(conversion.scale, *inside), is_used)
+        return _Row(None, conversion.tensor.stored_row(index, rows, row).is_used)
+    return _Row(*scales_of_rows(conversion.tensor, conversion.scale, index, rows, row))
 
 
 def _convert(conversion: Conversion, n: jax.Array, row: _Row) -> None:

@@ -64,8 +64,6 @@ else:
             "commit_smem",
             "copy_gmem_to_smem",
             "copy_smem_to_gmem",
-            "griddepcontrol_launch_dependents",
-            "griddepcontrol_wait",
             "inline_mgpu",
             "kernel",
             "layout_cast",

@@ -71,7 +71,6 @@ def launch(
     updated: UpdatedTree,
     warpgroups: int,
     blocks: int,
-    overlaps: bool = False,
 ) -> tuple[OutputTree, UpdatedTree]:
     """Runs `roles(inputs, outputs, shared, updated)`, which gets these pytrees as references.
 
@@ -84,8 +83,6 @@ def launch(
       updated: Arrays to change in place.
       warpgroups: In each block.
       blocks: To launch.
-      overlaps: Whether it starts while the kernel before it ends, and lets the next do the same.
-        That hides a launch's latency, which counts in a decoding step.
 
     Returns:
       The outputs, and the updated arrays.
@@ -105,8 +102,6 @@ def launch(
 
     def kernel(updated: UpdatedTree, *refs: Ref) -> None:
         inputs, outputs, shared = jax.tree.unflatten(structure, refs)
-        if overlaps:
-            await_earlier_kernels()
         all_roles = roles(inputs, outputs, shared, updated)
         registers = sum(role.warpgroups * role.registers for role in all_roles)
         assert sum(role.warpgroups for role in all_roles) == warpgroups
@@ -135,12 +130,6 @@ def launch(
     destinations = jax.tree.map(jnp.zeros_like, outputs)
     with jax.enable_x64(False):  # The kernels count in int32, whatever the user's default is.
         return in_own_buffers(pl.run_state(call)((destinations, updated)))
-
-
-def await_earlier_kernels() -> None:
-    """A kernel that calls this may start early. All its threads must, before they end."""
-    plgpu.griddepcontrol_wait()
-    plgpu.griddepcontrol_launch_dependents()
 
 
 def as_constant(table: Numeric) -> Numeric:

@@ -6,6 +6,7 @@ Batch invariance rests on this having the same bits in every kernel. So it fuses
 multiplications, and merging with a result of no keys changes nothing.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -45,6 +46,20 @@ class PartialResult(NamedTuple):
     def empty(cls, stats_columns: int, columns: int) -> "PartialResult":
         reference = filled_like(zeros(8), -math.inf)
         return cls(side_by_side([reference, zeros(stats_columns - 8)]), zeros(columns))
+
+    @classmethod
+    def of_all(cls, parts: list["PartialResult"], plan: TermsPlan) -> "PartialResult":
+        """Merges several at once. That has less latency than `then`, and other bits."""
+        reference = functools.reduce(lax.max, (part.stats[:, :8] for part in parts))
+
+        def rescaled(part: PartialResult) -> jax.Array:
+            sums = side_by_side([part.stats[:, 8:], part.out])
+            factor = rescale_factor(part.stats[:, :8], reference, plan)
+            return sums * side_by_side([factor] * (sums.shape[1] // 8))
+
+        sums = functools.reduce(lax.add, map(rescaled, parts))
+        of_stats = parts[0].stats.shape[1] - 8
+        return cls(side_by_side([reference, sums[:, :of_stats]]), sums[:, of_stats:])
 
     def row_stats(self) -> RowStats:
         reference, total, *more = (x.max(axis=1) for x in strips(self.stats))

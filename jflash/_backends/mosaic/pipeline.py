@@ -64,6 +64,9 @@ class Tensor(Protocol):
     def stored_row(self, index: TensorTile, rows: int, row: jax.Array) -> StoredRow:
         """For each thread's own row of a tile with this many."""
 
+    def run(self, index: TensorTile) -> tuple[Numeric, Numeric]:
+        """The start and the end of a run outside which all tokens are idle."""
+
 
 class GlobalTensor(NamedTuple):
     """[B, tokens, heads, size] in global memory, and at most one way to tell its idle tokens.
@@ -127,8 +130,27 @@ class GlobalTensor(NamedTuple):
             is_used &= token < stop if start is None else (start <= token) & (token < stop)
         return StoredRow(index.batch, token, is_used)
 
+    def run(self, index: TensorTile) -> tuple[Numeric, Numeric]:
+        if self.active is None:
+            return 0, self.array.shape[1]
+        start, stop = self._run(index)
+        return 0 if start is None else start, stop
+
     def _run(self, index: TensorTile) -> ActiveRun:
         return jax.tree.map(lambda x: share_of(x, index.batch, 0)[0], self.active)
+
+
+def scales_of_rows(
+    tensor: Tensor, scale: Ref, index: TensorTile, rows: int, row: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The scale of each thread's own row of a tile, and whether that row is in use.
+
+    `scale` has the two axes of a `StoredRow` and then the heads, each whole or of size 1.
+    """
+    *place, is_used = tensor.stored_row(index, rows, row)
+    at = (jnp.where(is_used, x, 0) for x in (*place, index.head))
+    inside = (x if size > 1 else 0 * x for x, size in zip(at, scale.shape, strict=True))
+    return ptx.take(scale, *inside), is_used
 
 
 def idle_bits_of(idle: jax.Array, rows: int) -> jax.Array:
@@ -212,7 +234,8 @@ class Pipeline:
         return cls.of(data, stages, arrivals=arrivals, readers=readers, columns=columns)
 
     def slot(self, n: Numeric) -> Numeric:
-        assert self.stages.bit_count() == 1
+        if self.stages.bit_count() > 1:
+            return lax.rem(jnp.asarray(n, jnp.int32), np.int32(self.stages))
         return n & (self.stages - 1) if self.stages > 1 else 0
 
     def __getitem__(self, n: Numeric) -> Tile:

@@ -47,3 +47,13 @@ class QueryRows:
             return TileQueries(first, lax.min(self.T - first, np.int32(self.rows.queries)))
         own = share_of(self.words, batch, tile)
         return TileQueries(own[0], own[1])
+
+    def places(
+        self, batch: Numeric, pack: Numeric, queries: TileQueries, rows: jax.Array, packs: int
+    ) -> jax.Array:
+        """Where these rows of a tile stand among all B * T * N, or -1 if they hold no query."""
+        heads = self.rows.heads
+        query = lax.div(rows, np.int32(heads))
+        token = batch * self.T + queries.first + query
+        places = (token * packs + pack) * heads + (rows - query * heads)
+        return jnp.where(query < queries.number, places, -1)

@@ -150,15 +150,18 @@ class SequenceTensor:
         def cuts_a_piece(end: jax.Array) -> jax.Array:
             return (first < end) & (end < first + rows) & (end & (size - 1) != 0)
 
-        start, stop, *_ = self.words_of(index)
+        start, stop = self.run(index)
         exist = cuts_a_piece(start) | cuts_a_piece(stop)
-        return IdleRows(exist, lambda: zero_outside(tile, first, *self.words_of(index)[:2]))
+        return IdleRows(exist, lambda: zero_outside(tile, first, *self.run(index)))
 
     def stored_row(self, index: TensorTile, rows: int, row: jax.Array) -> StoredRow:
         found = self._find(index, index.tile * rows + row, 1)
         if self.idle_bits is None:
             return found
         return found._replace(is_used=found.is_used & ~has_bit(self._bits(index), row))
+
+    def run(self, index: TensorTile) -> tuple[Numeric, Numeric]:
+        return self.words_of(index)[:2]
 
     def words_of(self, index: TensorTile) -> SequenceWords:
         own = share_of(self.words, index.batch, index.row)

@@ -157,7 +157,7 @@ class StreamK(SplitScheduler):
     def slot_of(self, tables: SchedulerTables, work: WorkTile) -> jax.Array:
         team, member = self.own_team()
         first, last = self.teams_of(tables, self.row_of(work))
-        return lax.select(first == last, np.int32(-1), self._slot(team, first, member))
+        return lax.select(first == last, np.int32(-1), self.slot(team, first, member))
 
     def split_row(self, tables: SchedulerTables, number: jax.Array, member: jax.Array) -> SplitRow:
         # At most one row starts in a team's span and runs past it. So where rows outnumber teams,
@@ -167,9 +167,9 @@ class StreamK(SplitScheduler):
         first, last = self.teams_of(tables, row)
         splits = (last - first + 1) * (branches.as_integer(first == number) if counts_teams else 1)
         place = self.coordinates(row, member)
-        return SplitRow(*place, splits, lambda i, _: self._slot(first + i, first, member))
+        return SplitRow(*place, splits, lambda i, _: self.slot(first + i, first, member))
 
-    def _slot(self, team: jax.Array, first_team: jax.Array, member: Numeric) -> jax.Array:
+    def slot(self, team: jax.Array, first_team: jax.Array, member: Numeric) -> jax.Array:
         """A block has two: for the row that runs into its span, and for the one that runs out."""
         slot = 2 * team + branches.as_integer(team == first_team)
         return (slot * self.team_size + member) * self.slot_rows

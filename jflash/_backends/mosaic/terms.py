@@ -68,6 +68,25 @@ class TermsPlan:
     may_hide: bool
     log_unit: float
 
+    @classmethod
+    def of_logits(cls, soft_cap: float | None) -> "TermsPlan":
+        """For a kernel that loads no tables, and holds whole logits in natural units."""
+        none = AxisTables((), 0)
+        return cls(
+            Side.KEY,
+            rows=none,
+            columns=none,
+            scale=None,
+            soft_cap=soft_cap and float(soft_cap),
+            has_rough_tanh=False,
+            bias_batch=(),
+            score_mod=None,
+            dropout=None,
+            are_unbounded=True,
+            may_hide=False,
+            log_unit=1.0,
+        )
+
     def exp(self, x: jax.Array) -> jax.Array:
         """The exponential of a number in `log_unit`."""
         return jnp.exp2(x * LOG2_E if self.are_unbounded else x)

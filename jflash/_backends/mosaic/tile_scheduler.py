@@ -26,6 +26,8 @@ from jflash._backends.mosaic.pipeline import Pipeline
 from jflash._backends.mosaic.tile import Ref, share_of
 from jflash._jax.numbers import Numeric, array_module, column
 from jflash._problem.problem import Problem
+from jflash._problem.spoiling import Spoiled
+from jflash._schedule.row_tiles import RowTiles
 from jflash._schedule.walks import HEADER, Schedule, TileEncoding, Walk
 
 State = TypeVar("State")
@@ -109,6 +111,13 @@ class SchedulerTables(NamedTuple):
     scale: Ref
     partition: Ref
     head_words: Ref | None = None
+
+    def spoiling(self, spoiled: Spoiled | None, row_tiles: RowTiles) -> "SchedulerTables":
+        """With NaN as the scale of spoiled queries. A tile's are all spoiled, or none is."""
+        if spoiled is None:
+            return self
+        flags = jnp.take_along_axis(spoiled.queries, row_tiles.first, 1, mode="clip")
+        return self._replace(scale=jnp.where(flags, jnp.nan, self.scale))
 
     def scale_of(self, batch: Numeric, tile: Numeric) -> jax.Array:
         B, tiles = self.scale.shape
@@ -428,6 +437,22 @@ def _announce(record: Ref, work: WorkTile, notes: Notes) -> None:
     for place, word in enumerate([*words, *notes]):
         if word is not None:
             record[place] = word
+
+
+def follow(
+    pipeline: Pipeline, run: Callable[[jax.Array, WorkTile, State], State], state: State
+) -> None:
+    """Calls `run(index, work, state)` on each work tile, also the last, which is not valid."""
+
+    def step(carry: _Carry[State]) -> _Carry[State]:
+        _, index, state = carry
+        pipeline.wait(index)
+        work = read(pipeline, index)
+        pipeline.release(index, when=work.is_valid)  # No reader releases the last.
+        return work.walk.count, index + 1, run(index, work, state)
+
+    pipeline.open()
+    lax.while_loop(lambda carry: carry[0] > 0, step, (np.int32(1), np.int32(0), state))
 
 
 def consume(pipeline: Pipeline, run: Callable[[jax.Array, State], State], state: State) -> None:

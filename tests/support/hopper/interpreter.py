@@ -21,6 +21,7 @@ from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.tile import CHUNK, Tile, strips
 from jflash._dispatch import autodiff
 from jflash._jax import kernel_call
+from tests.support.hopper import narrow
 from tests.support.interpreting import called_in_place
 
 
@@ -290,6 +291,7 @@ def interpreted():
         "thread": lambda: jnp.arange(128),
         "from_lane": lambda x, lane: x[lane],
         "take": take,
+        **narrow.STAND_INS,
         "prefetch": lambda _: None,
     }
     assert {*stand_ins, "opaque_zero"} == set(ptx.__all__)
@@ -299,8 +301,6 @@ def interpreted():
         mock.patch.multiple(races, **checks),
         mock.patch.multiple(ptx, **stand_ins),
         mock.patch.multiple(wgmma, start=start_product, wait=wait),
-        mock.patch.object(plgpu, "griddepcontrol_wait"),
-        mock.patch.object(plgpu, "griddepcontrol_launch_dependents"),
         mock.patch.object(pl, "run_state", run_state),
         mock.patch.object(forward_producer, "start_read_of_heads", start_read_of_heads),
         mock.patch.object(hopper, "lowered_once", lambda kernel, *x, device: kernel(*x, device)),

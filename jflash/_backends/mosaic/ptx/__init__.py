@@ -11,6 +11,7 @@ from jflash._backends.mosaic.ptx.accumulator import (
     send_parked,
     take_back,
 )
+from jflash._backends.mosaic.ptx.arrivals import expect_arrival, is_last_to_arrive
 from jflash._backends.mosaic.ptx.barriers import (
     await_count,
     await_turn,
@@ -30,6 +31,14 @@ from jflash._backends.mosaic.ptx.global_memory import (
     store_rows,
     store_strips,
 )
+from jflash._backends.mosaic.ptx.narrow import (
+    load_queries,
+    narrow_scores,
+    narrow_sums,
+    over_keys,
+    rows_as_columns,
+    store_transposed,
+)
 from jflash._backends.mosaic.ptx.registers import (
     any_in_warp,
     bitcast,
@@ -42,6 +51,7 @@ from jflash._backends.mosaic.ptx.registers import (
     pin,
     widened,
 )
+from jflash._backends.mosaic.ptx.runs import load_runs, store_runs
 from jflash._backends.mosaic.ptx.shared_memory import (
     any_nonzero,
     fill,
@@ -64,6 +74,7 @@ __all__ = [
     "copied",
     "count_up",
     "dequantise",
+    "expect_arrival",
     "fence",
     "fill",
     "fma",
@@ -72,24 +83,33 @@ __all__ = [
     "gather",
     "give_turn",
     "hide",
+    "is_last_to_arrive",
     "lane",
     "load_matrix",
+    "load_queries",
     "load_rows",
+    "load_runs",
     "load_strips",
     "load_tile",
     "load_words",
+    "narrow_scores",
+    "narrow_sums",
     "opaque",
     "opaque_zero",
+    "over_keys",
     "park",
     "pin",
     "plus_parked",
     "prefetch",
+    "rows_as_columns",
     "send_parked",
     "store",
     "store_addends",
     "store_matrix",
     "store_rows",
+    "store_runs",
     "store_strips",
+    "store_transposed",
     "take",
     "take_back",
     "take_ticket",

@@ -24,6 +24,9 @@ from jflash._backends.mosaic.tile import CHUNK, MMA
 ROW_BYTES = 2 * CHUNK
 READ_ONLY = read_only_ref_type()
 SCALAR = plgpu.Layout.WG_SPLAT(())
+#: Mosaic names one barrier for the block and one for each warpgroup. Ping-pong takes the next.
+FIRST_FREE_BARRIER = 8
+ARRIVALS_BARRIER = 15
 #: Sets `thread` to this thread's place in its warpgroup.
 THREAD = ".reg .b32 thread; mov.u32 thread, %tid.x; and.b32 thread, thread, 127;"
 #: Sets `leader` in one thread of a warp. Pallas's own copies, and their waits, take the same.
@@ -69,7 +72,21 @@ def block(lines: Sequence[str]) -> str:
 def chunk_bytes(ref: ir.Value) -> int:
     """From one chunk of a `Tile` to the next."""
     strides, _ = ir.MemRefType(ref.type).get_strides_and_offset()
-    return 2 * strides[0]
+    return mgpu.bytewidth(ir.MemRefType(ref.type).element_type) * strides[0]
+
+
+def matrix_addresses(start: str) -> list[str]:
+    """Sets `at0` to `at3`, where `ldmatrix` finds each 32 bytes of a warp's rows in a chunk.
+
+    Thread t of warp w names one unit: in row 16w + t % 16, the left for t < 16, or else the right.
+    """
+    return [
+        ".reg .b32 thread, row, unit, at<4>; mov.u32 thread, %tid.x;",
+        "bfe.u32 row, thread, 5, 2; bfi.b32 row, row, thread, 4, 28;",
+        "bfe.u32 unit, thread, 4, 1; xor.b32 unit, unit, row; and.b32 unit, unit, 7;",
+        f"mad.lo.u32 row, row, 8, unit; mad.lo.u32 at0, row, 16, {start};",
+        *(f"xor.b32 at{i}, at0, {32 * i};" for i in range(1, 4)),
+    ]
 
 
 def address(ref: ir.Value, bits: int) -> ir.Value:

@@ -8,9 +8,6 @@ from jflash._backends.mosaic.ptx import asm
 from jflash._backends.mosaic.tile import Ref
 from jflash._jax.numbers import Numeric
 
-#: Mosaic names one barrier for the block and one for each warpgroup.
-_FIRST_FREE_BARRIER = 8
-
 
 def fence() -> None:
     """Orders this thread's accesses to shared memory before later ones by TMA or tensor cores.
@@ -79,4 +76,4 @@ def _named_barrier(action: str, warpgroup: jax.Array) -> None:
     def meet(_: object, name: mgpu.FragmentedArray) -> None:
         asm.statement(f"bar.{action} $0, 256;", [name.registers.item()], "r")
 
-    meet(warpgroup + _FIRST_FREE_BARRIER)
+    meet(warpgroup + asm.FIRST_FREE_BARRIER)

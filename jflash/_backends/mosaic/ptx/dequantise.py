@@ -13,7 +13,7 @@ from jflash._backends.mosaic.tile import SWIZZLED, Tile
 from jflash._jax.numbers import ceil_div
 
 #: Turns the four numbers in the word {0} into the pairs of float16 `h0` and `h1`.
-_AS_FLOAT16 = {
+AS_FLOAT16 = {
     "float8_e4m3fn": "mov.b32 {{a, b}}, {0}; cvt.rn.f16x2.e4m3x2 h0, a; cvt.rn.f16x2.e4m3x2 h1, b;",
     "float8_e5m2": "prmt.b32 h0, {0}, 0, 0x1404; prmt.b32 h1, {0}, 0, 0x3424;",
     # A byte of x + 128 behind the bits of 1,024 makes the number x + 1,152.
@@ -21,6 +21,8 @@ _AS_FLOAT16 = {
     "prmt.b32 h0, {0}, 0x64, 0x4140; prmt.b32 h1, {0}, 0x64, 0x4342;"
     "sub.f16x2 h0, h0, bias; sub.f16x2 h1, h1, bias;",
 }
+#: The registers that those need, and two for float32.
+WIDENING = ".reg .b32 bias, h<2>; .reg .b16 a, b; .reg .f32 x, y; mov.b32 bias, 0x64806480;"
 _PAIRS = {"bfloat16": "bf16x2", "float16": "f16x2"}
 #: A thread loads this many units before it converts any.
 _AT_ONCE = 4
@@ -34,7 +36,7 @@ def dequantise(target: Tile, source: Tile, scale: jax.Array | None, is_used: jax
     rows, columns = source.shape
     sharers = 128 // rows
     units = [sharers * i for i in range(ceil_div(columns // 16, sharers))]
-    widen = _AS_FLOAT16[source.ref.dtype.name]
+    widen = AS_FLOAT16[source.ref.dtype.name]
     pairs = _PAIRS[target.ref.dtype.name]
     has_scale = scale is not None
 
@@ -59,8 +61,8 @@ def dequantise(target: Tile, source: Tile, scale: jax.Array | None, is_used: jax
         return f"{find} st.shared.v4.b32 {address}, {words};"
 
     lines = [
-        f"{asm.THREAD} .reg .b32 row, part, from, to, at, bias, h<2>, o<4>, w<{4 * _AT_ONCE}>;",
-        ".reg .b16 a, b; .reg .f32 x, y; .reg .pred used; mov.b32 bias, 0x64806480;",
+        f"{asm.THREAD} .reg .b32 row, part, from, to, at, o<4>, w<{4 * _AT_ONCE}>;",
+        f"{WIDENING} .reg .pred used;",
         f"and.b32 row, thread, {rows - 1}; div.u32 part, thread, {rows};",
         "and.b32 at, row, 7; mad.lo.u32 row, row, 8, at;",
         "xor.b32 from, row, part; mad.lo.u32 from, from, 16, $1;",

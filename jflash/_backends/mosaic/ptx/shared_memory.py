@@ -125,17 +125,8 @@ def store_matrix(tile: Tile, x: jax.Array, first_chunk: int = 0) -> None:
 def _matrix_moves(
     ref: ir.Value, words: int, start: str, move: str, first_chunk: int = 0
 ) -> list[str]:
-    """PTX that moves each 16 columns, or four words a thread, with one `move`.
-
-    Thread t of warp w names one unit: in row 16w + t % 16, the left for t < 16, or else the right.
-    """
-    lines = [
-        ".reg .b32 thread, row, unit, at<4>; mov.u32 thread, %tid.x;",
-        "bfe.u32 row, thread, 5, 2; bfi.b32 row, row, thread, 4, 28;",
-        "bfe.u32 unit, thread, 4, 1; xor.b32 unit, unit, row; and.b32 unit, unit, 7;",
-        f"mad.lo.u32 row, row, 8, unit; mad.lo.u32 at0, row, 16, {start};",
-        *(f"xor.b32 at{i}, at0, {32 * i};" for i in range(1, 4)),
-    ]
+    """PTX that moves each 16 columns, or four words a thread, with one `move`."""
+    lines = asm.matrix_addresses(start)
     for i in range(words // 4):
         at = f"at{i % 4} + {(first_chunk + i // 4) * asm.chunk_bytes(ref)}"
         own = asm.braces([f"${4 * i + j}" for j in range(4)])
