@@ -10,6 +10,7 @@ from jflash._backends.base import Device
 from jflash._backends.gpu import limits
 from jflash._backends.gpu.backend import GpuBackend, GpuKernels
 from jflash._backends.triton import tuning
+from jflash._backends.triton.tiling import Tiling, has_row_tiles
 from jflash._jax.numbers import INT32_MAX, ceil_div
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import TileShape
@@ -34,7 +35,10 @@ class Triton(GpuBackend):
         return limits.too_large(sizes, problem.terms) or missing_package()
 
     def tile(self, problem: Problem) -> TileShape:
-        return tuning.of(problem, self.device).forward.tile(Side.QUERY)
+        return Tiling.of(problem, self.device).config.tile(Side.QUERY)
+
+    def spoils_in_forward(self, problem: Problem) -> bool:
+        return has_row_tiles(problem)
 
     def kernels(self) -> GpuKernels:
         from jflash._backends.triton.backward import TritonBackward

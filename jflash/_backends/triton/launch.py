@@ -55,7 +55,8 @@ def launch(
         config,
         device,
         zeroed,
-        in_place=False,
+        in_place=0,
+        may_fuse=True,
         plan=plan,
         **constants,
     )
@@ -69,7 +70,8 @@ def call(
     config: CompileOptions,
     device: Device,
     zeroed: tuple[int, ...] = (),
-    in_place: bool = False,
+    in_place: int = 0,
+    may_fuse: bool = True,
     **constants: Hashable,
 ) -> list[jax.Array]:
     """Traces a kernel into the program.
@@ -82,7 +84,8 @@ def call(
       config: How to compile it.
       device: The card to compile it for.
       zeroed: The positions of the outputs that must start as zeros.
-      in_place: Whether the first output starts as the first input.
+      in_place: How many of the first outputs start as the inputs in the same positions.
+      may_fuse: Whether the compilers may join a product and a sum, which then round only once.
       **constants: Its compile-time arguments.
     """
     inputs = in_own_buffers(inputs) if in_place else inputs
@@ -97,8 +100,9 @@ def call(
         num_warps=config.warps,
         num_stages=config.stages,
         compute_capability=device.capability,
+        enable_fp_fusion=may_fuse,
         zeroed_outputs=zeroed,
-        input_output_aliases={0: 0} if in_place else {},
+        input_output_aliases={i: i for i in range(in_place) if outputs[i] is not None},
         **{name: constant(x) for name, x in constants.items()},
     )
     pairs = zip(results, outputs, strict=True)

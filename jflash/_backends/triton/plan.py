@@ -7,6 +7,7 @@ their tables lie end to end in a few buffers, and the plan says where each one s
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,6 +20,7 @@ from jflash._problem.problem import Problem
 from jflash._schedule import idle_tokens
 from jflash._schedule.conditions import Bits, Condition, Range, SameId
 from jflash._schedule.idle_tokens import Idle
+from jflash._schedule.row_tiles import RowTiles
 from jflash._schedule.walks import Schedule
 from jflash._sizes import Side
 
@@ -92,7 +94,8 @@ class WorkGrid(NamedTuple):
     """The work tiles of a launch, `batch * heads * tiles` in all. One block serves one.
 
     Attributes:
-      entries: From `Schedule.longest_first`, each `length` words long.
+      entries: From `Schedule.longest_first`, each `length` words long. Under split-KV, they are
+        from `Schedule.in_order`.
       runs: As in the schedule's `TileEncoding`.
       together: How many heads have their work tiles ordered by length together.
     """
@@ -177,6 +180,19 @@ class _Packer:
         return array_module(self.parts).concatenate(self.parts) if self.parts else None
 
 
+class Packers:
+    """One for each of the buffers that `tile.Buffers` names."""
+
+    def __init__(self) -> None:
+        self.walks, self.masks, self.bits, self.flags, self.words = (_Packer() for _ in range(5))
+
+    def operands(self, problem: Problem) -> list[Numeric | None]:
+        terms = problem.terms
+        bias = limits.loadable(terms.bias) if terms.has_matrix_bias else None
+        packers = self.walks, self.masks, self.bits, self.flags, self.words
+        return [*(each.joined() for each in packers), bias]
+
+
 def make_plan(
     problem: Problem,
     schedule: Schedule,
@@ -197,27 +213,51 @@ def make_plan(
       idle: The queries and the keys to read as zeros.
       by_tile: Whether it is for dBias, whose work tiles walk over heads and not along a row.
     """
-    B, T, S, N, K, H, Hv = problem.sizes
+    B, _, _, N, *_ = problem.sizes
+    packers = Packers()
+    work = work_grid(schedule, batch_and_heads, packers, device, B * N if by_tile else 0)
+    plan = plan_into(packers, problem, schedule, side, work, idle, by_tile)
+    return plan, packers.operands(problem)
+
+
+def plan_into(
+    packers: Packers,
+    problem: Problem,
+    schedule: Schedule,
+    side: Side,
+    work: WorkGrid,
+    idle: tuple[Idle, Idle],
+    by_tile: bool = False,
+    row_tiles: RowTiles | None = None,
+) -> TritonPlan:
+    """`make_plan`, for buffers that hold more. With `row_tiles`, a pack of heads counts as one."""
+    _, T, S, N, K, H, Hv = problem.sizes
     terms = problem.terms
     tile = schedule.tile
     filled = round_up(T, tile.queries), round_up(S, tile.keys)
-    walks, masks, bits, flags, words = packers = [_Packer() for _ in range(5)]
+    group = N // K
+    if row_tiles is not None:
+        # A packed sequence's last tile of keys may start anywhere.
+        is_packed = row_tiles.sequence is not None and not problem.kv.is_paged
+        filled = T, filled[Side.KEY] + tile.keys * is_packed
+        group //= row_tiles.rows.heads
+    masks, bits, flags = packers.masks, packers.bits, packers.flags
     key_width, value_width = tuning.chunks(problem) if by_tile else map(tuning.width, (H, Hv))
     real_queries, real_keys = (_is_real(problem, x, idle[x], filled[x], flags) for x in Side)
     lo = masks.add(schedule.ranges.lo) if schedule.tests_lo else None
     hi = masks.add(schedule.ranges.hi) if schedule.tests_hi else None
-    bias = limits.loadable(terms.bias) if terms.has_matrix_bias else None
-    term_tables = dict(_term_tables(problem, side, filled, words))
-    plan = TritonPlan(
+    bias = jax.eval_shape(limits.loadable, terms.bias) if terms.has_matrix_bias else None
+    term_tables = dict(_term_tables(problem, side, filled, packers.words, row_tiles))
+    return TritonPlan(
         side=side,
         rows=tile[side],
         columns=tile[side.other],
         products=tuning.products(problem),
-        work=_work_grid(schedule, batch_and_heads, walks, device, B * N if by_tile else 0),
+        work=work,
         queries=TiledTensor(T, N, H, tile.queries, key_width, 1, real_queries),
         outs=TiledTensor(T, N, Hv, tile.queries, value_width, 1, real_queries),
-        keys=TiledTensor(S, K, H, tile.keys, key_width, N // K, real_keys),
-        values=TiledTensor(S, K, Hv, tile.keys, value_width, N // K, real_keys),
+        keys=TiledTensor(S, K, H, tile.keys, key_width, group, real_keys),
+        values=TiledTensor(S, K, Hv, tile.keys, value_width, group, real_keys),
         ranges=MaskTest("range", lo, hi) if schedule.has_masked_tiles else None,
         rest=() if schedule.rest is None else tuple(_mask_tests(schedule.rest, masks, bits)),
         tables=tuple(term_tables.values()),
@@ -230,11 +270,14 @@ def make_plan(
         has_rough_tanh=limits.has_rough_tanh(problem),
         threshold=terms.dropout.threshold if terms.dropout else None,
     )
-    return plan, [*(each.joined() for each in packers), bias]
 
 
 def _term_tables(
-    problem: Problem, row_side: Side, filled: tuple[int, int], words: _Packer
+    problem: Problem,
+    row_side: Side,
+    filled: tuple[int, int],
+    words: _Packer,
+    row_tiles: RowTiles | None,
 ) -> Iterator[tuple[str, TermTable]]:
     """Packs whatever `tables.of` lists. The scale and the sinks join it as tables for heads."""
     terms = problem.terms
@@ -248,9 +291,12 @@ def _term_tables(
         values["sinks"] = terms.sinks[..., None].astype(np.float32) * limits.log_unit(terms)
     for table in listed:
         side = tables.side_of(table.kind, row_side)
-        length = filled[side] if values[table.name].shape[2] > 1 else 1
-        packed = words.add(tables.as_words(values[table.name], length))
-        yield table.name, TermTable(side, table.dtype == np.float32, packed)
+        _, heads, tokens = values[table.name].shape
+        bits = tables.as_words(values[table.name], filled[side] if tokens > 1 else 1)
+        if row_tiles is not None and side is Side.QUERY:
+            differs_in_a_tile = tokens > 1 or min(heads, row_tiles.rows.heads) > 1
+            bits = row_tiles.spread(bits) if differs_in_a_tile else bits
+        yield table.name, TermTable(side, table.dtype == np.float32, words.add(bits))
 
 
 def _is_real(
@@ -267,16 +313,17 @@ def _is_real(
     return flags.add(jnp.pad(~is_idle, ((0, 0), (0, filled - count)))[:, None].astype(dtype))
 
 
-def _work_grid(
+def work_grid(
     schedule: Schedule,
     batch_and_heads: tuple[int, int],
-    walks: _Packer,
+    packers: Packers,
     device: Device,
-    listed_heads: int,
+    listed_heads: int = 0,
+    is_split: bool = False,
 ) -> WorkGrid:
     """`listed_heads` is B * N if the walks list heads, and 0 if they list tiles."""
     counts = schedule.walks.count
-    entries = schedule.longest_first()
+    entries = schedule.in_order() if is_split else schedule.longest_first()
     batch, heads = batch_and_heads
     tiles = counts.shape[2]
     # A list has a word for each tile of scores, and Triton's tiles are small: halve its memory.
@@ -286,7 +333,7 @@ def _work_grid(
     if not isinstance(counts, np.ndarray) or counts.min() < counts.max():
         wished = ceil_div(_WORK_TILES_TOGETHER * device.cores, tiles)
         together = ceil_div(batch * heads, max(batch * heads // wished, 1))
-    packed = walks.add(entries)
+    packed = packers.walks.add(entries)
     return WorkGrid(packed, entries.shape[3], schedule.encoding.runs, batch, heads, tiles, together)
 
 

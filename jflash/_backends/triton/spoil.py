@@ -28,7 +28,7 @@ def spoil(x: jax.Array, flags: jax.Array, device: Device) -> jax.Array:
         programs,
         _CONFIG,
         device,
-        in_place=True,
+        in_place=1,
         columns=columns,
     )
     return spoiled

@@ -25,6 +25,7 @@ def load_table(name: tl.constexpr, buffers: Buffers, at: TileIndex, plan: Triton
 
 @triton.jit
 def _load(table: TermTable, buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
-    start = table_start(buffers.words, table.packed, at.batch, at.head)
+    batch = at.batch if table.side == plan.side else at.batch + at.sequence
+    start = table_start(buffers.words, table.packed, batch, at.head)
     words = tl.load(start) if table.packed.is_scalar else along_side(start, at, table.side, plan)
     return words.to(tl.float32, bitcast=True) if table.is_float else words

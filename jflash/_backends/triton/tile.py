@@ -47,12 +47,19 @@ class Buffers(NamedTuple):
 
 
 class TileIndex(NamedTuple):
-    """A tile of scores. Its row and column count tiles. The batch row and the head are int64."""
+    """A tile of scores. Its row and column count tiles. The batch row and the head are int64.
+
+    Attributes:
+      sequence: The paged sequence whose keys the columns are. Those have only batch row 0.
+      origin: The packed key from which the columns count.
+    """
 
     batch: tl.tensor
     head: tl.tensor
     row: tl.tensor
     column: tl.tensor
+    sequence: tl.tensor = 0
+    origin: tl.tensor = 0
 
 
 @triton.jit
@@ -72,7 +79,8 @@ def along_rows(start: tl.tensor, at: TileIndex, plan: TritonPlan) -> tl.tensor:
 @triton.jit
 def along_columns(start: tl.tensor, at: TileIndex, plan: TritonPlan) -> tl.tensor:
     """Loads a value for each of a tile's columns, [1, columns]."""
-    return tl.load(start + at.column * plan.columns + tl.arange(0, plan.columns))[None, :]
+    first = at.origin + at.column * plan.columns
+    return tl.load(start + first + tl.arange(0, plan.columns))[None, :]
 
 
 @triton.jit
@@ -219,3 +227,13 @@ def tanh(x: tl.tensor, plan: TritonPlan) -> tl.tensor:
     else:
         y = libdevice.tanh(x)
     return y
+
+
+@triton.jit
+def fenced(x: tl.tensor) -> tl.tensor:
+    """`x`, where the compiler cannot see what it was made from.
+
+    Triton orders a product's sum by the narrowest load that it finds behind the operands.
+    """
+    pack: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, pack)

@@ -105,6 +105,17 @@ _BLACKWELL: _Table = _AMPERE | {
 TABLES = {80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
 TABLES |= dict.fromkeys((86, 87, 89, 120, 121), _SMALL)
 
+#: A multiprocessor's shared memory, in KiB.
+_SHARED_MEMORY = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228}
+_SHARED_MEMORY |= dict.fromkeys((86, 89, 120, 121), 100)
+#: From this many rows on, 9.0 multiplies with `wgmma` and 10.x with `tcgen05`.
+_WARPGROUP_ROWS = 64
+#: A step of decoding takes up to this many keys, and this many bytes of them and their values.
+_DECODING_KEYS = 64
+_DECODING_BYTES = 2**15
+#: The registers let about this many warps of the forward kernel share a multiprocessor.
+_RESIDENT_WARPS = 16
+
 #: The kernel for dBias keeps no operand, so it takes the heads in chunks of this many columns.
 _CHUNK = 64
 #: The forward kernel has registers for a second sum of this many columns of the values.
@@ -116,13 +127,43 @@ _BIAS = {"16 bits": (64, 64, 4, 2), "tf32": (64, 32, 4, 2), "exact": (32, 32, 4,
 
 def of(problem: Problem, device: Device) -> TritonTuning:
     kind = products(problem)
-    columns = max(width(problem.sizes.H), width(problem.sizes.Hv), 64)
-    row = TABLES[device.capability][kind, columns]
+    row = TABLES[device.capability][kind, _widest(problem)]
     forward, keys, queries = (_with_terms(TritonConfig(*each), problem) for each in row[:3])
     bias = TritonConfig(*_BIAS[kind])
     if chunks(problem)[0] > 128:
         bias = bias._replace(rows=FEWEST_ROWS)
     return TritonTuning(forward, keys, queries, bias, adds_dq=row[3])
+
+
+def for_few_queries(problem: Problem, device: Device, rows: int) -> TritonConfig:
+    """The forward kernel's, where a tile needs only this many rows."""
+    usual = of(problem, device).forward
+    height = width(rows)
+    if problem.batch_invariant or problem.is_for_backward:
+        # Other kernels must get the same bits, so the products keep their instruction.
+        if device.capability in (90, 100, 103) and usual.rows >= _WARPGROUP_ROWS:
+            height = max(height, _WARPGROUP_ROWS) if device.capability == 90 else usual.rows
+    if height >= usual.rows:
+        return usual
+    if height >= _WARPGROUP_ROWS:
+        return usual._replace(rows=height, warps=4)
+    keys = _DECODING_BYTES // (2 * _widest(problem) * problem.query.dtype.itemsize)
+    keys = usual.columns if problem.batch_invariant else min(keys, _DECODING_KEYS)
+    return TritonConfig(height, keys, warps=4, stages=3 if products(problem) == "16 bits" else 2)
+
+
+def workers(problem: Problem, device: Device, config: TritonConfig) -> int:
+    """About how many blocks of the forward kernel run at once."""
+    is_by_warpgroups = device.capability in (90, 100, 103) and config.rows >= _WARPGROUP_ROWS
+    buffers = config.stages if is_by_warpgroups else max(config.stages - 1, 1)
+    keys = buffers * config.columns * sum(x.itemsize for x in problem.kv.dtypes)
+    size = (keys + config.rows * problem.query.dtype.itemsize) * _widest(problem)
+    fitting = _SHARED_MEMORY[device.capability] * 1024 // size
+    return device.cores * max(min(fitting, _RESIDENT_WARPS // config.warps), 1)
+
+
+def _widest(problem: Problem) -> int:
+    return max(width(problem.sizes.H), width(problem.sizes.Hv), 64)
 
 
 def products(problem: Problem) -> Products:
@@ -151,6 +192,8 @@ def _with_terms(config: TritonConfig, problem: Problem) -> TritonConfig:
     if config.rows == 128 and (terms.change_logits or terms.dropout):
         config = config._replace(warps=8)
     is_large = max(problem.sizes.H, problem.sizes.Hv, config.rows) > 64
-    if terms.has_matrix_bias and config.stages > 1 and is_large:
+    # A single query's bias is no matrix, and its tiles must be as wide as those of many.
+    has_matrix = terms.bias is not None if problem.batch_invariant else terms.has_matrix_bias
+    if has_matrix and config.stages > 1 and is_large:
         config = config._replace(columns=max(config.columns // 2, FEWEST_ROWS))
     return config

@@ -19,7 +19,8 @@ class LoadedWalk(NamedTuple):
       count, masked, irregular: As in the schedule's `Walk`.
       words: A pointer to the words of its `TileEncoding`.
       turn, before, after: Those words, if they describe two runs. Step s visits tile s + `before`
-        while s < `turn`, and then s + `after`.
+        while s < `turn`, and then s + `after`. An ordered walk visits s + `before` throughout, and
+        its tiles are masked again from `turn` on.
     """
 
     count: tl.tensor
@@ -54,13 +55,23 @@ def take_work_tile(buffers: Buffers, plan: TritonPlan) -> tuple[TileIndex, Loade
     index = first + number % heads
     batch = (index // grid.heads).to(tl.int64)
     head = (index % grid.heads).to(tl.int64)
+    return work_tile_at(buffers, batch, head, rank, plan)
 
+
+@triton.jit
+def work_tile_at(
+    buffers: Buffers, batch: tl.tensor, head: tl.tensor, rank: tl.tensor, plan: TritonPlan
+) -> tuple[TileIndex, LoadedWalk]:
+    """The work tile in this place among a head's entries, and its walk."""
+    grid: tl.constexpr = plan.work
     entry = table_start(buffers.walks, grid.entries, batch, head) + rank.to(tl.int64) * grid.length
     row = _word(entry)
     words = entry + _HEADER
     turn, before, after = row, row, row  # Any values will do where they are not read.
     if grid.runs == 2:
         turn, before, after = tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
+    elif grid.runs == 1:
+        turn, before = tl.load(words), tl.load(words + 1)
     count, masked, irregular = _word(entry + 1), _word(entry + 2), _word(entry + 3)
     walk = LoadedWalk(count, masked, irregular, words, turn, before, after)
     return TileIndex(batch, head, row, row), walk
@@ -77,6 +88,8 @@ def tile_at(walk: LoadedWalk, step: tl.tensor, plan: TritonPlan) -> tl.tensor:
     runs: tl.constexpr = plan.work.runs
     if runs is None:
         word = _word(walk.words + step)
+    elif runs == 1:
+        word = step + walk.before
     elif runs == 2:
         word = step + tl.where(step >= walk.turn, walk.after, walk.before)
     else:
@@ -105,7 +118,16 @@ def bounds_of(buffers: Buffers, at: TileIndex, plan: TritonPlan) -> RowBounds:
 @triton.jit
 def may_be_idle(walk: LoadedWalk, step: tl.tensor, plan: TritonPlan) -> tl.tensor:
     """Whether a step's tile can hold idle tokens. The schedule knows nothing of a bias of -inf."""
-    return True if plan.may_hide else step < walk.masked
+    return True if plan.may_hide else _is_among(walk.masked, walk, step, plan)
+
+
+@triton.jit
+def _is_among(first: tl.tensor, walk: LoadedWalk, step: tl.tensor, plan: TritonPlan) -> tl.tensor:
+    """Whether a step is one of the `first` of its walk, or at the masked end of an ordered one."""
+    is_among = step < first
+    if plan.work.runs == 1:
+        is_among |= step >= walk.turn
+    return is_among
 
 
 @triton.jit
@@ -124,14 +146,14 @@ def hide(
     twice.
     """
     if plan.ranges is not None:
-        if step < walk.masked:
+        if _is_among(walk.masked, walk, step, plan):
             column = tl.arange(0, plan.columns)[None, :]
             first = at.column * plan.columns
             if plan.ranges.first is not None:
                 x = tl.where(column >= bounds.lo - first, x, -float("inf"))
             if plan.ranges.second is not None:
                 x = tl.where(column < bounds.hi - first, x, -float("inf"))
-        if len(plan.rest) > 0 and step < walk.irregular:
+        if len(plan.rest) > 0 and _is_among(walk.irregular, walk, step, plan):
             x = tl.where(_sees(buffers, at, plan), x, -float("inf"))
     return x
 

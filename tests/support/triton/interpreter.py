@@ -1,7 +1,7 @@
 """Runs the Triton back end on a CPU, in Triton's interpreter.
 
 `TRITON_INTERPRET` would make all kernels of the process interpreted. This switches for a while, and
-adds what the interpreter lacks: NumPy buffers, bfloat16, TF32, PTX, and a check of every address.
+adds what the interpreter lacks: NumPy buffers, small floats, TF32, PTX, and a check of addresses.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ from tests.support.interpreting import called_in_place
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 #: XLA may run independent kernels on several threads, and the switch is global.
 _ONE_AT_A_TIME = threading.Lock()
+_FLOATS = {"bf16": jnp.bfloat16, "fp8e4nv": jnp.float8_e4m3fn, "fp8e5": jnp.float8_e5m2}
 _TF32 = np.uint32(0xFFFFE000)
 
 
@@ -64,7 +65,7 @@ def _call(kernel, *arguments, **options):
 
 @functools.cache
 def _rewritten(function):
-    stand_ins = {tile.tanh.fn: _tanh, tile.rounded.fn: _rounded}
+    stand_ins = {tile.tanh.fn: _tanh, tile.rounded.fn: _rounded, tile.fenced.fn: lambda x: x}
     return stand_ins.get(function) or interpreter.InterpretedFunction(function).rewrite()
 
 
@@ -106,7 +107,11 @@ def _switched(arrays):
         return {name: access}
 
     def np_dtype(kind, usual=interpreter._get_np_dtype):
-        return np.dtype(jnp.bfloat16) if kind.scalar == tl.bfloat16 else usual(kind)
+        name = kind.scalar.name
+        return np.dtype(_FLOATS[name]) if name in _FLOATS else usual(kind)
+
+    def cast(_, x, kind, rounding=None):
+        return Handle(x.data.astype(np_dtype(kind)), kind.scalar)
 
     def patch_tensor(tensor, scope, usual=interpreter._patch_lang_tensor):
         usual(tensor, scope)
@@ -126,7 +131,8 @@ def _switched(arrays):
             Builder,
             create_dot=_dot,
             create_fma=_fma,
-            cast_impl=lambda _, x, kind: Handle(x.data.astype(np_dtype(kind)), kind.scalar),
+            cast_impl=cast,
+            create_fp_to_fp=cast,
             get_bf16=lambda _, x: Handle(np.array([x], jnp.bfloat16), tl.bfloat16),
             create=True,
             **checked("create_masked_load", 0, 1),

@@ -1,0 +1,263 @@
+"""What the forward kernel knows at compile time besides its `TritonPlan`, and its operands."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash._backends.base import Device
+from jflash._backends.triton import tuning
+from jflash._backends.triton.launch import for_products
+from jflash._backends.triton.plan import (
+    PackedTable,
+    Packers,
+    TritonPlan,
+    make_plan,
+    plan_into,
+    work_grid,
+)
+from jflash._backends.triton.tiling import Tiling, reads_a_cache
+from jflash._jax.numbers import INT32_MAX, Numeric, array_module, as_int32, ceil_div
+from jflash._problem.problem import Problem
+from jflash._schedule import idle_tokens, splits
+from jflash._schedule.row_tiles import RowTiles
+from jflash._schedule.sequence_keys import SequenceKeys
+from jflash._schedule.splits import SplitLimits
+from jflash._schedule.walks import Schedule, by_query, by_row_tiles
+from jflash._sizes import Side
+
+#: From this compute capability on, Triton has a type for float8_e4m3fn.
+_HAS_E4M3 = 89
+#: Equal walks need no splits if there are this many for each block that can run.
+_ENOUGH_WAVES = 4
+
+
+class RowPlan(NamedTuple):
+    """The row tiles. Their tables lie in `Buffers.masks`.
+
+    Attributes:
+      heads: How many share a tile.
+      tiles: For each, the fields of a `row_tiles.RowTile`.
+      spoiled: Which queries get NaN, or None.
+    """
+
+    heads: int
+    tiles: PackedTable
+    spoiled: PackedTable | None
+
+
+class Stored(NamedTuple):
+    """How the keys or the values lie in their array.
+
+    Attributes:
+      stride: From a head to the next.
+      start: The first column, which in a joint array is not 0 for the values.
+      is_e4m3_as_int8: Whether the integers are the bits of float8_e4m3fn.
+      scale_strides: Along the batch rows, pages, slots and heads. None without a scale.
+    """
+
+    stride: int
+    start: int
+    is_e4m3_as_int8: bool
+    scale_strides: tuple[int, ...] | None
+
+
+class CachePlan(NamedTuple):
+    """How a kernel with row tiles finds its keys and values. Without pages, a slot is a key.
+
+    Attributes:
+      pages, page_size: Those of the pool, or None.
+      is_packed: Whether sequences lie end to end instead.
+      is_large: Whether offsets within a batch row or the pool need 64 bits.
+      needs_rounding: Whether the kernel itself must round the numbers to TF32.
+    """
+
+    keys: Stored
+    values: Stored
+    pages: int | None
+    page_size: int | None
+    is_packed: bool
+    is_large: bool
+    needs_rounding: bool
+
+
+class SplitPlan(NamedTuple):
+    """Split-KV. `parts` and `split_rows` are those of `Splits`, and lie in `Buffers.masks`."""
+
+    parts: PackedTable
+    split_rows: PackedTable
+    limits: SplitLimits
+
+
+class ForwardPlan(NamedTuple):
+    """The forward kernel's own compile-time constant.
+
+    Attributes:
+      has_out_correction, has_normaliser: Whether it writes those.
+      sums_apart: Whether each tile's P @ V starts from zero.
+      leg_steps: The tiles in a leg, or None unless the call is batch-invariant.
+      rows, cache: None unless the call has row tiles.
+      splits: None if all walks stay whole.
+    """
+
+    has_out_correction: bool
+    has_normaliser: bool
+    sums_apart: bool
+    leg_steps: int | None = None
+    rows: RowPlan | None = None
+    cache: CachePlan | None = None
+    splits: SplitPlan | None = None
+
+
+class Planned(NamedTuple):
+    """A launch's constants, and the operands that `cache.Cache` and `tile.Buffers` name."""
+
+    plan: TritonPlan
+    forward: ForwardPlan
+    cache: list[Numeric | None]
+    buffers: list[Numeric | None]
+
+
+def plan_forward(problem: Problem, tiling: Tiling, device: Device) -> Planned:
+    # A low tile has registers to spare. An exact product already keeps each tile's sum apart.
+    is_low = tiling.config.rows == tuning.FEWEST_ROWS
+    sums_apart = problem.is_for_backward or problem.batch_invariant or is_low
+    sums_apart &= tuning.products(problem) != "exact"
+    forward = ForwardPlan(problem.wants_out_correction, problem.wants_normaliser, sums_apart)
+    planner = _plain if tiling.rows is None else _with_row_tiles
+    planned = planner(problem, tiling, device, forward)
+    if not sums_apart or is_low:
+        return planned
+    plan = planned.plan
+    width = min(plan.values.width, tuning.SUMMED_APART)
+    values, outs = (x._replace(width=width) for x in (plan.values, plan.outs))
+    return planned._replace(plan=plan._replace(values=values, outs=outs))
+
+
+def _plain(problem: Problem, tiling: Tiling, device: Device, forward: ForwardPlan) -> Planned:
+    B, _, _, N, *_ = problem.sizes
+    schedule = by_query(problem, tiling.config.tile(Side.QUERY))
+    idle = None, idle_tokens.find(problem, Side.KEY)
+    plan, buffers = make_plan(problem, schedule, Side.QUERY, (B, N), device, idle)
+    key, value = (for_products(x, problem) for x in (problem.key, problem.value))
+    return Planned(plan, forward, [key, value, None, None, None], buffers)
+
+
+def _with_row_tiles(
+    problem: Problem, tiling: Tiling, device: Device, forward: ForwardPlan
+) -> Planned:
+    assert tiling.rows is not None
+    B, T, _, N, *_ = problem.sizes
+    batch_and_packs = B, N // tiling.rows.heads
+    row_tiles = RowTiles.of(problem, tiling.rows)
+    schedule = by_row_tiles(problem, row_tiles, tiling.config.tile(Side.QUERY))
+    keys = _keys_of(problem, row_tiles)
+    packers = Packers()
+
+    spoiled = None
+    if problem.spoiled is not None:
+        flags = problem.spoiled.queries[:, None].astype(jnp.int32)
+        spoiled = packers.masks.add(jnp.broadcast_to(flags, (len(flags), 1, T)))
+    rows = RowPlan(tiling.rows.heads, packers.masks.add(_fields(problem, row_tiles, keys)), spoiled)
+
+    split_plan = None
+    workers = tuning.workers(problem, device, tiling.config)
+    if limits := _split_limits(problem, schedule, row_tiles, batch_and_packs, workers):
+        parts, _, split_rows = splits.split(schedule, row_tiles, limits)
+        lists = (packers.masks.add(x[None, None]) for x in (parts, split_rows))
+        split_plan = SplitPlan(*lists, limits=limits)
+
+    work = work_grid(schedule, batch_and_packs, packers, device, is_split=limits is not None)
+    cache_plan, cache = _cache(problem, device)
+    if tiling.pack is not None:
+        problem = tiling.pack.with_packed_bias(problem)
+    idle = None, keys.idle
+    plan = plan_into(packers, problem, schedule, Side.QUERY, work, idle, row_tiles=row_tiles)
+    forward = forward._replace(
+        leg_steps=splits.leg_steps(schedule), rows=rows, cache=cache_plan, splits=split_plan
+    )
+    return Planned(plan, forward, cache, packers.operands(problem))
+
+
+def _keys_of(problem: Problem, row_tiles: RowTiles) -> SequenceKeys:
+    """Without packed sequences, a batch row is one."""
+    if row_tiles.sequence is not None:
+        return SequenceKeys.of(problem, row_tiles)
+    idle = idle_tokens.find(problem, Side.KEY)
+    if not isinstance(idle, idle_tokens.ActiveRun):
+        return SequenceKeys(0, problem.sizes.S, None, idle)
+    return SequenceKeys(0 if idle.start is None else idle.start[:, 0], idle.stop[:, 0], None, None)
+
+
+def _fields(problem: Problem, row_tiles: RowTiles, keys: SequenceKeys) -> Numeric:
+    """`RowPlan.tiles`, as [B or 1, 1, tiles, fields]."""
+    sequence: Numeric = row_tiles.sequence
+    sequence = sequence.clip(0) if problem.kv.is_paged else 0
+    origin = 0 if keys.first is None else keys.first
+    fields = row_tiles.first, row_tiles.count, sequence, origin, keys.start, keys.stop
+    xp = array_module(fields)
+    return xp.stack(xp.broadcast_arrays(*(xp.asarray(x, np.int32) for x in fields)), -1)[:, None]
+
+
+def _split_limits(
+    problem: Problem,
+    schedule: Schedule,
+    row_tiles: RowTiles,
+    batch_and_packs: tuple[int, int],
+    workers: int,
+) -> SplitLimits | None:
+    """None if no walk can be worth splitting."""
+    if not reads_a_cache(problem):
+        return None
+    columns = ceil_div(problem.sizes.S, schedule.tile.keys)
+    limits = SplitLimits.of(schedule, row_tiles, batch_and_packs, workers, columns)
+    is_balanced = (
+        schedule.walks.are_equal and limits.rows * limits.copies >= _ENOUGH_WAVES * workers
+    )
+    if is_balanced or not limits.extra:
+        return None
+    if problem.kv.is_paged:  # A cache's capacity must not decide the temporary memory.
+        return SplitLimits.of(schedule, row_tiles, batch_and_packs, workers, None)
+    return limits
+
+
+def _cache(problem: Problem, device: Device) -> tuple[CachePlan, list[Numeric | None]]:
+    kv = problem.kv
+    stays = problem.is_quantised or reads_a_cache(problem)
+
+    def stored(x: jax.Array, scale: jax.Array | None, start: int) -> tuple[Stored, jax.Array]:
+        as_int8 = x.dtype == jnp.float8_e4m3fn and device.capability < _HAS_E4M3
+        strides = None
+        if scale is not None:
+            strides = _strides(scale.shape if kv.is_paged else (len(scale), 1, *scale.shape[1:]))
+        x = x if stays else for_products(x, problem)
+        x = lax.bitcast_convert_type(x, jnp.int8) if as_int8 else x
+        return Stored(x.shape[-1], start, as_int8, strides), x
+
+    keys, key = stored(kv.key, kv.key_scale, 0)
+    if kv.value is None:
+        values, value = stored(kv.key, kv.value_scale, problem.sizes.H)
+    else:
+        values, value = stored(kv.value, kv.value_scale, 0)
+    plan = CachePlan(
+        keys,
+        values,
+        pages=kv.pages if kv.is_paged else None,
+        page_size=kv.page_size if kv.is_paged else None,
+        is_packed=problem.visibility.boundaries is not None and not kv.is_paged,
+        is_large=max(key.size, value.size) // len(key) > INT32_MAX // 2,
+        needs_rounding=stays and tuning.products(problem) == "tf32",
+    )
+    table = as_int32(kv.table) if kv.is_paged else None
+    scales = (
+        x if x is None else jnp.asarray(x, jnp.float32) for x in (kv.key_scale, kv.value_scale)
+    )
+    return plan, [key, value, table, *scales]
+
+
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """In elements. A stride is 0 along an axis of size 1."""
+    return tuple(math.prod(shape[i + 1 :]) * (size > 1) for i, size in enumerate(shape))
