@@ -1,14 +1,15 @@
 """Inside the forward kernel: a sequence's keys and values, from pages and from 8 bits."""
 
+import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from jflash._backends.triton.forward_plan import ForwardPlan, Stored
+from jflash._backends.triton.forward_plan import ForwardPlan, Stored, Strides
 from jflash._backends.triton.plan import TritonPlan
 from jflash._backends.triton.row_tiles import RowTile
-from jflash._backends.triton.tile import Buffers, TileIndex, fenced, table_start
+from jflash._backends.triton.tile import Buffers, TileIndex, fenced, strided, table_start
 
 KEYS, VALUES = map(tl.constexpr, range(2))
 #: The float32 1.5 * 2**23 and its bits. Between 2**23 and 2**24, the last bit is worth 1.
@@ -27,10 +28,15 @@ class Cache(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Where a tile's keys lie, and which of them may be read. Each is [columns]."""
+    """Where a tile's keys lie. They come in strips, which are never cut by the end of a page.
+
+    Attributes:
+      page, first: Each strip's page and first slot, [strips, 1]. Without pages they are scalars.
+      is_real: Which keys may be read, [columns].
+    """
 
     page: tl.tensor
-    slot: tl.tensor
+    first: tl.tensor
     is_real: tl.tensor
 
 
@@ -44,26 +50,27 @@ def slots_of(
     plan: TritonPlan,
     forward: ForwardPlan,
 ) -> Slots:
-    """An entry outside the pool is forced into it. That sequence's output is spoiled anyway."""
-    index = at.column * plan.columns + tl.arange(0, plan.columns)
-    is_real = (tile.start <= index) & (index < tile.stop)
-    page_size: tl.constexpr = forward.cache.page_size
-    if page_size is None:
-        page = tl.zeros_like(index)
-        slot = at.origin + index
-    else:
-        entries = cache.table + at.sequence.to(tl.int64) * (plan.keys.length // page_size)
-        column = (index.to(tl.uint32) // page_size).to(tl.int32)
-        entry = tl.load(entries + column, is_real, 0).to(tl.uint32, bitcast=True)
-        page = tl.minimum(entry, forward.cache.pages - 1).to(tl.int32)
-        slot = index - column * page_size
+    """An entry outside the pool is forced into it. If it is needed, its sequence is spoiled."""
+    key = at.column * plan.columns
+    index = tl.arange(0, plan.columns)
+    is_real = _unsigned(index + (key - tile.start)) < _unsigned(tile.stop - tile.start)
     if plan.keys.is_real is not None:
         flags = table_start(buffers.flags, plan.keys.is_real, at.batch + at.sequence, 0)
-        is_real &= tl.load(flags + at.origin + index, has_idle, 1) != 0
-    if forward.cache.is_large:
-        page = page.to(tl.int64)
-        slot = slot.to(tl.int64)
-    return Slots(page, slot, is_real)
+        is_real &= tl.load(flags + (at.origin + key) + index, has_idle, 1) != 0
+
+    page_size: tl.constexpr = forward.cache.page_size
+    if page_size is None:
+        return Slots(0, (at.origin + key).to(tl.int64), is_real)
+    else:  # noqa: RET505  Triton compiles whatever follows a return.
+        strip: tl.constexpr = forward.cache.strip
+        most_pages: tl.constexpr = plan.keys.length // page_size
+        keys = _unsigned(key + tl.arange(0, plan.columns // strip) * strip)
+        entries = cache.table + at.sequence.to(tl.int64) * most_pages
+        entry = tl.load(entries + tl.minimum(keys // page_size, most_pages - 1).to(tl.int32))
+        page = tl.minimum(_unsigned(entry), forward.cache.pages - 1)
+        width: tl.constexpr = tl.int64 if forward.cache.is_large else tl.int32
+        first = tl.zeros_like(keys) if strip == page_size else keys % page_size
+        return Slots(page.to(width)[:, None], first.to(width)[:, None], is_real)
 
 
 @triton.jit
@@ -78,24 +85,24 @@ def read(
     forward: ForwardPlan,
 ) -> tl.tensor:
     """A tile of `KEYS` or `VALUES` in this dtype, as in `dequantised`. Idle ones are zeros."""
-    start = cache.key if which == KEYS else cache.value
-    scales = cache.key_scale if which == KEYS else cache.value_scale
     tensor: tl.constexpr = plan.keys if which == KEYS else plan.values
     stored: tl.constexpr = forward.cache.keys if which == KEYS else forward.cache.values
-    head = at.head.to(tl.int32) // tensor.group
-    token = slots.slot
-    if forward.cache.page_size is None:
-        start += at.batch * (tensor.length * tensor.heads * stored.stride)
-    else:
-        token += slots.page * forward.cache.page_size
-    start += head.to(tl.int64) * stored.stride + stored.start
+    head = (at.head.to(tl.int32) // tensor.group).to(tl.int64)
+    start = (cache.key if which == KEYS else cache.value) + stored.start
     column = chunk * tensor.width + tl.arange(0, tensor.width)[None, :]
-    where = start + ((token * (tensor.heads * stored.stride))[:, None] + column)
-    x = tl.load(where, slots.is_real[:, None] & (column < tensor.size), 0.0)
+    start, offsets = _located(start, stored.strides, slots, at.batch, head, plan, forward)
+    wanted = slots.is_real[:, None] & (column < tensor.size)
+    x = tl.load(start + (offsets[:, None] + column), wanted, 0.0)
     if x.dtype != dtype:
         x = _widened(x, stored)
-        if stored.scale_strides is not None:
-            x *= _scale(scales, stored.scale_strides, slots, at.batch, head)
+        strides: tl.constexpr = stored.scale_strides
+        if strides is not None:
+            scales = cache.key_scale if which == KEYS else cache.value_scale
+            if strides.page + strides.slot == 0:
+                x *= tl.load(scales + (at.batch * strides.batch + head * strides.head))
+            else:
+                scales, places = _located(scales, strides, slots, at.batch, head, plan, forward)
+                x *= tl.load(scales + places, slots.is_real, 0.0)[:, None]
         x = x.to(dtype)
         if forward.leg_steps is not None:  # Training reads a copy that has the queries' dtype.
             x = fenced(x)
@@ -105,17 +112,38 @@ def read(
 
 
 @triton.jit
-def _scale(
-    scales: tl.tensor, strides: tl.constexpr, slots: Slots, batch: tl.tensor, head: tl.tensor
-) -> tl.tensor:
-    """A scalar, or [columns, 1]."""
-    first = scales + batch * strides[0] + head * strides[3]
-    if strides[1] + strides[2] == 0:
-        scale = tl.load(first)
+def _located(
+    start: tl.tensor,
+    strides: Strides,
+    slots: Slots,
+    batch: tl.tensor,
+    head: tl.tensor,
+    plan: TritonPlan,
+    forward: ForwardPlan,
+) -> tuple[tl.tensor, tl.tensor]:
+    """An address in an array, and the offset of each key's first number from it, [columns]."""
+    start += batch * strides.batch + head * strides.head
+    if forward.cache.page_size is None:
+        start += slots.first * strides.slot
+        offsets = strided(plan.columns, strides.slot)
     else:
-        offsets = slots.page * strides[1] + slots.slot * strides[2]
-        scale = tl.load(first + offsets, slots.is_real, 0.0)[:, None]
-    return scale
+        # Triton forgets in a reshape that offsets are aligned. So their common factor comes last.
+        unit: tl.constexpr = _common_factor(strides.page, strides.slot)
+        slot = slots.first + tl.arange(0, forward.cache.strip)[None, :]
+        units = slots.page * (strides.page // unit) + slot * (strides.slot // unit)
+        offsets = tl.reshape(units, (plan.columns,)) * unit
+    return start, offsets
+
+
+@triton.constexpr_function
+def _common_factor(a: int, b: int) -> int:
+    return math.gcd(a, b) or 1
+
+
+@triton.jit
+def _unsigned(x: tl.tensor) -> tl.tensor:
+    """So a negative number is greater than all others."""
+    return x.to(tl.uint32, bitcast=True)
 
 
 @triton.jit

@@ -159,8 +159,13 @@ def jflash_forward(
     scale = load_table("scale", buffers, work, plan)
     block = _Block(work, walk, tile, q, scale, bounds_of(buffers, work, plan))
 
-    if forward.leg_steps is None:
+    if forward.rows is None:
         sums = _steps(first, stop, block, cache, buffers, plan, forward)
+    elif forward.leg_steps is None:
+        # Triton's own way round an empty loop can make ptxas serialise the products.
+        sums = no_sums(plan)
+        if first < stop:
+            sums = _steps(first, stop, block, cache, buffers, plan, forward)
     else:
         sums = no_sums(plan)
         skipped = tile_at(walk, first, plan) % forward.leg_steps

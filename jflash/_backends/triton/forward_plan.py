@@ -21,6 +21,7 @@ from jflash._backends.triton.plan import (
 )
 from jflash._backends.triton.tiling import Tiling, reads_a_cache
 from jflash._jax.numbers import INT32_MAX, Numeric, array_module, as_int32, ceil_div
+from jflash._problem.key_values import KeyValues
 from jflash._problem.problem import Problem
 from jflash._schedule import idle_tokens, splits
 from jflash._schedule.row_tiles import RowTiles
@@ -49,29 +50,45 @@ class RowPlan(NamedTuple):
     spoiled: PackedTable | None
 
 
+class Strides(NamedTuple):
+    """In elements. A stride is 0 along an axis of size 1. Without pages, a slot is a key."""
+
+    batch: int
+    page: int
+    slot: int
+    head: int
+
+    @classmethod
+    def of(cls, x: jax.Array, kv: KeyValues) -> "Strides":
+        """Those of keys, values or their scales."""
+        shape = x.shape if kv.is_paged else (len(x), 1, *x.shape[1:])
+        return cls(*(math.prod(shape[i + 1 :]) * (shape[i] > 1) for i in range(4)))
+
+
 class Stored(NamedTuple):
     """How the keys or the values lie in their array.
 
     Attributes:
-      stride: From a head to the next.
+      strides: Those of the array.
       start: The first column, which in a joint array is not 0 for the values.
       is_e4m3_as_int8: Whether the integers are the bits of float8_e4m3fn.
-      scale_strides: Along the batch rows, pages, slots and heads. None without a scale.
+      scale_strides: Those of the scale, or None without one.
     """
 
-    stride: int
+    strides: Strides
     start: int
     is_e4m3_as_int8: bool
-    scale_strides: tuple[int, ...] | None
+    scale_strides: Strides | None
 
 
 class CachePlan(NamedTuple):
-    """How a kernel with row tiles finds its keys and values. Without pages, a slot is a key.
+    """How a kernel with row tiles finds its keys and values.
 
     Attributes:
       pages, page_size: Those of the pool, or None.
-      is_packed: Whether sequences lie end to end instead.
-      is_large: Whether offsets within a batch row or the pool need 64 bits.
+      strip: So many keys of a tile are known to be neighbours in memory.
+      is_packed: Whether sequences lie end to end.
+      is_large: Whether offsets within the pool need 64 bits.
       needs_rounding: Whether the kernel itself must round the numbers to TF32.
     """
 
@@ -79,6 +96,7 @@ class CachePlan(NamedTuple):
     values: Stored
     pages: int | None
     page_size: int | None
+    strip: int
     is_packed: bool
     is_large: bool
     needs_rounding: bool
@@ -171,7 +189,7 @@ def _with_row_tiles(
         split_plan = SplitPlan(*lists, limits=limits)
 
     work = work_grid(schedule, batch_and_packs, packers, device, is_split=limits is not None)
-    cache_plan, cache = _cache(problem, device)
+    cache_plan, cache = _cache(problem, tiling.config.columns, device)
     if tiling.pack is not None:
         problem = tiling.pack.with_packed_bias(problem)
     idle = None, keys.idle
@@ -224,18 +242,16 @@ def _split_limits(
     return limits
 
 
-def _cache(problem: Problem, device: Device) -> tuple[CachePlan, list[Numeric | None]]:
+def _cache(problem: Problem, columns: int, device: Device) -> tuple[CachePlan, list[Numeric | None]]:
     kv = problem.kv
     stays = problem.is_quantised or reads_a_cache(problem)
 
     def stored(x: jax.Array, scale: jax.Array | None, start: int) -> tuple[Stored, jax.Array]:
         as_int8 = x.dtype == jnp.float8_e4m3fn and device.capability < _HAS_E4M3
-        strides = None
-        if scale is not None:
-            strides = _strides(scale.shape if kv.is_paged else (len(scale), 1, *scale.shape[1:]))
+        scale_strides = None if scale is None else Strides.of(scale, kv)
         x = x if stays else for_products(x, problem)
         x = lax.bitcast_convert_type(x, jnp.int8) if as_int8 else x
-        return Stored(x.shape[-1], start, as_int8, strides), x
+        return Stored(Strides.of(x, kv), start, as_int8, scale_strides), x
 
     keys, key = stored(kv.key, kv.key_scale, 0)
     if kv.value is None:
@@ -247,8 +263,9 @@ def _cache(problem: Problem, device: Device) -> tuple[CachePlan, list[Numeric | 
         values,
         pages=kv.pages if kv.is_paged else None,
         page_size=kv.page_size if kv.is_paged else None,
+        strip=math.gcd(kv.page_size, columns) if kv.is_paged else columns,
         is_packed=problem.visibility.boundaries is not None and not kv.is_paged,
-        is_large=max(key.size, value.size) // len(key) > INT32_MAX // 2,
+        is_large=max(key.size, value.size) > INT32_MAX,
         needs_rounding=stays and tuning.products(problem) == "tf32",
     )
     table = as_int32(kv.table) if kv.is_paged else None
@@ -256,8 +273,3 @@ def _cache(problem: Problem, device: Device) -> tuple[CachePlan, list[Numeric | 
         x if x is None else jnp.asarray(x, jnp.float32) for x in (kv.key_scale, kv.value_scale)
     )
     return plan, [key, value, table, *scales]
-
-
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """In elements. A stride is 0 along an axis of size 1."""
-    return tuple(math.prod(shape[i + 1 :]) * (size > 1) for i, size in enumerate(shape))
