@@ -9,7 +9,7 @@ import triton.language as tl
 from jflash._backends.triton.forward_plan import ForwardPlan, Stored, Strides
 from jflash._backends.triton.plan import TritonPlan
 from jflash._backends.triton.row_tiles import RowTile
-from jflash._backends.triton.tile import Buffers, TileIndex, fenced, strided, table_start
+from jflash._backends.triton.tile import Buffers, TileIndex, fenced, table_start
 
 KEYS, VALUES = map(tl.constexpr, range(2))
 #: The float32 1.5 * 2**23 and its bits. Between 2**23 and 2**24, the last bit is worth 1.
@@ -58,9 +58,10 @@ def slots_of(
         flags = table_start(buffers.flags, plan.keys.is_real, at.batch + at.sequence, 0)
         is_real &= tl.load(flags + (at.origin + key) + index, has_idle, 1) != 0
 
+    width: tl.constexpr = tl.int64 if forward.cache.is_large else tl.int32
     page_size: tl.constexpr = forward.cache.page_size
     if page_size is None:
-        return Slots(0, (at.origin + key).to(tl.int64), is_real)
+        return Slots(0, (at.origin + key).to(width), is_real)
     else:  # noqa: RET505  Triton compiles whatever follows a return.
         strip: tl.constexpr = forward.cache.strip
         most_pages: tl.constexpr = plan.keys.length // page_size
@@ -68,7 +69,6 @@ def slots_of(
         entries = cache.table + at.sequence.to(tl.int64) * most_pages
         entry = tl.load(entries + tl.minimum(keys // page_size, most_pages - 1).to(tl.int32))
         page = tl.minimum(_unsigned(entry), forward.cache.pages - 1)
-        width: tl.constexpr = tl.int64 if forward.cache.is_large else tl.int32
         first = tl.zeros_like(keys) if strip == page_size else keys % page_size
         return Slots(page.to(width)[:, None], first.to(width)[:, None], is_real)
 
@@ -124,8 +124,7 @@ def _located(
     """An address in an array, and the offset of each key's first number from it, [columns]."""
     start += batch * strides.batch + head * strides.head
     if forward.cache.page_size is None:
-        start += slots.first * strides.slot
-        offsets = strided(plan.columns, strides.slot)
+        offsets = (slots.first + tl.arange(0, plan.columns)) * strides.slot
     else:
         # Triton forgets in a reshape that offsets are aligned. So their common factor comes last.
         unit: tl.constexpr = _common_factor(strides.page, strides.slot)

@@ -88,7 +88,7 @@ class CachePlan(NamedTuple):
       pages, page_size: Those of the pool, or None.
       strip: So many keys of a tile are known to be neighbours in memory.
       is_packed: Whether sequences lie end to end.
-      is_large: Whether offsets within the pool need 64 bits.
+      is_large: Whether offsets within a batch row or the pool need 64 bits.
       needs_rounding: Whether the kernel itself must round the numbers to TF32.
     """
 
@@ -265,7 +265,7 @@ def _cache(problem: Problem, columns: int, device: Device) -> tuple[CachePlan, l
         page_size=kv.page_size if kv.is_paged else None,
         strip=math.gcd(kv.page_size, columns) if kv.is_paged else columns,
         is_packed=problem.visibility.boundaries is not None and not kv.is_paged,
-        is_large=max(key.size, value.size) > INT32_MAX,
+        is_large=max(key.size, value.size) // len(key) > INT32_MAX,
         needs_rounding=stays and tuning.products(problem) == "tf32",
     )
     table = as_int32(kv.table) if kv.is_paged else None
