@@ -61,16 +61,16 @@ def slots_of(
     width: tl.constexpr = tl.int64 if forward.cache.is_large else tl.int32
     page_size: tl.constexpr = forward.cache.page_size
     if page_size is None:
-        return Slots(0, (at.origin + key).to(width), is_real)
-    else:  # noqa: RET505  Triton compiles whatever follows a return.
+        page, first = 0, (at.origin + key).to(width)
+    else:
         strip: tl.constexpr = forward.cache.strip
         most_pages: tl.constexpr = plan.keys.length // page_size
         keys = _unsigned(key + tl.arange(0, plan.columns // strip) * strip)
         entries = cache.table + at.sequence.to(tl.int64) * most_pages
         entry = tl.load(entries + tl.minimum(keys // page_size, most_pages - 1).to(tl.int32))
-        page = tl.minimum(_unsigned(entry), forward.cache.pages - 1)
-        first = tl.zeros_like(keys) if strip == page_size else keys % page_size
-        return Slots(page.to(width)[:, None], first.to(width)[:, None], is_real)
+        page = tl.minimum(_unsigned(entry), forward.cache.pages - 1).to(width)[:, None]
+        first = (tl.zeros_like(keys) if strip == page_size else keys % page_size).to(width)[:, None]
+    return Slots(page, first, is_real)
 
 
 @triton.jit
@@ -104,7 +104,7 @@ def read(
                 scales, places = _located(scales, strides, slots, at.batch, head, plan, forward)
                 x *= tl.load(scales + places, slots.is_real, 0.0)[:, None]
         x = x.to(dtype)
-        if forward.leg_steps is not None:  # Training reads a copy that has the queries' dtype.
+        if forward.is_invariant:  # Training reads a copy that has the queries' dtype.
             x = fenced(x)
     if forward.cache.needs_rounding:
         x = _nearest_tf32(x)

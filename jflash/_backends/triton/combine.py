@@ -9,7 +9,7 @@ import triton.language as tl
 
 from jflash._backends.base import Device
 from jflash._backends.gpu.backend import shapes_of
-from jflash._backends.triton.forward_plan import ForwardPlan, Planned
+from jflash._backends.triton.forward_plan import Planned
 from jflash._backends.triton.launch import call
 from jflash._backends.triton.plan import TritonPlan
 from jflash._backends.triton.row_tiles import Rows, place_of, row_tile
@@ -61,7 +61,7 @@ def combine(
         TritonConfig(rows, plan.values.width, warps=4, stages=1),
         device,
         in_place=len(results),
-        may_fuse=forward.leg_steps is None,
+        may_fuse=not forward.is_invariant,
         plan=plan._replace(rows=rows),
         forward=forward,
         shares=shares,

@@ -50,6 +50,9 @@ from jflash._jax.numbers import round_up
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Problem, Result
 
+#: Stands for what a plain call's kernel never reads.
+_UNUSED = tl.constexpr(0)
+
 
 def forward(problem: Problem, device: Device) -> Result:
     B, T, _, N, *_ = problem.sizes
@@ -145,7 +148,7 @@ def jflash_forward(
 
     # Idle queries may hold NaN. A mask replaces their scores, so they are read as they are.
     if forward.rows is None:
-        tile, rows = 0, 0
+        tile, rows = _UNUSED, _UNUSED
         q = load(query, plan.queries, buffers, work, work.row, None)
     else:
         tile = row_tile(buffers, work.batch, work.row, forward)
@@ -225,7 +228,7 @@ def _steps(
         if forward.has_out_correction or plan.products == "tf32":
             applied = add_row_sums(applied, shrink, rounded(weights, q.dtype), plan, forward)
         weights = terms.dropped(operand(weights, q.dtype, plan), buffers, at, plan)
-        if forward.leg_steps is not None and plan.matrix is not None and q.dtype.is_fp32():
+        if forward.is_invariant and plan.matrix is not None and q.dtype.is_fp32():
             weights = fenced(weights)  # A matrix of bias may have 16 bits, and a table never has.
         before = weighted
         weighted = ()

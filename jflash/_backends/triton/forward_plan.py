@@ -1,7 +1,7 @@
 """What the forward kernel knows at compile time besides its `TritonPlan`, and its operands."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +94,7 @@ class CachePlan(NamedTuple):
 
     keys: Stored
     values: Stored
-    pages: int | None
+    pages: int | Any
     page_size: int | None
     strip: int
     is_packed: bool
@@ -116,7 +116,8 @@ class ForwardPlan(NamedTuple):
     Attributes:
       has_out_correction, has_normaliser: Whether it writes those.
       sums_apart: Whether each tile's P @ V starts from zero.
-      leg_steps: The tiles in a leg, or None unless the call is batch-invariant.
+      is_invariant: As `Problem.batch_invariant`.
+      leg_steps: The tiles in a leg of such a call, if its walks may have several. Otherwise None.
       rows, cache: None unless the call has row tiles.
       splits: None if all walks stay whole.
     """
@@ -124,10 +125,11 @@ class ForwardPlan(NamedTuple):
     has_out_correction: bool
     has_normaliser: bool
     sums_apart: bool
+    is_invariant: bool
     leg_steps: int | None = None
-    rows: RowPlan | None = None
-    cache: CachePlan | None = None
-    splits: SplitPlan | None = None
+    rows: RowPlan | Any = None
+    cache: CachePlan | Any = None
+    splits: SplitPlan | Any = None
 
 
 class Planned(NamedTuple):
@@ -144,7 +146,9 @@ def plan_forward(problem: Problem, tiling: Tiling, device: Device) -> Planned:
     is_low = tiling.config.rows == tuning.FEWEST_ROWS
     sums_apart = problem.is_for_backward or problem.batch_invariant or is_low
     sums_apart &= tuning.products(problem) != "exact"
-    forward = ForwardPlan(problem.wants_out_correction, problem.wants_normaliser, sums_apart)
+    forward = ForwardPlan(
+        problem.wants_out_correction, problem.wants_normaliser, sums_apart, problem.batch_invariant
+    )
     planner = _plain if tiling.rows is None else _with_row_tiles
     planned = planner(problem, tiling, device, forward)
     if not sums_apart or is_low:
@@ -168,7 +172,7 @@ def _with_row_tiles(
     problem: Problem, tiling: Tiling, device: Device, forward: ForwardPlan
 ) -> Planned:
     assert tiling.rows is not None
-    B, T, _, N, *_ = problem.sizes
+    B, T, S, N, *_ = problem.sizes
     batch_and_packs = B, N // tiling.rows.heads
     row_tiles = RowTiles.of(problem, tiling.rows)
     schedule = by_row_tiles(problem, row_tiles, tiling.config.tile(Side.QUERY))
@@ -185,8 +189,8 @@ def _with_row_tiles(
     workers = tuning.workers(problem, device, tiling.config)
     if limits := _split_limits(problem, schedule, row_tiles, batch_and_packs, workers):
         parts, _, split_rows = splits.split(schedule, row_tiles, limits)
-        lists = (packers.masks.add(x[None, None]) for x in (parts, split_rows))
-        split_plan = SplitPlan(*lists, limits=limits)
+        packed_parts, packed_rows = (packers.masks.add(x[None, None]) for x in (parts, split_rows))
+        split_plan = SplitPlan(packed_parts, packed_rows, limits)
 
     work = work_grid(schedule, batch_and_packs, packers, device, is_split=limits is not None)
     cache_plan, cache = _cache(problem, tiling.config.columns, device)
@@ -194,9 +198,8 @@ def _with_row_tiles(
         problem = tiling.pack.with_packed_bias(problem)
     idle = None, keys.idle
     plan = plan_into(packers, problem, schedule, Side.QUERY, work, idle, row_tiles=row_tiles)
-    forward = forward._replace(
-        leg_steps=splits.leg_steps(schedule), rows=rows, cache=cache_plan, splits=split_plan
-    )
+    leg_steps = splits.leg_steps(schedule) if S > splits.LEG_KEYS else None
+    forward = forward._replace(leg_steps=leg_steps, rows=rows, cache=cache_plan, splits=split_plan)
     return Planned(plan, forward, cache, packers.operands(problem))
 
 
@@ -242,7 +245,9 @@ def _split_limits(
     return limits
 
 
-def _cache(problem: Problem, columns: int, device: Device) -> tuple[CachePlan, list[Numeric | None]]:
+def _cache(
+    problem: Problem, columns: int, device: Device
+) -> tuple[CachePlan, list[Numeric | None]]:
     kv = problem.kv
     stays = problem.is_quantised or reads_a_cache(problem)
 

@@ -74,7 +74,7 @@ def add_row_sums(
     `tl.sum` orders its terms by how the warps share the tile. A batch-invariant call adds pairs,
     whose order cannot matter. It begins with those that a thread holds itself.
     """
-    if forward.leg_steps is None:
+    if not forward.is_invariant:
         total = before * shrink + tl.sum(x, 1)
     else:
         for _ in tl.static_range(_halvings(plan.columns // 8)):

@@ -129,6 +129,8 @@ def of(problem: Problem, device: Device) -> TritonTuning:
     kind = products(problem)
     row = TABLES[device.capability][kind, _widest(problem)]
     forward, keys, queries = (_with_terms(TritonConfig(*each), problem) for each in row[:3])
+    if problem.batch_invariant and forward.rows == 128:  # Its legs take registers.
+        forward = forward._replace(warps=8)
     bias = TritonConfig(*_BIAS[kind])
     if chunks(problem)[0] > 128:
         bias = bias._replace(rows=FEWEST_ROWS)
@@ -139,10 +141,9 @@ def for_few_queries(problem: Problem, device: Device, rows: int) -> TritonConfig
     """The forward kernel's, where a tile needs only this many rows."""
     usual = of(problem, device).forward
     height = width(rows)
-    if problem.batch_invariant or problem.is_for_backward:
+    if (problem.batch_invariant or problem.is_for_backward) and _is_by_warpgroups(usual, device):
         # Other kernels must get the same bits, so the products keep their instruction.
-        if device.capability in (90, 100, 103) and usual.rows >= _WARPGROUP_ROWS:
-            height = max(height, _WARPGROUP_ROWS) if device.capability == 90 else usual.rows
+        height = max(height, _WARPGROUP_ROWS) if device.capability == 90 else usual.rows
     if height >= usual.rows:
         return usual
     if height >= _WARPGROUP_ROWS:
@@ -154,12 +155,15 @@ def for_few_queries(problem: Problem, device: Device, rows: int) -> TritonConfig
 
 def workers(problem: Problem, device: Device, config: TritonConfig) -> int:
     """About how many blocks of the forward kernel run at once."""
-    is_by_warpgroups = device.capability in (90, 100, 103) and config.rows >= _WARPGROUP_ROWS
-    buffers = config.stages if is_by_warpgroups else max(config.stages - 1, 1)
+    buffers = config.stages if _is_by_warpgroups(config, device) else max(config.stages - 1, 1)
     keys = buffers * config.columns * sum(x.itemsize for x in problem.kv.dtypes)
     size = (keys + config.rows * problem.query.dtype.itemsize) * _widest(problem)
     fitting = _SHARED_MEMORY[device.capability] * 1024 // size
     return device.cores * max(min(fitting, _RESIDENT_WARPS // config.warps), 1)
+
+
+def _is_by_warpgroups(config: TritonConfig, device: Device) -> bool:
+    return device.capability in (90, 100, 103) and config.rows >= _WARPGROUP_ROWS
 
 
 def _widest(problem: Problem) -> int:

@@ -7,12 +7,15 @@ import re
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 import jflash
+from jflash._backends.base import Device
 from jflash._backends.triton import tuning
-from tests.support import oracle
+from jflash._dispatch import devices
+from tests.support import h200, oracle
 from tests.support.cases import CASES, KINDS, lengths
 from tests.support.h200_calls import on_four_gpus
 from tests.support.hopper.assembler import endangered_negations
@@ -94,6 +97,83 @@ def test_other_cases_fit_the_smallest_card(name, kernels_of):
 def test_the_other_cards_assemble(capability, kernels_of, tmp_path):
     for kernel in kernels_of(capability, runner(), oracle.draw(jnp.bfloat16)):
         assert kernel.spilled_bytes(tmp_path) <= MOST_SPILLED_BYTES
+
+
+def paged_call(dtype, stored=None, H=128, tokens=None, most_pages=512, **options):
+    """A function and its arguments. Without `tokens` it decodes."""
+    array = jax.ShapeDtypeStruct
+    pool = array((2**14, 16, 8, H), stored or dtype)
+    scale = stored and array(pool.shape[:3], jnp.float32)
+    integers = [array(shape, jnp.int32) for shape in [(8, most_pages), (8,), (9,)]]
+
+    def attend(scale, *arrays):
+        scales = {"key_scale": scale, "value_scale": scale}
+        return jflash.paged_attention(*arrays, **scales, **options, implementation="triton")
+
+    return (
+        attend,
+        scale,
+        array((tokens or 8, 32, H), dtype),
+        pool,
+        pool,
+        *integers[: 2 + bool(tokens)],
+    )
+
+
+SERVING = {
+    "decoding": {},
+    "8 bits": {"stored": jnp.float8_e4m3fn},
+    "mixed": {"tokens": 512},
+    "mixed in 8 bits": {"tokens": 512, "stored": jnp.int8, "logits_soft_cap": 30.0},
+    "invariant decoding": {"batch_invariant": True},
+    "invariant mixed": {"tokens": 512, "batch_invariant": True, "stored": jnp.float8_e5m2},
+}
+
+
+@pytest.mark.parametrize("variant", SERVING)
+@pytest.mark.parametrize("H", [64, 128, 256])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_serving_fits_the_card(capability, kind, H, variant, kernels_of, tmp_path):
+    (dtype, precision), options = KINDS[kind], SERVING[variant]
+    kernels = kernels_of(capability, *paged_call(dtype, H=H, precision=precision, **options))
+    assert [x.name for x in kernels] == ["jflash_forward", "jflash_combine"]
+    for kernel in kernels:
+        assert kernel.shared_bytes <= SHARED_MEMORY[capability] * 1024, kernel.name
+        assert kernel.spilled_bytes(tmp_path) <= MOST_SPILLED_BYTES, kernel.name
+        assert not endangered_negations(kernel.ptx), kernel.name
+        if "invariant" in variant:  # ptxas may fuse those that name no rounding.
+            assert not re.search(r"(add|sub|mul)\.f32", kernel.ptx), kernel.name
+
+
+@pytest.mark.parametrize("variant", ["decoding", "mixed"])
+def test_pages_come_through_a_pipeline(variant, kernels_of, tmp_path):
+    """A thread copies 16 times 16 bytes for a step. It does so for two steps before the loop."""
+    kernel, _ = kernels_of(90, *paged_call(jnp.bfloat16, **SERVING[variant]))
+    assert len(re.findall(r"cp\.async\.cg.*, 0x10,", kernel.ptx)) == 3 * 16
+    assert "serialized" not in kernel.report(tmp_path)
+
+
+def test_packed_sequences_keep_their_products_in_flight(kernels_of, tmp_path):
+    x = jax.ShapeDtypeStruct((4096, 8, 128), jnp.bfloat16)
+    attend = functools.partial(jflash.attention_varlen, is_causal=True, implementation="triton")
+    (kernel,) = kernels_of(90, attend, x, x, x, jnp.arange(9))
+    assert "serialized" not in kernel.report(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored"), [(jnp.bfloat16, jnp.float8_e4m3fn), (jnp.float32, None)]
+)
+def test_a_cache_is_not_copied(dtype, stored, monkeypatch):
+    """Neither to give 8.0 its bytes as integers, nor to round it to TF32."""
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "any", 80, 80))
+
+    def temporary_bytes(most_pages):
+        attend, *arguments = paged_call(dtype, stored, most_pages=most_pages, precision="default")
+        compiled = h200.lower(jax.jit(attend), arguments).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(2**14) < temporary_bytes(2**7) + 2**12 < 2**23
 
 
 def test_idle_tokens_leave_the_pipelines_their_depth(kernels_of):

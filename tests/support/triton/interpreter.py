@@ -100,7 +100,8 @@ def _switched(arrays):
     def checked(name, pointers_at, mask_at):
         def access(self, *arguments, usual=getattr(Builder, name)):  # noqa: B008
             pointers, mask = arguments[pointers_at].data, arguments[mask_at].data
-            pointers = pointers[np.broadcast_to(mask, pointers.shape)]
+            # A scalar's comparison becomes integers when it is broadcast.
+            pointers = pointers[np.broadcast_to(mask != 0, pointers.shape)]
             assert (pointers < ends[np.searchsorted(starts, pointers, "right") - 1]).all(), name
             return usual(self, *arguments)
 

@@ -18,12 +18,15 @@ class Kernel(NamedTuple):
     shared_bytes: int
     ptx: str
 
-    def spilled_bytes(self, folder):
-        """From the assembler that JAX would run at the first launch."""
+    def report(self, folder):
+        """That of the assembler that JAX would run at the first launch."""
         ptxas = assembler.root() / "bin/ptxas"
         (folder / "kernel.ptx").write_text(self.ptx)
         command = [ptxas, "-v", "-arch", re.search(r"\.target (\w+)", self.ptx)[1], "kernel.ptx"]
-        report = subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr
+
+    def spilled_bytes(self, folder):
+        report = self.report(folder)
         found = re.search(r"(\d+) bytes spill stores", report)
         assert found, report
         return int(found[1])
