@@ -113,6 +113,8 @@ _WARPGROUP_ROWS = 64
 #: A step of decoding takes up to this many keys, and this many bytes of them and their values.
 _DECODING_KEYS = 64
 _DECODING_BYTES = 2**15
+#: With this many outputs in a tile, four warps have no registers for the sums of earlier legs.
+_LARGE_OUTPUT = 128 * 128
 #: The registers let about this many warps of the forward kernel share a multiprocessor.
 _RESIDENT_WARPS = 16
 
@@ -129,7 +131,7 @@ def of(problem: Problem, device: Device) -> TritonTuning:
     kind = products(problem)
     row = TABLES[device.capability][kind, _widest(problem)]
     forward, keys, queries = (_with_terms(TritonConfig(*each), problem) for each in row[:3])
-    if problem.batch_invariant and forward.rows == 128:  # Its legs take registers.
+    if problem.batch_invariant and forward.rows * _widest(problem) >= _LARGE_OUTPUT:
         forward = forward._replace(warps=8)
     bias = TritonConfig(*_BIAS[kind])
     if chunks(problem)[0] > 128:

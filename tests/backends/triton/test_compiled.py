@@ -130,10 +130,23 @@ SERVING = {
 }
 
 
-@pytest.mark.parametrize("variant", SERVING)
-@pytest.mark.parametrize("H", [64, 128, 256])
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def serving_variants(capability, kind, H):
+    """8.6 has the least shared memory, and stands in for the cards that have its tiles."""
+    if (kind, H) == ("16 bits", 128):
+        return SERVING
+    if capability in (89, 120):
+        return []
+    return ["mixed", "invariant mixed", *["decoding"] * (capability == 86)]
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "H", "variant"),
+    [
+        (*row, variant)
+        for row in itertools.product(SHARED_MEMORY, KINDS, (64, 128, 256))
+        for variant in serving_variants(*row)
+    ],
+)
 def test_serving_fits_the_card(capability, kind, H, variant, kernels_of, tmp_path):
     (dtype, precision), options = KINDS[kind], SERVING[variant]
     kernels = kernels_of(capability, *paged_call(dtype, H=H, precision=precision, **options))
@@ -144,6 +157,19 @@ def test_serving_fits_the_card(capability, kind, H, variant, kernels_of, tmp_pat
         assert not endangered_negations(kernel.ptx), kernel.name
         if "invariant" in variant:  # ptxas may fuse those that name no rounding.
             assert not re.search(r"(add|sub|mul)\.f32", kernel.ptx), kernel.name
+
+
+@pytest.mark.parametrize("without", ["dropout", "bias"])
+def test_dense_decoding_compiles_with_terms_and_masks(without, kernels_of):
+    shape, masks = CASES["ragged_decode_every_mask"]
+    inputs = oracle.draw(jnp.float32, **shape)
+    (B, T, N, _), S = inputs.query.shape, inputs.key.shape[1]
+    options = oracle.taken_by("triton", everything(B, N, T, S)) | masks
+    options = {name: x for name, x in options.items() if without not in name}
+    options |= {"mask": options["mask"].mask, "batch_invariant": without == "dropout"}
+    attend = functools.partial(oracle.attend, implementation="triton", **options)
+    kernels = kernels_of(86, attend, *inputs[:3])
+    assert 0 < max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY[86] * 1024
 
 
 @pytest.mark.parametrize("variant", ["decoding", "mixed"])

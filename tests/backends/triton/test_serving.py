@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jflash
-from jflash._backends.triton import forward
 from jflash._schedule import splits
 from tests.support.cases import CASES, KINDS, lengths
 from tests.support.oracle import assert_accurate, check_inference, draw, taken_by
@@ -28,6 +27,8 @@ MIXED = (700, 90, 40, 5), (2, 70, 0, 5)
 @pytest.fixture
 def combined(monkeypatch):
     """A list that gets an entry for each call that may split its walks."""
+    from jflash._backends.triton import forward
+
     calls, usual = [], forward.combine
     monkeypatch.setattr(forward, "combine", lambda *x: calls.append(x) or usual(*x))
     jax.clear_caches()
