@@ -35,7 +35,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 # Each operation would carry pytest's deep stack into the compiler.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
-_CHECKS = "oracle", "frameworks", "means", "models", "spoiling", "sparse.dense"
+_CHECKS = "oracle", "frameworks", "means", "models", "sequences", "spoiling", "sparse.dense"
 pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in _CHECKS))
 pytest_plugins = [
     "pytester",

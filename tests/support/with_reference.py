@@ -78,6 +78,32 @@ def blocks(layout, size):
     return PairedMask(masks.Blocks(layout, size), rule)
 
 
+def tree(parents, first_draft=None):
+    """`first_draft` is the key of each row's query 0. By default, that is the query's position."""
+    trees = np.atleast_2d(parents)
+    D = trees.shape[1]
+    is_ancestor = np.zeros((len(trees), D + 1, D + 1), bool)
+    for b, draft in np.ndindex(trees.shape):
+        ancestor = draft
+        while ancestor >= 0:
+            is_ancestor[b, draft, ancestor] = True
+            ancestor = trees[b, ancestor]
+
+    def rule(b, n, row, i, j):
+        draft = j - (i - row if first_draft is None else _look_up(first_draft, b))
+        among_drafts = _look_up(is_ancestor, b, row.clip(0, D), draft.clip(0, D))
+        return np.where(row < D, (draft < 0) | among_drafts, draft <= row)
+
+    return PairedMask(masks.Tree(parents), rule)
+
+
+def random_parents(*shape, seed=0):
+    """Deep trees with a few roots: most drafts follow one of the three before them."""
+    drafts = np.arange(shape[-1])
+    steps = np.random.default_rng(seed).choice([1, 1, 2, 3, 9], shape)
+    return np.maximum(drafts - steps, -1).astype(np.int32)
+
+
 def array(booleans):
     # A mask object on the left lets two arrays be joined too.
     return PairedMask(masks.Window(None, None) & booleans, bare(booleans).rule)
