@@ -112,4 +112,19 @@ def dequantised(x: jax.Array, scale: jax.Array | None, dtype: DTypeLike) -> jax.
     if scale is None:
         return x.astype(dtype)
     wide = jnp.float64 if dtype == jnp.float64 else jnp.float32
-    return (x.astype(wide) * scale[..., None].astype(wide)).astype(dtype)
+    return _times(x.astype(wide), scale[..., None].astype(wide)).astype(dtype)
+
+
+@jax.custom_jvp
+def _times(x: jax.Array, scale: jax.Array) -> jax.Array:
+    return x * scale
+
+
+def _finite(x: jax.Array) -> jax.Array:
+    """An idle token's cotangent is 0, and its NaN must not reach a scale that others share."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+_times.defjvps(
+    lambda d_x, _, x, scale: d_x * _finite(scale), lambda d_scale, _, x, scale: _finite(x) * d_scale
+)
