@@ -116,8 +116,12 @@ class Gathered:
                 jnp.expand_dims(is_used, range(2, tile.ndim)), tile, jnp.zeros_like(tile)
             )
 
-        stored = jax.tree.map(read, dataclasses.replace(kv, table=None))
-        tile = stored.dequantised(problem.query.dtype)
+        arrays = dataclasses.replace(kv, table=None)
+        if kv.is_paged or problem.is_quantised:
+            # XLA on a CPU widens narrow floats before it gathers them. Tied to the step, that stays
+            # inside the gather. Otherwise it moves out of the loops, and copies the whole cache.
+            arrays, place = jax.lax.optimization_barrier((arrays, place))
+        tile = jax.tree.map(read, arrays).dequantised(problem.query.dtype)
         return KeyTile(rows, tile.key.swapaxes(1, 2), tile.value.swapaxes(1, 2))
 
     def joined(self, x: jax.Array) -> jax.Array:
