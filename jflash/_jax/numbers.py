@@ -57,7 +57,7 @@ def as_int32(x: Numeric) -> jax.Array:
 def count_at_most(ascending: jax.Array, values: Numeric) -> jax.Array:
     """How many of each row of [B, n] are at most each of the values, as [B, values]."""
     n = ascending.shape[1]
-    if is_symbolic(n) or n <= 64 or n * len(values) <= 2**20:
+    if is_symbolic(n, values.size) or n <= 64 or n * values.size <= 2**20:
         return (ascending[..., None] <= values[None, None]).sum(1, dtype=jnp.int32)
     search = functools.partial(jnp.searchsorted, v=values, side="right", method="scan_unrolled")
     return jax.vmap(search)(ascending)

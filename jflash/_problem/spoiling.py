@@ -70,7 +70,8 @@ def find(
         found.append(_of_packed(visibility, counts))
     wrong_sequences = [part.wrong_sequences() for part in _masks.atoms(visibility.mask)]
     if is_unchecked(lengths := visibility.paged_lengths):
-        most = min(visibility.mask.longest_sequence()[Side.KEY], counts[Side.KEY])
+        capacity = INT32_MAX if is_symbolic(counts[Side.KEY]) else counts[Side.KEY]
+        most = min(visibility.mask.longest_sequence()[Side.KEY], capacity)
         wrong_sequences += _outside(lengths, 0, most)
     found += [of_sequences(x, visibility, counts) for x in wrong_sequences if x is not None]
     return union(*found)
