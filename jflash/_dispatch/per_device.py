@@ -22,11 +22,10 @@ from jflash._sizes import Side
 @functools.partial(jax.jit, static_argnums=0)
 def forward(backend: Backend, problem: Problem) -> Result:
     batch = problem.batch_shape
-    problem = problem.folded()
     if problem.kv.is_paged and problem.sizes.B > 1:
         result = _row_by_row(backend, problem)
     else:
-        result = _forward(backend, problem)
+        result = _forward(backend, problem.folded())
     return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), result)
 
 
@@ -63,13 +62,20 @@ def _forward(backend: Backend, problem: Problem) -> Result:
 
 
 def _row_by_row(backend: Backend, problem: Problem) -> Result:
-    """With pages, only `jax.vmap` makes batch rows. A back end takes one at a time."""
+    """With pages, only `jax.vmap` makes batch rows. A back end takes one at a time.
+
+    A row is cut out before the batch axes are folded, which would repeat a pool that rows share.
+    """
 
     def one(row: jax.Array) -> Result:
-        def own(x: jax.Array) -> jax.Array:
-            return x if len(x) == 1 else lax.dynamic_slice_in_dim(x, row, 1)
+        place = jnp.unravel_index(row, problem.batch_shape)
 
-        return jax.tree.map(lambda x: x[0], _forward(backend, jax.tree.map(own, problem)))
+        def own(x: jax.Array) -> jax.Array:
+            for axis, at in enumerate(place):
+                x = x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, at, 1, axis)
+            return x
+
+        return jax.tree.map(lambda x: x[0], _forward(backend, jax.tree.map(own, problem).folded()))
 
     return lax.map(one, jnp.arange(problem.sizes.B, dtype=jnp.int32))
 
