@@ -123,7 +123,7 @@ def parse_paged(
     options: Options,
 ) -> Call:
     """The second pool is None if each key in the first is followed by its value."""
-    table = _page_table(page_table)
+    table = parse_page_table("page_table", page_table)
     kv = paged_key_values(query, *pools, table, options)
     sequences = table.shape[0]
     capacity = kv.sizes(query).S
@@ -152,10 +152,10 @@ def parse_paged(
     return parse_with(query, kv, options, boundaries=(cu_seqlens_q, None), paged_lengths=lengths)
 
 
-def _page_table(given: Any) -> Any:
-    table = _checks.array_of("page_table", given, "an integer array", jnp.integer)
+def parse_page_table(name: str, given: Any) -> Any:
+    table = _checks.array_of(name, given, "an integer array", jnp.integer)
     if table.ndim != 2:
-        raise ValueError(f"page_table must be [sequences, most pages], got shape {table.shape}")
+        raise ValueError(f"{name} must be [sequences, most pages], got shape {table.shape}")
     if isinstance(table, np.ndarray) and not np.can_cast(table.dtype, np.int32):
         # JAX would drop the upper bits, which could bring a wrong entry into the pool.
         return np.where((table < 0) | (table > INT32_MAX), INT32_MAX, table).astype(np.int32)

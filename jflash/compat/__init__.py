@@ -1,5 +1,5 @@
-"""Functions from Triton's `triton.ops` and from flash-attn, under their own names."""
+"""Functions from Triton's `triton.ops`, flash-attn and JAX's TPU kernels, under their own names."""
 
-from jflash.compat import flash_attn, triton_ops
+from jflash.compat import flash_attn, pallas, triton_ops
 
-__all__ = ["flash_attn", "triton_ops"]
+__all__ = ["flash_attn", "pallas", "triton_ops"]
