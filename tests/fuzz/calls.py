@@ -37,14 +37,20 @@ def shape(random):
     B, T, H = size(random, *batch), size(random, *queries), pick(random, *HEAD_SIZES)
     S, Hv = size(random, *keys) if keys else T, pick(random, H, H, H, pick(random, *HEAD_SIZES))
     K, group = pick(random, 1, 1, 2, 3, 4, 8), pick(random, 1, 1, 1, 2, 3, 4, 7, 8, 16)
+    B, K, group = within_budget(random, B, K, group, T, S, max(H, Hv))
+    return dict(B=B, T=T, S=S, N=K * group, K=K, H=H, Hv=Hv)
+
+
+def within_budget(random, B, K, group, T, S, H):
+    """The first three sizes, halved at random until the reference is quick."""
 
     def is_too_large():
-        elements = B * K * max(group * T, S) * max(H, Hv)
+        elements = B * K * max(group * T, S) * H
         return B * K * group * T * S > MOST_SCORES or elements > MOST_ELEMENTS
 
     while is_too_large() and B * K * group > 1:
         B, K, group = (max(x * pick(random, 1, 2, 2) // 2, 1) for x in (B, K, group))
-    return dict(B=B, T=T, S=S, N=K * group, K=K, H=H, Hv=Hv)
+    return B, K, group
 
 
 def some(random, share, options):
@@ -94,7 +100,7 @@ def masking(random, B, T, S, N, **_):
     return some(random, pick(random, 0, 0.15, 0.3), more) | options
 
 
-def _without_positions(random, N):
+def without_positions(random, N):
     return [
         lambda: {"logits_soft_cap": pick(random, 2.0, 30.0, 50.0)},
         lambda: {"sinks": with_reference.normal(N)},
@@ -110,7 +116,7 @@ def terms(random, dtype, B, T, S, N, **_):
         return {"bias": pick(random, values, term_cases.hidden(values, 0.1))}
 
     options = [
-        *_without_positions(random, N),
+        *without_positions(random, N),
         bias,
         lambda: {"alibi_slopes": term_cases.slopes(N)},
         lambda: {"score_mod": pick(random, term_cases.alibi(N), term_cases.vectors(B, N, T, S))},
@@ -137,5 +143,5 @@ def packing(random, T, S, N, **_):
     return (
         {"cu_seqlens_q": queries, "cu_seqlens_k": queries if T == S else boundaries(S)}
         | some(random, 0.3, options)
-        | some(random, 0.15, _without_positions(random, N))
+        | some(random, 0.15, without_positions(random, N))
     )

@@ -12,7 +12,7 @@ import traceback
 import jax
 
 import tests.conftest  # noqa: F401  For the suite's settings.
-from tests.fuzz import trials
+from tests.fuzz import serving, trials
 from tests.fuzz.workers import Outcome, outcomes
 from tests.support import machine
 
@@ -24,9 +24,15 @@ def _with_numbers(error):
     return "".join(traceback.format_exception(error, limit=-1)) + ", ".join(numbers) + "\n"
 
 
+def kind_of(seed):
+    """The module that draws this seed's trial, and checks it."""
+    return serving if seed % 4 == 3 else trials
+
+
 def attempt(seed):
+    kind = kind_of(seed)
     try:
-        return Outcome(seed, "passed", trials.check(trials.draw(seed)))
+        return Outcome(seed, "passed", kind.check(kind.draw(seed)))
     except AssertionError as error:
         return Outcome(seed, "wrong", _with_numbers(error))
     except Exception as error:
@@ -48,7 +54,7 @@ def report(found):
             passed[detail] += 1
         else:
             failed[kind].append(seed)
-            print(f"Seed {seed}, {kind}: {trials.draw(seed)}\n{detail}", flush=True)
+            print(f"Seed {seed}, {kind}: {kind_of(seed).draw(seed)}\n{detail}", flush=True)
     by_back_end = ", ".join(f"{name} {count}" for name, count in passed.most_common())
     print(f"{passed.total()} passed ({by_back_end}), {sum(map(len, failed.values()))} failed")
     for kind, seeds in failed.items():

@@ -49,3 +49,8 @@ def tiny(random, inputs):
 
 
 DISTRIBUTIONS = normal, normal, means, large_logits, sink_keys, tiny
+
+
+def suited_to(options):
+    """The reference takes a `score_mod`'s derivative by differences, which large logits drown."""
+    return [x for x in DISTRIBUTIONS if x is not large_logits or "score_mod" not in options]

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import jflash
-from tests.fuzz import calls, command, distributions, trials
+from tests.fuzz import calls, command, distributions, serving, trials
 from tests.fuzz.workers import Outcome
+from tests.support import sequences
 from tests.support.embedded import programs
 
 
@@ -45,6 +46,40 @@ def test_each_distribution_passes_and_shows_a_planted_fault(kind, monkeypatch):
 def test_packed_sequences():
     options = calls.packing(np.random.default_rng(0), T=40, S=70, N=2)
     assert trials.check(small(0, **options)) == "xla"
+
+
+def test_serving_seeds_repeat_and_draw_everything():
+    seeds = [seed for seed in range(1200) if command.kind_of(seed) is serving]
+    drawn = list(map(serving.draw, seeds))
+    assert [str(serving.draw(seed)) for seed in seeds[:20]] == list(map(str, drawn[:20]))
+    assert {x.call for x in drawn} == set(sequences.CALLS)
+    assert {"queries" in x.shape for x in drawn} == {True, False}
+    assert {x.shape["page"] for x in drawn} == set(serving.PAGE_SIZES)
+    stored = {kind for x in drawn for kind in x.shape.get("stored", ())}
+    assert stored == {None, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8}
+    masks = {type(x.options["mask"].mask).__name__ for x in drawn if "mask" in x.options}
+    assert masks == {"Tree", "Union", "Blocks", "FromFunction"}
+    assert any("batch_invariant" in x.options for x in drawn)
+
+
+@pytest.mark.parametrize(("factor", "message"), [(0.9, "largest true"), (1 + 2**-22, "not equal")])
+def test_a_serving_trial_shows_a_planted_fault(factor, message, monkeypatch):
+    """The small one is accurate enough, but not invariant."""
+
+    def faulty(*arguments, usual=jflash.paged_attention, **options):
+        out, lse = usual(*arguments, **options)
+        return (factor if options["key_pages"].shape[1] == 5 else 1) * out, lse
+
+    shape = dict(keys=np.array([40, 9, 17]), page=5, N=2, K=1, H=16)
+    call = {"batch_invariant": True}, "paged_attention", "map", 2
+    monkeypatch.setattr(
+        serving, "draw", lambda x: serving.Trial(x, "xla", jnp.float32, None, shape, *call)
+    )
+    assert command.attempt(3) == Outcome(3, "passed", "xla")
+    monkeypatch.setattr(jflash, "paged_attention", faulty)
+    _, verdict, detail = command.attempt(3)
+    assert verdict == "wrong"
+    assert message in detail
 
 
 def test_a_replay_from_the_command_line(capsys):

@@ -35,27 +35,38 @@ class Trial(NamedTuple):
         return "cu_seqlens_q" in self.options
 
     def __str__(self):
-        def brief(x):
-            if isinstance(x, np.ndarray):
-                return f"{x.dtype}{list(x.shape)}" if x.size > 8 else str(x.tolist())
-            if hasattr(x, "places"):
-                return f"of {list(x.places)}"
-            return f"({', '.join(map(brief, x))})" if isinstance(x, tuple) else str(x)
-
         given = {"implementation": self.implementation, "precision": self.precision}
-        given |= self.shape | self.options
-        call = ", ".join(f"{name}={brief(x)}" for name, x in given.items() if x is not None)
+        call = described(given | self.shape | self.options)
         return f"{self.program} of {self.iterations}, {self.mode}, {self.dtype.dtype}: {call}"
 
 
-def draw(seed):
-    """The same on every machine."""
-    random = np.random.default_rng(seed)
+def described(arguments):
+    def brief(x):
+        if isinstance(x, np.ndarray):
+            return f"{x.dtype}{list(x.shape)}" if x.size > 8 else str(x.tolist())
+        if hasattr(x, "places"):
+            return f"of {list(x.places)}"
+        if isinstance(x, tuple):
+            return f"({', '.join(map(brief, x))})"
+        return x.__name__ if isinstance(x, type) else str(x)
+
+    return ", ".join(f"{name}={brief(x)}" for name, x in arguments.items() if x is not None)
+
+
+def back_end(random):
+    """An implementation, with a dtype and a precision that it takes."""
     implementation = pick(random, *["hopper"] * 5, "triton", "triton", "xla", None)
     dtype = pick(random, jnp.bfloat16, jnp.float16, jnp.float32)
     if implementation == "hopper":
         dtype = pick(random, jnp.bfloat16, jnp.float16)
     precision = pick(random, "default", "highest") if dtype == jnp.float32 else None
+    return implementation, dtype, precision
+
+
+def draw(seed):
+    """The same on every machine."""
+    random = np.random.default_rng(seed)
+    implementation, dtype, precision = back_end(random)
     shape = calls.shape(random)
     if random.random() < 0.15:
         shape, options = shape | {"B": 1}, calls.packing(random, **shape)
@@ -83,10 +94,8 @@ def _for_the_oracle(trial, options):
 
 def _iteration(trial, random, number):
     """The distribution's name, and the inputs, with NaN in all tokens that take no part."""
-    options, kinds = attention.varied(trial.options, number), distributions.DISTRIBUTIONS
-    if "score_mod" in options:  # The reference takes its derivative by differences.
-        kinds = [x for x in kinds if x is not distributions.large_logits]
-    kind = pick(random, *kinds)
+    options = attention.varied(trial.options, number)
+    kind = pick(random, *distributions.suited_to(options))
     inputs = kind(random, oracle.draw(trial.dtype, **trial.shape, seed=random.integers(2**32)))
     inputs = oracle.with_padding(inputs, np.nan, **_for_the_oracle(trial, options))
     return kind.__name__, attention.Iteration(inputs, options)
