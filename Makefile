@@ -57,7 +57,8 @@ notebook: $(VENV)/has-dev
 memcheck: $(TESTER_READY)
 	tests=$$($(TESTER) -m pytest --collect-only -q --require-gpu tests/api/test_attention.py \
 		tests/problem/test_terms.py tests/api/test_varlen.py tests/api/test_precision.py \
-		tests/backends/hopper/test_bounds.py tests/sparse \
+		tests/api/test_paged.py tests/api/test_quantised.py tests/masks/test_tree.py \
+		tests/compat/test_pallas.py tests/backends/hopper/test_bounds.py tests/sparse \
 		-k "(ragged or in_bounds or blocks_of_24 or spare_blocks) and not xla" $(TESTS)) && \
 	echo "$$tests" | grep :: | JAX_DISABLE_JIT=1 XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async \
 		xargs -d '\n' -P 16 -n 8 \
