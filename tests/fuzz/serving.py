@@ -62,13 +62,15 @@ def _shape(random):
     return shape
 
 
-def _storage(random):
+def _storage(random, implementation):
     """Scales by sequence would not let sequences share pages."""
     if random.random() < 0.6:
         return {"shared": pick(random, 0, size(random, 1, 500))}
     kinds = paged_cases.E4M3, paged_cases.E4M3, paged_cases.E5M2, paged_cases.INT8
     key = pick(random, *kinds)
     stored = pick(random, (key, key), (key, key), (key, pick(random, None, *kinds)), (None, key))
+    if implementation == "hopper":  # It takes 8 bits only for both.
+        stored = tuple(x or key for x in stored)
     scales = [x and pick(random, None, 0.05, "", "", "k", "bk", "bs", "bsk") for x in stored]
     return {"stored": stored, "scales": tuple(scales)}
 
@@ -106,7 +108,7 @@ def draw(seed):
     """The same on every machine."""
     random = np.random.default_rng(seed)
     back_end = trials.back_end(random)
-    shape = _shape(random) | _storage(random)
+    shape = _shape(random) | _storage(random, back_end[0])
     options = oracle.taken_by(back_end[0], _options(random, **shape))
     call = pick(random, *sequences.CALLS, *["paged_attention"] * 3)
     program = pick(random, *(x for x in programs.PROGRAMS if "remat" not in x))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jflash
 from jflash._selfcheck.reference import visible
@@ -193,6 +194,8 @@ class Sequences:
         oracle.assert_accurate(results, self.inputs, **options, **how)
 
     def check(self, implementation, call="paged_attention", **more):
+        if implementation == "hopper" and self.key.numbers.itemsize != self.value.numbers.itemsize:
+            pytest.skip("the Hopper back end takes 8 bits only for both keys and values")
         results = self.run(self.arguments(call), implementation, **more)
         self.assert_accurate(results, implementation, **more)
 
