@@ -24,6 +24,8 @@ _SPLITS_A_WORKER = 2
 #: A split has at least this many steps, and one more for each `_ROWS_A_STEP` rows of its results.
 _FEWEST_STEPS = 4
 _ROWS_A_STEP = 10
+#: The list ends with this many light parts for each worker.
+_CLOSING_ROUNDS = 2
 #: Where all splits but a walk's first are single legs, there may be this many, with so many rows.
 _MOST_LEGS = 4096
 _ROWS_OF_LEGS = 2**15
@@ -141,7 +143,7 @@ def split(schedule: Schedule, row_tiles: RowTiles, limits: SplitLimits) -> Split
     start = jnp.where(k > 0, start, 0)
     count = jnp.where(k <= extra[row], stop - start, 0)
     slot = jnp.where(is_split[row], first_slot[row] + k * used[row], -1)
-    order, total = _order(count, is_light=2 * used[row] <= row_tiles.rows.height)
+    order, total = _order(count, 2 * used[row] <= row_tiles.rows.height, limits)
 
     number = np.arange(limits.split_rows, dtype=np.int32)
     found = count_at_most(earlier[None], number)[0] - 1
@@ -169,11 +171,14 @@ def _sums_before(x: jax.Array) -> jax.Array:
     return lax.cumsum(x, 1) - x
 
 
-def _order(steps: jax.Array, is_light: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _order(
+    steps: jax.Array, is_light: jax.Array, limits: SplitLimits
+) -> tuple[jax.Array, jax.Array]:
     """The longest parts first, and how many have any steps.
 
     Parts with few queries wait for memory, and the others for the tensor cores. So the two kinds
-    are sorted apart and then interleaved evenly, which keeps both busy.
+    are sorted apart and then interleaved evenly, which keeps both busy. The shortest light
+    ones come last, as all of a prompt's parts may be long.
     """
     exists = steps > 0
     total = exists.sum(dtype=jnp.int32)
@@ -184,6 +189,8 @@ def _order(steps: jax.Array, is_light: jax.Array) -> tuple[jax.Array, jax.Array]
     order = by_length((jnp.minimum(steps, kept - 1) + is_light * kept)[None, None])[0, 0]
     light = is_light.sum(dtype=jnp.int32)
     place = jnp.arange(len(steps), dtype=jnp.int32)
-    before, after = ((place + i) * light // jnp.maximum(total, 1) for i in range(2))
+    last = jnp.minimum(light, int(_CLOSING_ROUNDS * limits.workers / limits.copies))
+    before, after = ((place + i) * (light - last) // jnp.maximum(total - last, 1) for i in range(2))
     mixed = jnp.where(after > before, before, light + place - before)
-    return order[jnp.where(place < total, mixed, place)], total
+    closing = jnp.where(place < total, place - (total - light), place)
+    return order[jnp.where(place < total - last, mixed, closing)], total

@@ -166,16 +166,21 @@ def meaning(inputs, dropout_rate=0, dropout_key=None, reproducible=False, **opti
     }
 
 
-def assert_accurate(results, inputs, epsilon=None, precision=None, rounds_ds=False, **options):
+def assert_accurate(
+    results, inputs, epsilon=None, precision=None, rounds_ds=False, unrounded=None, **options
+):
     """The accuracy guarantee of docs/guarantees.md, for out and lse and any gradients after them.
 
     With `precision="default"` that formula gets its inputs in TF32, though a GPU would round more.
     On a GPU it rounds dS too, but not on the CPU, where it runs here. `rounds_ds` allows for that,
     which keys need that have a large part in common.
+
+    If the inputs are a rounded copy, as of 8-bit keys times their scales, the truth comes from the
+    `unrounded` ones.
     """
     (B, T, N, _), (_, S, K, _), dtype = inputs.query.shape, inputs.key.shape, inputs.query.dtype
     exact_options, plain_options = meaning(inputs, **options)
-    exact = reference(*inputs, **exact_options)
+    exact = reference(*(unrounded or inputs), **exact_options)
     single = float(np.finfo(np.float32).eps)
     if precision == "default":
         epsilon = float(np.finfo(np.float16).eps)

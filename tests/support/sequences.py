@@ -191,7 +191,9 @@ class Sequences:
                 x[b, : queries[b]] = of_padding
             queries[b] = 0
         options["query_seq_lengths"] = queries
-        oracle.assert_accurate(results, self.inputs, **options, **how)
+        key, value = (x.meaning(np.float32) for x in (self.key, self.value))
+        unrounded = self.inputs._replace(key=key, value=value)
+        oracle.assert_accurate(results, self.inputs, unrounded=unrounded, **options, **how)
 
     def check(self, implementation, call="paged_attention", **more):
         if implementation == "hopper" and self.key.numbers.itemsize != self.value.numbers.itemsize:

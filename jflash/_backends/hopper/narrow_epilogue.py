@@ -2,8 +2,8 @@
 
 The last block to end its split merges them all, so a decoding step is a single launch.
 
-A partial result in memory is a *record* for each query: its `PartialResult.stats`, and then its
-sums. The first warpgroup merges records. It cuts their sums into runs, and takes each run as one of
+A partial result in memory is a *record* for each query: its reference and its total, eight times
+each in turn, and then its sums. The first warpgroup merges records. It cuts their sums into runs, and takes each run as one of
 its 64 rows, so that all of its threads have work however few the queries are.
 """
 
@@ -20,13 +20,21 @@ from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.partial_result import PartialResult
 from jflash._backends.mosaic.pipeline import Pipeline
 from jflash._backends.mosaic.stream_k import StreamK
-from jflash._backends.mosaic.tile import MMA, Ref, along_rows, row_numbers, side_by_side, zeros
+from jflash._backends.mosaic.tile import (
+    MMA,
+    Ref,
+    along_rows,
+    row_numbers,
+    side_by_side,
+    strips,
+    zeros,
+)
 from jflash._backends.mosaic.tile_scheduler import WorkTile, divide
 from jflash._jax.numbers import Numeric, round_up
 
 _STATS = 16
 #: The splits that are read at once take up to this many registers.
-_REGISTERS = 110
+_REGISTERS = 144
 
 
 def record_size(Hv: int) -> int:
@@ -59,7 +67,7 @@ class NarrowEpilogue:
         """Each warpgroup writes its warps' records."""
         rows = peak.shape[1]
         row = plgpu.broadcasted_iota(jnp.int32, peak.shape, 0, layout=MMA)
-        stats = lax.select(row & 8 == 0, peak, totals)
+        stats = lax.select(row & 1 == 0, peak, totals)
         first = 4 * rows * self.record * warpgroup
         has_8_bits = self.inputs.value.array.dtype.itemsize == 1
         self.sums.acquire(index)
@@ -78,7 +86,7 @@ class NarrowEpilogue:
         def read(records: Ref, first: Numeric, is_past: Numeric = 0) -> PartialResult:
             """`is_past` has all bits set to read nothing."""
             at = (first + query) * self.record | places >> 31 | is_past
-            stats = ptx.load_runs(records, at, 0, _STATS)
+            stats = side_by_side(ptx.even_and_odd(ptx.load_runs(records, at, 0, 8)))
             return PartialResult(
                 stats, ptx.load_runs(records, at, _STATS + run * self.width, self.width)
             )
@@ -101,7 +109,9 @@ class NarrowEpilogue:
 
         def store_split() -> jax.Array:
             at = (scheduler.slot(team, first, member) + query) * self.record | places >> 31
-            ptx.store_runs(self.outputs.splits, jnp.where(run == 0, at, -1), 0, own.stats)
+            column = plgpu.broadcasted_iota(jnp.int32, (64, 8), 1, layout=MMA)
+            stats = lax.select(column & 1 == 0, *strips(own.stats))
+            ptx.store_runs(self.outputs.splits, jnp.where(run == 0, at, -1), 0, stats)
             ptx.store_runs(self.outputs.splits, at, _STATS + run * self.width, own.out)
             return branches.as_integer(ptx.is_last_to_arrive(self.counter(first), last - first + 1))
 
@@ -116,9 +126,7 @@ class NarrowEpilogue:
         self, first: jax.Array, last: jax.Array, read: Callable[[Numeric, Numeric], PartialResult]
     ) -> PartialResult:
         """Those of these teams, in an order that does not depend on who came last."""
-        at_once = max(
-            min(self.scheduler.usual_splits + 1, 2 * _REGISTERS // (_STATS + self.width)), 2
-        )
+        at_once = max(min(self.scheduler.usual_splits + 1, 2 * _REGISTERS // (8 + self.width)), 2)
 
         def split(team: jax.Array) -> PartialResult:
             stats, out = read(team, (last - team) >> 31)

@@ -71,8 +71,7 @@ class NarrowKernel:
     epilogue: NarrowEpilogue
 
     def roles(self) -> list[Role]:
-        warps = (self.produce, 1), (self.prefetch, 1)
-        return [Role(self.consume, self.width // 64, 208), Role.of_warps(72, *warps)]
+        return [Role(self.consume, self.width // 64, 208), Role.of_warps(72, (self.produce, 1))]
 
     def produce(self, _: jax.Array) -> None:
         inputs, shared = self.inputs, self.shared
@@ -89,13 +88,6 @@ class NarrowKernel:
             return first + work.walk.count
 
         self.scheduler.produce(inputs.tables, None, shared.work_tiles, load_work, np.int32(0))
-
-    def prefetch(self, _: jax.Array) -> None:
-        """The first work tile reads these one after another, and each would miss the cache."""
-        inputs = self.inputs
-        tables = inputs.tables, inputs.ranges, jax.tree.leaves(inputs.key)[1:]
-        for table in jax.tree.leaves(tables):
-            ptx.prefetch(table)
 
     def consume(self, warpgroup: jax.Array) -> None:
         shared = self.shared

@@ -292,7 +292,7 @@ def interpreted():
         "from_lane": lambda x, lane: x[lane],
         "take": take,
         **narrow.STAND_INS,
-        "prefetch": lambda _: None,
+        "even_and_odd": lambda x: [jnp.repeat(x[:, i::2], 2, axis=1) for i in range(2)],
     }
     assert {*stand_ins, "opaque_zero"} == set(ptx.__all__)
     races = race_detection_state.GPURaceDetectionState

@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from jflash._backends.mosaic.internals import arith, ir, llvm, memref, mgpu, plgpu, vector
 from jflash._backends.mosaic.ptx import asm
 from jflash._backends.mosaic.tile import MMA, PER_ROW, Ref
-from jflash._jax.numbers import Numeric, ceil_div
-
-_PREFETCHED_BYTES = 4096
+from jflash._jax.numbers import Numeric
 
 
 def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
@@ -30,22 +28,6 @@ def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
         return asm.from_elements(values, result.shape, is_signed=True)
 
     return load(table, row, column)
-
-
-def prefetch(table: Ref) -> None:
-    """A warp asks for the start of a table, which others are about to read word by word."""
-    size = min(table.size * table.dtype.itemsize, _PREFETCHED_BYTES)
-
-    @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY,))
-    def ask(_: object, table: ir.Value) -> None:
-        lines = [".reg .b32 lane; .reg .b64 at; .reg .pred inside; mov.u32 lane, %laneid;"]
-        lines.append("mad.wide.u32 at, lane, 32, $0;")
-        for first in range(0, size, 1024):
-            lines.append(f"setp.lt.u32 inside, lane, {ceil_div(size - first, 32)};")
-            lines.append(f"@inside prefetch.global.L1 [at + {first}];")
-        asm.statement(asm.block(lines), [asm.address(table, 64)], "l")
-
-    ask(table)
 
 
 def load_rows(source: Ref, rows: jax.Array, column: Numeric, width: int) -> jax.Array:

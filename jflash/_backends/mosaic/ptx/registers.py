@@ -112,6 +112,19 @@ def widened(x: jax.Array) -> jax.Array:
     return run(x)
 
 
+def even_and_odd(x: jax.Array) -> list[jax.Array]:
+    """Two matrices like `x`, with its even and with its odd columns twice each. It costs nothing."""
+    shape = x.shape
+
+    @plgpu.inline_mgpu(arg_types=(MMA,), return_type=[asm.matrix_type(shape)] * 2)
+    def run(_: object, x: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
+        own = asm.elements(x)
+        twice = ([each for each in own[i::2] for _ in range(2)] for i in range(2))
+        return [asm.from_elements(each, shape) for each in twice]
+
+    return run(x)
+
+
 def bitcast(x: Numeric, dtype: DTypeLike) -> jax.Array:
     """Between a float32 scalar and an int32. Pallas has no such cast for a lone warp."""
     is_integer = dtype == jnp.int32
