@@ -16,17 +16,22 @@ T = TypeVar("T")
 Source = str | pathlib.Path
 
 
+class _Absent(ValueError):
+    """A model lacks a file."""
+
+
 def _read(source: Source, name: str, parse: Callable[[str], T]) -> T:
     if pathlib.Path(source).is_dir():
         if not (path := pathlib.Path(source, name)).is_file():
-            raise ValueError(f"the folder '{source}' has no {name}")
+            raise _Absent(f"the folder '{source}' has no {name}")
     else:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
         try:
             path = pathlib.Path(hf_hub_download(str(source), name))
-        except (OSError, ValueError) as error:
-            raise ValueError(
+        except (OSError, ValueError, errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+            kind = _Absent if isinstance(error, errors.EntryNotFoundError) else ValueError
+            raise kind(
                 f"'{source}' is no folder, and the hub gave no {name} for it: {error}"
             ) from error
     try:
@@ -35,12 +40,32 @@ def _read(source: Source, name: str, parse: Callable[[str], T]) -> T:
         raise ValueError(f"cannot read {path}: {error}") from error
 
 
+def _json(path: str) -> dict[str, Any]:
+    return dict(json.loads(pathlib.Path(path).read_bytes()))
+
+
+def settings(source: Source, name: str) -> dict[str, Any]:
+    """What a JSON file holds, or nothing if the model has no such file."""
+    try:
+        return _read(source, name, _json)
+    except _Absent:
+        return {}
+
+
+def text(source: Source, name: str) -> str | None:
+    """What a text file holds, or None if the model has no such file."""
+    try:
+        return _read(source, name, lambda path: pathlib.Path(path).read_text("utf-8"))
+    except _Absent:
+        return None
+
+
 def config(source: Source, fields: type[T], kind: str, fixed: Mapping[str, Any]) -> T:
     """The dataclass `fields`, filled from config.json.
 
     `fixed` has the settings of which the model implements only the default.
     """
-    found = _read(source, "config.json", lambda x: dict(json.loads(pathlib.Path(x).read_bytes())))
+    found = _read(source, "config.json", _json)
     if found.get("model_type") != kind:
         raise ValueError(f"'{source}' has the model_type {found.get('model_type')!r}, not {kind!r}")
     for name, value in fixed.items():
@@ -53,9 +78,18 @@ def config(source: Source, fields: type[T], kind: str, fixed: Mapping[str, Any])
 
 
 def weights(source: Source) -> dict[str, np.ndarray]:
+    """From model.safetensors, or from the shards that a large model has in its place."""
     from safetensors.numpy import load_file
 
-    return _read(source, "model.safetensors", load_file)
+    try:
+        return _read(source, "model.safetensors", load_file)
+    except _Absent:
+        if not (shards := settings(source, "model.safetensors.index.json").get("weight_map")):
+            raise
+    found: dict[str, np.ndarray] = {}
+    for shard in sorted(set(shards.values())):
+        found |= _read(source, shard, load_file)
+    return found
 
 
 def tokenizer(source: Source) -> Any:
@@ -63,8 +97,14 @@ def tokenizer(source: Source) -> Any:
     from tokenizers import Tokenizer
 
     found: Any = _read(source, "tokenizer.json", Tokenizer.from_file)
+    # The file may ask for texts to be cut or padded, as they were when the model was trained.
     # From tokenizers 1.0 on it must be compiled, but transformers installs an earlier release.
-    return found.compile() if hasattr(found, "compile") else found
+    if hasattr(found, "compile"):
+        found.truncation = found.padding = None
+        return found.compile()
+    found.no_truncation()
+    found.no_padding()
+    return found
 
 
 def variables(source: Source, convert: Callable[[dict[str, np.ndarray]], Any], model: Any) -> Any:
