@@ -63,9 +63,10 @@ class Rotary:
 
 
 class Block(nnx.Module):
-    def __init__(self, config: Config, rotary: Rotary, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, rotary: Rotary, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        common: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
         width, hidden = config.hidden_size, config.intermediate_size
-        self.attention_norm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs)
+        self.attention_norm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, **common)
         self.attention = MultiHeadAttention(
             config.num_attention_heads,
             width,
@@ -73,12 +74,12 @@ class Block(nnx.Module):
             num_kv_heads=config.num_kv_heads,
             use_bias=False,
             rotary=rotary,
-            rngs=rngs,
+            **common,
         )
-        self.mlp_norm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs)
-        self.gate = nnx.Linear(width, hidden, use_bias=False, rngs=rngs)
-        self.up = nnx.Linear(width, hidden, use_bias=False, rngs=rngs)
-        self.down = nnx.Linear(hidden, width, use_bias=False, rngs=rngs)
+        self.mlp_norm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, **common)
+        self.gate = nnx.Linear(width, hidden, use_bias=False, **common)
+        self.up = nnx.Linear(width, hidden, use_bias=False, **common)
+        self.down = nnx.Linear(hidden, width, use_bias=False, **common)
 
     def __call__(
         self, x: jax.Array, cache: jflash.KVCache, layer: jax.Array
@@ -90,16 +91,15 @@ class Block(nnx.Module):
 
 
 class Llama(nnx.Module):
-    """It computes in the dtype of its parameters."""
-
-    def __init__(self, config: Config, rotary: Rotary, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, rotary: Rotary, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        common: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
         self.config = config
         sizes = config.vocab_size, config.hidden_size
-        self.words = nnx.Embed(*sizes, rngs=rngs)
+        self.words = nnx.Embed(*sizes, **common)
         keys = jax.random.split(rngs.params(), config.num_hidden_layers)
-        self.blocks = jax.vmap(lambda key: Block(config, rotary, nnx.Rngs(key)))(keys)
-        self.norm = nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs)
-        self.head = None if config.tie_word_embeddings else nnx.Embed(*sizes, rngs=rngs)
+        self.blocks = jax.vmap(lambda key: Block(config, rotary, dtype, nnx.Rngs(key)))(keys)
+        self.norm = nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, **common)
+        self.head = None if config.tie_word_embeddings else nnx.Embed(*sizes, **common)
 
     def empty_cache(self, dtype: DTypeLike | None = None, **sizes: Any) -> jflash.KVCache:
         """`sizes` are those of `KVCache.create` that do not follow from the model."""
@@ -194,12 +194,13 @@ def load(source: pretrained.Source = MODEL, dtype: DTypeLike = jnp.float32) -> L
     settings = pretrained.settings(source, "config.json")
     try:
         rotary = _rotary(settings, config.head_size)
-        graph, shapes = nnx.split(nnx.eval_shape(lambda: Llama(config, rotary, nnx.Rngs(0))))
+        abstract = nnx.eval_shape(lambda: Llama(config, rotary, jnp.dtype(dtype), nnx.Rngs(0)))
     except KeyError as error:
         raise ValueError(f"the config of '{source}' lacks {error}") from error
     except (ArithmeticError, TypeError, ValueError) as error:
         raise ValueError(f"cannot follow the config of '{source}': {error}") from error
 
+    graph, shapes = nnx.split(abstract)
     stored = pretrained.weights(source)
     try:
         state = nnx.map_state(

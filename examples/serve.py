@@ -82,18 +82,19 @@ def _server(
 def _serve(server: Server, chat: Chat, texts: dict[Request, str]) -> None:
     """Prints each answer when it ends. The progress goes to the standard error."""
     start, totals = time.perf_counter(), server.totals
-    with tqdm(total=len(texts), unit="request", postfix="compiling") as progress:
+    with tqdm(total=len(texts), unit="request", postfix="compiling", miniters=0) as progress:
         while server.is_busy:
-            for request in server.step().writers.values():
-                if request.is_done:
-                    cut = "" if request.answer[-1] in chat.end_tokens else " [...]"
-                    answer = chat.text(request.answer)
-                    progress.write(f"[{request.number + 1}] {texts[request]}\n{answer}{cut}\n")
-                    progress.update()
+            ended = [request for request in server.step().writers.values() if request.is_done]
+            for request in ended:
+                cut = "" if request.answer[-1] in chat.end_tokens else " [...]"
+                answer = chat.text(request.answer)
+                progress.write(f"[{request.number + 1}] {texts[request]}\n{answer}{cut}\n")
             progress.set_postfix_str(
                 f"{len(server.running)} running, {totals.written} tokens, "
-                f"{server.cache.free_pages}/{server.pages} pages free"
+                f"{server.cache.free_pages}/{server.pages} pages free",
+                refresh=False,
             )
+            progress.update(len(ended))
     print(
         f"{totals.written} tokens written in {totals.steps} steps and "
         f"{time.perf_counter() - start:.1f} s, with compiling. Tokens computed: {totals.computed}. "

@@ -153,6 +153,15 @@ def test_tied_embeddings_and_a_newer_config(folder):
     check(served, head="model.embed_tokens")
 
 
+@pytest.mark.parametrize("cache_dtype", [None, "int8"])
+def test_in_bfloat16(cache_dtype, folder):
+    """Both formats keep 8 bits of a number, and the logits are of the order of 1."""
+    server = batching.Server(llama.load(folder, "bfloat16"), **SIZES, cache_dtype=cache_dtype)
+    ((request, logits),) = run(server, [(0, prompt(0, 30), 1)]).items()
+    error = np.abs(logits - of_the_answer(request, reference_logits(request.tokens)))
+    assert error.mean() < 0.1
+
+
 def test_the_chat_template_and_the_end_tokens(folder):
     def words(tokens):
         return " ".join(WORDS[token] for token in tokens)
