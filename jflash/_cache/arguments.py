@@ -120,7 +120,10 @@ def check_tokens(name: str, x: Any, pool: Pool) -> None:
         )
     stored = pool.pages.dtype
     if stored not in QUANTISED and jax.dtypes.canonicalize_dtype(x.dtype) != stored:
-        raise TypeError(f"{name} must have the cache's dtype, {stored}, got {x.dtype}")
+        raise TypeError(
+            f"{name} must have the cache's dtype, {stored}, got {x.dtype}: give KVCache.create the "
+            "dtype in which the layer computes"
+        )
 
 
 def for_attention(options: dict[str, Any], window: int | None) -> tuple[dict[str, Any], Any]:

@@ -102,8 +102,9 @@ class KVCache:
             whole of attention's schedule, which is a little faster.
           window: How many earlier tokens a query sees, as in `local_window_size=(window, 0)`.
             `attend` applies it, and `extend` reuses the pages behind it.
-          dtype: That of the queries, keys and values. Or `float8_e4m3fn`, `float8_e5m2` or `int8`,
-            to which `write` rounds, with a float32 scale for each token and head.
+          dtype: That of the queries, keys and values, which for a layer is the one that it computes
+            in. Or `float8_e4m3fn`, `float8_e5m2` or `int8`, to which `write` rounds, with a float32
+            scale for each token and head.
           key_scale: Fixed scales in place of those, which broadcast to [layers, K]. A key is
             divided by its scale, and then clipped to the dtype's range.
           value_scale: The same for the values.

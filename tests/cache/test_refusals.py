@@ -190,7 +190,7 @@ def windowed():
         (lambda x: x.append(KEY, VALUE), TypeError, "counts must say how many"),
         (lambda x: x.append(KEY[:, :1], VALUE, 0), ValueError, "key must end in the cache's heads"),
         (lambda x: x.append(KEY, VALUE[:5], 0), ValueError, "value must have key's tokens"),
-        (lambda x: x.append(KEY, np.float16(VALUE), 0), TypeError, "value must have the cache's"),
+        (lambda x: x.append(KEY, np.float16(VALUE), 0), TypeError, "value must .* KVCache.create"),
         (lambda x: x.attend(Q.reshape(2, 6, 4, 8)), ValueError, "query must have the step's tok"),
         (lambda x: x.attend(Q, key_scale=2.0), TypeError, "attend takes no key_scale"),
         (lambda x: x.attend(Q, layer=1), ValueError, "layer must lie between 0 and 0"),
