@@ -24,6 +24,7 @@ nav:
       - guides/score-terms.md
       - guides/layers.md
       - guides/decoding.md
+      - guides/serving.md
       - guides/devices.md
       - guides/backends.md
       - guides/transformations.md
@@ -34,6 +35,7 @@ nav:
   - API reference:
       - Overview: api/index.md
       - api/attention.md
+      - api/cache.md
       - api/masks.md
       - api/nn.md
       - api/sparse.md
