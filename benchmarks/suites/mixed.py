@@ -19,7 +19,7 @@ def mixed_case(
 ) -> Case:
     """`chunks` holds each one's queries and keys, and `decoded` the other sequences' keys."""
     queries, lengths = np.array([*chunks, *((1, keys) for keys in decoded)], np.int32).T.copy()
-    paged = Paged(queries, lengths, page, layers=4, **heads)  # type: ignore[arg-type]
+    paged = Paged(queries, lengths, page, layers=16, **heads)  # type: ignore[arg-type]
     variants = {"batch invariant": ours_paged.contender(paged, batch_invariant=True)}
     return paged_case(name, paged, _PEERS, variants)
 

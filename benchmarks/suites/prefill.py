@@ -12,7 +12,7 @@ _PEERS = ("FlashInfer prefill", "FlashAttention-4")
 
 def prefill_case(B: int, T: int, page: int, **heads: int) -> Case:
     lengths = np.full(B, T, np.int32)
-    paged = Paged(lengths, lengths, page, layers=4, **heads)  # type: ignore[arg-type]
+    paged = Paged(lengths, lengths, page, layers=16 if T < 2**13 else 4, **heads)  # type: ignore[arg-type]
     variants = {
         "batch invariant": ours_paged.contender(paged, batch_invariant=True),
         "unpaged": ours_paged.unpaged(paged),

@@ -45,7 +45,8 @@ def paged_case(
         passes=("forward",),
         flop={"forward": paged.flop},
         bytes=paged.cache_bytes,
-        turn=0.01,
+        # JAX takes 0.4 ms longer than torch to start and end a turn, and ratios here are near 1.
+        turn=0.05,
         is_profiled=paged.is_decoding,
         memory=caches + outputs + spare,
         scratch=3 * GIB // 2,

@@ -84,7 +84,8 @@ def paged_attention(
     Args:
       query: [tokens, N, H].
       key_pages: [pages, page size, K, H], in the queries' dtype or in 8 bits. Any page size works.
-        Multiples of 16 are the fastest.
+        Multiples of 16 are the fastest. A GPU pads a copy of the pool unless H is a multiple of 8,
+        or in 8 bits of 16.
       value_pages: [pages, page size, K, Hv].
       page_table: Integers [sequences, most pages]. Key j of sequence b is in slot `j % page size`
         of the page `page_table[b, j // page size]`. Sequences may share pages. Slots that no query

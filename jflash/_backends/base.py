@@ -92,6 +92,10 @@ class Backend(abc.ABC):
         """The gradients, in the types of `gradient_shapes`. Only for `Pass.BACKWARD`."""
         raise NotImplementedError(f"the {self.name} back end has no backward pass")
 
+    def head_multiple_for(self, problem: Problem) -> int:
+        """`head_multiple`, for a problem that may have 8-bit keys or a joint pool."""
+        return self.head_multiple
+
     def spoils_in_forward(self, problem: Problem) -> bool:
         """Whether `forward` puts NaN into the output of `problem.spoiled`, which saves a launch."""
         return False

@@ -91,7 +91,7 @@ def backward(backend: Backend, problem: Problem, result: Result, d_result: Resul
         found = jax.tree.map(jnp.zeros_like, problem.arrays())
         found |= sink_gradient(problem, results[0], delta_of(results[0], results[1], T))
     else:
-        widened = (each.map_outputs(lambda x: _widen(x, backend)) for each in results)
+        widened = (each.map_outputs(lambda x: _widen(x, backend.head_multiple)) for each in results)
         found = scale_gradient.backward(backend, _for(backend, problem), *widened)
         for name, size in (("query", H), ("key", H), ("value", Hv)):
             found[name] = found[name][..., :size]
@@ -107,22 +107,17 @@ def backward(backend: Backend, problem: Problem, result: Result, d_result: Resul
     return jax.tree.map(unfolded, found, arrays)
 
 
-def _widen(x: jax.Array, backend: Backend, least: int = 1) -> jax.Array:
-    """Adds columns of zeros up to a head size that the back end takes. It takes no 0."""
+def _widen(x: jax.Array, multiple: int) -> jax.Array:
+    """Adds columns of zeros up to a multiple of this head size. No back end takes 0."""
     size = x.shape[-1]
-    spare = round_up(max(size, 1), max(backend.head_multiple, least)) - size
+    spare = round_up(max(size, 1), multiple) - size
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)]) if spare else x
 
 
 def _for(backend: Backend, problem: Problem) -> Problem:
-    kv = problem.kv
-    # As many bytes in 8 bits. A joint array's keys must also end where a product's step does.
-    least = 2 * backend.head_multiple if problem.is_quantised or kv.value is None else 1
-    if backend.head_multiple == 1:
-        least = 1
-    query = _widen(problem.query, backend, least)
-    if query.shape != problem.query.shape or kv.value is not None:
+    multiple = backend.head_multiple_for(problem)
+    query, kv = _widen(problem.query, multiple), problem.kv
+    if kv.value is not None or query.shape != problem.query.shape:
         kv = kv.apart()
-        key, value = (_widen(x, backend, least) for x in (kv.key, kv.value))
-        kv = dataclasses.replace(kv, key=key, value=value)
+        kv = dataclasses.replace(kv, key=_widen(kv.key, multiple), value=_widen(kv.value, multiple))
     return dataclasses.replace(problem, query=query, kv=kv, spoiled=None)

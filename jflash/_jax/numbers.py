@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 INT32_MIN = -(2**31)
@@ -52,6 +53,15 @@ def as_int32(x: Numeric) -> jax.Array:
     limits = jnp.iinfo(x.dtype)
     least, most = max(limits.min, INT32_MIN), min(limits.max, INT32_MAX)
     return x if x.dtype == jnp.int32 else x.clip(least, most).astype(jnp.int32)
+
+
+def bits_of(x: Numeric, dtype: DTypeLike) -> jax.Array:
+    """The same bits as another dtype of that width.
+
+    XLA folds this for a constant without regard to its layout, and so shuffles one that it has
+    folded from a gather or a transpose. The barrier prevents that.
+    """
+    return lax.bitcast_convert_type(lax.optimization_barrier(x), dtype)
 
 
 def count_at_most(ascending: jax.Array, values: Numeric) -> jax.Array:

@@ -24,8 +24,8 @@ _SPLITS_A_WORKER = 2
 #: A split has at least this many steps, and one more for each `_ROWS_A_STEP` rows of its results.
 _FEWEST_STEPS = 4
 _ROWS_A_STEP = 10
-#: The list ends with this many light parts for each worker.
-_CLOSING_ROUNDS = 2
+#: The work that follows the start of a long part should last this many times as long as it.
+_CLOSING = 1.5
 #: Where all splits but a walk's first are single legs, there may be this many, with so many rows.
 _MOST_LEGS = 4096
 _ROWS_OF_LEGS = 2**15
@@ -92,12 +92,15 @@ class Splits(NamedTuple):
       parts: [SplitLimits.parts, 4], in the order in which to run them: the row, the first step, the
         number of steps, and the slot or -1 for a whole walk. The last may have no steps.
       total: [1]. How many have any.
+      closing: [1]. If the heads go through the list one by one, the last this many must go
+        together, or the last head's longest part would end late.
       split_rows: [SplitLimits.split_rows, 3]: the row, its first slot, and its number of splits.
         The last may have none.
     """
 
     parts: jax.Array
     total: jax.Array
+    closing: jax.Array
     split_rows: jax.Array
 
 
@@ -143,7 +146,7 @@ def split(schedule: Schedule, row_tiles: RowTiles, limits: SplitLimits) -> Split
     start = jnp.where(k > 0, start, 0)
     count = jnp.where(k <= extra[row], stop - start, 0)
     slot = jnp.where(is_split[row], first_slot[row] + k * used[row], -1)
-    order, total = _order(count, 2 * used[row] <= row_tiles.rows.height, limits)
+    order, total, closing = _order(count, 2 * used[row] <= row_tiles.rows.height, limits)
 
     number = np.arange(limits.split_rows, dtype=np.int32)
     found = count_at_most(earlier[None], number)[0] - 1
@@ -151,6 +154,7 @@ def split(schedule: Schedule, row_tiles: RowTiles, limits: SplitLimits) -> Split
     return Splits(
         jnp.stack([row, start, count, slot], -1)[order],
         total[None],
+        closing[None],
         jnp.stack([found, first_slot[found], splits], -1),
     )
 
@@ -173,24 +177,30 @@ def _sums_before(x: jax.Array) -> jax.Array:
 
 def _order(
     steps: jax.Array, is_light: jax.Array, limits: SplitLimits
-) -> tuple[jax.Array, jax.Array]:
-    """The longest parts first, and how many have any steps.
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The order of the parts, `Splits.total` and `Splits.closing`.
 
-    Parts with few queries wait for memory, and the others for the tensor cores. So the two kinds
-    are sorted apart and then interleaved evenly, which keeps both busy. The shortest light
-    ones come last, as all of a prompt's parts may be long.
+    Light parts have few queries and wait for memory, and the others for the tensor cores. So the
+    two kinds are sorted apart, longest first, and then interleaved evenly, which keeps both busy.
+    But all of a prompt's parts may be long, so the shortest light ones come after them.
     """
-    exists = steps > 0
-    total = exists.sum(dtype=jnp.int32)
+    is_light &= steps > 0
+    total, light = (x.sum(dtype=jnp.int32) for x in (steps > 0, is_light))
+    lengths = steps.astype(jnp.float32)
+    # What all workers do while one works on the longest part, and on the longest of a prompt.
+    meanwhile, beside_a_prompt = (
+        _CLOSING * limits.workers * lengths.max(where=x, initial=0) for x in (steps > 0, ~is_light)
+    )
+    closing = jnp.clip(jnp.ceil(meanwhile / lengths.sum()), 1, limits.copies)
     if len(steps) > 2**15:  # The products below would overflow.
-        return by_length(steps[None, None])[0, 0], total
-    is_light &= exists
+        return by_length(steps[None, None])[0, 0], total, closing.astype(jnp.int32)
+
     kept = 2**31 // len(steps) // 2 - 1
     order = by_length((jnp.minimum(steps, kept - 1) + is_light * kept)[None, None])[0, 0]
-    light = is_light.sum(dtype=jnp.int32)
+    share = beside_a_prompt / jnp.maximum(closing * lengths.sum(where=is_light), 1)
+    last = (light * jnp.minimum(share, 1)).astype(jnp.int32)
     place = jnp.arange(len(steps), dtype=jnp.int32)
-    last = jnp.minimum(light, int(_CLOSING_ROUNDS * limits.workers / limits.copies))
     before, after = ((place + i) * (light - last) // jnp.maximum(total - last, 1) for i in range(2))
     mixed = jnp.where(after > before, before, light + place - before)
-    closing = jnp.where(place < total, place - (total - light), place)
-    return order[jnp.where(place < total - last, mixed, closing)], total
+    at_end = jnp.where(place < total, place - (total - light), place)
+    return order[jnp.where(place < total - last, mixed, at_end)], total, closing.astype(jnp.int32)

@@ -28,6 +28,8 @@ CALLS = [
     "jflash.nn.haiku.MultiHeadAttention(4, 8)(x, x, x, {})",
 ]
 
+NOT_IN_A_RING = "forward_mode", "batch_invariant", "key_scale", "value_scale"
+
 
 def keywords(function):
     return {x.name: x.default for x in inspect.signature(function).parameters.values()}
@@ -38,7 +40,7 @@ def keywords(function):
     [
         (jflash.attention, []),
         (jflash.explain, ["dropout_rate", "precision"]),
-        (jflash.ring_attention, ["bias", "forward_mode", *PASSED_BY_LINEN]),
+        (jflash.ring_attention, ["bias", *NOT_IN_A_RING, *PASSED_BY_LINEN]),
         (jflash.attention_varlen, ["bias", *PASSED_BY_LINEN, *RowOptions.__annotations__]),
     ],
 )

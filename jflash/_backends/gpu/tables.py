@@ -9,14 +9,13 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jflash._backends.base import sum_like
 from jflash._backends.gpu.score_mod import HEAD, KEY, KINDS, QUERY, Table, split
 from jflash._functions.closures import only_where, over_axes, widened
 from jflash._functions.interpreter import is_float, replay
 from jflash._functions.ordered_scatter import in_fixed_order
-from jflash._jax.numbers import Numeric
+from jflash._jax.numbers import Numeric, bits_of
 from jflash._problem.problem import Gradients, Problem
 from jflash._problem.terms import Terms, captured_name
 from jflash._problem.visibility import per_row
@@ -86,7 +85,7 @@ def values(problem: Problem, side: Side, lengths: tuple[int, int]) -> dict[str, 
 def as_words(table: jax.Array, length: int) -> jax.Array:
     """A table's bits as int32, with its last token's repeated up to `length`."""
     x = jnp.pad(table, ((0, 0), (0, 0), (0, length - table.shape[2])), "edge")
-    return x.astype(jnp.int32) if x.dtype == bool else lax.bitcast_convert_type(x, jnp.int32)
+    return x.astype(jnp.int32) if x.dtype == bool else bits_of(x, jnp.int32)
 
 
 def wanted(problem: Problem) -> list[Table]:

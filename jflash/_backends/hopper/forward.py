@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jflash._backends.base import Device, result_shapes
 from jflash._backends.gpu import pack_gqa
@@ -26,7 +25,7 @@ from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import TermOperands
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables, SplitScheduler, TileScheduler
-from jflash._jax.numbers import ceil_div
+from jflash._jax.numbers import bits_of, ceil_div
 from jflash._problem.problem import Problem, Result
 from jflash._schedule import splits
 from jflash._schedule.row_tiles import RowTiles
@@ -74,7 +73,7 @@ def forward(problem: Problem, device: Device) -> Result:
     if not isinstance(scheduler, SplitScheduler):
         assert problem.spoiled is None
         if sinks is not None:
-            bits = lax.bitcast_convert_type(sinks, jnp.int32)
+            bits = bits_of(sinks, jnp.int32)
             inputs = inputs._replace(tables=tables._replace(head_words=bits))
         per_row = jax.ShapeDtypeStruct((B, N, row_tiles.tiles * tile.queries), jnp.float32)
         outputs = result_shapes(problem).map_rows(lambda _: per_row)

@@ -3,8 +3,8 @@
 The last block to end its split merges them all, so a decoding step is a single launch.
 
 A partial result in memory is a *record* for each query: its reference and its total, eight times
-each in turn, and then its sums. The first warpgroup merges records. It cuts their sums into runs, and takes each run as one of
-its 64 rows, so that all of its threads have work however few the queries are.
+each in turn, and then its sums. The first warpgroup merges records. It cuts their sums into runs,
+and takes each run as one of its 64 rows, so that all threads have work however few the queries are.
 """
 
 import dataclasses

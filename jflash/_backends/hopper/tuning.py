@@ -26,7 +26,8 @@ _SHARED_BYTES = 225 * 1024
 _OFFSET_BYTES = 64 * (2 * 16 + 4)
 #: `ForwardConfig.registers` where the consumers need all that the producer can spare.
 _FOR_CONSUMERS = 240, 24
-_NARROW_STAGES = 4
+#: More loads in flight only make an H100's memory slower.
+_NARROW_STAGES = 3
 
 
 class ForwardConfig(NamedTuple):

@@ -37,7 +37,7 @@ from jflash._problem.problem import Problem, Result
 #: A block reads up to this many splits at once,
 _MOST_AT_ONCE = 9
 #: and this many of their columns in all.
-_MOST_COLUMNS = 64
+_MOST_COLUMNS = 128
 _BLOCKS_A_CORE = 4
 
 
@@ -177,7 +177,7 @@ def combine(
         return written.result
     Hv = written.result.out.shape[1]
     at_once = max(min(scheduler.usual_splits, _MOST_AT_ONCE), 2)
-    widest = max(_MOST_COLUMNS // at_once, 8)
+    widest = _MOST_COLUMNS // max(at_once, 4)
     width = max(x for x in range(8, widest + 1, 8) if Hv % x == 0)
     split_rows, members = scheduler.combine_grid
     rest = members, ceil_div(inputs.rows.rows.used, 64), Hv // width

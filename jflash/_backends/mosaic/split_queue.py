@@ -8,7 +8,6 @@ import dataclasses
 import math
 
 import jax
-import numpy as np
 from jax import lax
 
 from jflash._backends.mosaic import branches
@@ -22,9 +21,6 @@ from jflash._backends.mosaic.tile_scheduler import (
 from jflash._jax.numbers import Numeric, ceil_div
 from jflash._schedule.splits import SplitLimits
 from jflash._schedule.walks import Schedule
-
-#: So many neighbouring heads, whose keys are neighbours in memory, go through the list together.
-_MOST_TOGETHER = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,7 +37,6 @@ class SplitQueue(SplitScheduler):
     ) -> "SplitQueue":
         distinct = schedule.walks.count.shape
         most = limits.parts * limits.copies
-        together = max(x for x in range(1, _MOST_TOGETHER + 1) if limits.copies % x == 0)
         return cls(
             (batch, heads, distinct[2]),
             distinct,
@@ -49,7 +44,6 @@ class SplitQueue(SplitScheduler):
             blocks=min(limits.workers, most),
             is_dynamic=most > limits.workers,
             heavy=0,
-            heads_together=together,
             limits=limits,
         )
 
@@ -63,18 +57,23 @@ class SplitQueue(SplitScheduler):
 
     @property
     def usual_splits(self) -> int:
-        """Legs are many. So may other splits be, but only where few tiles have any query."""
-        return ceil_div(self.blocks, self.limits.copies) if self.leg_steps else 4
+        return max(ceil_div(4 * self.blocks, self.limits.rows * self.limits.copies), 4)
 
     def look_up(self, tables: SchedulerTables, number: jax.Array) -> WorkTile:
+        """The heads go one by one, which keeps their keys in L2, and the closing ones together."""
         splits = tables.partition
-        groups = np.int32(self.limits.copies // self.heads_together)
-        group, within = divide(number, splits.total[0] * self.heads_together)
-        part, member = divide(within, self.heads_together)
-        copy = lax.min(group, groups - 1) * self.heads_together + member
-        row, start, count, slot = (splits.parts[part, i] for i in range(4))
+        total, closing = splits.total[0], splits.closing[0]
+        alone = self.limits.copies - closing
+        is_alone = number < alone * total
+        major, minor = divide(
+            lax.select(is_alone, number, number - alone * total),
+            lax.select(is_alone, total, closing),
+        )
+        part = lax.select(is_alone, minor, major)
+        copy = lax.select(is_alone, major, alone + minor)
+        row, start, count, slot = (splits.parts[lax.min(part, total - 1), i] for i in range(4))
         work = self.whole_row(tables, *self._coordinates(row, copy))
-        work = work.part(start, count * branches.as_integer(group < groups))
+        work = work.part(start, count * branches.as_integer(part < total))
         first_slot = slot + copy * self.limits.partial_rows
         return work._replace(slot=lax.select(slot < 0, slot, first_slot))
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jflash._backends.base import Device
 from jflash._backends.triton import tuning
@@ -20,7 +19,7 @@ from jflash._backends.triton.plan import (
     work_grid,
 )
 from jflash._backends.triton.tiling import Tiling, reads_a_cache
-from jflash._jax.numbers import INT32_MAX, Numeric, array_module, as_int32, ceil_div
+from jflash._jax.numbers import INT32_MAX, Numeric, array_module, as_int32, bits_of, ceil_div
 from jflash._problem.key_values import KeyValues
 from jflash._problem.problem import Problem
 from jflash._schedule import idle_tokens, splits
@@ -188,7 +187,7 @@ def _with_row_tiles(
     split_plan = None
     workers = tuning.workers(problem, device, tiling.config)
     if limits := _split_limits(problem, schedule, row_tiles, batch_and_packs, workers):
-        parts, _, split_rows = splits.split(schedule, row_tiles, limits)
+        parts, _, _, split_rows = splits.split(schedule, row_tiles, limits)
         packed_parts, packed_rows = (packers.masks.add(x[None, None]) for x in (parts, split_rows))
         split_plan = SplitPlan(packed_parts, packed_rows, limits)
 
@@ -255,7 +254,7 @@ def _cache(
         as_int8 = x.dtype == jnp.float8_e4m3fn and device.capability < _HAS_E4M3
         scale_strides = None if scale is None else Strides.of(scale, kv)
         x = x if stays else for_products(x, problem)
-        x = lax.bitcast_convert_type(x, jnp.int8) if as_int8 else x
+        x = bits_of(x, jnp.int8) if as_int8 else x
         return Stored(Strides.of(x, kv), start, as_int8, scale_strides), x
 
     keys, key = stored(kv.key, kv.key_scale, 0)

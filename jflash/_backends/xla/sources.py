@@ -26,9 +26,14 @@ class KeyTile(NamedTuple):
 
 
 def must_gather(problem: Problem) -> bool:
-    """A batch-invariant call does, so that it runs the same code with pages and without."""
+    """A batch-invariant call does, so that it runs the same code with pages and without.
+
+    So does a decoding step, which would otherwise spend its time on a copy of the cache.
+    """
+    T, S = problem.sizes.lengths
+    is_decoding = min(64, S // 8) >= T and not problem.wants_normaliser
     is_packed = problem.visibility.boundaries is not None
-    return is_packed or problem.is_quantised or problem.batch_invariant
+    return is_packed or is_decoding or problem.is_quantised or problem.batch_invariant
 
 
 class Cut:

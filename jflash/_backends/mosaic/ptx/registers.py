@@ -113,7 +113,7 @@ def widened(x: jax.Array) -> jax.Array:
 
 
 def even_and_odd(x: jax.Array) -> list[jax.Array]:
-    """Two matrices like `x`, with its even and with its odd columns twice each. It costs nothing."""
+    """Two matrices like `x`, with its even and with its odd columns twice each."""
     shape = x.shape
 
     @plgpu.inline_mgpu(arg_types=(MMA,), return_type=[asm.matrix_type(shape)] * 2)
