@@ -101,6 +101,7 @@ def test_a_layers_docstring(name):
         jflash.to_zigzag,
         jflash.sparse,
         jflash.compat.flash_attn,
+        jflash.compat.pallas,
         jflash.compat.triton_ops,
     ],
 )

@@ -99,7 +99,8 @@ def test_public_names():
     others = ["KVCache", "RESIDUAL_NAMES", "compat", "masks", "nn", "sparse"]
     assert sorted(public) == sorted(jflash.__all__) == sorted(functions.split() + others)
     compat = jflash.compat
-    for module in (jflash.masks, jflash.sparse, compat, compat.flash_attn, compat.triton_ops):
+    ported = compat.flash_attn, compat.pallas, compat.triton_ops
+    for module in (jflash.masks, jflash.sparse, compat, *ported):
         assert sorted(name for name in vars(module) if name[0] != "_") == module.__all__
 
 

@@ -24,6 +24,9 @@ class Tree(Mask):
     drafts. Queries after the first D see all keys up to their own. So the chain `[-1, 0, 1, ...]`
     is a causal mask for a sequence of any length, such as a prompt among other sequences' trees.
 
+    Other masks and terms, such as a window or ALiBi, see a draft's place among the keys and not its
+    depth.
+
     Attributes:
       parents: Integers, [D] or [B, D], where B counts the batch rows or the sequences. A draft's
         parent comes before it, and -1 stands for none.

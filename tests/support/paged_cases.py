@@ -51,6 +51,11 @@ SMALL_CASES = {
         DECODING | dict(page=64, N=14, K=2, H=64, shared=128), terms(14) | left(200)
     ),
     "decode_one_key_head": Case(dict(keys=(520, 3), page=256, N=72, K=1, H=192, Hv=128), {}),
+    "decode_wide_runs": Case(DECODING | dict(page=16, N=16, K=1, H=256), {}),
+    "decode_trees": Case(
+        dict(queries=(2, 1), keys=(300, 130), padding=0, page=16, N=4, K=2, H=64),
+        {"mask": tree(random_parents(2, 2))},
+    ),
     "decode_function": Case(
         DECODING | dict(page=24, N=4, K=2, H=256),
         {"mask": function(lambda b, n, i, j: (j // 24 + b) % 3 != 1), "score_mod": alibi(4)},
@@ -122,6 +127,9 @@ LARGE_CASES = {
     "ragged_long_batch_invariant": Case(
         dict(keys=(7001, 2048, 2049, 0), page=16, N=4, K=1, H=128) | _SPIKES,
         {"batch_invariant": True},
+    ),
+    "ragged_long_prompt": Case(
+        dict(queries=(2100, 1, 30), keys=(2100, 900, 2500), page=16, N=32, K=4, H=64), {}
     ),
     "ragged_many_decode": Case(dict(keys=_MANY, page=16, N=4, K=2, H=64), {}),
     "many_mixed": Case(

@@ -225,19 +225,22 @@ KernelConfig = TypeVar("KernelConfig", ForwardConfig, BackwardConfig, ReductionC
 def forward(problem: Problem, cores: int) -> ForwardConfig:
     sizes = problem.sizes
     widest = max(sizes.H, sizes.Hv)
+    is_packed = problem.visibility.boundaries is not None
     if pack_gqa := PackGqa.of(problem):
         problem = jax.eval_shape(pack_gqa.with_packed_bias, problem)
         best = ForwardConfig(ceil_div(pack_gqa.rows, 64), keys=128 if widest <= 128 else 64)
         best = best._replace(query_stages=2, staging_columns=0, ping_pong=False)
         best = best._replace(registers=_FOR_CONSUMERS)
     elif sizes.Hv > 128 or sizes.H > 192:
-        best = ForwardConfig(2, keys=64, early_keys=0, registers=_FOR_CONSUMERS)
-        if widest <= 192 and is_plain(problem) and problem.visibility.has_only_ranges():
+        best = ForwardConfig(2, keys=64, early_keys=0)
+        if not is_packed:  # Otherwise the producer has more to keep.
+            best = best._replace(registers=_FOR_CONSUMERS)
+        if widest <= 192 and _may_be_narrowed(problem):
             best = best._replace(keys=96, staging_columns=64)
     elif sizes.H > 128:
         best = ForwardConfig(2, keys=128, staging_columns=64)
-    elif sizes.Hv == 128 and is_plain(problem) and problem.wants_out_correction:
-        # Shared memory has no room for both a second tile of queries and the gauge.
+    elif sizes.Hv == 128 and is_plain(problem) and problem.wants_out_correction and not is_packed:
+        # Beside the staging, there is no room for both a second tile of queries and the gauge.
         best = ForwardConfig(2, keys=128, query_in_registers=True, early_keys=48)
         best = best._replace(registers=_FOR_CONSUMERS)
     elif widest <= 64 and is_plain(problem):
@@ -249,7 +252,7 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
     best = _narrowed(problem, best)
     if not pack_gqa and (taller := _with_three_warpgroups(problem)):
         best = min(best, taller, key=lambda x: costs.forward(problem, x.tile, cores))
-    if problem.visibility.boundaries is not None:
+    if is_packed:
         best = best._replace(staging_columns=0)
     if problem.batch_invariant:  # A tile's width decides the bits, so nothing else may decide it.
         is_wide = sizes.H <= 192 and sizes.Hv <= 128 and problem.terms.bias is None
@@ -295,11 +298,11 @@ def narrow(problem: Problem) -> NarrowConfig | None:
 
 
 def _with_converter(config: ForwardConfig) -> ForwardConfig:
-    """The loads in flight are those of the stored tiles, so the converted ones need few stages."""
-    config = config._replace(keys=128 if config.keys > 96 else 64, stored_stages=4)
+    """A block has at most four warpgroups, so only a lone consumer has two converters."""
+    config = config._replace(stages=2, stored_stages=4)
     if config.warpgroups == 1:
-        return config._replace(stages=2, converters=2, registers=(232, 40))
-    return config._replace(stages=2, converters=1, early_keys=0, registers=(200, 40))
+        return config._replace(converters=2, registers=(232, 40))
+    return config._replace(converters=1, early_keys=0, registers=(208, 32))
 
 
 def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
@@ -308,9 +311,8 @@ def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
     widest = max(sizes.H, sizes.Hv)
     block = visibility.block_size()
     # Its taller tiles waste more across blocks, and across documents, which `costs` cannot see.
-    if (visibility.has_documents() and not _has_long_prompts(problem)) or (
-        block and block[0] % 192
-    ):
+    has_short_walks = visibility.has_documents() and not _has_long_prompts(problem)
+    if has_short_walks or (block and block[0] % 192):
         return None
     if problem.is_quantised or (problem.batch_invariant and widest > 64):  # For lack of registers.
         return None
@@ -336,10 +338,15 @@ def _has_long_prompts(problem: Problem) -> bool:
 
 def _narrowed(problem: Problem, config: ForwardConfig) -> ForwardConfig:
     """With as many tiles of keys, but no wider than they need be."""
-    if not is_plain(problem) or not problem.visibility.has_only_ranges() or problem.is_quantised:
-        return config  # Tables need whole words of keys.
+    if not _may_be_narrowed(problem):
+        return config
     S = problem.sizes.S
     return config._replace(keys=round_up(ceil_div(S, ceil_div(S, config.keys)), 16))
+
+
+def _may_be_narrowed(problem: Problem) -> bool:
+    """Tables need whole words of keys, and a converter needs whole warps."""
+    return is_plain(problem) and problem.visibility.has_only_ranges() and not problem.is_quantised
 
 
 def backward(problem: Problem, makes_dq: bool) -> BackwardConfig:

@@ -2,7 +2,7 @@
 
     Launching         launch, lowering_cache
     Sharing the work  tile_scheduler, stream_k, split_queue, query_rows, partial_result, combine
-    Moving tiles      tile, pipeline, staging
+    Moving tiles      tile, pipeline, sequence_tensor, converter, staging
     A tile's scores   masking, terms, logits, elementwise, softmax
     Underneath        ptx, and internals for all that comes from Pallas and MLIR
 

@@ -33,6 +33,8 @@ from jflash._schedule.row_tiles import RowTiles
 from jflash._schedule.sequence_keys import KeyTiles, SequenceKeys
 
 _LANES = 32
+#: With the copies of more pieces in a row, the producer's registers spill.
+_MOST_UNROLLED = 8
 
 
 class SequenceWords(NamedTuple):
@@ -123,11 +125,13 @@ class SequenceTensor:
         if pieces == 1:
             return functools.partial(read_piece, 0, token_of(0))
 
+        keep_rolled = ptx.opaque_zero(index.head) if pieces > _MOST_UNROLLED else 0
+
         def read_some(first: Numeric, tokens: jax.Array, barrier: Ref) -> None:
             def one(lane: jax.Array, _: None) -> None:
                 read_piece(first + lane, ptx.from_lane(tokens, lane), barrier)
 
-            lax.fori_loop(0, min(pieces, _LANES), one, None)
+            lax.fori_loop(0, min(pieces, _LANES) + keep_rolled, one, None)
 
         if pieces <= _LANES:
             return functools.partial(read_some, 0, token_of(ptx.lane() & (pieces - 1)))
@@ -136,7 +140,7 @@ class SequenceTensor:
             def some(i: jax.Array, _: None) -> None:
                 read_some(i * _LANES, token_of(i * _LANES + ptx.lane()), barrier)
 
-            lax.fori_loop(0, pieces // _LANES, some, None)
+            lax.fori_loop(0, pieces // _LANES + keep_rolled, some, None)
 
         return read_all
 

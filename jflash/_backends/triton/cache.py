@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jflash._backends.triton.forward_plan import ForwardPlan, Stored, Strides
+from jflash._backends.triton.forward_plan import ForwardPlan, StoredLayout, Strides
 from jflash._backends.triton.plan import TritonPlan
 from jflash._backends.triton.row_tiles import RowTile
 from jflash._backends.triton.tile import Buffers, TileIndex, fenced, table_start
@@ -17,7 +17,7 @@ _ONES_PLACE = tl.constexpr(12582912.0)
 _ONES_PLACE_BITS = tl.constexpr(0x4B400000)
 
 
-class Cache(NamedTuple):
+class CachePointers(NamedTuple):
     """Pointers to the arrays of `KeyValues`."""
 
     key: tl.tensor
@@ -42,7 +42,7 @@ class Slots(NamedTuple):
 
 @triton.jit
 def slots_of(
-    cache: Cache,
+    cache: CachePointers,
     tile: RowTile,
     buffers: Buffers,
     at: TileIndex,
@@ -75,7 +75,7 @@ def slots_of(
 
 @triton.jit
 def read(
-    cache: Cache,
+    cache: CachePointers,
     which: tl.constexpr,
     slots: Slots,
     at: TileIndex,
@@ -146,7 +146,7 @@ def _unsigned(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _widened(x: tl.tensor, stored: Stored) -> tl.tensor:
+def _widened(x: tl.tensor, stored: StoredLayout) -> tl.tensor:
     """From 8 bits to float32."""
     if stored.is_e4m3_as_int8:
         # Behind the sign and a zero, the other seven bits make a float16 that is 256 times less.

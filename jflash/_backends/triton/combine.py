@@ -12,8 +12,8 @@ from jflash._backends.gpu.backend import shapes_of
 from jflash._backends.triton.forward_plan import Planned
 from jflash._backends.triton.launch import call
 from jflash._backends.triton.plan import TritonPlan
-from jflash._backends.triton.row_tiles import Rows, place_of, row_tile
-from jflash._backends.triton.softmax import Results, Sums, finish, merged, no_sums
+from jflash._backends.triton.row_tiles import RowShare, place_of, row_tile
+from jflash._backends.triton.softmax import Results, SoftmaxSums, finish, merged, no_sums
 from jflash._backends.triton.tables import load_table
 from jflash._backends.triton.tile import Buffers, TileIndex
 from jflash._backends.triton.tuning import TritonConfig
@@ -28,7 +28,7 @@ _NUMBERS_AT_ONCE = 2**14
 
 
 class Partials(NamedTuple):
-    """Pointers to the splits' `Sums`, with a row for each row of each slot."""
+    """Pointers to the splits' `SoftmaxSums`, with a row for each row of each slot."""
 
     weighted: tl.tensor
     statistics: tl.tensor
@@ -110,18 +110,18 @@ def jflash_combine(
     used = tile.count * forward.rows.heads
     if share * plan.rows >= used:
         return
-    rows = Rows(share * plan.rows + tl.arange(0, plan.rows), tile.first, used)
+    rows = RowShare(share * plan.rows + tl.arange(0, plan.rows), tile.first, used)
     slot += copy * limits.partial_rows
 
     sums = no_sums(plan)
     for first in range(0, count, at_once):
-        loaded = ()  # type: tuple[Sums, ...]
+        loaded = ()  # type: tuple[SoftmaxSums, ...]
         for i in tl.static_range(at_once):
             exists = (rows.index < used) & (first + i < count)
             places = slot + (first + i) * used + rows.index
             loaded += (_load(Partials(weighted, statistics), places, exists, plan),)
         for i in tl.static_range(at_once):
-            sums = merged(sums, Sums(*loaded[i]), plan)  # A tuple's parts lose their names.
+            sums = merged(sums, SoftmaxSums(*loaded[i]), plan)  # A tuple's parts lose their names.
 
     row = row * (plan.queries.rows // plan.rows) + share
     work = TileIndex(batch, head, row, row)
@@ -133,7 +133,7 @@ def jflash_combine(
 
 @triton.jit
 def store_partial(
-    partials: Partials, sums: Sums, slot: tl.tensor, rows: Rows, plan: TritonPlan
+    partials: Partials, sums: SoftmaxSums, slot: tl.tensor, rows: RowShare, plan: TritonPlan
 ) -> None:
     places = slot + rows.index
     exists = rows.index < rows.used
@@ -148,7 +148,9 @@ def store_partial(
 
 
 @triton.jit
-def _load(partials: Partials, places: tl.tensor, exists: tl.tensor, plan: TritonPlan) -> Sums:
+def _load(
+    partials: Partials, places: tl.tensor, exists: tl.tensor, plan: TritonPlan
+) -> SoftmaxSums:
     """A row that does not exist has no keys."""
     weighted = ()  # type: tuple[tl.tensor, ...]
     for chunk in tl.static_range((plan.values.size + plan.values.width - 1) // plan.values.width):
@@ -158,7 +160,7 @@ def _load(partials: Partials, places: tl.tensor, exists: tl.tensor, plan: Triton
     reference = tl.load(statistics, exists, -float("inf"))
     total = tl.load(statistics + 1, exists, 0.0)
     applied = tl.load(statistics + 2, exists, 0.0) if plan.products == "tf32" else total
-    return Sums(weighted, reference, total, applied)
+    return SoftmaxSums(weighted, reference, total, applied)
 
 
 @triton.jit

@@ -8,15 +8,15 @@ import triton.language as tl
 
 from jflash._backends.base import Device, result_shapes
 from jflash._backends.triton import terms
-from jflash._backends.triton.cache import KEYS, VALUES, Cache, read, slots_of
+from jflash._backends.triton.cache import KEYS, VALUES, CachePointers, read, slots_of
 from jflash._backends.triton.combine import Partials, combine, partial_shapes, store_partial
 from jflash._backends.triton.forward_plan import ForwardPlan, plan_forward
 from jflash._backends.triton.launch import call, for_products
 from jflash._backends.triton.plan import TritonPlan
-from jflash._backends.triton.row_tiles import Rows, RowTile, load_rows, place_of, row_tile
+from jflash._backends.triton.row_tiles import RowShare, RowTile, load_rows, place_of, row_tile
 from jflash._backends.triton.softmax import (
     Results,
-    Sums,
+    SoftmaxSums,
     add_row_sums,
     finish,
     finite,
@@ -128,7 +128,7 @@ def jflash_forward(
     forward: tl.constexpr,
 ) -> None:
     """A work tile is a tile of queries of one head or one pack. A block walks it, or one split."""
-    cache = Cache(key, value, table, key_scale, value_scale)
+    cache = CachePointers(key, value, table, key_scale, value_scale)
     buffers = Buffers(walks, masks, bits, flags, words, matrix)
     if forward.splits is None:
         work, walk = take_work_tile(buffers, plan)
@@ -154,7 +154,7 @@ def jflash_forward(
         tile = row_tile(buffers, work.batch, work.row, forward)
         if tile.count == 0:
             return
-        rows = Rows(tl.arange(0, plan.rows), tile.first, tile.count * forward.rows.heads)
+        rows = RowShare(tl.arange(0, plan.rows), tile.first, tile.count * forward.rows.heads)
         q = load_rows(query, plan.queries, work, rows, forward)
         sequence = 0 if forward.cache.page_size is None else tile.sequence
         origin = tile.origin if forward.cache.is_packed else 0
@@ -190,11 +190,11 @@ def _steps(
     first: tl.tensor,
     stop: tl.tensor,
     block: _Block,
-    cache: Cache,
+    cache: CachePointers,
     buffers: Buffers,
     plan: TritonPlan,
     forward: ForwardPlan,
-) -> Sums:
+) -> SoftmaxSums:
     """The sums over these steps of a walk.
 
     Tensor cores cut each addend off below the last bit of the running sum, so a long sum of P @ V
@@ -242,4 +242,4 @@ def _steps(
             else:
                 summed = product(weights, v, before[chunk] * shrink[:, None], plan)
             weighted += (summed,)
-    return Sums(weighted, reference, total, applied)
+    return SoftmaxSums(weighted, reference, total, applied)

@@ -64,7 +64,7 @@ class Strides(NamedTuple):
         return cls(*(math.prod(shape[i + 1 :]) * (shape[i] > 1) for i in range(4)))
 
 
-class Stored(NamedTuple):
+class StoredLayout(NamedTuple):
     """How the keys or the values lie in their array.
 
     Attributes:
@@ -91,8 +91,8 @@ class CachePlan(NamedTuple):
       needs_rounding: Whether the kernel itself must round the numbers to TF32.
     """
 
-    keys: Stored
-    values: Stored
+    keys: StoredLayout
+    values: StoredLayout
     pages: int | Any
     page_size: int | None
     strip: int
@@ -132,7 +132,7 @@ class ForwardPlan(NamedTuple):
 
 
 class Planned(NamedTuple):
-    """A launch's constants, and the operands that `cache.Cache` and `tile.Buffers` name."""
+    """A launch's constants, and the operands that `cache.CachePointers` and `tile.Buffers` name."""
 
     plan: TritonPlan
     forward: ForwardPlan
@@ -250,12 +250,12 @@ def _cache(
     kv = problem.kv
     stays = problem.is_quantised or reads_a_cache(problem)
 
-    def stored(x: jax.Array, scale: jax.Array | None, start: int) -> tuple[Stored, jax.Array]:
+    def stored(x: jax.Array, scale: jax.Array | None, start: int) -> tuple[StoredLayout, jax.Array]:
         as_int8 = x.dtype == jnp.float8_e4m3fn and device.capability < _HAS_E4M3
         scale_strides = None if scale is None else Strides.of(scale, kv)
         x = x if stays else for_products(x, problem)
         x = bits_of(x, jnp.int8) if as_int8 else x
-        return Stored(Strides.of(x, kv), start, as_int8, scale_strides), x
+        return StoredLayout(Strides.of(x, kv), start, as_int8, scale_strides), x
 
     keys, key = stored(kv.key, kv.key_scale, 0)
     if kv.value is None:

@@ -30,7 +30,7 @@ class RowTile(NamedTuple):
 _FIELDS = tl.constexpr(len(RowTile._fields))
 
 
-class Rows(NamedTuple):
+class RowShare(NamedTuple):
     """Some of a row tile's rows.
 
     Attributes:
@@ -64,7 +64,7 @@ def place_of(
 
 @triton.jit
 def load_rows(
-    start: tl.tensor, tensor: TiledTensor, work: TileIndex, rows: Rows, forward: ForwardPlan
+    start: tl.tensor, tensor: TiledTensor, work: TileIndex, rows: RowShare, forward: ForwardPlan
 ) -> tl.tensor:
     """Rows without a query are zeros."""
     where, exists = _elements(start, tensor, work, rows, 0, forward)
@@ -76,7 +76,7 @@ def store_rows(
     start: tl.tensor,
     tensor: TiledTensor,
     work: TileIndex,
-    rows: Rows,
+    rows: RowShare,
     x: tl.tensor,
     chunk: tl.constexpr,
     forward: ForwardPlan,
@@ -89,7 +89,7 @@ def store_rows(
 def store_by_query(
     start: tl.tensor,
     work: TileIndex,
-    rows: Rows,
+    rows: RowShare,
     x: tl.tensor,
     plan: TritonPlan,
     forward: ForwardPlan,
@@ -102,7 +102,9 @@ def store_by_query(
 
 
 @triton.jit
-def is_spoiled(buffers: Buffers, work: TileIndex, rows: Rows, forward: ForwardPlan) -> tl.tensor:
+def is_spoiled(
+    buffers: Buffers, work: TileIndex, rows: RowShare, forward: ForwardPlan
+) -> tl.tensor:
     flags = table_start(buffers.masks, forward.rows.spoiled, work.batch, 0) + rows.first
     return tl.load(flags + rows.index // forward.rows.heads, rows.index < rows.used, 0) != 0
 
@@ -112,7 +114,7 @@ def _elements(
     start: tl.tensor,
     tensor: TiledTensor,
     work: TileIndex,
-    rows: Rows,
+    rows: RowShare,
     chunk: tl.constexpr,
     forward: ForwardPlan,
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -9,14 +9,14 @@ from jflash._backends.gpu import limits
 from jflash._backends.triton import terms
 from jflash._backends.triton.forward_plan import ForwardPlan
 from jflash._backends.triton.plan import TritonPlan
-from jflash._backends.triton.row_tiles import Rows, is_spoiled, store_by_query, store_rows
+from jflash._backends.triton.row_tiles import RowShare, is_spoiled, store_by_query, store_rows
 from jflash._backends.triton.tables import has_table, load_table
 from jflash._backends.triton.tile import Buffers, TileIndex, row_offsets, store
 
 _HUGE_REFERENCE = tl.constexpr(limits.HUGE_REFERENCE)
 
 
-class Sums(NamedTuple):
+class SoftmaxSums(NamedTuple):
     """Those of some rows, over the keys so far.
 
     Attributes:
@@ -43,15 +43,15 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def no_sums(plan: TritonPlan) -> Sums:
+def no_sums(plan: TritonPlan) -> SoftmaxSums:
     chunks: tl.constexpr = (plan.values.size + plan.values.width - 1) // plan.values.width
     weighted = (tl.zeros((plan.rows, plan.values.width), tl.float32),) * chunks
     zeros = tl.zeros((plan.rows,), tl.float32)
-    return Sums(weighted, tl.full((plan.rows,), -float("inf"), tl.float32), zeros, zeros)
+    return SoftmaxSums(weighted, tl.full((plan.rows,), -float("inf"), tl.float32), zeros, zeros)
 
 
 @triton.jit
-def merged(left: Sums, right: Sums, plan: TritonPlan) -> Sums:
+def merged(left: SoftmaxSums, right: SoftmaxSums, plan: TritonPlan) -> SoftmaxSums:
     """The sums over the keys of both. One without keys leaves the other's bits as they are."""
     reference = tl.maximum(left.reference, right.reference)
     of_left = terms.exp(left.reference - finite(reference), plan)
@@ -62,7 +62,7 @@ def merged(left: Sums, right: Sums, plan: TritonPlan) -> Sums:
         weighted += (tl.fma(left.weighted[chunk], of_left[:, None], added),)
     total = tl.fma(left.total, of_left, right.total * of_right)
     applied = tl.fma(left.applied, of_left, right.applied * of_right)
-    return Sums(weighted, reference, total, applied)
+    return SoftmaxSums(weighted, reference, total, applied)
 
 
 @triton.jit
@@ -92,11 +92,11 @@ def _halvings(power_of_two: int) -> int:
 @triton.jit
 def finish(
     results: Results,
-    sums: Sums,
+    sums: SoftmaxSums,
     scale: tl.tensor,
     buffers: Buffers,
     work: TileIndex,
-    rows: Rows,
+    rows: RowShare,
     plan: TritonPlan,
     forward: ForwardPlan,
 ) -> None:
@@ -151,7 +151,7 @@ def finish(
 def _store_tile(
     start: tl.tensor,
     work: TileIndex,
-    rows: Rows,
+    rows: RowShare,
     x: tl.tensor,
     chunk: tl.constexpr,
     plan: TritonPlan,
@@ -167,7 +167,7 @@ def _store_tile(
 def _store_column(
     start: tl.tensor,
     work: TileIndex,
-    rows: Rows,
+    rows: RowShare,
     x: tl.tensor,
     plan: TritonPlan,
     forward: ForwardPlan,

@@ -91,10 +91,7 @@ def test_no_sparse_kernel_loses_its_buffers():
 @pytest.mark.parametrize("program", ["layers", "map"])
 def test_decoding_reads_a_stacked_cache_where_it_lies(program):
     function, arguments = BY_NAME[DECODING].prepare(program, "inference")
-    assert {x.name: x.is_fused for x in kernels(function, arguments)} == {
-        "jflash_forward": True,
-        "jflash_combine": False,
-    }
+    assert {x.name: x.is_fused for x in kernels(function, arguments)} == {"jflash_narrow": True}
     memory = h200.lower(function, arguments).compile().memory_analysis()
     _, keys, _ = arguments[0]
     assert memory.temp_size_in_bytes < keys[0].nbytes
@@ -115,7 +112,7 @@ def without_barriers(monkeypatch):
     [
         (
             DECODING,
-            [("layers", "grad_outside"), ("map", "inference"), ("donated", "inference")],
+            [("layers", "grad_outside")],
             Kernel("jflash_combine", aliases=True, is_fused=True, writes_a_slice=True),
         ),
         (

@@ -2,11 +2,13 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import pytest
 
+from tests.support import paged_cases
 from tests.support.embedded import sparse
-from tests.support.embedded.variants import SWEEPS, USUAL, VARIANTS
+from tests.support.embedded.variants import SERVING, SWEEPS, USUAL, VARIANTS
 
 pytestmark = [
     pytest.mark.needs("mosaic compiler", "triton compiler"),
@@ -17,7 +19,7 @@ ON_A_GPU = {x.name: x for x in VARIANTS if x.implementation != "xla"}
 SHARING = "in whole rows", "round-robin", "on demand", "on demand, traced", "by Stream-K"
 KERNELS = {f"jflash_{x}" for x in ("forward", "backward", "reduction", "bias", "spoil")}
 SHARED = {*KERNELS, *SWEEPS, "whole groups", "split groups"}
-FORWARD = {"PackGqa", "jflash_combine", *(f"forward {x}" for x in SHARING)}
+FORWARD = {"PackGqa", "jflash_combine", "forward from a list", *(f"forward {x}" for x in SHARING)}
 
 
 @functools.cache
@@ -27,6 +29,14 @@ def reached(name, is_inference=False):
     surrounding = USUAL[2 if is_inference else 0]
     assert surrounding in ON_A_GPU[name].surroundings
     return survey.reached(*ON_A_GPU[name].prepare(*surrounding))
+
+
+def reached_by_pages(name):
+    from tests.support.embedded import survey
+
+    drawn = paged_cases.draw(name, jnp.float16)
+    function = jax.jit(drawn.function("paged_attention", "hopper"))
+    return survey.reached(function, [drawn.paged().arrays])
 
 
 def reached_on(implementation, **how):
@@ -48,7 +58,9 @@ def test_every_plan_and_tuning_of_hopper():
     training, inference = reached_on("hopper"), reached_on("hopper", is_inference=True)
     assert (SHARED | FORWARD | backward | {"legs"}) - training == set()
     assert FORWARD - inference == set()
-    assert TUNING_LINES - training - inference == set()
+    assert "jflash_narrow" in inference
+    serving = set().union(*map(reached_by_pages, SERVING))
+    assert TUNING_LINES - training - inference - serving == set()
 
 
 def test_every_plan_and_tile_of_triton():

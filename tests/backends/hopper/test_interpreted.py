@@ -7,10 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jflash
 from jflash._backends.base import Device
 from jflash._backends.gpu import backend
 from jflash._backends.hopper import backward_choices, legs
 from jflash._dispatch import devices
+from jflash._schedule import splits
+from tests.support import paged_cases, sequences
 from tests.support.cases import CASES
 from tests.support.means import assert_parts_cancel
 from tests.support.oracle import (
@@ -91,6 +94,33 @@ def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
     """With one tile of keys, the backward kernel's blocks need no atomics either."""
     monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, 4))
     assert_parts_cancel(functools.partial(run, implementation="hopper"), jnp.bfloat16, T, N)
+
+
+@pytest.mark.parametrize("name", paged_cases.SMALL_CASES)
+def test_pages(name, in_the_interpreter):
+    paged_cases.draw(name, jnp.bfloat16).check("hopper")
+
+
+def test_batch_invariant_legs(in_the_interpreter, monkeypatch):
+    for module in (legs, splits):
+        monkeypatch.setattr(module, "LEG_KEYS", 256)
+    shape = {"keys": (800, 300), "N": 2, "K": 1, "H": 64, "change": with_spikes}
+    sequences.draw(jnp.bfloat16, {"batch_invariant": True}, **shape).check("hopper")
+
+
+def test_constant_slopes_of_packed_heads(in_the_interpreter):
+    """XLA folds their tables, and would shuffle them on the way to a kernel."""
+    inputs = draw(jnp.bfloat16, B=2, T=1, S=130, N=6, K=2, H=64)
+    options = {"alibi_slopes": np.linspace(0.01, 0.1, 6), "query_offset": np.array([99, 129])}
+
+    def on(implementation, offset):
+        how = options | {"query_offset": offset, "implementation": implementation}
+        return jax.vjp(lambda q: jflash.attention(q, *inputs[1:3], **how), inputs.query)[0]
+
+    hopper, xla = (
+        jax.jit(on, static_argnums=0)(x, options["query_offset"]) for x in ("hopper", "xla")
+    )
+    assert_close(hopper, xla, jnp.bfloat16)
 
 
 def test_groups_of_heads_in_packed_documents(in_the_interpreter):

@@ -10,6 +10,7 @@ import pytest
 
 import jflash
 from jflash import masks
+from tests.support import h200
 from tests.support.h200_calls import arguments, everything
 from tests.support.hopper import assembler, machine_code
 from tests.support.hopper.kernels import BOTH_PASSES, WITH_REDUCTION, WITHOUT_FINISH, kernels
@@ -41,7 +42,7 @@ def assert_fast(report, kernels, most=MOST_SPILLED_BYTES):
     assert len(spills) == len(names), report
     assert max(spills) <= most, report
     assert "Potential Performance Loss" not in report  # Serialised wgmma, or ignored setmaxnreg.
-    assert "HGMMA" in report, "needs nvdisasm"
+    assert re.search("HG?MMA", report), "needs nvdisasm"
     assert not machine_code.overwritten_operands(report)
     assert not machine_code.writes_in_flight(report)
     assert not assembler.endangered_negations(report)
@@ -89,16 +90,43 @@ def test_legs_are_fast(H, ptxas_report):
 
 
 @pytest.mark.parametrize(("T", "H"), [(1, 128), (8, 64), (32, 128), (4, 256)])
-def test_decoding_is_two_fast_kernels_and_no_copy(T, H, ptxas_report):
+def test_decoding_is_fast_and_no_copy(T, H, ptxas_report):
     def step(query, cache, lengths):
         options = {"query_offset": lengths - T, "key_value_seq_lengths": lengths}
         return jflash.attention(query, cache, cache, is_causal=True, **options)
 
     (query, cache, *_), lengths = arguments(T=T, S=32768, K=4, H=H)
     compiled = jax.jit(step).lower(query, cache, lengths).compile()
-    assert kernels(compiled) == ["combine", "forward"]
+    assert kernels(compiled) == (["narrow"] if T == 1 else ["combine", "forward"])
     assert not re.search(r"= bf16\S+ (transpose|copy)\(", compiled.as_text())
     assert compiled.memory_analysis().temp_size_in_bytes < 2**25  # Two splits for each block.
+    assert_fast(ptxas_report(), kernels=1)
+
+
+@pytest.mark.parametrize("H", [64, 128, 256])
+@pytest.mark.parametrize("cache", ["plain", "pages_of_1", "int8", "invariant"])
+@pytest.mark.parametrize("tokens", [None, 2048], ids=["decoding", "mixed"])
+def test_serving_is_fast(tokens, cache, H, ptxas_report):
+    page = 1 if cache == "pages_of_1" else 16
+    pool = jax.ShapeDtypeStruct(
+        (2**19 // page, page, 8, H), "int8" if cache == "int8" else "bfloat16"
+    )
+    scale = jax.ShapeDtypeStruct(pool.shape[:3], "float32") if cache == "int8" else None
+    integers = [(64, 8192 // page), (64,), *[(65,)] * bool(tokens)]
+
+    def step(query, pool, scale, *integers):
+        options = {
+            "key_scale": scale,
+            "value_scale": scale,
+            "batch_invariant": cache == "invariant",
+        }
+        return jflash.paged_attention(query, pool, pool, *integers, **options)
+
+    query = jax.ShapeDtypeStruct((tokens or 64, 32, H), "bfloat16")
+    operands = query, pool, scale, *(jax.ShapeDtypeStruct(x, "int32") for x in integers)
+    compiled = h200.lower(jax.jit(step), operands).compile()
+    is_narrow = not tokens and cache != "invariant"
+    assert kernels(compiled) == (["narrow"] if is_narrow else ["combine", "forward"])
     assert_fast(ptxas_report(), kernels=1)
 
 

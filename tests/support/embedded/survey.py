@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.hopper import backward, backward_plan, forward, legs, tuning
-from jflash._backends.mosaic import stream_k
+from jflash._backends.mosaic import split_queue, stream_k
 from jflash._backends.mosaic.folded_walks import FoldedWalks
 from jflash._backends.triton import backward as triton_backward
 from jflash._backends.triton import launch as triton_launch
@@ -36,6 +36,8 @@ TRITON_TILES = {f"tiles for {kind}, {width}" for kind, width in triton_tuning.TA
 def _sharing(scheduler):
     if isinstance(scheduler, stream_k.StreamK):
         return "by Stream-K"
+    if isinstance(scheduler, split_queue.SplitQueue):
+        return "from a list"
     if isinstance(scheduler, FoldedWalks) and scheduler.is_dynamic:
         return "folded"
     if scheduler.is_dynamic:

@@ -27,6 +27,8 @@ _CASES |= {
         dict(B=2, T=700, N=32, K=16, H=128), _CASES["ragged_reproducible_128"].options
     ),
     "long_whole_rows": Case(dict(T=65, S=2400, N=132, K=1, H=16), {}),
+    "long_causal_rows": Case(dict(T=65, S=2400, N=132, K=2, H=72), CAUSAL | {"query_offset": 2300}),
+    "few_long_rows": Case(dict(T=130, S=4500, N=2, K=1, H=64), CAUSAL | {"query_offset": 4300}),
     "folded_groups": Case(dict(B=4, T=500, N=33, K=11, H=128), CAUSAL),
     "folded_groups_at_192": Case(dict(B=8, T=650, N=12, K=6, H=192), CAUSAL),
     "groups_in_order": Case(dict(B=12, T=570, N=12, K=4, H=64), CAUSAL),
@@ -46,6 +48,7 @@ class Variant(NamedTuple):
     plans: tuple[str, ...]
     surroundings: list[tuple[str, str]] = USUAL
     precision: str | None = None
+    batch_invariant: bool = False
 
     @property
     def name(self):
@@ -59,6 +62,7 @@ class Variant(NamedTuple):
 
     def prepare(self, program, mode):
         how = {"implementation": self.implementation, "precision": self.precision}
+        how["batch_invariant"] = self.batch_invariant
         return attention.prepare(self.iterations(), program, mode, **how)
 
 
@@ -75,6 +79,16 @@ def xla(case, dtype, **more):
 
 
 TF32, EVERYWHERE = {"precision": "default"}, {"surroundings": SURROUNDINGS}
+#: Those of `paged_cases` that reach the tunings for serving. The set for a GPU must hold them.
+SERVING = (
+    "ragged_decode_e4m3",
+    "ragged_decode_int8_by_token",
+    "decode_function",
+    "ragged_mixed_e4m3_by_token",
+    "ragged_long_prompt",
+    "decode_wide_runs",
+    "decode_trees",
+)
 VARIANTS = [
     hopper("whole_tiles", "forward in whole rows", "backward in whole rows", **EVERYWHERE),
     hopper("many_equal_items", "forward round-robin", "backward round-robin", "dQ ZEROED"),
@@ -84,6 +98,8 @@ VARIANTS = [
     hopper("ragged_decode_unequal_rows", "PackGqa", "forward by Stream-K", **EVERYWHERE),
     hopper("ragged_decode_256", "PackGqa", "forward by Stream-K", dtype=jnp.bfloat16),
     hopper("long_whole_rows", "forward in whole rows", "legs"),
+    hopper("long_causal_rows", "forward in whole rows", "legs", batch_invariant=True),
+    hopper("few_long_rows", "forward from a list", "legs", batch_invariant=True),
     hopper("ragged_few_queries", "forward by Stream-K"),
     hopper("ragged_long_64", "backward by Stream-K"),
     hopper("grouped_whole_groups", "whole groups", dtype=jnp.bfloat16),
@@ -104,6 +120,8 @@ VARIANTS = [
     *(hopper(f"ragged_every_term_{H}", *SWEEPS) for H in (64, 128, 256)),
     triton("whole_tiles", jnp.float16, "sweep of queries"),
     triton("grouped_whole_groups", jnp.bfloat16, "whole groups"),
+    triton("ragged_decode_unequal_rows", jnp.float16),
+    triton("few_long_rows", jnp.float16, batch_invariant=True),
     triton("ragged_many_items_128", jnp.float16, "jflash_spoil"),
     triton("ragged_every_term_64", jnp.float16, "sweep of queries", "sweep of the bias"),
     triton("ragged_bias_2x1x1x270", jnp.float16, "sweep of keys"),
