@@ -18,6 +18,7 @@ from jflash._backends.base import Backend
 from jflash._checks import is_concrete
 from jflash._dispatch import devices
 from jflash._dispatch.choose import Request, abstract, choose
+from jflash._dispatch.per_device import widened_for
 from jflash._jax import internals
 from jflash._jax.numbers import ceil_div, is_symbolic
 from jflash._problem.key_values import KeyValues
@@ -100,7 +101,7 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
     times = math.prod(filter(is_symbolic, call.query.shape))
     shapes = abstract(call)
     B, T, S, N, *_ = sizes = shapes.sizes
-    problem = jax.eval_shape(lambda call: as_problem(call).folded(), shapes)
+    problem = jax.eval_shape(lambda call: widened_for(backend, as_problem(call).folded()), shapes)
     batch = shapes.query.shape[:-3]
     tile = backend.tile(problem)
     total = times * B * N * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)

@@ -50,7 +50,7 @@ def _forward(backend: Backend, problem: Problem) -> Result:
         result = result._replace(lse=lse, normaliser=result.normaliser and Normaliser.of_small(lse))
     else:
         given = dataclasses.replace(
-            _for(backend, problem), spoiled=spoiled if spoils_itself else None
+            widened_for(backend, problem), spoiled=spoiled if spoils_itself else None
         )
         result = scale_gradient.forward(backend, given).map_outputs(lambda x: x[..., :Hv])
     if sinks is not None and (padding := problem.visibility.padding(Side.QUERY, T)) is not None:
@@ -92,7 +92,7 @@ def backward(backend: Backend, problem: Problem, result: Result, d_result: Resul
         found |= sink_gradient(problem, results[0], delta_of(results[0], results[1], T))
     else:
         widened = (each.map_outputs(lambda x: _widen(x, backend.head_multiple)) for each in results)
-        found = scale_gradient.backward(backend, _for(backend, problem), *widened)
+        found = scale_gradient.backward(backend, widened_for(backend, problem), *widened)
         for name, size in (("query", H), ("key", H), ("value", Hv)):
             found[name] = found[name][..., :size]
     if (spoiled := problem.spoiled) is not None:
@@ -114,7 +114,8 @@ def _widen(x: jax.Array, multiple: int) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)]) if spare else x
 
 
-def _for(backend: Backend, problem: Problem) -> Problem:
+def widened_for(backend: Backend, problem: Problem) -> Problem:
+    """The problem that a back end gets, with head sizes that it takes and nothing spoiled."""
     multiple = backend.head_multiple_for(problem)
     query, kv = _widen(problem.query, multiple), problem.kv
     if kv.value is not None or query.shape != problem.query.shape:

@@ -3,9 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jflash
 from jflash import masks
+from jflash._backends.base import Device
+from jflash._dispatch import devices
 from tests.support.with_reference import chance, runs
 
 
@@ -51,3 +54,13 @@ def test_explain_under_jit(implementation):
     jax.jit(lambda n: reports.append(explain(implementation, query_seq_lengths=n)))(np.ones(2, int))
     assert reports[0].tiles_visited is None
     assert reports[0].tiles_total == explain(implementation).tiles_total
+
+
+@pytest.mark.parametrize("H", [4, 36, 100])
+def test_explain_counts_the_tiles_of_heads_that_a_gpu_pads(H, monkeypatch):
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "NVIDIA H100", 90, 132))
+    monkeypatch.setattr("jflash._backends.hopper.Hopper.cannot_run", lambda *_: None)
+    query, key = (jax.ShapeDtypeStruct((2, T, 8, H), jnp.bfloat16) for T in (1, 1024))
+    report = jflash.explain(query, key, key, key_value_seq_lengths=[1024, 512])
+    assert report.implementation == "hopper"
+    assert (report.tiles_visited, report.tiles_total) == (8 * (16 + 8), 8 * (16 + 16))
