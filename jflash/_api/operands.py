@@ -8,8 +8,8 @@ import numpy as np
 
 from jflash import _checks
 from jflash._api.options import Options
-from jflash._jax.numbers import INT32_MAX, is_symbolic
-from jflash._problem.key_values import QUANTISED, KeyValues
+from jflash._jax.numbers import is_symbolic
+from jflash._problem.key_values import QUANTISED, TOO_MANY_SLOTS, KeyValues
 
 
 def key_values(query: Any, key: Any, value: Any, options: Options) -> KeyValues:
@@ -38,7 +38,7 @@ def paged_key_values(query: Any, key: Any, value: Any, table: Any, options: Opti
         if x.ndim != 4 or not x.shape[1]:
             raise ValueError(f"{name} must be [pages, page size, heads, head size], got {x.shape}")
     slots = key.shape[0] * key.shape[1]
-    if not is_symbolic(slots) and slots > INT32_MAX // 2:
+    if not is_symbolic(slots) and slots >= TOO_MANY_SLOTS:
         raise ValueError(f"key_pages must hold fewer than 2**30 tokens, got {slots}")
     _check_heads(query, named)
     return KeyValues(key, value, *_scales(named, options), table=table)

@@ -15,6 +15,7 @@ from jflash._api.serve import serve
 from jflash._api.varlen import check_packed_options, parse_boundaries
 from jflash._checks import Integers
 from jflash._jax.numbers import INT32_MAX, is_symbolic
+from jflash._problem.key_values import TOO_MANY_SLOTS
 
 
 def _causal_by_default(function: Function) -> Function:
@@ -128,7 +129,7 @@ def parse_paged(
     kv = paged_key_values(query, *pools, table, options)
     sequences = table.shape[0]
     capacity = kv.sizes(query).S
-    if not is_symbolic(capacity) and capacity > INT32_MAX // 2:
+    if not is_symbolic(capacity) and capacity >= TOO_MANY_SLOTS:
         raise ValueError(f"page_table must give a sequence fewer than 2**30 keys, got {capacity}")
     name = "key_value_seq_lengths"
     lengths = _checks.integers(name, key_value_seq_lengths, 0, capacity)

@@ -17,7 +17,8 @@ from jflash._cache import arguments, step, trees
 from jflash._cache.ledger import NO_PAGE, Faults, Ledger, PageCopies, TokenMoves
 from jflash._cache.pool import QUANTISED, Pool, rearranged, take
 from jflash._checks import Integers
-from jflash._jax.numbers import INT32_MAX, ceil_div
+from jflash._jax.numbers import ceil_div
+from jflash._problem.key_values import TOO_MANY_SLOTS
 from jflash._problem.spoiling import with_nan
 
 
@@ -126,8 +127,9 @@ class KVCache:
         window = None if window is None else int(_checks.static_int("window", window, 0))
         in_pool = layers if _checks.flag("stacked", stacked) else 1
         columns = ceil_div(max_length, page_size)
-        if max(in_pool * pages, columns + 1) * page_size > INT32_MAX:
-            raise ValueError("max_length, and the tokens in one array of pages, must fit int32")
+        for name, count in (("max_length", columns), ("pages", in_pool * pages)):
+            if (slots := count * page_size) >= TOO_MANY_SLOTS:
+                raise ValueError(f"{name} must make room for fewer than 2**30 tokens, got {slots}")
         dtype = arguments.pool_dtype(dtype)
         of_pages, of_scales, of_fixed, of_rest = arguments.shardings(sharding, K)
 

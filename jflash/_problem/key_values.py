@@ -12,6 +12,8 @@ from jflash._sizes import Shaped, Sizes
 
 #: Keys and values in these dtypes stand for themselves times a scale.
 QUANTISED = tuple(map(jnp.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8)))
+#: A pool, and a row of a page table, must have fewer slots than this.
+TOO_MANY_SLOTS = 2**30
 
 
 @jax.tree_util.register_dataclass

@@ -174,6 +174,8 @@ def windowed():
         (lambda _: small(window=-1), ValueError, "window must lie between 0"),
         (lambda _: small(page_size=2.0), TypeError, "page_size must be an int"),
         (lambda _: small(max_length=2**31 - 1), ValueError, "max_length"),
+        (lambda _: small(max_length=2**30 - 1, page_size=2**12), ValueError, "max_length must"),
+        (lambda _: small(pages=2**26, layers=4, stacked=True), ValueError, "pages must make room"),
         (lambda _: small(dtype=jnp.uint8), TypeError, "dtype must be a float of 16 bits"),
         (lambda _: small(key_scale=1.0), ValueError, "key_scale is for a cache in 8 bits"),
         (lambda _: small(dtype="int8", value_scale=0), ValueError, "value_scale must be positive"),

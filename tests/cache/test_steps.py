@@ -274,3 +274,11 @@ def test_a_restored_cache_goes_on(restore):
     assert np.array_equal(got, want)
     assert np.array_equal(restore(cache).attend(q), cache.attend(q))
     assert np.array_equal(restore(cache).positions((3, 5)), cache.positions((3, 5)))
+
+
+def test_the_largest_max_length():
+    q, k, v = tokens(3, 2)
+    cache = small(max_length=2**30 - 2**12, page_size=2**12, pages=3).append(k, v)
+    out = cache.attend(q, implementation="xla")
+    for row in range(3):
+        assert_close(out[row], of_last(q[row], k[row], v[row])[0], out.dtype)
