@@ -117,8 +117,6 @@ class Server:
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be finite and at least 0, got {temperature}")
         self.model = model
-        self.pages = pages
-        self.page_size = page_size
         self.step_tokens = step_tokens
         self.end_tokens = frozenset(end_tokens)
         self.temperature = temperature
@@ -156,8 +154,9 @@ class Server:
         if len(tokens) + max_tokens > config.max_position_embeddings:
             raise ValueError(f"{asked} pass the context, {config.max_position_embeddings} tokens")
         # An answer's last token is never stored.
-        if (needed := math.ceil((len(tokens) + max_tokens - 1) / self.page_size)) > self.pages:
-            raise ValueError(f"{asked} need {needed} pages, but the pool has {self.pages}")
+        needed = math.ceil((len(tokens) + max_tokens - 1) / self.cache.page_size)
+        if needed > self.cache.pages:
+            raise ValueError(f"{asked} need {needed} pages, but the pool has {self.cache.pages}")
         request = Request(self._submitted, tokens, len(tokens), max_tokens)
         self._submitted += 1
         self.waiting.append(request)
@@ -173,7 +172,7 @@ class Server:
         """Runs the model once."""
         self._make_room()
         self._admit()
-        counts = np.zeros(len(self._stored), np.int32)
+        counts = np.zeros(self.cache.sequences, np.int32)
         numbers = np.zeros_like(counts)
         backlog = self._backlog()
         for sequence, request in self.running.items():
@@ -218,7 +217,7 @@ class Server:
 
     def _backlog(self) -> np.ndarray:
         """For each sequence, how many of its request's tokens the cache lacks."""
-        backlog = np.zeros(len(self._stored), np.int32)
+        backlog = np.zeros(self.cache.sequences, np.int32)
         for sequence, request in self.running.items():
             backlog[sequence] = len(request.tokens) - len(self._stored[sequence])
         return backlog
@@ -255,7 +254,7 @@ class Server:
             shared = max(offers)
             if any(self._shared_length(tokens, x.tokens) > shared for x in self.running.values()):
                 return  # This step computes more of its prefix.
-            if math.ceil((len(tokens) - shared) / self.page_size) <= self._spare_pages():
+            if math.ceil((len(tokens) - shared) / self.cache.page_size) <= self._spare_pages():
                 sequence = self._idle.pop(0)
                 self.cache = _share(self.cache, offers.index(shared), sequence, shared)
                 self._stored[sequence] = tokens[:shared]
@@ -268,4 +267,4 @@ class Server:
         """In whole pages, which cost no copy, and without the last token, whose logits are due."""
         length = min(len(tokens[:-1]), len(other))
         length = next((i for i in range(length) if tokens[i] != other[i]), length)
-        return length - length % self.page_size
+        return length - length % self.cache.page_size

@@ -91,7 +91,7 @@ def _serve(server: Server, chat: Chat, texts: dict[Request, str]) -> None:
                 progress.write(f"[{request.number + 1}] {texts[request]}\n{answer}{cut}\n")
             progress.set_postfix_str(
                 f"{len(server.running)} running, {totals.written} tokens, "
-                f"{server.cache.free_pages}/{server.pages} pages free",
+                f"{server.cache.free_pages}/{server.cache.pages} pages free",
                 refresh=False,
             )
             progress.update(len(ended))

@@ -165,6 +165,26 @@ class KVCache:
         return cls(pools("key_scale", key_scale, H), pools("value_scale", value_scale, Hv), ledger)
 
     @property
+    def sequences(self) -> int:
+        """How many it can hold at once."""
+        return self.ledger.sequences
+
+    @property
+    def max_length(self) -> int:
+        """How long a sequence may grow: what `create` was given, rounded up to whole pages."""
+        return self.ledger.max_length
+
+    @property
+    def pages(self) -> int:
+        """How many each layer has, in use or free."""
+        return self.ledger.pages
+
+    @property
+    def page_size(self) -> int:
+        """The tokens in a page."""
+        return self.ledger.page_size
+
+    @property
     def lengths(self) -> jax.Array:
         """int32 [sequences]: how many tokens each has, with those behind the window."""
         return self.ledger.lengths
@@ -228,7 +248,7 @@ class KVCache:
             raise ValueError(f"value must have key's tokens, {shape}, got shape {np.shape(value)}")
         ledger, slots, faults = step.record_write(self.ledger, layer, shape)
         arguments.raise_known("write", faults)
-        slots = _shifted(slots, within, self.ledger.pages * self.ledger.page_size)
+        slots = _shifted(slots, within, self.pages * self.page_size)
 
         def written(pools: tuple[Pool, ...], x: Any) -> tuple[Pool, ...]:
             pool = pools[number].written(slots, x.reshape(slots.size, *x.shape[-2:]), within)
@@ -249,7 +269,7 @@ class KVCache:
         if counts is None:
             arguments.check_tokens("key", key, self.keys[0])
             shape = arguments.token_shape("key", np.shape(key)[:-2], self.ledger)
-            if not step.is_in_rows(self.ledger, shape) and self.ledger.sequences > 1:
+            if not step.is_in_rows(self.ledger, shape) and self.sequences > 1:
                 raise TypeError("counts must say how many of the packed tokens each sequence has")
             counts = shape[-1]
         return self.extend(counts).write(key, value)
@@ -282,7 +302,7 @@ class KVCache:
         is_decoding = is_in_rows and shape[-1] == 1
         to_rows = None
         query = query.reshape(math.prod(shape), *query.shape[-2:])
-        if is_in_rows and not is_decoding and self.ledger.sequences > 1:
+        if is_in_rows and not is_decoding and self.sequences > 1:
             to_packed, to_rows = step.packing(placement, shape[-1])
             query = take(query, to_packed)
         keys, values = self.keys[number], self.values[number]
@@ -290,7 +310,7 @@ class KVCache:
             query,
             keys.pages,
             values.pages,
-            _shifted(self.ledger.page_table, within, self.ledger.pages),
+            _shifted(self.ledger.page_table, within, self.pages),
             lengths,
             None if is_decoding else placement.boundaries,
             key_scale=keys.scale_of(within),
@@ -329,7 +349,7 @@ class KVCache:
           lengths: How many each sequence keeps, or one int for all.
         """
         lengths = arguments.per_sequence("lengths", lengths, self.ledger)
-        itself = jnp.arange(self.ledger.sequences, dtype=jnp.int32)
+        itself = jnp.arange(self.sequences, dtype=jnp.int32)
         ledger, copies, faults = self.ledger.share(itself, lengths, itself >= 0)
         return self._rearranged("truncate", ledger, faults, copies)
 

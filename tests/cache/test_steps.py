@@ -282,3 +282,17 @@ def test_the_largest_max_length():
     out = cache.attend(q, implementation="xla")
     for row in range(3):
         assert_close(out[row], of_last(q[row], k[row], v[row])[0], out.dtype)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_its_sizes_are_ints_that_cannot_be_set(stacked):
+    def sizes(cache):
+        return [cache.sequences, cache.max_length, cache.pages, cache.page_size]
+
+    cache = small(sequences=np.int64(3), max_length=13, layers=2, stacked=stacked)
+    found = sizes(cache)
+    jax.eval_shape(lambda traced: found.extend(sizes(traced)), cache)
+    assert found == 2 * [3, 16, 8, 4]
+    assert {type(x) for x in found} == {int}
+    with pytest.raises(AttributeError):
+        cache.pages = 9
