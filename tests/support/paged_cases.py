@@ -51,6 +51,9 @@ SMALL_CASES = {
         DECODING | dict(page=64, N=14, K=2, H=64, shared=128), terms(14) | left(200)
     ),
     "decode_one_key_head": Case(dict(keys=(520, 3), page=256, N=72, K=1, H=192, Hv=128), {}),
+    "decode_sinks_that_hide": Case(
+        DECODING | dict(page=16, N=2, K=1, H=64), {"sinks": np.float32([-np.inf, 1])}
+    ),
     "decode_wide_runs": Case(DECODING | dict(page=16, N=16, K=1, H=256), {}),
     "decode_trees": Case(
         dict(queries=(2, 1), keys=(300, 130), padding=0, page=16, N=4, K=2, H=64),

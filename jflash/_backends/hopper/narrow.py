@@ -17,6 +17,7 @@ from jflash._backends.mosaic import tile_scheduler
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role, as_constant, launch
 from jflash._backends.mosaic.pipeline import Pipeline
+from jflash._backends.mosaic.ptx.arrivals import MOST_ARRIVALS
 from jflash._backends.mosaic.query_rows import QueryRows
 from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import TermsPlan
@@ -34,6 +35,7 @@ def forward(problem: Problem, config: NarrowConfig, device: Device) -> Result:
     row_tiles = RowTiles.of(problem, TileRows(*pack, config.rows))
     schedule = by_row_tiles(problem, row_tiles, config.tile)
     scheduler = StreamK.of(schedule, B, N // pack.heads, device.cores, slot_rows=pack.rows)
+    assert scheduler.teams <= MOST_ARRIVALS
     key, value = key_operands.tensors(problem, row_tiles, None, config.keys)
     lo, hi = map(as_constant, schedule.ranges)
     terms = problem.terms

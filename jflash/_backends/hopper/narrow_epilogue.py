@@ -156,7 +156,9 @@ class NarrowEpilogue:
             B, N = inputs.sinks.shape
             head = lax.rem(lax.max(places, 0), N)
             sink = ptx.take(inputs.sinks.at[work.batch if B > 1 else 0], head)
-        per_row = whole.row_stats().finalise(inputs.plan, work.scale, sink)
+        stats = whole.row_stats()
+        stats = stats._replace(reference=jnp.where(stats.total == 0, -jnp.inf, stats.reference))
+        per_row = stats.finalise(inputs.plan, work.scale, sink)
         # A NaN scale must give NaN, even without any key.
         factor = jnp.where(per_row.out_factor == 0, 0.0, per_row.out_factor * value_scale)
         out = whole.out * along_rows(factor + 0 * work.scale, whole.out)

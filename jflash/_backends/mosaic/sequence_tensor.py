@@ -102,7 +102,8 @@ class SequenceTensor:
         return tensor(kv.key, 0), tensor(kv.value, 0)
 
     def pieces(self, rows: int) -> int:
-        """In a tile of this many rows."""
+        """In a tile of this many rows, which must be a power of two."""
+        assert rows.bit_count() == 1
         return 1 if self.page_size is None else rows // math.gcd(rows, self.page_size)
 
     def reader(self, tile: Tile, index: TensorTile) -> Callable[[Ref], None]:

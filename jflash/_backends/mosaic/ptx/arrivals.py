@@ -13,6 +13,7 @@ from jflash._backends.mosaic.internals import ir, llvm, mgpu, plgpu
 from jflash._backends.mosaic.ptx import asm
 from jflash._backends.mosaic.tile import Ref
 
+MOST_ARRIVALS = 255
 _TAG = 0xFFA57FB3FF9D5300
 #: Sets `first` in a warpgroup's first thread.
 _FIRST = f"{asm.THREAD} .reg .pred first; setp.eq.u32 first, thread, 0;"
