@@ -136,7 +136,7 @@ def for_attention(options: dict[str, Any], window: int | None) -> tuple[dict[str
     advice = f"but the cache keeps only a window of {window}: make it with a wider one"
     if (mask := options.get("mask")) is not None:
         mask = _masks.as_mask("mask", mask)
-        lefts = [x.left for x in _masks.atoms(mask) if isinstance(x, _masks.Window)]
+        lefts = [sides[0] for x in _masks.atoms(mask) if (sides := x.window())]
         if any(isinstance(x, int) for x in lefts) and mask.reach()[0] > window:
             raise ValueError(f"mask {mask} reaches further back, {advice}")
     if (size := options.get("local_window_size")) is None:

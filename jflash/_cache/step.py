@@ -121,8 +121,8 @@ def check_read(
 def positions(ledger: Ledger, shape: tuple[int, ...], mask: object) -> jax.Array:
     placement = place(ledger, shape)
     depth = placement.number
-    if (tree := trees.tree_in(mask)) is not None and (D := tree.parents.shape[-1]):
-        of_drafts = trees.depths(tree, (ledger.sequences,), D)
+    if (parents := trees.parents_in(mask)) is not None and (D := parents.shape[-1]):
+        of_drafts = trees.depths(mask, (ledger.sequences,), D)
         depth = jnp.where(
             depth < D, of_drafts.at[placement.sequence, depth].get(mode="clip"), depth
         )

@@ -11,10 +11,10 @@ from jflash._jax.numbers import as_int32
 from jflash._jax.opaque import opaque
 
 
-def tree_in(mask: object) -> _masks.Tree | None:
+def parents_in(mask: object) -> jax.Array | None:
     if not isinstance(mask, _masks.Mask):
         return None
-    trees = [x for x in _masks.atoms(mask) if isinstance(x, _masks.Tree)]
+    trees = [x for part in _masks.atoms(mask) if (x := part.parents_of_drafts()) is not None]
     if len(trees) > 1:
         raise ValueError(f"mask can hold only one tree of drafts, got {mask}")
     return trees[0] if trees else None
@@ -22,23 +22,23 @@ def tree_in(mask: object) -> _masks.Tree | None:
 
 def depths(mask: object, rows: tuple[int, ...], T: int) -> jax.Array:
     """[*rows, T]: how far after a step's start its tokens stand, under this mask."""
-    tree = tree_in(mask)
+    parents = parents_in(mask)
     order = jnp.broadcast_to(jnp.arange(T, dtype=jnp.int32), (*rows, T))
-    if tree is None:
+    if parents is None:
         return order
-    D = tree.parents.shape[-1]
-    _checks.check_broadcasts(f"the parents of mask {tree}", tree.parents.shape, rows, (D,))
-    of_drafts = _depths(opaque(as_int32(tree.parents)))[..., :T]
+    D = parents.shape[-1]
+    _checks.check_broadcasts(f"the parents of mask {mask}", parents.shape, rows, (D,))
+    of_drafts = _depths(opaque(as_int32(parents)))[..., :T]
     of_drafts = of_drafts if rows else of_drafts.ravel()
     return jnp.concatenate([jnp.broadcast_to(of_drafts, order[..., :D].shape), order[..., D:]], -1)
 
 
 def check_reads_no_distance(options: Mapping[str, Any]) -> None:
     """Attention measures a distance between the places where two tokens are stored."""
-    if tree_in(options.get("mask")) is None:
+    if parents_in(options.get("mask")) is None:
         return
     found = [x for x in ("local_window_size", "alibi_slopes") if options.get(x) is not None]
-    if found or any(isinstance(x, _masks.Window) for x in _masks.atoms(options["mask"])):
+    if found or any(x.window() for x in _masks.atoms(options["mask"])):
         what = "ALiBi" if "alibi_slopes" in found else "a window"
         raise ValueError(
             f"a tree of drafts cannot be verified with {what}, which would count a draft's number "

@@ -79,6 +79,9 @@ class Window(RangeMask):
     def reads_position(self) -> bool:
         return True
 
+    def window(self) -> tuple[Numeric | None, Numeric | None]:
+        return self.left, self.right
+
     def reach(self) -> tuple[float, float]:
         left, right = (x if isinstance(x, int) else math.inf for x in (self.left, self.right))
         return left, right

@@ -144,6 +144,14 @@ class Rules:
         """The user's function of (b, n, i, j), if it has one."""
         return None
 
+    def window(self) -> tuple[Numeric | None, Numeric | None] | None:
+        """Its left and right sides, traced ones too, if it is a sliding window."""
+        return None
+
+    def parents_of_drafts(self) -> jax.Array | None:
+        """If it is a tree of drafts, whose tokens stand at their depths."""
+        return None
+
     def counts(self) -> list[Numeric]:
         """Its numbers of tokens. They cannot be negative, and all devices of a ring share them."""
         return []

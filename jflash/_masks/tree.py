@@ -83,6 +83,9 @@ class Tree(Mask):
     def in_chunks(self, queries: RingChunk, keys: RingChunk) -> Self:
         raise NotImplementedError("check_ring refuses it")
 
+    def parents_of_drafts(self) -> jax.Array:
+        return self.parents
+
     def check_ring(self, chunk: tuple[int, int]) -> None:
         raise TypeError(f"ring_attention takes no tree of drafts, got mask {self}")
 

@@ -191,7 +191,7 @@ def _order(
     meanwhile, beside_a_prompt = (
         _CLOSING * limits.workers * lengths.max(where=x, initial=0) for x in (steps > 0, ~is_light)
     )
-    closing = jnp.clip(jnp.ceil(meanwhile / lengths.sum()), 1, limits.copies)
+    closing = jnp.clip(jnp.ceil(meanwhile / jnp.maximum(lengths.sum(), 1)), 1, limits.copies)
     if len(steps) > 2**15:  # The products below would overflow.
         return by_length(steps[None, None])[0, 0], total, closing.astype(jnp.int32)
 

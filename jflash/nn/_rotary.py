@@ -33,7 +33,7 @@ def rotated(
         of_queries = of_keys = start.positions(query.shape[:-2], mask)
     elif start is not None:
         of_queries = of_keys = _from(start, query, mask)
-    elif trees.tree_in(mask) is not None and query.shape[-3] != key.shape[-3]:
+    elif trees.parents_in(mask) is not None and query.shape[-3] != key.shape[-3]:
         raise ValueError("without a cache, rotary needs a query for each key of a tree of drafts")
     else:
         of_queries = _from(options.get("query_offset", 0), query, mask)

@@ -66,7 +66,8 @@ def test_splits_cover_the_walks(shape, workers, most, is_bounded, is_ordered):
     split_walks = 0
     for _ in range(60):
         steps, skipped, queries = draw(random, shape, most)
-        parts, (total,), split_rows = map(np.asarray, listed(steps, skipped, queries))
+        parts, (total,), (closing,), split_rows = map(np.asarray, listed(steps, skipped, queries))
+        assert 1 <= closing <= limits.copies
         assert (len(parts), len(split_rows)) == (limits.parts, limits.split_rows)
         assert (parts[:total, 2] > 0).all()
         assert not parts[total:, 2].any()
