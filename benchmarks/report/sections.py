@@ -105,13 +105,17 @@ def _models(run: Run) -> list[str]:
     return [by_case("Case", group(run), [shape_column(), options_column()]), *_rates(run)]
 
 
+def _one_call(record: Record) -> str:
+    """The contender that makes a single call. A case of one layer has only jflash itself."""
+    return "one call" if "one call" in record["contenders"] else "jflash"
+
+
 def _decoding(run: Run) -> list[str]:
     records = group(run)
     peers = figures.contenders(records, "peer")
 
     def alone(record: Record) -> float | None:
-        name = "one call" if "one call" in record["contenders"] else "jflash"
-        return figures.seconds(record, name, "forward", on_device=True)
+        return figures.seconds(record, _one_call(record), "forward", on_device=True)
 
     def of_copy(record: Record) -> str:
         return share(figures.ratio(record["bytes"], alone(record)), figures.copy_rate(run))
@@ -152,20 +156,23 @@ def _of_copy(run: Run, name: str, on_device: bool = False) -> Measure:
     return lambda x: figures.ratio(figures.byte_rate(x, name, on_device), figures.copy_rate(run))
 
 
+def _cost_of_invariance(heading: str, records: Sequence[Record]) -> str:
+    cost = {"Batch invariant": _time_over("batch invariant", "jflash")}
+    return _titled("Time over the default's:", ratios(heading, records, cost, max))
+
+
 def _paged(run: Run) -> list[str]:
     records = group(run)
     large = [record for record in records if record["bytes"] >= _LARGE_CACHE]
 
     def alone(record: Record) -> float | None:
-        name = "one call" if "one call" in record["contenders"] else "jflash"
-        return _of_copy(run, name, on_device=True)(record)
+        return _of_copy(run, _one_call(record), on_device=True)(record)
 
     shares = {
         "Hopper": _of_copy(run, "jflash"),
         "Hopper, one call by device time": alone,
         "Triton": _of_copy(run, "Triton"),
     }
-    cost = {"Batch invariant": _time_over("batch invariant", "jflash")}
     return [
         summary(records),
         _microseconds("Batch x length", records),
@@ -173,7 +180,7 @@ def _paged(run: Run) -> list[str]:
             "The share of the copy bandwidth, from 256 MB on:",
             ratios("Batch x length", large, shares, min, "{:.0%}"),
         ),
-        _titled("Time over the default's:", ratios("Batch x length", records, cost, max)),
+        _cost_of_invariance("Batch x length", records),
     ]
 
 
@@ -198,11 +205,10 @@ def _fp8(run: Run) -> list[str]:
 
 def _mixed(run: Run) -> list[str]:
     records = group(run)
-    cost = {"Batch invariant": _time_over("batch invariant", "jflash")}
     return [
         summary(records),
         _microseconds("Chunks + decoding", records),
-        _titled("Time over the default's:", ratios("Chunks + decoding", records, cost, max)),
+        _cost_of_invariance("Chunks + decoding", records),
     ]
 
 

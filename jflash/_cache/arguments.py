@@ -8,9 +8,10 @@ import numpy as np
 
 from jflash import _checks, _masks
 from jflash._cache.ledger import Faults, Ledger, any_of
-from jflash._cache.pool import QUANTISED, Pool
+from jflash._cache.pool import Pool
 from jflash._jax.numbers import INT32_MAX, as_int32
 from jflash._jax.opaque import opaque
+from jflash._problem.key_values import QUANTISED, is_pool_dtype
 
 
 def raise_known(method: str, faults: Faults) -> None:
@@ -150,7 +151,7 @@ def for_attention(options: dict[str, Any], window: int | None) -> tuple[dict[str
 
 def pool_dtype(dtype: Any) -> np.dtype:
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    if dtype not in QUANTISED and not (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1):
+    if not is_pool_dtype(dtype):
         raise TypeError(
             "dtype must be a float of 16 bits or more, float8_e4m3fn, float8_e5m2 or int8, got "
             f"{dtype}"

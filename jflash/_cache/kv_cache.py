@@ -15,10 +15,10 @@ from jflash._api.options import Floats, MaskLike
 from jflash._api.paged import paged_attention
 from jflash._cache import arguments, step, trees
 from jflash._cache.ledger import NO_PAGE, Faults, Ledger, PageCopies, TokenMoves
-from jflash._cache.pool import QUANTISED, Pool, rearranged, take
+from jflash._cache.pool import Pool, rearranged, take
 from jflash._checks import Integers
 from jflash._jax.numbers import ceil_div
-from jflash._problem.key_values import TOO_MANY_SLOTS
+from jflash._problem.key_values import QUANTISED, TOO_MANY_SLOTS
 from jflash._problem.spoiling import with_nan
 
 

@@ -13,8 +13,7 @@ from jax.sharding import auto_axes
 from jax.typing import ArrayLike
 
 from jflash._cache.ledger import PageCopies, TokenMoves
-
-QUANTISED = tuple(map(jnp.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8)))
+from jflash._problem.key_values import QUANTISED
 
 
 @jax.tree_util.register_dataclass

@@ -109,6 +109,11 @@ class KeyValues:
         return KeyValues(*named)
 
 
+def is_pool_dtype(dtype: jnp.dtype) -> bool:
+    """Whether it is one of `QUANTISED`, or a float of 16 bits or more."""
+    return dtype in QUANTISED or (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1)
+
+
 def dequantised(x: jax.Array, scale: jax.Array | None, dtype: DTypeLike) -> jax.Array:
     """What stored numbers stand for: their product with the scale, rounded once to `dtype`."""
     if scale is None:

@@ -94,7 +94,7 @@ def in_sequences(problem: Problem) -> tuple[Range, jax.Array | None]:
     mask = visibility.mask
     if (score_mod := problem.terms.score_mod) and (shown := shown_by(score_mod)) is not None:
         mask = _masks.Intersection.of(mask, _masks.FromFunction.of_traced(shown))
-    parts = mask.parts if isinstance(mask, _masks.Intersection) else (mask,)
+    parts = _masks.factors(mask)
     run = _seen_by_sequences(problem, [x for x in parts if x.is_range])
     if all(x.is_range for x in parts):
         return run, None

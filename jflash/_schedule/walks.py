@@ -266,7 +266,7 @@ def _walked(
         walks, words, encoding = _ascending(ranges, rest, grid)
     elif rest is None:
         walks, words, encoding = _one_range(ranges, grid)
-    elif grid.is_short or any(isinstance(test, Bits) for test in tests(rest)):
+    elif _may_list_tiles(rest, grid):
         walks, words, encoding = _listed(ranges, rest, grid)
     else:
         walks, words, encoding = _runs(ranges, rest, grid)
@@ -278,6 +278,11 @@ def _walked(
     return Schedule(tile, side, ranges, rest, walks, words, encoding, *tested)
 
 
+def _may_list_tiles(rest: Condition, grid: Grid) -> bool:
+    """Whether the walks may be made from a value for each tile."""
+    return grid.is_short or any(isinstance(test, Bits) for test in tests(rest))
+
+
 def _ascending(
     ranges: Range, rest: Condition | None, grid: Grid
 ) -> tuple[Walk, Numeric, TileEncoding]:
@@ -285,7 +290,7 @@ def _ascending(
     if rest is None:
         xp = array_module(ranges)
         start, stop, full_start, full_stop = ranges.edges(grid)
-    elif grid.is_short or any(isinstance(test, Bits) for test in tests(rest)):
+    elif _may_list_tiles(rest, grid):
         kinds = _kinds(ranges, rest, grid, None)
         xp = array_module(kinds)
         column = xp.arange(grid.columns, dtype=np.int32)[None, None, None]

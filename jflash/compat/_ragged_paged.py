@@ -14,7 +14,7 @@ from jflash._api.serve import serve
 from jflash._api.varlen import parse_boundaries
 from jflash._checks import Integers, Real
 from jflash._jax.numbers import accumulator_dtype, as_int32
-from jflash._problem.key_values import QUANTISED
+from jflash._problem.key_values import QUANTISED, is_pool_dtype
 from jflash._static import StaticFloat, StaticInt
 
 DEFAULT_MASK_VALUE = -0.7 * float(np.finfo(np.float32).max)
@@ -125,9 +125,7 @@ def _check_tensors(q: Any, kv_pages: Any) -> jnp.dtype:
     """Returns the queries' dtype."""
     _checks.check_float_array("q", q)
     _checks.check_array("kv_pages", kv_pages)
-    if kv_pages.dtype not in QUANTISED and not (
-        jnp.issubdtype(kv_pages.dtype, jnp.floating) and kv_pages.dtype.itemsize > 1
-    ):
+    if not is_pool_dtype(kv_pages.dtype):
         wanted = "float8_e4m3fn, float8_e5m2, int8 or a float of 16 bits or more"
         raise TypeError(f"kv_pages must be {wanted}, got {kv_pages.dtype}")
     if q.ndim != 3:

@@ -40,9 +40,6 @@ class Arguments(NamedTuple):
     arrays: dict
     rows: Callable
 
-    def with_arrays(self, **arrays):
-        return self._replace(arrays=self.arrays | arrays)
-
 
 @dataclasses.dataclass(frozen=True)
 class Sequences:

@@ -273,7 +273,4 @@ def _cache(
         needs_rounding=stays and tuning.products(problem) == "tf32",
     )
     table = as_int32(kv.table) if kv.is_paged else None
-    scales = (
-        x if x is None else jnp.asarray(x, jnp.float32) for x in (kv.key_scale, kv.value_scale)
-    )
-    return plan, [key, value, table, *scales]
+    return plan, [key, value, table, kv.key_scale, kv.value_scale]
