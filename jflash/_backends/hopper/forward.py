@@ -181,7 +181,7 @@ def _shared_memory(
         gauge=Tile.buffer(1, 8, CHUNK, dtype) if config.gauge_is_apart else None,
         staging=Tile.buffer(readers, 64, config.staging_columns, dtype) if has_staging else None,
         terms=inputs.terms.pipelines(config.stages, config.bias_stages, readers, readers),
-        work_tiles=tile_scheduler.announcements(readers + config.converters + looks_ahead),
+        work_tiles=tile_scheduler.announcements(readers + config.converters + 2 * looks_ahead),
         wants_work=plgpu.Barrier(num_arrivals=1) if looks_ahead else None,
-        landed=landing_barrier(inputs.key.pieces(config.keys)),
+        landed=[landing_barrier(inputs.key.pieces(config.keys))] * (1 + looks_ahead),
     )

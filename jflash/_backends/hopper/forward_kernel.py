@@ -79,17 +79,19 @@ class ForwardKernel:
             self.scheduler, self.counter, self.inputs, self.shared, config.prefetches_queries
         )
 
+        first_warp, *others = producer.warps()
+
         def produce(_: jax.Array) -> None:
             if config.has_gauge:
                 for tile in self.gauges():
                     ptx.fill(tile, _gauge(self.dtype))
                 ptx.fence()
-            producer.run()
+            first_warp()
 
         roles = [Role(self.consume, config.warpgroups, consumer_registers)]
         for converter in producer.converters(config.converters):
             roles.append(Role(converter.run, 1, config.converter_registers))
-        warps = [(produce, 1)] + [(producer.find_work, 1)] * (self.shared.wants_work is not None)
+        warps = [(produce, 1), *((lambda _, run=run: run(), 1) for run in others)]
         return [*roles, Role.of_warps(producer_registers, *warps)]
 
     def consume(self, warpgroup: jax.Array) -> None:

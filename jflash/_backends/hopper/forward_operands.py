@@ -35,4 +35,4 @@ class ForwardShared(NamedTuple):
     terms: TermPipelines
     work_tiles: Pipeline
     wants_work: Ref  # None unless a second warp finds the work tiles. See `ForwardProducer`.
-    landed: Ref
+    landed: list[Ref]  # One for each warp that loads keys or values.

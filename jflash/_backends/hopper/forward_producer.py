@@ -1,6 +1,7 @@
-"""The forward kernel's producer: one warp that announces work tiles and loads their operands."""
+"""The forward kernel's producer, which announces work tiles and loads their operands."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jflash._backends.mosaic.pipeline import GlobalTensor, TensorTile
 from jflash._backends.mosaic.sequence_tensor import SequenceTensor
 from jflash._backends.mosaic.terms import ScoreTile
 from jflash._backends.mosaic.tile import Ref, start_read_of_heads
-from jflash._backends.mosaic.tile_scheduler import Notes, SplitScheduler, TileScheduler, WorkTile
+from jflash._backends.mosaic.tile_scheduler import Notes, SplitScheduler, State, TileScheduler, WorkTile
 from jflash._jax.numbers import Numeric
 
 #: How many steps before a work tile's last loads the next one is asked for.
@@ -34,8 +35,9 @@ class _State(NamedTuple):
 class ForwardProducer:
     """`prefetches_queries` is as in `ForwardConfig`.
 
-    To find a work tile in a list of splits takes a chain of loads that is longer than a step. So
-    there a second warp does that, and starts just early enough not to spoil the blocks' balance.
+    As a rule it is one warp. But to find a work tile in a list of splits takes a chain of loads
+    that is longer than a step. So there a second warp does that, and starts just early enough not
+    to spoil the blocks' balance. A third loads the values, as pages take many copies.
     """
 
     scheduler: TileScheduler
@@ -44,28 +46,27 @@ class ForwardProducer:
     shared: ForwardShared
     prefetches_queries: bool
 
-    def run(self) -> None:
+    def warps(self) -> list[Callable[[], None]]:
+        """What each of them does."""
+        work_tiles, start = self.shared.work_tiles, self.first_state()
+        if self.shared.wants_work is None:
+            return [lambda: self.announce(self.load_work, start)]
+        return [
+            lambda: tile_scheduler.follow(work_tiles, self.load_work, start),
+            lambda: self.announce(lambda *_: plgpu.barrier_wait(self.shared.wants_work), None),
+            lambda: tile_scheduler.follow(work_tiles, self.load_all_values, start),
+        ]
+
+    def first_state(self) -> _State:
         zero = np.int32(0)
         first = TensorTile(zero, zero, zero)
         if isinstance(self.inputs.key, SequenceTensor):
             first = first._replace(tile=np.int32(-1), row=zero)
+        return _State(zero, first)
+
+    def announce(self, then: Callable[[jax.Array, WorkTile, State], State], state: State) -> None:
         tables, work_tiles = self.inputs.tables, self.shared.work_tiles
-        state = _State(zero, first)
-        if self.shared.wants_work is None:
-            self.scheduler.produce(
-                tables, self.counter, work_tiles, self.load_work, state, self.notes
-            )
-        else:
-            tile_scheduler.follow(work_tiles, self.load_work, state)
-
-    def find_work(self, _: jax.Array) -> None:
-        """The second warp, if there is one."""
-
-        def await_demand(*_: object) -> None:
-            plgpu.barrier_wait(self.shared.wants_work)
-
-        tables, work_tiles = self.inputs.tables, self.shared.work_tiles
-        self.scheduler.produce(tables, self.counter, work_tiles, await_demand, None, self.notes)
+        self.scheduler.produce(tables, self.counter, work_tiles, then, state, self.notes)
 
     def converters(self, count: int) -> list[Converter]:
         """The warpgroups that take its 8-bit tiles on to the consumers."""
@@ -98,7 +99,9 @@ class ForwardProducer:
                 is_time = j == lax.max(work.walk.count - _STEPS_AHEAD, np.int32(0))
                 branches.when_in_a_warp(is_time, lambda: plgpu.barrier_arrive(wants_work))
             keys = self.key_tile(work, j)
-            self.load_tiles(state.n, keys, state.previous)
+            self.load_keys(state.n, keys)
+            if wants_work is None:
+                self.load_values(state.n, state.previous)
             self.load_terms(state.n, work, keys)
             return _State(state.n + 1, keys)
 
@@ -109,18 +112,31 @@ class ForwardProducer:
             self.load_queries(index, work)
         return lax.fori_loop(1, work.walk.count, load_step, state)
 
-    def load_tiles(self, n: Numeric, keys: TensorTile, values: TensorTile) -> None:
-        """A mask replaces the scores of idle keys, so as a rule only their values need zeroing.
+    def load_all_values(self, _: jax.Array, work: WorkTile, state: _State) -> _State:
+        def load_step(j: Numeric, state: _State) -> _State:
+            self.load_values(state.n, state.previous)
+            return _State(state.n + 1, self.key_tile(work, j))
+
+        return lax.fori_loop(0, lax.max(work.walk.count, np.int32(1)), load_step, state)
+
+    def load_keys(self, n: Numeric, index: TensorTile) -> None:
+        """A mask replaces the scores of idle keys, so as a rule they need no zeroing.
 
         That does not hold for keys that a term hides, as -inf + NaN is NaN.
         """
         inputs, shared = self.inputs, self.shared
-        if shared.stored is not None:  # The converter zeroes both.
-            shared.stored[0].load(n, inputs.key, keys, None)
-            shared.stored[1].load(n, inputs.value, values, None)
-            return
-        shared.keys.load(n, inputs.key, keys, shared.landed if inputs.terms.plan.may_hide else None)
-        shared.values.load(n, inputs.value, values, shared.landed)
+        if shared.stored is not None:  # The converter zeroes them.
+            shared.stored[0].load(n, inputs.key, index, None)
+        else:
+            landed = shared.landed[0] if inputs.terms.plan.may_hide else None
+            shared.keys.load(n, inputs.key, index, landed)
+
+    def load_values(self, n: Numeric, index: TensorTile) -> None:
+        inputs, shared = self.inputs, self.shared
+        if shared.stored is not None:
+            shared.stored[1].load(n, inputs.value, index, None)
+        else:
+            shared.values.load(n, inputs.value, index, shared.landed[-1])
 
     def load_terms(self, n: Numeric, work: WorkTile, keys: TensorTile) -> None:
         inputs = self.inputs

@@ -76,14 +76,14 @@ def forward(problem: Problem, config: NarrowConfig, device: Device) -> Result:
         keys=loads(H, problem.kv.dtypes[0]),
         values=loads(Hv, problem.kv.dtypes[1]),
         sums=Pipeline.of(records, 1, arrivals=readers, readers=1),
-        work_tiles=tile_scheduler.announcements(readers),
+        work_tiles=tile_scheduler.announcements(readers + config.loaders - 1),
     )
 
     def roles(
         inputs: NarrowInputs, outputs: NarrowOutputs, shared: NarrowShared, _: None
     ) -> list[Role]:
         epilogue = NarrowEpilogue(scheduler, inputs, outputs, shared.sums)
-        return NarrowKernel(scheduler, inputs, shared, epilogue).roles()
+        return NarrowKernel(scheduler, inputs, shared, epilogue, config.loaders).roles()
 
     (out, lse, *_), _ = launch(
         "jflash_narrow",

@@ -10,6 +10,7 @@ The warps meet only at the end of a work tile, in `narrow_epilogue`. Logits are 
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from jflash._backends.hopper.narrow_operands import NarrowInputs, NarrowShared
 from jflash._backends.mosaic import branches, ptx, tile_scheduler
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.launch import Role
-from jflash._backends.mosaic.pipeline import TensorTile, open_all, scales_of_rows
+from jflash._backends.mosaic.pipeline import Pipeline, Tensor, TensorTile, open_all, scales_of_rows
 from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import TermsPlan
 from jflash._backends.mosaic.tile import (
@@ -69,25 +70,36 @@ class NarrowKernel:
     inputs: NarrowInputs
     shared: NarrowShared
     epilogue: NarrowEpilogue
+    loaders: int  # As in `NarrowConfig`.
 
     def roles(self) -> list[Role]:
-        return [Role(self.consume, self.width // 64, 208), Role.of_warps(72, (self.produce, 1))]
-
-    def produce(self, _: jax.Array) -> None:
         inputs, shared = self.inputs, self.shared
+        keys, values = (shared.keys, inputs.key), (shared.values, inputs.value)
+        start = np.int32(0)
 
-        def load_work(_: jax.Array, work: WorkTile, first: Numeric) -> Numeric:
-            tile_at = self.scheduler.walker(inputs.tables, work)
+        def announce(_: jax.Array) -> None:
+            load = functools.partial(self.load_work, [keys, values] if self.loaders == 1 else [keys])
+            self.scheduler.produce(inputs.tables, None, shared.work_tiles, load, start)
 
-            def load_step(j: jax.Array, _: None) -> None:
-                index = self.key_tile(work, tile_at(j))
-                shared.keys.load(first + j, inputs.key, index, None)
-                shared.values.load(first + j, inputs.value, index, None)
+        def load_values(_: jax.Array) -> None:
+            load = functools.partial(self.load_work, [values])
+            tile_scheduler.follow(shared.work_tiles, load, start)
 
-            lax.fori_loop(0, work.walk.count, load_step, None)
-            return first + work.walk.count
+        warps = [(announce, 1), (load_values, 1)][: self.loaders]
+        return [Role(self.consume, self.width // 64, 208), Role.of_warps(72, *warps)]
 
-        self.scheduler.produce(inputs.tables, None, shared.work_tiles, load_work, np.int32(0))
+    def load_work(
+        self, loads: list[tuple[Pipeline, Tensor]], _: jax.Array, work: WorkTile, first: Numeric
+    ) -> Numeric:
+        tile_at = self.scheduler.walker(self.inputs.tables, work)
+
+        def load_step(j: jax.Array, _: None) -> None:
+            index = self.key_tile(work, tile_at(j))
+            for pipeline, tensor in loads:
+                pipeline.load(first + j, tensor, index, None)
+
+        lax.fori_loop(0, work.walk.count, load_step, None)
+        return first + work.walk.count
 
     def consume(self, warpgroup: jax.Array) -> None:
         shared = self.shared

@@ -4,6 +4,7 @@ A block has 227 KiB of shared memory, and 512 registers a thread to share among 
 ptxas keeps 26 of a warpgroup's registers from its accumulators. docs/kernels.md gives the reasons.
 """
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
@@ -105,12 +106,14 @@ class NarrowConfig(NamedTuple):
       keys: In a tile. Each 64 have a warpgroup.
       stages: How many tiles of keys and of values shared memory holds.
       run: How many of a query's sums the epilogue takes as one row.
+      loaders: The warps that load keys and values. A second one delays the start a little.
     """
 
     rows: int
     keys: int
     stages: int
     run: int
+    loaders: int
 
     @property
     def tile(self) -> TileShape:
@@ -294,7 +297,9 @@ def narrow(problem: Problem) -> NarrowConfig | None:
     keys = 128 if problem.is_quantised else 64
     stage = keys * sum(round_up(size * problem.kv.key.dtype.itemsize, 128) for size in (H, Hv))
     records = keys // 16 * rows * 4 * (Hv + 36)
-    return NarrowConfig(rows, keys, min((_SHARED_BYTES - records) // stage, _NARROW_STAGES), run)
+    stages = min((_SHARED_BYTES - records) // stage, _NARROW_STAGES)
+    takes_many_copies = problem.kv.is_paged and math.gcd(keys, problem.kv.page_size) < keys // 4
+    return NarrowConfig(rows, keys, stages, run, loaders=1 + takes_many_copies)
 
 
 def _with_converter(config: ForwardConfig) -> ForwardConfig:
