@@ -15,7 +15,6 @@ from jflash._backends.hopper.forward_kernel import ForwardKernel
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
 from jflash._backends.mosaic import stream_k, tile_scheduler
 from jflash._backends.mosaic.combine import EpilogueInputs, SplitKvOutputs, combine
-from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role, launch
 from jflash._backends.mosaic.masking import MaskTests
 from jflash._backends.mosaic.pipeline import Pipeline, landing_barrier
@@ -155,7 +154,7 @@ def _shared_memory(
     readers = config.warpgroups
     loads = functools.partial(Pipeline.of_loads, pieces=inputs.key.pieces(config.keys))
     has_staging = not isinstance(scheduler, SplitScheduler)
-    looks_ahead = isinstance(scheduler, SplitQueue)
+    looks_ahead = scheduler.is_slow_to_look_up
     stored = None
     if config.converters:
         stored = tuple(
@@ -182,6 +181,5 @@ def _shared_memory(
         staging=Tile.buffer(readers, 64, config.staging_columns, dtype) if has_staging else None,
         terms=inputs.terms.pipelines(config.stages, config.bias_stages, readers, readers),
         work_tiles=tile_scheduler.announcements(readers + config.converters + 2 * looks_ahead),
-        wants_work=plgpu.Barrier(num_arrivals=1) if looks_ahead else None,
         landed=[landing_barrier(inputs.key.pieces(config.keys))] * (1 + looks_ahead),
     )

@@ -37,6 +37,7 @@ from jflash._backends.mosaic.partial_result import PartialResult
 from jflash._backends.mosaic.pipeline import open_all
 from jflash._backends.mosaic.query_rows import TileQueries
 from jflash._backends.mosaic.softmax import OnlineSoftmax, RowStats
+from jflash._backends.mosaic.split_queue import SplitQueue
 from jflash._backends.mosaic.staging import OutCorrection, write_out
 from jflash._backends.mosaic.terms import TermsPlan
 from jflash._backends.mosaic.tile import (
@@ -111,7 +112,7 @@ class ForwardKernel:
             step = functools.partial(self.step, warpgroup, index, work, query, n)
             sums = self.no_output(), softmax
             steps = work.walk.count
-            if shared.wants_work is not None and self.config.warpgroups > 1:
+            if isinstance(self.scheduler, SplitQueue) and self.config.warpgroups > 1:
                 steps = self.sit_out_if_idle(warpgroup, index, n, steps)
             if self.scratch is None or self.scheduler.leg_steps:
                 out, softmax = lax.fori_loop(1, steps, step, sums)

@@ -10,14 +10,20 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
-from jflash._backends.mosaic import branches, tile_scheduler
+from jflash._backends.mosaic import branches, ptx, tile_scheduler
 from jflash._backends.mosaic.converter import Conversion, Converter
-from jflash._backends.mosaic.internals import pl, plgpu
+from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.pipeline import GlobalTensor, TensorTile
 from jflash._backends.mosaic.sequence_tensor import SequenceTensor
 from jflash._backends.mosaic.terms import ScoreTile
 from jflash._backends.mosaic.tile import Ref, start_read_of_heads
-from jflash._backends.mosaic.tile_scheduler import Notes, SplitScheduler, State, TileScheduler, WorkTile
+from jflash._backends.mosaic.tile_scheduler import (
+    Notes,
+    SplitScheduler,
+    State,
+    TileScheduler,
+    WorkTile,
+)
 from jflash._jax.numbers import Numeric
 
 #: How many steps before a work tile's last loads the next one is asked for.
@@ -35,9 +41,9 @@ class _State(NamedTuple):
 class ForwardProducer:
     """`prefetches_queries` is as in `ForwardConfig`.
 
-    As a rule it is one warp. But to find a work tile in a list of splits takes a chain of loads
-    that is longer than a step. So there a second warp does that, and starts just early enough not
-    to spoil the blocks' balance. A third loads the values, as pages take many copies.
+    As a rule it is one warp. But where work tiles are slow to look up, as in a list of splits, a
+    second warp does that. It starts just early enough not to spoil the blocks' balance. A third
+    then loads the values, as pages take many copies.
     """
 
     scheduler: TileScheduler
@@ -49,13 +55,17 @@ class ForwardProducer:
     def warps(self) -> list[Callable[[], None]]:
         """What each of them does."""
         work_tiles, start = self.shared.work_tiles, self.first_state()
-        if self.shared.wants_work is None:
+        if not self.looks_ahead:
             return [lambda: self.announce(self.load_work, start)]
         return [
             lambda: tile_scheduler.follow(work_tiles, self.load_work, start),
-            lambda: self.announce(lambda *_: plgpu.barrier_wait(self.shared.wants_work), None),
+            lambda: self.announce(lambda *_: ptx.await_cue(), None),
             lambda: tile_scheduler.follow(work_tiles, self.load_all_values, start),
         ]
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self.scheduler.is_slow_to_look_up
 
     def first_state(self) -> _State:
         zero = np.int32(0)
@@ -95,12 +105,12 @@ class ForwardProducer:
 
     def load_work(self, index: jax.Array, work: WorkTile, state: _State) -> _State:
         def load_step(j: Numeric, state: _State) -> _State:
-            if (wants_work := self.shared.wants_work) is not None:
+            if self.looks_ahead:
                 is_time = j == lax.max(work.walk.count - _STEPS_AHEAD, np.int32(0))
-                branches.when_in_a_warp(is_time, lambda: plgpu.barrier_arrive(wants_work))
+                branches.when_in_a_warp(is_time, ptx.give_cue)
             keys = self.key_tile(work, j)
             self.load_keys(state.n, keys)
-            if wants_work is None:
+            if not self.looks_ahead:
                 self.load_values(state.n, state.previous)
             self.load_terms(state.n, work, keys)
             return _State(state.n + 1, keys)

@@ -78,7 +78,9 @@ class NarrowKernel:
         start = np.int32(0)
 
         def announce(_: jax.Array) -> None:
-            load = functools.partial(self.load_work, [keys, values] if self.loaders == 1 else [keys])
+            load = functools.partial(
+                self.load_work, [keys, values] if self.loaders == 1 else [keys]
+            )
             self.scheduler.produce(inputs.tables, None, shared.work_tiles, load, start)
 
         def load_values(_: jax.Array) -> None:

@@ -242,6 +242,10 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
             best = best._replace(keys=96, staging_columns=64)
     elif sizes.H > 128:
         best = ForwardConfig(2, keys=128, staging_columns=64)
+    elif sizes.Hv == 128 and is_plain(problem) and is_packed and _has_spare_registers(problem):
+        # Without the staging, the queries' second stage can make room for a third of the keys.
+        best = ForwardConfig(2, keys=128, query_in_registers=True, stages=3, early_keys=32)
+        best = best._replace(registers=_FOR_CONSUMERS)
     elif sizes.Hv == 128 and is_plain(problem) and problem.wants_out_correction and not is_packed:
         # Beside the staging, there is no room for both a second tile of queries and the gauge.
         best = ForwardConfig(2, keys=128, query_in_registers=True, early_keys=48)
@@ -300,6 +304,12 @@ def narrow(problem: Problem) -> NarrowConfig | None:
     stages = min((_SHARED_BYTES - records) // stage, _NARROW_STAGES)
     takes_many_copies = problem.kv.is_paged and math.gcd(keys, problem.kv.page_size) < keys // 4
     return NarrowConfig(rows, keys, stages, run, loaders=1 + takes_many_copies)
+
+
+def _has_spare_registers(problem: Problem) -> bool:
+    """For packed sequences: whether the producer can do with the fewest."""
+    is_special = problem.is_quantised or problem.batch_invariant
+    return problem.visibility.is_one_range() and not is_special
 
 
 def _with_converter(config: ForwardConfig) -> ForwardConfig:

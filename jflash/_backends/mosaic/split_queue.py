@@ -30,6 +30,7 @@ class SplitQueue(SplitScheduler):
     limits: SplitLimits
 
     lists_split_rows = True
+    is_slow_to_look_up = True
 
     @classmethod
     def within(

@@ -258,7 +258,9 @@ def interpreted():
     stand_ins = {
         "opaque": lambda x: x,
         "pin": lambda x: x,
-        # Turns only shape the timing.
+        # Turns and cues only shape the timing.
+        "await_cue": lambda: None,
+        "give_cue": lambda: None,
         "await_turn": lambda _: None,
         "give_turn": lambda _: None,
         "fence": plgpu.commit_smem,
