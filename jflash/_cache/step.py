@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jflash._cache import trees
 from jflash._cache.ledger import Faults, Ledger
+from jflash._jax.numbers import count_at_most
 from jflash._jax.opaque import opaque
 
 _TOO_FEW = "the array has fewer tokens than extend's counts"
@@ -134,4 +135,4 @@ def _boundaries(counts: jax.Array) -> jax.Array:
 
 
 def _sequence_of(token: jax.Array, boundaries: jax.Array) -> jax.Array:
-    return jnp.searchsorted(boundaries[1:], token, "right", method="compare_all")
+    return count_at_most(boundaries[None, 1:], token)[0]

@@ -314,17 +314,18 @@ class ForwardKernel:
         # Hoisted out of the loop, this address would spill.
         saved = self.scratch.at[lax.axis_index("block") + ptx.opaque_zero(index), warpgroup]
         own = PartialResult.of(stats, out)
+        rows = self.inputs.epilogue.rows.rows.used
         has_earlier, has_later = (
             tile_scheduler.read_note(work_tiles, index, name) > 0
             for name in ("has_earlier", "has_later")
         )
         merged = branches.cond(
-            has_earlier, lambda: legs.with_earlier_legs(saved, own, self.plan), lambda: own
+            has_earlier, lambda: legs.with_earlier_legs(saved, own, self.plan, rows), lambda: own
         )
 
         def save() -> None:
             work_tiles.release(index)
-            legs.save_legs(saved, merged)
+            legs.save_legs(saved, merged, rows)
 
         branches.either(
             has_later, save, lambda: self.store(warpgroup, index, merged.out, merged.row_stats())

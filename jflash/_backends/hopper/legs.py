@@ -49,23 +49,24 @@ def scratch_shape(
     return jax.ShapeDtypeStruct(shape, jnp.float32) if has_legs else None
 
 
-def with_earlier_legs(saved: Ref, own: PartialResult, plan: TermsPlan) -> PartialResult:
+def with_earlier_legs(saved: Ref, own: PartialResult, plan: TermsPlan, rows: int) -> PartialResult:
     """For a batch-invariant call: merges a leg into what `save_legs` has kept of those before."""
     first = own.stats.shape[1] // 8
     width = own.out.shape[1]
     at_once = 128 if width <= 128 else 32
-    earlier = ptx.load_strips(saved.at[: first + min(at_once, width) // 8])
+    earlier = ptx.load_strips(saved.at[: first + min(at_once, width) // 8], rows)
     stats, add = merged_stats(earlier[:, : 8 * first], own.stats, plan)
     parts = [ptx.pin(add(earlier[:, 8 * first :], own.out[:, :at_once]))]
     for start in range(at_once, width, at_once):
         stop = min(start + at_once, width)
-        earlier = ptx.load_strips(saved.at[first + start // 8 : first + stop // 8])
+        earlier = ptx.load_strips(saved.at[first + start // 8 : first + stop // 8], rows)
         parts.append(ptx.pin(add(earlier, own.out[:, start:stop])))
     return PartialResult(stats, side_by_side(parts))
 
 
-def save_legs(saved: Ref, merged: PartialResult) -> None:
-    ptx.store_strips(saved, side_by_side([*merged]))
+def save_legs(saved: Ref, merged: PartialResult, rows: int) -> None:
+    """Only so many `rows` can hold queries. In decoding, all 64 would add 7% to the traffic."""
+    ptx.store_strips(saved, side_by_side([*merged]), rows)
 
 
 class Legs(NamedTuple):

@@ -132,12 +132,13 @@ def store_addends(target, x):
     target[...] = lax.bitcast_convert_type(rows.reshape(-1, 2), jnp.float32)
 
 
-def store_strips(target, x):
+def store_strips(target, x, rows=64):
+    x = x.at[rows:].set(jnp.nan)
     target[...] = jnp.stack(strips(x)).reshape(target.shape)
 
 
-def load_strips(source):
-    return jnp.concatenate(list(source[...].reshape(-1, 64, 8)), 1)
+def load_strips(source, rows=64):
+    return jnp.concatenate(list(source[...].reshape(-1, 64, 8)), 1).at[rows:].set(jnp.nan)
 
 
 def accumulate(target, first, x):

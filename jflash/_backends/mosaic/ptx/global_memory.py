@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jflash._backends.mosaic.internals import arith, ir, llvm, memref, mgpu, plgpu, vector
 from jflash._backends.mosaic.ptx import asm
 from jflash._backends.mosaic.tile import MMA, PER_ROW, Ref
-from jflash._jax.numbers import Numeric
+from jflash._jax.numbers import Numeric, ceil_div
 
 
 def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
@@ -123,26 +123,29 @@ def store_addends(target: Ref, x: jax.Array) -> None:
     write(target, x)
 
 
-def store_strips(target: Ref, x: jax.Array) -> None:
-    """Writes float32 `x` to [strips, 512], in the order of the registers."""
+def store_strips(target: Ref, x: jax.Array, rows: int = 64) -> None:
+    """Writes float32 `x` to [strips, 512], in the order of the registers.
+
+    Only the warps that hold its first `rows` take part.
+    """
     count = x.shape[1] // 2
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MMA))
     def write(_: object, target: ir.Value, x: mgpu.FragmentedArray) -> None:
-        code = _each_strip("st.global.cg.v4.f32 {at}, {four};", count)
+        code = _each_strip("st.global.cg.v4.f32 {at}, {four};", count, rows)
         asm.statement(code, [*asm.elements(x), asm.address(target, 64)], "f," * count + "l")
 
     write(target, x)
 
 
-def load_strips(source: Ref) -> jax.Array:
-    """What this warpgroup's `store_strips` wrote."""
+def load_strips(source: Ref, rows: int = 64) -> jax.Array:
+    """What this warpgroup's `store_strips` wrote. Later rows may hold anything."""
     shape = 64, 8 * source.shape[0]
     count = 4 * source.shape[0]
 
     @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY,), return_type=asm.matrix_type(shape))
     def read(_: object, source: ir.Value) -> mgpu.FragmentedArray:
-        code = _each_strip("ld.global.cg.v4.f32 {four}, {at};", count)
+        code = _each_strip("ld.global.cg.v4.f32 {four}, {at};", count, rows)
         return asm.matrix_of(code, [asm.address(source, 64)], ["=f"] * count + ["l"], shape)
 
     return read(source)
@@ -173,9 +176,12 @@ def _wide_stores(words: int) -> list[str]:
     return lines
 
 
-def _each_strip(instruction: str, count: int) -> str:
+def _each_strip(instruction: str, count: int, rows: int) -> str:
     """The operands are `count` floats, and then the first strip's address."""
     lines = [asm.THREAD, f".reg .b64 at; mad.wide.u32 at, thread, 16, ${count};"]
+    if (threads := 32 * ceil_div(rows, 16)) < 128:
+        lines.append(f".reg .pred is; setp.lt.u32 is, thread, {threads};")
+        instruction = f"@is {instruction}"
     for first in range(0, count, 4):
         lines.append(instruction.format(at=f"[at + {512 * first}]", four=asm.four(first)))
     return asm.block(lines)
