@@ -104,6 +104,15 @@ class Splits(NamedTuple):
     split_rows: jax.Array
 
 
+class _Parts(NamedTuple):
+    """The columns of `Splits.parts`."""
+
+    row: jax.Array
+    start: jax.Array
+    steps: jax.Array
+    slot: jax.Array
+
+
 def leg_steps(schedule: Schedule) -> int | None:
     """The tiles in a leg, if the schedule is for a batch-invariant call."""
     return LEG_KEYS // schedule.tile.keys if schedule.encoding.is_ordered else None
@@ -111,13 +120,29 @@ def leg_steps(schedule: Schedule) -> int | None:
 
 def split(schedule: Schedule, row_tiles: RowTiles, limits: SplitLimits) -> Splits:
     """A tile whose queries see no key gets one step, as it has results to write."""
+    used = _of_rows(row_tiles.count[:, None] * row_tiles.rows.heads, schedule, limits)
+    counts = _of_rows(schedule.walks.count, schedule, limits)
+    steps = jnp.where(used > 0, jnp.maximum(counts, 1), 0)
+    if limits.extra:
+        parts, split_rows = _cut(schedule, steps, used, limits)
+    else:
+        zero = jnp.zeros_like(steps)
+        parts = _Parts(jnp.arange(limits.rows, dtype=jnp.int32), zero, steps, zero - 1)
+        split_rows = jnp.zeros((0, 3), jnp.int32)
+    is_light = 2 * used[parts.row] <= row_tiles.rows.height
+    order, total, closing = _order(parts.steps, is_light, limits)
+    return Splits(jnp.stack(parts, -1)[order], total[None], closing[None], split_rows)
+
+
+def _of_rows(x: jax.Array, schedule: Schedule, limits: SplitLimits) -> jax.Array:
     _, distinct, tiles = schedule.walks.count.shape
+    return jnp.broadcast_to(x, (limits.rows // (distinct * tiles), distinct, tiles)).ravel()
 
-    def of_rows(x: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(x, (limits.rows // (distinct * tiles), distinct, tiles)).ravel()
 
-    used = of_rows(row_tiles.count[:, None] * row_tiles.rows.heads)
-    steps = jnp.where(used > 0, jnp.maximum(of_rows(schedule.walks.count), 1), 0)
+def _cut(
+    schedule: Schedule, steps: jax.Array, used: jax.Array, limits: SplitLimits
+) -> tuple[_Parts, jax.Array]:
+    """The parts, row by row, and `Splits.split_rows`. `used` counts each tile's rows in use."""
     share = steps.sum(dtype=jnp.float32) * (limits.copies / (_SPLITS_A_WORKER * limits.workers))
     longest = jnp.minimum(jnp.ceil(share), 2**30).astype(jnp.int32)
     longest = jnp.maximum(longest, _FEWEST_STEPS + used // _ROWS_A_STEP)
@@ -129,7 +154,7 @@ def split(schedule: Schedule, row_tiles: RowTiles, limits: SplitLimits) -> Split
         extra = jnp.maximum(steps - 1, 0) // size
         shift = jnp.zeros_like(steps)
     else:  # Legs are merged from the left, so only the first split can hold several.
-        skipped = of_rows(schedule.words[..., 1]) % leg
+        skipped = _of_rows(schedule.words[..., 1], schedule, limits) % leg
         legs = ceil_div(skipped + steps, leg)
         wanted = jnp.where(steps > longest, legs - jnp.maximum(longest // leg, 1), 0)
         extra = _within(limits, jnp.maximum(wanted, 0), used)
@@ -146,17 +171,11 @@ def split(schedule: Schedule, row_tiles: RowTiles, limits: SplitLimits) -> Split
     start = jnp.where(k > 0, start, 0)
     count = jnp.where(k <= extra[row], stop - start, 0)
     slot = jnp.where(is_split[row], first_slot[row] + k * used[row], -1)
-    order, total, closing = _order(count, 2 * used[row] <= row_tiles.rows.height, limits)
 
     number = np.arange(limits.split_rows, dtype=np.int32)
     found = count_at_most(earlier[None], number)[0] - 1
     splits = jnp.where(is_split[found] & (earlier[found] == number), extra[found] + 1, 0)
-    return Splits(
-        jnp.stack([row, start, count, slot], -1)[order],
-        total[None],
-        closing[None],
-        jnp.stack([found, first_slot[found], splits], -1),
-    )
+    return _Parts(row, start, count, slot), jnp.stack([found, first_slot[found], splits], -1)
 
 
 def _within(limits: SplitLimits, extra: jax.Array, used: jax.Array) -> jax.Array:

@@ -96,14 +96,16 @@ def _scheduler(
     columns = ceil_div(S, schedule.tile.keys)
     slowdown = costs.stream_k_slowdown(problem, schedule.tile, Side.QUERY)
     is_packed = row_tiles.sequence is not None
-    is_split = pack or is_packed or stream_k.is_faster(schedule, B, packs, cores, columns, slowdown)
+    wants_splits = pack or stream_k.is_faster(schedule, B, packs, cores, columns, slowdown)
     may_mix = is_packed and not problem.visibility.has_single_queries
     scheduler: TileScheduler
-    if not is_split:
+    if not (wants_splits or is_packed):
         scheduler = TileScheduler.of(schedule, B, packs, cores)
     elif may_mix or problem.batch_invariant:
         bound = None if problem.kv.is_paged else columns
         limits = SplitLimits.of(schedule, row_tiles, (B, packs), cores, bound)
+        if problem.is_for_backward and not wants_splits:  # No sequence is decoding.
+            limits = limits._replace(extra=0, partial_rows=0)
         scheduler = SplitQueue.within(limits, schedule, B, packs)
     else:
         scheduler = StreamK.of(schedule, B, packs, cores, slot_rows=row_tiles.rows.used)

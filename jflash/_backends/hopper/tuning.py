@@ -307,9 +307,9 @@ def narrow(problem: Problem) -> NarrowConfig | None:
 
 
 def _has_spare_registers(problem: Problem) -> bool:
-    """For packed sequences: whether the producer can do with the fewest."""
-    is_special = problem.is_quantised or problem.batch_invariant
-    return problem.visibility.is_one_range() and not is_special
+    """Whether packed queries fit into the consumers' registers, and leave the producer enough."""
+    needs_more = problem.is_quantised or problem.batch_invariant or problem.wants_out_correction
+    return problem.visibility.is_one_range() and not needs_more
 
 
 def _with_converter(config: ForwardConfig) -> ForwardConfig:
