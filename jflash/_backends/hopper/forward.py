@@ -15,6 +15,7 @@ from jflash._backends.hopper.forward_kernel import ForwardKernel
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
 from jflash._backends.mosaic import stream_k, tile_scheduler
 from jflash._backends.mosaic.combine import EpilogueInputs, SplitKvOutputs, combine
+from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role, launch
 from jflash._backends.mosaic.masking import MaskTests
 from jflash._backends.mosaic.pipeline import Pipeline, landing_barrier
@@ -183,5 +184,6 @@ def _shared_memory(
         staging=Tile.buffer(readers, 64, config.staging_columns, dtype) if has_staging else None,
         terms=inputs.terms.pipelines(config.stages, config.bias_stages, readers, readers),
         work_tiles=tile_scheduler.announcements(readers + config.converters + 2 * looks_ahead),
+        wants_work=plgpu.Barrier(num_arrivals=1) if looks_ahead else None,
         landed=[landing_barrier(inputs.key.pieces(config.keys))] * (1 + looks_ahead),
     )

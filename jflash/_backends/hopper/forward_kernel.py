@@ -1,7 +1,7 @@
 """The forward kernel: online softmax over a stream of key tiles.
 
-One warp, the producer, loads tiles with TMA. Each consumer owns 64 queries, and takes a tile's
-softmax while the tensor cores add the previous tile's values to the output. So step n is
+The producer loads tiles with TMA. Each consumer owns 64 queries, and takes a tile's softmax
+while the tensor cores add the previous tile's values to the output. So step n is
 
     tensor cores    S[n] = Q @ K[n].T    out += P[n - 1] @ V[n - 1]
     threads         mask tests           P[n] = softmax(S[n])          rescale out

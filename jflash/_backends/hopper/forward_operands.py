@@ -34,4 +34,5 @@ class ForwardShared(NamedTuple):
     staging: Ref  # None under split-KV, which stores from the registers.
     terms: TermPipelines
     work_tiles: Pipeline
+    wants_work: Ref  # None unless a second warp finds the work tiles. See `ForwardProducer`.
     landed: list[Ref]  # One for each warp that loads keys or values.

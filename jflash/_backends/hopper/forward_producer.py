@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
-from jflash._backends.mosaic import branches, ptx, tile_scheduler
+from jflash._backends.mosaic import branches, tile_scheduler
 from jflash._backends.mosaic.converter import Conversion, Converter
-from jflash._backends.mosaic.internals import pl
+from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.pipeline import GlobalTensor, TensorTile
 from jflash._backends.mosaic.sequence_tensor import SequenceTensor
 from jflash._backends.mosaic.terms import ScoreTile
@@ -59,7 +59,7 @@ class ForwardProducer:
             return [lambda: self.announce(self.load_work, start)]
         return [
             lambda: tile_scheduler.follow(work_tiles, self.load_work, start),
-            lambda: self.announce(lambda *_: ptx.await_cue(), None),
+            lambda: self.announce(lambda *_: plgpu.barrier_wait(self.shared.wants_work), None),
             lambda: tile_scheduler.follow(work_tiles, self.load_all_values, start),
         ]
 
@@ -107,7 +107,9 @@ class ForwardProducer:
         def load_step(j: Numeric, state: _State) -> _State:
             if self.looks_ahead:
                 is_time = j == lax.max(work.walk.count - _STEPS_AHEAD, np.int32(0))
-                branches.when_in_a_warp(is_time, ptx.give_cue)
+                branches.when_in_a_warp(
+                    is_time, lambda: plgpu.barrier_arrive(self.shared.wants_work)
+                )
             keys = self.key_tile(work, j)
             self.load_keys(state.n, keys)
             if not self.looks_ahead:

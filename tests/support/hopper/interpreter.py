@@ -259,9 +259,7 @@ def interpreted():
     stand_ins = {
         "opaque": lambda x: x,
         "pin": lambda x: x,
-        # Turns and cues only shape the timing.
-        "await_cue": lambda: None,
-        "give_cue": lambda: None,
+        # Turns only shape the timing.
         "await_turn": lambda _: None,
         "give_turn": lambda _: None,
         "fence": plgpu.commit_smem,

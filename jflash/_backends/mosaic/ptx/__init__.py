@@ -14,11 +14,9 @@ from jflash._backends.mosaic.ptx.accumulator import (
 from jflash._backends.mosaic.ptx.arrivals import expect_arrival, is_last_to_arrive
 from jflash._backends.mosaic.ptx.barriers import (
     await_count,
-    await_cue,
     await_turn,
     count_up,
     fence,
-    give_cue,
     give_turn,
     take_ticket,
 )
@@ -71,7 +69,6 @@ __all__ = [
     "any_in_warp",
     "any_nonzero",
     "await_count",
-    "await_cue",
     "await_turn",
     "bitcast",
     "copied",
@@ -85,7 +82,6 @@ __all__ = [
     "from_lane",
     "function",
     "gather",
-    "give_cue",
     "give_turn",
     "hide",
     "is_last_to_arrive",

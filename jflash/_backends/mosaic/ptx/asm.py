@@ -26,7 +26,6 @@ READ_ONLY = read_only_ref_type()
 SCALAR = plgpu.Layout.WG_SPLAT(())
 #: Mosaic names one barrier for the block and one for each warpgroup. Ping-pong takes the next.
 FIRST_FREE_BARRIER = 8
-CUE_BARRIER = 14
 ARRIVALS_BARRIER = 15
 #: Sets `thread` to this thread's place in its warpgroup.
 THREAD = ".reg .b32 thread; mov.u32 thread, %tid.x; and.b32 thread, thread, 127;"

@@ -19,20 +19,11 @@ def fence() -> None:
 
 def await_turn(warpgroup: jax.Array) -> None:
     """For ping-pong: waits until another warpgroup calls `give_turn` with this one's index."""
-    _named_barrier("sync", warpgroup + asm.FIRST_FREE_BARRIER, 256)
+    _named_barrier("sync", warpgroup)
 
 
 def give_turn(warpgroup: jax.Array) -> None:
-    _named_barrier("arrive", warpgroup + asm.FIRST_FREE_BARRIER, 256)
-
-
-def await_cue() -> None:
-    """A lone warp waits until another calls `give_cue`. Pallas's barriers would poll."""
-    _named_barrier("sync", jnp.int32(asm.CUE_BARRIER), 64)
-
-
-def give_cue() -> None:
-    _named_barrier("arrive", jnp.int32(asm.CUE_BARRIER), 64)
+    _named_barrier("arrive", warpgroup)
 
 
 def take_ticket(counter: Ref) -> jax.Array:
@@ -78,11 +69,11 @@ def await_count(counter: Ref, least: Numeric) -> None:
     poll(counter, jnp.asarray(least, jnp.int32))
 
 
-def _named_barrier(action: str, name: jax.Array, threads: int) -> None:
-    """`threads` counts those that wait and those that arrive."""
+def _named_barrier(action: str, warpgroup: jax.Array) -> None:
+    """Its 256 threads are the warpgroup that waits and the one that arrives."""
 
     @plgpu.inline_mgpu(arg_types=(asm.SCALAR,))
     def meet(_: object, name: mgpu.FragmentedArray) -> None:
-        asm.statement(f"bar.{action} $0, {threads};", [name.registers.item()], "r")
+        asm.statement(f"bar.{action} $0, 256;", [name.registers.item()], "r")
 
-    meet(name)
+    meet(warpgroup + asm.FIRST_FREE_BARRIER)
