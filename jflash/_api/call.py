@@ -121,6 +121,8 @@ def parse_with(
 
     mask = _mask(options, scope)
     offset = _query_offset(options["query_offset"], query)
+    if not scope.is_packed and T != S and isinstance(offset, int) and not offset:
+        _check_drafts_need_no_offset(mask)
     lengths = (
         parse_lengths("query_seq_lengths", options.get("query_seq_lengths"), T, scope.batch),
         parse_lengths(
@@ -169,6 +171,17 @@ def _mask(options: Options, scope: Scope) -> Mask:
             _masks.map_atoms(lambda x: x.in_sequences(), mask) if scope.is_packed else mask
         )
     return _masks.Intersection.of(*parts)
+
+
+def _check_drafts_need_no_offset(mask: Mask) -> None:
+    """A causal mask would put them at the first keys, and so hide nearly all that they follow."""
+    parts = _masks.factors(mask)
+    has_tree = any(isinstance(part, _masks.Tree) for part in parts)
+    if has_tree and any(isinstance(part, _masks.Causal) for part in parts):
+        raise ValueError(
+            "a tree's queries are the last keys, but is_causal counts them from the first. Leave "
+            "it out, since a tree is causal already, or give a query_offset"
+        )
 
 
 def _query_offset(given: object, query: jax.Array) -> Numeric:

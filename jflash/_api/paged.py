@@ -93,6 +93,7 @@ def paged_attention(
         sees may hold anything, and so may the entries for pages with only such slots. Any other
         entry outside the pool makes that sequence's output NaN.
       key_value_seq_lengths: Integers [sequences]. The keys of each, with those of its queries.
+        A query that this puts before the first key sees none, and its output is 0.
       cu_seqlens_q: Integers [sequences + 1], as in `attention_varlen`. None gives each sequence
         one query, and is the fastest way to decode.
       return_residual: Whether to return the logits' log-sum-exp too.

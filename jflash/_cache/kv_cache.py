@@ -101,13 +101,14 @@ class KVCache:
           stacked: Whether all layers share one array, so that `layer` may be traced. Use it for
             `lax.scan` over layers, with the cache in the carry. Without it, the layers share the
             whole of attention's schedule, which is a little faster.
-          window: How many earlier tokens a query sees, as in `local_window_size=(window, 0)`.
+          window: How many earlier tokens a query sees, as in `local_window_size=(window, None)`.
             `attend` applies it, and `extend` reuses the pages behind it.
           dtype: That of the queries, keys and values, which for a layer is the one that it computes
             in. Or `float8_e4m3fn`, `float8_e5m2` or `int8`, to which `write` rounds, with a float32
             scale for each token and head.
           key_scale: Fixed scales in place of those, which broadcast to [layers, K]. A key is
-            divided by its scale, and then clipped to the dtype's range.
+            divided by its scale, and then clipped to the dtype's range. With `int8`, each token
+            keeps a copy of its scale, since only that can be NaN.
           value_scale: The same for the values.
           sharding: Of [pages, page size, K, H]. It may split only the heads.
         """
@@ -136,7 +137,7 @@ class KVCache:
         def pools(name: str, given: Any, size: int) -> tuple[Pool, ...]:
             fixed = arguments.fixed_scales(name, given, dtype, (layers, K))
             shape = in_pool * pages, page_size, K
-            has_scales = dtype in QUANTISED and fixed is None
+            has_scales = dtype in QUANTISED and (fixed is None or dtype == jnp.int8)
             # Donation needs a buffer for each leaf.
             parts = [
                 None if fixed is None else fixed[i : i + in_pool].copy()
@@ -328,15 +329,17 @@ class KVCache:
         """Keeps only some of the step's tokens, such as the drafts that a model has verified.
 
         Args:
-          counts: How many each sequence keeps, or one int for all. A refused one's is ignored.
+          counts: How many each sequence keeps, or one int for all that have tokens in the step. A
+            refused one's is ignored.
           path: Which those are, if not the first: [sequences, D] or [D], of rising numbers among
             the step's tokens, such as a path through a `masks.Tree`. They move together. Entries
             past a sequence's count may hold anything. To keep more than D tokens, as of a prompt in
             the same step, give 0 to D - 1.
         """
-        ledger, copies, moves, faults = self.ledger.accept(
-            arguments.per_sequence("counts", counts, self.ledger), arguments.path(path, self.ledger)
-        )
+        kept = arguments.per_sequence("counts", counts, self.ledger)
+        if not arguments.int32s("counts", counts).ndim:
+            kept = jnp.where(self.ledger.lengths > self.ledger.starts, kept, 0)
+        ledger, copies, moves, faults = self.ledger.accept(kept, arguments.path(path, self.ledger))
         return self._rearranged("accept", ledger, faults, copies, moves)
 
     def truncate(self, lengths: Integers) -> "KVCache":

@@ -23,7 +23,8 @@ class Pool:
 
     Attributes:
       pages: [layers * pages, page size, K, head size].
-      scales: [layers * pages, page size, K], if each token has its own.
+      scales: [layers * pages, page size, K], if each token has its own, or if the pages are
+        integers, which cannot be NaN.
       fixed_scales: [layers, K], if the user gave them.
     """
 
@@ -33,15 +34,17 @@ class Pool:
 
     def scale_of(self, layer: jax.Array | int) -> jax.Array | None:
         """As `paged_attention` takes it."""
-        return self.scales if self.fixed_scales is None else take(self.fixed_scales, layer)
+        return self._fixed_scale(layer) if self.scales is None else self.scales
+
+    def _fixed_scale(self, layer: jax.Array | int) -> jax.Array | None:
+        return None if self.fixed_scales is None else take(self.fixed_scales, layer)
 
     @jax.jit
     def written(self, slots: jax.Array, tokens: jax.Array, layer: jax.Array | int) -> "Pool":
         """With tokens [n, K, head size] in these slots. A negative slot takes nothing."""
         if self.pages.dtype not in QUANTISED:
             return Pool(_put(self.pages, slots, tokens))
-        fixed = None if self.fixed_scales is None else self.scale_of(layer)
-        stored, scales = _quantised(tokens, self.pages.dtype, fixed)
+        stored, scales = _quantised(tokens, self.pages.dtype, self._fixed_scale(layer))
         return dataclasses.replace(
             self,
             pages=_put(self.pages, slots, stored),
@@ -80,11 +83,12 @@ def _quantised(
     tokens = tokens.astype(jnp.float32)
     if scale is None:
         scale = jnp.maximum(jnp.abs(tokens).max(-1) / largest, np.finfo(np.float32).tiny)
+    scale = jnp.broadcast_to(scale, tokens.shape[:-1])
     # A cast that overflows gives NaN in float8_e4m3fn.
-    scaled = (tokens / jnp.broadcast_to(scale, tokens.shape[:-1])[..., None]).clip(
-        -largest, largest
-    )
-    return (jnp.round(scaled) if is_integer else scaled).astype(dtype), scale
+    scaled = (tokens / scale[..., None]).clip(-largest, largest)
+    if not is_integer:
+        return scaled.astype(dtype), scale
+    return jnp.round(scaled).astype(dtype), jnp.where(jnp.isnan(tokens).any(-1), np.nan, scale)
 
 
 def _keeping_sharding(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

@@ -14,6 +14,7 @@ from jflash._api.serve import serve
 from jflash._api.varlen import parse_boundaries
 from jflash._checks import Integers, Real
 from jflash._jax.numbers import accumulator_dtype, as_int32
+from jflash._jax.opaque import opaque
 from jflash._problem.key_values import QUANTISED, is_pool_dtype
 from jflash._static import StaticFloat, StaticInt
 
@@ -100,6 +101,8 @@ def _attend(
     place = jnp.arange(sequences + 1, dtype=jnp.int32)
     lengths = jnp.where(place[:-1] < count, as_int32(kv_lens), 0)
     boundaries = as_int32(cu_q_lens).at[jnp.minimum(place, count)].get(mode="clip")
+    # A negative length makes its sequence's output NaN.
+    lengths = jnp.where(opaque(jnp.diff(boundaries)) > lengths, -1, lengths)
 
     wide = accumulator_dtype(q.dtype)
     scale, k_scale, v_scale = jax.tree.map(
@@ -165,6 +168,10 @@ def _checked_integers(
             _checks.integers("kv_lens", np.asarray(kv_lens)[:count], 0, capacity)
         if _checks.is_concrete(cu_q_lens):
             parse_boundaries("cu_q_lens", np.asarray(cu_q_lens)[: count + 1], q)
+        if _checks.is_concrete(kv_lens) and _checks.is_concrete(cu_q_lens):
+            queries, keys = np.diff(np.asarray(cu_q_lens)[: count + 1]), np.asarray(kv_lens)[:count]
+            if (queries > keys).any():
+                raise ValueError(f"kv_lens must count the queries too, {queries}, got {keys}")
     return kv_lens, cu_q_lens, num_seqs
 
 

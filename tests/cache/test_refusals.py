@@ -214,3 +214,20 @@ def windowed():
 def test_a_bad_argument(cache, call, error, message):
     with pytest.raises(error, match=message):
         call(cache)
+
+
+@pytest.mark.parametrize("scale", [None, 0.03])
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.float8_e4m3fn])
+def test_8_bits_never_store_nan_as_a_number(dtype, scale):
+    cache = small(dtype=dtype, key_scale=scale, value_scale=scale).append(KEY, VALUE, LENGTHS)
+    key, value = np.array(KEY), np.array(VALUE)
+    key[0, 0, 0] = value[2, 0, 0] = np.nan
+    out = cache.append(key, value, 1).attend(Q)
+    assert np.flatnonzero(np.isnan(out).any((1, 2))).tolist() == [0, 2]
+
+
+def test_one_count_to_accept_spares_the_sequences_without_a_step():
+    cache = small().append(KEY, VALUE, [4, 0, 3])
+    for accepted in (accept(cache, 2), jax.jit(accept)(cache, 2)):
+        assert accepted.lengths.tolist() == [2, 0, 2]
+        assert not accepted.refused.any()

@@ -254,6 +254,7 @@ def test_the_stored_names_and_shapes():
         ".keys[0].pages": ((40, 4, K, H), "int8"),
         ".keys[0].scales": ((40, 4, K), "float32"),
         ".values[0].pages": ((40, 4, K, 3), "int8"),
+        ".values[0].scales": ((40, 4, K), "float32"),
         ".values[0].fixed_scales": ((5, K), "float32"),
         ".ledger.page_table": ((3, 4), "int32"),
         ".ledger.lengths": ((3,), "int32"),

@@ -145,9 +145,10 @@ def test_wrong_traced_values_give_nan():
     attend = jax.jit(ragged_paged_attention)
     for count in (-1, 7):
         assert np.isnan(attend(**arguments | {"num_seqs": ints(count)})).all()
-    arguments["kv_lens"][1] = 10**6
-    is_nan = np.isnan(attend(**arguments)).all((1, 2))
-    assert list(np.flatnonzero(is_nan)) == list(range(1, 71))
+    for length in (10**6, 69):  # It has 70 queries.
+        arguments["kv_lens"][1] = length
+        is_nan = np.isnan(attend(**arguments)).all((1, 2))
+        assert list(np.flatnonzero(is_nan)) == list(range(1, 71))
 
 
 @pytest.mark.parametrize("stored", [jnp.bfloat16, E4M3])
@@ -201,6 +202,7 @@ def test_lists():
         ("kv_pages", POOL.astype(np.uint8), TypeError),
         ("kv_lens", [12, 5], ValueError),
         ("kv_lens", [13, 5, 0], ValueError),
+        ("kv_lens", [3, 5, 0], ValueError),
         ("kv_lens", [12.0, 5.0, 0.0], TypeError),
         ("page_indices", [0, 1, 2], ValueError),
         ("cu_q_lens", [0, 4, 9], ValueError),
