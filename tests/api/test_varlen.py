@@ -23,6 +23,7 @@ UNEQUAL = (
 CASES = {
     "padded_tail": (dict(T=200, H=64), ints(0, 70, 160), None, {}),
     "ragged_causal": (dict(T=701, H=128), ints(0, 0, 300, 301, 301, 701, 701), None, CAUSAL),
+    "ragged_many_heads": (dict(T=500, N=64, K=32, H=128), ints(0, 3, 3, 330, 490), None, CAUSAL),
     "ragged_bottom_right": (*UNEQUAL, CAUSAL),
     "window": (*UNEQUAL, {"local_window_size": (70, 3), "query_offset": -2}),
     "prefix": (*UNEQUAL, {"mask": with_reference.causal() | with_reference.prefix(20)}),

@@ -13,10 +13,11 @@ from jflash._backends.gpu import backend
 from jflash._backends.hopper import backward_choices, legs
 from jflash._dispatch import devices
 from jflash._schedule import splits
-from tests.support import paged_cases, sequences
+from tests.support import paged_cases, sequences, varlen
 from tests.support.cases import CASES
 from tests.support.means import assert_parts_cancel
 from tests.support.oracle import (
+    assert_accurate,
     assert_close,
     attend,
     check,
@@ -99,6 +100,15 @@ def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
 @pytest.mark.parametrize("name", paged_cases.SMALL_CASES)
 def test_pages(name, in_the_interpreter):
     paged_cases.draw(name, jnp.bfloat16).check("hopper")
+
+
+def test_packed_training_in_whole_rows(in_the_interpreter):
+    boundaries = np.int32([0, 3, 3, 150, 190])
+    inputs = draw(jnp.bfloat16, T=200, N=2, K=1, H=64)
+    masking = varlen.packed(200, 200, 2, boundaries, boundaries, is_causal=True)
+    inputs = with_padding(inputs, np.nan, **masking)
+    found = varlen.run(inputs, boundaries, None, "hopper", is_causal=True)
+    assert_accurate(found, inputs, **masking)
 
 
 def test_batch_invariant_legs(in_the_interpreter, monkeypatch):
