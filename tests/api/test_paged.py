@@ -93,6 +93,7 @@ def test_tables_of_other_integers(kind, entry, is_traced, implementation, dtype)
 
 
 @pytest.mark.parametrize("kind", ["decode", "mixed"])
+@jax.disable_jit(False)  # memcheck turns jit off, and known values would be refused.
 def test_wrong_lengths_stay_in_bounds(kind, implementation, dtype):
     drawn = sequences.draw(dtype, **KINDS[kind])
     arrays, run = compiled_once(drawn, implementation)
@@ -106,6 +107,7 @@ def test_wrong_lengths_stay_in_bounds(kind, implementation, dtype):
         drawn.assert_accurate(results, spoiled=[b])
 
 
+@jax.disable_jit(False)  # memcheck turns jit off, and known values would be refused.
 def test_wrong_boundaries_stay_in_bounds(implementation, dtype):
     """Each token has either its right result or NaN, and those of a wrong sequence have NaN."""
     drawn = sequences.draw(dtype, **KINDS["mixed"])

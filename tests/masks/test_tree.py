@@ -59,6 +59,7 @@ def test_a_worked_example():
 
 
 @pytest.mark.parametrize("call", sequences.CALLS)
+@jax.disable_jit(False)  # memcheck turns jit off, and known values would be refused.
 def test_wrong_parents_stay_in_bounds(call, implementation, dtype):
     """They give NaN in their own sequence alone."""
     parents = random_parents(3, 6)
