@@ -176,11 +176,11 @@ def _mask(options: Options, scope: Scope) -> Mask:
 def _check_drafts_need_no_offset(mask: Mask) -> None:
     """A causal mask would put them at the first keys, and so hide nearly all that they follow."""
     parts = _masks.factors(mask)
-    has_tree = any(isinstance(part, _masks.Tree) for part in parts)
-    if has_tree and any(isinstance(part, _masks.Causal) for part in parts):
+    has_tree = any(part.parents_of_drafts() is not None for part in parts)
+    if has_tree and any(part.reach()[1] == 0 for part in parts):
         raise ValueError(
-            "a tree's queries are the last keys, but is_causal counts them from the first. Leave "
-            "it out, since a tree is causal already, or give a query_offset"
+            "a tree's queries are the last keys, but is_causal or a window counts them from the "
+            "first. Give a query_offset, or leave is_causal out, since a tree is causal already"
         )
 
 

@@ -110,6 +110,6 @@ def test_a_batch_row_has_a_query_for_each_draft():
 def test_a_causal_mask_must_place_the_drafts_where_the_tree_does():
     x = np.random.default_rng(0).normal(size=(1, 12, 1, 8)).astype(np.float32)
     attend = functools.partial(jflash.attention, x[:, 9:], x, x, mask=masks.Tree([-1, 0, 0]))
-    with pytest.raises(ValueError, match="is_causal counts them from the first"):
+    with pytest.raises(ValueError, match="is_causal or a window counts them from the first"):
         attend(is_causal=True)
     np.testing.assert_allclose(attend(is_causal=True, query_offset=9), attend(), rtol=1e-6)

@@ -84,6 +84,7 @@ SERVING = (
     "ragged_decode_e4m3",
     "ragged_decode_int8_by_token",
     "decode_function",
+    "ragged_mixed",
     "ragged_mixed_e4m3_by_token",
     "ragged_long_prompt",
     "decode_wide_runs",
