@@ -27,13 +27,16 @@ def int32s(name: str, x: Any, least: int = 0, most: int = INT32_MAX) -> jax.Arra
     return opaque(as_int32(np.int32(x) if isinstance(x, int) else x))
 
 
-def per_sequence(name: str, x: Any, ledger: Ledger) -> jax.Array:
+def per_sequence(name: str, x: Any, ledger: Ledger, among: jax.Array | None = None) -> jax.Array:
+    """With the flags `among`, a single int is only for those sequences, and the others get 0."""
     x = int32s(name, x)
     if x.shape not in ((), (ledger.sequences,)):
         raise ValueError(
             f"{name} must be an int, or one for each of the cache's {ledger.sequences} sequences, "
             f"got shape {x.shape}"
         )
+    if among is not None and not x.ndim:
+        return jnp.where(among, x, 0)
     return jnp.broadcast_to(x, ledger.sequences)
 
 

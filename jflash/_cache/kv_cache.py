@@ -336,9 +336,8 @@ class KVCache:
             past a sequence's count may hold anything. To keep more than D tokens, as of a prompt in
             the same step, give 0 to D - 1.
         """
-        kept = arguments.per_sequence("counts", counts, self.ledger)
-        if not arguments.int32s("counts", counts).ndim:
-            kept = jnp.where(self.ledger.lengths > self.ledger.starts, kept, 0)
+        has_tokens = self.ledger.lengths > self.ledger.starts
+        kept = arguments.per_sequence("counts", counts, self.ledger, among=has_tokens)
         ledger, copies, moves, faults = self.ledger.accept(kept, arguments.path(path, self.ledger))
         return self._rearranged("accept", ledger, faults, copies, moves)
 

@@ -157,7 +157,7 @@ def _shared_memory(
     readers = config.warpgroups
     loads = functools.partial(Pipeline.of_loads, pieces=inputs.key.pieces(config.keys))
     has_staging = not isinstance(scheduler, SplitScheduler)
-    looks_ahead = scheduler.is_slow_to_look_up
+    looks_ahead = isinstance(scheduler, SplitQueue)
     stored = None
     if config.converters:
         stored = tuple(

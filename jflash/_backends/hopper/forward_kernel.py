@@ -16,6 +16,7 @@ Throughout, `index` counts a block's work tiles, n its steps, and j the steps of
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -37,7 +38,6 @@ from jflash._backends.mosaic.partial_result import PartialResult
 from jflash._backends.mosaic.pipeline import open_all
 from jflash._backends.mosaic.query_rows import TileQueries
 from jflash._backends.mosaic.softmax import OnlineSoftmax, RowStats
-from jflash._backends.mosaic.split_queue import SplitQueue
 from jflash._backends.mosaic.staging import OutCorrection, write_out
 from jflash._backends.mosaic.terms import TermsPlan
 from jflash._backends.mosaic.tile import (
@@ -80,20 +80,20 @@ class ForwardKernel:
             self.scheduler, self.counter, self.inputs, self.shared, config.prefetches_queries
         )
 
-        first_warp, *others = producer.warps()
-
         def produce(_: jax.Array) -> None:
             if config.has_gauge:
                 for tile in self.gauges():
                     ptx.fill(tile, _gauge(self.dtype))
                 ptx.fence()
-            first_warp()
+            producer.run()
 
         roles = [Role(self.consume, config.warpgroups, consumer_registers)]
         for converter in producer.converters(config.converters):
             roles.append(Role(converter.run, 1, config.converter_registers))
-        warps = [(produce, 1), *((lambda _, run=run: run(), 1) for run in others)]
-        return [*roles, Role.of_warps(producer_registers, *warps)]
+        warps: list[Callable[[jax.Array], None]] = [produce]
+        if self.shared.wants_work is not None:
+            warps += [producer.find_work, producer.follow_with_values]
+        return [*roles, Role.of_warps(producer_registers, *((run, 1) for run in warps))]
 
     def consume(self, warpgroup: jax.Array) -> None:
         """Also runs the work tile that is not valid, whose first step finishes the last."""
@@ -112,7 +112,7 @@ class ForwardKernel:
             step = functools.partial(self.step, warpgroup, index, work, query, n)
             sums = self.no_output(), softmax
             steps = work.walk.count
-            if isinstance(self.scheduler, SplitQueue) and self.config.warpgroups > 1:
+            if shared.wants_work is not None and self.config.warpgroups > 1:
                 steps = self.sit_out_if_idle(warpgroup, index, n, steps)
             if self.scratch is None or self.scheduler.leg_steps:
                 out, softmax = lax.fori_loop(1, steps, step, sums)

@@ -41,9 +41,9 @@ class _State(NamedTuple):
 class ForwardProducer:
     """`prefetches_queries` is as in `ForwardConfig`.
 
-    As a rule it is one warp. But where work tiles are slow to look up, as in a list of splits, a
-    second warp does that. It starts just early enough not to spoil the blocks' balance. A third
-    then loads the values, as pages take many copies.
+    As a rule it is one warp. But to find a work tile in a list of splits takes a chain of loads
+    that is longer than a step. So there a second warp does that, and starts just early enough not
+    to spoil the blocks' balance. A third then loads the values, as pages take many copies.
     """
 
     scheduler: TileScheduler
@@ -52,20 +52,20 @@ class ForwardProducer:
     shared: ForwardShared
     prefetches_queries: bool
 
-    def warps(self) -> list[Callable[[], None]]:
-        """What each of them does."""
-        work_tiles, start = self.shared.work_tiles, self.first_state()
-        if not self.looks_ahead:
-            return [lambda: self.announce(self.load_work, start)]
-        return [
-            lambda: tile_scheduler.follow(work_tiles, self.load_work, start),
-            lambda: self.announce(lambda *_: plgpu.barrier_wait(self.shared.wants_work), None),
-            lambda: tile_scheduler.follow(work_tiles, self.load_all_values, start),
-        ]
+    def run(self) -> None:
+        """The first warp."""
+        if self.shared.wants_work is None:
+            self.announce(self.load_work, self.first_state())
+        else:
+            tile_scheduler.follow(self.shared.work_tiles, self.load_work, self.first_state())
 
-    @property
-    def looks_ahead(self) -> bool:
-        return self.scheduler.is_slow_to_look_up
+    def find_work(self, _: jax.Array) -> None:
+        """The second warp, if there is one."""
+        self.announce(lambda *_: plgpu.barrier_wait(self.shared.wants_work), None)
+
+    def follow_with_values(self, _: jax.Array) -> None:
+        """The third."""
+        tile_scheduler.follow(self.shared.work_tiles, self.load_all_values, self.first_state())
 
     def first_state(self) -> _State:
         zero = np.int32(0)
@@ -105,14 +105,12 @@ class ForwardProducer:
 
     def load_work(self, index: jax.Array, work: WorkTile, state: _State) -> _State:
         def load_step(j: Numeric, state: _State) -> _State:
-            if self.looks_ahead:
+            if (wants_work := self.shared.wants_work) is not None:
                 is_time = j == lax.max(work.walk.count - _STEPS_AHEAD, np.int32(0))
-                branches.when_in_a_warp(
-                    is_time, lambda: plgpu.barrier_arrive(self.shared.wants_work)
-                )
+                branches.when_in_a_warp(is_time, lambda: plgpu.barrier_arrive(wants_work))
             keys = self.key_tile(work, j)
             self.load_keys(state.n, keys)
-            if not self.looks_ahead:
+            if wants_work is None:
                 self.load_values(state.n, state.previous)
             self.load_terms(state.n, work, keys)
             return _State(state.n + 1, keys)

@@ -30,7 +30,6 @@ class SplitQueue(SplitScheduler):
     limits: SplitLimits
 
     lists_split_rows = True
-    is_slow_to_look_up = True
 
     @classmethod
     def within(

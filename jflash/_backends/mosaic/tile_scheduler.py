@@ -154,8 +154,6 @@ class TileScheduler:
 
     #: If not, the longest of each head come first.
     has_entries_in_order: ClassVar[bool] = False
-    #: Whether `look_up` takes a chain of loads that is longer than a step.
-    is_slow_to_look_up: ClassVar[bool] = False
 
     @classmethod
     def of(cls, schedule: Schedule, batch: int, heads: int, cores: int, **fields: Any) -> Self:

@@ -11,7 +11,6 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src import source_info_util
 from jax._src.pallas.mosaic_gpu.interpret import race_detection_state, shared_memory
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -237,19 +236,13 @@ def run_state(function):
     return run
 
 
-def except_across_blocks(check):
-    """Counters order some accesses to global memory, which the detector cannot follow.
-
-    Those are a lone warp's, and the ones by which the narrow kernel merges splits.
-    """
+def except_for_clerks(check):
+    """Counters order a lone warp's accesses to global memory, which the detector cannot follow."""
     in_global_memory = shared_memory.get_memory_space_idx(plgpu.MemorySpace.GMEM)
-    merging = ("(expect_arrival)", "(is_last_to_arrive)", "(load_runs)")
 
-    def checked(races, thread, clock, buffer, where, source_info=None):
-        is_merge = source_info and source_info_util.summarize(source_info).endswith(merging)
-        is_ordered = is_merge or isinstance(thread, shared_memory.Warp)
-        if not is_ordered or buffer.memory_space_id != in_global_memory:
-            check(races, thread, clock, buffer, where, source_info)
+    def checked(races, thread, clock, buffer, *rest, **more):
+        if not isinstance(thread, shared_memory.Warp) or buffer.memory_space_id != in_global_memory:
+            check(races, thread, clock, buffer, *rest, **more)
 
     return checked
 
@@ -304,7 +297,7 @@ def interpreted():
     }
     assert {*stand_ins, "opaque_zero"} == set(ptx.__all__)
     races = race_detection_state.GPURaceDetectionState
-    checks = {x: except_across_blocks(getattr(races, x)) for x in ("check_read", "check_write")}
+    checks = {x: except_for_clerks(getattr(races, x)) for x in ("check_read", "check_write")}
     with (
         mock.patch.multiple(races, **checks),
         mock.patch.multiple(ptx, **stand_ins),
