@@ -139,13 +139,15 @@ def store_strips(target: Ref, x: jax.Array, rows: int = 64) -> None:
 
 
 def load_strips(source: Ref, rows: int = 64) -> jax.Array:
-    """What this warpgroup's `store_strips` wrote. Later rows may hold anything."""
+    """What this warpgroup's `store_strips` wrote. The warps that took no part get zeros."""
     shape = 64, 8 * source.shape[0]
     count = 4 * source.shape[0]
 
     @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY,), return_type=asm.matrix_type(shape))
     def read(_: object, source: ir.Value) -> mgpu.FragmentedArray:
         code = _each_strip("ld.global.cg.v4.f32 {four}, {at};", count, rows)
+        if rows < 64:  # A register that a load may skip would be live from the kernel's start.
+            code = "".join(f"mov.b32 ${i}, 0;\n" for i in range(count)) + code
         return asm.matrix_of(code, [asm.address(source, 64)], ["=f"] * count + ["l"], shape)
 
     return read(source)
