@@ -297,8 +297,8 @@ def narrow(problem: Problem) -> NarrowConfig | None:
     run = next(x for x in range(8, Hv + 1, 8) if Hv % x == 0 and Hv // x * pack.rows <= 64)
     if run > 64 or rows * Hv > 2048:
         return None
-    # Widening 8 bits takes twice the warps.
-    keys = 128 if problem.is_quantised else 64
+    # Widening 8 bits takes twice the warps, and so does keeping up with the loads of small heads.
+    keys = 128 if problem.is_quantised or H + Hv <= 128 else 64
     stage = keys * sum(round_up(size * problem.kv.key.dtype.itemsize, 128) for size in (H, Hv))
     records = keys // 16 * rows * 4 * (Hv + 36)
     stages = min((_SHARED_BYTES - records) // stage, _NARROW_STAGES)
