@@ -139,7 +139,7 @@ def store_strips(target: Ref, x: jax.Array, rows: int = 64) -> None:
 
 
 def load_strips(source: Ref, rows: int = 64) -> jax.Array:
-    """What this warpgroup's `store_strips` wrote. The warps that took no part get zeros."""
+    """What this warpgroup's `store_strips` wrote. Later rows may hold anything."""
     shape = 64, 8 * source.shape[0]
     count = 4 * source.shape[0]
 
