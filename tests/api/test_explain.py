@@ -56,11 +56,12 @@ def test_explain_under_jit(implementation):
     assert reports[0].tiles_total == explain(implementation).tiles_total
 
 
-@pytest.mark.parametrize("H", [4, 36, 100])
-def test_explain_counts_the_tiles_of_heads_that_a_gpu_pads(H, monkeypatch):
+@pytest.mark.parametrize(("H", "keys"), [(4, 128), (36, 128), (100, 64)])
+def test_explain_counts_the_tiles_of_heads_that_a_gpu_pads(H, keys, monkeypatch):
     monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "NVIDIA H100", 90, 132))
     monkeypatch.setattr("jflash._backends.hopper.Hopper.cannot_run", lambda *_: None)
     query, key = (jax.ShapeDtypeStruct((2, T, 8, H), jnp.bfloat16) for T in (1, 1024))
     report = jflash.explain(query, key, key, key_value_seq_lengths=[1024, 512])
     assert report.implementation == "hopper"
-    assert (report.tiles_visited, report.tiles_total) == (8 * (16 + 8), 8 * (16 + 16))
+    assert report.tiles_visited == 8 * (1024 + 512) // keys
+    assert report.tiles_total == 8 * (1024 + 1024) // keys
