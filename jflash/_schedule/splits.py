@@ -71,6 +71,10 @@ class SplitLimits(NamedTuple):
             extra = min(extra, rows * (ceil_div(columns, shortest) - 1))
         return cls(rows, copies, workers, extra, min(partial_rows, 2 * extra * row_tiles.rows.used))
 
+    def without_splits(self) -> "SplitLimits":
+        """For a list that only orders whole walks."""
+        return self._replace(extra=0, partial_rows=0)
+
     @property
     def parts(self) -> int:
         return self.rows + self.extra

@@ -106,7 +106,7 @@ def _scheduler(
         bound = None if problem.kv.is_paged else columns
         limits = SplitLimits.of(schedule, row_tiles, (B, packs), cores, bound)
         if problem.is_for_backward and not wants_splits:  # No sequence is decoding.
-            limits = limits._replace(extra=0, partial_rows=0)
+            limits = limits.without_splits()
         scheduler = SplitQueue.within(limits, schedule, B, packs)
     else:
         scheduler = StreamK.of(schedule, B, packs, cores, slot_rows=row_tiles.rows.used)

@@ -114,6 +114,20 @@ def statement(code: str, inputs: list[ir.Value], constraints: str) -> None:
     llvm.inline_asm(ir.Type.parse("!llvm.void"), inputs, code, constraints, has_side_effects=True)
 
 
+def row_loads(count: int, space: str) -> list[str]:
+    """PTX that fills the first `count` operands with a float32 matrix, from a thread's two rows.
+
+    They start at `at0` and `at1`. A row whose `is0` or `is1` is false gives zeros.
+    """
+    lines = []
+    for pair in range(count // 2):
+        a, b = f"${2 * pair}", f"${2 * pair + 1}"
+        strip, half = divmod(pair, 2)
+        lines.append(f"mov.b32 {a}, 0; mov.b32 {b}, 0;")
+        lines.append(f"@is{half} ld.{space}.v2.f32 {{{a}, {b}}}, [at{half} + {32 * strip}];")
+    return lines
+
+
 def matrix_of(
     code: str, inputs: list[ir.Value], constraints: list[str], shape: tuple[int, ...]
 ) -> mgpu.FragmentedArray:

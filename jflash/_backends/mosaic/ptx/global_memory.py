@@ -42,11 +42,7 @@ def load_rows(source: Ref, rows: jax.Array, column: Numeric, width: int) -> jax.
     ) -> mgpu.FragmentedArray:
         count = width // 2
         lines, operands = _row_addresses(source, rows, column, count)
-        for pair in range(count // 2):
-            a, b = f"${2 * pair}", f"${2 * pair + 1}"
-            half = pair % 2
-            lines.append(f"mov.b32 {a}, 0; mov.b32 {b}, 0;")
-            lines.append(f"@is{half} ld.global.v2.f32 {{{a}, {b}}}, [at{half} + {pair // 2 * 32}];")
+        lines += asm.row_loads(count, "global")
         return asm.matrix_of(asm.block(lines), operands, ["=f"] * count + list("lrrr"), shape)
 
     return read(source, rows, jnp.asarray(column, jnp.int32))

@@ -20,10 +20,7 @@ def load_runs(source: Ref, at: jax.Array, offset: Numeric, width: int) -> jax.Ar
     @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY, PER_ROW), return_type=asm.matrix_type(shape))
     def read(_: object, source: ir.Value, at: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         lines, operands, space = _addresses(source, at, count)
-        for i in range(count // 2):
-            a, b = f"${2 * i}", f"${2 * i + 1}"
-            lines.append(f"mov.b32 {a}, 0; mov.b32 {b}, 0;")
-            lines.append(f"@is{i % 2} ld.{space}.v2.f32 {{{a}, {b}}}, [at{i % 2} + {i // 2 * 32}];")
+        lines += asm.row_loads(count, space)
         return asm.matrix_of(asm.block(lines), operands, ["=f"] * count + list("lrr"), shape)
 
     return read(source, at + offset | at >> 31)
