@@ -90,6 +90,7 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
     precision: lax.PrecisionLike = None,
     key_scale: Floats | None = None,
     value_scale: Floats | None = None,
+    value_size: int | None = None,
     reproducible: bool = False,
     batch_invariant: bool = False,
     forward_mode: bool = False,

@@ -15,6 +15,9 @@ from jflash._problem.key_values import QUANTISED, TOO_MANY_SLOTS, KeyValues
 def key_values(query: Any, key: Any, value: Any, options: Options) -> KeyValues:
     """For keys and values with the queries' batch axes."""
     _checks.check_float_array("query", query)
+    value_size = options.get("value_size")
+    if value_size is not None:
+        return KeyValues(key, None, options.get("key_scale"), value_size=value_size)
     for name, x in (("query", query), ("key", key), ("value", value)):
         _check_dtype(name, x, query)
         if x.ndim < 3:
@@ -31,6 +34,10 @@ def paged_key_values(query: Any, key: Any, value: Any, table: Any, options: Opti
     _checks.check_float_array("query", query)
     if query.ndim != 3:
         raise ValueError(f"query must be [tokens, heads, head size], got {query.shape}")
+    value_size = options.get("value_size")
+    if value_size is not None:
+        scale = _scale("key_scale", options.get("key_scale"), "key_pages", key)
+        return KeyValues(key, None, scale, table=table, value_size=value_size)
     half = None if value is not None else jax.eval_shape(lambda x: jnp.split(x, 2, -1)[0], key)
     named = {"key_pages": half or key, "value_pages": half or value}
     for name, x in named.items():

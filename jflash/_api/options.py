@@ -68,6 +68,7 @@ class LocalOptions(FunctionOptions, total=False):
 
     key_scale: Floats | None
     value_scale: Floats | None
+    value_size: int | None
     batch_invariant: Flag
     forward_mode: Flag
 

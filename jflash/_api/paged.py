@@ -111,7 +111,8 @@ def paged_attention(
       (2, 8, 64)
     """
     check_packed_options("paged_attention", options)
-    _checks.check_array("value_pages", value_pages)
+    if options.get("value_size") is None:
+        _checks.check_array("value_pages", value_pages)
     given: Options = {"is_causal": True, **options, "return_residual": return_residual}
     pools = key_pages, value_pages
     return serve(parse_paged(query, pools, page_table, key_value_seq_lengths, cu_seqlens_q, given))

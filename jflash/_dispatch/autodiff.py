@@ -98,7 +98,7 @@ def attend(passes: Passes, problem: Problem, forward_mode: bool) -> Result:
     """Differentiable in query, key, value and the terms' arrays, to any order."""
     if problem.kv.is_paged:
         return _without_derivative(passes, problem)
-    if problem.is_quantised:
+    if problem.is_quantised or problem.kv.is_latent:
         return _quantised(passes, forward_mode, problem)
     # `custom_vjp` cannot serve the terms. Calls of one shape share its record of which arrays are
     # learned, and under the gradient of a vmap it makes a shared one's once for each element.

@@ -118,7 +118,10 @@ def widened_for(backend: Backend, problem: Problem) -> Problem:
     """The problem that a back end gets, with head sizes that it takes and nothing spoiled."""
     multiple = backend.head_multiple_for(problem)
     query, kv = _widen(problem.query, multiple), problem.kv
-    if kv.value is not None or query.shape != problem.query.shape:
+    if kv.value_size is not None:
+        value_size = round_up(max(kv.value_size, 1), multiple)
+        kv = dataclasses.replace(kv, key=_widen(kv.key, multiple), value_size=value_size)
+    elif not kv.is_joint or query.shape != problem.query.shape:
         kv = kv.apart()
         kv = dataclasses.replace(kv, key=_widen(kv.key, multiple), value=_widen(kv.value, multiple))
     return dataclasses.replace(problem, query=query, kv=kv, spoiled=None)

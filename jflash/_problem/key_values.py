@@ -23,11 +23,14 @@ class KeyValues:
 
     Attributes:
       key: [..., S, K, H], or with a table a pool of pages, [..., pages, page size, K, H].
-      value: The same with Hv. None if each key is followed by its value, in one array of 2H.
+      value: The same with Hv. None if `key` holds the values too. Without a `value_size` it is then
+        a *joint* array of 2H columns, in which each key is followed by its value.
       key_scale, value_scale: float32. They broadcast to the arrays without their last axis. None
         stands for 1.
       table: Integers [..., sequences, most pages]. Key j of a sequence is in slot j % page size of
         the page in column j // page size.
+      value_size: For a *latent*, whose first so many columns are its values. `key_scale` is theirs
+        too.
     """
 
     key: jax.Array
@@ -35,6 +38,20 @@ class KeyValues:
     key_scale: jax.Array | None = None
     value_scale: jax.Array | None = None
     table: jax.Array | Any = None
+    value_size: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def is_latent(self) -> bool:
+        return self.value_size is not None
+
+    @property
+    def is_joint(self) -> bool:
+        return self.value is None and not self.is_latent
+
+    @property
+    def scales(self) -> tuple[jax.Array | None, jax.Array | None]:
+        """Of the keys and of the values."""
+        return self.key_scale, self.key_scale if self.is_latent else self.value_scale
 
     @property
     def is_paged(self) -> bool:
@@ -56,10 +73,7 @@ class KeyValues:
     def scales_by_token(self) -> tuple[bool, bool]:
         """For the keys and the values, whether the scale differs from token to token."""
         tokens = slice(-3 if self.is_paged else -2, -1)
-        key, value = (
-            x is not None and math.prod(x.shape[tokens]) > 1
-            for x in (self.key_scale, self.value_scale)
-        )
+        key, value = (x is not None and math.prod(x.shape[tokens]) > 1 for x in self.scales)
         return key, value
 
     def is_quantised(self, dtype: DTypeLike) -> bool:
@@ -74,12 +88,16 @@ class KeyValues:
         if self.is_paged:
             S *= self.table.shape[-1]
         Hv = H if self.value is None else self.value.shape[-1]
+        if self.value_size is not None:
+            Hv = self.value_size
         return Sizes(math.prod(batch), T, S, N, K, H, Hv)
 
     def apart(self) -> "KeyValues":
-        """With an array for the keys and one for the values. That copies a joint one."""
+        """With an array for the keys and one for the values. That copies a lone array."""
         if self.value is not None:
             return self
+        if self.is_latent:
+            return KeyValues(self.key, self.key[..., : self.value_size], *self.scales, self.table)
         key, value = jnp.split(self.key, 2, axis=-1)
         return dataclasses.replace(self, key=key, value=value)
 
@@ -100,13 +118,13 @@ class KeyValues:
             return "_ " * len(tokens.split()) + ("_" if scale.shape[-1:] in [(), (1,)] else "k")
 
         named: Any = (
-            f"{tokens} k {'_' if self.value is None else 'h'}",
+            f"{tokens} k {'_' if self.is_joint else 'h'}",
             None if self.value is None else f"{tokens} k v",
             of_scale(self.key_scale),
             of_scale(self.value_scale),
             "_ _" if self.is_paged else None,
         )
-        return KeyValues(*named)
+        return KeyValues(*named, value_size=self.value_size)
 
 
 def is_pool_dtype(dtype: jnp.dtype) -> bool:

@@ -45,7 +45,7 @@ class GpuBackend(Backend):
 
     def head_multiple_for(self, problem: Problem) -> int:
         """As many bytes in 8 bits. A joint pool's keys must end where a product's step does."""
-        return 16 if problem.is_quantised or problem.kv.value is None else self.head_multiple
+        return 16 if problem.is_quantised or problem.kv.is_joint else self.head_multiple
 
     def forward(self, problem: Problem) -> Result:
         return self.launch(self.kernels().forward, problem)

@@ -73,7 +73,8 @@ class PackGqa(NamedTuple):
         bias = problem.terms.bias
         if not self._must_pack(bias):
             return True
-        room = max(bias.size, (problem.key.size + problem.value.size) // 4, _SMALL_BIAS)
+        stored = sum(x.size for x in jax.tree.leaves((problem.key, problem.value)))
+        room = max(bias.size, stored // 4, _SMALL_BIAS)
         return jax.eval_shape(self._packed, bias).size <= room
 
     def _packed(self, bias: jax.Array) -> jax.Array:
