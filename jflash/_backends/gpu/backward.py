@@ -39,8 +39,11 @@ from jflash._schedule import idle_tokens
 from jflash._schedule.walks import Schedule, TileShape, by_key, by_query, by_tile
 from jflash._sizes import Side
 
-#: The name of the derivative by the scaled score. Among a reduction's sums it stands for dQ.
+#: The name of the derivative by the scaled score. Among a reduction's sums it stands for dQ, or
+#: along keys for dK.
 SCORE = "score"
+#: The name of dV among a reduction's sums.
+VALUE = "value sum"
 #: The name of rowsum(dS). A table's own name stands for rowsum(dS * d logit / d table).
 TOTAL = "total"
 #: Before a table's name, it names rowsum(P * d logit / d table).

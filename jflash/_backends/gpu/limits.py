@@ -29,8 +29,11 @@ HUGE_REFERENCE = 2.0**27
 
 def too_large(sizes: Sizes, terms: Terms) -> str | None:
     """Why the kernels cannot take these sizes, or None if they can."""
-    if max(sizes.H, sizes.Hv) > 256:
-        return f"it takes head sizes up to 256, and query has {sizes.H} and value {sizes.Hv}"
+    if sizes.H > 576 or sizes.Hv > 512:
+        return (
+            "it takes head sizes up to 576 with values up to 512, "
+            f"and query has {sizes.H} and value {sizes.Hv}"
+        )
     if terms.slopes is not None and sizes.S > 2**24:  # Positions are float32 there.
         return f"it takes ALiBi on up to 2**24 keys, and key has {sizes.S}"
     return None

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from jflash._backends.gpu import limits, score_mod
 from jflash._backends.gpu.backend import GpuBackend, GpuKernels, Results
-from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.hopper import tuning
 from jflash._backends.mosaic.lowering_cache import lowered_once
 from jflash._problem.problem import Problem
@@ -60,14 +59,14 @@ class Hopper(GpuBackend):
         return "Triton is faster on sequences this short" if is_short else None
 
     def spoils_in_forward(self, problem: Problem) -> bool:
-        return problem.visibility.boundaries is not None or PackGqa.of(problem) is not None
+        return problem.visibility.boundaries is not None or tuning.pack(problem) is not None
 
     def kernels(self) -> GpuKernels:
-        from jflash._backends.hopper.backward import HopperBackward
+        from jflash._backends.hopper.backward import run as backward
         from jflash._backends.hopper.forward import forward
         from jflash._backends.mosaic.spoil import spoil
 
-        return GpuKernels(forward, HopperBackward.run, spoil)
+        return GpuKernels(forward, backward, spoil)
 
     def launch(self, kernel: Callable[..., Results], *operands: object) -> Results:
         return lowered_once(kernel, *operands, device=self.device)

@@ -1,6 +1,5 @@
 """Launches the backward pass's kernels."""
 
-import dataclasses
 import functools
 import math
 
@@ -9,8 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jflash._backends.base import Device
 from jflash._backends.gpu import backward, limits
-from jflash._backends.hopper import backward_choices, backward_ends, backward_kernel, dq_sum, tuning
+from jflash._backends.hopper import (
+    backward_choices,
+    backward_ends,
+    backward_kernel,
+    dq_sum,
+    reduction,
+    tuning,
+)
 from jflash._backends.hopper.backward_block import (
     BackwardBlock,
     BackwardInputs,
@@ -21,26 +28,78 @@ from jflash._backends.hopper.backward_ends import Prepared, PrepareInputs
 from jflash._backends.hopper.backward_plan import BackwardPlan
 from jflash._backends.hopper.dq_sum import DqArrays, DqSum
 from jflash._backends.hopper.offsets import Offsets
-from jflash._backends.hopper.reduction_kernel import (
-    ReductionInputs,
-    ReductionKernel,
-    ReductionShared,
-)
 from jflash._backends.mosaic import tile_scheduler
+from jflash._backends.mosaic.folded_walks import FoldedWalks
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role, as_constant, launch
 from jflash._backends.mosaic.masking import MaskTests
-from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, landing_barrier
+from jflash._backends.mosaic.pipeline import Pipeline, landing_barrier
+from jflash._backends.mosaic.tensor import GlobalTensor
 from jflash._backends.mosaic.terms import TermOperands
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile
 from jflash._backends.mosaic.tile_scheduler import TileScheduler
 from jflash._jax.numbers import round_up
+from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.walks import Schedule, TileShape
 from jflash._sizes import Side
-from jflash._static import StaticFloat
 
 
-class HopperBackward(backward.BackwardPass):
+def run(problem: Problem, result: Result, d_result: Result, device: Device) -> Gradients:
+    kind = WideBackward if tuning.is_wide(problem.sizes) else HopperBackward
+    return kind.run(problem, result, d_result, device)
+
+
+class _WithReduction(backward.BackwardPass):
+    """What is the same at all head sizes."""
+
+    def parts_of_a_group(self, schedule: Schedule) -> int:
+        return backward_choices.parts_of_a_group(self.problem, schedule, self.device.cores)
+
+    def reduction_tile(self, side: Side, by_tile: bool) -> TileShape:
+        return tuning.reduction(self.problem, by_tile).tile(side)
+
+    def reduction(
+        self,
+        side: Side,
+        by_tile: bool,
+        schedule: Schedule,
+        rows_and_heads: tuple[int, int],
+        outputs: dict[str, Ref],
+        delta: jax.Array,
+    ) -> dict[str, jax.Array]:
+        scheduler = TileScheduler.of(schedule, *rows_and_heads, self.device.cores)
+        return reduction.launch_reduction(self, side, by_tile, schedule, scheduler, outputs, delta)
+
+
+class WideBackward(_WithReduction):
+    """A block has no room for two of the gradients, so the reduction kernel makes each."""
+
+    @property
+    def reduces_d_query(self) -> bool:
+        return True
+
+    def key_tile(self) -> TileShape:
+        return self.reduction_tile(Side.KEY, by_tile=False)
+
+    def along_keys(self) -> tuple[None, jax.Array, jax.Array]:
+        B, _, S, _, K, H, Hv = self.problem.sizes
+        schedule, heads, cores = self.key_schedule, self.key_heads, self.device.cores
+        folds = backward_choices.Choices(self.problem, schedule, heads, cores).gains_by_folding
+        scheduler = (FoldedWalks.in_two_rounds if folds else TileScheduler.of)(
+            schedule, B, heads, cores
+        )
+        dtype = np.dtype(np.float32) if heads > K else self.dtype
+
+        def gradient(name: str, size: int) -> jax.Array:
+            outputs = {name: jax.ShapeDtypeStruct((B, S, heads, size), dtype)}
+            return reduction.launch_reduction(
+                self, Side.KEY, False, schedule, scheduler, outputs, self.delta
+            )[name]
+
+        return None, gradient(backward.SCORE, H), gradient(backward.VALUE, Hv)
+
+
+class HopperBackward(_WithReduction):
     @functools.cached_property
     def plan(self) -> BackwardPlan:
         return BackwardPlan(self.problem, self.key_schedule, self.key_heads, self.device.cores)
@@ -48,9 +107,6 @@ class HopperBackward(backward.BackwardPass):
     @property
     def reduces_d_query(self) -> bool:
         return self.plan.dq_sum is DqSum.ELSEWHERE
-
-    def parts_of_a_group(self, schedule: Schedule) -> int:
-        return backward_choices.parts_of_a_group(self.problem, schedule, self.device.cores)
 
     def row_sums(self) -> jax.Array:
         return self._prepared.row_sums[..., : self.problem.sizes.T]
@@ -137,72 +193,6 @@ class HopperBackward(backward.BackwardPass):
             visits=as_constant(plan.visits) if plan.dq_sum.takes_turns else None,
             earlier_visits=plan.earlier_visits,
         )
-
-    def reduction_tile(self, side: Side, by_tile: bool) -> TileShape:
-        return tuning.reduction(self.problem, by_tile).tile(side)
-
-    def reduction(
-        self,
-        side: Side,
-        by_tile: bool,
-        schedule: Schedule,
-        rows_and_heads: tuple[int, int],
-        outputs: dict[str, Ref],
-        delta: jax.Array,
-    ) -> dict[str, jax.Array]:
-        problem = self.problem
-        tile = schedule.tile
-        config = tuning.reduction(problem, by_tile)
-        scheduler = TileScheduler.of(schedule, *rows_and_heads, self.device.cores)
-        length = round_up(problem.sizes.T, tile.queries)
-        per_query = self.normaliser._asdict() | {"delta": delta}
-        per_query = {name: x[..., :length] for name, x in per_query.items()}
-        terms = TermOperands.of(problem, tile, side, per_query=per_query)
-        arrays = (problem.query, self.d_result.out), (problem.key, problem.value)
-        tensors = [
-            tuple(GlobalTensor.of(x, self.idle[each], tile[each]) for x in arrays[each])
-            for each in Side
-        ]
-        # Only dQ takes a work tile's scale, and the work tiles of a bias are not the batch's.
-        scaled = dataclasses.replace(problem, scale=StaticFloat(1)) if by_tile else problem
-
-        def pair_of_pipelines(stages: int, rows: int) -> tuple[Pipeline, ...]:
-            return tuple(
-                Pipeline.of_loads(stages, rows, size, problem.query.dtype, readers=2)
-                for size in (problem.sizes.H, problem.sizes.Hv)
-            )
-
-        def roles(
-            inputs: ReductionInputs,
-            outputs: dict[str, Ref],
-            shared: ReductionShared,
-            counter: Ref | None,
-        ) -> list[Role]:
-            return ReductionKernel(config, scheduler, counter, inputs, outputs, shared).roles()
-
-        sums, _ = launch(
-            "jflash_bias" if by_tile else "jflash_reduction",
-            roles,
-            ReductionInputs(
-                rows=tensors[side],
-                columns=tensors[side.other],
-                tests=MaskTests.of(schedule),
-                terms=terms,
-                tables=scheduler.tables(scaled, schedule),
-            ),
-            outputs,
-            ReductionShared(
-                rows=pair_of_pipelines(config.row_stages, 128),
-                columns=pair_of_pipelines(config.stages, config.columns),
-                terms=terms.pipelines(config.stages, config.bias_stages, readers=2, bias_readers=2),
-                work_tiles=tile_scheduler.announcements(readers=2),
-                landed=landing_barrier(),
-            ),
-            updated=scheduler.new_counter(),
-            warpgroups=3,
-            blocks=scheduler.blocks,
-        )
-        return sums
 
 
 def _shared_memory(plan: BackwardPlan, terms: TermOperands, offsets: Offsets) -> BackwardShared:

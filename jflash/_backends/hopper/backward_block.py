@@ -22,7 +22,8 @@ from jflash._backends.mosaic import ptx, tile_scheduler
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.logits import TermsReader
 from jflash._backends.mosaic.masking import MaskTests
-from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, open_all
+from jflash._backends.mosaic.pipeline import Pipeline, open_all
+from jflash._backends.mosaic.tensor import GlobalTensor
 from jflash._backends.mosaic.terms import TermOperands, TermPipelines, TermsPlan
 from jflash._backends.mosaic.tile import PER_COLUMN, Ref, Tile, along_columns, zeros
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile

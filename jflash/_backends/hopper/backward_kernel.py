@@ -24,7 +24,7 @@ from jflash._backends.hopper.backward_block import BackwardBlock
 from jflash._backends.mosaic import branches
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role
-from jflash._backends.mosaic.pipeline import TensorTile
+from jflash._backends.mosaic.tensor import TensorTile
 from jflash._backends.mosaic.terms import ScoreTile
 from jflash._backends.mosaic.tile_scheduler import WorkTile
 from jflash._jax.numbers import Numeric

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jflash._backends.base import Device, result_shapes
 from jflash._backends.gpu import pack_gqa
@@ -13,6 +14,7 @@ from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.hopper import costs, key_operands, legs, narrow, tuning
 from jflash._backends.hopper.forward_kernel import ForwardKernel
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
+from jflash._backends.hopper.forward_wide import WideForwardKernel
 from jflash._backends.mosaic import stream_k, tile_scheduler
 from jflash._backends.mosaic.combine import EpilogueInputs, SplitKvOutputs, combine
 from jflash._backends.mosaic.internals import plgpu
@@ -20,6 +22,9 @@ from jflash._backends.mosaic.launch import Role, launch
 from jflash._backends.mosaic.masking import MaskTests
 from jflash._backends.mosaic.pipeline import Pipeline, landing_barrier
 from jflash._backends.mosaic.query_rows import QueryRows
+from jflash._backends.mosaic.relay import Relay
+from jflash._backends.mosaic.slices import SlicedPipeline
+from jflash._backends.mosaic.softmax import RowStats
 from jflash._backends.mosaic.split_queue import SplitQueue
 from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import TermOperands
@@ -43,7 +48,7 @@ def forward(problem: Problem, device: Device) -> Result:
     B, T, _, N, _, _, Hv = problem.sizes
     config = tuning.forward(problem, device.cores)
     tile = config.tile
-    pack = PackGqa.of(problem)
+    pack = tuning.pack(problem)
     row_tiles = RowTiles.of(problem, pack_gqa.tile_rows(problem, pack, tile.queries))
     is_plain = not (pack or problem.batch_invariant) and row_tiles.sequence is None
     schedule = by_query(problem, tile) if is_plain else by_row_tiles(problem, row_tiles, tile)
@@ -113,7 +118,10 @@ def _scheduler(
     scheduler = dataclasses.replace(scheduler, leg_steps=splits.leg_steps(schedule))
     tables = scheduler.tables(problem, schedule)
     if isinstance(scheduler, SplitQueue):
-        tables = tables._replace(partition=splits.split(schedule, row_tiles, scheduler.limits))
+        found = splits.split(schedule, row_tiles, scheduler.limits)
+        if tuning.is_wide(problem.sizes) and problem.sizes.K == 1:  # All packs read the same keys.
+            found = found._replace(closing=jnp.full(1, scheduler.limits.copies, jnp.int32))
+        tables = tables._replace(partition=found)
     return scheduler, tables
 
 
@@ -131,11 +139,13 @@ def _launch(
         counter: Ref | None,
     ) -> list[Role]:
         outputs, scratch = written
-        return ForwardKernel(config, scheduler, counter, inputs, outputs, scratch, shared).roles()
+        kernel = WideForwardKernel if config.is_wide else ForwardKernel
+        return kernel(config, scheduler, counter, inputs, outputs, scratch, shared).roles()
 
     shared = _shared_memory(problem, config, scheduler, inputs)
-    readers = config.warpgroups
-    scratch = legs.scratch_shape(problem, scheduler.blocks, readers, shared.values.columns)
+    widths, leading = config.value_widths, config.leading_slices
+    columns = max(sum(widths[:leading]), sum(widths[leading:]))
+    scratch = legs.scratch_shape(problem, scheduler.blocks, config.consumers, columns)
     (outputs, _), _ = launch(
         "jflash_forward",
         roles,
@@ -143,7 +153,7 @@ def _launch(
         (outputs, scratch),
         shared,
         updated=scheduler.new_counter(),
-        warpgroups=readers + config.converters + 1,
+        warpgroups=config.consumers + config.converters + 1,
         blocks=scheduler.blocks,
     )
     return outputs
@@ -152,38 +162,51 @@ def _launch(
 def _shared_memory(
     problem: Problem, config: tuning.ForwardConfig, scheduler: TileScheduler, inputs: ForwardInputs
 ) -> ForwardShared:
-    *_, H, Hv = problem.sizes
     dtype = problem.query.dtype
     readers = config.warpgroups
-    loads = functools.partial(Pipeline.of_loads, pieces=inputs.key.pieces(config.keys))
-    has_staging = not isinstance(scheduler, SplitScheduler)
+    pieces = inputs.key.pieces(config.keys)
     looks_ahead = isinstance(scheduler, SplitQueue)
+    has_staging = not (isinstance(scheduler, SplitScheduler) or config.is_wide)
+    widths = config.key_widths, () if config.shares_slices else config.value_widths
+    has_values_warp = bool(widths[1]) and (looks_ahead or config.is_wide)
+
+    def loaded(
+        widths: tuple[int, ...],
+        stages: int,
+        dtype: DTypeLike,
+        readers: int,
+        has_spare: bool = False,
+    ) -> SlicedPipeline:
+        loads = functools.partial(Pipeline.of_loads, stages, config.keys, pieces=pieces)
+        return SlicedPipeline.of(
+            widths, lambda x: loads(x, dtype, readers=readers, has_spare=has_spare)
+        )
+
+    def converted(columns: int) -> Pipeline:
+        data = Tile.buffer(config.stages, config.keys, columns, dtype)
+        return Pipeline.of(data, config.stages, arrivals=1, readers=readers, columns=columns)
+
     stored = None
     if config.converters:
-        stored = tuple(
-            loads(config.stored_stages, config.keys, size, narrow, readers=1)
-            for size, narrow in zip((H, Hv), problem.kv.dtypes, strict=True)
-        )
-        buffers = (Tile.buffer(config.stages, config.keys, size, dtype) for size in (H, Hv))
-        keys, values = (
-            Pipeline.of(buffer, config.stages, arrivals=1, readers=readers, columns=size)
-            for buffer, size in zip(buffers, (H, Hv), strict=True)
-        )
+        narrow = zip(widths, problem.kv.dtypes, strict=True)
+        stored = tuple(loaded(each, config.stored_stages, x, readers=1) for each, x in narrow)
+        keys, values = (SlicedPipeline.of(each, converted) for each in widths)
     else:
-        keys = loads(config.stages, config.keys, H, dtype, readers=readers)
-        has_spare = config.gauge_beside_values
-        values = loads(config.stages, config.keys, Hv, dtype, readers=readers, has_spare=has_spare)
+        keys = loaded(widths[0], config.stages, dtype, readers)
+        values = loaded(widths[1], config.stages, dtype, readers, config.gauge_beside_values)
+    listeners = config.consumers + config.converters + looks_ahead + has_values_warp
     return ForwardShared(
         queries=Pipeline.of_loads(
-            config.query_stages, config.tile.queries, H, dtype, readers=readers
+            config.query_stages, config.tile.queries, keys.columns, dtype, readers=readers
         ),
         keys=keys,
         values=values,
         stored=stored,
+        relay=Relay.of(config.keys, dtype, len(RowStats._fields)) if config.is_wide else None,
         gauge=Tile.buffer(1, 8, CHUNK, dtype) if config.gauge_is_apart else None,
         staging=Tile.buffer(readers, 64, config.staging_columns, dtype) if has_staging else None,
         terms=inputs.terms.pipelines(config.stages, config.bias_stages, readers, readers),
-        work_tiles=tile_scheduler.announcements(readers + config.converters + 2 * looks_ahead),
+        work_tiles=tile_scheduler.announcements(listeners),
         wants_work=plgpu.Barrier(num_arrivals=1) if looks_ahead else None,
-        landed=[landing_barrier(inputs.key.pieces(config.keys))] * (1 + looks_ahead),
+        landed=[landing_barrier(pieces)] * (1 + has_values_warp),
     )

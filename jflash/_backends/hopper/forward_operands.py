@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 from jflash._backends.mosaic.combine import EpilogueInputs
 from jflash._backends.mosaic.masking import MaskTests
-from jflash._backends.mosaic.pipeline import Pipeline, Tensor
+from jflash._backends.mosaic.pipeline import Pipeline
+from jflash._backends.mosaic.relay import Relay
+from jflash._backends.mosaic.slices import SlicedPipeline
+from jflash._backends.mosaic.tensor import Tensor
 from jflash._backends.mosaic.terms import TermOperands, TermPipelines
 from jflash._backends.mosaic.tile import Ref
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables
@@ -27,11 +30,12 @@ class ForwardShared(NamedTuple):
     """A block's shared memory."""
 
     queries: Pipeline
-    keys: Pipeline
-    values: Pipeline
-    stored: tuple[Pipeline, ...] | None  # 8-bit keys and values, on their way to the converter.
+    keys: SlicedPipeline
+    values: SlicedPipeline  # Without any slice where the keys' serve.
+    stored: tuple[SlicedPipeline, ...] | None  # 8-bit keys and values, before the converter.
+    relay: Relay | None  # For wide heads.
     gauge: Ref | None  # Unless it stands beside the values.
-    staging: Ref  # None under split-KV, which stores from the registers.
+    staging: Ref  # None if the output goes to memory from the registers.
     terms: TermPipelines
     work_tiles: Pipeline
     wants_work: Ref  # None unless a second warp finds the work tiles. See `ForwardProducer`.

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jflash._backends.hopper import tuning
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
 from jflash._backends.mosaic import branches, tile_scheduler
 from jflash._backends.mosaic.converter import Conversion, Converter
 from jflash._backends.mosaic.internals import pl, plgpu
-from jflash._backends.mosaic.pipeline import GlobalTensor, TensorTile
+from jflash._backends.mosaic.pipeline import load_slices
 from jflash._backends.mosaic.sequence_tensor import SequenceTensor
+from jflash._backends.mosaic.tensor import GlobalTensor, TensorTile
 from jflash._backends.mosaic.terms import ScoreTile
 from jflash._backends.mosaic.tile import Ref, start_read_of_heads
 from jflash._backends.mosaic.tile_scheduler import (
@@ -39,18 +41,38 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ForwardProducer:
-    """`prefetches_queries` is as in `ForwardConfig`.
+    """As a rule it is one warp.
 
-    As a rule it is one warp. But to find a work tile in a list of splits takes a chain of loads
-    that is longer than a step. So there a second warp does that, and starts just early enough not
-    to spoil the blocks' balance. A third then loads the values, as pages take many copies.
+    But to find a work tile in a list of splits takes a chain of loads that is longer than a step.
+    So there a second warp does that, and starts just early enough not to spoil the blocks' balance.
+    A third then loads the values, as pages take many copies. Wide values always have that warp, as
+    their slices become free between those of the keys.
     """
 
+    config: tuning.ForwardConfig
     scheduler: TileScheduler
     counter: Ref | None
     inputs: ForwardInputs
     shared: ForwardShared
-    prefetches_queries: bool
+
+    @property
+    def values_lag(self) -> bool:
+        """Whether entry n of the values belongs to the keys of entry n - 1.
+
+        The work tile that is not valid then takes one step, for the last values.
+        """
+        return not self.config.is_wide
+
+    @property
+    def has_values_warp(self) -> bool:
+        return len(self.shared.landed) > 1
+
+    def helpers(self) -> list[Callable[[jax.Array], None]]:
+        """The warps after the first."""
+        finders: list[Callable[[jax.Array], None]] = [self.find_work] * (
+            self.shared.wants_work is not None
+        )
+        return finders + [self.follow_with_values] * self.has_values_warp
 
     def run(self) -> None:
         """The first warp."""
@@ -60,11 +82,9 @@ class ForwardProducer:
             tile_scheduler.follow(self.shared.work_tiles, self.load_work, self.first_state())
 
     def find_work(self, _: jax.Array) -> None:
-        """The second warp, if there is one."""
         self.announce(lambda *_: plgpu.barrier_wait(self.shared.wants_work), None)
 
     def follow_with_values(self, _: jax.Array) -> None:
-        """The third."""
         tile_scheduler.follow(self.shared.work_tiles, self.load_all_values, self.first_state())
 
     def first_state(self) -> _State:
@@ -78,15 +98,17 @@ class ForwardProducer:
         tables, work_tiles = self.inputs.tables, self.shared.work_tiles
         self.scheduler.produce(tables, self.counter, work_tiles, then, state, self.notes)
 
-    def converters(self, count: int) -> list[Converter]:
+    def converters(self) -> list[Converter]:
         """The warpgroups that take its 8-bit tiles on to the consumers."""
         inputs, shared = self.inputs, self.shared
         if shared.stored is None:
             return []
         tensors, pipelines = (inputs.key, inputs.value), (shared.keys, shared.values)
         keys, values = map(Conversion, tensors, inputs.scales, shared.stored, pipelines)
-        shares = [(keys, values)] if count == 1 else [(keys, None), (None, values)]
-        return [Converter(*share, shared.work_tiles, self.key_tile) for share in shares]
+        shares: list[tuple[Conversion | None, Conversion | None]] = [(keys, None), (None, values)]
+        if self.config.converters == 1:
+            shares = [(keys, values if shared.values.parts else None)]
+        return [Converter(*x, shared.work_tiles, self.key_tile, self.values_lag) for x in shares]
 
     def notes(self, work: WorkTile) -> Notes:
         if not isinstance(self.scheduler, SplitScheduler):
@@ -110,43 +132,55 @@ class ForwardProducer:
                 branches.when_in_a_warp(is_time, lambda: plgpu.barrier_arrive(wants_work))
             keys = self.key_tile(work, j)
             self.load_keys(state.n, keys)
-            if wants_work is None:
+            if self.values_lag and not self.has_values_warp:
                 self.load_values(state.n, state.previous)
             self.load_terms(state.n, work, keys)
             return _State(state.n + 1, keys)
 
-        if self.prefetches_queries:
-            self.load_queries(index, work)
-        state = load_step(np.int32(0), state)
-        if not self.prefetches_queries:  # Their slot is free only later.
-            self.load_queries(index, work)
+        def first_step(_: Numeric, state: _State) -> _State:
+            if self.config.prefetches_queries:
+                self.load_queries(index, work)
+            state = load_step(np.int32(0), state)
+            if not self.config.prefetches_queries:  # Their slot is free only later.
+                self.load_queries(index, work)
+            return state
+
+        if self.values_lag:
+            state = first_step(0, state)
+        else:
+            state = lax.fori_loop(0, branches.as_integer(work.is_valid), first_step, state)
+            if (wants_work := self.shared.wants_work) is not None:
+                branches.when_in_a_warp(
+                    work.walk.count == 0, lambda: plgpu.barrier_arrive(wants_work)
+                )
         return lax.fori_loop(1, work.walk.count, load_step, state)
 
     def load_all_values(self, _: jax.Array, work: WorkTile, state: _State) -> _State:
         def load_step(j: Numeric, state: _State) -> _State:
-            self.load_values(state.n, state.previous)
+            self.load_values(state.n, state.previous if self.values_lag else self.key_tile(work, j))
             return _State(state.n + 1, self.key_tile(work, j))
 
-        return lax.fori_loop(0, lax.max(work.walk.count, np.int32(1)), load_step, state)
+        steps = lax.max(work.walk.count, np.int32(self.values_lag))
+        return lax.fori_loop(0, steps, load_step, state)
 
     def load_keys(self, n: Numeric, index: TensorTile) -> None:
         """A mask replaces the scores of idle keys, so as a rule they need no zeroing.
 
-        That does not hold for keys that a term hides, as -inf + NaN is NaN.
+        That does not hold for keys that a term hides, as -inf + NaN is NaN, or that are values too.
         """
         inputs, shared = self.inputs, self.shared
+        pipeline = shared.keys
+        landed = shared.landed[0] if inputs.terms.plan.may_hide or not shared.values.parts else None
         if shared.stored is not None:  # The converter zeroes them.
-            shared.stored[0].load(n, inputs.key, index, None)
-        else:
-            landed = shared.landed[0] if inputs.terms.plan.may_hide else None
-            shared.keys.load(n, inputs.key, index, landed)
+            pipeline, landed = shared.stored[0], None
+        load_slices(pipeline.slices(n), inputs.key, index, landed, self.config.prefetched)
 
     def load_values(self, n: Numeric, index: TensorTile) -> None:
-        inputs, shared = self.inputs, self.shared
+        shared = self.shared
+        pipeline, landed = shared.values, shared.landed[-1]
         if shared.stored is not None:
-            shared.stored[1].load(n, inputs.value, index, None)
-        else:
-            shared.values.load(n, inputs.value, index, shared.landed[-1])
+            pipeline, landed = shared.stored[1], None
+        load_slices(pipeline.slices(n), self.inputs.value, index, landed)
 
     def load_terms(self, n: Numeric, work: WorkTile, keys: TensorTile) -> None:
         inputs = self.inputs

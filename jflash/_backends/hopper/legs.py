@@ -32,7 +32,7 @@ KEYS = {"float16": 2048, "bfloat16": 8192}
 _COLUMNS_AT_ONCE = 72
 
 #: The output so far, and its softmax.
-_Sums: TypeAlias = tuple[jax.Array, OnlineSoftmax]
+Sums: TypeAlias = tuple[jax.Array, OnlineSoftmax]
 
 
 def scratch_shape(
@@ -66,25 +66,26 @@ def with_earlier_legs(saved: Ref, own: PartialResult, plan: TermsPlan, rows: int
 
 def save_legs(saved: Ref, merged: PartialResult, rows: int) -> None:
     """Only so many `rows` can hold queries. In decoding, all 64 would add 7% to the traffic."""
-    ptx.store_strips(saved, side_by_side([*merged]), rows)
+    both = side_by_side([*merged])
+    ptx.store_strips(saved.at[: both.shape[1] // 8], both, rows)
 
 
 class Legs(NamedTuple):
     scratch: Ref
     plan: TermsPlan
 
-    def walk(self, steps: Numeric, step: Callable[[jax.Array, _Sums], _Sums], sums: _Sums) -> _Sums:
+    def walk(self, steps: Numeric, step: Callable[[jax.Array, Sums], Sums], sums: Sums) -> Sums:
         """`lax.fori_loop(1, steps, step, sums)`, in legs."""
         weights = sums[1].weights
         leg_steps = KEYS[weights.dtype.name] // weights.shape[1]
 
-        def one_leg(carry: tuple[Numeric, _Sums]) -> tuple[Numeric, _Sums]:
+        def one_leg(carry: tuple[Numeric, Sums]) -> tuple[Numeric, Sums]:
             start, sums = carry
             stop = lax.min(start + leg_steps, steps)
             own, softmax = lax.fori_loop(start, stop, step, sums)
             # Hoisted out of the loop, this address would spill.
             block = lax.axis_index("block") + ptx.opaque_zero(start)
-            saved = self.scratch.at[block, lax.axis_index("warpgroup")]
+            saved = self.scratch.at[block, lax.axis_index("warpgroup"), : own.shape[1] // 8 + 1]
             whole = branches.cond(start > 1, lambda: self._add(own, softmax, saved), lambda: own)
             out = branches.cond(stop < steps, lambda: _save(whole, softmax, saved), lambda: whole)
             return stop, (out, softmax)

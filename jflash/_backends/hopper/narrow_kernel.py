@@ -23,8 +23,9 @@ from jflash._backends.hopper.narrow_operands import NarrowInputs, NarrowShared
 from jflash._backends.mosaic import branches, ptx, tile_scheduler
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.launch import Role
-from jflash._backends.mosaic.pipeline import Pipeline, Tensor, TensorTile, open_all, scales_of_rows
+from jflash._backends.mosaic.pipeline import Pipeline, open_all
 from jflash._backends.mosaic.stream_k import StreamK
+from jflash._backends.mosaic.tensor import Tensor, TensorTile, scales_of_rows
 from jflash._backends.mosaic.terms import TermsPlan
 from jflash._backends.mosaic.tile import (
     MMA,

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import jax
 
-from jflash._backends.mosaic.pipeline import Pipeline, Tensor
+from jflash._backends.mosaic.pipeline import Pipeline
 from jflash._backends.mosaic.query_rows import QueryRows
+from jflash._backends.mosaic.tensor import Tensor
 from jflash._backends.mosaic.terms import TermsPlan
 from jflash._backends.mosaic.tile import Ref
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables

@@ -9,35 +9,39 @@ each of two consumers owns 64 of a tile's 128 rows.
     a tile of the bias    the heads that share that tile   dBias
 
 So the rows' tensors are loaded once for a work tile and the bias at each step, except in the last
-case, `by_tile`, where it is the other way round.
+case, `by_tile`, where it is the other way round. `reduction_wide` has the consumers for wide heads.
 
 Throughout, `index` counts a block's work tiles, n its steps, and j the steps of one work tile.
 """
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import lax
 
-from jflash._backends.gpu.backward import SCORE, TOTAL, WEIGHTED
+from jflash._backends.gpu.backward import SCORE, TOTAL, VALUE, WEIGHTED
 from jflash._backends.hopper import tuning, wgmma
 from jflash._backends.mosaic import branches, ptx, tile_scheduler
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.launch import Role
-from jflash._backends.mosaic.logits import TermsReader
+from jflash._backends.mosaic.logits import Derivatives, TermsReader
 from jflash._backends.mosaic.masking import MaskedRows, MaskTests
-from jflash._backends.mosaic.pipeline import GlobalTensor, Pipeline, TensorTile, open_all
+from jflash._backends.mosaic.pipeline import Pipeline, open_all
+from jflash._backends.mosaic.relay import Relay
+from jflash._backends.mosaic.slices import Ring
 from jflash._backends.mosaic.staging import write_out
+from jflash._backends.mosaic.tensor import GlobalTensor, TensorTile
 from jflash._backends.mosaic.terms import ScoreTile, TermOperands, TermPipelines
 from jflash._backends.mosaic.tile import Ref, strips, zeros
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile, divide
 from jflash._jax.numbers import Numeric
 
 #: By the names of the kernel's outputs.
-_Sums: TypeAlias = dict[str, jax.Array]
+NamedSums: TypeAlias = dict[str, jax.Array]
 
 
 class ReductionInputs(NamedTuple):
@@ -54,10 +58,12 @@ class ReductionInputs(NamedTuple):
 
 
 class ReductionShared(NamedTuple):
-    """A block's shared memory."""
+    """A block's shared memory. Wide heads have a ring and a relay, and no `columns`."""
 
     rows: tuple[Pipeline, ...]
     columns: tuple[Pipeline, ...]
+    ring: Ring | None
+    relay: Relay | None
     terms: TermPipelines
     work_tiles: Pipeline
     landed: Ref
@@ -78,44 +84,47 @@ class ReductionKernel:
         return [Role(self.consume, 2, registers=232), Role.of_warps(40, (self.produce, 1))]
 
     def produce(self, _: jax.Array) -> None:
-        inputs, shared = self.inputs, self.shared
-
-        def load_pair(
-            pipelines: tuple[Pipeline, ...],
-            tensors: tuple[GlobalTensor, ...],
-            at: ScoreTile,
-            tile: Numeric,
-            n: Numeric,
-        ) -> None:
-            for pipeline, tensor in zip(pipelines, tensors, strict=True):
-                head = lax.div(at.head, np.int32(self.query_heads // tensor.array.shape[2]))
-                pipeline.load(n, tensor, TensorTile(at.batch, tile, head), shared.landed)
-
         def load_work(index: jax.Array, work: WorkTile, first: Numeric) -> Numeric:
             def load_step(j: jax.Array, _: None) -> None:
-                n = first + j
-                at = self.score_tile(work, j)
-                rows = functools.partial(load_pair, shared.rows, inputs.rows, at, at.row)
-                bias = functools.partial(inputs.terms.load_bias, shared.terms, at=at)
-                each_step, once = (rows, bias) if self.config.by_tile else (bias, rows)
-                load_pair(shared.columns, inputs.columns, at, at.column, n)
-                inputs.terms.load_words(shared.terms, n, at)
-                each_step(n)
-                branches.when_in_a_warp(j == 0, lambda: once(index))
+                self.load_step(index, j, first + j, self.score_tile(work, j))
 
-            lax.fori_loop(0, work.walk.count, load_step, None)
-            return first + work.walk.count
+            lax.fori_loop(0, self.steps(work), load_step, None)
+            return first + self.steps(work)
 
         self.scheduler.produce(
-            inputs.tables, self.counter, shared.work_tiles, load_work, np.int32(0)
+            self.inputs.tables, self.counter, self.shared.work_tiles, load_work, np.int32(0)
         )
+
+    def load_step(self, index: jax.Array, j: jax.Array, n: Numeric, at: ScoreTile) -> None:
+        inputs, shared = self.inputs, self.shared
+        rows = functools.partial(self.load_rows, at)
+        bias = functools.partial(inputs.terms.load_bias, shared.terms, at=at)
+        each_step, once = (rows, bias) if self.config.by_tile else (bias, rows)
+        for pipeline, tensor in zip(shared.columns, inputs.columns, strict=True):
+            pipeline.load(n, tensor, self.tile_of(tensor, at, at.column), shared.landed)
+        inputs.terms.load_words(shared.terms, n, at)
+        each_step(n)
+        branches.when_in_a_warp(j == 0, lambda: once(index))
+
+    def load_rows(self, at: ScoreTile, n: Numeric) -> None:
+        for pipeline, tensor in zip(self.shared.rows, self.inputs.rows, strict=True):
+            pipeline.load(n, tensor, self.tile_of(tensor, at, at.row), self.shared.landed)
+
+    def tile_of(self, tensor: GlobalTensor, at: ScoreTile, tile: Numeric) -> TensorTile:
+        head = lax.div(at.head, np.int32(self.query_heads // tensor.array.shape[2]))
+        return TensorTile(at.batch, tile, head)
+
+    @property
+    def loaded_once(self) -> tuple[Pipeline, ...]:
+        """For each work tile."""
+        if not self.config.by_tile:
+            return self.shared.rows
+        assert self.shared.terms.bias is not None
+        return (self.shared.terms.bias,)
 
     def consume(self, warpgroup: jax.Array) -> None:
         shared = self.shared
-        loaded_once = shared.rows
-        if self.config.by_tile:
-            assert shared.terms.bias is not None
-            loaded_once = (shared.terms.bias,)
+        loaded_once = self.loaded_once
 
         def one_work_tile(index: jax.Array, first: Numeric) -> Numeric:
             walk = tile_scheduler.read(shared.work_tiles, index).walk
@@ -144,8 +153,8 @@ class ReductionKernel:
         first: Numeric,
         is_masked: bool,
         j: jax.Array,
-        sums: _Sums,
-    ) -> _Sums:
+        sums: NamedSums,
+    ) -> NamedSums:
         shared = self.shared
         plan = self.inputs.terms.plan
         by_tile = self.config.by_tile
@@ -160,33 +169,57 @@ class ReductionKernel:
         reader.wait(bias=not by_tile)
         kept_bits = reader.kept_bits()
 
-        wanted = [name for name in sums if name != TOTAL and not name.startswith(WEIGHTED)]
-        values, factor, derivatives = reader.logits(wgmma.wait(scores, pending=1), None, wanted)
-        values = values if seen is None else ptx.hide(values, seen)
-        values = plan.minus(values, reader.table("peak"))
-        weights = ptx.pin(plan.exp(values * factor - reader.table("log_sum")))
+        weights, derivatives = self.weights(
+            reader,
+            wgmma.wait(scores, pending=1),
+            sums,
+            lambda x: x if seen is None else ptx.hide(x, seen),
+        )
         d_kept = reader.dropped(wgmma.wait(d_weights), kept_bits)
         used_up = shared.columns[1:] if makes_dq else shared.columns  # dQ still needs the keys.
         for pipeline in (*shared.rows, *used_up) if by_tile else used_up:
             pipeline.release(n)
-        d_logits = weights * (d_kept - reader.table("delta"))
-
-        added = {name: reader.chained(d_logits, x) for name, x in derivatives.items()}
-        if TOTAL in sums:
-            added[TOTAL] = d_logits
-            added |= {WEIGHTED + k: reader.chained(weights, x) for k, x in derivatives.items()}
-        for name in sorted(sums.keys() - {SCORE}):
-            parts = [added[name]] if by_tile else strips(added[name])
-            sums = sums | {name: ptx.pin(functools.reduce(lax.add, parts, sums[name]))}
+        sums, d_scores = self.summed(reader, sums, weights, derivatives, d_kept)
         keys = shared.columns[0]
-        if makes_dq:
-            d_scores = added[SCORE].astype(self.inputs.rows[0].array.dtype)
+        if d_scores is not None:
             d_query = wgmma.start(d_scores, keys[n], into=sums[SCORE])
         reader.release(bias=not by_tile)
         if makes_dq:
             sums = sums | {SCORE: wgmma.wait(d_query)}
             keys.release(n)
         return sums
+
+    def weights(
+        self,
+        reader: TermsReader,
+        scores: jax.Array,
+        sums: NamedSums,
+        hide: Callable[[jax.Array], jax.Array],
+    ) -> tuple[jax.Array, Derivatives]:
+        """P, and the logits' derivatives that these sums need."""
+        wanted = [x for x in sums if x not in (TOTAL, VALUE) and not x.startswith(WEIGHTED)]
+        values, factor, derivatives = reader.logits(scores, None, wanted)
+        values = reader.plan.minus(hide(values), reader.table("peak"))
+        return ptx.pin(reader.plan.exp(values * factor - reader.table("log_sum"))), derivatives
+
+    def summed(
+        self,
+        reader: TermsReader,
+        sums: NamedSums,
+        weights: jax.Array,
+        derivatives: Derivatives,
+        d_kept: jax.Array,
+    ) -> tuple[NamedSums, jax.Array | None]:
+        """With a step's share of all sums but `SCORE`, and the dS for that one's product."""
+        d_logits = weights * (d_kept - reader.table("delta"))
+        added = {name: reader.chained(d_logits, x) for name, x in derivatives.items()}
+        if TOTAL in sums:
+            added[TOTAL] = d_logits
+            added |= {WEIGHTED + k: reader.chained(weights, x) for k, x in derivatives.items()}
+        for name in sorted(sums.keys() - {SCORE}):
+            parts = [added[name]] if self.config.by_tile else strips(added[name])
+            sums = sums | {name: ptx.pin(functools.reduce(lax.add, parts, sums[name]))}
+        return sums, added[SCORE].astype(self.dtype) if SCORE in sums else None
 
     def start_product(
         self, warpgroup: jax.Array, index: jax.Array, n: Numeric, rows: Pipeline, columns: Pipeline
@@ -198,18 +231,21 @@ class ReductionKernel:
         # Hoisted out of the loop, the addresses of this warpgroup's rows would spill.
         return wgmma.start(tile.rows_of(warpgroup + ptx.opaque_zero(n)), columns[n].T)
 
-    def seen(self, warpgroup: jax.Array, index: jax.Array, j: jax.Array) -> jax.Array:
+    def seen(self, warpgroup: Numeric, index: jax.Array, j: jax.Array) -> jax.Array:
         work = tile_scheduler.read(self.shared.work_tiles, index)
         batch, head, row, column, _ = self.score_tile(work, j)
-        rows = MaskedRows(batch, head, 128 * row + 64 * warpgroup, column, j < work.walk.irregular)
+        is_irregular = self.visit(work, j)[0] < work.walk.irregular
+        rows = MaskedRows(
+            batch, head, self.config.rows * row + 64 * warpgroup, column, is_irregular
+        )
         return self.inputs.tests.seen(rows, self.config.columns)
 
-    def store(self, warpgroup: jax.Array, index: jax.Array, sums: _Sums) -> None:
+    def store(self, warpgroup: Numeric, index: jax.Array, sums: NamedSums) -> None:
         work = tile_scheduler.read(self.shared.work_tiles, index)
         gain = self.inputs.terms.plan.gain
         width = self.config.columns
         at = self.score_tile(work, np.int32(0))
-        row = 128 * at.row + 64 * warpgroup
+        row = self.config.rows * at.row + 64 * warpgroup
         for name, x in sums.items():
             target = self.outputs[name]
             if name == SCORE:  # This warpgroup's queries have served, so their slot can stage dQ.
@@ -232,10 +268,28 @@ class ReductionKernel:
     def query_heads(self) -> int:
         return max(pair[0].array.shape[2] for pair in (self.inputs.rows, self.inputs.columns))
 
+    @property
+    def members(self) -> int:
+        """How many query heads of a group a work tile serves. Each takes a step on every tile."""
+        return 1 if self.config.by_tile else self.query_heads // self.scheduler.heads
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.inputs.rows[0].array.dtype
+
+    def steps(self, work: WorkTile) -> Numeric:
+        return work.walk.count * self.members
+
+    def visit(self, work: WorkTile, j: Numeric) -> tuple[Numeric, Numeric]:
+        """Step j's place in the walk, and its query head."""
+        place, member = divide(self.scheduler.place(work, j, self.members), self.members)
+        return place, work.head * self.members + member
+
     def score_tile(self, work: WorkTile, j: Numeric) -> ScoreTile:
         """With `by_tile`, a walk lists b * N + n, and `work.tile` counts tiles row by row."""
-        visited = self.scheduler.tile_at(self.inputs.tables, work, j)
+        place, head = self.visit(work, j)
+        visited = self.scheduler.tile_at(self.inputs.tables, work, place)
         if not self.config.by_tile:
-            return ScoreTile(work.batch, work.head, work.tile, visited)
+            return ScoreTile(work.batch, head, work.tile, visited)
         tiles_a_row = self.outputs["bias"].shape[3] // self.config.columns
         return ScoreTile(*divide(visited, self.query_heads), *divide(work.tile, tiles_a_row))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jflash._backends.gpu import tables
 from jflash._backends.gpu.limits import bias_dtype
-from jflash._backends.gpu.pack_gqa import PackGqa
+from jflash._backends.gpu.pack_gqa import MOST_ROWS, PackGqa
 from jflash._backends.hopper import costs
 from jflash._jax.numbers import ceil_div, is_symbolic, round_up
 from jflash._problem.problem import Problem
@@ -29,6 +29,10 @@ _OFFSET_BYTES = 64 * (2 * 16 + 4)
 _FOR_CONSUMERS = 240, 24
 #: More loads in flight only make an H100's memory slower.
 _NARROW_STAGES = 3
+#: The columns in a slice of wide heads.
+SLICE = 128
+#: A matrix on its way from the leader to the follower.
+_RELAY_BYTES = 64 * 128
 
 
 class ForwardConfig(NamedTuple):
@@ -46,13 +50,18 @@ class ForwardConfig(NamedTuple):
       stages: How many tiles of keys and of values shared memory holds.
       bias_stages: How many tiles of a bias.
       has_gauge: Whether a product with a constant sums the rounded weights, for the output
-        correction. See `forward_kernel._gauge`.
+        correction. See `forward_block._gauge`.
       gauge_beside_values: Whether that is part of the product with the values, which is faster.
       early_keys: For how many of a tile's keys the weights are made while the last tile's are
         still in use. They take registers of their own.
       registers: Of each consumer, and of the producer.
       stored_stages: How many tiles of 8-bit keys and values shared memory holds.
       converters: The warpgroups that convert those.
+      key_widths, value_widths: The columns of their slices.
+      leading_slices: For wide heads, how many of the values' are the leader's. 0 for other heads.
+      shares_slices: Whether the keys' slices serve as the values'.
+      prefetched: How many of the keys' last slices are called into the L2 cache ahead of time.
+      follower_registers: Of that warpgroup.
     """
 
     warpgroups: int
@@ -69,6 +78,22 @@ class ForwardConfig(NamedTuple):
     registers: tuple[int, int] = (232, 40)
     stored_stages: int = 0
     converters: int = 0
+    key_widths: tuple[int, ...] = ()
+    value_widths: tuple[int, ...] = ()
+    leading_slices: int = 0
+    shares_slices: bool = False
+    prefetched: int = 0
+    follower_registers: int = 0
+    turn_ahead: int = 1
+
+    @property
+    def is_wide(self) -> bool:
+        return self.leading_slices > 0
+
+    @property
+    def consumers(self) -> int:
+        """With the follower."""
+        return self.warpgroups + self.is_wide
 
     @property
     def tile(self) -> TileShape:
@@ -76,16 +101,19 @@ class ForwardConfig(NamedTuple):
 
     def shared_bytes(self, problem: Problem) -> int:
         H, Hv = _row_bytes(problem.sizes)
+        Hv *= not self.shares_slices
         own = self.tile.queries * (self.query_stages * H + 2 * self.staging_columns)
+        own += (_RELAY_BYTES + 1024) * self.is_wide  # With four numbers for each row.
         own += 8 * 128 * self.gauge_is_apart  # Eight lines of shared memory.
         streamed = self.stages * self.keys * (H + Hv + 128 * self.gauge_beside_values)
-        stored = sum(round_up(size, 128) for size in problem.sizes[-2:])
+        stored = sum(round_up(size, 128) for size in (H // 2, Hv // 2))
         streamed += self.stored_stages * self.keys * stored
         return own + streamed + _term_bytes(problem, self, self.tile)
 
     @property
     def converter_registers(self) -> int:
         left = 512 - self.warpgroups * self.registers[0] - self.registers[1]
+        left -= self.follower_registers
         return left // self.converters // 8 * 8
 
     @property
@@ -195,7 +223,7 @@ class BackwardConfig(NamedTuple):
 
 
 class ReductionConfig(NamedTuple):
-    """The reduction kernel's shape. A tile has 128 rows.
+    """The reduction kernel's shape.
 
     Attributes:
       by_tile: Whether a work tile is a tile of the bias, and not a row of tiles.
@@ -203,6 +231,8 @@ class ReductionConfig(NamedTuple):
       stages: How many tiles of the columns' two tensors shared memory holds.
       row_stages: The same for the rows'.
       bias_stages: How many tiles of a bias.
+      rows: In a tile. With 64, for wide heads, the columns' tensors pass through a ring, and
+        `stages` is only that of the tables.
     """
 
     by_tile: bool
@@ -210,23 +240,59 @@ class ReductionConfig(NamedTuple):
     stages: int
     row_stages: int
     bias_stages: int
+    rows: int = 128
 
     def tile(self, side: Side) -> TileShape:
         """With this side as its rows."""
-        return TileShape(128, self.columns) if side is Side.QUERY else TileShape(self.columns, 128)
+        sides = self.rows, self.columns
+        return TileShape(*(sides if side is Side.QUERY else sides[::-1]))
 
     def shared_bytes(self, problem: Problem) -> int:
-        rows = self.row_stages * 128 + self.stages * self.columns
         # The peak, the log-sum, delta and the scale are tables too.
         terms = _term_bytes(problem, self, self.tile(Side.QUERY), more_tables=4)
-        return rows * sum(_row_bytes(problem.sizes)) + terms
+        row_bytes = _row_bytes(problem.sizes)
+        if self.rows == 128:
+            return (self.row_stages * 128 + self.stages * self.columns) * sum(row_bytes) + terms
+        fewest_slots = ceil_div(max(row_bytes), 2 * SLICE) + (max(row_bytes) <= 1024)
+        return 64 * sum(row_bytes) + _RELAY_BYTES + fewest_slots * self._slot_bytes + terms
+
+    def slots(self, problem: Problem, makes_dv: bool) -> int:
+        """As many as fit into the ring. For dV, the rows have no values."""
+        H, Hv = _row_bytes(problem.sizes)
+        terms = _term_bytes(problem, self, self.tile(Side.QUERY), more_tables=4)
+        left = _SHARED_BYTES - 64 * (H + Hv * (not makes_dv)) - _RELAY_BYTES - terms
+        return min(left // self._slot_bytes, 16)
+
+    def leading_slices(self, slices: int) -> int:
+        return slices // 2
+
+    @property
+    def _slot_bytes(self) -> int:
+        return self.columns * 2 * SLICE
 
 
 KernelConfig = TypeVar("KernelConfig", ForwardConfig, BackwardConfig, ReductionConfig)
 
 
+def is_wide(sizes: Sizes) -> bool:
+    """Whether two warpgroups share a tile of 64 rows, and its operands pass in slices."""
+    return max(sizes.H, sizes.Hv) > 256
+
+
+def slice_widths(size: int) -> tuple[int, ...]:
+    """Of one operand of wide heads. Zeros fill it up, so that each warpgroup has a slice."""
+    columns = max(round_up(size, 16), SLICE + 16)
+    return tuple(min(SLICE, columns - first) for first in range(0, columns, SLICE))
+
+
+def pack(problem: Problem) -> PackGqa | None:
+    return PackGqa.of(problem, 64 if is_wide(problem.sizes) else MOST_ROWS)
+
+
 def forward(problem: Problem, cores: int) -> ForwardConfig:
     sizes = problem.sizes
+    if is_wide(sizes):
+        return _wide_forward(problem)
     widest = max(sizes.H, sizes.Hv)
     is_packed = problem.visibility.boundaries is not None
     if pack_gqa := PackGqa.of(problem):
@@ -262,8 +328,8 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
     if is_packed:
         best = best._replace(staging_columns=0)
     if problem.batch_invariant:  # A tile's width decides the bits, so nothing else may decide it.
-        is_wide = sizes.H <= 192 and sizes.Hv <= 128 and problem.terms.bias is None
-        best = best._replace(keys=128 if is_wide else 64)
+        has_room = sizes.H <= 192 and sizes.Hv <= 128 and problem.terms.bias is None
+        best = best._replace(keys=128 if has_room else 64)
     if problem.is_quantised:
         best = _with_converter(best)
     if problem.wants_out_correction:
@@ -277,7 +343,38 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
         "keys": best.keys if problem.batch_invariant else 64,
     }
     last = [("bias_stages", 1), ("stored_stages", 1), ("stages", 1)]
+    best = best._replace(
+        key_widths=(round_up(sizes.H, 16),), value_widths=(round_up(sizes.Hv, 16),)
+    )
     return _fitted(problem, best, [*savings.items(), *last])
+
+
+def _wide_forward(problem: Problem) -> ForwardConfig:
+    """A latent's slices stay for two products, so it needs two stages."""
+    if pack_gqa := pack(problem):
+        problem = jax.eval_shape(pack_gqa.with_packed_bias, problem)
+    keys, values = map(slice_widths, problem.sizes[-2:])
+    is_latent = problem.kv.is_latent
+    best = ForwardConfig(
+        1,
+        keys=32 if problem.batch_invariant else 64,  # As many as fit beside 8-bit tiles.
+        staging_columns=0,
+        stages=2,
+        bias_stages=1,
+        has_gauge=problem.wants_out_correction,
+        registers=(240, 56),
+        key_widths=keys,
+        value_widths=values,
+        leading_slices=len(values) // 2,
+        shares_slices=is_latent,
+        prefetched=len(keys) if is_latent else 0,
+        follower_registers=208,
+    )
+    if problem.is_quantised:
+        best = best._replace(keys=32, stored_stages=3, converters=1, prefetched=0)
+        best = best._replace(registers=(208, 40), follower_registers=184)
+    savings = [("stored_stages", 2), ("stages", 1 + is_latent), ("keys", 32), ("stored_stages", 1)]
+    return _fitted(problem, best, savings)
 
 
 def narrow(problem: Problem) -> NarrowConfig | None:
@@ -286,6 +383,8 @@ def narrow(problem: Problem) -> NarrowConfig | None:
     visibility = problem.visibility
     pack = PackGqa.of(problem)
     if pack is None or pack.rows > 16 or problem.wants_normaliser or problem.batch_invariant:
+        return None
+    if is_wide(problem.sizes):
         return None
     if visibility.boundaries is not None and not visibility.has_single_queries:
         return None
@@ -392,9 +491,12 @@ def backward(problem: Problem, makes_dq: bool) -> BackwardConfig:
 def reduction(problem: Problem, by_tile: bool) -> ReductionConfig:
     sizes = problem.sizes
     terms = problem.terms
+    if is_wide(sizes):
+        best = ReductionConfig(by_tile, 64, stages=1, row_stages=1, bias_stages=1, rows=64)
+        return _fitted(problem, best, [("columns", 32)])
     # A tile of 128 columns leaves no registers for derivatives, or for a wide dQ.
-    is_wide = terms.soft_cap is None and terms.score_mod is None and not tables.wanted(problem)
-    columns = 128 if is_wide and (by_tile or sizes.H <= 128) else 64
+    has_room = terms.soft_cap is None and terms.score_mod is None and not tables.wanted(problem)
+    columns = 128 if has_room and (by_tile or sizes.H <= 128) else 64
     best = ReductionConfig(
         by_tile, columns, stages=2, row_stages=2, bias_stages=1 if by_tile else 2
     )
@@ -427,7 +529,8 @@ def _fitted(
 
 def _row_bytes(sizes: Sizes) -> tuple[int, int]:
     """What one key and one value take in shared memory."""
-    return 2 * round_up(sizes.H, 64), 2 * round_up(sizes.Hv, 64)
+    H, Hv = (sum(slice_widths(x)) if is_wide(sizes) else x for x in sizes[-2:])
+    return 2 * round_up(H, 64), 2 * round_up(Hv, 64)
 
 
 def _term_bytes(

@@ -33,11 +33,11 @@ class InFlight(NamedTuple):
 def start(
     a: Tile | jax.Array,
     b: Tile,
-    into: jax.Array | None = None,
+    into: jax.Array | InFlight | None = None,
     widest: int = 256,
     plus: Ref | None = None,
 ) -> InFlight:
-    """Starts `a @ b`, or `into + a @ b`, in float32.
+    """Starts `a @ b`, or `into + a @ b`, in float32. `into` may be the last product started.
 
     `a` has 64 rows. One instruction makes at most `widest` columns, a multiple of 64. If a
     transposed `b` has too few chunks for its depth, they repeat.
@@ -48,6 +48,7 @@ def start(
     depth, n = b.shape
     assert (a.shape, depth % 16, n % 8) == ((64, depth), 0, 0), (a.shape, b.shape)
     kind = _KINDS[b.ref.dtype.name]
+    into = into.registers if isinstance(into, InFlight) else into
     operands: list[Ref] = [a.ref if isinstance(a, Tile) else a, b.ref, into, plus]
     types = [plgpu.RefType(SWIZZLED) if isinstance(a, Tile) else MMA, plgpu.RefType(SWIZZLED)]
     types += [MMA, plgpu.RefType()]
@@ -112,6 +113,12 @@ def start(
 def wait(product: InFlight, pending: int = 0) -> jax.Array:
     """The value of a product. The `pending` products that were started after it run on."""
     return asm.through(f"wgmma.wait_group.sync.aligned {pending};", product.registers)
+
+
+def wait_for_earlier(product: InFlight) -> InFlight:
+    """Only this product runs on. The one that it adds to has then read its operands."""
+    plgpu.inline_mgpu()(lambda _: asm.statement("wgmma.wait_group.sync.aligned 1;", [], ""))()
+    return product
 
 
 def _advance(descriptor: str, base: str, offset: int) -> str:

@@ -90,17 +90,29 @@ class SplitKvOutputs(NamedTuple):
         return cls(result.map_rows(lambda _: per_row), splits if splits.size else None)
 
     def write(
-        self, inputs: EpilogueInputs, at: OutputRows, slot: Numeric, stats: RowStats, out: jax.Array
+        self,
+        inputs: EpilogueInputs,
+        at: OutputRows,
+        slot: Numeric,
+        stats: RowStats,
+        out: jax.Array,
+        column: int,
     ) -> None:
-        """The forward kernel's epilogue. The slot is negative for a whole row."""
-        out = out[:, : self.result.out.shape[1]]
+        """The forward kernel's epilogue, from a column on. The slot is negative for a whole row."""
+        if (left := self.result.out.shape[1] - column) <= 0:
+            return
+        out = out[:, :left]
 
         def finish() -> None:
-            self.finish(inputs, at, np.int32(0), stats, out)
+            self.finish(inputs, at, np.int32(column), stats, out)
 
         def store_split() -> None:
-            matrix = side_by_side([*PartialResult.of(stats, out)])
-            ptx.store_rows(self.splits, _rows_in_slot(inputs, at, slot), 0, matrix)
+            rows = _rows_in_slot(inputs, at, slot)
+            own = PartialResult.of(stats, out)
+            if column:
+                ptx.store_rows(self.splits, rows, own.stats.shape[1] + column, out)
+            else:
+                ptx.store_rows(self.splits, rows, 0, side_by_side([*own]))
 
         if self.splits is None:
             finish()

@@ -2,8 +2,7 @@
 
 Tensor cores take no operands of mixed widths. So the producer loads the stored tiles into pipelines
 of their own, and the converter fills the consumers' pipelines from those. It zeroes the idle tokens
-too, whose scales may be NaN. It follows the producer's steps, so entry n of the values belongs to
-the keys of entry n - 1.
+too, whose scales may be NaN. It follows the producer's steps.
 """
 
 import dataclasses
@@ -16,7 +15,9 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.mosaic import ptx, tile_scheduler
-from jflash._backends.mosaic.pipeline import Pipeline, Tensor, TensorTile, open_all, scales_of_rows
+from jflash._backends.mosaic.pipeline import Pipeline, open_all
+from jflash._backends.mosaic.slices import SlicedPipeline
+from jflash._backends.mosaic.tensor import Tensor, TensorTile, scales_of_rows
 from jflash._backends.mosaic.tile import Ref
 from jflash._backends.mosaic.tile_scheduler import WorkTile
 from jflash._jax.numbers import Numeric
@@ -33,8 +34,8 @@ class Conversion(NamedTuple):
 
     tensor: Tensor
     scale: Ref | None
-    loaded: Pipeline
-    converted: Pipeline
+    loaded: SlicedPipeline
+    converted: SlicedPipeline
 
 
 class _Row(NamedTuple):
@@ -52,18 +53,20 @@ _State: TypeAlias = tuple[Numeric, _Row | None]
 class Converter:
     """One warpgroup, for the keys, the values or both.
 
-    `key_tile(work, j)` is what the producer loads at step j of a work tile.
+    `key_tile(work, j)` is what the producer loads at step j of a work tile. `values_lag` is as in
+    `ForwardProducer`.
     """
 
     keys: Conversion | None
     values: Conversion | None
     work_tiles: Pipeline
     key_tile: Callable[[WorkTile, Numeric], TensorTile]
+    values_lag: bool
 
     def run(self, _: jax.Array) -> None:
         """Scales are asked for one step before they are needed, which hides their latency."""
         both = self.keys, self.values
-        open_all(*(each and each.loaded for each in both))
+        open_all(*(part for each in both if each for part in each.loaded.parts))
 
         def one_work_tile(_: jax.Array, work: WorkTile, state: _State) -> _State:
             first, of_values = state
@@ -73,14 +76,23 @@ class Converter:
                 return conversion and _row(conversion, self.key_tile(work, j))
 
             def step(j: jax.Array, rows: tuple[_Row | None, ...]) -> tuple[_Row | None, ...]:
-                later = row_at(self.keys, lax.min(j + 1, last)), row_at(self.values, j)
+                ahead = lax.min(j + 1, last)
+                later = (
+                    row_at(self.keys, ahead),
+                    row_at(self.values, j if self.values_lag else ahead),
+                )
                 for conversion, row in zip(both, rows, strict=True):
                     if conversion and row:
                         _convert(conversion, first + j, row)
                 return later
 
-            rows = row_at(self.keys, np.int32(0)), of_values
-            return first + work.walk.count, lax.fori_loop(0, last + 1, step, rows)[1]
+            zero = np.int32(0)
+            rows = (
+                row_at(self.keys, zero),
+                of_values if self.values_lag else row_at(self.values, zero),
+            )
+            steps = last + 1 if self.values_lag else work.walk.count
+            return first + work.walk.count, lax.fori_loop(0, steps, step, rows)[1]
 
         start = np.int32(0), self.values and _unused_row(self.values)
         tile_scheduler.follow(self.work_tiles, one_work_tile, start)
@@ -93,7 +105,7 @@ def _unused_row(conversion: Conversion) -> _Row:
 
 
 def _row(conversion: Conversion, index: TensorTile) -> _Row:
-    rows = conversion.loaded[0].shape[0]
+    rows = conversion.loaded.slices(0)[0].rows
     row = ptx.thread() & (rows - 1)
     if conversion.scale is None:
         return _Row(None, conversion.tensor.stored_row(index, rows, row).is_used)
@@ -102,9 +114,10 @@ def _row(conversion: Conversion, index: TensorTile) -> _Row:
 
 def _convert(conversion: Conversion, n: jax.Array, row: _Row) -> None:
     _, _, loaded, converted = conversion
-    loaded.wait(n)
-    converted.acquire(n)
-    ptx.dequantise(converted[n], loaded[n], *row)
-    ptx.fence()  # For the tensor cores that read one tile, and for TMA, which overwrites the other.
-    converted.publish(n)
-    loaded.release(n)
+    for source, target in zip(loaded.slices(n), converted.slices(n), strict=True):
+        source.wait()
+        target.pipeline.acquire(n)
+        ptx.dequantise(target.tile, source.tile, *row)
+        ptx.fence()  # The tensor cores will read one tile, and TMA will overwrite the other.
+        target.pipeline.publish(n)
+        source.release()

@@ -58,6 +58,7 @@ else:
             "SMEM",
             "ShapeDtypeStruct",
             "SwizzleTransform",
+            "async_prefetch",
             "barrier_arrive",
             "barrier_wait",
             "broadcasted_iota",

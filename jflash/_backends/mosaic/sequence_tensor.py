@@ -7,7 +7,6 @@ in the pool, is read from past the array's end. TMA then writes zeros, and touch
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,8 +16,9 @@ from jax import lax
 
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import pl
-from jflash._backends.mosaic.pipeline import (
+from jflash._backends.mosaic.tensor import (
     IdleRows,
+    Reader,
     StoredRow,
     TensorTile,
     has_bit,
@@ -98,7 +98,7 @@ class SequenceTensor:
             )
 
         if kv.value is None:
-            return tensor(kv.key, 0), tensor(kv.key, problem.sizes.H)
+            return tensor(kv.key, 0), tensor(kv.key, 0 if kv.is_latent else problem.sizes.H)
         return tensor(kv.key, 0), tensor(kv.value, 0)
 
     def pieces(self, rows: int) -> int:
@@ -106,9 +106,8 @@ class SequenceTensor:
         assert rows.bit_count() == 1
         return 1 if self.page_size is None else rows // math.gcd(rows, self.page_size)
 
-    def reader(self, tile: Tile, index: TensorTile) -> Callable[[Ref], None]:
+    def reader(self, rows: int, index: TensorTile) -> Reader:
         """Each of the warp's lanes looks up one piece, and does so before the slot is free."""
-        rows = tile.shape[0]
         pieces = self.pieces(rows)
         size = rows // pieces
         batch = index.batch if self.page_size is None else 0 * index.batch
@@ -119,36 +118,39 @@ class SequenceTensor:
                 token += first * self.page_size
             return jnp.where(is_used, token, np.int32(self.array.shape[1]))
 
-        def read_piece(piece: Numeric, token: jax.Array, barrier: Ref) -> None:
+        def read_piece(
+            piece: Numeric, token: jax.Array, tile: Tile, column: int, barrier: Ref | None
+        ) -> None:
             part = tile._replace(ref=tile.ref.at[:, pl.ds(piece * size, size)])
-            start_read(part, self.array, batch, token, index.head, barrier, self.column)
+            start_read(part, self.array, batch, token, index.head, barrier, self.column + column)
 
         if pieces == 1:
             return functools.partial(read_piece, 0, token_of(0))
 
         keep_rolled = ptx.opaque_zero(index.head) if pieces > _MOST_UNROLLED else 0
 
-        def read_some(first: Numeric, tokens: jax.Array, barrier: Ref) -> None:
+        def read_some(
+            first: Numeric, tokens: jax.Array, tile: Tile, column: int, barrier: Ref | None
+        ) -> None:
             def one(lane: jax.Array, _: None) -> None:
-                read_piece(first + lane, ptx.from_lane(tokens, lane), barrier)
+                read_piece(first + lane, ptx.from_lane(tokens, lane), tile, column, barrier)
 
             lax.fori_loop(0, min(pieces, _LANES) + keep_rolled, one, None)
 
         if pieces <= _LANES:
             return functools.partial(read_some, 0, token_of(ptx.lane() & (pieces - 1)))
 
-        def read_all(barrier: Ref) -> None:
+        def read_all(tile: Tile, column: int, barrier: Ref | None) -> None:
             def some(i: jax.Array, _: None) -> None:
-                read_some(i * _LANES, token_of(i * _LANES + ptx.lane()), barrier)
+                read_some(i * _LANES, token_of(i * _LANES + ptx.lane()), tile, column, barrier)
 
             lax.fori_loop(0, pieces // _LANES + keep_rolled, some, None)
 
         return read_all
 
-    def idle_rows(self, tile: Tile, index: TensorTile) -> IdleRows:
+    def idle_rows(self, rows: int, index: TensorTile) -> IdleRows:
         if self.idle_bits is not None:
-            return rows_with_bits(tile, self._bits(index))
-        rows = tile.shape[0]
+            return rows_with_bits(self._bits(index))
         size = rows // self.pieces(rows)
         first = index.tile * rows
 
@@ -157,7 +159,7 @@ class SequenceTensor:
 
         start, stop = self.run(index)
         exist = cuts_a_piece(start) | cuts_a_piece(stop)
-        return IdleRows(exist, lambda: zero_outside(tile, first, *self.run(index)))
+        return IdleRows(exist, lambda tile: zero_outside(tile, first, *self.run(index)))
 
     def stored_row(self, index: TensorTile, rows: int, row: jax.Array) -> StoredRow:
         found = self._find(index, index.tile * rows + row, 1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import pl, plgpu
-from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, along_rows, box_of, row_numbers
+from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, along_rows, box_of, row_numbers, runs_of
 from jflash._jax.numbers import Numeric
 
 
@@ -25,35 +25,44 @@ class OutCorrection(NamedTuple):
 
 def write_out(
     x: jax.Array,
-    staging: Tile,
+    staging: Tile | None,
     array: Ref,
     batch: Numeric,
     row: Numeric,
     head: Numeric,
     correction: OutCorrection | None = None,
+    column: int = 0,
 ) -> None:
     """Rounds `x` and stores it, through `staging`, as 64 rows of one head of `array`.
 
-    TMA may still be reading `staging` on return. An array of float32 takes whole rows, straight
-    from the registers.
+    TMA may still be reading `staging` on return. Without one, and into float32, the rows go
+    straight from the registers, and may start at a later `column`.
     """
-    if array.dtype == jnp.float32:
+
+    def stored(part: jax.Array, target: Ref) -> jax.Array:
+        if correction is not None and target is not array:
+            rounded = ptx.widened(part.astype(array.dtype))
+            part = part * along_rows(correction.factor, part) - rounded
+        return part.astype(array.dtype)
+
+    targets = [array] if correction is None else [array, correction.target]
+    if staging is None or array.dtype == jnp.float32:
         _, length, _, size = array.shape
         rows = row_numbers(row)
         rows = jnp.where(rows < length, rows, -1)
-        ptx.store_rows(array.at[batch, :, head], rows, 0, x[:, :size])
+        for start, part in runs_of(x, size - column):
+            for target in targets:
+                ptx.store_rows(
+                    target.at[batch, :, head], rows, column + start, stored(part, target)
+                )
         return
-    targets = [array] if correction is None else [array, correction.target]
     chunks = [(start, target) for start in range(0, x.shape[1], CHUNK) for target in targets]
     for first in range(0, len(chunks), staging.chunks):
         staged = list(enumerate(chunks[first : first + staging.chunks]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for c, (start, target) in staged:
             part = x[:, start : min(start + CHUNK, x.shape[1])]
-            if correction is not None and target is not array:
-                rounded = ptx.widened(part.astype(array.dtype))
-                part = part * along_rows(correction.factor, part) - rounded
-            ptx.store_matrix(staging, part.astype(array.dtype), first_chunk=c)
+            ptx.store_matrix(staging, stored(part, target), first_chunk=c)
         plgpu.commit_smem()
         for c, (start, target) in staged:
             box = box_of(target, batch, pl.ds(row, 64), head, start)

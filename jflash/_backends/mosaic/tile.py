@@ -84,13 +84,19 @@ def start_read(
     batch: Numeric,
     row: Numeric,
     head: Numeric,
-    barrier: Ref,
+    barrier: Ref | None,
     column: int = 0,
 ) -> None:
-    """Starts to copy one head's tokens, from `row` on. Each chunk arrives once on `barrier`."""
+    """Starts to copy one head's tokens, from `row` on. Each chunk arrives once on `barrier`.
+
+    With None, they go only as far as the L2 cache.
+    """
     for c in range(tile.chunks):
         box = box_of(array, batch, pl.ds(row, tile.shape[0]), head, column + c * tile.ref.shape[2])
-        plgpu.copy_gmem_to_smem(box, tile.ref.at[c], barrier)
+        if barrier is None:
+            plgpu.async_prefetch(box)
+        else:
+            plgpu.copy_gmem_to_smem(box, tile.ref.at[c], barrier)
 
 
 def start_read_of_heads(
@@ -151,6 +157,12 @@ def along_columns(per_column: jax.Array, like: jax.Array) -> jax.Array:
 
 def side_by_side(parts: list[jax.Array]) -> jax.Array:
     return lax.concatenate(parts, 1)
+
+
+def runs_of(x: jax.Array, columns: int) -> list[tuple[int, jax.Array]]:
+    """Up to so many of its columns, in parts that have room for a copy, each with its start."""
+    stop = min(columns, x.shape[1])
+    return [(c, x[:, c : min(c + 2 * CHUNK, stop)]) for c in range(0, stop, 2 * CHUNK)]
 
 
 def strips(x: jax.Array) -> list[jax.Array]:

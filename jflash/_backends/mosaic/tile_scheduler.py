@@ -455,8 +455,16 @@ def follow(
     lax.while_loop(lambda carry: carry[0] > 0, step, (np.int32(1), np.int32(0), state))
 
 
-def consume(pipeline: Pipeline, run: Callable[[jax.Array, State], State], state: State) -> None:
-    """Calls `run(index, state)` on each of the block's valid work tiles."""
+def consume(
+    pipeline: Pipeline,
+    run: Callable[[jax.Array, State], State],
+    state: State,
+    releases: bool = True,
+) -> None:
+    """Calls `run(index, state)` on each of the block's valid work tiles.
+
+    Unless this `releases` their announcements, `run` must.
+    """
 
     def receive(index: Numeric) -> jax.Array:
         pipeline.wait(index)
@@ -465,7 +473,8 @@ def consume(pipeline: Pipeline, run: Callable[[jax.Array, State], State], state:
     def step(carry: _Carry[State]) -> _Carry[State]:
         _, index, state = carry
         state = run(index, state)
-        pipeline.release(index)
+        if releases:
+            pipeline.release(index)
         return receive(index + 1), index + 1, state
 
     pipeline.open()

@@ -28,6 +28,7 @@ from tests.support.interpreting import called_in_place
 class Deferred(NamedTuple):
     at_start: Any
     compute: Any
+    earlier: Any
 
 
 def load_matrix(tile):
@@ -54,9 +55,20 @@ def start_product(a, b, into=None, widest=None, plus=None):
         if plus is not None:
             parts = lax.bitcast_convert_type(plus[...], jnp.bfloat16).reshape(-1, 8)
             product += parts.astype(jnp.float32).sum(1)[None]
-        return product if into is None else into + product
+        return product
 
-    return Deferred(compute(), compute)
+    def plus_start(product):
+        return product if into is None or isinstance(into, Deferred) else into + product
+
+    earlier = into if isinstance(into, Deferred) else None
+    return Deferred(plus_start(compute()), lambda: plus_start(compute()), earlier)
+
+
+def wait_for_earlier(product):
+    if product.earlier is None:
+        return product
+    done = wait(product.earlier)
+    return product._replace(earlier=wgmma.InFlight(done))
 
 
 def wait(product, pending=0):
@@ -65,7 +77,8 @@ def wait(product, pending=0):
         return product.registers
     at_end = product.compute()
     plgpu.commit_smem()
-    return product.at_start / 2 + at_end / 2
+    own = product.at_start / 2 + at_end / 2
+    return own if product.earlier is None else wait(product.earlier) + own
 
 
 def zero_rows(tile, which):
@@ -301,7 +314,10 @@ def interpreted():
     with (
         mock.patch.multiple(races, **checks),
         mock.patch.multiple(ptx, **stand_ins),
-        mock.patch.multiple(wgmma, start=start_product, wait=wait),
+        mock.patch.multiple(
+            wgmma, start=start_product, wait=wait, wait_for_earlier=wait_for_earlier
+        ),
+        mock.patch.object(plgpu, "async_prefetch", return_value=None),
         mock.patch.object(pl, "run_state", run_state),
         mock.patch.object(forward_producer, "start_read_of_heads", start_read_of_heads),
         mock.patch.object(hopper, "lowered_once", lambda kernel, *x, device: kernel(*x, device)),

@@ -17,12 +17,12 @@ def fence() -> None:
     plgpu.inline_mgpu()(lambda _: asm.statement("fence.proxy.async.shared::cta;", [], ""))()
 
 
-def await_turn(warpgroup: jax.Array) -> None:
+def await_turn(warpgroup: Numeric) -> None:
     """For ping-pong: waits until another warpgroup calls `give_turn` with this one's index."""
     _named_barrier("sync", warpgroup)
 
 
-def give_turn(warpgroup: jax.Array) -> None:
+def give_turn(warpgroup: Numeric) -> None:
     _named_barrier("arrive", warpgroup)
 
 
@@ -69,11 +69,11 @@ def await_count(counter: Ref, least: Numeric) -> None:
     poll(counter, jnp.asarray(least, jnp.int32))
 
 
-def _named_barrier(action: str, warpgroup: jax.Array) -> None:
+def _named_barrier(action: str, warpgroup: Numeric) -> None:
     """Its 256 threads are the warpgroup that waits and the one that arrives."""
 
     @plgpu.inline_mgpu(arg_types=(asm.SCALAR,))
     def meet(_: object, name: mgpu.FragmentedArray) -> None:
         asm.statement(f"bar.{action} $0, 256;", [name.registers.item()], "r")
 
-    meet(warpgroup + asm.FIRST_FREE_BARRIER)
+    meet(jnp.asarray(warpgroup + asm.FIRST_FREE_BARRIER, jnp.int32))

@@ -1,6 +1,6 @@
 """Converts a tile of 8-bit numbers in shared memory to 16 bits.
 
-A thread takes one row, or of a tile of 64 rows every other unit of 16 bytes. Each stored number is
+A thread takes one row, or a share of its units of 16 bytes if the tile is lower. A stored number is
 exact in float16, which has the cheapest conversions, and so it goes through that.
 """
 

@@ -1,0 +1,204 @@
+"""The forward kernel's consumers for wide heads, whose output needs two warpgroups' registers.
+
+A tile has 64 queries. The *leader* makes their scores and softmax, and the first columns of the
+output. It sends the weights to the *follower*, which makes the other columns. The follower's turn
+comes when the scores end, so that its product covers the softmax:
+
+    tensor cores    left += P[n - 1] @ V    S[n] = Q @ K[n].T    right += P[n - 1] @ V
+    leader          sends P[n - 1]                               P[n] = softmax(S[n])
+
+A latent's slices are released by the warpgroup that takes them as values, or else after the scores.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jflash._backends.hopper import sliced_products, wgmma
+from jflash._backends.hopper.forward_block import ForwardBlock
+from jflash._backends.hopper.legs import Sums
+from jflash._backends.mosaic import branches, ptx, tile_scheduler
+from jflash._backends.mosaic.launch import Role
+from jflash._backends.mosaic.logits import Logits
+from jflash._backends.mosaic.pipeline import Slice, open_all
+from jflash._backends.mosaic.relay import Relay
+from jflash._backends.mosaic.softmax import OnlineSoftmax, RowStats
+from jflash._backends.mosaic.tile import along_rows, row_constant, side_by_side, zeros
+from jflash._backends.mosaic.tile_scheduler import WorkTile
+from jflash._jax.numbers import Numeric
+
+#: Both warpgroups have the tile's first 64 rows.
+_ROWS = 0
+
+
+class WideForwardKernel(ForwardBlock):
+    def consumers(self) -> list[Role]:
+        config = self.config
+        return [
+            Role(self.lead, 1, config.registers[0]),
+            Role(self.follow, 1, config.follower_registers),
+        ]
+
+    def lead(self, _: jax.Array) -> None:
+        shared = self.shared
+        own = [*shared.keys.slices(0)[self.kept :], *self.leading(0)]
+        open_all(shared.queries, *shared.terms, *(part.pipeline for part in own))
+
+        def one_work_tile(index: jax.Array, first: Numeric) -> Numeric:
+            work = tile_scheduler.read(shared.work_tiles, index)
+            shared.queries.wait(index)
+            logits = self.logits(index, work, np.int32(0), first, lambda _: None)
+            reader = self.reader(_ROWS, first)
+            softmax = self.no_softmax().first(logits, reader).rounded_now(self.dtype)
+            reader.release()
+            out = zeros(_columns(self.leading(0)) + 8 * self.config.has_gauge)
+            out, softmax = self.walk(
+                work.walk.count,
+                lambda j, sums: self.leading_step(index, work, first, j, sums),
+                (out, softmax),
+            )
+            shared.queries.release(index)
+            stop = first + work.walk.count
+            wait = self.add_values(stop - 1, softmax, out)
+            ptx.give_turn(_ROWS)
+            stats = softmax.stats()
+            out, stats = self.gauged(wait(0), stats)
+            self.relay.send(None, jax.tree.leaves(stats))
+            self.epilogue(_ROWS, index, out, stats)
+            return stop
+
+        tile_scheduler.consume(shared.work_tiles, one_work_tile, np.int32(0), releases=False)
+
+    def leading_step(
+        self, index: jax.Array, work: WorkTile, first: Numeric, j: jax.Array, sums: Sums
+    ) -> Sums:
+        """Any but a work tile's first, whose n is `first`."""
+        n = first + j
+        out, softmax = sums
+        wait = self.add_values(n - 1, softmax, out)
+        turn = max(len(self.shared.keys.parts) - self.config.turn_ahead, 0)
+
+        def after_slice(i: int) -> None:
+            nonlocal out
+            if i == 0:
+                out = wait(1)
+            if i == turn:
+                ptx.give_turn(_ROWS)
+
+        logits = self.logits(index, work, j, n, after_slice)
+        reader = self.reader(_ROWS, n)
+        softmax, out = softmax.update(logits, reader, 0, lambda: out)
+        reader.release()
+        return out, softmax
+
+    def add_values(
+        self, n: Numeric, softmax: OnlineSoftmax, out: jax.Array
+    ) -> Callable[[int], jax.Array]:
+        """Starts the leader's products, and sends the weights. Returns their `wait(pending)`."""
+        slices = self.leading(n)
+        self.wait_for_values(slices)
+        gauged = [self.add_gauge(softmax, out)] if self.config.has_gauge else []
+        sums = sliced_products.Sums.start(softmax.weights, slices, out)
+        self.relay.send(softmax.weights, [softmax.reference])
+        return lambda pending: side_by_side(
+            [sums.wait(pending), *(wgmma.wait(x, pending) for x in gauged)]
+        )
+
+    def logits(
+        self,
+        index: jax.Array,
+        work: WorkTile,
+        j: Numeric,
+        n: Numeric,
+        after_slice: Callable[[int], None],
+    ) -> Logits:
+        slices = self.shared.keys.slices(n)
+        seen = self.run_tests(_ROWS, index, work, j)
+        queries = self.shared.queries[index]
+        product = sliced_products.start_scores(queries, slices, self.kept, after_slice)
+        reader = self.reader(_ROWS, n)
+        reader.wait()
+        scores = wgmma.wait(product)
+        if len(slices) > self.kept:
+            slices[-1].release()
+        return seen.hide(reader.logits(scores, work.scale))
+
+    def follow(self, _: jax.Array) -> None:
+        shared, relay = self.shared, self.relay
+        own = self.following(0)
+        open_all(relay.pipeline, *(part.pipeline for part in own))
+
+        def one_work_tile(index: jax.Array, first: Numeric) -> Numeric:
+            steps = tile_scheduler.read(shared.work_tiles, index).walk.count
+            out, _ = self.walk(
+                steps + 1,
+                lambda j, sums: self.following_step(first + j - 1, sums),
+                (zeros(_columns(own)), self.no_softmax()),
+            )
+            self.epilogue(_ROWS, index, out, self.receive_stats(), own[0].column)
+            return first + steps
+
+        tile_scheduler.consume(shared.work_tiles, one_work_tile, np.int32(0), releases=False)
+
+    def following_step(self, n: Numeric, sums: Sums) -> Sums:
+        """Of the softmax, the follower keeps only the reference, which never falls."""
+        before, softmax = sums
+        relay = self.relay
+        relay.wait()
+        weights, reference = relay.matrix(), relay.row_values(0)
+        out = branches.cond(
+            ptx.any_in_warp(along_rows(reference - softmax.reference, zeros(8)) > 0),
+            lambda: before * along_rows(self.plan.exp(softmax.reference - reference), before),
+            lambda: before,
+        )
+        slices = self.following(n)
+        self.wait_for_values(slices)
+        ptx.await_turn(_ROWS)
+        products = sliced_products.Sums.start(weights, slices, out)
+        relay.release()  # Only now, or the leader could give a second turn before this was taken.
+        return products.wait(), softmax._replace(reference=reference)
+
+    def receive_stats(self) -> RowStats:
+        self.relay.wait()
+        numbers = itertools.count()
+        like = (
+            self.no_softmax()
+            .stats()
+            ._replace(applied=row_constant(0) if self.config.has_gauge else None)
+        )
+        stats = jax.tree.map(lambda _: self.relay.row_values(next(numbers)), like)
+        self.relay.release()
+        return stats
+
+    def values(self, n: Numeric) -> list[Slice]:
+        if self.shared.values.parts:
+            return self.shared.values.slices(n)
+        pairs = zip(self.shared.keys.slices(n), self.config.value_widths, strict=False)
+        return [part._replace(columns=width) for part, width in pairs]
+
+    def leading(self, n: Numeric) -> list[Slice]:
+        return self.values(n)[: self.config.leading_slices]
+
+    def following(self, n: Numeric) -> list[Slice]:
+        return self.values(n)[self.config.leading_slices :]
+
+    def wait_for_values(self, slices: list[Slice]) -> None:
+        """A latent's came before its scores."""
+        for part in slices if self.shared.values.parts else []:
+            part.wait()
+
+    @property
+    def kept(self) -> int:
+        """How many slices of the keys are values too."""
+        return 0 if self.shared.values.parts else len(self.config.value_widths)
+
+    @property
+    def relay(self) -> Relay:
+        assert self.shared.relay is not None
+        return self.shared.relay
+
+
+def _columns(slices: list[Slice]) -> int:
+    return sum(part.columns for part in slices)
