@@ -40,7 +40,7 @@ class Xla(Backend):
             return backward(problem, result, d_result, tile, self.is_differentiable, products_round)
 
     def tile(self, problem: Problem) -> TileShape:
-        B, T, S, N, *_ = problem.sizes
+        B, T, S, N, K, H, _ = problem.sizes
         # A CPU wants a step's scores in its cache. An accelerator wants few, large steps.
         on_cpu = self.device.platform == "cpu"
         scores = 2**19 if on_cpu else 2**26
@@ -66,6 +66,10 @@ class Xla(Backend):
         by_row, by_head = (can_skip and each for each in problem.visibility.varies())
         heads = 1 if by_head else N
         batch = 1 if by_row else _even_share(B, max(scores // (heads * queries * keys), 1))
+        if problem.kv.is_latent:
+            # Few queries make few scores, and a step would gather the whole cache.
+            gathered = 2**21 if on_cpu else 2**24
+            batch = _even_share(B, min(batch, max(gathered // (keys * K * H), 1)))
         if (bias := problem.terms.bias) is not None and 1 < len(bias) < B:
             # A step's batch rows must share one row of the bias, or have neighbouring ones.
             run, _ = problem.terms.bias_batch[-1]

@@ -28,12 +28,17 @@ class KeyTile(NamedTuple):
 def must_gather(problem: Problem) -> bool:
     """A batch-invariant call does, so that it runs the same code with pages and without.
 
-    So does a decoding step, which would otherwise spend its time on a copy of the cache.
+    So does a decoding step, which would otherwise spend its time on a copy of the cache, and a call
+    with a latent or with 8 bits, which are there to save memory.
     """
     T, S = problem.sizes.lengths
     is_decoding = min(64, S // 8) >= T and not problem.wants_normaliser
     is_packed = problem.visibility.boundaries is not None
-    return is_packed or is_decoding or problem.is_quantised or problem.batch_invariant
+    return is_packed or is_decoding or _is_read_in_place(problem) or problem.batch_invariant
+
+
+def _is_read_in_place(problem: Problem) -> bool:
+    return problem.kv.is_paged or problem.kv.is_latent or problem.is_quantised
 
 
 class Cut:
@@ -122,7 +127,7 @@ class Gathered:
             )
 
         arrays = dataclasses.replace(kv, table=None)
-        if kv.is_paged or problem.is_quantised:
+        if _is_read_in_place(problem):
             # XLA on a CPU widens narrow floats before it gathers them. Tied to the step, that stays
             # inside the gather. Otherwise it moves out of the loops, and copies the whole cache.
             arrays, place = jax.lax.optimization_barrier((arrays, place))
