@@ -4,6 +4,7 @@ import inspect
 from typing import Literal, Unpack, cast, overload
 
 import jax
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -27,7 +28,7 @@ from jflash._checks import Integers
 def attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     bias: Floats | None = ...,
     mask: MaskLike | None = ...,
     *,
@@ -40,7 +41,7 @@ def attention(
 def attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     bias: Floats | None = ...,
     mask: MaskLike | None = ...,
     *,
@@ -53,7 +54,7 @@ def attention(
 def attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     bias: Floats | None = ...,
     mask: MaskLike | None = ...,
     *,
@@ -66,7 +67,7 @@ def attention(
 def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads have.
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     bias: Floats | None = None,
     mask: MaskLike | None = None,
     *,
@@ -90,7 +91,7 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
     precision: lax.PrecisionLike = None,
     key_scale: Floats | None = None,
     value_scale: Floats | None = None,
-    value_size: int | None = None,
+    value_size: int | np.integer | None = None,
     reproducible: bool = False,
     batch_invariant: bool = False,
     forward_mode: bool = False,
@@ -107,7 +108,7 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
       query: [..., T, N, H], of any floating-point dtype, with any number of batch axes.
       key: [..., S, K, H]. K divides N, and query head n uses key/value head n // (N / K). Keys
         and values have the queries' dtype, or else float8_e4m3fn, float8_e5m2 or int8.
-      value: [..., S, K, Hv].
+      value: [..., S, K, Hv], or None with `value_size`.
       bias: Floats that broadcast to [..., N, T, S], added to the logits. -inf hides a key.
       mask: One of `jflash.masks`, or booleans that broadcast to [..., N, T, S]. A query sees a
         key only if this and every other masking argument let it.
@@ -139,6 +140,9 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
       key_scale: For keys in 8 bits, which stand for themselves times this. A kernel may round that
         product to the queries' dtype. It broadcasts to [..., S, K], and the default is 1.
       value_scale: The same for the values.
+      value_size: A static Hv of at most H, if `value` is None. `key` is then a *latent*, as in the
+        absorbed form of multi-head latent attention: the values are `key[..., :value_size]`, and
+        are read in place. `key_scale` serves both, and the gradient of `key` is the sum of both.
       reproducible: Whether gradients must be the same from run to run, bit for bit.
       batch_invariant: Whether a query's output must have the same bits whatever the other rows and
         queries of the call, here and in `attention_varlen` and `paged_attention`.
@@ -160,6 +164,8 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
       >>> query, key = jnp.ones((2, 128, 8, 64)), jnp.ones((2, 128, 2, 64))
       >>> jflash.attention(query, key, key, is_causal=True).shape
       (2, 128, 8, 64)
+      >>> jflash.attention(query, key, None, value_size=48).shape
+      (2, 128, 8, 48)
     """
     arguments = dict(locals())  # A copy, as a debugger may change the original.
     options = cast(Options, {name: arguments[name] for name in NAMES})

@@ -63,7 +63,7 @@ def _written(count: int | None) -> str:
 def explain(
     query: ArrayLike | jax.ShapeDtypeStruct,
     key: ArrayLike | jax.ShapeDtypeStruct,
-    value: ArrayLike | jax.ShapeDtypeStruct,
+    value: ArrayLike | jax.ShapeDtypeStruct | None,
     bias: Floats | None = None,
     mask: MaskLike | None = None,
     *,
@@ -88,7 +88,7 @@ def explain(
     call = parse(query, key, value, options | named)
     if call.symbolic_size:
         raise ValueError(call.symbolic_size)
-    device = devices.device_of((call.query, call.kv.key, call.kv.value))
+    device = devices.device_of(jax.tree.leaves((call.query, call.kv.key, call.kv.value)))
     request = Request(call.implementation, jax.eval_shape(as_problem, abstract(call)))
     backend, rejected = choose(request, device)
     return Explanation(backend.name, rejected, *_count_tiles(backend, call))

@@ -29,7 +29,7 @@ _BY_POSITION = set(NAMES) - {
     *("query_seq_lengths", "key_value_seq_lengths", "segment_ids"),
     *("query_offset", "batch_offset", "head_offset"),
     *("implementation", "precision", "reproducible", "forward_mode", "return_residual"),
-    *("key_scale", "value_scale", "batch_invariant"),
+    *("key_scale", "value_scale", "value_size", "batch_invariant"),
 }
 
 

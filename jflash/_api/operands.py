@@ -15,31 +15,26 @@ from jflash._problem.key_values import QUANTISED, TOO_MANY_SLOTS, KeyValues
 def key_values(query: Any, key: Any, value: Any, options: Options) -> KeyValues:
     """For keys and values with the queries' batch axes."""
     _checks.check_float_array("query", query)
-    value_size = options.get("value_size")
-    if value_size is not None:
-        return KeyValues(key, None, options.get("key_scale"), value_size=value_size)
-    for name, x in (("query", query), ("key", key), ("value", value)):
+    named = arrays_given(("key", key), ("value", value), options)
+    for name, x in {"query": query, **named}.items():
         _check_dtype(name, x, query)
         if x.ndim < 3:
             raise ValueError(f"{name} must be [..., length, heads, head size], got {x.shape}")
-    named = {"key": key, "value": value}
     if key.shape[:-3] != query.shape[:-3]:
         raise _mismatch("key must have query's batch shape", query, named)
     _check_heads(query, named)
-    return KeyValues(key, value, *_scales(named, options))
+    return KeyValues(key, value, *_scales(named, options), value_size=_value_size(key, options))
 
 
-def paged_key_values(query: Any, key: Any, value: Any, table: Any, options: Options) -> KeyValues:
-    """`value` is None if each key is followed by its value."""
+def paged_key_values(
+    query: Any, key: Any, value: Any, table: Any, options: Options, is_joint: bool
+) -> KeyValues:
+    """In a joint pool, each key is followed by its value, and `value` is None."""
     _checks.check_float_array("query", query)
     if query.ndim != 3:
         raise ValueError(f"query must be [tokens, heads, head size], got {query.shape}")
-    value_size = options.get("value_size")
-    if value_size is not None:
-        scale = _scale("key_scale", options.get("key_scale"), "key_pages", key)
-        return KeyValues(key, None, scale, table=table, value_size=value_size)
-    half = None if value is not None else jax.eval_shape(lambda x: jnp.split(x, 2, -1)[0], key)
-    named = {"key_pages": half or key, "value_pages": half or value}
+    pools = jax.eval_shape(lambda x: jnp.split(x, 2, -1), key) if is_joint else (key, value)
+    named = arrays_given(("key_pages", pools[0]), ("value_pages", pools[1]), options)
     for name, x in named.items():
         _check_dtype(name, x, query)
         if x.ndim != 4 or not x.shape[1]:
@@ -48,7 +43,32 @@ def paged_key_values(query: Any, key: Any, value: Any, table: Any, options: Opti
     if not is_symbolic(slots) and slots >= TOO_MANY_SLOTS:
         raise ValueError(f"key_pages must hold fewer than 2**30 tokens, got {slots}")
     _check_heads(query, named)
-    return KeyValues(key, value, *_scales(named, options), table=table)
+    return KeyValues(key, value, *_scales(named, options), table, _value_size(key, options))
+
+
+def arrays_given(key: tuple[str, Any], value: tuple[str, Any], options: Options) -> dict[str, Any]:
+    """The keys and the values by their arguments' names. Of a latent, there are only the keys."""
+    (key_name, _), (value_name, values) = key, value
+    is_latent = options.get("value_size") is not None
+    if values is None and not is_latent:
+        raise TypeError(
+            f"{value_name} must be a JAX or NumPy array, got None. If the values are the first "
+            f"columns of {key_name}, give their number as value_size"
+        )
+    if values is not None and is_latent:
+        raise TypeError(
+            f"value_size makes the first columns of {key_name} the values, so {value_name} must "
+            "be None"
+        )
+    if is_latent and options.get("value_scale") is not None:
+        raise TypeError("with value_size, key_scale serves the values too: give no value_scale")
+    return dict([key] if is_latent else [key, value])
+
+
+def _value_size(key: Any, options: Options) -> int | None:
+    if (given := options.get("value_size")) is None:
+        return None
+    return int(_checks.static_int("value_size", given, 0, key.shape[-1]))
 
 
 def _check_dtype(name: str, x: Any, query: Any) -> None:
@@ -61,13 +81,14 @@ def _check_dtype(name: str, x: Any, query: Any) -> None:
 
 
 def _check_heads(query: Any, named: dict[str, Any]) -> None:
-    (key_name, key), (value_name, value) = named.items()
+    (key_name, key), *values = named.items()
     N, K = query.shape[-2], key.shape[-2]
     if key.shape[-1] != query.shape[-1]:
         raise _mismatch(f"{key_name} must have query's head size", query, named)
-    if value.shape[:-1] != key.shape[:-1]:
-        rule = f"{value_name} must have {key_name}'s shape, apart from the head size"
-        raise _mismatch(rule, query, named)
+    for value_name, value in values:
+        if value.shape[:-1] != key.shape[:-1]:
+            rule = f"{value_name} must have {key_name}'s shape, apart from the head size"
+            raise _mismatch(rule, query, named)
     if N % K if K else N:
         raise _mismatch(f"query's heads must be a multiple of {key_name}'s", query, named)
 
@@ -78,10 +99,10 @@ def _mismatch(rule: str, query: Any, named: dict[str, Any]) -> ValueError:
 
 
 def _scales(named: dict[str, Any], options: Options) -> tuple[Any, Any]:
-    key, value = named.items()
+    key, *value = named.items()
     return (
         _scale("key_scale", options.get("key_scale"), *key),
-        _scale("value_scale", options.get("value_scale"), *value),
+        _scale("value_scale", options.get("value_scale"), *value[0]) if value else None,
     )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -68,7 +69,7 @@ class LocalOptions(FunctionOptions, total=False):
 
     key_scale: Floats | None
     value_scale: Floats | None
-    value_size: int | None
+    value_size: int | np.integer | None
     batch_invariant: Flag
     forward_mode: Flag
 

@@ -26,7 +26,7 @@ def _causal_by_default(function: Function) -> Function:
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: Integers,
     key_value_seq_lengths: Integers,
     cu_seqlens_q: Integers | None = ...,
@@ -40,7 +40,7 @@ def paged_attention(
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: Integers,
     key_value_seq_lengths: Integers,
     cu_seqlens_q: Integers | None = ...,
@@ -54,7 +54,7 @@ def paged_attention(
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: Integers,
     key_value_seq_lengths: Integers,
     cu_seqlens_q: Integers | None = ...,
@@ -68,7 +68,7 @@ def paged_attention(
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: Integers,
     key_value_seq_lengths: Integers,
     cu_seqlens_q: Integers | None = None,
@@ -87,7 +87,8 @@ def paged_attention(
       key_pages: [pages, page size, K, H], in the queries' dtype or in 8 bits. Any page size works.
         Multiples of 16 are the fastest. A GPU pads a copy of the pool unless H is a multiple of 8,
         or in 8 bits of 16.
-      value_pages: [pages, page size, K, Hv].
+      value_pages: [pages, page size, K, Hv]. None, with the option `value_size`, if the values
+        are the first columns of `key_pages`. That one pool is then read in place.
       page_table: Integers [sequences, most pages]. Key j of sequence b is in slot `j % page size`
         of the page `page_table[b, j // page size]`. Sequences may share pages. Slots that no query
         sees may hold anything, and so may the entries for pages with only such slots. Any other
@@ -111,8 +112,6 @@ def paged_attention(
       (2, 8, 64)
     """
     check_packed_options("paged_attention", options)
-    if options.get("value_size") is None:
-        _checks.check_array("value_pages", value_pages)
     given: Options = {"is_causal": True, **options, "return_residual": return_residual}
     pools = key_pages, value_pages
     return serve(parse_paged(query, pools, page_table, key_value_seq_lengths, cu_seqlens_q, given))
@@ -125,10 +124,12 @@ def parse_paged(
     key_value_seq_lengths: Any,
     cu_seqlens_q: Any,
     options: Options,
+    *,
+    is_joint: bool = False,
 ) -> Call:
-    """The second pool is None if each key in the first is followed by its value."""
+    """With `is_joint`, each key in the first pool is followed by its value. The second is None."""
     table = parse_page_table("page_table", page_table)
-    kv = paged_key_values(query, *pools, table, options)
+    kv = paged_key_values(query, *pools, table, options, is_joint)
     sequences = table.shape[0]
     capacity = kv.sizes(query).S
     if not is_symbolic(capacity) and capacity >= TOO_MANY_SLOTS:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jflash import _checks
 from jflash._api import flax_caller
 from jflash._api.call import parse
+from jflash._api.operands import arrays_given
 from jflash._api.options import Options, RowOptions, VarlenOptions, check_names, spelled_out
 from jflash._api.serve import serve
 from jflash._checks import Integers
@@ -22,7 +23,7 @@ _NOT_TAKEN = ("bias", *RowOptions.__annotations__)
 def attention_varlen(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = ...,
     *,
@@ -35,7 +36,7 @@ def attention_varlen(
 def attention_varlen(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = ...,
     *,
@@ -48,7 +49,7 @@ def attention_varlen(
 def attention_varlen(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = ...,
     *,
@@ -61,7 +62,7 @@ def attention_varlen(
 def attention_varlen(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = None,
     *,
@@ -77,7 +78,7 @@ def attention_varlen(
     Args:
       query: [total queries, N, H].
       key: [total keys, K, H].
-      value: [total keys, K, Hv].
+      value: [total keys, K, Hv], or None with the option `value_size`.
       cu_seqlens_q: Integers that rise from 0, and may be traced. Sequence b has the queries from
         `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, which may be none. Later ones are padding.
       cu_seqlens_k: The same for the keys. The default is `cu_seqlens_q`.
@@ -96,7 +97,9 @@ def attention_varlen(
       (200, 2, 64)
     """
     check_packed_options("attention_varlen", options)
-    for name, x in (("query", query), ("key", key), ("value", value)):
+    given: Options = {**options, "return_residual": return_residual}
+    stored = arrays_given(("key", key), ("value", value), given)
+    for name, x in {"query": query, **stored}.items():
         _checks.check_array(name, x)
         if np.ndim(x) != 3:
             raise ValueError(f"{name} must be [tokens, heads, head size], got {np.shape(x)}")
@@ -109,7 +112,6 @@ def attention_varlen(
         raise ValueError(
             f"cu_seqlens_k must have cu_seqlens_q's shape, {of_queries.shape}, got {of_keys.shape}"
         )
-    given: Options = {**options, "return_residual": return_residual}
     call = parse(query, key, value, given, boundaries=(of_queries, of_keys))
     return serve(flax_caller.checked(call, given, inspect.currentframe()))
 

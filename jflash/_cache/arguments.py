@@ -132,7 +132,7 @@ def check_tokens(name: str, x: Any, pool: Pool) -> None:
 
 def for_attention(options: dict[str, Any], window: int | None) -> tuple[dict[str, Any], Any]:
     """`attend`'s options with the cache's window, and whether a traced window is wider."""
-    for name in ("key_scale", "value_scale", "query_offset"):
+    for name in ("key_scale", "value_scale", "value_size", "query_offset"):
         if name in options:
             raise TypeError(f"attend takes no {name}: the cache decides it")
     if window is None:

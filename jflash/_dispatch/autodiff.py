@@ -99,7 +99,7 @@ def attend(passes: Passes, problem: Problem, forward_mode: bool) -> Result:
     if problem.kv.is_paged:
         return _without_derivative(passes, problem)
     if problem.is_quantised or problem.kv.is_latent:
-        return _quantised(passes, forward_mode, problem)
+        return _read_in_place(passes, forward_mode, problem)
     # `custom_vjp` cannot serve the terms. Calls of one shape share its record of which arrays are
     # learned, and under the gradient of a vmap it makes a shared one's once for each element.
     if forward_mode or problem.terms.arrays():
@@ -121,13 +121,14 @@ def _refuse(*_: object) -> NoReturn:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _quantised(passes: Passes, forward_mode: bool, problem: Problem) -> Result:
+def _read_in_place(passes: Passes, forward_mode: bool, problem: Problem) -> Result:
+    """For 8 bits and for a latent, which only the forward kernels of inference can read."""
     return passes.forward(problem)
 
 
-@functools.partial(_quantised.defjvp, symbolic_zeros=True)
+@functools.partial(_read_in_place.defjvp, symbolic_zeros=True)
 def _through_a_copy(passes: Passes, forward_mode: bool, primals: Any, tangents: Any) -> Any:
-    """Only forward kernels read 8 bits. Derivatives are those of a call on a dequantised copy."""
+    """Derivatives are those of a call on keys and values that are apart, in the queries' dtype."""
     arrays, structure = jax.tree.flatten(primals)
     given = dict(enumerate(jax.tree.leaves(tangents)))
     given = {i: x for i, x in given.items() if not isinstance(x, SymbolicZero)}

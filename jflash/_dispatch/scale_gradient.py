@@ -49,7 +49,8 @@ def _for(backend: Backend, problem: Problem) -> Problem:
     )
     if not backend.is_differentiable:
         return plain
-    wide = {name: getattr(problem, name).astype(jnp.float32) for name in ("query", "key", "value")}
+    tensors = {"query": problem.query, "key": problem.key, "value": problem.value}
+    wide = jax.tree.map(lambda x: x.astype(jnp.float32), tensors)  # The value may be None.
     wide["query"] += _finite(problem.query) * (_per_row(stretch) - 1)
     return plain.with_arrays(wide)
 

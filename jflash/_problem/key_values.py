@@ -102,7 +102,10 @@ class KeyValues:
         return dataclasses.replace(self, key=key, value=value)
 
     def dequantised(self, dtype: DTypeLike) -> "KeyValues":
-        """A copy that holds the numbers that these stand for."""
+        """A copy that holds the numbers that these stand for, with keys and values apart."""
+        if self.is_latent:
+            latent = dequantised(self.key, self.key_scale, dtype)
+            return dataclasses.replace(self, key=latent, key_scale=None).apart()
         kv = self.apart()
         key = dequantised(kv.key, kv.key_scale, dtype)
         return KeyValues(key, dequantised(kv.value, kv.value_scale, dtype), table=kv.table)
@@ -124,7 +127,7 @@ class KeyValues:
             of_scale(self.value_scale),
             "_ _" if self.is_paged else None,
         )
-        return KeyValues(*named, value_size=self.value_size)
+        return dataclasses.replace(KeyValues(*named), value_size=self.value_size)
 
 
 def is_pool_dtype(dtype: jnp.dtype) -> bool:

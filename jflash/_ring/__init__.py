@@ -87,8 +87,8 @@ def ring_attention(
         `to_zigzag` first, which gives each device the same work under a causal mask.
       return_residual: Whether to return the logits' log-sum-exp too.
       **options: Those of `attention`, apart from `bias`, boolean arrays, `forward_mode`,
-        `batch_invariant` and the scales of 8-bit keys. Segment ids are this device's own.
-        Positions, lengths and layouts are those of the whole sequence.
+        `batch_invariant`, `value_size` and the scales of 8-bit keys. Segment ids are this device's
+        own. Positions, lengths and layouts are those of the whole sequence.
 
     Returns:
       This device's share of what `attention` returns for the whole sequence.
@@ -114,6 +114,11 @@ def ring_attention(
     given: Options = {**options, "return_residual": return_residual}
     if given.get("bias") is not None:
         raise TypeError("ring_attention takes no bias: use alibi_slopes or score_mod")
+    if value is None or given.get("value_size") is not None:
+        raise TypeError(
+            "ring_attention takes no value_size, and value must be an array: for a latent, give "
+            "key[..., :value_size]"
+        )
     call = parse(query, key, value, given, shards=tokens.shards, ring=axis_name)
     _check(call, tokens)
     call = flax_caller.checked(call, given, inspect.currentframe())

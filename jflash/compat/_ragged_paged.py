@@ -117,7 +117,7 @@ def _attend(
         query = q.astype(pool.dtype)
         if k_scale is not None:
             options["scale"] = scale * k_scale
-    call = parse_paged(query, (pool, None), table, lengths, boundaries, options)
+    call = parse_paged(query, (pool, None), table, lengths, boundaries, options, is_joint=True)
     out = serve(call.spoiling((count < 0) | (count > sequences)))
     if v_scale is not None:
         out = out.astype(wide) * v_scale

@@ -28,7 +28,7 @@ CALLS = [
     "jflash.nn.haiku.MultiHeadAttention(4, 8)(x, x, x, {})",
 ]
 
-NOT_IN_A_RING = "forward_mode", "batch_invariant", "key_scale", "value_scale"
+NOT_IN_A_RING = "forward_mode", "batch_invariant", "key_scale", "value_scale", "value_size"
 
 
 def keywords(function):

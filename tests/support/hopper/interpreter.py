@@ -325,7 +325,7 @@ def interpreted():
         mock.patch.object(kernel_call._KernelCall, "__call__", called_in_place),
         # Nor can they pass through a `jax.custom_jvp`.
         mock.patch.object(autodiff, "_without_derivative", autodiff._without_derivative.fun),
-        mock.patch.object(autodiff, "_quantised", autodiff._quantised.fun),
+        mock.patch.object(autodiff, "_read_in_place", autodiff._read_in_place.fun),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield
