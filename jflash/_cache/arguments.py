@@ -130,6 +130,33 @@ def check_tokens(name: str, x: Any, pool: Pool) -> None:
         )
 
 
+def check_value(value: Any, pool: Pool | None, tokens: tuple[int, ...]) -> None:
+    """A cache of latents has no pool for it."""
+    if pool is None:
+        if value is not None:
+            raise TypeError(
+                "value must be None, since the cache was made with latent=True: its values are the "
+                "keys' first columns"
+            )
+        return
+    if value is None:
+        raise TypeError("value can be None only in a cache that was made with latent=True")
+    check_tokens("value", value, pool)
+    if value.shape[:-2] != tokens:
+        raise ValueError(f"value must have key's tokens, {tokens}, got shape {value.shape}")
+
+
+def check_latent(head_size: int, value_size: int | None, value_scale: Any) -> None:
+    if value_size is None:
+        raise TypeError("with latent=True, value_size must say how many columns are the values")
+    if value_size > head_size:
+        raise ValueError(
+            f"with latent=True, value_size cannot exceed head_size, {head_size}, got {value_size}"
+        )
+    if value_scale is not None:
+        raise TypeError("with latent=True, key_scale serves the values too: give no value_scale")
+
+
 def for_attention(options: dict[str, Any], window: int | None) -> tuple[dict[str, Any], Any]:
     """`attend`'s options with the cache's window, and whether a traced window is wider."""
     for name in ("key_scale", "value_scale", "value_size", "query_offset"):

@@ -65,6 +65,8 @@ class KVCache:
     keys: tuple[Pool, ...]
     values: tuple[Pool, ...]
     ledger: Ledger
+    #: In a cache of latents, how many of the keys' first columns are the values. `values` is empty.
+    value_columns: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def create(
@@ -76,6 +78,7 @@ class KVCache:
         num_kv_heads: int,
         head_size: int,
         value_size: int | None = None,
+        latent: bool = False,
         page_size: int = 16,
         layers: int = 1,
         stacked: bool = False,
@@ -95,6 +98,8 @@ class KVCache:
           num_kv_heads: K.
           head_size: H.
           value_size: Hv, by default H.
+          latent: Whether the values are the keys' first `value_size` columns, as in multi-head
+            latent attention. Only the keys are then stored, and `write` takes None as the value.
           page_size: The tokens in a page.
           layers: How many share the table. Layers with other heads or another window, as in a
             model that has local and global ones, need a cache of their own.
@@ -109,7 +114,7 @@ class KVCache:
           key_scale: Fixed scales in place of those, which broadcast to [layers, K]. A key is
             divided by its scale, and then clipped to the dtype's range. With `int8`, each token
             keeps a copy of its scale, since only that can be NaN.
-          value_scale: The same for the values.
+          value_scale: The same for the values. With `latent`, `key_scale` serves both.
           sharding: Of [pages, page size, K, H]. It may split only the heads.
         """
         sizes = {
@@ -125,6 +130,8 @@ class KVCache:
         sequences, max_length, pages, K, H, Hv, page_size, layers = (
             int(_checks.static_int(name, x, 1)) for name, x in sizes.items()
         )
+        if latent := _checks.flag("latent", latent):
+            arguments.check_latent(H, value_size, value_scale)
         window = None if window is None else int(_checks.static_int("window", window, 0))
         in_pool = layers if _checks.flag("stacked", stacked) else 1
         columns = ceil_div(max_length, page_size)
@@ -163,7 +170,10 @@ class KVCache:
             page_size=page_size,
             window=window,
         )
-        return cls(pools("key_scale", key_scale, H), pools("value_scale", value_scale, Hv), ledger)
+        keys = pools("key_scale", key_scale, H)
+        if latent:
+            return cls(keys, (), ledger, value_columns=Hv)
+        return cls(keys, pools("value_scale", value_scale, Hv), ledger)
 
     @property
     def sequences(self) -> int:
@@ -232,21 +242,19 @@ class KVCache:
         return step.positions(self.ledger, arguments.token_shape("shape", shape, self.ledger), mask)
 
     def write(
-        self, key: ArrayLike, value: ArrayLike, *, layer: Integers | None = None
+        self, key: ArrayLike, value: ArrayLike | None, *, layer: Integers | None = None
     ) -> "KVCache":
         """Stores one layer's keys and values for the step.
 
         Args:
           key: [tokens, K, H] or [sequences, T, K, H]. Padding may hold anything.
-          value: [tokens, K, Hv] or [sequences, T, K, Hv].
+          value: [tokens, K, Hv] or [sequences, T, K, Hv]. None in a cache of latents.
           layer: Its number, from 0. A cache of one layer needs none.
         """
         layer, number, within = self._find(layer)
         arguments.check_tokens("key", key, self.keys[number])
-        arguments.check_tokens("value", value, self.values[number])
         shape = arguments.token_shape("key", np.shape(key)[:-2], self.ledger)
-        if np.shape(value)[:-2] != shape:
-            raise ValueError(f"value must have key's tokens, {shape}, got shape {np.shape(value)}")
+        arguments.check_value(value, self.values[number] if self.values else None, shape)
         ledger, slots, faults = step.record_write(self.ledger, layer, shape)
         arguments.raise_known("write", faults)
         slots = _shifted(slots, within, self.pages * self.page_size)
@@ -255,9 +263,13 @@ class KVCache:
             pool = pools[number].written(slots, x.reshape(slots.size, *x.shape[-2:]), within)
             return *pools[:number], pool, *pools[number + 1 :]
 
-        return KVCache(written(self.keys, key), written(self.values, value), ledger)
+        keys = written(self.keys, key)
+        values = written(self.values, value) if self.values else ()
+        return dataclasses.replace(self, keys=keys, values=values, ledger=ledger)
 
-    def append(self, key: ArrayLike, value: ArrayLike, counts: Integers | None = None) -> "KVCache":
+    def append(
+        self, key: ArrayLike, value: ArrayLike | None, counts: Integers | None = None
+    ) -> "KVCache":
         """`extend` and then `write`, for a cache of one layer.
 
         Args:
@@ -281,9 +293,9 @@ class KVCache:
         Args:
           query: [tokens, N, H] or [sequences, T, N, H].
           layer: As for `write`.
-          **options: Those of `jflash.paged_attention`, apart from the scales. It is causal by
-            default. A `local_window_size` may be narrower than the cache's window. A
-            `masks.Tree` cannot be combined with a window or ALiBi.
+          **options: Those of `jflash.paged_attention`, apart from `value_size` and the scales of 8
+            bits. It is causal by default. A `local_window_size` may be narrower than the cache's
+            window. A `masks.Tree` cannot be combined with a window or ALiBi.
 
         Returns:
           The output, shaped like the query with a head size of Hv. With `return_residual=True`,
@@ -306,16 +318,21 @@ class KVCache:
         if is_in_rows and not is_decoding and self.sequences > 1:
             to_packed, to_rows = step.packing(placement, shape[-1])
             query = take(query, to_packed)
-        keys, values = self.keys[number], self.values[number]
+        keys = self.keys[number]
+        value_pages = value_scale = None
+        if self.values:
+            values = self.values[number]
+            value_pages, value_scale = values.pages, values.scale_of(within)
         results = paged_attention(
             query,
             keys.pages,
-            values.pages,
+            value_pages,
             _shifted(self.ledger.page_table, within, self.pages),
             lengths,
             None if is_decoding else placement.boundaries,
             key_scale=keys.scale_of(within),
-            value_scale=values.scale_of(within),
+            value_scale=value_scale,
+            value_size=self.value_columns,
             **options,
         )
 
@@ -399,7 +416,8 @@ class KVCache:
             return f"KVCache({self.keys}, {self.values}, {self.ledger})"
         names = "sequences", "max_length", "pages", "page_size", "layers", "window"
         sizes = ", ".join(f"{name}={getattr(self.ledger, name)}" for name in names)
-        return f"KVCache({sizes}, dtype={self.keys[0].pages.dtype})"
+        latent = "" if self.values else ", latent=True"
+        return f"KVCache({sizes}, dtype={self.keys[0].pages.dtype}{latent})"
 
     def _find(self, layer: Any) -> tuple[Any, int, Any]:
         """The layer's number, its pool's, and its number within that pool."""
@@ -419,7 +437,7 @@ class KVCache:
     ) -> "KVCache":
         arguments.raise_known(method, faults)
         keys, values = rearranged((self.keys, self.values), copies, moves, ledger.pages)
-        return KVCache(keys, values, ledger)
+        return dataclasses.replace(self, keys=keys, values=values, ledger=ledger)
 
 
 def _shifted(places: jax.Array, layer: Any, in_layer: int) -> jax.Array:
