@@ -8,6 +8,11 @@ from tests.support.cases import decoding
 #: The float64 reference takes about a second for this many scores, or elements of a tensor.
 MOST_SCORES, MOST_ELEMENTS = 6_000_000, 2_000_000
 HEAD_SIZES = 1, 8, 20, 32, 40, 64, 64, 64, 72, 80, 96, 128, 128, 128, 160, 192, 256, 256
+#: Pairs of H and Hv past 256, on which the kernels have other tiles.
+WIDE_HEADS = [
+    *[(576, 512), (512, 512)] * 4,
+    *[(320, 256), (384, 384), (288, 256), (264, 72), (128, 512), (448, 448), (576, 64), (300, 300)],
+]
 #: The ranges of B, T and S that lead to each kind of launch plan.
 FAMILIES = [
     ((1, 4), (1, 1500), (1, 1500)),
@@ -32,11 +37,18 @@ def size(random, low, high):
     return x
 
 
-def shape(random):
+def is_wide(seed):
+    """Whether this seed's heads are among `WIDE_HEADS`."""
+    return seed % 5 == 2
+
+
+def shape(random, wide=False):
     batch, queries, keys = pick(random, *FAMILIES)
     B, T, H = size(random, *batch), size(random, *queries), pick(random, *HEAD_SIZES)
     S, Hv = size(random, *keys) if keys else T, pick(random, H, H, H, pick(random, *HEAD_SIZES))
     K, group = pick(random, 1, 1, 2, 3, 4, 8), pick(random, 1, 1, 1, 2, 3, 4, 7, 8, 16)
+    if wide:
+        H, Hv = pick(random, *WIDE_HEADS)
     B, K, group = within_budget(random, B, K, group, T, S, max(H, Hv))
     return dict(B=B, T=T, S=S, N=K * group, K=K, H=H, Hv=Hv)
 
@@ -46,7 +58,11 @@ def within_budget(random, B, K, group, T, S, H):
 
     def is_too_large():
         elements = B * K * max(group * T, S) * H
-        return B * K * group * T * S > MOST_SCORES or elements > MOST_ELEMENTS
+        if H <= 256:
+            return B * K * group * T * S > MOST_SCORES or elements > MOST_ELEMENTS
+        # Wide heads get more room, or few calls would have several. Reading a head's keys costs
+        # the reference as much as 32 more queries.
+        return B * K * group * (T + 32) * S > MOST_SCORES or elements > 4 * MOST_ELEMENTS
 
     while is_too_large() and B * K * group > 1:
         B, K, group = (max(x * pick(random, 1, 2, 2) // 2, 1) for x in (B, K, group))

@@ -12,7 +12,7 @@ import traceback
 import jax
 
 import tests.conftest  # noqa: F401  For the suite's settings.
-from tests.fuzz import serving, trials
+from tests.fuzz import calls, serving, trials
 from tests.fuzz.workers import Outcome, outcomes
 from tests.support import machine
 
@@ -41,9 +41,10 @@ def attempt(seed):
         jax.clear_caches()
 
 
-def seeds_for(seconds, first):
+def seeds_for(seconds, first, only_wide=False):
     end = time.monotonic() + seconds
-    return itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(first))
+    seeds = (x for x in itertools.count(first) if calls.is_wide(x) or not only_wide)
+    return itertools.takewhile(lambda _: time.monotonic() < end, seeds)
 
 
 def report(found):
@@ -68,6 +69,7 @@ def main(arguments=None):
     add("--seconds", type=float, default=300, help="for how long to start new seeds")
     add("--first", type=int, default=secrets.randbelow(10**9), help="the first seed")
     add("--seed", type=int, nargs="+", help="replays these seeds, and no others")
+    add("--wide", action="store_true", help="starts only the seeds with head sizes past 256")
     add("--processes", type=int, default=min(os.cpu_count(), 16))
     add("--patience", type=float, default=150, help="seconds after which a seed counts as hung")
     given = parser.parse_args(arguments)
@@ -76,5 +78,5 @@ def main(arguments=None):
     if not given.seed:
         device = jax.devices()[0].device_kind
         print(f"Seeds from {given.first}, for {given.seconds:g} s, on {device}", flush=True)
-    seeds = given.seed or seeds_for(given.seconds, given.first)
+    seeds = given.seed or seeds_for(given.seconds, given.first, given.wide)
     return 0 if report(outcomes(attempt, seeds, given.processes, given.patience)) else 1

@@ -1,4 +1,4 @@
-"""Trials of what serving needs: pages, 8 bits, trees of drafts and batch invariance."""
+"""Trials of what serving needs: pages, 8 bits, latents, trees of drafts and batch invariance."""
 
 import functools
 from typing import Any, NamedTuple
@@ -41,12 +41,15 @@ class Trial(NamedTuple):
         return f"{self.program} of {self.iterations}, {self.call}, {self.dtype.dtype}: {call}"
 
 
-def _shape(random):
+def _shape(random, wide):
     count, most_queries, most_keys = pick(random, *FAMILIES)
     B, S, H = size(random, *count), size(random, *most_keys), pick(random, *calls.HEAD_SIZES)
     T = size(random, *most_queries) if most_queries else 1
     Hv = pick(random, H, H, H, pick(random, *calls.HEAD_SIZES))
     K, group = pick(random, 1, 1, 2, 3, 4, 8), pick(random, 1, 1, 2, 3, 4, 4, 7, 8, 16, 40)
+    if wide:
+        H, Hv = pick(random, *calls.WIDE_HEADS)
+        K, group = pick(random, (K, group), (1, 16), (1, 64), (1, 128))
     B, K, group = calls.within_budget(random, B, K, group, T, S, max(H, Hv))
 
     def lengths(most):
@@ -108,7 +111,10 @@ def draw(seed):
     """The same on every machine."""
     random = np.random.default_rng(seed)
     back_end = trials.back_end(random)
-    shape = _shape(random) | _storage(random, back_end[0])
+    wide = calls.is_wide(seed)
+    shape = _shape(random, wide) | _storage(random, back_end[0])
+    if shape["Hv"] <= shape["H"] and random.random() < (0.7 if wide else 0.15):
+        shape["latent"] = True
     options = oracle.taken_by(back_end[0], _options(random, **shape))
     call = pick(random, *sequences.CALLS, *["paged_attention"] * 3)
     program = pick(random, *(x for x in programs.PROGRAMS if "remat" not in x))

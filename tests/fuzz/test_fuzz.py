@@ -1,5 +1,7 @@
 """The fuzzer itself."""
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -60,6 +62,16 @@ def test_serving_seeds_repeat_and_draw_everything():
     masks = {type(x.options["mask"].mask).__name__ for x in drawn if "mask" in x.options}
     assert masks == {"Tree", "Union", "Blocks", "FromFunction"}
     assert any("batch_invariant" in x.options for x in drawn)
+
+
+def test_wide_seeds_draw_every_size_and_latents():
+    seeds = itertools.islice(command.seeds_for(1000, 0, only_wide=True), 400)
+    drawn = [command.kind_of(seed).draw(seed) for seed in seeds]
+    assert {(x.shape["H"], x.shape["Hv"]) for x in drawn} == set(calls.WIDE_HEADS)
+    latents = [x for x in drawn if x.shape.get("latent")]
+    assert {x.call for x in latents} == set(sequences.CALLS)
+    assert {x.shape["N"] for x in latents} > {16, 128}
+    assert {"stored" in x.shape for x in latents} == {True, False}
 
 
 @pytest.mark.parametrize(("factor", "message"), [(0.9, "largest true"), (1 + 2**-22, "not equal")])

@@ -67,7 +67,7 @@ def draw(seed):
     """The same on every machine."""
     random = np.random.default_rng(seed)
     implementation, dtype, precision = back_end(random)
-    shape = calls.shape(random)
+    shape = calls.shape(random, calls.is_wide(seed))
     if random.random() < 0.15:
         shape, options = shape | {"B": 1}, calls.packing(random, **shape)
     else:
