@@ -80,8 +80,8 @@ def test_inference_on_logits_that_keep_rising(implementation, dtype):
     check_inference(inputs._replace(query=query, key=key), implementation, is_causal=True)
 
 
-def test_xla_takes_head_size_512():
-    check(draw(jnp.float32, T=70, H=512), "xla", is_causal=True)
+def test_xla_takes_head_sizes_that_no_kernel_does():
+    check(draw(jnp.float32, T=70, H=1024), "xla", is_causal=True)
 
 
 def test_unions_without_a_list_of_tiles(implementation, dtype, monkeypatch):

@@ -18,9 +18,11 @@ MODELS = {
     "long": (4700, dict(dtype=jnp.bfloat16, N=4, K=1, H=128, change=oracle.with_spikes), {}),
     "window_and_terms": (4700, dict(dtype=jnp.float16, N=7, K=1, H=64), left(2500) | terms(7)),
     "first_keys": (900, dict(N=2, K=2, H=40), {"mask": window(300, 0) | prefix(4)}),
-    "wide_heads": (2500, dict(dtype=jnp.bfloat16, N=2, K=1, H=256), {}),
+    "head_256": (2500, dict(dtype=jnp.bfloat16, N=2, K=1, H=256), {}),
     "e4m3": (4700, dict(dtype=jnp.bfloat16, N=4, K=2, H=64) | eight_bits(E4M3, E4M3, "", "k"), {}),
     "int8": (900, dict(N=4, K=2, H=192, Hv=128) | eight_bits(INT8, INT8, "bsk", "bs"), left(500)),
+    "wide": (2500, dict(dtype=jnp.bfloat16, N=2, K=1, H=512, change=oracle.with_spikes), {}),
+    "latent": (2500, dict(dtype=jnp.bfloat16, N=4, K=1, H=576, Hv=512, latent=True), {}),
 }
 #: One process runs a model's tests, which share its prefill.
 each_model = pytest.mark.parametrize(

@@ -23,6 +23,7 @@ CASES = {
     "dropout": Case(dict(T=130, S=4300, H=256), dropout(0.2)),
     "bias": Case(dict(T=130, S=4300, H=72), {"bias": 3 * normal(4300)}),
     "pack_gqa": Case(dict(T=4, S=13000, N=4, K=1, H=64), {}),
+    "wide": Case(dict(T=130, S=4300, K=1, H=576, Hv=512), {"sinks": normal(2)}),
 }
 
 
@@ -51,7 +52,11 @@ def test_dropout_that_keeps_next_to_nothing(implementation):
 
 @pytest.mark.needs("gpu")
 @pytest.mark.parametrize(
-    ("kind", "H"), [(jnp.bfloat16, 64), (jnp.float16, 72), (jnp.float16, 128), (jnp.float16, 256)]
+    ("kind", "H"),
+    [
+        *[(jnp.bfloat16, 64), (jnp.float16, 72), (jnp.float16, 128), (jnp.float16, 256)],
+        pytest.param(jnp.float16, 512, id="wide"),
+    ],
 )
 def test_keys_and_values_with_a_mean(kind, H, implementation):
     inputs, epsilon = with_means(draw(kind, T=128, S=32768, H=H), 4), float(jnp.finfo(kind).eps)

@@ -92,6 +92,13 @@ def test_every_term(implementation):
 
 
 @pytest.mark.needs("gpu")
+@pytest.mark.parametrize(("H", "Hv"), [(512, 512), (576, 512), (320, 256)])
+def test_wide_heads(H, Hv, implementation):
+    inputs = draw(jnp.bfloat16, B=2, T=T, N=8, K=2, H=H, Hv=Hv)
+    assert_repeats(inputs, implementation=implementation, is_causal=True)
+
+
+@pytest.mark.needs("gpu")
 def test_a_general_gather():
     assert_repeats(draw(jnp.float32, T=T), implementation="xla", score_mod=relative_bias(2))
 

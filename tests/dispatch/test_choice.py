@@ -76,7 +76,7 @@ def test_asking_for_xla_does_not_warn(pretend):
 
 
 @pytest.mark.parametrize(
-    ("kind", "H", "reason"), [("float32", 64, "float32"), ("bfloat16", 264, "up to 256")]
+    ("kind", "H", "reason"), [("float32", 64, "float32"), ("bfloat16", 584, "head sizes up to")]
 )
 def test_hopper_says_why_it_cannot_serve(kind, H, reason, pretend):
     pretend("NVIDIA H100", 90)
@@ -130,7 +130,7 @@ def test_on_hopper_triton_serves_short_sequences(pretend, installed):
         (110, {}, "cannot compile for compute capability 11.0"),
         (130, {}, "cannot compile for compute capability 13.0"),
         (80, {"kind": "float8_e5m2"}, "query is float8_e5m2"),
-        (80, {"shape": (1, 8, 1, 264)}, "up to 256"),
+        (80, {"shape": (1, 8, 1, 584)}, "head sizes up to"),
         (80, {"shape": (2**20, 1, 2**11, 1)}, "grid cannot hold"),
         (80, {"score_mod": lambda s, b, n, i, j: 2 * s}, "takes no score_mod"),
     ],

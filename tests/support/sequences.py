@@ -55,6 +55,8 @@ class Sequences:
     padding: int | None = None
     shared: int = 0
     spare_columns: int = 1
+    #: Whether `value` is the first columns of `key`, and the call gets only `value_size`.
+    is_latent: bool = False
 
     @property
     def as_batch_rows(self):
@@ -79,6 +81,11 @@ class Sequences:
         d_out = with_reference.normal(*rows, value.shape[3], dtype=self.query.dtype)
         return oracle.Inputs(self.query, key, value, d_out, with_reference.normal(*rows))
 
+    @property
+    def sides(self):
+        """Those that the call gets an array for."""
+        return {"key": self.key} | ({} if self.is_latent else {"value": self.value})
+
     def replace(self, **changes):
         return dataclasses.replace(self, **changes)
 
@@ -89,9 +96,9 @@ class Sequences:
         B, S = self.take_part[1].shape
         query = _placed(self.query, self.take_part[0], self.query.shape[:2], self.take_part[0])
         stored = self._stored(("key", "value"), (B, S), np.nonzero(self.take_part[1]))
-        for name, own in (("key_scale", self.key), ("value_scale", self.value)):
+        for side, own in self.sides.items():
             if np.shape(own.scale)[1:2] == (1,):
-                stored[name] = own.scale
+                stored[f"{side}_scale"] = own.scale
         rows = "query_offset", "query_seq_lengths", "key_value_seq_lengths"
         integers = {name: self.as_batch_rows[name] for name in rows}
         return Arguments("attention", {"query": query} | stored | integers, np.asarray)
@@ -118,9 +125,9 @@ class Sequences:
         table[b, column] = pages
         slots = len(in_use) + 2, self.page
         arrays = self._stored(("key_pages", "value_pages"), slots, (pages, slot))
-        for name, own in (("key_scale", self.key), ("value_scale", self.value)):
+        for side, own in self.sides.items():
             if np.shape(own.scale)[1:2] == (1,):  # One for each sequence becomes one for each page.
-                arrays[name] = np.fmax.reduce(arrays[name], 1, keepdims=True)
+                arrays[f"{side}_scale"] = np.fmax.reduce(arrays[f"{side}_scale"], 1, keepdims=True)
         arrays |= {"query": self._packed_query(), "page_table": table}
         arrays |= {"key_value_seq_lengths": self.keys}
         if self.padding is not None:
@@ -130,9 +137,8 @@ class Sequences:
     def _stored(self, names, shape, places):
         """The keys and values that take part, and their scales, at these places of new arrays."""
         used = self.take_part[1]
-        arrays = {}
-        for name, side in zip(names, ("key", "value"), strict=True):
-            numbers, scale = getattr(self, side)
+        arrays = dict.fromkeys(names)
+        for name, (side, (numbers, scale)) in zip(names, self.sides.items(), strict=False):
             arrays[name] = _placed(numbers, used, shape, places)
             if np.ndim(scale) == 3:
                 by_token = np.broadcast_to(scale, (*used.shape, scale.shape[2]))
@@ -166,6 +172,8 @@ class Sequences:
         if paired := options.get("score_mod"):
             options["score_mod"] = with_reference.closure(paired, paired.arrays)
         options |= {"return_residual": True, "implementation": implementation}
+        if self.is_latent:
+            options["value_size"] = self.value.numbers.shape[-1]
         return lambda arrays: getattr(jflash, call)(**options | arrays)
 
     def run(self, arguments, implementation, **more):
@@ -248,6 +256,7 @@ def draw(
     page=16,
     shared=0,
     spare_columns=1,
+    latent=False,
     change=lambda inputs: inputs,
     **shape,
 ):
@@ -263,6 +272,7 @@ def draw(
       page: The page size.
       shared: How many first keys all sequences have in common. They share the full pages of those.
       spare_columns: The table's columns beyond those of the longest sequence.
+      latent: Whether the values are the keys' first Hv columns.
       change: Makes the `oracle.Inputs` harder.
       **shape: N, K, H, Hv and the seed, as for `oracle.draw`.
     """
@@ -275,5 +285,7 @@ def draw(
     for x in jax.tree.leaves((key, value)) if shared else ():
         if np.ndim(x) >= 3:
             x[:, :shared] = x[:1, :shared]
-    layout = page, padding, shared, spare_columns
+    if latent:
+        value = Stored(key.numbers[..., : value.numbers.shape[-1]], key.scale)
+    layout = page, padding, shared, spare_columns, latent
     return Sequences(inputs.query, key, value, queries, keys, dict(options), *layout)
