@@ -25,6 +25,7 @@ nav:
       - guides/layers.md
       - guides/decoding.md
       - guides/serving.md
+      - guides/latent.md
       - guides/devices.md
       - guides/backends.md
       - guides/transformations.md
