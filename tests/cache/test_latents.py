@@ -105,3 +105,10 @@ def test_bad_steps():
         small().append(key, None)
     with pytest.raises(TypeError, match="attend takes no value_size"):
         of_latents().append(key, None).attend(query, value_size=5)
+
+
+def test_a_layer_refuses_it():
+    nnx = pytest.importorskip("flax.nnx")
+    layer = jflash.nn.nnx.MultiHeadAttention(K, K * H, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match="the cache was made with latent=True"):
+        layer(np.ones((3, 1, K * H), np.float32), cache=of_latents(value_size=H).extend(1))
