@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import jax
@@ -249,9 +249,9 @@ class Attention:
 
 
 def decoding_step(
-    decode: Callable[[Tensor, Tensor, Tensor], Tensor],
+    decode: Callable[..., Tensor],
     query: Tensor,
-    caches: list[tuple[Tensor, Tensor]],
+    caches: Sequence[tuple[Tensor, "Tensor | None"]],
     layers: int,
 ) -> list[Tensor]:
     """Layers that wait for each other, as in a model. It gives the first and the last output."""

@@ -9,10 +9,8 @@ import jax.numpy as jnp
 import jflash
 from benchmarks.attention import decoding_step
 from benchmarks.case import Call, Contender, Pass, Role
-from benchmarks.paged import Paged
+from benchmarks.paged import Cache, Paged
 from benchmarks.peers import in_jax
-
-_Caches = list[tuple[jax.Array, jax.Array]]
 
 
 def contender(
@@ -25,11 +23,19 @@ def contender(
 ) -> Contender:
     """A call that `is_alone` has one layer, which shares its schedule with no other."""
     layers = 1 if is_alone else paged.layers
-    options: dict = {"implementation": implementation, "batch_invariant": batch_invariant}
+    attend = functools.partial(
+        jflash.paged_attention,
+        scale=paged.softmax_scale,
+        value_size=paged.value_size,
+        implementation=implementation,
+        batch_invariant=batch_invariant,
+    )
 
-    def step(query: jax.Array, caches: _Caches, arrays: dict) -> list[jax.Array]:
-        attend = functools.partial(jflash.paged_attention, **arrays, **options)
-        return decoding_step(attend, query, caches, layers)
+    def step(query: jax.Array, caches: list[Cache], arrays: dict) -> list[jax.Array]:
+        return decoding_step(functools.partial(attend, **arrays), query, caches, layers)
+
+    def latent_step(inputs: list[tuple[jax.Array, Cache]], arrays: dict) -> list[jax.Array]:
+        return [attend(query, *cache, **arrays) for query, cache in inputs]
 
     def build(which: Pass) -> Call:
         query, caches, (key_scale, value_scale) = paged.operands
@@ -40,7 +46,12 @@ def contender(
             "key_scale": key_scale,
             "value_scale": value_scale,
         }
-        call = in_jax.compiled(step, query, caches[:layers], arrays)
+        if paged.is_latent:
+            # Each layer gets the operands as arguments of its own, or XLA would run only one.
+            inputs = [(query, caches[layer % len(caches)]) for layer in range(layers)]
+            call = in_jax.compiled(latent_step, inputs, arrays)
+        else:
+            call = in_jax.compiled(step, query, caches[:layers], arrays)
         # The report needs no other device times, and the profiler is slow.
         device_seconds = call.device_seconds if is_alone or role == "jflash" else None
         return dataclasses.replace(call, layers=layers, device_seconds=device_seconds)
@@ -55,7 +66,7 @@ def unpaged(paged: Paged, *, batch_invariant: bool = False) -> Contender:
     assert (paged.lengths == T).all()
     attend = functools.partial(jflash.attention, is_causal=True, batch_invariant=batch_invariant)
 
-    def step(query: jax.Array, caches: _Caches) -> list[jax.Array]:
+    def step(query: jax.Array, caches: list[Cache]) -> list[jax.Array]:
         outs = decoding_step(attend, query.reshape(B, T, paged.N, paged.H), caches, paged.layers)
         return [out.reshape(query.shape) for out in outs]
 

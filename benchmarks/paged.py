@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ _PARTS = 64
 #: So many tokens are checked, and the last tokens of so many sequences.
 _CHECKED = 16
 
+Cache: TypeAlias = tuple[jax.Array, jax.Array | None]
+
 
 class Operands(NamedTuple):
     """Random inputs.
@@ -29,12 +31,13 @@ class Operands(NamedTuple):
     Attributes:
       query: [tokens, N, H].
       caches: The pools of keys and of values that the layers take in turn, [pages, page, K, H].
+        A latent has no pool of values.
       scales: Those of the keys and of the values, if they are stored in one byte.
     """
 
     query: jax.Array
-    caches: list[tuple[jax.Array, jax.Array]]
-    scales: tuple[jax.Array, jax.Array] | tuple[None, None]
+    caches: list[Cache]
+    scales: tuple[jax.Array | None, jax.Array | None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,11 +48,14 @@ class Paged:
       queries: How many of each sequence's last tokens are queries.
       lengths: How many keys each sequence has.
       page: The tokens in a page.
-      layers: How many layers one timed call runs. Each one's output is the next one's query.
+      layers: How many layers one timed call runs. Each one's output is the next one's query,
+        except on a latent, whose outputs are too narrow for that.
       storage: The type of the pools.
       has_token_scales: Whether one-byte pools have a scale for each token and head.
       is_quantised: Whether the keys and values are numbers that every storage holds exactly. Calls
         that differ only in their storage then have one true result.
+      value_size: Makes the cache a latent, whose first columns are the values.
+      softmax_scale: What the logits are multiplied by, if not 1 / sqrt(H).
     """
 
     queries: np.ndarray
@@ -62,10 +68,21 @@ class Paged:
     storage: str = "bfloat16"
     has_token_scales: bool = False
     is_quantised: bool = False
+    value_size: int | None = None
+    softmax_scale: float | None = None
 
     def __str__(self) -> str:
         tokens = f"{self.queries.sum():,} queries on {self.lengths.sum():,} keys"
-        return f"{tokens}, {self.N}/{self.K} x {self.H}"
+        size = f"{self.H}/{self.Hv}" if self.is_latent else self.H
+        return f"{tokens}, {self.N}/{self.K} x {size}"
+
+    @property
+    def is_latent(self) -> bool:
+        return self.value_size is not None
+
+    @property
+    def Hv(self) -> int:
+        return self.value_size or self.H
 
     @property
     def is_decoding(self) -> bool:
@@ -79,12 +96,14 @@ class Paged:
     def flop(self) -> float:
         """Of one layer."""
         scores = self.queries * (self.lengths - (self.queries - 1) / 2)
-        return 4 * self.N * self.H * float(scores.sum())
+        return 2 * self.N * (self.H + self.Hv) * float(scores.sum())
 
     @property
     def cache_bytes(self) -> int:
         """The keys and values that one layer must read."""
-        return int(self.lengths.sum()) * 2 * self.K * self.H * jnp.dtype(self.storage).itemsize
+        pools = 1 if self.is_latent else 2
+        token = pools * self.K * self.H * jnp.dtype(self.storage).itemsize
+        return int(self.lengths.sum()) * token
 
     @property
     def copies(self) -> int:
@@ -112,11 +131,11 @@ class Paged:
         """They are made once, and all contenders share them."""
         query = _query((int(self.queries.sum()), self.N, self.H))
         part = (math.ceil(self.page_counts.sum() / _PARTS), self.page, self.K, self.H)
-        (key, key_scale), (value, value_scale) = (
-            _pool(seed, part, self.storage, self.is_quantised, self.has_token_scales)
-            for seed in (1, 2)
-        )
-        caches = [(key, value), *((key.copy(), value.copy()) for _ in range(self.copies - 1))]
+        form = part, self.storage, self.is_quantised, self.has_token_scales
+        key, key_scale = _pool(1, *form)
+        value, value_scale = (None, None) if self.is_latent else _pool(2, *form)
+        caches = [(key, value)]
+        caches += [jax.tree.map(jnp.copy, caches[0]) for _ in range(self.copies - 1)]
         return jax.block_until_ready(Operands(query, caches, (key_scale, value_scale)))
 
 
@@ -166,18 +185,20 @@ def plain_formula(paged: Paged) -> Callable[[], list[Expected]]:
     positions = paged.lengths[sequences] - (ends[sequences] - tokens)
     heads = slice(paged.N - paged.N // paged.K, None)
     scale = SCALE if paged.has_scales else 1
+    softmax_scale = paged.softmax_scale or paged.H**-0.5
 
-    def results(
-        query: jax.Array, cache: tuple[jax.Array, jax.Array], *rows: jax.Array
-    ) -> jax.Array:
+    def results(query: jax.Array, cache: Cache, *rows: jax.Array) -> jax.Array:
+        keys, values = cache
+
         def attend(row: tuple[jax.Array, ...]) -> jax.Array:
             token, position, pages = row
             key, value = (
                 scale * pool[pages][:, :, -1].reshape(-1, paged.H).astype(jnp.float32)
-                for pool in cache
+                for pool in (keys, keys if values is None else values)
             )
-            logits = query[token, heads].astype(jnp.float32) @ key.T * paged.H**-0.5
-            return jax.nn.softmax(logits, where=jnp.arange(len(key)) <= position) @ value
+            logits = query[token, heads].astype(jnp.float32) @ key.T * softmax_scale
+            weights = jax.nn.softmax(logits, where=jnp.arange(len(key)) <= position)
+            return weights @ value[:, : paged.Hv]
 
         return lax.map(attend, rows)
 
@@ -188,7 +209,7 @@ def plain_formula(paged: Paged) -> Callable[[], list[Expected]]:
     compiled = lowered.compile({"xla_gpu_autotune_level": 0})
 
     def expected() -> list[Expected]:
-        values = np.full((len(query), paged.N // paged.K, paged.H), np.nan, np.float32)
+        values = np.full((len(query), paged.N // paged.K, paged.Hv), np.nan, np.float32)
         values[tokens] = compiled(*inputs)
         return [Expected((slice(None), heads), values)]
 

@@ -26,6 +26,7 @@ PEERS = {
     "FlashAttention-2": Peer("flash_attention_2", ("torch",)),
     "cuDNN": Peer("cudnn"),
     "cuDNN front end": Peer("cudnn_frontend", ("nvidia-cudnn-frontend", "torch")),
+    "FFPA": Peer("ffpa", ("ffpa-attn", "nvidia-cutlass-dsl", "torch")),
     "tokamax": Peer("tokamax", ("tokamax",)),
     "FlexAttention": Peer("flex_attention", ("torch",)),
     "jax.nn": Peer("jax_nn"),
@@ -40,6 +41,7 @@ PAGED_PEERS = {
     "FlashInfer prefill": (_FLASHINFER, "prefill"),
     "FlashInfer prefill + decode": (_FLASHINFER, "prefill_then_decode"),
     "FlashInfer BatchAttention": (_FLASHINFER, "batch_attention"),
+    "FlashInfer MLA": (_FLASHINFER, "mla"),
     "FlashAttention-4": (PEERS["FlashAttention-4"], "build_paged"),
 }
 

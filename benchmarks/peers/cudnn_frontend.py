@@ -17,6 +17,8 @@ def build(attention: Attention, which: Pass) -> Call:
     attention.refuse_all_but(*served)
     if which == "both" and {"lengths", "sinks"} & set(attention.options):
         raise Unsupported("its backward pass takes no lengths or sinks")
+    if which == "both" and attention.shape.H > 256:
+        raise Unsupported("on Hopper, its backward pass ends at head size 256")
     # Its own kernels go first, as the library's are another peer. They never split the keys,
     # so for decoding it is left to choose.
     is_decoding = attention.cache_lengths is not None

@@ -73,6 +73,31 @@ def xqa(paged: Paged) -> Call:
     return in_torch.paged_call(lambda query, *cache: run(query, cache), paged)
 
 
+def mla(paged: Paged) -> Call:
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
+    page_offsets, pages, _ = _page_lists(paged, _ALL)
+    metadata = flashinfer.mla.MLAPlanMetadata.csr(
+        in_torch.tensor(paged.query_offsets), page_offsets, pages, in_torch.tensor(paged.lengths)
+    )
+    wrapper.plan(
+        metadata=metadata,
+        num_heads=paged.N,
+        head_dim_ckv=paged.Hv,
+        head_dim_kpe=paged.H - paged.Hv,
+        page_size=paged.page,
+        causal=True,
+        sm_scale=paged.softmax_scale,
+        scale_mode="kv-per-tensor" if paged.has_scales else "default",
+        **_types(paged),
+    )
+    scales = {"ckv_scale": SCALE, "kpe_scale": SCALE} if paged.has_scales else {}
+
+    def attend(query: torch.Tensor, pool: torch.Tensor) -> torch.Tensor:
+        return wrapper.run(query=query, kv_cache=pool.squeeze(2), **scales)
+
+    return in_torch.latent_call(attend, paged)
+
+
 def _planned_decode(paged: Paged, sequences: slice) -> _Run:
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
         _workspace(), "NHD", use_tensor_cores=True, backend="fa2"

@@ -122,9 +122,21 @@ def attention_call(
 def paged_call(attend: Attend, paged: Paged) -> Call:
     """All layers. `attend` takes the query, and the pools of keys and of values."""
     query, pools, _ = paged.operands
-    caches = [(tensor(key), tensor(value)) for key, value in pools]
-    step = functools.partial(decoding_step, attend, tensor(query), caches, paged.layers)
+    step = functools.partial(
+        decoding_step, attend, tensor(query), jax.tree.map(tensor, pools), paged.layers
+    )
     return call(step, paged.layers)
+
+
+def latent_call(attend: Attend, paged: Paged) -> Call:
+    """All layers. `attend` takes the query, and the latent's pool."""
+    query = tensor(paged.operands.query)
+    pools = [tensor(pool) for pool, _ in paged.operands.caches]
+
+    def run() -> Results:
+        return [attend(query, pools[layer % len(pools)]) for layer in range(paged.layers)]
+
+    return call(run, paged.layers)
 
 
 def scaled_dot_product_attention(backend: str, attention: Attention, which: Pass) -> Call:

@@ -105,6 +105,15 @@ def _models(run: Run) -> list[str]:
     return [by_case("Case", group(run), [shape_column(), options_column()]), *_rates(run)]
 
 
+def _triton_over_xla(heading: str, records: Sequence[Record]) -> str:
+    gains = {TITLES[x]: _time_over("XLA", "Triton", x) for x in figures.passes(records)}
+    return _titled("Triton's speed over the XLA back end:", ratios(heading, records, gains, min))
+
+
+def _wide(run: Run) -> list[str]:
+    return [*_rates(run), _triton_over_xla("Case", group(run))]
+
+
 def _one_call(record: Record) -> str:
     """The contender that makes a single call. A case of one layer has only jflash itself."""
     return "one call" if "one call" in record["contenders"] else "jflash"
@@ -148,8 +157,8 @@ def _microseconds(heading: str, records: Sequence[Record]) -> str:
     return _titled("A layer, in microseconds:", by_case(heading, records, columns))
 
 
-def _time_over(name: str, other: str) -> Measure:
-    return lambda x: figures.ratio(*(figures.seconds(x, each, "forward") for each in (name, other)))
+def _time_over(name: str, other: str, which: Pass = "forward") -> Measure:
+    return lambda x: figures.ratio(*(figures.seconds(x, each, which) for each in (name, other)))
 
 
 def _of_copy(run: Run, name: str, on_device: bool = False) -> Measure:
@@ -223,6 +232,24 @@ def _prefill(run: Run) -> list[str]:
         summary(records),
         _microseconds("Batch x length", records),
         _titled("Ratios of times:", ratios("Batch x length", records, costs, max)),
+    ]
+
+
+def _mla(run: Run) -> list[str]:
+    records = group(run)
+    heading = "Queries x heads, batch x length"
+
+    def of_copy(name: str) -> Column:
+        return name, lambda x: share(figures.byte_rate(x, name), figures.copy_rate(run))
+
+    rates = tables.rate_columns(records, "forward")
+    shares = [of_copy(name) for name, _ in rates]
+    return [
+        summary(records),
+        _microseconds(heading, records),
+        _titled("In TFLOP/s:", by_case(heading, records, rates)),
+        _titled("The share of the copy bandwidth:", by_case(heading, records, shares)),
+        _triton_over_xla(heading, records),
     ]
 
 
@@ -359,11 +386,13 @@ _SECTIONS: dict[str, Callable[[Run], list[str]]] = {
     "dense": _dense,
     "models": _models,
     "drawn": _drawn,
+    "wide": _wide,
     "decoding": _decoding,
     "paged": _paged,
     "fp8": _fp8,
     "mixed": _mixed,
     "prefill": _prefill,
+    "mla": _mla,
     "masks": _masks,
     "terms": _terms,
     "triton": _triton,

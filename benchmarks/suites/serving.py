@@ -34,7 +34,7 @@ def paged_case(
     contenders = {"jflash": ours_paged.contender(paged, "jflash"), **variants}
     contenders |= {peer: peers.paged_contender(peer, paged) for peer in peer_names}
     caches = paged.copies * paged.cache_bytes + more_bytes
-    outputs = len(contenders) * paged.layers * int(paged.queries.sum()) * paged.N * paged.H * 2
+    outputs = len(contenders) * paged.layers * int(paged.queries.sum()) * paged.N * paged.Hv * 2
     # JAX's allocator may leave a gap as large as a pool, and the peers have workspaces.
     spare = paged.cache_bytes // 2 + 3 * GIB // 4
     return Case(

@@ -7,13 +7,14 @@ import pytest
 
 from benchmarks import ours_paged
 from benchmarks.paged import Paged, plain_formula
-from benchmarks.suites import fp8, mixed, paged, prefill, serving
+from benchmarks.suites import fp8, mixed, mla, paged, prefill, serving
 from tests.benchmarks.in_process import statuses
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
 
 HEADS = {"N": 4, "K": 2, "H": 16}
 MIXED = Paged(np.int32([7, 1, 1]), np.int32([21, 9, 30]), page=4, **HEADS)
+LATENT = dataclasses.replace(MIXED, K=1, H=48, layers=2, value_size=32, softmax_scale=0.25)
 
 
 def test_the_reference_is_the_plain_formula():
@@ -26,6 +27,23 @@ def test_the_reference_is_the_plain_formula():
             weights = np.exp(np.asarray(query[len(wanted), 2:], np.float64) @ key[:seen].T / 4)
             wanted.append(weights @ value[:seen] / weights.sum(1, keepdims=True))
     np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_a_latent_is_its_own_values():
+    query, [(pool, no_values), _], _ = LATENT.operands
+    ((_, found),) = plain_formula(LATENT)()
+    latent = np.asarray(pool, np.float64)[LATENT.table[-1]].reshape(-1, 48)[:30]
+    weights = np.exp(np.asarray(query[-1], np.float64) @ latent.T / 4)
+    wanted = weights @ latent[:, :32] / weights.sum(1, keepdims=True)
+    assert no_values is None
+    np.testing.assert_allclose(found[-1], wanted, atol=1e-5)
+
+
+def test_a_latent_counts_once():
+    step = mla.latent(T=1, N=128, B=3, S=1000)
+    assert step.flop == 2 * 3 * 128 * 1000 * (576 + 512)
+    assert step.cache_bytes == 3 * 1000 * 576 * 2
+    assert mla.in_fp8(step).cache_bytes == 3 * 1000 * 576
 
 
 def test_every_storage_holds_the_same_numbers():
@@ -52,8 +70,10 @@ def test_no_cache_stays_in_l2():
         mixed.mixed_case("mixed", [(7, 21)], np.array([9, 30]), 4, **HEADS),
         prefill.prefill_case(2, 10, 4, **HEADS),
         fp8.fp8_case("fp8", dataclasses.replace(MIXED, queries=np.int32([1, 1, 1]))),
+        mla.mla_case(LATENT),
+        mla.mla_case(mla.in_fp8(dataclasses.replace(LATENT, queries=np.int32([1, 1, 1])))),
     ],
-    ids=["paged", "mixed", "prefill", "fp8"],
+    ids=["paged", "mixed", "prefill", "fp8", "mla", "mla in fp8"],
 )
 def test_jflash_is_right_in_every_way(case):
     names = [name for name, x in case.contenders.items() if x.role != "peer" and name != "Triton"]

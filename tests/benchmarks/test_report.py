@@ -93,6 +93,16 @@ def test_only_large_paged_caches_are_held_against_the_copy():
     assert "| 4 x 8k" not in shares
 
 
+def test_a_latent_is_held_against_the_copy_and_triton_against_xla():
+    run = invented("mla")
+    run["records"][0]["contenders"]["XLA"]["passes"]["forward"] = outcome(4e-3)
+    text = sections.of_run(run)
+    row = "| 1 x 128, 128 x 4k, page 64 |"
+    assert f"{row} 146 | 146 | 36.5 | 146 |" in text
+    assert f"{row} 7% | 7% | 2% | 7% |" in text
+    assert f"{row} 4.00 |" in text
+
+
 @pytest.mark.parametrize("suite", SUITES)
 def test_every_case_has_a_row(suite):
     if lacking := machine.missing(SUITES[suite].packages):

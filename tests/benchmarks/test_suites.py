@@ -7,8 +7,8 @@ import pytest
 
 import jflash
 from benchmarks import machine
-from benchmarks.attention import Shape
-from benchmarks.suites import SUITES, bandwidth, ring, sparse
+from benchmarks.attention import Attention, Shape
+from benchmarks.suites import SUITES, bandwidth, ring, sparse, wide
 from tests.benchmarks.in_process import measured, statuses
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
@@ -45,6 +45,11 @@ def test_sparse(case):
 def test_ring():
     case = ring.ring_case(Shape.of(B=1, T=16, N=2, K=1, H=16))
     assert statuses(case, "jflash") == {"jflash": {"right"}}
+
+
+def test_wide():
+    case = wide.wide_case("tiny", Attention(Shape.of(B=1, T=16, N=2, K=1, H=512), causal=True))
+    assert statuses(case, "XLA") == {"XLA": {"right"}}
 
 
 def test_llama_notices_lost_documents():
