@@ -16,7 +16,7 @@ from jflash._backends.triton.launch import for_products, launch
 from jflash._backends.triton.plan import make_plan
 from jflash._jax.numbers import Numeric, round_up
 from jflash._problem.problem import Gradients, Problem, Result
-from jflash._schedule.walks import Schedule, TileShape
+from jflash._schedule.walks import Schedule, TileShape, by_key
 from jflash._sizes import Side
 
 
@@ -36,29 +36,47 @@ class TritonBackward(BackwardPass):
         return self._tuning.keys.tile(Side.KEY)
 
     def along_keys(self) -> tuple[jax.Array | None, jax.Array, jax.Array]:
-        problem, schedule, heads = self.problem, self.key_schedule, self.key_heads
+        keys, values = self._tuning.keys, self._tuning.values
+        if values is None:
+            return self._launch_along_keys(keys, self.key_schedule, makes=(True, True))
+        _, d_key, _ = self._launch_along_keys(keys, self.key_schedule, makes=(True, False))
+        schedule = by_key(self.problem, values.tile(Side.KEY))
+        *_, d_value = self._launch_along_keys(values, schedule, makes=(False, True))
+        return None, d_key, d_value
+
+    def _launch_along_keys(
+        self, config: tuning.TritonConfig, schedule: Schedule, makes: tuple[bool, bool]
+    ) -> tuple[jax.Array | None, jax.Array, jax.Array]:
+        """`makes` tells whether it makes dK, and dV. One that it does not make is empty."""
+        problem, heads = self.problem, self.key_heads
         B, T, S, N, K, H, Hv = problem.sizes
-        plan, buffers = make_plan(problem, schedule, Side.KEY, (B, heads), self.device, self.idle)
+        chunks = tuning.head_chunks(problem, config)
+        plan, buffers = make_plan(
+            problem, schedule, Side.KEY, (B, heads), self.device, self.idle, chunks
+        )
         dtype = self.dtype if heads == K else np.dtype(np.float32)
-        parts = [jax.ShapeDtypeStruct((B, S, heads, size), dtype) for size in (H, Hv)]
+        parts = [
+            jax.ShapeDtypeStruct((B, S, heads, size), dtype) if is_made else None
+            for size, is_made in zip((H, Hv), makes, strict=True)
+        ]
         accumulator = None
         accumulated = None
         if not self.reduces_d_query:
             # dQ's accumulator holds whole tiles, so that the atomics need no mask.
             length = round_up(T, plan.columns)
-            accumulator = plan.queries._replace(length=length, size=plan.queries.width)
+            accumulator = plan.queries._replace(length=length, size=tuning.width(H))
             accumulated = jax.ShapeDtypeStruct((B, length, N, accumulator.size), np.float32)
         d_query, d_key, d_value = launch(
             jflash_backward,
             self._inputs(buffers, self.delta),
             [accumulated, *parts],
             plan,
-            self._tuning.keys,
+            config,
             self.device,
             zeroed=() if accumulator is None else (0,),
             accumulator=accumulator,
-            key_parts=plan.keys._replace(heads=heads),
-            value_parts=plan.values._replace(heads=heads),
+            key_parts=plan.keys._replace(heads=heads) if makes[0] else None,
+            value_parts=plan.values._replace(heads=heads) if makes[1] else None,
         )
         if accumulator is None:
             return None, d_key, d_value
@@ -79,8 +97,12 @@ class TritonBackward(BackwardPass):
     ) -> dict[str, jax.Array]:
         device = self.device
         config = self._reduction_config(side, by_tile)
+        if by_tile:
+            chunks = tuning.chunks_for_bias(self.problem, device)
+        else:
+            chunks = tuning.head_chunks(self.problem, config)
         plan, buffers = make_plan(
-            self.problem, schedule, side, batch_and_heads, device, self.idle, by_tile
+            self.problem, schedule, side, batch_and_heads, device, self.idle, chunks, by_tile
         )
         inputs = self._inputs(buffers, delta)
         if by_tile:

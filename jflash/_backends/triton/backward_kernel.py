@@ -11,7 +11,8 @@ import triton.language as tl
 
 from jflash._backends.gpu.backward import LARGEST_TILE
 from jflash._backends.triton import terms, tuning
-from jflash._backends.triton.plan import TiledTensor, TritonPlan
+from jflash._backends.triton.operands import Inputs, add_product, hold, products_of, store_sum
+from jflash._backends.triton.plan import TritonPlan
 from jflash._backends.triton.tables import load_table
 from jflash._backends.triton.tile import (
     KEY,
@@ -20,13 +21,11 @@ from jflash._backends.triton.tile import (
     TileIndex,
     addresses,
     along_side,
-    load,
     operand,
     product,
     row_offsets,
-    scores_of,
-    store,
     strided,
+    zero_chunks,
 )
 from jflash._backends.triton.walk import (
     LoadedWalk,
@@ -82,7 +81,7 @@ def _recompute(
     length: tl.constexpr = (plan.queries.length + _FILL - 1) // _FILL * _FILL
     first = (at.batch * plan.queries.heads + at.head) * length
     # As a rule all peaks are 0, and the branch skips their subtraction.
-    if plan.keys.width > _WIDEST_BRANCHED or plan.values.width > _WIDEST_BRANCHED or tile.has_peaks:
+    if plan.keys.size > _WIDEST_BRANCHED or plan.values.size > _WIDEST_BRANCHED or tile.has_peaks:
         values -= along_side(peak + first, at, QUERY, plan)
     weights = terms.exp(values * factor - along_side(log_sum + first, at, QUERY, plan), plan)
     d_weights = terms.dropped(tile.d_weights, buffers, at, plan)
@@ -117,40 +116,46 @@ def jflash_backward(
     """Makes dK and dV. A work tile is a tile of keys, for some query heads of its GQA group.
 
     The last three arguments describe the outputs. With an accumulator it also adds dQ, atomically.
+    Of dK and dV, one may be None. The compiler then drops all that only that one needs.
     """
+    inputs = Inputs(query, key, value, d_out)
     buffers = Buffers(walks, masks, bits, flags, words, matrix)
     work, walk = take_work_tile(buffers, plan)
     has_peaks = tl.load(any_peak) != 0
     heads: tl.constexpr = plan.queries.heads // plan.work.heads
     first = TileIndex(work.batch, work.head * heads, work.row, work.row)
-    k = load(key, plan.keys, buffers, first, work.row, True)
-    v = load(value, plan.values, buffers, first, work.row, True)
+    k, v = hold(inputs, KEY, buffers, first, True, plan)
     scale = load_table("scale", buffers, first, plan)
     bounds = bounds_of(buffers, first, plan)
 
-    dk = tl.zeros((plan.rows, plan.keys.width), tl.float32)
-    dv = tl.zeros((plan.rows, plan.values.width), tl.float32)
+    dtype: tl.constexpr = key.dtype.element_ty
+    dk = zero_chunks(plan.keys, plan)
+    dv = zero_chunks(plan.values, plan)
     for head in range(heads):
         for step in range(walk.count):
             at = TileIndex(work.batch, first.head + head, work.row, tile_at(walk, step, plan))
-            q = load(query, plan.queries, buffers, at, at.column, may_be_idle(walk, step, plan))
-            do = load(d_out, plan.outs, buffers, at, at.column, may_be_idle(walk, step, plan))
-            scores = scores_of(k, q, None, plan)
-            tile = _TileProducts(
-                scores, product(v, tl.trans(do), None, plan), scale, bounds, has_peaks
-            )
+            has_idle = may_be_idle(walk, step, plan)
+            q, do = hold(inputs, QUERY, buffers, at, has_idle, plan)
+            scores, d_weights = products_of(inputs, q, k, v, do, buffers, at, has_idle, plan)
+            tile = _TileProducts(scores, d_weights, scale, bounds, has_peaks)
             weights, _d_logits, d_scores = _recompute(
                 tile, peak, log_sum, delta, buffers, at, walk, step, plan
             )
-            applied = operand(terms.dropped(weights, buffers, at, plan), k.dtype, plan)
-            dv = product(applied, do, dv, plan)
-            d_scores = operand(d_scores, k.dtype, plan)
-            dk = product(d_scores, q, dk, plan)
+            applied = operand(terms.dropped(weights, buffers, at, plan), dtype, plan)
+            if value_parts is not None:
+                dv = add_product(dv, applied, do, d_out, plan.outs, buffers, at, has_idle, plan)
+            d_scores = operand(d_scores, dtype, plan)
+            if key_parts is not None:
+                dk = add_product(dk, d_scores, q, query, plan.queries, buffers, at, has_idle, plan)
             if accumulator is not None:
-                where = addresses(d_query, accumulator, at.batch, at.head, at.column)
-                tl.atomic_add(where, product(tl.trans(d_scores), k, None, plan), sem="relaxed")
-    store(d_key, key_parts, work, dk * (scale * plan.gain))
-    store(d_value, value_parts, work, dv * plan.gain)
+                where = addresses(
+                    d_query, accumulator, at.batch, at.head, at.column, accumulator.size
+                )
+                tl.atomic_add(where, product(tl.trans(d_scores), k[0], None, plan), sem="relaxed")
+    if key_parts is not None:
+        store_sum(d_key, key_parts, work, dk, scale * plan.gain)
+    if value_parts is not None:
+        store_sum(d_value, value_parts, work, dv, plan.gain)
 
 
 @triton.jit
@@ -178,45 +183,43 @@ def jflash_reduction(
 
     `sums` is [B, N, rows, len(row_sums)], and gets each `RowSum` in `row_sums`.
     """
+    inputs = Inputs(query, key, value, d_out)
     buffers = Buffers(walks, masks, bits, flags, words, matrix)
     work, walk = take_work_tile(buffers, plan)
     has_peaks = tl.load(any_peak) != 0
     if plan.side == KEY:
-        k = load(key, plan.keys, buffers, work, work.row, True)
-        v = load(value, plan.values, buffers, work, work.row, True)
+        k, v = hold(inputs, KEY, buffers, work, True, plan)
     else:
-        q = load(query, plan.queries, buffers, work, work.row, True)
-        do = load(d_out, plan.outs, buffers, work, work.row, True)
+        q, do = hold(inputs, QUERY, buffers, work, True, plan)
     scale = load_table("scale", buffers, work, plan)
     bounds = bounds_of(buffers, work, plan)
 
-    dq = tl.zeros((plan.rows, plan.queries.width), tl.float32)
+    dq = zero_chunks(plan.queries, plan)
     totals = (tl.zeros((plan.rows,), tl.float32),) * len(row_sums)
-    for step in range(walk.count):
-        at = TileIndex(work.batch, work.head, work.row, tile_at(walk, step, plan))
-        if plan.side == KEY:
-            q = load(query, plan.queries, buffers, at, at.column, may_be_idle(walk, step, plan))
-            do = load(d_out, plan.outs, buffers, at, at.column, may_be_idle(walk, step, plan))
-            scores = scores_of(k, q, None, plan)
-            d_weights = product(v, tl.trans(do), None, plan)
-        else:
-            k = load(key, plan.keys, buffers, at, at.column, may_be_idle(walk, step, plan))
-            v = load(value, plan.values, buffers, at, at.column, may_be_idle(walk, step, plan))
-            scores = scores_of(q, k, None, plan)
-            d_weights = product(do, tl.trans(v), None, plan)
-        tile = _TileProducts(scores, d_weights, scale, bounds, has_peaks)
-        weights, d_logits, d_scores = _recompute(
-            tile, peak, log_sum, delta, buffers, at, walk, step, plan
-        )
-        if plan.side == QUERY:
-            dq = product(operand(d_scores, k.dtype, plan), k, dq, plan)
-        before = totals
-        totals = ()
-        for i in tl.static_range(len(row_sums)):
-            totals += (before[i] + _row_sum(row_sums[i], weights, d_logits, buffers, at, plan),)
+    # Triton's own way round an empty loop can make ptxas serialise the products.
+    if not plan.is_wide or walk.count > 0:
+        for step in range(walk.count):
+            at = TileIndex(work.batch, work.head, work.row, tile_at(walk, step, plan))
+            has_idle = may_be_idle(walk, step, plan)
+            if plan.side == KEY:
+                q, do = hold(inputs, QUERY, buffers, at, has_idle, plan)
+            else:
+                k, v = hold(inputs, KEY, buffers, at, has_idle, plan)
+            scores, d_weights = products_of(inputs, q, k, v, do, buffers, at, has_idle, plan)
+            tile = _TileProducts(scores, d_weights, scale, bounds, has_peaks)
+            weights, d_logits, d_scores = _recompute(
+                tile, peak, log_sum, delta, buffers, at, walk, step, plan
+            )
+            if plan.side == QUERY:
+                d_scores = operand(d_scores, key.dtype.element_ty, plan)
+                dq = add_product(dq, d_scores, k, key, plan.keys, buffers, at, has_idle, plan)
+            before = totals
+            totals = ()
+            for i in tl.static_range(len(row_sums)):
+                totals += (before[i] + _row_sum(row_sums[i], weights, d_logits, buffers, at, plan),)
 
     if plan.side == QUERY:
-        store(d_query, plan.queries, work, dq * (scale * plan.gain))
+        store_sum(d_query, plan.queries, work, dq, scale * plan.gain)
     for i in tl.static_range(len(row_sums)):
         tl.store(sums + row_offsets(work, plan) * len(row_sums) + i, totals[i] * plan.gain)
 
@@ -259,6 +262,7 @@ def jflash_bias(
     plan: tl.constexpr,
 ) -> None:
     """Makes dBias. A work tile is a tile of it, and walks over all heads that share it."""
+    inputs = Inputs(query, key, value, d_out)
     buffers = Buffers(walks, masks, bits, flags, words, matrix)
     work, walk = take_work_tile(buffers, plan)
     has_peaks = tl.load(any_peak) != 0
@@ -271,13 +275,9 @@ def jflash_bias(
         batch, head = member // plan.queries.heads, member % plan.queries.heads
         at = TileIndex(batch.to(tl.int64), head.to(tl.int64), row, column)
         has_idle = may_be_idle(walk, step, plan)
-        tile = _TileProducts(
-            _in_chunks(query, plan.queries, key, plan.keys, buffers, at, has_idle, plan),
-            _in_chunks(d_out, plan.outs, value, plan.values, buffers, at, has_idle, plan),
-            load_table("scale", buffers, at, plan),
-            bounds_of(buffers, at, plan),
-            has_peaks,
-        )
+        scores, d_weights = products_of(inputs, (), (), (), (), buffers, at, has_idle, plan)
+        scale = load_table("scale", buffers, at, plan)
+        tile = _TileProducts(scores, d_weights, scale, bounds_of(buffers, at, plan), has_peaks)
         total += _recompute(tile, peak, log_sum, delta, buffers, at, walk, step, plan)[1]
 
     first = (work.batch * plan.work.heads + work.head) * plan.work.tiles + row * columns
@@ -286,23 +286,3 @@ def jflash_bias(
         strided(plan.rows, columns * plan.columns)[:, None] + tl.arange(0, plan.columns)[None, :]
     )
     tl.store(where, (total * plan.gain).to(d_bias.dtype.element_ty))
-
-
-@triton.jit
-def _in_chunks(
-    left: tl.tensor,
-    rows: TiledTensor,
-    right: tl.tensor,
-    columns: TiledTensor,
-    buffers: Buffers,
-    at: TileIndex,
-    has_idle: tl.tensor,
-    plan: TritonPlan,
-) -> tl.tensor:
-    """left @ right.T for one tile of scores, in as many chunks as cover the head."""
-    total = tl.zeros((plan.rows, plan.columns), tl.float32)
-    for chunk in range((rows.size + rows.width - 1) // rows.width):
-        a = load(left, rows, buffers, at, at.row, has_idle, chunk)
-        b = load(right, columns, buffers, at, at.column, has_idle, chunk)
-        total = scores_of(a, b, total, plan)
-    return total

@@ -79,17 +79,18 @@ def read(
     which: tl.constexpr,
     slots: Slots,
     at: TileIndex,
-    chunk: tl.constexpr,
+    first: tl.tensor,
+    width: tl.constexpr,
     dtype: tl.constexpr,
     plan: TritonPlan,
     forward: ForwardPlan,
 ) -> tl.tensor:
-    """A tile of `KEYS` or `VALUES` in this dtype, as in `dequantised`. Idle ones are zeros."""
+    """Columns of a tile of `KEYS` or `VALUES` in this dtype, as in `dequantised`, or 0 if idle."""
     tensor: tl.constexpr = plan.keys if which == KEYS else plan.values
     stored: tl.constexpr = forward.cache.keys if which == KEYS else forward.cache.values
     head = (at.head.to(tl.int32) // tensor.group).to(tl.int64)
     start = (cache.key if which == KEYS else cache.value) + stored.start
-    column = chunk * tensor.width + tl.arange(0, tensor.width)[None, :]
+    column = first + tl.arange(0, width)[None, :]
     start, offsets = _located(start, stored.strides, slots, at.batch, head, plan, forward)
     wanted = slots.is_real[:, None] & (column < tensor.size)
     x = tl.load(start + (offsets[:, None] + column), wanted, 0.0)
@@ -148,11 +149,13 @@ def _unsigned(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _widened(x: tl.tensor, stored: StoredLayout) -> tl.tensor:
     """From 8 bits to float32."""
-    if stored.is_e4m3_as_int8:
+    if stored.bits_of == "float8_e4m3fn":
         # Behind the sign and a zero, the other seven bits make a float16 that is 256 times less.
         bits = (x.to(tl.int16) << 7) & ~0x4000
         wide = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
         wide = tl.where(tl.abs(wide) == 480, float("nan"), wide)  # All seven are set.
+    elif stored.bits_of == "float8_e5m2":  # It is a float16's upper byte.
+        wide = (x.to(tl.int16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
     elif x.dtype.is_int():  # The instruction for this runs at a quarter of an addition's rate.
         wide = (x.to(tl.int32) + _ONES_PLACE_BITS).to(tl.float32, bitcast=True) - _ONES_PLACE
     else:

@@ -58,7 +58,7 @@ def combine(
         [*results, *partials, *planned.buffers],
         [shapes_of(x) if x.size else None for x in results],
         limits.split_rows * limits.copies * shares,
-        TritonConfig(rows, plan.values.width, warps=4, stages=1),
+        TritonConfig(rows, plan.values.widths[0], warps=4, stages=1),
         device,
         in_place=len(results),
         may_fuse=not forward.is_invariant,
@@ -153,7 +153,7 @@ def _load(
 ) -> SoftmaxSums:
     """A row that does not exist has no keys."""
     weighted = ()  # type: tuple[tl.tensor, ...]
-    for chunk in tl.static_range((plan.values.size + plan.values.width - 1) // plan.values.width):
+    for chunk in tl.static_range(len(plan.values.widths)):
         where, inside = _elements(partials, places, exists, chunk, plan)
         weighted += (tl.load(where, inside, 0.0),)
     statistics = partials.statistics + places * _STATISTICS
@@ -167,6 +167,6 @@ def _load(
 def _elements(
     partials: Partials, places: tl.tensor, exists: tl.tensor, chunk: tl.constexpr, plan: TritonPlan
 ) -> tuple[tl.tensor, tl.tensor]:
-    column = chunk * plan.values.width + tl.arange(0, plan.values.width)[None, :]
+    column = chunk * plan.values.widths[0] + tl.arange(0, plan.values.widths[chunk])[None, :]
     where = partials.weighted + (places.to(tl.int64)[:, None] * plan.values.size + column)
     return where, exists[:, None] & (column < plan.values.size)

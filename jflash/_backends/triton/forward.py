@@ -8,7 +8,7 @@ import triton.language as tl
 
 from jflash._backends.base import Device, result_shapes
 from jflash._backends.triton import terms
-from jflash._backends.triton.cache import KEYS, VALUES, CachePointers, read, slots_of
+from jflash._backends.triton.cache import KEYS, VALUES, CachePointers, Slots, read, slots_of
 from jflash._backends.triton.combine import Partials, combine, partial_shapes, store_partial
 from jflash._backends.triton.forward_plan import ForwardPlan, plan_forward
 from jflash._backends.triton.launch import call, for_products
@@ -34,6 +34,7 @@ from jflash._backends.triton.tile import (
     product,
     rounded,
     scores_of,
+    scores_of_chunks,
 )
 from jflash._backends.triton.tiling import Tiling
 from jflash._backends.triton.walk import (
@@ -63,7 +64,8 @@ def forward(problem: Problem, device: Device) -> Result:
     programs = work.batch * work.heads * work.tiles
     if splits is not None:
         programs = splits.limits.parts * splits.limits.copies
-    if problem.kv.is_paged:  # Triton shares the stages between the table's loads and the keys'.
+    if problem.kv.is_paged and config.depth is None:
+        # Triton shares the stages between the table's loads and the keys'.
         config = config._replace(stages=2 * config.stages - 1)
     filled = B, N, round_up(T, config.rows) if tiling.rows is None else T
     shapes = result_shapes(problem).map_rows(lambda x: jax.ShapeDtypeStruct(filled, x.dtype))
@@ -93,12 +95,14 @@ def forward(problem: Problem, device: Device) -> Result:
 
 
 class _Block(NamedTuple):
-    """What a block holds throughout its walk."""
+    """What a block holds throughout its walk. `q` is empty if the queries have a `depth`."""
 
     work: TileIndex
     walk: LoadedWalk
     tile: RowTile
-    q: tl.tensor
+    rows: RowShare
+    query: tl.tensor
+    q: tl.tuple
     scale: tl.tensor
     bounds: RowBounds
 
@@ -146,23 +150,25 @@ def jflash_forward(
         work = TileIndex(batch, head, row, row)  # It need not wait for the walk's entry.
         stop = tl.minimum(first + steps, walk.count)
 
-    # Idle queries may hold NaN. A mask replaces their scores, so they are read as they are.
     if forward.rows is None:
         tile, rows = _UNUSED, _UNUSED
-        q = load(query, plan.queries, buffers, work, work.row, None)
     else:
         tile = row_tile(buffers, work.batch, work.row, forward)
         if tile.count == 0:
             return
         rows = RowShare(tl.arange(0, plan.rows), tile.first, tile.count * forward.rows.heads)
-        q = load_rows(query, plan.queries, work, rows, forward)
         sequence = 0 if forward.cache.page_size is None else tile.sequence
         origin = tile.origin if forward.cache.is_packed else 0
         work = TileIndex(work.batch, work.head, work.row, work.row, sequence, origin)
+    q = ()  # type: tl.tuple
+    if plan.queries.depth is None:
+        widths: tl.constexpr = plan.queries.widths
+        for i in tl.static_range(len(widths)):
+            q += (_queries(query, rows, buffers, work, i * widths[0], widths[i], plan, forward),)
     scale = load_table("scale", buffers, work, plan)
-    block = _Block(work, walk, tile, q, scale, bounds_of(buffers, work, plan))
+    block = _Block(work, walk, tile, rows, query, q, scale, bounds_of(buffers, work, plan))
 
-    if forward.rows is None:
+    if forward.rows is None and not plan.is_wide:
         sums = _steps(first, stop, block, cache, buffers, plan, forward)
     elif forward.leg_steps is None:
         # Triton's own way round an empty loop can make ptxas serialise the products.
@@ -201,19 +207,18 @@ def _steps(
     falls short. That would spoil delta. With `sums_apart` each tile's product therefore starts
     from zero, and the threads add the products.
     """
-    work, walk, tile, q, scale, bounds = block
+    work, walk, tile, _rows, query, _q, scale, bounds = block
+    dtype: tl.constexpr = query.dtype.element_ty
     weighted, reference, total, applied = no_sums(plan)
     for step in range(first, stop):
         column = tile_at(walk, step, plan)
         at = TileIndex(work.batch, work.head, work.row, column, work.sequence, work.origin)
         has_idle = may_be_idle(walk, step, plan)
         if forward.cache is None:
-            # A mask replaces an idle key's scores. A bias of -inf only adds to them.
-            k = load(cache.key, plan.keys, buffers, at, column, True if plan.may_hide else None)
+            slots = _UNUSED
         else:
             slots = slots_of(cache, tile, buffers, at, has_idle, plan, forward)
-            k = read(cache, KEYS, slots, at, 0, q.dtype, plan, forward)
-        scores = scores_of(q, k, None, plan)
+        scores, k = _scores(block, cache, slots, buffers, at, plan, forward)
         values, factor, _derivative = terms.logits(scores, scale, buffers, at, plan)
         values = hide(values, bounds, buffers, at, walk, step, plan)
 
@@ -226,20 +231,108 @@ def _steps(
         weights = terms.exp(exponents, plan)
         total = add_row_sums(total, shrink, weights, plan, forward)
         if forward.has_out_correction or plan.products == "tf32":
-            applied = add_row_sums(applied, shrink, rounded(weights, q.dtype), plan, forward)
-        weights = terms.dropped(operand(weights, q.dtype, plan), buffers, at, plan)
-        if forward.is_invariant and plan.matrix is not None and q.dtype.is_fp32():
+            applied = add_row_sums(applied, shrink, rounded(weights, dtype), plan, forward)
+        weights = terms.dropped(operand(weights, dtype, plan), buffers, at, plan)
+        if forward.is_invariant and plan.matrix is not None and dtype.is_fp32():
             weights = fenced(weights)  # A matrix of bias may have 16 bits, and a table never has.
         before = weighted
         weighted = ()
-        for chunk in tl.static_range(len(before)):
-            if forward.cache is None:
-                v = load(cache.value, plan.values, buffers, at, column, has_idle, chunk)
+        widths: tl.constexpr = plan.values.widths
+        for i in tl.static_range(len(widths)):
+            if forward.reuses_keys:
+                v = k[i]
+            elif forward.cache is None:
+                v = load(
+                    cache.value,
+                    plan.values,
+                    buffers,
+                    at,
+                    column,
+                    has_idle,
+                    i * widths[0],
+                    widths[i],
+                )
             else:
-                v = read(cache, VALUES, slots, at, chunk, q.dtype, plan, forward)
+                v = read(cache, VALUES, slots, at, i * widths[0], widths[i], dtype, plan, forward)
             if forward.sums_apart:
-                summed = tl.fma(before[chunk], shrink[:, None], product(weights, v, None, plan))
+                summed = tl.fma(before[i], shrink[:, None], product(weights, v, None, plan))
             else:
-                summed = product(weights, v, before[chunk] * shrink[:, None], plan)
+                summed = product(weights, v, before[i] * shrink[:, None], plan)
             weighted += (summed,)
     return SoftmaxSums(weighted, reference, total, applied)
+
+
+@triton.jit
+def _scores(
+    block: _Block,
+    cache: CachePointers,
+    slots: Slots,
+    buffers: Buffers,
+    at: TileIndex,
+    plan: TritonPlan,
+    forward: ForwardPlan,
+) -> tuple[tl.tensor, tl.tuple]:
+    """A tile's Q @ K.T, and its keys unless they have a `depth`."""
+    dtype: tl.constexpr = block.query.dtype.element_ty
+    depth: tl.constexpr = plan.keys.depth
+    widths: tl.constexpr = plan.keys.widths
+    k = ()  # type: tl.tuple
+    if depth is None:
+        for i in tl.static_range(len(widths)):
+            k += (_keys(cache, slots, buffers, at, i * widths[0], widths[i], dtype, plan, forward),)
+        scores = scores_of_chunks(block.q, k, plan)
+    else:
+        scores = tl.zeros((plan.rows, plan.columns), tl.float32)
+        for i in range((plan.keys.size + depth - 1) // depth):
+            left = _queries(block.query, block.rows, buffers, at, i * depth, depth, plan, forward)
+            right = _keys(cache, slots, buffers, at, i * depth, depth, dtype, plan, forward)
+            scores = scores_of(left, right, scores, plan)
+    return scores, k
+
+
+@triton.jit
+def _queries(
+    query: tl.tensor,
+    rows: RowShare,
+    buffers: Buffers,
+    at: TileIndex,
+    first: tl.tensor,
+    width: tl.constexpr,
+    plan: TritonPlan,
+    forward: ForwardPlan,
+) -> tl.tensor:
+    """Idle ones may hold NaN. A mask replaces their scores, so they are read as they are."""
+    if forward.rows is None:
+        q = load(query, plan.queries, buffers, at, at.row, None, first, width)
+    else:
+        q = load_rows(query, plan.queries, at, rows, first, width, forward)
+    return q
+
+
+@triton.jit
+def _keys(
+    cache: CachePointers,
+    slots: Slots,
+    buffers: Buffers,
+    at: TileIndex,
+    first: tl.tensor,
+    width: tl.constexpr,
+    dtype: tl.constexpr,
+    plan: TritonPlan,
+    forward: ForwardPlan,
+) -> tl.tensor:
+    """A mask replaces an idle key's scores. A bias of -inf only adds to them."""
+    if forward.cache is None:
+        k = load(
+            cache.key,
+            plan.keys,
+            buffers,
+            at,
+            at.column,
+            True if plan.may_hide else None,
+            first,
+            width,
+        )
+    else:
+        k = read(cache, KEYS, slots, at, first, width, dtype, plan, forward)
+    return k

@@ -19,6 +19,7 @@ from jflash._backends.triton.plan import (
     work_grid,
 )
 from jflash._backends.triton.tiling import Tiling, reads_a_cache
+from jflash._backends.triton.tuning import HeadChunks
 from jflash._jax.numbers import INT32_MAX, Numeric, array_module, as_int32, bits_of, ceil_div
 from jflash._problem.key_values import KeyValues
 from jflash._problem.problem import Problem
@@ -29,8 +30,8 @@ from jflash._schedule.splits import SplitLimits
 from jflash._schedule.walks import Schedule, by_query, by_row_tiles
 from jflash._sizes import Side
 
-#: From this compute capability on, Triton has a type for float8_e4m3fn.
-_HAS_E4M3 = 89
+#: From this compute capability on, a GPU has instructions that convert floats of 8 bits.
+_HAS_FLOAT8 = 89
 #: Equal walks need no splits if there are this many for each block that can run.
 _ENOUGH_WAVES = 4
 
@@ -70,13 +71,13 @@ class StoredLayout(NamedTuple):
     Attributes:
       strides: Those of the array.
       start: The first column, which in a joint array is not 0 for the values.
-      is_e4m3_as_int8: Whether the integers are the bits of float8_e4m3fn.
+      bits_of: The name of the float whose bits the array holds as integers, or None.
       scale_strides: Those of the scale, or None without one.
     """
 
     strides: Strides
     start: int
-    is_e4m3_as_int8: bool
+    bits_of: str | None
     scale_strides: Strides | None
 
 
@@ -115,6 +116,7 @@ class ForwardPlan(NamedTuple):
     Attributes:
       has_out_correction, has_normaliser: Whether it writes those.
       sums_apart: Whether each tile's P @ V starts from zero.
+      reuses_keys: Whether the first chunks of a tile of keys serve as its values.
       is_invariant: As `Problem.batch_invariant`.
       leg_steps: The tiles in a leg of such a call, if its walks may have several. Otherwise None.
       rows, cache: None unless the call has row tiles.
@@ -124,6 +126,7 @@ class ForwardPlan(NamedTuple):
     has_out_correction: bool
     has_normaliser: bool
     sums_apart: bool
+    reuses_keys: bool
     is_invariant: bool
     leg_steps: int | None = None
     rows: RowPlan | Any = None
@@ -145,30 +148,39 @@ def plan_forward(problem: Problem, tiling: Tiling, device: Device) -> Planned:
     is_low = tiling.config.rows == tuning.FEWEST_ROWS
     sums_apart = problem.is_for_backward or problem.batch_invariant or is_low
     sums_apart &= tuning.products(problem) != "exact"
+    chunks = tuning.head_chunks(problem, tiling.config, sums_apart and not is_low)
     forward = ForwardPlan(
-        problem.wants_out_correction, problem.wants_normaliser, sums_apart, problem.batch_invariant
+        problem.wants_out_correction,
+        problem.wants_normaliser,
+        sums_apart,
+        reuses_keys=problem.kv.is_latent and chunks[0].begins_with(chunks[1]),
+        is_invariant=problem.batch_invariant,
     )
     planner = _plain if tiling.rows is None else _with_row_tiles
-    planned = planner(problem, tiling, device, forward)
-    if not sums_apart or is_low:
-        return planned
-    plan = planned.plan
-    width = min(plan.values.width, tuning.SUMMED_APART)
-    values, outs = (x._replace(width=width) for x in (plan.values, plan.outs))
-    return planned._replace(plan=plan._replace(values=values, outs=outs))
+    return planner(problem, tiling, device, forward, chunks)
 
 
-def _plain(problem: Problem, tiling: Tiling, device: Device, forward: ForwardPlan) -> Planned:
+def _plain(
+    problem: Problem,
+    tiling: Tiling,
+    device: Device,
+    forward: ForwardPlan,
+    chunks: tuple[HeadChunks, HeadChunks],
+) -> Planned:
     B, _, _, N, *_ = problem.sizes
     schedule = by_query(problem, tiling.config.tile(Side.QUERY))
     idle = None, idle_tokens.find(problem, Side.KEY)
-    plan, buffers = make_plan(problem, schedule, Side.QUERY, (B, N), device, idle)
+    plan, buffers = make_plan(problem, schedule, Side.QUERY, (B, N), device, idle, chunks)
     key, value = (for_products(x, problem) for x in (problem.key, problem.value))
     return Planned(plan, forward, [key, value, None, None, None], buffers)
 
 
 def _with_row_tiles(
-    problem: Problem, tiling: Tiling, device: Device, forward: ForwardPlan
+    problem: Problem,
+    tiling: Tiling,
+    device: Device,
+    forward: ForwardPlan,
+    chunks: tuple[HeadChunks, HeadChunks],
 ) -> Planned:
     assert tiling.rows is not None
     B, T, S, N, *_ = problem.sizes
@@ -196,7 +208,7 @@ def _with_row_tiles(
     if tiling.pack is not None:
         problem = tiling.pack.with_packed_bias(problem)
     idle = None, keys.idle
-    plan = plan_into(packers, problem, schedule, Side.QUERY, work, idle, row_tiles=row_tiles)
+    plan = plan_into(packers, problem, schedule, Side.QUERY, work, idle, chunks, row_tiles)
     leg_steps = splits.leg_steps(schedule) if S > splits.LEG_KEYS else None
     forward = forward._replace(leg_steps=leg_steps, rows=rows, cache=cache_plan, splits=split_plan)
     return Planned(plan, forward, cache, packers.operands(problem))
@@ -248,20 +260,24 @@ def _cache(
     problem: Problem, columns: int, device: Device
 ) -> tuple[CachePlan, list[Numeric | None]]:
     kv = problem.kv
-    stays = problem.is_quantised or reads_a_cache(problem)
+    stays = problem.is_quantised or kv.is_latent or reads_a_cache(problem)
 
     def stored(x: jax.Array, scale: jax.Array | None, start: int) -> tuple[StoredLayout, jax.Array]:
-        as_int8 = x.dtype == jnp.float8_e4m3fn and device.capability < _HAS_E4M3
+        as_int8 = (
+            x.dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2) and device.capability < _HAS_FLOAT8
+        )
+        name = x.dtype.name if as_int8 else None
         scale_strides = None if scale is None else Strides.of(scale, kv)
         x = x if stays else for_products(x, problem)
         x = bits_of(x, jnp.int8) if as_int8 else x
-        return StoredLayout(Strides.of(x, kv), start, as_int8, scale_strides), x
+        return StoredLayout(Strides.of(x, kv), start, name, scale_strides), x
 
-    keys, key = stored(kv.key, kv.key_scale, 0)
+    key_scale, value_scale = kv.scales
+    keys, key = stored(kv.key, key_scale, 0)
     if kv.value is None:
-        values, value = stored(kv.key, kv.value_scale, problem.sizes.H)
+        values, value = stored(kv.key, value_scale, problem.sizes.H if kv.is_joint else 0)
     else:
-        values, value = stored(kv.value, kv.value_scale, 0)
+        values, value = stored(kv.value, value_scale, 0)
     plan = CachePlan(
         keys,
         values,
@@ -273,4 +289,4 @@ def _cache(
         needs_rounding=stays and tuning.products(problem) == "tf32",
     )
     table = as_int32(kv.table) if kv.is_paged else None
-    return plan, [key, value, table, kv.key_scale, kv.value_scale]
+    return plan, [key, value, table, key_scale, value_scale]

@@ -53,9 +53,12 @@ class TermTable(NamedTuple):
 
 
 class TiledTensor(NamedTuple):
-    """An array [B, length, heads, size], which a kernel takes in tiles of [rows, width].
+    """An array [B, length, heads, size], which a kernel takes in tiles of so many `rows`.
 
     Attributes:
+      widths: A tile is cut along the head into chunks of these widths. Only the last may differ.
+      depth: If not None, a block holds no tile for a product that sums over the head. It loads so
+        many columns of both operands at a time.
       group: Under GQA, how many query heads share one of its heads.
       is_real: A table that is 0 for idle tokens and past the end, if any token can be idle.
     """
@@ -64,7 +67,8 @@ class TiledTensor(NamedTuple):
     heads: int
     size: int
     rows: int
-    width: int
+    widths: tuple[int, ...]
+    depth: int | None
     group: int
     is_real: PackedTable | None = None
 
@@ -125,6 +129,7 @@ class TritonPlan(NamedTuple):
       side: Whether the rows of a tile of scores are queries or keys.
       rows, columns: That tile's size.
       products: How the tensor cores multiply.
+      is_wide: As in `tuning`.
       work: What the blocks serve.
       queries, outs, keys, values: Q, O and dO, K, and V.
       ranges: What every masked tile tests, or None if no tile is masked.
@@ -141,6 +146,7 @@ class TritonPlan(NamedTuple):
     rows: int
     columns: int
     products: tuning.Products
+    is_wide: bool
     work: WorkGrid
     queries: TiledTensor
     outs: TiledTensor
@@ -200,6 +206,7 @@ def make_plan(
     batch_and_heads: tuple[int, int],
     device: Device,
     idle: tuple[Idle, Idle],
+    chunks: tuple[tuning.HeadChunks, tuning.HeadChunks],
     by_tile: bool = False,
 ) -> tuple[TritonPlan, list[Numeric | None]]:
     """The plan, and the operands that `tile.Buffers` names.
@@ -211,12 +218,13 @@ def make_plan(
       batch_and_heads: How many batch rows and heads have work tiles of their own.
       device: The card.
       idle: The queries and the keys to read as zeros.
+      chunks: Those of the keys and of the values.
       by_tile: Whether it is for dBias, whose work tiles walk over heads and not along a row.
     """
     B, _, _, N, *_ = problem.sizes
     packers = Packers()
     work = work_grid(schedule, batch_and_heads, packers, device, B * N if by_tile else 0)
-    plan = plan_into(packers, problem, schedule, side, work, idle, by_tile)
+    plan = plan_into(packers, problem, schedule, side, work, idle, chunks)
     return plan, packers.operands(problem)
 
 
@@ -227,7 +235,7 @@ def plan_into(
     side: Side,
     work: WorkGrid,
     idle: tuple[Idle, Idle],
-    by_tile: bool = False,
+    chunks: tuple[tuning.HeadChunks, tuning.HeadChunks],
     row_tiles: RowTiles | None = None,
 ) -> TritonPlan:
     """`make_plan`, for buffers that hold more. With `row_tiles`, a pack of heads counts as one."""
@@ -242,7 +250,7 @@ def plan_into(
         filled = T, filled[Side.KEY] + tile.keys * is_packed
         group //= row_tiles.rows.heads
     masks, bits, flags = packers.masks, packers.bits, packers.flags
-    key_width, value_width = tuning.chunks(problem) if by_tile else map(tuning.width, (H, Hv))
+    of_keys, of_values = chunks
     real_queries, real_keys = (_is_real(problem, x, idle[x], filled[x], flags) for x in Side)
     lo = masks.add(schedule.ranges.lo) if schedule.tests_lo else None
     hi = masks.add(schedule.ranges.hi) if schedule.tests_hi else None
@@ -253,11 +261,12 @@ def plan_into(
         rows=tile[side],
         columns=tile[side.other],
         products=tuning.products(problem),
+        is_wide=tuning.is_wide(problem),
         work=work,
-        queries=TiledTensor(T, N, H, tile.queries, key_width, 1, real_queries),
-        outs=TiledTensor(T, N, Hv, tile.queries, value_width, 1, real_queries),
-        keys=TiledTensor(S, K, H, tile.keys, key_width, group, real_keys),
-        values=TiledTensor(S, K, Hv, tile.keys, value_width, group, real_keys),
+        queries=TiledTensor(T, N, H, tile.queries, *of_keys, 1, real_queries),
+        outs=TiledTensor(T, N, Hv, tile.queries, *of_values, 1, real_queries),
+        keys=TiledTensor(S, K, H, tile.keys, *of_keys, group, real_keys),
+        values=TiledTensor(S, K, Hv, tile.keys, *of_values, group, real_keys),
         ranges=MaskTest("range", lo, hi) if schedule.has_masked_tiles else None,
         rest=() if schedule.rest is None else tuple(_mask_tests(schedule.rest, masks, bits)),
         tables=tuple(term_tables.values()),

@@ -64,10 +64,16 @@ def place_of(
 
 @triton.jit
 def load_rows(
-    start: tl.tensor, tensor: TiledTensor, work: TileIndex, rows: RowShare, forward: ForwardPlan
+    start: tl.tensor,
+    tensor: TiledTensor,
+    work: TileIndex,
+    rows: RowShare,
+    first: tl.tensor,
+    width: tl.constexpr,
+    forward: ForwardPlan,
 ) -> tl.tensor:
     """Rows without a query are zeros."""
-    where, exists = _elements(start, tensor, work, rows, 0, forward)
+    where, exists = _elements(start, tensor, work, rows, first, width, forward)
     return tl.load(where, exists, 0.0)
 
 
@@ -78,10 +84,10 @@ def store_rows(
     work: TileIndex,
     rows: RowShare,
     x: tl.tensor,
-    chunk: tl.constexpr,
+    first: tl.constexpr,
     forward: ForwardPlan,
 ) -> None:
-    where, exists = _elements(start, tensor, work, rows, chunk, forward)
+    where, exists = _elements(start, tensor, work, rows, first, x.shape[1], forward)
     tl.store(where, x.to(start.dtype.element_ty), exists)
 
 
@@ -115,17 +121,18 @@ def _elements(
     tensor: TiledTensor,
     work: TileIndex,
     rows: RowShare,
-    chunk: tl.constexpr,
+    first: tl.tensor,
+    width: tl.constexpr,
     forward: ForwardPlan,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The addresses of the rows in Q or O, and which of them exist. Both are [rows, width]."""
     heads: tl.constexpr = forward.rows.heads
     token = work.batch * tensor.length + rows.first
-    first = start + (token * tensor.heads + work.head * heads) * tensor.size
+    start += (token * tensor.heads + work.head * heads) * tensor.size
     query = rows.index // heads
     if tensor.rows * tensor.heads * tensor.size >= 2**30:
         query = query.to(tl.int64)
     offsets = (query * tensor.heads + rows.index % heads) * tensor.size
-    column = chunk * tensor.width + tl.arange(0, tensor.width)[None, :]
+    column = first + tl.arange(0, width)[None, :]
     exists = (rows.index < rows.used)[:, None] & (column < tensor.size)
-    return first + (offsets[:, None] + column), exists
+    return start + (offsets[:, None] + column), exists

@@ -11,7 +11,7 @@ from jflash._backends.triton.forward_plan import ForwardPlan
 from jflash._backends.triton.plan import TritonPlan
 from jflash._backends.triton.row_tiles import RowShare, is_spoiled, store_by_query, store_rows
 from jflash._backends.triton.tables import has_table, load_table
-from jflash._backends.triton.tile import Buffers, TileIndex, row_offsets, store
+from jflash._backends.triton.tile import Buffers, TileIndex, row_offsets, store, zero_chunks
 
 _HUGE_REFERENCE = tl.constexpr(limits.HUGE_REFERENCE)
 
@@ -44,8 +44,7 @@ class Results(NamedTuple):
 
 @triton.jit
 def no_sums(plan: TritonPlan) -> SoftmaxSums:
-    chunks: tl.constexpr = (plan.values.size + plan.values.width - 1) // plan.values.width
-    weighted = (tl.zeros((plan.rows, plan.values.width), tl.float32),) * chunks
+    weighted = zero_chunks(plan.values, plan)
     zeros = tl.zeros((plan.rows,), tl.float32)
     return SoftmaxSums(weighted, tl.full((plan.rows,), -float("inf"), tl.float32), zeros, zeros)
 
@@ -157,10 +156,11 @@ def _store_tile(
     plan: TritonPlan,
     forward: ForwardPlan,
 ) -> None:
+    widths: tl.constexpr = plan.outs.widths
     if forward.rows is None:
-        store(start, plan.outs, work, x, chunk)
+        store(start, plan.outs, work, x, chunk * widths[0], widths[chunk])
     else:
-        store_rows(start, plan.outs, work, rows, x, chunk, forward)
+        store_rows(start, plan.outs, work, rows, x, chunk * widths[0], forward)
 
 
 @triton.jit

@@ -100,23 +100,30 @@ def strided(count: tl.constexpr, stride: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def addresses(
-    start: tl.tensor, tensor: TiledTensor, batch: tl.tensor, head: tl.tensor, tile: tl.tensor
+    start: tl.tensor,
+    tensor: TiledTensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    tile: tl.tensor,
+    width: tl.constexpr,
 ) -> tl.tensor:
     """Those of one tile of a tensor, [rows, width]."""
     token = batch * tensor.length + tile.to(tl.int64) * tensor.rows
     first = start + (token * tensor.heads + head) * tensor.size
     rows = strided(tensor.rows, tensor.heads * tensor.size)
-    return first + (rows[:, None] + tl.arange(0, tensor.width)[None, :])
+    return first + (rows[:, None] + tl.arange(0, width)[None, :])
 
 
 @triton.jit
-def exists(tensor: TiledTensor, tile: tl.tensor, chunk: tl.tensor) -> tl.tensor:
-    """Which elements of a tile lie inside the tensor. `chunk` counts widths along the head."""
-    inside = tl.full((tensor.rows, tensor.width), True, tl.int1)
+def exists(
+    tensor: TiledTensor, tile: tl.tensor, first: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    """Which elements of a tile lie inside the tensor. `width` divides its `first` column."""
+    inside = tl.full((tensor.rows, width), True, tl.int1)
     if tensor.length % tensor.rows != 0:
         inside &= tl.arange(0, tensor.rows)[:, None] < tensor.length - tile * tensor.rows
-    if tensor.size % tensor.width != 0:
-        inside &= tl.arange(0, tensor.width)[None, :] < tensor.size - chunk * tensor.width
+    if tensor.size % width != 0:
+        inside &= tl.arange(0, width)[None, :] < tensor.size - first
     return inside
 
 
@@ -128,29 +135,42 @@ def load(
     at: TileIndex,
     tile: tl.tensor,
     has_idle: tl.tensor,
-    chunk: tl.tensor = 0,
+    first: tl.tensor,
+    width: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of a tensor, with zeros past its ends.
+    """`width` columns of a tile of a tensor, from the `first` on, with zeros past its ends.
 
     If `has_idle` is true at run time, idle tokens become zeros too. None compiles that out.
     """
-    wanted = exists(tensor, tile, chunk)
+    wanted = exists(tensor, tile, first, width)
     if tensor.is_real is not None and has_idle is not None:
         flags = table_start(buffers.flags, tensor.is_real, at.batch, 0) + tile * tensor.rows
         wanted &= tl.load(flags + tl.arange(0, tensor.rows), has_idle, 1)[:, None] != 0
     head = (at.head.to(tl.int32) // tensor.group).to(tl.int64)
-    return tl.load(
-        addresses(start + chunk * tensor.width, tensor, at.batch, head, tile), wanted, 0.0
-    )
+    return tl.load(addresses(start + first, tensor, at.batch, head, tile, width), wanted, 0.0)
 
 
 @triton.jit
 def store(
-    start: tl.tensor, tensor: TiledTensor, work: TileIndex, x: tl.tensor, chunk: tl.tensor = 0
+    start: tl.tensor,
+    tensor: TiledTensor,
+    work: TileIndex,
+    x: tl.tensor,
+    first: tl.tensor,
+    width: tl.constexpr,
 ) -> None:
-    """Stores a work tile's rows, rounded to the tensor's dtype."""
-    where = addresses(start + chunk * tensor.width, tensor, work.batch, work.head, work.row)
-    tl.store(where, x.to(start.dtype.element_ty), exists(tensor, work.row, chunk))
+    """Stores a work tile's rows from the `first` column on, rounded to the tensor's dtype."""
+    where = addresses(start + first, tensor, work.batch, work.head, work.row, width)
+    tl.store(where, x.to(start.dtype.element_ty), exists(tensor, work.row, first, width))
+
+
+@triton.jit
+def zero_chunks(tensor: TiledTensor, plan: TritonPlan) -> tl.tuple:
+    """The start of a sum that has this tensor's columns, for each of a block's rows."""
+    chunks = ()  # type: tl.tuple
+    for i in tl.static_range(len(tensor.widths)):
+        chunks += (tl.zeros((plan.rows, tensor.widths[i]), tl.float32),)
+    return chunks
 
 
 @triton.jit
@@ -182,17 +202,41 @@ def scores_of(rows: tl.tensor, columns: tl.tensor, total: tl.tensor, plan: Trito
     if plan.products == "exact":
         left = _thirds(rows)
         right = _thirds(tl.trans(columns))
+        own = None
         for size in tl.static_range(2, -1, -1):
             if size == 0:  # The lesser parts of an infinite number are NaN.
-                total = tl.where(total == total, total, 0.0)
+                own = tl.where(own == own, own, 0.0)
             for part in tl.static_range(size + 1):
                 if plan.side == KEY:
-                    total = tl.dot(left[size - part], right[part], total)
+                    own = tl.dot(left[size - part], right[part], own)
                 else:
-                    total = tl.dot(left[part], right[size - part], total)
+                    own = tl.dot(left[part], right[size - part], own)
+        total = own if total is None else total + own
     else:
         total = product(rows, tl.trans(columns), total, plan)
     return total
+
+
+@triton.jit
+def scores_of_chunks(rows: tl.tuple, columns: tl.tuple, plan: TritonPlan) -> tl.tensor:
+    """`scores_of` whole heads."""
+    total = None
+    for i in tl.static_range(len(rows)):
+        total = unchained(scores_of(rows[i], columns[i], total, plan), plan)
+    return total
+
+
+@triton.jit
+def unchained(x: tl.tensor, plan: TritonPlan) -> tl.tensor:
+    """A wide head's product, where Triton cannot see that it leads to another.
+
+    Triton shares the first product of a chain among the warps by rows alone. With 64 rows, two
+    warpgroups would then both compute all of it. The search for a chain stops at a branch, and LLVM
+    later removes this one.
+    """
+    if plan.is_wide and tl.program_id(0) < 0:
+        x = -x
+    return x
 
 
 @triton.jit

@@ -39,7 +39,8 @@ class Tiling(NamedTuple):
 
 def has_row_tiles(problem: Problem) -> bool:
     is_packed = problem.visibility.boundaries is not None
-    return is_packed or problem.is_quantised or problem.batch_invariant or reads_a_cache(problem)
+    is_stored = problem.is_quantised or problem.kv.is_latent
+    return is_packed or is_stored or problem.batch_invariant or reads_a_cache(problem)
 
 
 def reads_a_cache(problem: Problem) -> bool:

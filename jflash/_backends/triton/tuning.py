@@ -10,25 +10,33 @@ from typing import Literal, NamedTuple
 from jax.lax import Precision
 
 from jflash._backends.base import Device
-from jflash._jax.numbers import power_of_two
+from jflash._jax.numbers import ceil_div, power_of_two
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import TileShape
 from jflash._sizes import Side
 
 #: The shortest side of a product in Triton.
 FEWEST_ROWS = 16
+#: Heads past this size are *wide*. They share the tables' row for `WIDE`.
+_WIDEST_WHOLE = 256
+WIDE = 576
 
 #: How the tensor cores multiply: 16-bit inputs, float32 rounded to TF32, or all bits of float32.
 Products = Literal["16 bits", "tf32", "exact"]
 
 
 class TritonConfig(NamedTuple):
-    """A block keeps `rows` queries or keys, and takes `columns` of the others at each step."""
+    """A block keeps `rows` queries or keys, and takes `columns` of the others at each step.
+
+    With a `depth` it keeps none of their operands, and the products that sum over the head load so
+    many columns of both at a time. `stages` is then for that inner loop.
+    """
 
     rows: int
     columns: int
     warps: int
     stages: int
+    depth: int | None = None
 
     def tile(self, side: Side) -> TileShape:
         """The schedule's tile, for a kernel whose rows are this side."""
@@ -37,12 +45,24 @@ class TritonConfig(NamedTuple):
         return TileShape(self.rows, self.columns, word_bits=8)
 
 
+class HeadChunks(NamedTuple):
+    """How a kernel cuts the heads of keys or of values, as in `plan.TiledTensor`."""
+
+    widths: tuple[int, ...]
+    depth: int | None
+
+    def begins_with(self, other: "HeadChunks") -> bool:
+        """Whether a block that holds these chunks holds the other's too."""
+        return self.depth is None and self.widths[: len(other.widths)] == other.widths
+
+
 class TritonTuning(NamedTuple):
     """The tiles of all kernels of one call.
 
     Attributes:
       forward: The forward kernel's.
       keys: Those of the kernel for dK and dV, and of the reduction kernel along keys.
+      values: If not None, dV gets a launch of its own, with these.
       queries: Those of the reduction kernel along queries.
       bias: Those of the kernel for dBias.
       adds_dq: Whether the kernel for dK and dV adds dQ atomically, where it may. That saves two of
@@ -51,13 +71,14 @@ class TritonTuning(NamedTuple):
 
     forward: TritonConfig
     keys: TritonConfig
+    values: TritonConfig | None
     queries: TritonConfig
     bias: TritonConfig
     adds_dq: bool
 
 
 #: For each kind of product and width: `forward`, `keys`, `queries` and `adds_dq`.
-_Sizes = tuple[int, int, int, int]
+_Sizes = tuple[int, int, int, int] | tuple[int, int, int, int, int]
 _Table = dict[tuple[Products, int], tuple[_Sizes, _Sizes, _Sizes, bool]]
 
 #: `mma.sync`, in the 99 KiB of compute capability 8.6, 8.9 and 12.
@@ -65,17 +86,21 @@ _SMALL: _Table = {
     ("16 bits", 64): ((128, 32, 4, 2), (128, 32, 4, 2), (128, 32, 4, 2), False),
     ("16 bits", 128): ((128, 64, 8, 2), (64, 64, 4, 2), (128, 32, 8, 2), False),
     ("16 bits", 256): ((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2), False),
+    ("16 bits", WIDE): ((64, 32, 8, 3, 64), (32, 64, 8, 3, 64), (32, 64, 8, 3, 64), False),
     ("tf32", 64): ((128, 32, 4, 2), (64, 32, 4, 2), (128, 32, 4, 2), True),
     ("tf32", 128): ((64, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1), False),
     ("tf32", 256): ((32, 32, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1), False),
+    ("tf32", WIDE): ((32, 32, 8, 3, 64), (32, 32, 8, 3, 64), (32, 32, 8, 3, 64), False),
     ("exact", 64): ((128, 32, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2), True),
     ("exact", 128): ((64, 16, 4, 2), (16, 32, 4, 1), (16, 32, 4, 1), True),
     ("exact", 256): ((16, 32, 4, 1), (16, 32, 4, 1), (16, 32, 4, 1), False),
+    ("exact", WIDE): ((32, 32, 8, 2, 64), (32, 32, 8, 2, 64), (32, 32, 8, 2, 64), False),
 }
 #: The same instructions, in the 163 KiB of 8.0.
 _AMPERE: _Table = _SMALL | {
     ("16 bits", 128): ((128, 64, 4, 2), (64, 64, 4, 2), (128, 32, 4, 2), False),
     ("16 bits", 256): ((64, 64, 4, 2), (64, 64, 8, 2), (64, 32, 4, 2), False),
+    ("16 bits", WIDE): ((64, 32, 8, 2), (32, 64, 8, 3, 64), (32, 64, 8, 3, 64), False),
     ("tf32", 128): ((64, 32, 4, 2), (64, 32, 4, 1), (64, 32, 4, 1), False),
     ("tf32", 256): ((64, 16, 4, 2), (32, 16, 4, 1), (32, 16, 4, 1), False),
 }
@@ -84,6 +109,7 @@ _HOPPER: _Table = _AMPERE | {
     ("16 bits", 64): ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3), False),
     ("16 bits", 128): ((64, 64, 4, 3), (64, 64, 4, 2), (128, 64, 8, 3), False),
     ("16 bits", 256): ((128, 64, 8, 2), (64, 64, 8, 2), (128, 32, 8, 3), False),
+    ("16 bits", WIDE): ((64, 32, 8, 2), (64, 16, 8, 2), (64, 16, 8, 2), False),
     ("tf32", 64): ((128, 64, 8, 3), (128, 64, 8, 2), (128, 32, 8, 2), True),
     ("tf32", 128): ((128, 32, 8, 2), (32, 32, 4, 1), (64, 32, 4, 1), True),
     ("tf32", 256): ((64, 32, 4, 1), (32, 16, 4, 1), (32, 16, 4, 1), True),
@@ -97,13 +123,19 @@ _BLACKWELL: _Table = _AMPERE | {
     ("16 bits", 64): ((128, 64, 4, 2), (128, 64, 8, 2), (128, 64, 4, 2), False),
     ("16 bits", 128): ((128, 64, 8, 2), (128, 64, 8, 2), (128, 64, 8, 2), False),
     ("16 bits", 256): ((128, 64, 8, 2), (32, 32, 4, 2), (128, 32, 8, 2), False),
-    # Six products would overflow tensor memory. Below 64 rows, Triton uses `mma.sync`.
+    # Wide sums, or six products, would overflow tensor memory. Below 64 rows, Triton uses
+    # `mma.sync`.
+    ("16 bits", WIDE): ((32, 32, 8, 3), (32, 64, 8, 3, 64), (32, 64, 8, 3, 64), False),
     ("exact", 64): ((32, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1), True),
     ("exact", 128): ((32, 32, 4, 1), (16, 32, 4, 1), (16, 32, 4, 1), True),
 }
 #: Every compute capability for which Triton 3.6 writes PTX that can be assembled.
 TABLES = {80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
 TABLES |= dict.fromkeys((86, 87, 89, 120, 121), _SMALL)
+
+#: The forward kernel's tiles for a wide latent in 16 bits, whose values take no shared memory.
+_LATENT = dict.fromkeys(TABLES, (32, 32, 8, 2)) | dict.fromkeys((100, 103), (32, 64, 8, 3))
+_LATENT |= dict.fromkeys((80, 90), (64, 64, 8, 2))
 
 #: A multiprocessor's shared memory, in KiB.
 _SHARED_MEMORY = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228}
@@ -113,15 +145,21 @@ _WARPGROUP_ROWS = 64
 #: A step of decoding takes up to this many keys, and this many bytes of them and their values.
 _DECODING_KEYS = 64
 _DECODING_BYTES = 2**15
+#: That of a wide latent takes this many, and half as many where the values lie apart.
+_WIDE_DECODING_KEYS = 32
 #: With this many outputs in a tile, four warps have no registers for the sums of earlier legs.
 _LARGE_OUTPUT = 128 * 128
 #: The registers let about this many warps of the forward kernel share a multiprocessor.
 _RESIDENT_WARPS = 16
 
 #: The kernel for dBias keeps no operand, so it takes the heads in chunks of this many columns.
+#: No wide head has a narrower chunk.
 _CHUNK = 64
 #: The forward kernel has registers for a second sum of this many columns of the values.
-SUMMED_APART = 128
+_SUMMED_APART = 128
+#: A chunk has at most this many columns if a block holds it, and this many if not.
+_HELD = 512
+_STREAMED = 128
 #: In wider heads, a branch in a backward kernel makes Triton share the products badly among warps.
 WIDEST_BRANCHED = 128
 _BIAS = {"16 bits": (64, 64, 4, 2), "tf32": (64, 32, 4, 2), "exact": (32, 32, 4, 1)}
@@ -129,14 +167,20 @@ _BIAS = {"16 bits": (64, 64, 4, 2), "tf32": (64, 32, 4, 2), "exact": (32, 32, 4,
 
 def of(problem: Problem, device: Device) -> TritonTuning:
     kind = products(problem)
-    row = TABLES[device.capability][kind, _widest(problem)]
+    row = TABLES[device.capability][kind, widest(problem)]
     forward, keys, queries = (_with_terms(TritonConfig(*each), problem) for each in row[:3])
-    if problem.batch_invariant and forward.rows * _widest(problem) >= _LARGE_OUTPUT:
+    # No block has the registers for a wide dK and dV. dV alone takes two products, as O does.
+    values = forward if is_wide(problem) else None
+    if is_wide(problem) and problem.kv.is_latent and _has_free_tiles(problem):
+        forward = _with_terms(TritonConfig(*_LATENT[device.capability]), problem)
+        if problem.is_quantised:  # A tile lies in shared memory before and after its conversion.
+            forward = forward._replace(columns=min(forward.columns, _WIDE_DECODING_KEYS))
+    if problem.batch_invariant and forward.rows * widest(problem) >= _LARGE_OUTPUT:
         forward = forward._replace(warps=8)
     bias = TritonConfig(*_BIAS[kind])
-    if chunks(problem)[0] > 128:
+    if kind == "exact" and problem.sizes.H > 128 and not is_wide(problem):
         bias = bias._replace(rows=FEWEST_ROWS)
-    return TritonTuning(forward, keys, queries, bias, adds_dq=row[3])
+    return TritonTuning(forward, keys, values, queries, bias, adds_dq=row[3])
 
 
 def for_few_queries(problem: Problem, device: Device, rows: int) -> TritonConfig:
@@ -148,18 +192,35 @@ def for_few_queries(problem: Problem, device: Device, rows: int) -> TritonConfig
         height = max(height, _WARPGROUP_ROWS) if device.capability == 90 else usual.rows
     if height >= usual.rows:
         return usual
+    if is_wide(problem):
+        return _for_few_wide_queries(problem, usual, height)
     if height >= _WARPGROUP_ROWS:
         return usual._replace(rows=height, warps=4)
-    keys = _DECODING_BYTES // (2 * _widest(problem) * problem.query.dtype.itemsize)
+    keys = _DECODING_BYTES // (2 * widest(problem) * problem.query.dtype.itemsize)
     keys = usual.columns if problem.batch_invariant else min(keys, _DECODING_KEYS)
     return TritonConfig(height, keys, warps=4, stages=3 if products(problem) == "16 bits" else 2)
+
+
+def _for_few_wide_queries(problem: Problem, usual: TritonConfig, height: int) -> TritonConfig:
+    if not _has_free_tiles(problem):
+        return usual._replace(rows=height)
+    keys = _WIDE_DECODING_KEYS if problem.kv.is_latent else _WIDE_DECODING_KEYS // 2
+    stages = 2 if problem.is_quantised else 3
+    return TritonConfig(height, keys, warps=height // 4, stages=stages)
+
+
+def _has_free_tiles(problem: Problem) -> bool:
+    """Whether a wide call may leave the table's tiles: it has 16 bits, and no bits to match."""
+    must_match = problem.batch_invariant or problem.is_for_backward
+    return products(problem) == "16 bits" and not must_match
 
 
 def workers(problem: Problem, device: Device, config: TritonConfig) -> int:
     """About how many blocks of the forward kernel run at once."""
     buffers = config.stages if _is_by_warpgroups(config, device) else max(config.stages - 1, 1)
-    keys = buffers * config.columns * sum(x.itemsize for x in problem.kv.dtypes)
-    size = (keys + config.rows * problem.query.dtype.itemsize) * _widest(problem)
+    dtypes = problem.kv.dtypes[:1] if problem.kv.is_latent else problem.kv.dtypes
+    keys = buffers * config.columns * sum(x.itemsize for x in dtypes)
+    size = (keys + config.rows * problem.query.dtype.itemsize) * widest(problem)
     fitting = _SHARED_MEMORY[device.capability] * 1024 // size
     return device.cores * max(min(fitting, _RESIDENT_WARPS // config.warps), 1)
 
@@ -168,8 +229,13 @@ def _is_by_warpgroups(config: TritonConfig, device: Device) -> bool:
     return device.capability in (90, 100, 103) and config.rows >= _WARPGROUP_ROWS
 
 
-def _widest(problem: Problem) -> int:
-    return max(width(problem.sizes.H), width(problem.sizes.Hv), 64)
+def is_wide(problem: Problem) -> bool:
+    return max(problem.sizes.H, problem.sizes.Hv) > _WIDEST_WHOLE
+
+
+def widest(problem: Problem) -> int:
+    """The width under which the tables list the call."""
+    return WIDE if is_wide(problem) else max(width(problem.sizes.H), width(problem.sizes.Hv), 64)
 
 
 def products(problem: Problem) -> Products:
@@ -183,13 +249,40 @@ def width(size: int) -> int:
     return max(power_of_two(size), FEWEST_ROWS)
 
 
-def chunks(problem: Problem) -> tuple[int, int]:
-    """How many columns of the keys and of the values the kernel for dBias takes at a time.
+def head_chunks(
+    problem: Problem, config: TritonConfig, sums_apart: bool = False
+) -> tuple[HeadChunks, HeadChunks]:
+    """Those of the keys and of the values. `sums_apart` asks for room for a chunk's second sum."""
+    *_, H, Hv = problem.sizes
+    most = _HELD if config.depth is None else _STREAMED
+    keys, values = _widths(H, most), _widths(Hv, _SUMMED_APART if sums_apart else most)
+    # In other chunks, the parts of an exact score would add up in another order than in training.
+    if problem.kv.is_latent and config.depth is None and products(problem) != "exact":
+        keys = _widths(H, max(values[0], _CHUNK))
+        values = keys[: ceil_div(Hv, keys[0])]
+    return HeadChunks(keys, config.depth), HeadChunks(values, config.depth)
 
-    In chunks, the parts of an exact score would add up in another order than in the forward pass.
-    """
+
+def _widths(size: int, most: int) -> tuple[int, ...]:
+    """Powers of two up to `most` that cover a head. The last of a wide head may be less."""
+    if size <= _WIDEST_WHOLE:
+        first = min(width(size), most)
+        return (first,) * ceil_div(size, first)
+    first = min(width(size), most)
+    if size <= first * 3 // 4:
+        first //= 2
+    whole, rest = divmod(size, first)
+    return (first,) * whole + (max(width(rest), _CHUNK),) * (rest > 0)
+
+
+def chunks_for_bias(problem: Problem, device: Device) -> tuple[HeadChunks, HeadChunks]:
+    """The kernel for dBias has only depths. An exact score keeps the forward pass's order."""
     keys, values = map(width, (problem.sizes.H, problem.sizes.Hv))
-    return keys if products(problem) == "exact" else min(keys, _CHUNK), min(values, _CHUNK)
+    if products(problem) == "exact":
+        depth = of(problem, device).forward.depth or keys
+    else:
+        depth = min(keys, _CHUNK)
+    return HeadChunks((), depth), HeadChunks((), min(values, _CHUNK))
 
 
 def _with_terms(config: TritonConfig, problem: Problem) -> TritonConfig:

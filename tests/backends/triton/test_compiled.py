@@ -26,6 +26,9 @@ from tests.support.with_reference import normal
 
 pytestmark = pytest.mark.needs("triton compiler")
 
+ROOT = pathlib.Path(__file__).parents[3]
+WIDTHS = 64, 128, 256, tuning.WIDE
+
 
 def runner(**options):
     options = oracle.taken_by("triton", options)
@@ -48,12 +51,13 @@ def variants(capability, kind, H):
     ("capability", "kind", "H", "variant"),
     [
         (*row, variant)
-        for row in itertools.product(SHARED_MEMORY, KINDS, (64, 128, 256))
+        for row in itertools.product(SHARED_MEMORY, KINDS, WIDTHS)
         for variant in variants(*row)
     ],
 )
 def test_it_fits_the_card(capability, kind, H, variant, kernels_of, tmp_path):
-    (dtype, precision), (shape, masks) = KINDS[kind], CASES[f"ragged_every_mask_{H}"]
+    (dtype, precision), (shape, masks) = KINDS[kind], CASES[f"ragged_every_mask_{min(H, 256)}"]
+    shape = shape | {"H": H, "Hv": min(H, 512)}
     every = everything(2, 2, 700, 700)
     terms, counts = {
         "masks": ({}, (2, 3)),
@@ -63,7 +67,7 @@ def test_it_fits_the_card(capability, kind, H, variant, kernels_of, tmp_path):
     }[variant]
     function = runner(precision=precision, **masks, **terms)
     kernels = kernels_of(capability, function, oracle.draw(dtype, **shape))
-    assert len(kernels) in counts
+    assert len(kernels) - (H == tuning.WIDE) in counts  # A wide dV has its own launch.
     for kernel in kernels:
         assert re.search(rf"\.target sm_{capability}a?\b", kernel.ptx)
         assert kernel.shared_bytes <= SHARED_MEMORY[capability] * 1024, kernel.name
@@ -99,25 +103,20 @@ def test_the_other_cards_assemble(capability, kernels_of, tmp_path):
         assert kernel.spilled_bytes(tmp_path) <= MOST_SPILLED_BYTES
 
 
-def paged_call(dtype, stored=None, H=128, tokens=None, most_pages=512, **options):
+def paged_call(dtype, stored=None, H=128, tokens=None, most_pages=512, N=32, K=8, **options):
     """A function and its arguments. Without `tokens` it decodes."""
     array = jax.ShapeDtypeStruct
-    pool = array((2**14, 16, 8, H), stored or dtype)
-    scale = stored and array(pool.shape[:3], jnp.float32)
+    key, value = (array((2**14, 16, K, size), stored or dtype) for size in (H, min(H, 512)))
+    scale = stored and array(key.shape[:3], jnp.float32)
     integers = [array(shape, jnp.int32) for shape in [(8, most_pages), (8,), (9,)]]
+    is_latent = "value_size" in options
 
     def attend(scale, *arrays):
-        scales = {"key_scale": scale, "value_scale": scale}
+        scales = {"key_scale": scale, "value_scale": None if is_latent else scale}
         return jflash.paged_attention(*arrays, **scales, **options, implementation="triton")
 
-    return (
-        attend,
-        scale,
-        array((tokens or 8, 32, H), dtype),
-        pool,
-        pool,
-        *integers[: 2 + bool(tokens)],
-    )
+    query = array((tokens or 8, N, H), dtype)
+    return attend, scale, query, key, None if is_latent else value, *integers[: 2 + bool(tokens)]
 
 
 SERVING = {
@@ -128,6 +127,15 @@ SERVING = {
     "invariant decoding": {"batch_invariant": True},
     "invariant mixed": {"tokens": 512, "batch_invariant": True, "stored": jnp.float8_e5m2},
 }
+LATENT = {"value_size": 512, "K": 1}
+LATENTS = {
+    "latent": LATENT | {"N": 128},
+    "latent of 32 heads": LATENT,
+    "latent of 16 heads": LATENT | {"N": 16},
+    "latent of 16 heads in 8 bits": LATENT | {"N": 16, "stored": jnp.int8},
+    "mixed latent in 8 bits": LATENT | {"tokens": 512, "stored": jnp.float8_e4m3fn},
+    "invariant latent": LATENT | {"N": 16, "batch_invariant": True},
+}
 
 
 def serving_variants(capability, kind, H):
@@ -136,6 +144,8 @@ def serving_variants(capability, kind, H):
         return SERVING
     if capability in (89, 120):
         return []
+    if (kind, H) == ("16 bits", tuning.WIDE):
+        return SERVING | LATENTS
     return ["mixed", "invariant mixed", *["decoding"] * (capability == 86)]
 
 
@@ -143,12 +153,12 @@ def serving_variants(capability, kind, H):
     ("capability", "kind", "H", "variant"),
     [
         (*row, variant)
-        for row in itertools.product(SHARED_MEMORY, KINDS, (64, 128, 256))
+        for row in itertools.product(SHARED_MEMORY, KINDS, WIDTHS)
         for variant in serving_variants(*row)
     ],
 )
 def test_serving_fits_the_card(capability, kind, H, variant, kernels_of, tmp_path):
-    (dtype, precision), options = KINDS[kind], SERVING[variant]
+    (dtype, precision), options = KINDS[kind], (SERVING | LATENTS)[variant]
     kernels = kernels_of(capability, *paged_call(dtype, H=H, precision=precision, **options))
     assert [x.name for x in kernels] == ["jflash_forward", "jflash_combine"]
     for kernel in kernels:
@@ -178,6 +188,33 @@ def test_pages_come_through_a_pipeline(variant, kernels_of, tmp_path):
     kernel, _ = kernels_of(90, *paged_call(jnp.bfloat16, **SERVING[variant]))
     assert len(re.findall(r"cp\.async\.cg.*, 0x10,", kernel.ptx)) == 3 * 16
     assert "serialized" not in kernel.report(tmp_path)
+
+
+def test_a_latent_is_loaded_once(kernels_of, tmp_path):
+    """A thread copies 18 times 16 bytes for 64 keys, and each warpgroup scores half of those."""
+    kernel, _ = kernels_of(90, *paged_call(jnp.bfloat16, H=576, **LATENTS["latent"]))
+    assert len(re.findall(r"cp\.async\.cg.*, 0x10,", kernel.ptx)) == 2 * 18
+    assert kernel.ptx.count(".m64n32k16.") == 576 // 16
+    assert "serialized" not in kernel.report(tmp_path)
+
+
+def test_e5m2_compiles_for_an_older_card_after_a_later_one():
+    """Triton keeps the conversion that a process first chose, so this takes a new process."""
+    program = """
+import pathlib, tempfile, jax, jflash, pytest
+from tests.support.triton import fixtures
+compile_for = fixtures.compiler(pytest.MonkeyPatch())
+q, k = (jax.ShapeDtypeStruct((1, 64, 1, 64), x) for x in ("bfloat16", "float8_e5m2"))
+for capability in (89, 86):
+    attend = lambda q, k: jflash.attention(q, k, k, key_scale=0.5, implementation="triton")
+    (kernel,) = compile_for(capability, attend, q, k)
+    jax.clear_caches()
+    with tempfile.TemporaryDirectory() as folder:
+        kernel.spilled_bytes(pathlib.Path(folder))
+    print("e5m2x2" in kernel.ptx)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT)
+    assert printed.split() == [b"True", b"False"]
 
 
 def test_packed_sequences_keep_their_products_in_flight(kernels_of, tmp_path):
@@ -239,5 +276,4 @@ os.environ["TRITON_CACHE_DIR"] = "mine"
 bridge()
 print(os.environ["TRITON_CACHE_DIR"])
 """
-    root = pathlib.Path(__file__).parents[3]
-    assert subprocess.check_output([sys.executable, "-c", program], cwd=root).split() == [b"mine"]
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT).split() == [b"mine"]

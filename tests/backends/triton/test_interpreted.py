@@ -4,6 +4,7 @@ import functools
 import operator
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jflash._backends.gpu import backend
@@ -14,7 +15,7 @@ from tests.support.means import assert_tf32_costs_one_mean
 from tests.support.oracle import check, draw, run, taken_by, with_means
 from tests.support.spoiling import assert_lengths_spoil_their_rows
 from tests.support.term_cases import TERM_CASES, everything
-from tests.support.with_reference import array, chance, prefix, window
+from tests.support.with_reference import array, chance, normal, prefix, window
 
 pytestmark = pytest.mark.needs("triton package")
 
@@ -64,6 +65,35 @@ def test_every_term(capability, H, kind, interpreted_triton):
     options = taken_by("triton", everything(B, N, T, S)) | lengths(keys=(70, 33))
     options |= {"mask": window(9, 20) | array(chance(0.5, T, S)), "precision": precision}
     check(draw(dtype, B=B, T=T, S=S, N=N, K=1, H=H), "triton", **options)
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "H", "Hv"),
+    [
+        (90, "16 bits", 576, 512),
+        (86, "16 bits", 328, 264),
+        (80, "16 bits", 40, 456),
+        (100, "16 bits", 520, 72),
+        (90, "tf32", 512, 512),
+        (86, "exact", 576, 392),
+    ],
+)
+@pytest.mark.parametrize("bias", ["matrix", "vector"])
+def test_wide_heads(bias, capability, kind, H, Hv, interpreted_triton):
+    """The gradient of a vector of bias takes the reduction kernel along keys."""
+    interpreted_triton(capability)
+    (dtype, precision), (B, N, T, S) = KINDS[kind], (2, 2, 50, 70)
+    options = taken_by("triton", everything(B, N, T, S)) | lengths(keys=(70, 33))
+    options |= {"mask": window(9, 20) | array(chance(0.5, T, S)), "precision": precision}
+    options |= {"bias": normal(S)} if bias == "vector" else {}
+    check(draw(dtype, B=B, T=T, S=S, N=N, K=1, H=H, Hv=Hv), "triton", **options)
+
+
+def test_nan_in_the_first_columns_of_an_exact_score(interpreted_triton):
+    inputs = draw(jnp.float32, T=8, N=1, H=320)
+    inputs.query[0, 3, 0, 0] = np.nan
+    out, *_ = run(inputs, implementation="triton", precision="highest")
+    assert np.isnan(out).all(-1).ravel().tolist() == [row == 3 for row in range(8)]
 
 
 @pytest.mark.parametrize("precision", ["default", "highest"])

@@ -40,6 +40,14 @@ def test_case(kind, H, name, older_card):
     check(draw(dtype, **shape), "triton", precision=precision, **taken_by("triton", options))
 
 
+@pytest.mark.parametrize("name", ["ragged_lengths", "ragged_every_term"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_wide_heads(kind, name, older_card):
+    (dtype, precision), (shape, options) = KINDS[kind], (CASES | TERM_CASES)[f"{name}_256"]
+    inputs = draw(dtype, **shape | {"H": 576, "Hv": 512})
+    check(inputs, "triton", precision=precision, **taken_by("triton", options))
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 def test_large_logits(dtype, older_card):
     """All kernels must order a score's sum alike."""

@@ -55,6 +55,36 @@ def test_pages(capability, kind, batch, page_size, options, interpreted_triton, 
     assert combined
 
 
+@pytest.mark.parametrize(
+    ("capability", "kind", "batch", "sizes", "options"),
+    [
+        (90, "16 bits", DECODING, (576, 512), {"is_latent": True}),
+        (90, "16 bits", MIXED, (576, 512), {"is_latent": True, "stored": (E4M3, None), **TERMS}),
+        (86, "16 bits", MIXED, (320, 200), {"is_latent": True, "stored": (E5M2, None)}),
+        (80, "16 bits", DECODING, (48, 24), {"is_latent": True}),
+        (80, "16 bits", DECODING, (192, 128), {"is_latent": True, "batch_invariant": True}),
+        (86, "16 bits", MIXED, (576, 512), {"stored": (None, jnp.int8)}),
+        (90, "16 bits", DECODING, (512, 512), {"is_joint": True}),
+        (86, "tf32", DECODING, (576, 512), {"is_latent": True}),
+        (90, "exact", DECODING, (96, 64), {"is_latent": True}),
+    ],
+)
+def test_wide_heads_and_latents(capability, kind, batch, sizes, options, interpreted_triton):
+    interpreted_triton(capability, cores=4)
+    (dtype, precision), (keys, queries), (H, Hv) = KINDS[kind], batch, sizes
+    inputs = draw(dtype, B=len(keys), T=max(queries or [1]), S=max(keys), N=6, K=1, H=H, Hv=Hv)
+    pages.check(inputs, keys, queries, 16, precision=precision, **options)
+
+
+def test_a_dense_latent_with_many_queries(interpreted_triton):
+    interpreted_triton(90)
+    inputs = draw(jnp.bfloat16, T=100, N=2, K=1, H=576, Hv=512)
+    inputs = inputs._replace(value=inputs.key[..., :512])
+    options = {"value_size": 512, "return_residual": True, "implementation": "triton"}
+    results = jflash.attention(*inputs[:2], None, is_causal=True, **options)
+    assert_accurate(results, inputs, is_causal=True)
+
+
 @pytest.mark.parametrize("dtype", [np.int32, np.int8, np.uint16])
 def test_entries_outside_the_pool_spoil_their_sequences_alone(dtype, interpreted_triton):
     """The interpreter checks each address."""
@@ -110,13 +140,15 @@ def test_nan_stays_in_its_packed_sequence(interpreted_triton):
     assert (lse[88:] == -np.inf).all()
 
 
-@pytest.mark.parametrize(("capability", "kind"), [(90, "16 bits"), (80, "tf32")])
-def test_batch_invariance(capability, kind, interpreted_triton, combined, monkeypatch):
+@pytest.mark.parametrize(
+    ("capability", "kind", "H"), [(90, "16 bits", 32), (80, "tf32", 32), (86, "16 bits", 320)]
+)
+def test_batch_invariance(capability, kind, H, interpreted_triton, combined, monkeypatch):
     """This holds the order of the sums. Only a GPU can show what its instructions do."""
     interpreted_triton(capability, cores=16)
     monkeypatch.setattr(splits, "LEG_KEYS", 128)
     dtype, precision = KINDS[kind]
-    inputs = draw(dtype, T=600, N=2, K=1, spread=2.0)
+    inputs = draw(dtype, T=600, N=2, K=1, H=H, spread=2.0)
     query, key, value = inputs[:3]
     options = {"is_causal": True, "local_window_size": (500, 0), "precision": precision}
     invariant = options | {"batch_invariant": True, "return_residual": True}

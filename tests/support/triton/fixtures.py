@@ -11,6 +11,10 @@ from tests.support.triton.machine_code import Kernel
 @pytest.fixture
 def kernels_of(monkeypatch):
     """Lowers a function for a compute capability, and returns the kernels that it compiled."""
+    return compiler(monkeypatch)
+
+
+def compiler(monkeypatch):
     from jax_triton import triton_lib
 
     found, usual = [], triton_lib.compile_ttir_inplace

@@ -23,7 +23,7 @@ def pool_of(x, table, page_size):
 def attend(query, pools, table, keys, queries=None, **options):
     """out and lse of the first `queries` of each row of [B, T, N, H], with padding behind them.
 
-    The second pool is None if the first is a joint one.
+    The second pool is None if the first is a joint one or a latent.
     """
     B, T, *_ = query.shape
     is_real = np.arange(T) < np.broadcast_to(1 if queries is None else queries, B)[:, None]
@@ -47,15 +47,26 @@ def attend(query, pools, table, keys, queries=None, **options):
     return results
 
 
-def check(inputs, keys, queries, page_size, stored=(None, None), is_joint=False, **options):
+def check(
+    inputs,
+    keys,
+    queries,
+    page_size,
+    stored=(None, None),
+    is_joint=False,
+    is_latent=False,
+    **options,
+):
     """Holds a paged call to the contract, with NaN in all idle slots and in their scales.
 
     `stored` names the dtypes of keys and of values that have 8 bits. Each token gets a scale.
+    A latent's values are as many of the keys' columns as `inputs.value` has.
     """
     B, S, *_ = inputs.key.shape
     own = np.broadcast_to(1 if queries is None else queries, B)
     dense = options | {"is_causal": True, "query_offset": np.array(keys) - own}
     dense |= {"query_seq_lengths": own, "key_value_seq_lengths": np.array(keys)}
+    dense.pop("batch_invariant", None)
     inputs = oracle.with_padding(inputs, np.nan, **dense)
     table = shuffled_table(B, S, page_size)
     pools = []
@@ -69,6 +80,10 @@ def check(inputs, keys, queries, page_size, stored=(None, None), is_joint=False,
             inputs = inputs._replace(**{name: meant})
             options[f"{name}_scale"] = pool_of(scale[..., 0], table, page_size)
         pools.append(pool_of(x, table, page_size))
+    if is_latent:
+        options["value_size"] = inputs.value.shape[-1]
+        inputs = inputs._replace(value=inputs.key[..., : options["value_size"]])
+        pools[1] = None
     if is_joint:
         pools = [jnp.concatenate(pools, -1), None]
     table = np.where(np.arange(table.shape[1]) * page_size < np.c_[list(keys)], table, -1)
