@@ -1,7 +1,7 @@
 """FFPA's kernels in the CuTe DSL, which are its fastest on Hopper."""
 
 # It registers the operators.
-import ffpa_attn.cute  # type: ignore[import-not-found]  # noqa: F401
+import ffpa_attn.cute  # noqa: F401
 import torch
 
 from benchmarks.attention import Attention
