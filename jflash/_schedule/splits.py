@@ -21,6 +21,8 @@ from jflash._schedule.walks import Schedule, by_length
 LEG_KEYS = 2048
 #: A walk is split if it is longer than a worker's fair share of all steps over this.
 _SPLITS_A_WORKER = 2
+#: Longer parts may take this much more than the fair share, if they fill whole waves.
+_SLACK = 1.08
 #: A split has at least this many steps, and one more for each `_ROWS_A_STEP` rows of its results.
 _FEWEST_STEPS = 4
 _ROWS_A_STEP = 10
@@ -153,6 +155,7 @@ def _cut(
 
     # Split k > 0 of a walk starts at step k * size + shift.
     if (leg := leg_steps(schedule)) is None:
+        longest = jnp.maximum(longest, _in_full_waves(steps, limits))
         extra = _within(limits, jnp.maximum(steps - 1, 0) // longest, used)
         size = jnp.maximum(ceil_div(steps, extra + 1), 1)
         extra = jnp.maximum(steps - 1, 0) // size
@@ -180,6 +183,18 @@ def _cut(
     found = count_at_most(earlier[None], number)[0] - 1
     splits = jnp.where(is_split[found] & (earlier[found] == number), extra[found] + 1, 0)
     return _Parts(row, start, count, slot), jnp.stack([found, first_slot[found], splits], -1)
+
+
+def _in_full_waves(steps: jax.Array, limits: SplitLimits) -> jax.Array:
+    """A length of parts that is sure to keep all workers busy in one or two waves, or else 0.
+
+    Walks that are about equal need that: a third, nearly empty wave would take as long as the others.
+    """
+    waves = np.arange(1, _SPLITS_A_WORKER + 1, dtype=np.int32)
+    share = steps.sum(dtype=jnp.float32) * (_SLACK * limits.copies / limits.workers)
+    lengths = jnp.clip(share / waves, 1, 2**30).astype(jnp.int32)
+    parts = ceil_div(steps[None], lengths[:, None]).sum(1, dtype=jnp.int32)
+    return lengths.max(where=parts <= waves * limits.workers // limits.copies, initial=0)
 
 
 def _within(limits: SplitLimits, extra: jax.Array, used: jax.Array) -> jax.Array:

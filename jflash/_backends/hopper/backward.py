@@ -28,8 +28,7 @@ from jflash._backends.hopper.backward_ends import Prepared, PrepareInputs
 from jflash._backends.hopper.backward_plan import BackwardPlan
 from jflash._backends.hopper.dq_sum import DqArrays, DqSum
 from jflash._backends.hopper.offsets import Offsets
-from jflash._backends.mosaic import tile_scheduler
-from jflash._backends.mosaic.folded_walks import FoldedWalks
+from jflash._backends.mosaic import folded_walks, tile_scheduler
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role, as_constant, launch
 from jflash._backends.mosaic.masking import MaskTests
@@ -67,7 +66,13 @@ class _WithReduction(backward.BackwardPass):
         outputs: dict[str, Ref],
         delta: jax.Array,
     ) -> dict[str, jax.Array]:
-        scheduler = TileScheduler.of(schedule, *rows_and_heads, self.device.cores)
+        cores = self.device.cores
+        if tuning.is_wide(self.problem.sizes) and not by_tile:
+            scheduler = folded_walks.for_wide_heads(
+                self.problem, schedule, rows_and_heads[1], cores
+            )
+        else:
+            scheduler = TileScheduler.of(schedule, *rows_and_heads, cores)
         return reduction.launch_reduction(self, side, by_tile, schedule, scheduler, outputs, delta)
 
 
@@ -84,10 +89,7 @@ class WideBackward(_WithReduction):
     def along_keys(self) -> tuple[None, jax.Array, jax.Array]:
         B, _, S, _, K, H, Hv = self.problem.sizes
         schedule, heads, cores = self.key_schedule, self.key_heads, self.device.cores
-        folds = backward_choices.Choices(self.problem, schedule, heads, cores).gains_by_folding
-        scheduler = (FoldedWalks.in_two_rounds if folds else TileScheduler.of)(
-            schedule, B, heads, cores
-        )
+        scheduler = folded_walks.for_wide_heads(self.problem, schedule, heads, cores)
         dtype = np.dtype(np.float32) if heads > K else self.dtype
 
         def gradient(name: str, size: int) -> jax.Array:

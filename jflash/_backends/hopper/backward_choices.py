@@ -4,12 +4,9 @@ The limits were measured on an H100. `BackwardPlan` knows which ways are possibl
 """
 
 import dataclasses
-import math
 
-import numpy as np
-
-from jflash import _masks
 from jflash._backends.hopper import costs, tuning
+from jflash._backends.mosaic import folded_walks
 from jflash._jax.numbers import ceil_div
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import Schedule, TileShape
@@ -118,8 +115,7 @@ class Choices:
 
     @property
     def _has_band(self) -> bool:
-        """Whether any part of the mask is causal, or a window."""
-        return any(min(x.reach()) < math.inf for x in _masks.atoms(self.problem.visibility.mask))
+        return folded_walks.has_band(self.problem.visibility.mask)
 
     @property
     def _has_layout(self) -> bool:
@@ -127,12 +123,7 @@ class Choices:
 
     @property
     def _is_triangle(self) -> bool:
-        """Whether the walks are known to shorten evenly, as under a causal mask."""
-        counts = self.schedule.walks.count
-        left, _ = self.problem.visibility.mask.reach()
-        if not (self._has_band and left == math.inf and isinstance(counts, np.ndarray)):
-            return False
-        return bool((np.diff(counts) <= 0).all() and counts.max() <= 2 * counts.mean() + 2)
+        return folded_walks.is_triangle(self.problem, self.schedule)
 
     @property
     def _is_short_chain(self) -> bool:

@@ -15,7 +15,7 @@ from jflash._backends.hopper import costs, key_operands, legs, narrow, tuning
 from jflash._backends.hopper.forward_kernel import ForwardKernel
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
 from jflash._backends.hopper.forward_wide import WideForwardKernel
-from jflash._backends.mosaic import stream_k, tile_scheduler
+from jflash._backends.mosaic import folded_walks, stream_k, tile_scheduler
 from jflash._backends.mosaic.combine import EpilogueInputs, SplitKvOutputs, combine
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role, launch
@@ -104,9 +104,12 @@ def _scheduler(
     is_packed = row_tiles.sequence is not None
     wants_splits = pack or stream_k.is_faster(schedule, B, packs, cores, columns, slowdown)
     may_mix = is_packed and not problem.visibility.has_single_queries
+    is_wide = tuning.is_wide(problem.sizes)
     scheduler: TileScheduler
     if not (wants_splits or is_packed):
         scheduler = TileScheduler.of(schedule, B, packs, cores)
+        if is_wide and not problem.batch_invariant:
+            scheduler = folded_walks.for_wide_heads(problem, schedule, packs, cores)
     elif may_mix or problem.batch_invariant:
         bound = None if problem.kv.is_paged else columns
         limits = SplitLimits.of(schedule, row_tiles, (B, packs), cores, bound)
@@ -115,11 +118,13 @@ def _scheduler(
         scheduler = SplitQueue.within(limits, schedule, B, packs)
     else:
         scheduler = StreamK.of(schedule, B, packs, cores, slot_rows=row_tiles.rows.used)
+        if is_wide:
+            scheduler = dataclasses.replace(scheduler, slack=1 + row_tiles.rows.used // 8)
     scheduler = dataclasses.replace(scheduler, leg_steps=splits.leg_steps(schedule))
     tables = scheduler.tables(problem, schedule)
     if isinstance(scheduler, SplitQueue):
         found = splits.split(schedule, row_tiles, scheduler.limits)
-        if tuning.is_wide(problem.sizes) and problem.sizes.K == 1:  # All packs read the same keys.
+        if is_wide and problem.sizes.K == 1:  # All packs read the same keys.
             found = found._replace(closing=jnp.full(1, scheduler.limits.copies, jnp.int32))
         tables = tables._replace(partition=found)
     return scheduler, tables

@@ -96,6 +96,7 @@ class ForwardBlock(abc.ABC):
 
     def run_tests(self, warpgroup: Numeric, index: jax.Array, work: WorkTile, j: Numeric) -> Seen:
         tests = self.inputs.tests
+        j = self.scheduler.place(work, j, 1)
         is_masked = j < work.walk.masked
         if self.scheduler.leg_steps:
             is_masked |= j >= tile_scheduler.read_note(

@@ -119,7 +119,7 @@ class ForwardProducer:
 
     def key_tile(self, work: WorkTile, j: Numeric) -> TensorTile:
         group = np.int32(self.scheduler.heads // self.inputs.key.array.shape[2])
-        tile = self.scheduler.tile_at(self.inputs.tables, work, j)
+        tile = self.scheduler.tile_at(self.inputs.tables, work, self.scheduler.place(work, j, 1))
         keys = TensorTile(work.batch, tile, lax.div(work.head, group))
         if not isinstance(self.inputs.key, SequenceTensor):
             return keys
@@ -131,7 +131,11 @@ class ForwardProducer:
                 is_time = j == lax.max(work.walk.count - _STEPS_AHEAD, np.int32(0))
                 branches.when_in_a_warp(is_time, lambda: plgpu.barrier_arrive(wants_work))
             keys = self.key_tile(work, j)
+            if self.config.prefetched and not self.config.late:
+                self.prefetch_keys(work, j)
             self.load_keys(state.n, keys)
+            if self.config.prefetched and self.config.late:
+                self.prefetch_keys(work, j)
             if self.values_lag and not self.has_values_warp:
                 self.load_values(state.n, state.previous)
             self.load_terms(state.n, work, keys)
@@ -163,6 +167,21 @@ class ForwardProducer:
         steps = lax.max(work.walk.count, np.int32(self.values_lag))
         return lax.fori_loop(0, steps, load_step, state)
 
+    def prefetch_keys(self, work: WorkTile, j: Numeric) -> None:
+        """Calls the tiles into the L2 cache that step j is the first to look ahead to."""
+
+        def prefetch(step: jax.Array, _: None) -> None:
+            if self.config.bulk:
+                self.inputs.key.prefetch(self.config.keys, self.key_tile(work, step))
+                return
+            read = self.inputs.key.reader(self.config.keys, self.key_tile(work, step))
+            for part in (self.shared.stored or [self.shared.keys])[0].slices(0):
+                read(part.tile, part.column, None)
+
+        stop = j + self.config.prefetched
+        first = lax.select(j == 0, np.int32(self.config.late), stop - 1)
+        lax.fori_loop(first, lax.min(stop, work.walk.count), prefetch, None)
+
     def load_keys(self, n: Numeric, index: TensorTile) -> None:
         """A mask replaces the scores of idle keys, so as a rule they need no zeroing.
 
@@ -173,7 +192,7 @@ class ForwardProducer:
         landed = shared.landed[0] if inputs.terms.plan.may_hide or not shared.values.parts else None
         if shared.stored is not None:  # The converter zeroes them.
             pipeline, landed = shared.stored[0], None
-        load_slices(pipeline.slices(n), inputs.key, index, landed, self.config.prefetched)
+        load_slices(pipeline.slices(n), inputs.key, index, landed)
 
     def load_values(self, n: Numeric, index: TensorTile) -> None:
         shared = self.shared

@@ -78,13 +78,12 @@ class WideForwardKernel(ForwardBlock):
         n = first + j
         out, softmax = sums
         wait = self.add_values(n - 1, softmax, out)
-        turn = max(len(self.shared.keys.parts) - self.config.turn_ahead, 0)
 
         def after_slice(i: int) -> None:
             nonlocal out
             if i == 0:
                 out = wait(1)
-            if i == turn:
+            if i == len(self.shared.keys.parts) - 1:
                 ptx.give_turn(_ROWS)
 
         logits = self.logits(index, work, j, n, after_slice)

@@ -84,7 +84,8 @@ class ForwardConfig(NamedTuple):
     shares_slices: bool = False
     prefetched: int = 0
     follower_registers: int = 0
-    turn_ahead: int = 1
+    bulk: bool = False
+    late: bool = False
 
     @property
     def is_wide(self) -> bool:
@@ -367,7 +368,7 @@ def _wide_forward(problem: Problem) -> ForwardConfig:
         value_widths=values,
         leading_slices=len(values) // 2,
         shares_slices=is_latent,
-        prefetched=len(keys) if is_latent else 0,
+        prefetched=2 if is_latent else 0,
         follower_registers=208,
     )
     if problem.is_quantised:

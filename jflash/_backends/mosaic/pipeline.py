@@ -131,16 +131,12 @@ class Slice(NamedTuple):
         self.pipeline.release(self.n)
 
 
-def load_slices(
-    slices: Sequence[Slice], tensor: Tensor, index: TensorTile, landed: Ref, prefetched: int = 0
-) -> None:
+def load_slices(slices: Sequence[Slice], tensor: Tensor, index: TensorTile, landed: Ref) -> None:
     """Acquires each slice of one tile, and starts the copies that fill and publish it.
 
     Readers find the rows of idle tokens zeroed: their weight is zero, but they may hold NaN,
     which a product would spread. For a tile that has any, the writer itself waits for the
     copies, on `landed`, its own `landing_barrier`. With None, idle tokens stay as they are.
-
-    The last `prefetched` slices start on their way to the L2 cache before any slot is free.
     """
     rows = slices[0].rows
     pieces = tensor.pieces(rows)
@@ -169,8 +165,6 @@ def load_slices(
                 idle.exist, lambda: read_and_zero(idle), lambda: read(tile, column, full)
             )
 
-    for part in slices[len(slices) - prefetched :]:
-        read(part.tile, part.column, None)
     for part in slices:
         load(part)
 

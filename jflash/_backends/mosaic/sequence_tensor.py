@@ -148,6 +148,16 @@ class SequenceTensor:
 
         return read_all
 
+    def prefetch(self, rows: int, index: TensorTile) -> None:
+        pieces = self.pieces(rows)
+        size = rows // pieces
+        lane = ptx.lane()
+        page, slot, is_used = self._find(
+            index, index.tile * rows + (lane & (pieces - 1)) * size, size
+        )
+        token = jnp.where(is_used & (lane < pieces), page * self.page_size + slot, -1)
+        ptx.prefetch_rows(self.array, token, size)
+
     def idle_rows(self, rows: int, index: TensorTile) -> IdleRows:
         if self.idle_bits is not None:
             return rows_with_bits(self._bits(index))

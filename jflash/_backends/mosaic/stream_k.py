@@ -51,11 +51,13 @@ class StreamK(SplitScheduler):
       team_size: The blocks of a team, each a member that serves one head.
       most_splits: How many a row may have, if there is a bound.
       slot_rows: In the forward pass, the most rows of a tile that hold a query.
+      slack: A span may grow by this many steps, so that equal rows have fewer splits.
     """
 
     team_size: int = 1
     most_splits: int | None = None
     slot_rows: int = 0
+    slack: int = 0
 
     @classmethod
     def of(cls, schedule: Schedule, batch: int, heads: int, cores: int, **fields: Any) -> Self:
@@ -102,7 +104,7 @@ class StreamK(SplitScheduler):
 
     def tables(self, problem: Problem, schedule: Schedule) -> SchedulerTables:
         """Where all rows are alike, the kernel works the partition out itself."""
-        are_alike = math.prod(self.distinct) == 1
+        are_alike = math.prod(self.distinct) == 1 and not self.slack
         partition = None if are_alike else self.partition(schedule.walks.count)
         return super().tables(problem, schedule)._replace(partition=partition)
 
@@ -114,9 +116,22 @@ class StreamK(SplitScheduler):
         every = xp.broadcast_to(counts, (batch, heads // self.team_size, tiles)).reshape(-1)
         starts = xp.pad(xp.cumsum(every, dtype=np.int32), (1, 0))
         span = ceil_div(starts[-1:], self.teams)
+        if self.slack:
+            span = self._aligned(span, counts)
         if xp is not np and self.most_splits is not None:
             span = xp.maximum(span, ceil_div(counts.max() - 1, self.most_splits - 1))
         return xp.concatenate([starts, span])
+
+    def _aligned(self, span: Numeric, counts: Numeric) -> Numeric:
+        """The span that holds whole rows, or an even part of one, if that is within the slack."""
+        xp = array_module(counts)
+        longest = counts.max()
+        if self.rows > self.teams:
+            aligned = longest * ceil_div(self.rows, self.teams)
+        else:
+            aligned = ceil_div(longest, self.teams // self.rows)
+        fits = (counts.min() == longest) & (aligned <= span + self.slack)
+        return xp.where(fits, aligned, span)
 
     def add_up(self, splits: jax.Array, schedule: Schedule) -> jax.Array:
         """In XLA: sums [slots, tokens, team size, size] into [B, tokens, heads, size].
