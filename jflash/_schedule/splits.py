@@ -188,7 +188,7 @@ def _cut(
 def _in_full_waves(steps: jax.Array, limits: SplitLimits) -> jax.Array:
     """A length of parts that is sure to keep all workers busy in one or two waves, or else 0.
 
-    Walks that are about equal need that: a third, nearly empty wave would take as long as the others.
+    Walks that are about equal need that: a nearly empty wave takes as long as a full one.
     """
     waves = np.arange(1, _SPLITS_A_WORKER + 1, dtype=np.int32)
     share = steps.sum(dtype=jnp.float32) * (_SLACK * limits.copies / limits.workers)

@@ -173,7 +173,8 @@ def _shared_memory(
     looks_ahead = isinstance(scheduler, SplitQueue)
     has_staging = not (isinstance(scheduler, SplitScheduler) or config.is_wide)
     widths = config.key_widths, () if config.shares_slices else config.value_widths
-    has_values_warp = bool(widths[1]) and (looks_ahead or config.is_wide)
+    is_one_stream = config.shares_slices and config.converters > 0
+    has_values_warp = (looks_ahead or config.is_wide) and not is_one_stream
 
     def loaded(
         widths: tuple[int, ...],

@@ -45,8 +45,8 @@ class ForwardProducer:
 
     But to find a work tile in a list of splits takes a chain of loads that is longer than a step.
     So there a second warp does that, and starts just early enough not to spoil the blocks' balance.
-    A third then loads the values, as pages take many copies. Wide values always have that warp, as
-    their slices become free between those of the keys.
+    A third then loads the values, as pages take many copies. Wide heads have that warp even
+    without a list, as slices do not become free in the order of their columns.
     """
 
     config: tuning.ForwardConfig
@@ -66,6 +66,14 @@ class ForwardProducer:
     @property
     def has_values_warp(self) -> bool:
         return len(self.shared.landed) > 1
+
+    @property
+    def second_share(self) -> range:
+        """The slices of a latent that the values' warp loads: the follower's, which free last."""
+        config = self.config
+        if not (config.shares_slices and self.has_values_warp):
+            return range(0)
+        return range(config.leading_slices, len(config.value_widths))
 
     def helpers(self) -> list[Callable[[jax.Array], None]]:
         """The warps after the first."""
@@ -108,7 +116,10 @@ class ForwardProducer:
         shares: list[tuple[Conversion | None, Conversion | None]] = [(keys, None), (None, values)]
         if self.config.converters == 1:
             shares = [(keys, values if shared.values.parts else None)]
-        return [Converter(*x, shared.work_tiles, self.key_tile, self.values_lag) for x in shares]
+        return [
+            Converter(*x, shared.work_tiles, self.key_tile, self.values_lag, self.config.group)
+            for x in shares
+        ]
 
     def notes(self, work: WorkTile) -> Notes:
         if not isinstance(self.scheduler, SplitScheduler):
@@ -131,11 +142,7 @@ class ForwardProducer:
                 is_time = j == lax.max(work.walk.count - _STEPS_AHEAD, np.int32(0))
                 branches.when_in_a_warp(is_time, lambda: plgpu.barrier_arrive(wants_work))
             keys = self.key_tile(work, j)
-            if self.config.prefetched and not self.config.late:
-                self.prefetch_keys(work, j)
             self.load_keys(state.n, keys)
-            if self.config.prefetched and self.config.late:
-                self.prefetch_keys(work, j)
             if self.values_lag and not self.has_values_warp:
                 self.load_values(state.n, state.previous)
             self.load_terms(state.n, work, keys)
@@ -167,21 +174,6 @@ class ForwardProducer:
         steps = lax.max(work.walk.count, np.int32(self.values_lag))
         return lax.fori_loop(0, steps, load_step, state)
 
-    def prefetch_keys(self, work: WorkTile, j: Numeric) -> None:
-        """Calls the tiles into the L2 cache that step j is the first to look ahead to."""
-
-        def prefetch(step: jax.Array, _: None) -> None:
-            if self.config.bulk:
-                self.inputs.key.prefetch(self.config.keys, self.key_tile(work, step))
-                return
-            read = self.inputs.key.reader(self.config.keys, self.key_tile(work, step))
-            for part in (self.shared.stored or [self.shared.keys])[0].slices(0):
-                read(part.tile, part.column, None)
-
-        stop = j + self.config.prefetched
-        first = lax.select(j == 0, np.int32(self.config.late), stop - 1)
-        lax.fori_loop(first, lax.min(stop, work.walk.count), prefetch, None)
-
     def load_keys(self, n: Numeric, index: TensorTile) -> None:
         """A mask replaces the scores of idle keys, so as a rule they need no zeroing.
 
@@ -192,14 +184,16 @@ class ForwardProducer:
         landed = shared.landed[0] if inputs.terms.plan.may_hide or not shared.values.parts else None
         if shared.stored is not None:  # The converter zeroes them.
             pipeline, landed = shared.stored[0], None
-        load_slices(pipeline.slices(n), inputs.key, index, landed)
+        slices = [x for i, x in enumerate(pipeline.slices(n)) if i not in self.second_share]
+        load_slices(slices, inputs.key, index, landed)
 
     def load_values(self, n: Numeric, index: TensorTile) -> None:
         shared = self.shared
         pipeline, landed = shared.values, shared.landed[-1]
         if shared.stored is not None:
             pipeline, landed = shared.stored[1], None
-        load_slices(pipeline.slices(n), self.inputs.value, index, landed)
+        slices = [shared.keys.slices(n)[i] for i in self.second_share] or pipeline.slices(n)
+        load_slices(slices, self.inputs.value, index, landed)
 
     def load_terms(self, n: Numeric, work: WorkTile, keys: TensorTile) -> None:
         inputs = self.inputs

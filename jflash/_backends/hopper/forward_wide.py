@@ -10,8 +10,10 @@ comes when the scores end, so that its product covers the softmax:
 A latent's slices are released by the warpgroup that takes them as values, or else after the scores.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -25,12 +27,21 @@ from jflash._backends.mosaic.logits import Logits
 from jflash._backends.mosaic.pipeline import Slice, open_all
 from jflash._backends.mosaic.relay import Relay
 from jflash._backends.mosaic.softmax import OnlineSoftmax, RowStats
-from jflash._backends.mosaic.tile import along_rows, row_constant, side_by_side, zeros
+from jflash._backends.mosaic.tile import CHUNK, along_rows, row_constant, side_by_side, zeros
 from jflash._backends.mosaic.tile_scheduler import WorkTile
 from jflash._jax.numbers import Numeric
 
 #: Both warpgroups have the tile's first 64 rows.
 _ROWS = 0
+
+
+class _Task(NamedTuple):
+    """The leader's work tile, with the n of its first step and `held_queries`."""
+
+    number: jax.Array
+    work: WorkTile
+    first: Numeric
+    held: list[jax.Array]
 
 
 class WideForwardKernel(ForwardBlock):
@@ -49,16 +60,16 @@ class WideForwardKernel(ForwardBlock):
         def one_work_tile(index: jax.Array, first: Numeric) -> Numeric:
             work = tile_scheduler.read(shared.work_tiles, index)
             shared.queries.wait(index)
-            logits = self.logits(index, work, np.int32(0), first, lambda _: None)
+            task = _Task(index, work, first, self.held_queries(index))
+            logits = self.logits(task, np.int32(0), lambda _: None)
             reader = self.reader(_ROWS, first)
             softmax = self.no_softmax().first(logits, reader).rounded_now(self.dtype)
             reader.release()
             out = zeros(_columns(self.leading(0)) + 8 * self.config.has_gauge)
-            out, softmax = self.walk(
-                work.walk.count,
-                lambda j, sums: self.leading_step(index, work, first, j, sums),
-                (out, softmax),
-            )
+            step = functools.partial(self.leading_step, task)
+            out, softmax = self.walk(work.walk.count, step, (out, softmax))
+            if task.held:
+                ptx.fence()  # The threads' reads must end before TMA writes there again.
             shared.queries.release(index)
             stop = first + work.walk.count
             wait = self.add_values(stop - 1, softmax, out)
@@ -71,11 +82,14 @@ class WideForwardKernel(ForwardBlock):
 
         tile_scheduler.consume(shared.work_tiles, one_work_tile, np.int32(0), releases=False)
 
-    def leading_step(
-        self, index: jax.Array, work: WorkTile, first: Numeric, j: jax.Array, sums: Sums
-    ) -> Sums:
-        """Any but a work tile's first, whose n is `first`."""
-        n = first + j
+    def held_queries(self, index: jax.Array) -> list[jax.Array]:
+        held = self.shared.keys.slices(0)[: self.config.held_slices]
+        queries = self.shared.queries[index]
+        return [ptx.load_matrix(queries.part(x.column // CHUNK, x.columns)) for x in held]
+
+    def leading_step(self, task: _Task, j: jax.Array, sums: Sums) -> Sums:
+        """Any but a work tile's first."""
+        n = task.first + j
         out, softmax = sums
         wait = self.add_values(n - 1, softmax, out)
 
@@ -86,7 +100,7 @@ class WideForwardKernel(ForwardBlock):
             if i == len(self.shared.keys.parts) - 1:
                 ptx.give_turn(_ROWS)
 
-        logits = self.logits(index, work, j, n, after_slice)
+        logits = self.logits(task, j, after_slice)
         reader = self.reader(_ROWS, n)
         softmax, out = softmax.update(logits, reader, 0, lambda: out)
         reader.release()
@@ -105,18 +119,13 @@ class WideForwardKernel(ForwardBlock):
             [sums.wait(pending), *(wgmma.wait(x, pending) for x in gauged)]
         )
 
-    def logits(
-        self,
-        index: jax.Array,
-        work: WorkTile,
-        j: Numeric,
-        n: Numeric,
-        after_slice: Callable[[int], None],
-    ) -> Logits:
+    def logits(self, task: _Task, j: Numeric, after_slice: Callable[[int], None]) -> Logits:
+        index, work, first, held = task
+        n = first + j
         slices = self.shared.keys.slices(n)
         seen = self.run_tests(_ROWS, index, work, j)
         queries = self.shared.queries[index]
-        product = sliced_products.start_scores(queries, slices, self.kept, after_slice)
+        product = sliced_products.start_scores(queries, slices, self.kept, after_slice, held)
         reader = self.reader(_ROWS, n)
         reader.wait()
         scores = wgmma.wait(product)

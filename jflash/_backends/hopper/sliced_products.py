@@ -15,6 +15,7 @@ def start_scores(
     slices: Sequence[Slice],
     kept: int = 0,
     after_slice: Callable[[int], None] = lambda _: None,
+    held: Sequence[jax.Array] = (),
 ) -> wgmma.InFlight:
     """Starts `rows @ tile.T`, slice by slice. Products that were started before it end meanwhile.
 
@@ -23,11 +24,12 @@ def start_scores(
       slices: The last is still in use on return.
       kept: So many of the first slices are not released, as they serve again.
       after_slice: It is called with each slice's number, when nothing but its product runs.
+      held: The first slices of `rows`, if the registers have them.
     """
     product = None
     for i, part in enumerate(slices):
         part.wait()
-        left = rows.part(part.column // CHUNK, part.columns)
+        left = held[i] if i < len(held) else rows.part(part.column // CHUNK, part.columns)
         product = wgmma.wait_for_earlier(wgmma.start(left, part.tile.T, into=product))
         if i > kept:
             slices[i - 1].release()

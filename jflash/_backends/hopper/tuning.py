@@ -60,7 +60,7 @@ class ForwardConfig(NamedTuple):
       key_widths, value_widths: The columns of their slices.
       leading_slices: For wide heads, how many of the values' are the leader's. 0 for other heads.
       shares_slices: Whether the keys' slices serve as the values'.
-      prefetched: How many of the keys' last slices are called into the L2 cache ahead of time.
+      held_slices: How many of the queries' the leader keeps in its registers, which saves power.
       follower_registers: Of that warpgroup.
     """
 
@@ -82,10 +82,9 @@ class ForwardConfig(NamedTuple):
     value_widths: tuple[int, ...] = ()
     leading_slices: int = 0
     shares_slices: bool = False
-    prefetched: int = 0
+    held_slices: int = 0
     follower_registers: int = 0
-    bulk: bool = False
-    late: bool = False
+    group: int = 1
 
     @property
     def is_wide(self) -> bool:
@@ -368,12 +367,13 @@ def _wide_forward(problem: Problem) -> ForwardConfig:
         value_widths=values,
         leading_slices=len(values) // 2,
         shares_slices=is_latent,
-        prefetched=2 if is_latent else 0,
         follower_registers=208,
     )
     if problem.is_quantised:
-        best = best._replace(keys=32, stored_stages=3, converters=1, prefetched=0)
+        best = best._replace(keys=32, stored_stages=3, converters=1)
         best = best._replace(registers=(208, 40), follower_registers=184)
+    elif is_plain(problem) and not (problem.batch_invariant or best.has_gauge):
+        best = best._replace(held_slices=int(problem.visibility.has_only_ranges()))
     savings = [("stored_stages", 2), ("stages", 1 + is_latent), ("keys", 32), ("stored_stages", 1)]
     return _fitted(problem, best, savings)
 

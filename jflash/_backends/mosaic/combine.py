@@ -189,6 +189,8 @@ def combine(
         return written.result
     Hv = written.result.out.shape[1]
     at_once = max(min(scheduler.usual_splits, _MOST_AT_ONCE), 2)
+    if Hv > 2 * _MOST_COLUMNS:  # Narrow blocks would be too many, and all read the statistics.
+        at_once = min(at_once, 4)
     widest = _MOST_COLUMNS // max(at_once, 4)
     width = max(x for x in range(8, widest + 1, 8) if Hv % x == 0)
     split_rows, members = scheduler.combine_grid

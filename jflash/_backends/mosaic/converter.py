@@ -62,6 +62,7 @@ class Converter:
     work_tiles: Pipeline
     key_tile: Callable[[WorkTile, Numeric], TensorTile]
     values_lag: bool
+    group: int = 1
 
     def run(self, _: jax.Array) -> None:
         """Scales are asked for one step before they are needed, which hides their latency."""
@@ -83,7 +84,7 @@ class Converter:
                 )
                 for conversion, row in zip(both, rows, strict=True):
                     if conversion and row:
-                        _convert(conversion, first + j, row)
+                        _convert(conversion, first + j, row, self.group)
                 return later
 
             zero = np.int32(0)
@@ -112,12 +113,17 @@ def _row(conversion: Conversion, index: TensorTile) -> _Row:
     return _Row(*scales_of_rows(conversion.tensor, conversion.scale, index, rows, row))
 
 
-def _convert(conversion: Conversion, n: jax.Array, row: _Row) -> None:
+def _convert(conversion: Conversion, n: jax.Array, row: _Row, group: int) -> None:
     _, _, loaded, converted = conversion
-    for source, target in zip(loaded.slices(n), converted.slices(n), strict=True):
-        source.wait()
-        target.pipeline.acquire(n)
-        ptx.dequantise(target.tile, source.tile, *row)
+    pairs = list(zip(loaded.slices(n), converted.slices(n), strict=True))
+    for first in range(0, len(pairs), group):
+        some = pairs[first : first + group]
+        for source, target in some:
+            source.wait()
+            target.pipeline.acquire(n)
+        for source, target in some:
+            ptx.dequantise(target.tile, source.tile, *row)
         ptx.fence()  # The tensor cores will read one tile, and TMA will overwrite the other.
-        target.pipeline.publish(n)
-        source.release()
+        for source, target in some:
+            target.pipeline.publish(n)
+            source.release()

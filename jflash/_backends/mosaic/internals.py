@@ -58,7 +58,6 @@ else:
             "SMEM",
             "ShapeDtypeStruct",
             "SwizzleTransform",
-            "async_prefetch",
             "barrier_arrive",
             "barrier_wait",
             "broadcasted_iota",

@@ -119,7 +119,7 @@ class SequenceTensor:
             return jnp.where(is_used, token, np.int32(self.array.shape[1]))
 
         def read_piece(
-            piece: Numeric, token: jax.Array, tile: Tile, column: int, barrier: Ref | None
+            piece: Numeric, token: jax.Array, tile: Tile, column: int, barrier: Ref
         ) -> None:
             part = tile._replace(ref=tile.ref.at[:, pl.ds(piece * size, size)])
             start_read(part, self.array, batch, token, index.head, barrier, self.column + column)
@@ -130,7 +130,7 @@ class SequenceTensor:
         keep_rolled = ptx.opaque_zero(index.head) if pieces > _MOST_UNROLLED else 0
 
         def read_some(
-            first: Numeric, tokens: jax.Array, tile: Tile, column: int, barrier: Ref | None
+            first: Numeric, tokens: jax.Array, tile: Tile, column: int, barrier: Ref
         ) -> None:
             def one(lane: jax.Array, _: None) -> None:
                 read_piece(first + lane, ptx.from_lane(tokens, lane), tile, column, barrier)
@@ -140,23 +140,13 @@ class SequenceTensor:
         if pieces <= _LANES:
             return functools.partial(read_some, 0, token_of(ptx.lane() & (pieces - 1)))
 
-        def read_all(tile: Tile, column: int, barrier: Ref | None) -> None:
+        def read_all(tile: Tile, column: int, barrier: Ref) -> None:
             def some(i: jax.Array, _: None) -> None:
                 read_some(i * _LANES, token_of(i * _LANES + ptx.lane()), tile, column, barrier)
 
             lax.fori_loop(0, pieces // _LANES + keep_rolled, some, None)
 
         return read_all
-
-    def prefetch(self, rows: int, index: TensorTile) -> None:
-        pieces = self.pieces(rows)
-        size = rows // pieces
-        lane = ptx.lane()
-        page, slot, is_used = self._find(
-            index, index.tile * rows + (lane & (pieces - 1)) * size, size
-        )
-        token = jnp.where(is_used & (lane < pieces), page * self.page_size + slot, -1)
-        ptx.prefetch_rows(self.array, token, size)
 
     def idle_rows(self, rows: int, index: TensorTile) -> IdleRows:
         if self.idle_bits is not None:

@@ -16,7 +16,7 @@ from jflash._schedule.conditions import pack_bits
 from jflash._schedule.idle_tokens import ActiveRun, Idle
 
 #: `read(tile, column, barrier)` is `start_read` for the tokens of one tile.
-Reader: TypeAlias = Callable[[Tile, int, Ref | None], None]
+Reader: TypeAlias = Callable[[Tile, int, Ref], None]
 
 
 class TensorTile(NamedTuple):
@@ -97,7 +97,7 @@ class GlobalTensor(NamedTuple):
         return 1
 
     def reader(self, rows: int, index: TensorTile) -> Reader:
-        def read(tile: Tile, column: int, barrier: Ref | None) -> None:
+        def read(tile: Tile, column: int, barrier: Ref) -> None:
             row = index.tile * rows
             for part, array in zip(self.parts(tile), (self.array, self.beside), strict=False):
                 start_read(part, array, index.batch, row, index.head, barrier, column)

@@ -84,19 +84,13 @@ def start_read(
     batch: Numeric,
     row: Numeric,
     head: Numeric,
-    barrier: Ref | None,
+    barrier: Ref,
     column: int = 0,
 ) -> None:
-    """Starts to copy one head's tokens, from `row` on. Each chunk arrives once on `barrier`.
-
-    With None, they go only as far as the L2 cache.
-    """
+    """Starts to copy one head's tokens, from `row` on. Each chunk arrives once on `barrier`."""
     for c in range(tile.chunks):
         box = box_of(array, batch, pl.ds(row, tile.shape[0]), head, column + c * tile.ref.shape[2])
-        if barrier is None:
-            plgpu.async_prefetch(box)
-        else:
-            plgpu.copy_gmem_to_smem(box, tile.ref.at[c], barrier)
+        plgpu.copy_gmem_to_smem(box, tile.ref.at[c], barrier)
 
 
 def start_read_of_heads(

@@ -130,6 +130,41 @@ def test_serving_is_fast(tokens, cache, H, ptxas_report):
     assert_fast(ptxas_report(), kernels=1)
 
 
+@pytest.mark.parametrize("kind", ["none", "causal", "lengths", "dropout", "soft cap and sinks"])
+@pytest.mark.parametrize(("T", "H", "Hv"), [(16384, 512, 512), (2051, 576, 512), (4096, 320, 256)])
+def test_wide_heads_are_fast(T, H, Hv, kind, ptxas_report):
+    def both(inputs, lengths):
+        options = {"is_causal": kind != "none"}
+        if kind == "lengths":
+            options |= {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+        results = with_term(kind, inputs, lengths, **options)
+        return results, jflash.attention(*inputs[:3], **options)
+
+    compiled = jax.jit(both).lower(*arguments(T=T, K=4, H=H, Hv=Hv)).compile()
+    assert kernels(compiled) == ["forward"] * 2 + ["reduction"] * 3
+    assert_fast(ptxas_report(), kernels=5)
+
+
+@pytest.mark.parametrize("cache", ["plain", "pages_of_16", "e4m3", "invariant"])
+@pytest.mark.parametrize(("queries", "N"), [(1, 128), (2, 128), (1, 16)])
+def test_latents_are_fast_and_no_copy(queries, N, cache, ptxas_report):
+    page = 16 if cache == "pages_of_16" else 64
+    dtype = "float8_e4m3fn" if cache == "e4m3" else "bfloat16"
+    pool = jax.ShapeDtypeStruct((2**19 // page, page, 1, 576), dtype)
+    integers = [(64, 8192 // page), (64,), *[(65,)] * (queries > 1)]
+
+    def step(query, pool, *integers):
+        options = {"value_size": 512, "batch_invariant": cache == "invariant"}
+        return jflash.paged_attention(query, pool, None, *integers, **options)
+
+    query = jax.ShapeDtypeStruct((64 * queries, N, 576), "bfloat16")
+    operands = query, pool, *(jax.ShapeDtypeStruct(x, "int32") for x in integers)
+    compiled = h200.lower(jax.jit(step), operands).compile()
+    assert kernels(compiled) == ["combine", "forward"]
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**27  # The splits' results.
+    assert_fast(ptxas_report(), kernels=1)
+
+
 @pytest.mark.parametrize(("H", "Hv"), [(64, 64), (128, 128), (192, 128), (256, 256)])
 def test_parts_of_groups_are_fast(H, Hv, ptxas_report):
     inputs, _ = arguments(K=2, H=H, Hv=Hv)

@@ -317,7 +317,6 @@ def interpreted():
         mock.patch.multiple(
             wgmma, start=start_product, wait=wait, wait_for_earlier=wait_for_earlier
         ),
-        mock.patch.object(plgpu, "async_prefetch", return_value=None),
         mock.patch.object(pl, "run_state", run_state),
         mock.patch.object(forward_producer, "start_read_of_heads", start_read_of_heads),
         mock.patch.object(hopper, "lowered_once", lambda kernel, *x, device: kernel(*x, device)),

@@ -1,7 +1,6 @@
 """Loads and stores between global memory and registers."""
 
 import itertools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -77,22 +76,6 @@ def store_rows(target: Ref, rows: jax.Array, column: Numeric, x: jax.Array) -> N
         )
 
     write(target, rows, jnp.asarray(column, jnp.int32), x)
-
-
-def prefetch_rows(array: Ref, first: jax.Array, count: int) -> None:
-    """Each thread calls its own tokens of [1, tokens, ...] into the L2 cache, or with -1 none."""
-    token_bytes = math.prod(array.shape[2:]) * array.dtype.itemsize
-
-    @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY, asm.SCALAR))
-    def prefetch(_: object, array: ir.Value, first: mgpu.FragmentedArray) -> None:
-        lines = [
-            ".reg .b64 at; .reg .pred is;",
-            f"setp.ge.s32 is, $1, 0; mad.wide.s32 at, $1, {token_bytes}, $0;",
-            f"@is cp.async.bulk.prefetch.L2.global [at], {count * token_bytes};",
-        ]
-        asm.statement(asm.block(lines), [asm.address(array, 64), first.registers.item()], "l,r")
-
-    prefetch(array, first)
 
 
 def store(target: Ref, x: jax.Array) -> None:
