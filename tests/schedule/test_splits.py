@@ -93,3 +93,12 @@ def test_splits_cover_the_walks(shape, workers, most, is_bounded, is_ordered):
         assert split_rows[split_rows[:, 2] > 0].tolist() == want_split
         split_walks += len(want_split)
     assert split_walks
+
+
+@pytest.mark.parametrize(("rows", "steps", "parts"), [(64, 128, 64), (16, 512, 32), (40, 512, 80)])
+def test_equal_walks_fill_whole_waves_if_they_can(rows, steps, parts):
+    counts = np.full((1, 1, rows), steps, np.int32)
+    schedule = schedule_of(counts, 0 * counts, is_ordered=False)
+    row_tiles = RowTiles(ROWS, None, np.full((1, rows), ROWS.queries, np.int32))
+    limits = SplitLimits.of(schedule, row_tiles, (1, PACKS), 132, None)
+    assert split(schedule, row_tiles, limits).total[0] == parts

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from tests.support import paged_cases
+from tests.support import paged_cases, wide_cases
 from tests.support.embedded import sparse
-from tests.support.embedded.variants import SERVING, SWEEPS, USUAL, VARIANTS
+from tests.support.embedded.variants import SERVING, SERVING_LATENTS, SWEEPS, USUAL, VARIANTS
 
 pytestmark = [
     pytest.mark.needs("mosaic compiler", "triton compiler"),
@@ -31,10 +31,9 @@ def reached(name, is_inference=False):
     return survey.reached(*ON_A_GPU[name].prepare(*surrounding))
 
 
-def reached_by_pages(name):
+def reached_by_pages(drawn):
     from tests.support.embedded import survey
 
-    drawn = paged_cases.draw(name, jnp.float16)
     function = jax.jit(drawn.function("paged_attention", "hopper"))
     return survey.reached(function, [drawn.paged().arrays])
 
@@ -59,7 +58,9 @@ def test_every_plan_and_tuning_of_hopper():
     assert (SHARED | FORWARD | backward | {"legs"}) - training == set()
     assert FORWARD - inference == set()
     assert "jflash_narrow" in inference
-    serving = set().union(*map(reached_by_pages, SERVING))
+    drawn = [paged_cases.draw(name, jnp.float16) for name in SERVING]
+    drawn += [wide_cases.latent_case(name, jnp.float16) for name in SERVING_LATENTS]
+    serving = set().union(*map(reached_by_pages, drawn))
     assert TUNING_LINES - training - inference - serving == set()
 
 

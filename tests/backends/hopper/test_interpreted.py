@@ -13,7 +13,7 @@ from jflash._backends.gpu import backend
 from jflash._backends.hopper import backward_choices, legs
 from jflash._dispatch import devices
 from jflash._schedule import splits
-from tests.support import paged_cases, sequences, varlen
+from tests.support import paged_cases, sequences, varlen, wide_cases
 from tests.support.cases import CASES
 from tests.support.means import assert_parts_cancel
 from tests.support.oracle import (
@@ -100,6 +100,31 @@ def test_parts_of_dv_that_cancel(T, N, in_the_interpreter, monkeypatch):
 @pytest.mark.parametrize("name", paged_cases.SMALL_CASES)
 def test_pages(name, in_the_interpreter):
     paged_cases.draw(name, jnp.bfloat16).check("hopper")
+
+
+WIDE = {
+    "causal": (dict(T=200, N=2, K=1, H=320, Hv=264), {"is_causal": True}),
+    "lengths": (dict(T=70, S=130, N=1, H=576, Hv=512), {"key_value_seq_lengths": np.int32([99])}),
+    "every_term": (dict(T=70, S=90, N=1, H=264, Hv=72), everything(1, 1, 70, 90)),
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_wide_heads(name, in_the_interpreter):
+    shape, options = WIDE[name]
+    check(draw(jnp.bfloat16, **shape), "hopper", **options)
+
+
+LATENTS = {
+    "decoding": dict(keys=(200, 3, 0, 64), N=128, page=16),
+    "mixed": dict(queries=(9, 1, 2), keys=(140, 70, 2), N=16, page=24),
+    "e4m3": dict(keys=(150, 33), N=16) | wide_cases.in_8_bits(paged_cases.E4M3, "bs"),
+}
+
+
+@pytest.mark.parametrize("name", LATENTS)
+def test_latents(name, in_the_interpreter):
+    wide_cases.draw_latent(jnp.bfloat16, **LATENTS[name]).check("hopper")
 
 
 def test_packed_training_in_whole_rows(in_the_interpreter):

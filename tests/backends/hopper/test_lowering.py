@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from tests.support import h200, oracle, term_cases
 from tests.support.cases import CASES
 from tests.support.h200_calls import arguments, everything
-from tests.support.hopper.kernels import BOTH_PASSES, WITHOUT_FINISH, kernels
+from tests.support.hopper.kernels import BOTH_PASSES, WITH_REDUCTION, WITHOUT_FINISH, kernels
 from tests.support.oracle import with_gradients
 from tests.support.with_reference import modifier, normal
 
@@ -41,7 +41,7 @@ def assert_lowers(shape, options):
     assert lowered.as_text().count("@mosaic_gpu") >= 2
 
 
-@pytest.mark.parametrize("H", [128, 256])
+@pytest.mark.parametrize("H", [128, 256, 576])
 def test_every_term_fits_into_shared_memory(H):
     def many_tables(s, b, n, i, j):
         return sum((s * (i % m) + j % m for m in range(3, 7)), s)
@@ -55,8 +55,9 @@ def test_every_term_fits_into_shared_memory(H):
         return with_gradients(functools.partial(oracle.attend, **options), inputs, arrays)
 
     arrays = {"bias": normal(256, 256), "sinks": normal(16)}
-    compiled = jax.jit(function).lower(arguments(T=256, H=H)[0], arrays).compile()
-    assert kernels(compiled) == sorted([*WITHOUT_FINISH, "bias", *["reduction"] * (H > 128)])
+    compiled = jax.jit(function).lower(arguments(T=256, H=H, Hv=min(H, 512))[0], arrays).compile()
+    others = {128: WITHOUT_FINISH, 256: WITH_REDUCTION, 576: ["forward", *["reduction"] * 3]}
+    assert kernels(compiled) == sorted([*others[H], "bias"])
 
 
 @pytest.mark.parametrize(

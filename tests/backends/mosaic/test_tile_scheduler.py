@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jflash._schedule.walks import Walk
+from jflash._sizes import Side
 
 pytestmark = pytest.mark.needs("mosaic")
 
@@ -61,13 +62,14 @@ def test_heads_that_go_together_keep_their_ranks_in_order(together, traced):
         assert list(ranks[heads == head]) == list(TILES)
 
 
+@pytest.mark.parametrize("side", Side)
 @pytest.mark.parametrize(("tiles", "heads"), [(66, 12), (64, 16), (33, 21), (300, 3), (5, 9)])
-def test_folded_walks_take_each_step_once_and_share_their_queries(tiles, heads):
+def test_folded_walks_take_each_step_once_and_share_their_columns(tiles, heads, side):
     from jflash._backends.mosaic.folded_walks import FoldedWalks
     from jflash._backends.mosaic.tile_scheduler import SchedulerTables
 
     counts = np.arange(tiles, 0, -1, dtype=np.int32)[None, None]
-    schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), encoding=None)
+    schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), encoding=None, side=side)
     scheduler = FoldedWalks.in_two_rounds(schedule, 1, heads, BLOCKS)
     entries = jnp.stack([np.arange(tiles), *[counts[0, 0]] * 3], -1)
     tables = SchedulerTables(entries, jnp.ones((1, 1)), None)
@@ -75,7 +77,9 @@ def test_folded_walks_take_each_step_once_and_share_their_queries(tiles, heads):
     def walk(number):
         work = scheduler.look_up(tables, number)
         places = jax.vmap(lambda j: scheduler.place(work, j, 1))(jnp.arange(tiles))
-        return work.head, work.tile, work.tile + places
+        # Walks over keys share the first column, and so mirror those over queries.
+        columns = work.tile + places if side is Side.KEY else tiles - 1 - places
+        return work.head, work.tile, columns
 
     walks = map(np.asarray, jax.vmap(walk)(jnp.arange(tiles * heads)))
     free_at, work_tiles, loads = [0] * BLOCKS, set(), set()
@@ -129,3 +133,22 @@ def test_stream_k_shares_out_each_step_once_and_evenly(steps, heads, traced):
     teams = np.nonzero(runs)[0] // scheduler.team_size
     assert ((first[runs] <= teams) & (teams <= last[runs])).all()
     assert round((1 / (last - first + 1)[runs]).sum()) == len(steps) * heads
+
+
+@pytest.mark.parametrize(
+    ("steps", "span"),
+    [
+        ([128] * 64, 128),
+        ([64] * 128, 128),
+        ([512] * 16, 128),
+        ([128] * 50, 97),
+        ([128] * 63 + [127], 125),
+    ],
+)
+def test_stream_k_aligns_its_spans_with_equal_rows(steps, span):
+    from jflash._backends.mosaic.stream_k import StreamK
+
+    counts = np.int32(steps)[:, None, None]
+    schedule = types.SimpleNamespace(walks=Walk(counts, counts, counts), encoding=None)
+    scheduler = StreamK.of(schedule, len(steps), 2, BLOCKS, slack=9)
+    assert scheduler.partition(counts)[-1] == scheduler.partition(jnp.asarray(counts))[-1] == span

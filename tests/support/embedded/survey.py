@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jflash._backends.gpu.pack_gqa import PackGqa
-from jflash._backends.hopper import backward, backward_plan, forward, legs, tuning
+from jflash._backends.hopper import backward, backward_plan, forward, legs, reduction, tuning
 from jflash._backends.mosaic import split_queue, stream_k
 from jflash._backends.mosaic.folded_walks import FoldedWalks
 from jflash._backends.triton import backward as triton_backward
@@ -47,7 +46,7 @@ def _sharing(scheduler):
 
 def _forward(_, problem, config, scheduler, *rest):
     yield f"forward {_sharing(scheduler)}"
-    if (pack_gqa := PackGqa.of(problem)) and pack_gqa.heads > 1:
+    if (pack_gqa := tuning.pack(problem)) and pack_gqa.heads > 1:
         yield "PackGqa"
 
 
@@ -75,6 +74,10 @@ def _sweep(_, kernels, side, by_tile, *rest):
     yield "sweep of the bias" if by_tile else "sweep of keys" if side else "sweep of queries"
 
 
+def _reduction(_, kernels, side, by_tile, schedule, scheduler, *rest):
+    yield f"reduction {_sharing(scheduler)}"
+
+
 def _triton_tiles(_, problem, device):
     width = max(triton_tuning.width(max(problem.sizes[-2:])), 64)
     yield f"tiles for {triton_tuning.products(problem)}, {width}"
@@ -86,7 +89,8 @@ _WATCHED = [
     (legs, "scratch_shape", lambda shape, *_: ["legs"] if shape else []),
     (backward.HopperBackward, "along_keys", _groups),
     (backward_plan.BackwardPlan, "scheduler", _backward),
-    (backward.HopperBackward, "reduction", _sweep),
+    (backward._WithReduction, "reduction", _sweep),
+    (reduction, "launch_reduction", _reduction),
     (triton_backward.TritonBackward, "along_keys", _groups_and_atomics),
     (triton_backward.TritonBackward, "reduction", _sweep),
     (triton_tuning, "of", _triton_tiles),

@@ -12,8 +12,9 @@ from tests.support.cases import CASES, CAUSAL, Case
 from tests.support.embedded import attention
 from tests.support.embedded.programs import SURROUNDINGS
 from tests.support.term_cases import TERM_CASES
+from tests.support.wide_cases import WIDE_CASES
 
-_CASES = CASES | TERM_CASES
+_CASES = CASES | TERM_CASES | WIDE_CASES
 _CASES |= {
     "one_long_causal_row": Case(dict(T=2048, N=4, K=1, H=128), CAUSAL),
     "many_equal_items": Case(dict(B=8, T=257, S=2570, N=6, H=128), {}),
@@ -32,6 +33,7 @@ _CASES |= {
     "folded_groups": Case(dict(B=4, T=500, N=33, K=11, H=128), CAUSAL),
     "folded_groups_at_192": Case(dict(B=8, T=650, N=12, K=6, H=192), CAUSAL),
     "groups_in_order": Case(dict(B=12, T=570, N=12, K=4, H=64), CAUSAL),
+    "folded_at_512": Case(dict(B=3, T=500, N=16, K=8, H=512), CAUSAL),
     "halves_of_groups": Case(dict(B=4, T=500, N=16, K=2, H=64), CAUSAL),
 }
 #: Stacked results, both passes in place, and inference: each gives the kernels other buffers.
@@ -90,6 +92,8 @@ SERVING = (
     "decode_wide_runs",
     "decode_trees",
 )
+#: The same for `wide_cases.LATENT_CASES`.
+SERVING_LATENTS = ("ragged_decode_e4m3",)
 VARIANTS = [
     hopper("whole_tiles", "forward in whole rows", "backward in whole rows", **EVERYWHERE),
     hopper("many_equal_items", "forward round-robin", "backward round-robin", "dQ ZEROED"),
@@ -119,6 +123,9 @@ VARIANTS = [
     hopper("ragged_reproducible_256", "dQ ELSEWHERE", "sweep of queries"),
     hopper("many_causal_items", "dQ ON_ARRIVAL", "backward on demand", dtype=jnp.bfloat16),
     *(hopper(f"ragged_every_term_{H}", *SWEEPS) for H in (64, 128, 256)),
+    hopper("folded_at_512", "forward folded", "reduction folded", dtype=jnp.bfloat16),
+    hopper("ragged_every_term_576_512", *SWEEPS),
+    hopper("ragged_decode_576_512", "PackGqa", "forward by Stream-K"),
     triton("whole_tiles", jnp.float16, "sweep of queries"),
     triton("grouped_whole_groups", jnp.bfloat16, "whole groups"),
     triton("ragged_decode_unequal_rows", jnp.float16),
