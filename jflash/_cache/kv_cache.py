@@ -15,7 +15,7 @@ from jflash._api.options import Floats, MaskLike
 from jflash._api.paged import paged_attention
 from jflash._cache import arguments, step, trees
 from jflash._cache.ledger import NO_PAGE, Faults, Ledger, PageCopies, TokenMoves
-from jflash._cache.pool import Pool, rearranged, take
+from jflash._cache.pool import FirstColumns, Pool, rearranged, take
 from jflash._checks import Integers
 from jflash._jax.numbers import ceil_div
 from jflash._problem.key_values import QUANTISED, TOO_MANY_SLOTS
@@ -63,10 +63,8 @@ class KVCache:
     """
 
     keys: tuple[Pool, ...]
-    values: tuple[Pool, ...]
+    values: tuple[Pool, ...] | FirstColumns
     ledger: Ledger
-    #: In a cache of latents, how many of the keys' first columns are the values. `values` is empty.
-    value_columns: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def create(
@@ -171,9 +169,8 @@ class KVCache:
             window=window,
         )
         keys = pools("key_scale", key_scale, H)
-        if latent:
-            return cls(keys, (), ledger, value_columns=Hv)
-        return cls(keys, pools("value_scale", value_scale, Hv), ledger)
+        values = FirstColumns(Hv) if latent else pools("value_scale", value_scale, Hv)
+        return cls(keys, values, ledger)
 
     @property
     def sequences(self) -> int:
@@ -254,7 +251,8 @@ class KVCache:
         layer, number, within = self._find(layer)
         arguments.check_tokens("key", key, self.keys[number])
         shape = arguments.token_shape("key", np.shape(key)[:-2], self.ledger)
-        arguments.check_value(value, self.values[number] if self.values else None, shape)
+        values = self.values
+        arguments.check_value(value, values[number] if isinstance(values, tuple) else None, shape)
         ledger, slots, faults = step.record_write(self.ledger, layer, shape)
         arguments.raise_known("write", faults)
         slots = _shifted(slots, within, self.pages * self.page_size)
@@ -264,8 +262,9 @@ class KVCache:
             return *pools[:number], pool, *pools[number + 1 :]
 
         keys = written(self.keys, key)
-        values = written(self.values, value) if self.values else ()
-        return dataclasses.replace(self, keys=keys, values=values, ledger=ledger)
+        return KVCache(
+            keys, written(values, value) if isinstance(values, tuple) else values, ledger
+        )
 
     def append(
         self, key: ArrayLike, value: ArrayLike | None, counts: Integers | None = None
@@ -319,8 +318,10 @@ class KVCache:
             to_packed, to_rows = step.packing(placement, shape[-1])
             query = take(query, to_packed)
         keys = self.keys[number]
-        value_pages = value_scale = None
-        if self.values:
+        value_pages = value_scale = value_size = None
+        if isinstance(self.values, FirstColumns):
+            value_size = self.values.size
+        else:
             values = self.values[number]
             value_pages, value_scale = values.pages, values.scale_of(within)
         results = paged_attention(
@@ -332,7 +333,7 @@ class KVCache:
             None if is_decoding else placement.boundaries,
             key_scale=keys.scale_of(within),
             value_scale=value_scale,
-            value_size=self.value_columns,
+            value_size=value_size,
             **options,
         )
 
@@ -416,7 +417,7 @@ class KVCache:
             return f"KVCache({self.keys}, {self.values}, {self.ledger})"
         names = "sequences", "max_length", "pages", "page_size", "layers", "window"
         sizes = ", ".join(f"{name}={getattr(self.ledger, name)}" for name in names)
-        latent = "" if self.values else ", latent=True"
+        latent = ", latent=True" * isinstance(self.values, FirstColumns)
         return f"KVCache({sizes}, dtype={self.keys[0].pages.dtype}{latent})"
 
     def _find(self, layer: Any) -> tuple[Any, int, Any]:
@@ -437,7 +438,7 @@ class KVCache:
     ) -> "KVCache":
         arguments.raise_known(method, faults)
         keys, values = rearranged((self.keys, self.values), copies, moves, ledger.pages)
-        return dataclasses.replace(self, keys=keys, values=values, ledger=ledger)
+        return KVCache(keys, values, ledger)
 
 
 def _shifted(places: jax.Array, layer: Any, in_layer: int) -> jax.Array:

@@ -52,6 +52,14 @@ class Pool:
         )
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class FirstColumns:
+    """Stands for the values' pools in a cache of latents, whose keys begin with the values."""
+
+    size: int
+
+
 @functools.partial(jax.jit, static_argnames="pages")
 def rearranged(pools: Any, copies: PageCopies, moves: TokenMoves | None, pages: int) -> Any:
     """A pytree of pools after the copies and then the moves, in each layer of `pages` pages."""

@@ -25,6 +25,7 @@ from tests.support.wide_cases import (
     in_8_bits,
     latent_case,
 )
+from tests.support.with_reference import normal
 
 ROWS = dict(queries=(70, 9), keys=(150, 40), N=4)
 SMALL = ROWS | dict(H=24, Hv=16)
@@ -343,3 +344,12 @@ def test_a_function_in_flaxs_layer_may_use_it_while_decoding():
         got, changed = layer.apply(variables, x[:, t : t + 1], mutable="cache")
         variables |= changed
         oracle.assert_close(got, want[:, t : t + 1], jnp.float32)
+
+
+@pytest.mark.parametrize("T", [1, 70])
+def test_a_bias_in_16_bits(T, implementation):
+    query, latent, *_ = inputs = oracle.draw(jnp.float16, T=T, S=600, N=4, K=1, H=576, Hv=512)
+    bias = normal(1, 4, T, 600, dtype=np.float16)
+    options = {"value_size": 512, "return_residual": True, "implementation": implementation}
+    results = jflash.attention(query, latent, None, bias, **options)
+    oracle.assert_accurate(results, inputs._replace(value=latent[..., :512]), bias=bias)

@@ -73,14 +73,9 @@ def test_it_stores_only_the_keys():
     assert repr(cache).endswith("dtype=int8, latent=True)")
 
 
-def test_a_pickle_with_only_the_pools_and_the_ledger_opens():
-    query, key, value = tokens(3, 5)
-    cache = small().append(key, value)
-    want = cache.attend(query)
-    del vars(cache)["value_columns"]
-    stored = pickle.dumps(cache)
-    assert b"value_columns" not in stored
-    assert np.array_equal(jax.jit(jflash.KVCache.attend)(pickle.loads(stored), query), want)
+def test_the_cache_itself_has_no_static_field():
+    """A pickled treedef opens only if it has as many as the class."""
+    assert jax.tree.structure(small()).node_data() == (jflash.KVCache, ())
 
 
 @pytest.mark.parametrize(

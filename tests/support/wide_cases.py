@@ -38,6 +38,9 @@ _AT_ONE_SIZE = {
         "ragged_decode": _USUAL["ragged_decode_unequal_rows"],
         "ragged_few_keys": _USUAL["ragged_few_keys"],
         "ragged_bias": _USUAL["ragged_bias_2x4x290x270"],
+        "ragged_bias_in_16_bits": Case(
+            dict(T=290, S=270, N=2), {"bias": normal(2, 290, 270, dtype=np.float16)}
+        ),
         "ragged_sinks": _USUAL["ragged_sinks"],
     },
     (512, 512): {

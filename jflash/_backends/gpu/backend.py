@@ -48,10 +48,12 @@ class GpuBackend(Backend):
         return 16 if problem.is_quantised or problem.kv.is_joint else self.head_multiple
 
     def forward(self, problem: Problem) -> Result:
-        return self.launch(self.kernels().forward, problem)
+        with jax.numpy_dtype_promotion("standard"):  # Schedules mix flags, counts and shares.
+            return self.launch(self.kernels().forward, problem)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        return self.launch(self.kernels().backward, problem, result, d_result)
+        with jax.numpy_dtype_promotion("standard"):
+            return self.launch(self.kernels().backward, problem, result, d_result)
 
     def spoil(self, x: jax.Array, flags: jax.Array) -> jax.Array:
         """XLA would rewrite all of `x`, though as a rule no flag is set. A kernel skips that."""

@@ -26,6 +26,7 @@ from jflash._backends.mosaic.launch import Role
 from jflash._backends.mosaic.logits import Logits
 from jflash._backends.mosaic.pipeline import Slice, open_all
 from jflash._backends.mosaic.relay import Relay
+from jflash._backends.mosaic.slices import columns_of
 from jflash._backends.mosaic.softmax import OnlineSoftmax, RowStats
 from jflash._backends.mosaic.tile import CHUNK, along_rows, row_constant, side_by_side, zeros
 from jflash._backends.mosaic.tile_scheduler import WorkTile
@@ -65,7 +66,7 @@ class WideForwardKernel(ForwardBlock):
             reader = self.reader(_ROWS, first)
             softmax = self.no_softmax().first(logits, reader).rounded_now(self.dtype)
             reader.release()
-            out = zeros(_columns(self.leading(0)) + 8 * self.config.has_gauge)
+            out = zeros(columns_of(self.leading(0)) + 8 * self.config.has_gauge)
             step = functools.partial(self.leading_step, task)
             out, softmax = self.walk(work.walk.count, step, (out, softmax))
             if task.held:
@@ -113,7 +114,7 @@ class WideForwardKernel(ForwardBlock):
         slices = self.leading(n)
         self.wait_for_values(slices)
         gauged = [self.add_gauge(softmax, out)] if self.config.has_gauge else []
-        sums = sliced_products.Sums.start(softmax.weights, slices, out)
+        sums = sliced_products.Additions.start(softmax.weights, slices, out)
         self.relay.send(softmax.weights, [softmax.reference])
         return lambda pending: side_by_side(
             [sums.wait(pending), *(wgmma.wait(x, pending) for x in gauged)]
@@ -143,7 +144,7 @@ class WideForwardKernel(ForwardBlock):
             out, _ = self.walk(
                 steps + 1,
                 lambda j, sums: self.following_step(first + j - 1, sums),
-                (zeros(_columns(own)), self.no_softmax()),
+                (zeros(columns_of(own)), self.no_softmax()),
             )
             self.epilogue(_ROWS, index, out, self.receive_stats(), own[0].column)
             return first + steps
@@ -164,7 +165,7 @@ class WideForwardKernel(ForwardBlock):
         slices = self.following(n)
         self.wait_for_values(slices)
         ptx.await_turn(_ROWS)
-        products = sliced_products.Sums.start(weights, slices, out)
+        products = sliced_products.Additions.start(weights, slices, out)
         relay.release()  # Only now, or the leader could give a second turn before this was taken.
         return products.wait(), softmax._replace(reference=reference)
 
@@ -206,7 +207,3 @@ class WideForwardKernel(ForwardBlock):
     def relay(self) -> Relay:
         assert self.shared.relay is not None
         return self.shared.relay
-
-
-def _columns(slices: list[Slice]) -> int:
-    return sum(part.columns for part in slices)

@@ -17,7 +17,7 @@ from jflash._backends.mosaic.launch import Role, launch
 from jflash._backends.mosaic.masking import MaskTests
 from jflash._backends.mosaic.pipeline import Pipeline, landing_barrier
 from jflash._backends.mosaic.relay import Relay
-from jflash._backends.mosaic.slices import Ring
+from jflash._backends.mosaic.slices import SliceRing
 from jflash._backends.mosaic.tensor import GlobalTensor
 from jflash._backends.mosaic.terms import TermOperands
 from jflash._backends.mosaic.tile import Ref
@@ -118,7 +118,7 @@ def _for_wide_heads(
             for each in (widths[:1] if makes_dv else widths)
         ),
         columns=(),
-        ring=Ring(
+        ring=SliceRing(
             Pipeline.of_loads(slots, config.columns, tuning.SLICE, dtype, readers=1),
             tuple(widths[i] for i in order_of_columns(makes_dv)),
         ),

@@ -32,7 +32,7 @@ from jflash._backends.mosaic.logits import Derivatives, TermsReader
 from jflash._backends.mosaic.masking import MaskedRows, MaskTests
 from jflash._backends.mosaic.pipeline import Pipeline, open_all
 from jflash._backends.mosaic.relay import Relay
-from jflash._backends.mosaic.slices import Ring
+from jflash._backends.mosaic.slices import SliceRing
 from jflash._backends.mosaic.staging import write_out
 from jflash._backends.mosaic.tensor import GlobalTensor, TensorTile
 from jflash._backends.mosaic.terms import ScoreTile, TermOperands, TermPipelines
@@ -62,7 +62,7 @@ class ReductionShared(NamedTuple):
 
     rows: tuple[Pipeline, ...]
     columns: tuple[Pipeline, ...]
-    ring: Ring | None
+    ring: SliceRing | None
     relay: Relay | None
     terms: TermPipelines
     work_tiles: Pipeline

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jflash._backends.gpu.backward import SCORE, VALUE
-from jflash._backends.hopper import sliced_products, wgmma
+from jflash._backends.hopper import sliced_products, tuning, wgmma
 from jflash._backends.hopper.reduction_kernel import NamedSums, ReductionKernel
 from jflash._backends.mosaic import branches, ptx, tile_scheduler
 from jflash._backends.mosaic.launch import Role
@@ -24,7 +24,7 @@ from jflash._backends.mosaic.logits import TermsReader
 from jflash._backends.mosaic.masking import all_seen
 from jflash._backends.mosaic.pipeline import Slice, load_slices, open_all
 from jflash._backends.mosaic.relay import Relay
-from jflash._backends.mosaic.slices import Ring
+from jflash._backends.mosaic.slices import SliceRing, columns_of
 from jflash._backends.mosaic.staging import write_out
 from jflash._backends.mosaic.terms import ScoreTile
 from jflash._backends.mosaic.tile import zeros
@@ -119,7 +119,7 @@ class WideReductionKernel(ReductionKernel):
         if matrix is None or self.product is None:
             reader.release(bias=not by_tile)
             return sums
-        products = sliced_products.Sums.start(matrix, self.leading(n), sums[self.product])
+        products = sliced_products.Additions.start(matrix, self.leading(n), sums[self.product])
         self.relay.send(matrix)
         reader.release()
         return sums | {self.product: products.wait()}
@@ -158,13 +158,13 @@ class WideReductionKernel(ReductionKernel):
 
         def step(n: jax.Array, so_far: jax.Array) -> jax.Array:
             relay.wait()
-            products = sliced_products.Sums.start(relay.matrix(), self.following(n), so_far)
+            products = sliced_products.Additions.start(relay.matrix(), self.following(n), so_far)
             relay.release()
             return products.wait()
 
         def one_work_tile(index: jax.Array, first: Numeric) -> Numeric:
             stop = first + self.steps(tile_scheduler.read(self.shared.work_tiles, index))
-            total = lax.fori_loop(first, stop, step, zeros(sum(part.columns for part in own)))
+            total = lax.fori_loop(first, stop, step, zeros(columns_of(own)))
             self.store_product(index, total, own[0].column)
             return stop
 
@@ -180,7 +180,7 @@ class WideReductionKernel(ReductionKernel):
 
     def width(self, name: str) -> int:
         if name == self.product:
-            return sum(part.columns for part in self.leading(0))
+            return columns_of(self.leading(0))
         return super().width(name)
 
     def leading(self, n: Numeric) -> list[Slice]:
@@ -191,7 +191,7 @@ class WideReductionKernel(ReductionKernel):
 
     @property
     def leading_slices(self) -> int:
-        return self.config.leading_slices(len(self.ring.widths[1]))
+        return tuning.leading_slices(self.ring.widths[1])
 
     @property
     def product(self) -> str | None:
@@ -199,7 +199,7 @@ class WideReductionKernel(ReductionKernel):
         return next((name for name in (SCORE, VALUE) if name in self.outputs), None)
 
     @property
-    def ring(self) -> Ring:
+    def ring(self) -> SliceRing:
         assert self.shared.ring is not None
         return self.shared.ring
 

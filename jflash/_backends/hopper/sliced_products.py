@@ -38,14 +38,14 @@ def start_scores(
     return product
 
 
-class Sums(NamedTuple):
+class Additions(NamedTuple):
     """`into + weights @ tile` in some slices, while the tensor cores are at it."""
 
     slices: Sequence[Slice]
     products: list[wgmma.InFlight]
 
     @classmethod
-    def start(cls, weights: jax.Array, slices: Sequence[Slice], into: jax.Array) -> "Sums":
+    def start(cls, weights: jax.Array, slices: Sequence[Slice], into: jax.Array) -> "Additions":
         """The slices have arrived. `into` begins with their columns."""
         products = []
         for part in slices:

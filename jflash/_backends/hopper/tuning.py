@@ -33,6 +33,8 @@ _NARROW_STAGES = 3
 SLICE = 128
 #: A matrix on its way from the leader to the follower.
 _RELAY_BYTES = 64 * 128
+#: A ring must hold all slices of the widest tile.
+_FEWEST_SLOTS = 5
 
 
 class ForwardConfig(NamedTuple):
@@ -251,20 +253,17 @@ class ReductionConfig(NamedTuple):
         # The peak, the log-sum, delta and the scale are tables too.
         terms = _term_bytes(problem, self, self.tile(Side.QUERY), more_tables=4)
         row_bytes = _row_bytes(problem.sizes)
-        if self.rows == 128:
+        if not is_wide(problem.sizes):
             return (self.row_stages * 128 + self.stages * self.columns) * sum(row_bytes) + terms
-        fewest_slots = ceil_div(max(row_bytes), 2 * SLICE) + (max(row_bytes) <= 1024)
-        return 64 * sum(row_bytes) + _RELAY_BYTES + fewest_slots * self._slot_bytes + terms
+        return 64 * sum(row_bytes) + _RELAY_BYTES + _FEWEST_SLOTS * self._slot_bytes + terms
 
     def slots(self, problem: Problem, makes_dv: bool) -> int:
         """As many as fit into the ring. For dV, the rows have no values."""
         H, Hv = _row_bytes(problem.sizes)
         terms = _term_bytes(problem, self, self.tile(Side.QUERY), more_tables=4)
         left = _SHARED_BYTES - 64 * (H + Hv * (not makes_dv)) - _RELAY_BYTES - terms
+        assert left >= _FEWEST_SLOTS * self._slot_bytes, "the kernel would hang"
         return min(left // self._slot_bytes, 16)
-
-    def leading_slices(self, slices: int) -> int:
-        return slices // 2
 
     @property
     def _slot_bytes(self) -> int:
@@ -283,6 +282,11 @@ def slice_widths(size: int) -> tuple[int, ...]:
     """Of one operand of wide heads. Zeros fill it up, so that each warpgroup has a slice."""
     columns = max(round_up(size, 16), SLICE + 16)
     return tuple(min(SLICE, columns - first) for first in range(0, columns, SLICE))
+
+
+def leading_slices(widths: tuple[int, ...]) -> int:
+    """How many of a sum's slices the leader makes. It needs registers for the scores too."""
+    return len(widths) // 2
 
 
 def pack(problem: Problem) -> PackGqa | None:
@@ -365,7 +369,7 @@ def _wide_forward(problem: Problem) -> ForwardConfig:
         registers=(240, 56),
         key_widths=keys,
         value_widths=values,
-        leading_slices=len(values) // 2,
+        leading_slices=leading_slices(values),
         shares_slices=is_latent,
         follower_registers=208,
     )
@@ -539,6 +543,5 @@ def _term_bytes(
 ) -> int:
     terms = problem.terms
     words = config.stages * (len(tables.of(terms)) + more_tables) * max(tile.queries, tile.keys)
-    scores = config.bias_stages * tile.queries * tile.keys
-    bias = scores * bias_dtype(terms.bias.dtype).itemsize if terms.has_matrix_bias else 0
-    return round_up(4 * words, 1024) + bias
+    row = tile.keys * bias_dtype(terms.bias.dtype).itemsize if terms.has_matrix_bias else 0
+    return round_up(4 * words, 1024) + config.bias_stages * tile.queries * round_up(row, 128)

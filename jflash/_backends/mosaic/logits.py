@@ -83,7 +83,8 @@ class TermsReader(NamedTuple):
         """Its value at each of this warpgroup's scores."""
         if name == "bias" and (bias := self.pipelines.bias) is not None:
             tile = bias.data.at[bias.slot(self.bias_n)]
-            return ptx.load_tile(tile, self.warpgroup, transposed=self.plan.side is Side.KEY)
+            loaded = ptx.load_tile(tile, self.warpgroup, transposed=self.plan.side is Side.KEY)
+            return loaded[:, : self.plan.columns.tokens]
         pipeline = self.pipelines.words
         assert pipeline is not None
         rows, columns = self.plan.rows, self.plan.columns

@@ -16,7 +16,7 @@ from jflash._backends.mosaic.tensor import IdleRows, Tensor, TensorTile
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, chunk_columns
 from jflash._jax.numbers import Numeric, ceil_div, round_up
 
-#: In any entry of a pipeline.
+#: In any entry of a pipeline: those of 576 columns.
 _MOST_CHUNKS = 9
 
 

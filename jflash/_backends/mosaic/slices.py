@@ -41,7 +41,7 @@ class SlicedPipeline(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Ring:
+class SliceRing:
     """One pipeline for all slices of a step's tiles. A tile that stays longer takes more slots.
 
     Attributes:
@@ -58,3 +58,7 @@ class Ring:
             Slice(self.pipeline, first + i, i * self.pipeline.columns, width)
             for i, width in enumerate(self.widths[tile])
         ]
+
+
+def columns_of(slices: Sequence[Slice]) -> int:
+    return sum(part.columns for part in slices)

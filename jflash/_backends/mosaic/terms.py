@@ -19,7 +19,7 @@ from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.pipeline import Pipeline
 from jflash._backends.mosaic.tile import SWIZZLED, Ref, share_of
-from jflash._jax.numbers import Numeric, round_up
+from jflash._jax.numbers import Numeric, ceil_div, round_up
 from jflash._problem.dropout import Dropout
 from jflash._problem.problem import Problem
 from jflash._problem.terms import bias_row
@@ -215,9 +215,10 @@ class TermOperands:
         if self.bias is not None:
             queries, keys = self._query_and_key(rows.tokens, columns.tokens)
             chunk = 128 // self.bias.dtype.itemsize
-            shape = bias_stages, keys // chunk, queries, chunk
+            chunks = ceil_div(keys, chunk)  # 32 keys of 16 bits come with the next tile's.
+            shape = bias_stages, chunks, queries, chunk
             data = plgpu.SMEM(shape, self.bias.dtype, transforms=SWIZZLED)
-            bias = Pipeline.of(data, bias_stages, arrivals=keys // chunk, readers=bias_readers)
+            bias = Pipeline.of(data, bias_stages, arrivals=chunks, readers=bias_readers)
         return TermPipelines(words, bias)
 
     def load_words(self, pipelines: TermPipelines, n: Numeric, at: ScoreTile) -> None:
@@ -248,10 +249,11 @@ class TermOperands:
         slot = pipeline.slot(n)
         bias = share_of(self.bias, bias_row(self.plan.bias_batch, at.batch), at.head)
         query_tile, key_tile = self._query_and_key(at.row, at.column)
+        _, keys = self._query_and_key(self.plan.rows.tokens, self.plan.columns.tokens)
         pipeline.acquire(n)
         for c in range(chunks):
             rows = pl.ds(query_tile * queries, queries)
-            box = bias.at[rows, pl.ds((key_tile * chunks + c) * chunk, chunk)]
+            box = bias.at[rows, pl.ds(key_tile * keys + c * chunk, chunk)]
             plgpu.copy_gmem_to_smem(box, pipeline.data.at[slot, c], pipeline.full.at[slot])
 
     def _query_and_key(self, row: Numeric, column: Numeric) -> tuple[Numeric, Numeric]:

@@ -30,7 +30,7 @@ from tests.support.oracle import (
 )
 from tests.support.spoiling import assert_lengths_spoil_their_rows
 from tests.support.term_cases import TERM_CASES, dropout, everything
-from tests.support.with_reference import runs
+from tests.support.with_reference import normal, runs
 
 pytestmark = pytest.mark.needs("mosaic interpreter")
 
@@ -105,6 +105,7 @@ def test_pages(name, in_the_interpreter):
 WIDE = {
     "causal": (dict(T=200, N=2, K=1, H=320, Hv=264), {"is_causal": True}),
     "lengths": (dict(T=70, S=130, N=1, H=576, Hv=512), {"key_value_seq_lengths": np.int32([99])}),
+    "bias": (dict(T=70, S=90, N=1, H=576, Hv=512), {"bias": normal(70, 90, dtype=np.float16)}),
     "every_term": (dict(T=70, S=90, N=1, H=264, Hv=72), everything(1, 1, 70, 90)),
 }
 

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests.support import h200, oracle, term_cases
+from tests.support import h200, oracle, paged_cases, term_cases
 from tests.support.cases import CASES
 from tests.support.h200_calls import arguments, everything
 from tests.support.hopper.kernels import BOTH_PASSES, WITH_REDUCTION, WITHOUT_FINISH, kernels
@@ -41,8 +41,9 @@ def assert_lowers(shape, options):
     assert lowered.as_text().count("@mosaic_gpu") >= 2
 
 
+@pytest.mark.parametrize("bias_dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("H", [128, 256, 576])
-def test_every_term_fits_into_shared_memory(H):
+def test_every_term_fits_into_shared_memory(H, bias_dtype):
     def many_tables(s, b, n, i, j):
         return sum((s * (i % m) + j % m for m in range(3, 7)), s)
 
@@ -54,7 +55,7 @@ def test_every_term_fits_into_shared_memory(H):
         }
         return with_gradients(functools.partial(oracle.attend, **options), inputs, arrays)
 
-    arrays = {"bias": normal(256, 256), "sinks": normal(16)}
+    arrays = {"bias": normal(256, 256, dtype=jnp.dtype(bias_dtype)), "sinks": normal(16)}
     compiled = jax.jit(function).lower(arguments(T=256, H=H, Hv=min(H, 512))[0], arrays).compile()
     others = {128: WITHOUT_FINISH, 256: WITH_REDUCTION, 576: ["forward", *["reduction"] * 3]}
     assert kernels(compiled) == sorted([*others[H], "bias"])
@@ -79,3 +80,11 @@ def test_under_a_setting_of_jax(setting, is_decoding):
     assert kernels(lowered.compile()) == (
         sorted([*BOTH_PASSES, "combine"]) if is_decoding else WITHOUT_FINISH
     )
+
+
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_a_mixed_batch_under_strict_promotion(is_invariant):
+    drawn = paged_cases.draw("ragged_mixed", jnp.float16)
+    function = jax.jit(drawn.function("paged_attention", "hopper", batch_invariant=is_invariant))
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert "jflash_forward" in h200.lower(function, [drawn.paged().arrays]).as_text()
