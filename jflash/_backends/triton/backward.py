@@ -1,11 +1,14 @@
 """Launches the backward pass's kernels."""
 
+import functools
+
 import jax
 import numpy as np
 
 from jflash._backends.base import Device, finish_gradient, gradient_shapes
+from jflash._backends.gpu import tables
 from jflash._backends.gpu.backward import SCORE, TOTAL, WEIGHTED, BackwardPass
-from jflash._backends.triton import tuning
+from jflash._backends.triton import stored_scores, tuning
 from jflash._backends.triton.backward_kernel import (
     RowSum,
     jflash_backward,
@@ -30,12 +33,16 @@ class TritonBackward(BackwardPass):
 
     @property
     def reduces_d_query(self) -> bool:
+        if self._stored is not None:
+            return bool(tables.wanted(self.problem))
         return super().reduces_d_query or not self._tuning.adds_dq
 
     def key_tile(self) -> TileShape:
         return self._tuning.keys.tile(Side.KEY)
 
     def along_keys(self) -> tuple[jax.Array | None, jax.Array, jax.Array]:
+        if self._stored is not None:
+            return stored_scores.gradients(self, self._inputs([], self.delta), *self._stored)
         keys, values = self._tuning.keys, self._tuning.values
         if values is None:
             return self._launch_along_keys(keys, self.key_schedule, makes=(True, True))
@@ -122,6 +129,14 @@ class TritonBackward(BackwardPass):
     @property
     def _tuning(self) -> tuning.TritonTuning:
         return tuning.of(self.problem, self.device)
+
+    @functools.cached_property
+    def _stored(self) -> tuple[tuning.StoredTuning, stored_scores.Rounds] | None:
+        """How P and dS go through global memory, if they do."""
+        if (config := tuning.for_stored_scores(self.problem, self.device)) is None:
+            return None
+        rounds = stored_scores.Rounds.of(self, config)
+        return None if rounds is None else (config, rounds)
 
     def _reduction_config(self, side: Side, by_tile: bool) -> tuning.TritonConfig:
         if by_tile:

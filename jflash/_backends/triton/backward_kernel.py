@@ -53,7 +53,7 @@ class RowSum(NamedTuple):
     table: str | None
 
 
-class _TileProducts(NamedTuple):
+class TileProducts(NamedTuple):
     """A tile's Q @ K.T and dO @ V.T, and what else turns them into dS."""
 
     scores: tl.tensor
@@ -64,8 +64,8 @@ class _TileProducts(NamedTuple):
 
 
 @triton.jit
-def _recompute(
-    tile: _TileProducts,
+def recompute(
+    tile: TileProducts,
     peak: tl.tensor,
     log_sum: tl.tensor,
     delta: tl.tensor,
@@ -137,8 +137,8 @@ def jflash_backward(
             has_idle = may_be_idle(walk, step, plan)
             q, do = hold(inputs, QUERY, buffers, at, has_idle, plan)
             scores, d_weights = products_of(inputs, q, k, v, do, buffers, at, has_idle, plan)
-            tile = _TileProducts(scores, d_weights, scale, bounds, has_peaks)
-            weights, _d_logits, d_scores = _recompute(
+            tile = TileProducts(scores, d_weights, scale, bounds, has_peaks)
+            weights, _d_logits, d_scores = recompute(
                 tile, peak, log_sum, delta, buffers, at, walk, step, plan
             )
             applied = operand(terms.dropped(weights, buffers, at, plan), dtype, plan)
@@ -206,8 +206,8 @@ def jflash_reduction(
             else:
                 k, v = hold(inputs, KEY, buffers, at, has_idle, plan)
             scores, d_weights = products_of(inputs, q, k, v, do, buffers, at, has_idle, plan)
-            tile = _TileProducts(scores, d_weights, scale, bounds, has_peaks)
-            weights, d_logits, d_scores = _recompute(
+            tile = TileProducts(scores, d_weights, scale, bounds, has_peaks)
+            weights, d_logits, d_scores = recompute(
                 tile, peak, log_sum, delta, buffers, at, walk, step, plan
             )
             if plan.side == QUERY:
@@ -277,8 +277,8 @@ def jflash_bias(
         has_idle = may_be_idle(walk, step, plan)
         scores, d_weights = products_of(inputs, (), (), (), (), buffers, at, has_idle, plan)
         scale = load_table("scale", buffers, at, plan)
-        tile = _TileProducts(scores, d_weights, scale, bounds_of(buffers, at, plan), has_peaks)
-        total += _recompute(tile, peak, log_sum, delta, buffers, at, walk, step, plan)[1]
+        tile = TileProducts(scores, d_weights, scale, bounds_of(buffers, at, plan), has_peaks)
+        total += recompute(tile, peak, log_sum, delta, buffers, at, walk, step, plan)[1]
 
     first = (work.batch * plan.work.heads + work.head) * plan.work.tiles + row * columns
     where = d_bias + (first * plan.rows + column) * plan.columns

@@ -77,6 +77,16 @@ class TritonTuning(NamedTuple):
     adds_dq: bool
 
 
+class StoredTuning(NamedTuple):
+    """The tiles of the kernel that stores P and dS, and of the one that multiplies them.
+
+    A tile of the former holds whole tiles of the latter, either way round.
+    """
+
+    scores: TritonConfig
+    sums: TritonConfig
+
+
 #: For each kind of product and width: `forward`, `keys`, `queries` and `adds_dq`.
 _Sizes = tuple[int, int, int, int] | tuple[int, int, int, int, int]
 _Table = dict[tuple[Products, int], tuple[_Sizes, _Sizes, _Sizes, bool]]
@@ -137,6 +147,11 @@ TABLES |= dict.fromkeys((86, 87, 89, 120, 121), _SMALL)
 _LATENT = dict.fromkeys(TABLES, (32, 32, 8, 2)) | dict.fromkeys((100, 103), (32, 64, 8, 3))
 _LATENT |= dict.fromkeys((80, 90), (64, 64, 8, 2))
 
+#: The `StoredTuning` of wide heads in 16 bits. A block makes `SLICE` columns of a gradient.
+_STORED = dict.fromkeys(TABLES, ((128, 128, 8, 3, 64), (128, 32, 8, 3)))
+_STORED |= dict.fromkeys((90, 100, 103), ((128, 128, 8, 4, 64), (128, 64, 8, 4)))
+SLICE = 256
+
 #: A multiprocessor's shared memory, in KiB.
 _SHARED_MEMORY = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228}
 _SHARED_MEMORY |= dict.fromkeys((86, 89, 120, 121), 100)
@@ -181,6 +196,13 @@ def of(problem: Problem, device: Device) -> TritonTuning:
     if kind == "exact" and problem.sizes.H > 128 and not is_wide(problem):
         bias = bias._replace(rows=FEWEST_ROWS)
     return TritonTuning(forward, keys, values, queries, bias, adds_dq=row[3])
+
+
+def for_stored_scores(problem: Problem, device: Device) -> StoredTuning | None:
+    """None unless the backward pass should store P and dS, where it has room for them."""
+    if not is_wide(problem) or products(problem) != "16 bits":
+        return None
+    return StoredTuning(*(TritonConfig(*each) for each in _STORED[device.capability]))
 
 
 def for_few_queries(problem: Problem, device: Device, rows: int) -> TritonConfig:

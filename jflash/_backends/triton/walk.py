@@ -41,13 +41,20 @@ class RowBounds(NamedTuple):
 
 @triton.jit
 def take_work_tile(buffers: Buffers, plan: TritonPlan) -> tuple[TileIndex, LoadedWalk]:
-    """This block's work tile, and its walk.
+    """This block's work tile, and its walk."""
+    return numbered_work_tile(buffers, tl.program_id(0), plan)
+
+
+@triton.jit
+def numbered_work_tile(
+    buffers: Buffers, number: tl.tensor, plan: TritonPlan
+) -> tuple[TileIndex, LoadedWalk]:
+    """The work tile that has this number, and its walk.
 
     The heads of all batch rows go in sets of `together`. Within a set, the blocks take the longest
     work tile of each head, then the second longest of each, and so on.
     """
     grid: tl.constexpr = plan.work
-    number = tl.program_id(0)
     first = number // (grid.together * grid.tiles) * grid.together
     heads = tl.minimum(grid.batch * grid.heads - first, grid.together)
     number -= first * grid.tiles
