@@ -7,22 +7,20 @@ import triton
 import triton.language as tl
 
 from jflash._backends.base import Device, result_shapes
-from jflash._backends.triton import terms
+from jflash._backends.triton import stored_weights, terms
 from jflash._backends.triton.cache import KEYS, VALUES, CachePointers, Slots, read, slots_of
 from jflash._backends.triton.combine import Partials, combine, partial_shapes, store_partial
-from jflash._backends.triton.forward_plan import ForwardPlan, plan_forward
+from jflash._backends.triton.forward_plan import ForwardPlan, Planned, plan_forward
 from jflash._backends.triton.launch import call, for_products
 from jflash._backends.triton.plan import TritonPlan
 from jflash._backends.triton.row_tiles import RowShare, RowTile, load_rows, place_of, row_tile
 from jflash._backends.triton.softmax import (
     Results,
     SoftmaxSums,
-    add_row_sums,
     finish,
-    finite,
     merged,
     no_sums,
-    row_factor,
+    weigh,
 )
 from jflash._backends.triton.tables import load_table
 from jflash._backends.triton.tile import (
@@ -30,9 +28,7 @@ from jflash._backends.triton.tile import (
     TileIndex,
     fenced,
     load,
-    operand,
     product,
-    rounded,
     scores_of,
     scores_of_chunks,
 )
@@ -58,8 +54,33 @@ _UNUSED = tl.constexpr(0)
 def forward(problem: Problem, device: Device) -> Result:
     B, T, _, N, *_ = problem.sizes
     tiling = Tiling.of(problem, device)
-    config = tiling.config
     planned = plan_forward(problem, tiling, device)
+    filled = B, N, round_up(T, tiling.config.rows) if tiling.rows is None else T
+    shapes = result_shapes(problem).map_rows(lambda x: jax.ShapeDtypeStruct(filled, x.dtype))
+    outputs = [shapes.out, shapes.lse, shapes.out_correction, *(shapes.normaliser or [None, None])]
+    if tiling.stored is None:
+        results = _results(problem, planned, outputs, tiling, device)
+    else:
+        results = stored_weights.results(problem, planned, outputs, tiling.stored, device)
+    out, lse, out_correction, peak, log_sum = results
+    result = Result(
+        out,
+        lse,
+        out_correction if problem.wants_out_correction else None,
+        Normaliser(peak, log_sum) if problem.wants_normaliser else None,
+    )
+    return result.map_rows(lambda x: x[..., :T])
+
+
+def _results(
+    problem: Problem,
+    planned: Planned,
+    outputs: list[jax.ShapeDtypeStruct | None],
+    tiling: Tiling,
+    device: Device,
+) -> list[jax.Array]:
+    """The arrays of `Results`, as `outputs` describes them."""
+    config = tiling.config
     work, splits = planned.plan.work, planned.forward.splits
     programs = work.batch * work.heads * work.tiles
     if splits is not None:
@@ -67,9 +88,6 @@ def forward(problem: Problem, device: Device) -> Result:
     if problem.kv.is_paged and config.depth is None:
         # Triton shares the stages between the table's loads and the keys'.
         config = config._replace(stages=2 * config.stages - 1)
-    filled = B, N, round_up(T, config.rows) if tiling.rows is None else T
-    shapes = result_shapes(problem).map_rows(lambda x: jax.ShapeDtypeStruct(filled, x.dtype))
-    outputs = [shapes.out, shapes.lse, shapes.out_correction, *(shapes.normaliser or [None, None])]
     *results, weighted, statistics = call(
         jflash_forward,
         [for_products(problem.query, problem), *planned.cache, *planned.buffers],
@@ -84,14 +102,7 @@ def forward(problem: Problem, device: Device) -> Result:
     if splits is not None:
         assert tiling.rows is not None
         results = combine(results, [weighted, statistics], planned, tiling.rows.used, device)
-    out, lse, out_correction, peak, log_sum = results
-    result = Result(
-        out,
-        lse,
-        out_correction if problem.wants_out_correction else None,
-        Normaliser(peak, log_sum) if problem.wants_normaliser else None,
-    )
-    return result.map_rows(lambda x: x[..., :T])
+    return results
 
 
 class _Block(NamedTuple):
@@ -222,17 +233,10 @@ def _steps(
         values, factor, _derivative = terms.logits(scores, scale, buffers, at, plan)
         values = hide(values, bounds, buffers, at, walk, step, plan)
 
-        largest = tl.max(values, 1)
-        raised = tl.maximum(reference, largest * row_factor(largest * factor, factor, plan))
-        base = finite(raised)
-        shrink = terms.exp(reference - base, plan)
-        reference = raised
-        exponents = tl.fma(values, row_factor(reference, factor, plan)[:, None], -base[:, None])
-        weights = terms.exp(exponents, plan)
-        total = add_row_sums(total, shrink, weights, plan, forward)
-        if forward.has_out_correction or plan.products == "tf32":
-            applied = add_row_sums(applied, shrink, rounded(weights, dtype), plan, forward)
-        weights = terms.dropped(operand(weights, dtype, plan), buffers, at, plan)
+        weights, shrink, reference, total, applied = weigh(
+            values, factor, reference, total, applied, dtype, plan, forward
+        )
+        weights = terms.dropped(weights, buffers, at, plan)
         if forward.is_invariant and plan.matrix is not None and dtype.is_fp32():
             weights = fenced(weights)  # A matrix of bias may have 16 bits, and a table never has.
         before = weighted

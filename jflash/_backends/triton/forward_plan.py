@@ -135,12 +135,16 @@ class ForwardPlan(NamedTuple):
 
 
 class Planned(NamedTuple):
-    """A launch's constants, and the operands that `cache.CachePointers` and `tile.Buffers` name."""
+    """A launch's constants, and the operands that `cache.CachePointers` and `tile.Buffers` name.
+
+    No walk of a plain call has more steps than `longest_walk`.
+    """
 
     plan: TritonPlan
     forward: ForwardPlan
     cache: list[Numeric | None]
     buffers: list[Numeric | None]
+    longest_walk: int = 0
 
 
 def plan_forward(problem: Problem, tiling: Tiling, device: Device) -> Planned:
@@ -167,12 +171,14 @@ def _plain(
     forward: ForwardPlan,
     chunks: tuple[HeadChunks, HeadChunks],
 ) -> Planned:
-    B, _, _, N, *_ = problem.sizes
+    B, _, S, N, *_ = problem.sizes
     schedule = by_query(problem, tiling.config.tile(Side.QUERY))
     idle = None, idle_tokens.find(problem, Side.KEY)
     plan, buffers = make_plan(problem, schedule, Side.QUERY, (B, N), device, idle, chunks)
     key, value = (for_products(x, problem) for x in (problem.key, problem.value))
-    return Planned(plan, forward, [key, value, None, None, None], buffers)
+    counts = schedule.walks.count
+    longest = int(counts.max()) if isinstance(counts, np.ndarray) else ceil_div(S, plan.columns)
+    return Planned(plan, forward, [key, value, None, None, None], buffers, longest)
 
 
 def _with_row_tiles(

@@ -1,4 +1,4 @@
-"""Inside the backward kernels: products with Q, K, V and dO, which a block may or may not hold.
+"""Inside a kernel: products with Q, K, V and dO, which a block may or may not hold.
 
 A tile is a tuple of chunks. If its tensor has a `depth` it is empty, and each product loads
 what it needs.
@@ -84,8 +84,8 @@ def products_of(
     """A tile's Q @ K.T and dO @ V.T, transposed if its rows are keys."""
     query, key, value, d_out = inputs
     if plan.keys.depth is not None:
-        scores = _streamed(query, plan.queries, key, plan.keys, buffers, at, has_idle, plan)
-        d_weights = _streamed(d_out, plan.outs, value, plan.values, buffers, at, has_idle, plan)
+        scores = streamed(query, plan.queries, key, plan.keys, buffers, at, has_idle, plan)
+        d_weights = streamed(d_out, plan.outs, value, plan.values, buffers, at, has_idle, plan)
     elif plan.side == KEY:
         scores = scores_of_chunks(k, q, plan)
         d_weights = _product_of_chunks(v, do, plan)
@@ -105,7 +105,7 @@ def _product_of_chunks(rows: tl.tuple, columns: tl.tuple, plan: TritonPlan) -> t
 
 
 @triton.jit
-def _streamed(
+def streamed(
     of_queries: tl.tensor,
     queries: TiledTensor,
     of_keys: tl.tensor,

@@ -84,7 +84,7 @@ def store_rows(
     work: TileIndex,
     rows: RowShare,
     x: tl.tensor,
-    first: tl.constexpr,
+    first: tl.tensor,
     forward: ForwardPlan,
 ) -> None:
     where, exists = _elements(start, tensor, work, rows, first, x.shape[1], forward)

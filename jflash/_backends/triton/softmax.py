@@ -11,7 +11,15 @@ from jflash._backends.triton.forward_plan import ForwardPlan
 from jflash._backends.triton.plan import TritonPlan
 from jflash._backends.triton.row_tiles import RowShare, is_spoiled, store_by_query, store_rows
 from jflash._backends.triton.tables import has_table, load_table
-from jflash._backends.triton.tile import Buffers, TileIndex, row_offsets, store, zero_chunks
+from jflash._backends.triton.tile import (
+    Buffers,
+    TileIndex,
+    operand,
+    rounded,
+    row_offsets,
+    store,
+    zero_chunks,
+)
 
 _HUGE_REFERENCE = tl.constexpr(limits.HUGE_REFERENCE)
 
@@ -65,6 +73,34 @@ def merged(left: SoftmaxSums, right: SoftmaxSums, plan: TritonPlan) -> SoftmaxSu
 
 
 @triton.jit
+def weigh(
+    values: tl.tensor,
+    factor: tl.tensor,
+    reference: tl.tensor,
+    total: tl.tensor,
+    applied: tl.tensor,
+    dtype: tl.constexpr,
+    plan: TritonPlan,
+    forward: ForwardPlan,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax, for the logits values * factor.
+
+    Returns:
+      The weights as an operand, the factor for earlier sums, and the three sums after the step.
+    """
+    largest = tl.max(values, 1)
+    raised = tl.maximum(reference, largest * row_factor(largest * factor, factor, plan))
+    base = finite(raised)
+    shrink = terms.exp(reference - base, plan)
+    exponents = tl.fma(values, row_factor(raised, factor, plan)[:, None], -base[:, None])
+    weights = terms.exp(exponents, plan)
+    total = add_row_sums(total, shrink, weights, plan, forward)
+    if forward.has_out_correction or plan.products == "tf32":
+        applied = add_row_sums(applied, shrink, rounded(weights, dtype), plan, forward)
+    return operand(weights, dtype, plan), shrink, raised, total, applied
+
+
+@triton.jit
 def add_row_sums(
     before: tl.tensor, shrink: tl.tensor, x: tl.tensor, plan: TritonPlan, forward: ForwardPlan
 ) -> tl.tensor:
@@ -98,8 +134,9 @@ def finish(
     rows: RowShare,
     plan: TritonPlan,
     forward: ForwardPlan,
+    first: tl.tensor = 0,
 ) -> None:
-    """Stores the results of rows that have seen all their keys."""
+    """Stores the results of rows that have seen all their keys, from the `first` column on."""
     weighted, reference, total, applied = sums
     # The normaliser needs the reference in two parts, largest * factor + excess. `largest` is the
     # row's largest value, and `excess` what rounding its product with the factor added.
@@ -133,11 +170,11 @@ def finish(
     by_total = gain / (applied if plan.products == "tf32" else total)
     for chunk in tl.static_range(len(weighted)):
         result = weighted[chunk] * by_total[:, None]
-        _store_tile(results.out, work, rows, result, chunk, plan, forward)
+        _store_tile(results.out, work, rows, result, first, chunk, plan, forward)
         if forward.has_out_correction:
             kept = result.to(results.out.dtype.element_ty).to(tl.float32)
             lost = weighted[chunk] * (gain / applied)[:, None] - kept
-            _store_tile(results.out_correction, work, rows, lost, chunk, plan, forward)
+            _store_tile(results.out_correction, work, rows, lost, first, chunk, plan, forward)
     unit: tl.constexpr = 1.0 if plan.are_unbounded else 1 / terms.LOG2_E
     rest = tl.where(is_empty, -float("inf"), excess * unit + tl.log(total))
     _store_column(results.lse, work, rows, largest * (factor * unit) + rest, plan, forward)
@@ -152,15 +189,16 @@ def _store_tile(
     work: TileIndex,
     rows: RowShare,
     x: tl.tensor,
+    first: tl.tensor,
     chunk: tl.constexpr,
     plan: TritonPlan,
     forward: ForwardPlan,
 ) -> None:
     widths: tl.constexpr = plan.outs.widths
     if forward.rows is None:
-        store(start, plan.outs, work, x, chunk * widths[0], widths[chunk])
+        store(start, plan.outs, work, x, first + chunk * widths[0], widths[chunk])
     else:
-        store_rows(start, plan.outs, work, rows, x, chunk * widths[0], forward)
+        store_rows(start, plan.outs, work, rows, x, first + chunk * widths[0], forward)
 
 
 @triton.jit

@@ -36,12 +36,6 @@ from jflash._jax.numbers import Numeric, ceil_div
 from jflash._schedule.walks import by_key, by_query
 from jflash._sizes import Side
 
-#: A round's P and dS take at most this many bytes, and this many times those of all queries.
-_MOST_BYTES = 2**30
-_TIMES_THE_QUERIES = 8
-#: This many blocks share a walk, as a round has too few for even loads.
-_SHARES = tl.constexpr(8)
-
 
 class Rounds(NamedTuple):
     """The query heads of all batch rows go in rounds. Each tile of their scores has a *place*.
@@ -64,8 +58,7 @@ class Rounds(NamedTuple):
         B, T, S, N, *_ = kernels.problem.sizes
         tile = config.scores.rows, config.scores.columns
         tiles = ceil_div(T, tile[0]), ceil_div(S, tile[1])
-        query = kernels.problem.query
-        room = min(_MOST_BYTES // query.dtype.itemsize, _TIMES_THE_QUERIES * query.size)
+        room = tuning.room_for_scores(kernels.problem)
         most = room // (2 * tile[0] * tile[1] * tiles[0] * tiles[1])
         if not most:
             return None
@@ -85,8 +78,8 @@ class Gradient(NamedTuple):
     slices: int
 
     @classmethod
-    def of(cls, tensor: TiledTensor, heads: int) -> "Gradient":
-        width = min(tuning.width(tensor.size), tuning.SLICE)
+    def of(cls, tensor: TiledTensor, heads: int, most: int) -> "Gradient":
+        width = min(tuning.width(tensor.size), most)
         return cls(tensor._replace(heads=heads), width, ceil_div(tensor.size, width))
 
 
@@ -122,12 +115,13 @@ def gradients(
             jflash_scores,
             [*inputs, *buffers, number],
             [scores, scores, flags],
-            work_tiles * _SHARES.value,
+            work_tiles * config.shares,
             config.scores,
             device,
             zeroed=(2,),
             plan=plan,
             rounds=rounds,
+            shares=config.shares,
         )
 
         def summed(
@@ -137,7 +131,7 @@ def gradients(
         ) -> list[jax.Array]:
             plan, buffers, work_tiles = planned
             tensors = [plan.keys, plan.values] if plan.side is Side.KEY else [plan.queries]
-            made = tuple(Gradient.of(x, plan.work.heads) for x in tensors)
+            made = tuple(Gradient.of(x, plan.work.heads, config.slice) for x in tensors)
             absent = [None] * (2 - len(sums))
             return call(
                 jflash_gradients,
@@ -186,16 +180,17 @@ def jflash_scores(
     is_stored: tl.tensor,
     plan: tl.constexpr,
     rounds: tl.constexpr,
+    shares: tl.constexpr,
 ) -> None:
     """Stores P after dropout, and dS, for a share of a walk's tiles, and flags their places."""
     inputs = Inputs(query, key, value, d_out)
     buffers = Buffers(walks, masks, bits, flags, words, matrix)
-    work, walk = _work_tile(round_number, _SHARES, buffers, plan)
+    work, walk = _work_tile(round_number, shares, buffers, plan)
     has_peaks = tl.load(any_peak) != 0
     scale = load_table("scale", buffers, work, plan)
     bounds = bounds_of(buffers, work, plan)
     dtype: tl.constexpr = query.dtype.element_ty
-    for step in range(tl.program_id(0) % _SHARES, walk.count, _SHARES):
+    for step in range(tl.program_id(0) % shares, walk.count, shares):
         at = TileIndex(work.batch, work.head, work.row, tile_at(walk, step, plan))
         has_idle = may_be_idle(walk, step, plan)
         scores, d_weights = products_of(inputs, (), (), (), (), buffers, at, has_idle, plan)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jflash._backends.base import Device
 from jflash._backends.gpu.pack_gqa import PackGqa, tile_rows
 from jflash._backends.triton import tuning
-from jflash._backends.triton.tuning import TritonConfig
+from jflash._backends.triton.tuning import StoredTuning, TritonConfig
 from jflash._problem.problem import Problem
 from jflash._schedule.row_tiles import TileRows
 
@@ -20,17 +20,20 @@ class Tiling(NamedTuple):
       config: Their size, and how the kernel is compiled.
       pack: The heads and queries that fill one, if the queries are known to be few.
       rows: What a row tile holds. None for a plain call, whose tiles hold a head's next queries.
+      stored: Not None if the weights go through global memory.
     """
 
     config: TritonConfig
     pack: PackGqa | None = None
     rows: TileRows | None = None
+    stored: StoredTuning | None = None
 
     @classmethod
     def of(cls, problem: Problem, device: Device) -> "Tiling":
         config = tuning.of(problem, device).forward
         if not has_row_tiles(problem):
-            return cls(config)
+            stored = tuning.for_stored_weights(problem, device)
+            return cls(config if stored is None else stored.scores, stored=stored)
         pack = PackGqa.of(problem, config.rows)
         if pack is not None:
             config = tuning.for_few_queries(problem, device, pack.rows)

@@ -1,16 +1,18 @@
 """Tile sizes and pipeline depths, by compute capability, kind of product and head size.
 
-Those for 9.0 are the fastest of a search on an H200. Those for 8.x come from timing their code on
-the same card, and those for 10.x follow the shape of its instructions. tests/backends/triton holds
-each entry to its card's shared memory and registers.
+Those for 9.0 are the fastest of a search on an H200, or for wide heads on an H100. Those for 8.x
+come from timing their code on an H200, except for wide heads. Those for 10.x follow the shape of
+its instructions. tests/backends/triton holds each entry to its card's shared memory and
+registers.
 """
 
+import math
 from typing import Literal, NamedTuple
 
 from jax.lax import Precision
 
 from jflash._backends.base import Device
-from jflash._jax.numbers import ceil_div, power_of_two
+from jflash._jax.numbers import ceil_div, power_of_two, round_up
 from jflash._problem.problem import Problem
 from jflash._schedule.walks import TileShape
 from jflash._sizes import Side
@@ -78,13 +80,20 @@ class TritonTuning(NamedTuple):
 
 
 class StoredTuning(NamedTuple):
-    """The tiles of the kernel that stores P and dS, and of the one that multiplies them.
+    """For a pass that takes its tiles of scores through global memory.
 
-    A tile of the former holds whole tiles of the latter, either way round.
+    Attributes:
+      scores: The tiles of the kernel that stores them.
+      sums: Those of the kernel that multiplies them. A stored tile holds whole ones. In the forward
+        pass, both have the same rows.
+      slice: A block of that kernel makes up to this many columns of a result.
+      shares: This many blocks store the tiles of one walk, as a round has too few for even loads.
     """
 
     scores: TritonConfig
     sums: TritonConfig
+    slice: int
+    shares: int
 
 
 #: For each kind of product and width: `forward`, `keys`, `queries` and `adds_dq`.
@@ -119,7 +128,7 @@ _HOPPER: _Table = _AMPERE | {
     ("16 bits", 64): ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3), False),
     ("16 bits", 128): ((64, 64, 4, 3), (64, 64, 4, 2), (128, 64, 8, 3), False),
     ("16 bits", 256): ((128, 64, 8, 2), (64, 64, 8, 2), (128, 32, 8, 3), False),
-    ("16 bits", WIDE): ((64, 32, 8, 2), (64, 16, 8, 2), (64, 16, 8, 2), False),
+    ("16 bits", WIDE): ((64, 32, 8, 2), (64, 128, 8, 3, 64), (64, 128, 8, 3, 64), False),
     ("tf32", 64): ((128, 64, 8, 3), (128, 64, 8, 2), (128, 32, 8, 2), True),
     ("tf32", 128): ((128, 32, 8, 2), (32, 32, 4, 1), (64, 32, 4, 1), True),
     ("tf32", 256): ((64, 32, 4, 1), (32, 16, 4, 1), (32, 16, 4, 1), True),
@@ -147,10 +156,17 @@ TABLES |= dict.fromkeys((86, 87, 89, 120, 121), _SMALL)
 _LATENT = dict.fromkeys(TABLES, (32, 32, 8, 2)) | dict.fromkeys((100, 103), (32, 64, 8, 3))
 _LATENT |= dict.fromkeys((80, 90), (64, 64, 8, 2))
 
-#: The `StoredTuning` of wide heads in 16 bits. A block makes `SLICE` columns of a gradient.
-_STORED = dict.fromkeys(TABLES, ((128, 128, 8, 3, 64), (128, 32, 8, 3)))
-_STORED |= dict.fromkeys((90, 100, 103), ((128, 128, 8, 4, 64), (128, 64, 8, 4)))
-SLICE = 256
+#: The `StoredTuning` of wide heads in 16 bits, for the forward and for the backward pass.
+_STORED_WEIGHTS = {90: ((128, 128, 4, 3, 64), (128, 64, 8, 4), 256, 8)}
+_STORED_SCORES = dict.fromkeys(TABLES, ((128, 128, 8, 3, 64), (128, 32, 8, 3), 256, 16))
+_STORED_SCORES |= dict.fromkeys((90, 100, 103), ((128, 128, 8, 4, 64), (128, 64, 8, 3), 256, 16))
+#: Stored tiles take at most this many bytes, and this many times those of the queries.
+_MOST_STORED_BYTES = 2**30
+_TIMES_THE_QUERIES = 8
+#: The forward pass stores its weights from this many keys on. A round must hold all walks, or else
+#: this many for each multiprocessor.
+_FEWEST_STORED_KEYS = 1024
+_STORED_WALKS_A_CORE = 0.5
 
 #: A multiprocessor's shared memory, in KiB.
 _SHARED_MEMORY = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228}
@@ -202,7 +218,41 @@ def for_stored_scores(problem: Problem, device: Device) -> StoredTuning | None:
     """None unless the backward pass should store P and dS, where it has room for them."""
     if not is_wide(problem) or products(problem) != "16 bits":
         return None
-    return StoredTuning(*(TritonConfig(*each) for each in _STORED[device.capability]))
+    scores, sums, *rest = _STORED_SCORES[device.capability]
+    return StoredTuning(TritonConfig(*scores), TritonConfig(*sums), *rest)
+
+
+def for_stored_weights(problem: Problem, device: Device) -> StoredTuning | None:
+    """None unless a forward pass without row tiles should store its weights."""
+    B, T, S, N, *_ = problem.sizes
+    if not is_wide(problem) or products(problem) != "16 bits":
+        return None
+    if device.capability not in _STORED_WEIGHTS or S < _FEWEST_STORED_KEYS:
+        return None
+    scores, sums, *rest = _STORED_WEIGHTS[device.capability]
+    config = _with_terms(TritonConfig(*scores), problem)
+    walks = room_for_scores(problem) // (config.rows * round_up(S, config.columns))
+    if walks < min(B * N * ceil_div(T, config.rows), _STORED_WALKS_A_CORE * device.cores):
+        return None
+    return StoredTuning(config, TritonConfig(*sums), *rest)
+
+
+def with_mask_tests(config: TritonConfig) -> TritonConfig:
+    """Beside a stored tile, four warps have no registers for tests other than a range."""
+    return config._replace(warps=max(config.warps, 8))
+
+
+def room_for_scores(problem: Problem) -> int:
+    """How many numbers of the queries' dtype a pass may store at a time."""
+    B, T, _, N, _, H, _ = problem.sizes
+    most = _MOST_STORED_BYTES // problem.query.dtype.itemsize
+    return min(most, _TIMES_THE_QUERIES * B * T * N * H)
+
+
+def slice_of_values(problem: Problem, config: StoredTuning) -> tuple[int, ...]:
+    """The chunks in a slice of the output. They are alike, and none lies wholly past the end."""
+    chunk = min(width(problem.sizes.Hv), _SUMMED_APART)
+    return (chunk,) * math.gcd(ceil_div(problem.sizes.Hv, chunk), config.slice // chunk)
 
 
 def for_few_queries(problem: Problem, device: Device, rows: int) -> TritonConfig:
