@@ -36,7 +36,8 @@ def attend(query, pools, table, keys, queries=None, **options):
 
     @jax.jit
     def call(*arrays):
-        return serve(parse_paged(*arrays, options))
+        is_joint = pools[1] is None and "value_size" not in options
+        return serve(parse_paged(*arrays, options, is_joint=is_joint))
 
     results = []
     found = call(packed, pools, table, np.asarray(keys), boundaries)
