@@ -36,6 +36,7 @@ PROGRAMS = {
     "triton-ragged_many_items_128-float16": USUAL[2:],
     "triton-whole_tiles-float16": USUAL[:2],
     "triton-ragged_lengths_64-tf32": USUAL,
+    "triton-several_rounds-bfloat16": USUAL,
 }
 
 

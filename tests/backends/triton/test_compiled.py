@@ -55,7 +55,31 @@ def variants(capability, kind, H):
         for variant in variants(*row)
     ],
 )
-def test_it_fits_the_card(capability, kind, H, variant, kernels_of, tmp_path):
+def test_it_fits_the_card(capability, kind, H, variant, kernels_of, stored_bytes, tmp_path):
+    if H == tuning.WIDE:
+        stored_bytes(0)
+    function, inputs, counts = call_of(kind, H, variant)
+    kernels = kernels_of(capability, function, inputs)
+    assert len(kernels) - (H == tuning.WIDE) in counts  # A wide dV has its own launch.
+    assert_they_fit(kernels, capability, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("capability", "variant"),
+    [(x, variant) for x in SHARED_MEMORY for variant in variants(x, "16 bits", tuning.WIDE)],
+)
+def test_stored_tiles_fit_the_card(capability, variant, kernels_of, stored_bytes, tmp_path):
+    stored_bytes(2**30)
+    function, inputs, _ = call_of("16 bits", tuning.WIDE, variant)
+    kernels = kernels_of(capability, function, inputs)
+    names = {x.name for x in kernels}
+    assert "jflash_gradients" in names
+    assert ("jflash_outputs" in names) == (capability == 90)
+    assert_they_fit(kernels, capability, tmp_path)
+
+
+def call_of(kind, H, variant):
+    """A function, its inputs, and how many kernels it may have if it stores no tiles."""
     (dtype, precision), (shape, masks) = KINDS[kind], CASES[f"ragged_every_mask_{min(H, 256)}"]
     shape = shape | {"H": H, "Hv": min(H, 512)}
     every = everything(2, 2, 700, 700)
@@ -66,12 +90,14 @@ def test_it_fits_the_card(capability, kind, H, variant, kernels_of, tmp_path):
         "beside atomics": ({x: every[x] for x in every if x != "alibi_slopes"}, (3,)),
     }[variant]
     function = runner(precision=precision, **masks, **terms)
-    kernels = kernels_of(capability, function, oracle.draw(dtype, **shape))
-    assert len(kernels) - (H == tuning.WIDE) in counts  # A wide dV has its own launch.
+    return function, oracle.draw(dtype, **shape), counts
+
+
+def assert_they_fit(kernels, capability, folder):
     for kernel in kernels:
         assert re.search(rf"\.target sm_{capability}a?\b", kernel.ptx)
         assert kernel.shared_bytes <= SHARED_MEMORY[capability] * 1024, kernel.name
-        assert kernel.spilled_bytes(tmp_path) <= MOST_SPILLED_BYTES, kernel.name
+        assert kernel.spilled_bytes(folder) <= MOST_SPILLED_BYTES, kernel.name
         assert not endangered_negations(kernel.ptx), kernel.name
 
 

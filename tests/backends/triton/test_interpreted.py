@@ -68,19 +68,21 @@ def test_every_term(capability, H, kind, interpreted_triton):
 
 
 @pytest.mark.parametrize(
-    ("capability", "kind", "H", "Hv"),
+    ("capability", "kind", "H", "Hv", "room"),
     [
-        (90, "16 bits", 576, 512),
-        (86, "16 bits", 328, 264),
-        (80, "16 bits", 40, 456),
-        (100, "16 bits", 520, 72),
-        (90, "tf32", 512, 512),
-        (86, "exact", 576, 392),
+        (90, "16 bits", 576, 512, 0),
+        (86, "16 bits", 328, 264, 0),
+        (86, "16 bits", 328, 264, 2**30),
+        (80, "16 bits", 40, 456, 0),
+        (100, "16 bits", 520, 72, 0),
+        (90, "tf32", 512, 512, 0),
+        (86, "exact", 576, 392, 0),
     ],
 )
 @pytest.mark.parametrize("bias", ["matrix", "vector"])
-def test_wide_heads(bias, capability, kind, H, Hv, interpreted_triton):
+def test_wide_heads(bias, capability, kind, H, Hv, room, interpreted_triton, stored_bytes):
     """The gradient of a vector of bias takes the reduction kernel along keys."""
+    stored_bytes(room)
     interpreted_triton(capability)
     (dtype, precision), (B, N, T, S) = KINDS[kind], (2, 2, 50, 70)
     options = taken_by("triton", everything(B, N, T, S)) | lengths(keys=(70, 33))

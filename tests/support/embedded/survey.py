@@ -79,8 +79,7 @@ def _reduction(_, kernels, side, by_tile, schedule, scheduler, *rest):
 
 
 def _triton_tiles(_, problem, device):
-    width = max(triton_tuning.width(max(problem.sizes[-2:])), 64)
-    yield f"tiles for {triton_tuning.products(problem)}, {width}"
+    yield f"tiles for {triton_tuning.products(problem)}, {triton_tuning.widest(problem)}"
 
 
 #: A function, and what its result and its arguments tell.

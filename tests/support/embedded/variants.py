@@ -34,11 +34,15 @@ _CASES |= {
     "folded_groups_at_192": Case(dict(B=8, T=650, N=12, K=6, H=192), CAUSAL),
     "groups_in_order": Case(dict(B=12, T=570, N=12, K=4, H=64), CAUSAL),
     "folded_at_512": Case(dict(B=3, T=500, N=16, K=8, H=512), CAUSAL),
+    "several_rounds": Case(
+        dict(T=630, S=1100, N=16, K=2, H=128, Hv=264), CAUSAL | {"query_offset": 470}
+    ),
     "halves_of_groups": Case(dict(B=4, T=500, N=16, K=2, H=64), CAUSAL),
 }
 #: Stacked results, both passes in place, and inference: each gives the kernels other buffers.
 USUAL = [("layers", "grad_outside"), ("in_place", "grad_inside"), ("map", "inference")]
 SWEEPS = "sweep of queries", "sweep of keys", "sweep of the bias"
+STORING = "jflash_weights", "jflash_outputs", "jflash_scores", "jflash_gradients"
 
 
 class Variant(NamedTuple):
@@ -81,6 +85,7 @@ def xla(case, dtype, **more):
 
 
 TF32, EVERYWHERE = {"precision": "default"}, {"surroundings": SURROUNDINGS}
+ONCE = {"surroundings": USUAL[:1]}
 #: Those of `paged_cases` that reach the tunings for serving. The set for a GPU must hold them.
 SERVING = (
     "ragged_decode_e4m3",
@@ -138,6 +143,10 @@ VARIANTS = [
     triton("ragged_reproducible_128", jnp.float32, "sweep of queries"),
     triton("ragged_256_causal", jnp.float32, "dQ by atomics"),
     *(triton(f"ragged_lengths_{H}", jnp.float32, "dQ by atomics", **TF32) for H in (64, 128, 256)),
+    triton("several_rounds", jnp.bfloat16, *STORING),
+    triton("ragged_few_queries_512_512", jnp.float16, "jflash_backward", **ONCE),
+    triton("ragged_causal_264_72", jnp.float32, **ONCE),
+    triton("ragged_causal_320_256", jnp.float32, **ONCE, **TF32),
     xla("ragged_lengths_64", jnp.float32, **EVERYWHERE),
     xla("ragged_decode_every_term", jnp.float32),
     xla("grouped", jnp.bfloat16),

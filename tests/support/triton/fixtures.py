@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from jflash._backends.base import Device
+from jflash._backends.triton import tuning
 from jflash._dispatch import devices
 from tests.support.triton.machine_code import Kernel
 
@@ -33,6 +34,20 @@ def compiler(monkeypatch):
 
     monkeypatch.setattr(triton_lib, "compile_ttir_inplace", recording)
     return lower
+
+
+@pytest.fixture
+def stored_bytes(monkeypatch):
+    """Sets how many bytes of tiles wide heads may store. They then do so in calls of any size."""
+
+    def allow(count):
+        monkeypatch.setattr(tuning, "_MOST_STORED_BYTES", count)
+        monkeypatch.setattr(tuning, "_FEWEST_STORED_KEYS", 0)
+        monkeypatch.setattr(tuning, "_STORED_WALKS_A_CORE", 1e-6)
+        jax.clear_caches()
+
+    yield allow
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -85,7 +85,12 @@ def _dot(self, a, b, total, precision, _):
     if precision.name == "TF32" and a.dtype.is_fp32():  # The tensor cores cut off 13 bits.
         operands = [(x.view("u4") & _TF32).view("f4") for x in operands]
     # The wide sum does not depend on the order of the operands, and neither does a GPU's.
-    return Handle(np.matmul(*operands, dtype=np.float64).astype("f4") + total.data, tl.float32)
+    # Nor does a GPU's depend on how a head is cut into chunks, whose widths are multiples of 64.
+    (left, right), total = operands, total.data
+    for i in range(0, left.shape[-1], 64):
+        part = np.matmul(left[..., i : i + 64], right[..., i : i + 64, :], dtype=np.float64)
+        total = part.astype("f4") + total
+    return Handle(total, tl.float32)
 
 
 def _fma(self, x, y, z):
