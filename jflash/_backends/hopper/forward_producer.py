@@ -116,10 +116,7 @@ class ForwardProducer:
         shares: list[tuple[Conversion | None, Conversion | None]] = [(keys, None), (None, values)]
         if self.config.converters == 1:
             shares = [(keys, values if shared.values.parts else None)]
-        return [
-            Converter(*x, shared.work_tiles, self.key_tile, self.values_lag, self.config.group)
-            for x in shares
-        ]
+        return [Converter(*x, shared.work_tiles, self.key_tile, self.values_lag) for x in shares]
 
     def notes(self, work: WorkTile) -> Notes:
         if not isinstance(self.scheduler, SplitScheduler):

@@ -86,7 +86,6 @@ class ForwardConfig(NamedTuple):
     shares_slices: bool = False
     held_slices: int = 0
     follower_registers: int = 0
-    group: int = 1
 
     @property
     def is_wide(self) -> bool:

@@ -22,6 +22,9 @@ from jflash._backends.mosaic.tile import Ref
 from jflash._backends.mosaic.tile_scheduler import WorkTile
 from jflash._jax.numbers import Numeric
 
+#: So many slices share a fence. One for each makes a latent 10% slower.
+_SLICES_AT_ONCE = 2
+
 
 class Conversion(NamedTuple):
     """That of the keys, or of the values.
@@ -62,7 +65,6 @@ class Converter:
     work_tiles: Pipeline
     key_tile: Callable[[WorkTile, Numeric], TensorTile]
     values_lag: bool
-    group: int = 1
 
     def run(self, _: jax.Array) -> None:
         """Scales are asked for one step before they are needed, which hides their latency."""
@@ -84,7 +86,7 @@ class Converter:
                 )
                 for conversion, row in zip(both, rows, strict=True):
                     if conversion and row:
-                        _convert(conversion, first + j, row, self.group)
+                        _convert(conversion, first + j, row)
                 return later
 
             zero = np.int32(0)
@@ -113,11 +115,11 @@ def _row(conversion: Conversion, index: TensorTile) -> _Row:
     return _Row(*scales_of_rows(conversion.tensor, conversion.scale, index, rows, row))
 
 
-def _convert(conversion: Conversion, n: jax.Array, row: _Row, group: int) -> None:
+def _convert(conversion: Conversion, n: jax.Array, row: _Row) -> None:
     _, _, loaded, converted = conversion
     pairs = list(zip(loaded.slices(n), converted.slices(n), strict=True))
-    for first in range(0, len(pairs), group):
-        some = pairs[first : first + group]
+    for first in range(0, len(pairs), _SLICES_AT_ONCE):
+        some = pairs[first : first + _SLICES_AT_ONCE]
         for source, target in some:
             source.wait()
             target.pipeline.acquire(n)
