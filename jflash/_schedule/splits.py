@@ -42,6 +42,8 @@ class SplitLimits(NamedTuple):
       workers: How many blocks run at once.
       extra: The most splits, if each walk's first is not counted.
       partial_rows: The most rows in the results of all splits.
+      fills_waves: Whether fewer and longer parts are better, if they fill whole waves of blocks.
+        That holds for wide heads, where a split's results are large.
     """
 
     rows: int
@@ -49,6 +51,7 @@ class SplitLimits(NamedTuple):
     workers: int
     extra: int
     partial_rows: int
+    fills_waves: bool
 
     @classmethod
     def of(
@@ -58,6 +61,7 @@ class SplitLimits(NamedTuple):
         batch_and_packs: tuple[int, int],
         workers: int,
         columns: int | None,
+        fills_waves: bool = False,
     ) -> "SplitLimits":
         """`columns` are the tiles of keys. With None, no size follows them."""
         batch, packs = batch_and_packs
@@ -71,7 +75,8 @@ class SplitLimits(NamedTuple):
         if columns is not None:
             shortest = leg_steps(schedule) or _FEWEST_STEPS
             extra = min(extra, rows * (ceil_div(columns, shortest) - 1))
-        return cls(rows, copies, workers, extra, min(partial_rows, 2 * extra * row_tiles.rows.used))
+        partial_rows = min(partial_rows, 2 * extra * row_tiles.rows.used)
+        return cls(rows, copies, workers, extra, partial_rows, fills_waves)
 
     def without_splits(self) -> "SplitLimits":
         """For a list that only orders whole walks."""
@@ -155,7 +160,8 @@ def _cut(
 
     # Split k > 0 of a walk starts at step k * size + shift.
     if (leg := leg_steps(schedule)) is None:
-        longest = jnp.maximum(longest, _in_full_waves(steps, limits))
+        if limits.fills_waves:
+            longest = jnp.maximum(longest, _in_full_waves(steps, limits))
         extra = _within(limits, jnp.maximum(steps - 1, 0) // longest, used)
         size = jnp.maximum(ceil_div(steps, extra + 1), 1)
         extra = jnp.maximum(steps - 1, 0) // size

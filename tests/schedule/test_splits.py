@@ -36,7 +36,9 @@ def draw(random, shape, most):
     return (x.astype(np.int32) for x in (steps, skipped, queries))
 
 
-@pytest.mark.parametrize("is_ordered", [False, True])
+@pytest.mark.parametrize(
+    ("is_ordered", "fills_waves"), [(False, False), (False, True), (True, False)]
+)
 @pytest.mark.parametrize(
     ("shape", "workers", "most", "is_bounded"),
     [
@@ -46,7 +48,7 @@ def draw(random, shape, most):
         ((2, 1, 30), 3, 9000, True),
     ],
 )
-def test_splits_cover_the_walks(shape, workers, most, is_bounded, is_ordered):
+def test_splits_cover_the_walks(shape, workers, most, is_bounded, is_ordered, fills_waves):
     zeros = np.zeros(shape, np.int32)
     with mock.patch.object(splits, "_ROWS_OF_LEGS", 2**12):
         limits = SplitLimits.of(
@@ -55,6 +57,7 @@ def test_splits_cover_the_walks(shape, workers, most, is_bounded, is_ordered):
             (shape[0], PACKS),
             workers,
             most if is_bounded else None,
+            fills_waves,
         )
 
     @jax.jit
@@ -100,5 +103,5 @@ def test_equal_walks_fill_whole_waves_if_they_can(rows, steps, parts):
     counts = np.full((1, 1, rows), steps, np.int32)
     schedule = schedule_of(counts, 0 * counts, is_ordered=False)
     row_tiles = RowTiles(ROWS, None, np.full((1, rows), ROWS.queries, np.int32))
-    limits = SplitLimits.of(schedule, row_tiles, (1, PACKS), 132, None)
+    limits = SplitLimits.of(schedule, row_tiles, (1, PACKS), 132, None, fills_waves=True)
     assert split(schedule, row_tiles, limits).total[0] == parts

@@ -112,7 +112,7 @@ def _scheduler(
             scheduler = folded_walks.for_wide_heads(problem, schedule, packs, cores)
     elif may_mix or problem.batch_invariant:
         bound = None if problem.kv.is_paged else columns
-        limits = SplitLimits.of(schedule, row_tiles, (B, packs), cores, bound)
+        limits = SplitLimits.of(schedule, row_tiles, (B, packs), cores, bound, fills_waves=is_wide)
         if problem.is_for_backward and not wants_splits:  # No sequence is decoding.
             limits = limits.without_splits()
         scheduler = SplitQueue.within(limits, schedule, B, packs)

@@ -251,14 +251,15 @@ def _split_limits(
     if not reads_a_cache(problem):
         return None
     columns = ceil_div(problem.sizes.S, schedule.tile.keys)
-    limits = SplitLimits.of(schedule, row_tiles, batch_and_packs, workers, columns)
+    is_wide = tuning.is_wide(problem)
+    limits = SplitLimits.of(schedule, row_tiles, batch_and_packs, workers, columns, is_wide)
     is_balanced = (
         schedule.walks.are_equal and limits.rows * limits.copies >= _ENOUGH_WAVES * workers
     )
     if is_balanced or not limits.extra:
         return None
     if problem.kv.is_paged:  # A cache's capacity must not decide the temporary memory.
-        return SplitLimits.of(schedule, row_tiles, batch_and_packs, workers, None)
+        return SplitLimits.of(schedule, row_tiles, batch_and_packs, workers, None, is_wide)
     return limits
 
 
