@@ -59,7 +59,9 @@ memcheck: $(TESTER_READY)
 		tests/problem/test_terms.py tests/api/test_varlen.py tests/api/test_precision.py \
 		tests/api/test_paged.py tests/api/test_quantised.py tests/masks/test_tree.py \
 		tests/compat/test_pallas.py tests/backends/hopper/test_bounds.py tests/sparse \
-		-k "(ragged or in_bounds or blocks_of_24 or spare_blocks) and not xla" $(TESTS)) && \
+		tests/api/test_latent.py tests/backends/test_wide_heads.py \
+		-k "(ragged or in_bounds or blocks_of_24 or spare_blocks) and not xla \
+		and (every_mask or test_pages or not test_wide_heads.py)" $(TESTS)) && \
 	echo "$$tests" | grep :: | JAX_DISABLE_JIT=1 XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async \
 		xargs -d '\n' -P 16 -n 8 \
 		compute-sanitizer --tool memcheck --padding 4096 --target-processes application-only \
