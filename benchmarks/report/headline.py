@@ -47,7 +47,7 @@ def of_runs(runs: Sequence[Run], page: str) -> str:
         peers = [x for x in figures.contenders(records, "peer") if row.peer in (x, None)]
         if run and peers:
             cases = f"[{len(records)} {row.label}]({page}#{row.anchor})"
-            against = row.peer or f"The fastest of {_listed(peers)}"
+            against = peers[0] if len(peers) == 1 else f"The fastest of {_listed(peers)}"
             rows.append([cases, against, *(tables.mean_lead(records, peers, x) for x in PASSES)])
             machines[f"{run['hardware']} with JAX {run['versions']['jax']}"] = None
     if not rows:
