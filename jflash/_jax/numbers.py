@@ -81,5 +81,9 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def largest_divisor(number: int, most: int) -> int:
+    return next(x for x in range(min(number, most), 0, -1) if number % x == 0)
+
+
 def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()

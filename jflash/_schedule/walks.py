@@ -67,6 +67,10 @@ class Walk(NamedTuple):
         """Whether the walks of a schedule are known to be equally long."""
         return isinstance(self.count, np.ndarray) and bool(self.count.min() == self.count.max())
 
+    def longest(self, columns: int) -> int:
+        """The most steps that a schedule's walks can take, in rows of so many tiles."""
+        return int(self.count.max()) if isinstance(self.count, np.ndarray) else columns
+
 
 class TileEncoding(NamedTuple):
     """How to read the words that say which tiles a walk visits.

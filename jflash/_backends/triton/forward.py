@@ -82,12 +82,11 @@ def _results(
     """The arrays of `Results`, as `outputs` describes them."""
     config = tiling.config
     work, splits = planned.plan.work, planned.forward.splits
-    programs = work.batch * work.heads * work.tiles
+    programs = work.work_tiles
     if splits is not None:
         programs = splits.limits.parts * splits.limits.copies
     if problem.kv.is_paged and config.depth is None:
-        # Triton shares the stages between the table's loads and the keys'.
-        config = config._replace(stages=2 * config.stages - 1)
+        config = config.for_dependent_loads()  # The keys' loads wait for the table.
     *results, weighted, statistics = call(
         jflash_forward,
         [for_products(problem.query, problem), *planned.cache, *planned.buffers],

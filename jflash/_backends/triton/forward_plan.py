@@ -176,8 +176,7 @@ def _plain(
     idle = None, idle_tokens.find(problem, Side.KEY)
     plan, buffers = make_plan(problem, schedule, Side.QUERY, (B, N), device, idle, chunks)
     key, value = (for_products(x, problem) for x in (problem.key, problem.value))
-    counts = schedule.walks.count
-    longest = int(counts.max()) if isinstance(counts, np.ndarray) else ceil_div(S, plan.columns)
+    longest = schedule.walks.longest(ceil_div(S, plan.columns))
     return Planned(plan, forward, [key, value, None, None, None], buffers, longest)
 
 

@@ -46,12 +46,11 @@ def launch(
     **constants: Hashable,
 ) -> list[jax.Array]:
     """`call`, with a block for each work tile of the plan."""
-    programs = plan.work.batch * plan.work.heads * plan.work.tiles
     return call(
         kernel,
         inputs,
         outputs,
-        programs,
+        plan.work.work_tiles,
         config,
         device,
         zeroed,

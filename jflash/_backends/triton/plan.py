@@ -112,6 +112,10 @@ class WorkGrid(NamedTuple):
     tiles: int
     together: int
 
+    @property
+    def work_tiles(self) -> int:
+        return self.batch * self.heads * self.tiles
+
 
 class BiasShape(NamedTuple):
     """That of a matrix of bias, [batch rows, heads, T, S]. `batch` is `Terms.bias_batch`."""

@@ -32,7 +32,7 @@ from jflash._backends.triton.walk import (
     numbered_work_tile,
     tile_at,
 )
-from jflash._jax.numbers import Numeric, ceil_div
+from jflash._jax.numbers import Numeric, ceil_div, largest_divisor
 from jflash._schedule.walks import by_key, by_query
 from jflash._sizes import Side
 
@@ -62,12 +62,8 @@ class Rounds(NamedTuple):
         most = room // (2 * tile[0] * tile[1] * tiles[0] * tiles[1])
         if not most:
             return None
-        group = _largest_divisor(N // kernels.key_heads, most)
-        return cls(group * _largest_divisor(B * N // group, most // group), group, tile, tiles)
-
-
-def _largest_divisor(number: int, most: int) -> int:
-    return next(x for x in range(min(number, most), 0, -1) if number % x == 0)
+        group = largest_divisor(N // kernels.key_heads, most)
+        return cls(group * largest_divisor(B * N // group, most // group), group, tile, tiles)
 
 
 class Gradient(NamedTuple):
@@ -138,8 +134,7 @@ def gradients(
                 [*sums, *absent, d_scores, weights, is_stored, *factors, *absent, *buffers, number],
                 [*shapes_of(sums), *absent],
                 work_tiles * sum(x.slices for x in made),
-                # Triton shares the stages between the flags' loads and the scores'.
-                config.sums._replace(stages=2 * config.sums.stages - 1),
+                config.sums.for_dependent_loads(),  # The scores' loads wait for the flags.
                 device,
                 in_place=2,
                 plan=plan,

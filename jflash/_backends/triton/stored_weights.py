@@ -68,7 +68,7 @@ def results(
     plan, (key, value, *_) = planned.plan, planned.cache
     dtype = problem.query.dtype
     steps = max(planned.longest_walk, 1)
-    work_tiles = plan.work.batch * plan.work.heads * plan.work.tiles
+    work_tiles = plan.work.work_tiles
     count = ceil_div(
         work_tiles, tuning.room_for_scores(problem) // (steps * plan.rows * plan.columns)
     )
@@ -137,9 +137,8 @@ def jflash_weights(
 ) -> None:
     """Stores the weights after dropout, and their references, for a share of a walk's tiles."""
     buffers = Buffers(walks, masks, bits, flags, words, matrix)
-    index = tl.program_id(0) // held.shares
-    number = tl.load(round_number) * held.work_tiles + index
-    if number >= plan.work.batch * plan.work.heads * plan.work.tiles:
+    index, number, is_spare = _place_in_round(round_number, held.shares, plan, held)
+    if is_spare:
         return
     work, walk = numbered_work_tile(buffers, number, plan)
     scale = load_table("scale", buffers, work, plan)
@@ -196,9 +195,8 @@ def jflash_outputs(
 ) -> None:
     """Makes one slice of a work tile's output. All its slices store the same lse and normaliser."""
     buffers = Buffers(walks, masks, bits, flags, words, matrix)
-    index = tl.program_id(0) // held.slices
-    number = tl.load(round_number) * held.work_tiles + index
-    if number >= plan.work.batch * plan.work.heads * plan.work.tiles:
+    index, number, is_spare = _place_in_round(round_number, held.slices, plan, held)
+    if is_spare:
         return
     work, walk = numbered_work_tile(buffers, number, plan)
     sums = _of_all_shares(statistics + index * (held.shares * _STATISTICS * plan.rows), plan, held)
@@ -231,6 +229,20 @@ def jflash_outputs(
     scale = load_table("scale", buffers, work, plan)
     results = Results(out, lse, out_correction, peak, log_sum)
     finish(results, sums, scale, buffers, work, None, plan, forward, first)
+
+
+@triton.jit
+def _place_in_round(
+    round_number: tl.tensor, blocks: tl.constexpr, plan: TritonPlan, held: Round
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """That of this block's work tile, where so many neighbouring `blocks` share each.
+
+    Returns:
+      Its index in the round, its number in the whole pass, and whether it lies past the last.
+    """
+    index = tl.program_id(0) // blocks
+    number = tl.load(round_number) * held.work_tiles + index
+    return index, number, number >= plan.work.batch * plan.work.heads * plan.work.tiles
 
 
 @triton.jit

@@ -46,6 +46,10 @@ class TritonConfig(NamedTuple):
             return TileShape(self.columns, self.rows, word_bits=8)
         return TileShape(self.rows, self.columns, word_bits=8)
 
+    def for_dependent_loads(self) -> "TritonConfig":
+        """Triton shares the stages between a load and the one that it waits for."""
+        return self._replace(stages=2 * self.stages - 1)
+
 
 class HeadChunks(NamedTuple):
     """How a kernel cuts the heads of keys or of values, as in `plan.TiledTensor`."""
@@ -216,7 +220,7 @@ def of(problem: Problem, device: Device) -> TritonTuning:
 
 def for_stored_scores(problem: Problem, device: Device) -> StoredTuning | None:
     """None unless the backward pass should store P and dS, where it has room for them."""
-    if not is_wide(problem) or products(problem) != "16 bits":
+    if not _may_store(problem):
         return None
     scores, sums, *rest = _STORED_SCORES[device.capability]
     return StoredTuning(TritonConfig(*scores), TritonConfig(*sums), *rest)
@@ -225,7 +229,7 @@ def for_stored_scores(problem: Problem, device: Device) -> StoredTuning | None:
 def for_stored_weights(problem: Problem, device: Device) -> StoredTuning | None:
     """None unless a forward pass without row tiles should store its weights."""
     B, T, S, N, *_ = problem.sizes
-    if not is_wide(problem) or products(problem) != "16 bits":
+    if not _may_store(problem):
         return None
     if device.capability not in _STORED_WEIGHTS or S < _FEWEST_STORED_KEYS:
         return None
@@ -235,6 +239,10 @@ def for_stored_weights(problem: Problem, device: Device) -> StoredTuning | None:
     if walks < min(B * N * ceil_div(T, config.rows), _STORED_WALKS_A_CORE * device.cores):
         return None
     return StoredTuning(config, TritonConfig(*sums), *rest)
+
+
+def _may_store(problem: Problem) -> bool:
+    return is_wide(problem) and products(problem) == "16 bits"
 
 
 def with_mask_tests(config: TritonConfig) -> TritonConfig:

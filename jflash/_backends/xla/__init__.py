@@ -12,7 +12,7 @@ import jax
 from jflash._backends.base import Backend, Pass
 from jflash._backends.xla.backward import backward
 from jflash._backends.xla.forward import forward
-from jflash._jax.numbers import ceil_div, is_symbolic, power_of_two, round_up
+from jflash._jax.numbers import ceil_div, is_symbolic, largest_divisor, power_of_two, round_up
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._problem.terms import TERM_NAMES
 from jflash._schedule.walks import TileShape
@@ -73,7 +73,7 @@ class Xla(Backend):
         if (bias := problem.terms.bias) is not None and 1 < len(bias) < B:
             # A step's batch rows must share one row of the bias, or have neighbouring ones.
             run, _ = problem.terms.bias_batch[-1]
-            batch = next(size for size in range(batch, 0, -1) if run % size == 0)
+            batch = largest_divisor(run, batch)
         return TileShape(queries, keys, batch, heads)
 
 

@@ -142,9 +142,7 @@ class Loops(NamedTuple):
             return lax.cond(j < steps.count, one, lambda state: state, state), None
 
         if self.differentiable:
-            counts = schedule.walks.count
-            most = int(counts.max()) if isinstance(counts, np.ndarray) else self.column_count
-            return self._scan(visit_or_skip, state, most)[0]
+            return self._scan(visit_or_skip, state, schedule.walks.longest(self.column_count))[0]
         if schedule.encoding.is_ordered:  # One loop, so that full tiles run the same code too.
             return lax.fori_loop(0, steps.count, functools.partial(visit, True), state)
         if schedule.has_masked_tiles:
