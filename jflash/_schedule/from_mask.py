@@ -29,6 +29,7 @@ from jflash._schedule.conditions import (
     pack_bits,
     same_id,
 )
+from jflash._schedule.evaluated import Evaluated
 from jflash._sizes import Side
 
 #: XLA may spend several bytes a score on the way to a table. It gets this many scores at once.
@@ -93,6 +94,8 @@ class Translator:
                 return self._function(fn)
             case _masks.Tree():
                 return self._tree(mask)
+            case Evaluated():
+                return mask.condition(self.rows, self.columns, self.rows_are_keys, self.grid)
         raise TypeError(f"mask must be one of jflash.masks, got {type(mask).__name__}")
 
     def _range(self, lo: Numeric, hi: Numeric) -> Range:

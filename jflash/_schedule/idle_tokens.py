@@ -25,7 +25,8 @@ from jflash._masks.rules import Strip
 from jflash._problem.problem import Problem
 from jflash._problem.terms import bias_row
 from jflash._problem.visibility import per_row
-from jflash._schedule.conditions import Grid, Range, pack_bits
+from jflash._schedule import partners
+from jflash._schedule.conditions import Grid, Range
 from jflash._schedule.from_mask import SCORES_AT_ONCE, Translator
 from jflash._sizes import Side
 
@@ -216,13 +217,15 @@ class _Search:
         is_there = functools.reduce(operator.and_, others) if others else None
 
         if not rest:
-            found = lo < hi if is_there is None else _any_set(is_there[:, :, None], 0, reach)
+            found = (
+                lo < hi if is_there is None else partners.any_set(is_there[:, :, None], 0, reach)
+            )
         elif are_segments and not others and self._sees_itself(ranges, rest):
             found = functools.reduce(operator.and_, (x.ids[:, None] >= 0 for x in rest))
         elif are_segments and self.own.count * self.other.count > MOST_COMPARED:
             found = self._in_segments(rest, is_there, reach)
-        elif not others and len(rest) == 1 and isinstance(rest[0], _masks.Blocks):
-            found = self._in_blocks(rest[0], reach)
+        elif not others and len(rest) == 1 and partners.can_search(rest[0]):
+            found = partners.search(rest[0], self.tokens, self.side, reach)
         else:
             found = self.among_all_scores(_masks.Intersection(tuple(of_pairs)))
         return functools.reduce(operator.and_, own, found)
@@ -287,16 +290,6 @@ class _Search:
             and all(x.key_ids is None for x in segments)
             and all(isinstance(x, _masks.Causal | _masks.Window) for x in ranges.parts)
         )
-
-    def _in_blocks(self, blocks: _masks.Blocks, reach: Range) -> jax.Array:
-        layout = blocks.layout.astype(bool)
-        layout = layout.mT if self.side == Side.KEY else layout
-        height = blocks.block_size[self.side]
-        width = blocks.block_size[self.side.other]
-        layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 0)))  # For what lies beyond it.
-        first, last = ((x - self.own.origin) // width for x in (reach.lo, reach.hi - 1))
-        found = _any_set(layout, self.own.index // height, Range(first, last + 1))
-        return found & (reach.lo < reach.hi)
 
     def _in_segments(
         self, segments: list[_masks.Segments], is_there: jax.Array | None, reach: Range
@@ -392,18 +385,3 @@ def _merge_queries(seen: jax.Array) -> jax.Array:
     seen = jnp.pad(seen, ((0, 0), (0, 0), (0, -queries % group), (0, 0)))
     groups = seen.reshape(B, N, ceil_div(queries, group), group, S)
     return lax.optimization_barrier(groups.any(3))  # XLA would join this with the next reduction.
-
-
-def _any_set(table: jax.Array, row: Numeric, columns: Range) -> jax.Array:
-    """Whether `table[b, n, row, lo:hi]` holds a True. Indices are clipped to the table."""
-    words = pack_bits(jnp.pad(table, ((0, 0), (0, 0), (0, 0), (0, 1))), 32, bits=32)[..., 0]
-    ones = lax.population_count(words)
-    earlier = jnp.cumsum(ones, 3, dtype=ones.dtype) - ones
-    b, n, _ = jnp.indices((*table.shape[:2], 1), jnp.int32, sparse=True)
-
-    def count_before(column: Numeric) -> jax.Array:
-        word, bit = jnp.divmod(jnp.clip(column, 0, table.shape[3]), 32)
-        whole, last = (x.at[b, n, row, word].get(mode="clip") for x in (earlier, words))
-        return whole + lax.population_count(last & ((1 << bit.astype(last.dtype)) - 1))
-
-    return count_before(columns.hi) > count_before(columns.lo)

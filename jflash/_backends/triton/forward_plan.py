@@ -10,16 +10,11 @@ import numpy as np
 from jflash._backends.base import Device
 from jflash._backends.triton import tuning
 from jflash._backends.triton.launch import for_products
-from jflash._backends.triton.plan import (
-    PackedTable,
-    Packers,
-    TritonPlan,
-    make_plan,
-    plan_into,
-    work_grid,
-)
+from jflash._backends.triton.packing import PackedTable, Packers
+from jflash._backends.triton.plan import TritonPlan, make_plan, plan_into
 from jflash._backends.triton.tiling import Tiling, reads_a_cache
 from jflash._backends.triton.tuning import HeadChunks
+from jflash._backends.triton.walk_plan import work_grid
 from jflash._jax.numbers import INT32_MAX, Numeric, array_module, as_int32, bits_of, ceil_div
 from jflash._problem.key_values import KeyValues
 from jflash._problem.problem import Problem

@@ -1,11 +1,7 @@
-"""What a kernel knows at compile time, and the buffers that XLA packs for it.
-
-A kernel has a fixed list of pointers, but a call may have any number of masks and score terms. So
-their tables lie end to end in a few buffers, and the plan says where each one starts.
-"""
+"""What a kernel knows at compile time."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,27 +11,15 @@ from jflash._backends.base import Device
 from jflash._backends.gpu import limits, tables
 from jflash._backends.gpu.score_mod import HEAD, Table
 from jflash._backends.triton import tuning
-from jflash._jax.numbers import Numeric, array_module, ceil_div, column, round_up
+from jflash._backends.triton.packing import PackedTable, Packer, Packers
+from jflash._backends.triton.walk_plan import MaskTest, WorkGrid, mask_tests, work_grid
+from jflash._jax.numbers import Numeric, column, round_up
 from jflash._problem.problem import Problem
 from jflash._schedule import idle_tokens
-from jflash._schedule.conditions import Bits, Condition, Range, SameId
 from jflash._schedule.idle_tokens import Idle
 from jflash._schedule.row_tiles import RowTiles
 from jflash._schedule.walks import Schedule
 from jflash._sizes import Side
-
-#: Unequal work tiles go longest first, for so many heads at a time that each multiprocessor gets
-#: this many. All multiprocessors then end together, and the keys of those few heads stay in L2.
-_WORK_TILES_TOGETHER = 4
-
-
-class PackedTable(NamedTuple):
-    """Where a table lies in its buffer, in elements. A stride is 0 along an axis of size 1."""
-
-    start: int
-    batch_stride: int
-    head_stride: int
-    is_scalar: bool
 
 
 class TermTable(NamedTuple):
@@ -71,50 +55,6 @@ class TiledTensor(NamedTuple):
     depth: int | None
     group: int
     is_real: PackedTable | None = None
-
-
-class MaskTest(NamedTuple):
-    """One of the schedule's conditions, as tables.
-
-    Attributes:
-      kind: "and" and "or" join the two tests before them, and have no tables.
-      first: A range's `lo`, the rows' ids, or for bits each row's class.
-      second: A range's `hi`, the columns' ids, or the words of bits. An end of a range that hides
-        nothing is None.
-      cell: How many columns share a bit.
-      words: How many words of bits a row of a tile has.
-      tiles: How many tiles a class has.
-    """
-
-    kind: Literal["range", "ids", "bits", "and", "or"]
-    first: PackedTable | None = None
-    second: PackedTable | None = None
-    cell: int = 1
-    words: int = 1
-    tiles: int = 1
-
-
-class WorkGrid(NamedTuple):
-    """The work tiles of a launch, `batch * heads * tiles` in all. One block serves one.
-
-    Attributes:
-      entries: From `Schedule.longest_first`, each `length` words long. Under split-KV, they are
-        from `Schedule.in_order`.
-      runs: As in the schedule's `TileEncoding`.
-      together: How many heads have their work tiles ordered by length together.
-    """
-
-    entries: PackedTable
-    length: int
-    runs: int | None
-    batch: int
-    heads: int
-    tiles: int
-    together: int
-
-    @property
-    def work_tiles(self) -> int:
-        return self.batch * self.heads * self.tiles
 
 
 class BiasShape(NamedTuple):
@@ -168,39 +108,6 @@ class TritonPlan(NamedTuple):
     gain: float
     has_rough_tanh: bool
     threshold: int | None
-
-
-class _Packer:
-    """Lays tables of one dtype end to end."""
-
-    def __init__(self) -> None:
-        self.parts: list[Numeric] = []
-
-    def add(self, table: Numeric) -> PackedTable:
-        """Appends an array [B or 1, N or 1, ...]."""
-        B, N = table.shape[:2]
-        size = table.size // (B * N)
-        start = sum(part.size for part in self.parts)
-        if spare := -start % 16:  # Triton loads an aligned table in vectors.
-            self.parts.append(np.zeros(spare, table.dtype))
-        self.parts.append(table.reshape(-1))
-        return PackedTable(start + spare, N * size * (B > 1), size * (N > 1), size == 1)
-
-    def joined(self) -> Numeric | None:
-        return array_module(self.parts).concatenate(self.parts) if self.parts else None
-
-
-class Packers:
-    """One for each of the buffers that `tile.Buffers` names."""
-
-    def __init__(self) -> None:
-        self.walks, self.masks, self.bits, self.flags, self.words = (_Packer() for _ in range(5))
-
-    def operands(self, problem: Problem) -> list[Numeric | None]:
-        terms = problem.terms
-        bias = limits.loadable(terms.bias) if terms.has_matrix_bias else None
-        packers = self.walks, self.masks, self.bits, self.flags, self.words
-        return [*(each.joined() for each in packers), bias]
 
 
 def make_plan(
@@ -272,7 +179,7 @@ def plan_into(
         keys=TiledTensor(S, K, H, tile.keys, *of_keys, group, real_keys),
         values=TiledTensor(S, K, Hv, tile.keys, *of_values, group, real_keys),
         ranges=MaskTest("range", lo, hi) if schedule.has_masked_tiles else None,
-        rest=() if schedule.rest is None else tuple(_mask_tests(schedule.rest, masks, bits)),
+        rest=() if schedule.rest is None else tuple(mask_tests(schedule.rest, masks, bits)),
         tables=tuple(term_tables.values()),
         table_names=tuple(term_tables),
         matrix=None if bias is None else BiasShape(terms.bias_batch, *bias.shape[1:]),
@@ -289,7 +196,7 @@ def _term_tables(
     problem: Problem,
     row_side: Side,
     filled: tuple[int, int],
-    words: _Packer,
+    words: Packer,
     row_tiles: RowTiles | None,
 ) -> Iterator[tuple[str, TermTable]]:
     """Packs whatever `tables.of` lists. The scale and the sinks join it as tables for heads."""
@@ -313,7 +220,7 @@ def _term_tables(
 
 
 def _is_real(
-    problem: Problem, side: Side, idle: Idle, filled: int, flags: _Packer
+    problem: Problem, side: Side, idle: Idle, filled: int, flags: Packer
 ) -> PackedTable | None:
     """`TiledTensor.is_real`."""
     count = problem.sizes.lengths[side]
@@ -324,45 +231,3 @@ def _is_real(
     # Wider ones would take a stage of the pipeline from the tiles that they mask.
     dtype = np.int16 if problem.query.dtype.itemsize == 2 else np.int32
     return flags.add(jnp.pad(~is_idle, ((0, 0), (0, filled - count)))[:, None].astype(dtype))
-
-
-def work_grid(
-    schedule: Schedule,
-    batch_and_heads: tuple[int, int],
-    packers: Packers,
-    device: Device,
-    listed_heads: int = 0,
-    is_split: bool = False,
-) -> WorkGrid:
-    """`listed_heads` is B * N if the walks list heads, and 0 if they list tiles."""
-    counts = schedule.walks.count
-    entries = schedule.in_order() if is_split else schedule.longest_first()
-    batch, heads = batch_and_heads
-    tiles = counts.shape[2]
-    # A list has a word for each tile of scores, and Triton's tiles are small: halve its memory.
-    if schedule.encoding.runs is None and max(*entries.shape[2:], listed_heads) < 2**15:
-        entries = entries.astype(np.int16)
-    together = 1
-    if not isinstance(counts, np.ndarray) or counts.min() < counts.max():
-        wished = ceil_div(_WORK_TILES_TOGETHER * device.cores, tiles)
-        together = ceil_div(batch * heads, max(batch * heads // wished, 1))
-    packed = packers.walks.add(entries)
-    return WorkGrid(packed, entries.shape[3], schedule.encoding.runs, batch, heads, tiles, together)
-
-
-def _mask_tests(condition: Condition, masks: _Packer, bits: _Packer) -> Iterator[MaskTest]:
-    """A flat list in postfix order, as Triton's time to hash a constant doubles with each level."""
-    match condition:
-        case Range(lo, hi):
-            yield MaskTest("range", masks.add(lo), masks.add(hi))
-        case SameId(rows, columns):
-            yield MaskTest("ids", masks.add(rows), masks.add(columns))
-        case Bits(words, classes):
-            *_, tiles, count = words.shape
-            cell = condition.cell
-            yield MaskTest("bits", masks.add(classes), bits.add(words), cell, count, tiles)
-        case _:
-            for index, part in enumerate(condition.parts):
-                yield from _mask_tests(part, masks, bits)
-                if index:
-                    yield MaskTest("or" if condition.is_union else "and")

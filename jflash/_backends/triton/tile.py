@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from jflash._backends.triton.plan import PackedTable, TiledTensor, TritonPlan
+from jflash._backends.triton.packing import PackedTable
+from jflash._backends.triton.plan import TiledTensor, TritonPlan
 from jflash._sizes import Side
 
 #: A kernel may read a global only if it is marked as constant.

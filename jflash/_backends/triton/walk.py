@@ -5,8 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jflash._backends.triton.plan import MaskTest, TritonPlan
+from jflash._backends.triton.plan import TritonPlan
 from jflash._backends.triton.tile import Buffers, TileIndex, along_columns, along_rows, table_start
+from jflash._backends.triton.walk_plan import MaskTest
 from jflash._schedule import walks
 
 _HEADER = tl.constexpr(walks.HEADER)
