@@ -41,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--match", type=_pattern, metavar="REGEX", help='only cases whose "SUITE: name" matches')
     add("--first", type=_positive, metavar="N", help="only the first N cases of each suite")
     add("--without", nargs="+", default=[], metavar="PEER", help="leaves these peers out")
+    add("--only", nargs="+", metavar="CONTENDER", help="runs only these, such as jflash")
     add("--resume", action="store_true", help="keeps the stored cases, unless --match names them")
     add("--rounds", type=_positive, default=7, help="turns of each contender; default: 7")
     add("--at-once", type=_positive, default=machine.cores(), help="default: a case for each core")
@@ -53,7 +54,7 @@ class _SuiteRun:
     def __init__(self, name: str, options: argparse.Namespace) -> None:
         suite = SUITES[name]
         cases = suite.cases()
-        contenders = _contenders(name, cases, options.without)
+        contenders = _contenders(name, cases, options.without, options.only)
         packages = [
             package
             for case in cases
@@ -77,6 +78,7 @@ class _SuiteRun:
         else:
             stored = {record["name"] for record in self.run["records"]}
             cases = [case for case in cases if case.name not in stored]
+        cases = [case for case in cases if contenders[case.name]]
         self.jobs = [
             Job(case, Order(suite.module, case.name, contenders[case.name], options.rounds))
             for case in cases[: options.first]
@@ -94,12 +96,16 @@ class _SuiteRun:
         self.run["records"] = stored["records"]
 
 
-def _contenders(suite: str, cases: list[Case], without: list[str]) -> dict[str, list[str]]:
+def _contenders(
+    suite: str, cases: list[Case], without: list[str], only: list[str] | None
+) -> dict[str, list[str]]:
     """Those of each case that are installed and wanted."""
     chosen: dict[str, list[str]] = {case.name: [] for case in cases}
     absent = {}
     for case in cases:
         for name, contender in case.contenders.items():
+            if only and name not in (*only, case.reference):
+                continue
             if lacking := machine.missing(contender.packages):
                 absent[name] = lacking
             elif name not in without or contender.role != "peer":
@@ -123,6 +129,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     owners = {job: suite for suite in suites for job in suite.jobs}
     if options.match and not owners:
         parser.error("--match names no case")
+    if options.only and not owners and not options.resume:
+        parser.error("--only names no contender")
 
     runner = Runner(options.at_once, machine.device_memory())
     for count, (job, record) in enumerate(runner.measure(list(owners)), 1):

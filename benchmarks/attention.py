@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from benchmarks.arrays import normal
 from benchmarks.case import Pass, Unsupported
+from benchmarks.selection import Selection
 
 if TYPE_CHECKING:
     import torch
@@ -72,10 +75,39 @@ class Layout(NamedTuple):
     size: int
 
 
+class Grid(NamedTuple):
+    """Tokens in row-major order, which see a window around them. It shifts inward at an edge."""
+
+    shape: tuple[int, ...]
+    window: tuple[int, ...]
+
+    def sees(self, b: Tensor, n: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        inside = []
+        for axis, (extent, size) in enumerate(zip(self.shape, self.window, strict=True)):
+            stride = math.prod(self.shape[axis + 1 :])
+            start = (i // stride % extent - size // 2).clip(0, extent - size)
+            place = j // stride % extent
+            inside.append((start <= place) & (place < start + size))
+        return functools.reduce(operator.and_, inside)
+
+    def __str__(self) -> str:
+        return " in ".join(" x ".join(map(str, sizes)) for sizes in (self.window, self.shape))
+
+
+def bucket(i: jax.Array, j: jax.Array) -> jax.Array:
+    """T5's 16 buckets to each side: 8 single distances, and 8 that widen up to 128."""
+    distance = abs(i - j)
+    # Powers of 2 lie on edges, where rounding must not decide.
+    steps = jnp.log(jnp.maximum(distance, 8) / 8) / math.log(128 / 8) * 8 + 1e-4
+    far = jnp.minimum(8 + steps.astype(jnp.int32), 15)
+    return jnp.where(distance < 8, distance, far) + jnp.where(j > i, 16, 0)
+
+
 class Operands(NamedTuple):
     """Random inputs, as [batch, tokens, heads, head size].
 
     Attributes:
+      value: None for a latent.
       caches: The keys and values that a decoding step's layers take in turn.
     """
 
@@ -105,7 +137,10 @@ class Attention:
         these lengths, and causal. Each layer's output is the next one's query.
       documents: Segment ids, [B, T]. Negative ones are padding.
       key_mask: [B, S].
+      selection: Blocks of keys for each query. The queries are the last tokens.
+      is_latent: Whether the values are the keys' first Hv columns.
       bias: Whether there is one, [1, N, T, S], with its gradient.
+      bucket_biases: [N, 32], for T5's buckets of distances.
       sinks: [N], with their gradient.
       precision: Of products in float32.
       layers: How many layers share the masks in one timed call.
@@ -122,10 +157,15 @@ class Attention:
     documents: np.ndarray | None = None
     layout: Layout | None = None
     key_mask: np.ndarray | None = None
+    grid: Grid | None = None
+    selection: Selection | None = None
+    is_latent: bool = False
     bias: bool = False
     soft_cap: float = 0
     slopes: np.ndarray | None = None
     learned_slopes: bool = False
+    bucket_biases: np.ndarray | None = None
+    learned_buckets: bool = False
     sinks: np.ndarray | None = None
     dropout: float = 0
     reproducible: bool = False
@@ -151,7 +191,7 @@ class Attention:
             raise Unsupported(f"it is not called with {', '.join(others)}")
 
     def flop(self, which: Pass) -> float:
-        """Of one layer, without the padding. Of the masks, only a causal one is counted."""
+        """Of one layer, without the padding. Only causal masks and selections are counted."""
         B, T, S, N, _, H, Hv, _ = self.shape
         if self.cache_lengths is not None:
             scores = T * float(self.cache_lengths.sum())
@@ -161,6 +201,8 @@ class Attention:
             scores = B * T * S
         if self.causal:
             scores /= 2
+        if self.selection:
+            scores = B * self.selection.scores(T, S)
         # The backward pass has three products over H (the scores, dQ and dK), and two over Hv.
         forward, backward = H + Hv, 3 * H + 2 * Hv
         products = {"forward": forward, "backward": backward, "both": forward + backward}
@@ -175,9 +217,27 @@ class Attention:
         token = shape.K * (shape.H + shape.Hv) * jnp.dtype(shape.dtype).itemsize
         return int(self.cache_lengths.sum()) * token
 
+    @property
+    def indices(self) -> np.ndarray:
+        """The selected blocks, [B, K, runs of queries, count]."""
+        assert self.selection
+        return self.selection.indices(self.shape.B, self.shape.K, self.shape.T, self.shape.S)
+
+    def with_layout(self) -> "Attention":
+        """The same, with a layout in place of any selection."""
+        if self.selection is None:
+            return self
+        B, _, S, N, K, *_ = self.shape
+        size = self.selection.width
+        if B > 1 or self.selection.height != size:
+            raise Unsupported("it takes only square blocks that all batch rows share")
+        blocks = (self.indices[0, ..., None] == np.arange(S // size)).any(-2)
+        return self.but(selection=None, layout=Layout(blocks.repeat(N // K, 0), size))
+
     def mask_function(self, on_device: Callable[[np.ndarray], Tensor]) -> Sees:
         """All masks as one function. `on_device` makes an array of the framework that calls it."""
-        tests: list[Sees] = []
+        assert self.selection is None, "it would be too slow as a function"
+        tests: list[Sees] = [self.grid.sees] if self.grid else []
         if self.causal:
             tests.append(lambda b, n, i, j: j <= i)
         if self.window:
@@ -238,6 +298,8 @@ class Attention:
         query, key, value, d_out = (
             normal(seed, sizes, shape.dtype) for seed, sizes in enumerate(shape.of_operands)
         )
+        if self.is_latent:
+            value = None
         if self.key_mask is not None:
             # The contenders differ on rows that see no key, and no loss reads those.
             d_out *= self.key_mask.any(1)[:, None, None, None]

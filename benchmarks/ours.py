@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jflash
-from benchmarks.attention import Attention
+from benchmarks.attention import Attention, bucket
 from benchmarks.case import Call, Contender, Pass, Role
 from benchmarks.peers import in_jax, jax_nn
 from jflash import masks
@@ -38,10 +38,14 @@ def _build(attention: Attention, implementation: str | None, which: Pass) -> Cal
         traced["is_global"] = np.arange(attention.shape.T) < attention.global_tokens
     if attention.layout:
         traced["blocks"] = attention.layout.blocks
+    if attention.selection:
+        traced["indices"] = attention.indices
     if attention.dropout:
         traced["dropout_key"] = jax.random.key(0)
     if attention.slopes is not None:
         (learned if attention.learned_slopes else traced)["alibi_slopes"] = attention.slopes
+    if attention.bucket_biases is not None:
+        (learned if attention.learned_buckets else traced)["table"] = attention.bucket_biases
     if attention.sinks is not None:
         learned["sinks"] = attention.sinks
     attend = functools.partial(_attend, attention, implementation)
@@ -58,11 +62,17 @@ def _attend(
         logits_soft_cap=attention.soft_cap or None,
         dropout_rate=attention.dropout,
         reproducible=attention.reproducible,
+        value_size=attention.shape.Hv if attention.is_latent else None,
         implementation=implementation,
     )
     if attention.cache_lengths is not None:
         offset = arrays["key_value_seq_lengths"] - attention.shape.T
         function = functools.partial(function, is_causal=True, query_offset=offset)
+    if attention.bucket_biases is not None:
+        table = arrays.pop("table")
+        function = functools.partial(
+            function, score_mod=lambda score, b, n, i, j: score + table[n, bucket(i, j)]
+        )
     objects = []
     if attention.window and attention.global_tokens:
         is_global = arrays.pop("is_global")
@@ -70,6 +80,10 @@ def _attend(
         function = functools.partial(function, local_window_size=None)
     if attention.layout:
         objects.append(masks.Blocks(arrays.pop("blocks"), attention.layout.size))
+    if attention.grid:
+        objects.append(masks.Neighborhood(*attention.grid))  # type: ignore[attr-defined]
+    if selection := attention.selection:
+        objects.append(masks.Selected(arrays.pop("indices"), (selection.height, selection.width)))  # type: ignore[attr-defined]
     if objects:
         assert attention.key_mask is None, "it would take the place of these masks"
         function = functools.partial(function, mask=functools.reduce(operator.and_, objects))

@@ -11,6 +11,7 @@ from benchmarks.attention import decoding_step
 from benchmarks.case import Call, Contender, Pass, Role
 from benchmarks.paged import Cache, Paged
 from benchmarks.peers import in_jax
+from jflash import masks
 
 
 def contender(
@@ -20,8 +21,12 @@ def contender(
     is_alone: bool = False,
     implementation: str | None = None,
     batch_invariant: bool = False,
+    sees_all: bool = False,
 ) -> Contender:
-    """A call that `is_alone` has one layer, which shares its schedule with no other."""
+    """A call that `is_alone` has one layer, which shares its schedule with no other.
+
+    One that `sees_all` ignores the selection of keys.
+    """
     layers = 1 if is_alone else paged.layers
     attend = functools.partial(
         jflash.paged_attention,
@@ -34,8 +39,11 @@ def contender(
     def step(query: jax.Array, caches: list[Cache], arrays: dict) -> list[jax.Array]:
         return decoding_step(functools.partial(attend, **arrays), query, caches, layers)
 
-    def latent_step(inputs: list[tuple[jax.Array, Cache]], arrays: dict) -> list[jax.Array]:
-        return [attend(query, *cache, **arrays) for query, cache in inputs]
+    def latent_step(inputs: list[tuple], arrays: dict) -> list[jax.Array]:
+        return [
+            attend(query, *cache, mask=None if keys is None else masks.Selected(keys, 1), **arrays)  # type: ignore[attr-defined]
+            for query, cache, keys in inputs
+        ]
 
     def build(which: Pass) -> Call:
         query, caches, (key_scale, value_scale) = paged.operands
@@ -47,8 +55,9 @@ def contender(
             "value_scale": value_scale,
         }
         if paged.is_latent:
+            keys = jnp.asarray(paged.indices) if paged.selected_keys and not sees_all else None
             # Each layer gets the operands as arguments of its own, or XLA would run only one.
-            inputs = [(query, caches[layer % len(caches)]) for layer in range(layers)]
+            inputs = [(query, caches[layer % len(caches)], keys) for layer in range(layers)]
             call = in_jax.compiled(latent_step, inputs, arrays)
         else:
             call = in_jax.compiled(step, query, caches[:layers], arrays)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from benchmarks.case import Expected
+from benchmarks.selection import Selection
 
 #: What the numbers of a quantised pool are multiplied by, if it has one scale.
 SCALE = 1 / 32
@@ -56,6 +57,8 @@ class Paged:
         that differ only in their storage then have one true result.
       value_size: Makes the cache a latent, whose first columns are the values.
       softmax_scale: What the logits are multiplied by, if not 1 / sqrt(H).
+      selected_keys: How many keys each query sees, if not all. It is for decoding from latents of
+        one length.
     """
 
     queries: np.ndarray
@@ -70,6 +73,7 @@ class Paged:
     is_quantised: bool = False
     value_size: int | None = None
     softmax_scale: float | None = None
+    selected_keys: int = 0
 
     def __str__(self) -> str:
         tokens = f"{self.queries.sum():,} queries on {self.lengths.sum():,} keys"
@@ -95,7 +99,7 @@ class Paged:
     @property
     def flop(self) -> float:
         """Of one layer."""
-        scores = self.queries * (self.lengths - (self.queries - 1) / 2)
+        scores = self.queries * (self.selected_keys or self.lengths - (self.queries - 1) / 2)
         return 2 * self.N * (self.H + self.Hv) * float(scores.sum())
 
     @property
@@ -117,6 +121,12 @@ class Paged:
     @property
     def page_counts(self) -> np.ndarray:
         return -(-self.lengths // self.page)
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The selected keys, [sequences, 1, 1, count]."""
+        (length,) = set(self.lengths.tolist())
+        return Selection(self.selected_keys, 1, 1).indices(len(self.lengths), 1, 1, length)
 
     @functools.cached_property
     def table(self) -> np.ndarray:
@@ -183,6 +193,10 @@ def plain_formula(paged: Paged) -> Callable[[], list[Expected]]:
     tokens = np.union1d(spread, ends[:: math.ceil(len(ends) / _CHECKED)] - 1)
     sequences = np.searchsorted(ends, tokens, side="right")
     positions = paged.lengths[sequences] - (ends[sequences] - tokens)
+    seen = np.arange(paged.table.shape[1] * paged.page) <= positions[:, None]
+    if paged.selected_keys:
+        seen[:] = False
+        np.put_along_axis(seen, paged.indices[sequences, 0, 0], True, axis=1)
     heads = slice(paged.N - paged.N // paged.K, None)
     scale = SCALE if paged.has_scales else 1
     softmax_scale = paged.softmax_scale or paged.H**-0.5
@@ -191,19 +205,19 @@ def plain_formula(paged: Paged) -> Callable[[], list[Expected]]:
         keys, values = cache
 
         def attend(row: tuple[jax.Array, ...]) -> jax.Array:
-            token, position, pages = row
+            token, seen, pages = row
             key, value = (
                 scale * pool[pages][:, :, -1].reshape(-1, paged.H).astype(jnp.float32)
                 for pool in (keys, keys if values is None else values)
             )
             logits = query[token, heads].astype(jnp.float32) @ key.T * softmax_scale
-            weights = jax.nn.softmax(logits, where=jnp.arange(len(key)) <= position)
+            weights = jax.nn.softmax(logits, where=seen)
             return weights @ value[:, : paged.Hv]
 
         return lax.map(attend, rows)
 
     query, caches, _ = paged.operands
-    inputs = query, caches[0], tokens, positions.astype(np.int32), paged.table[sequences]
+    inputs = query, caches[0], tokens, seen, paged.table[sequences]
     with jax.default_matmul_precision("highest"):
         lowered = jax.jit(results).lower(*inputs)
     compiled = lowered.compile({"xla_gpu_autotune_level": 0})

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.attention import Attention
+from benchmarks.attention import Attention, bucket
 from benchmarks.case import Expected
 
 _STRIP = 1024
@@ -16,7 +16,10 @@ _LONGEST = 16384
 
 
 def plain_formula(attention: Attention) -> Callable[[], list[Expected]]:
-    """out, dQ, dK and dV of the last batch row's last group of heads, and that group's dBias."""
+    """out, dQ, dK and dV of the last batch row's last group of heads, and that group's dBias.
+
+    A table of biases takes the place of the bias.
+    """
     shape = attention.shape
     operands = attention.operands
     # Under a causal mask, only the last queries add to the last keys' gradients.
@@ -25,13 +28,17 @@ def plain_formula(attention: Attention) -> Callable[[], list[Expected]]:
     of_queries = (slice(-1, None), slice(first, None), heads)
     of_keys = (slice(-1, None), slice(first, None), slice(-1, None))
     # Every batch row adds to the bias's gradient.
-    rows = slice(0 if attention.bias else shape.B - 1, None)
+    is_learned = attention.bias or attention.learned_buckets
+    rows = slice(0 if is_learned else shape.B - 1, None)
+    has_table = attention.bucket_biases is not None
+    of_bias = (heads,) if has_table else (slice(None), heads)
+    any_bias = attention.bucket_biases if has_table else operands.bias
     inputs = (
         np.arange(shape.B, dtype=np.int32)[rows],
         operands.query[rows, first:, heads],
         operands.key[rows, :, -1:],
         operands.value[rows, :, -1:],
-        None if operands.bias is None else operands.bias[:, heads],
+        None if any_bias is None else any_bias[of_bias],
         operands.d_out[rows, first:, heads],
     )
 
@@ -49,7 +56,7 @@ def plain_formula(attention: Attention) -> Callable[[], list[Expected]]:
         out, pull_back = jax.vjp(attend, *primals)
         d_query, d_key, d_value, d_bias = pull_back(d_out)
         found = [out[-1:], d_query[-1:], d_key[-1:, first:], d_value[-1:, first:]]
-        return found if d_bias is None else [*found, d_bias]
+        return [*found, d_bias] if is_learned else found
 
     with jax.default_matmul_precision("highest"):
         lowered = jax.jit(results).lower(*inputs)
@@ -60,7 +67,7 @@ def plain_formula(attention: Attention) -> Callable[[], list[Expected]]:
         unchecked = np.flatnonzero(~_is_checked(attention)[first:])
         for x in found[:4]:
             x[:, unchecked] = np.nan
-        places = [of_queries, of_queries, of_keys, of_keys, (slice(None), heads)]
+        places = [of_queries, of_queries, of_keys, of_keys, of_bias]
         return list(map(Expected, places, found))
 
     return expected
@@ -88,7 +95,7 @@ def _attend_row(
         if attention.soft_cap:
             logits = attention.soft_cap * jnp.tanh(logits / attention.soft_cap)
         if bias is not None:
-            logits += bias[0][:, first + tokens]
+            logits += bias[0][:, first + tokens] if attention.bias else bias[:, bucket(i, j)]
         if attention.slopes is not None:
             logits -= jnp.asarray(attention.slopes)[n] * abs(i - j)
         seen = sees(b, n, i, j)

@@ -29,6 +29,7 @@ PEERS = {
     "FFPA": Peer("ffpa", ("ffpa-attn", "nvidia-cutlass-dsl", "torch")),
     "tokamax": Peer("tokamax", ("tokamax",)),
     "FlexAttention": Peer("flex_attention", ("torch",)),
+    "fla-core": Peer("fla", ("fla-core", "torch")),
     "jax.nn": Peer("jax_nn"),
     "torch": Peer("torch_cpu", ("torch",)),
 }

@@ -16,10 +16,11 @@ from benchmarks.case import Call, Pass
 from benchmarks.peers import in_torch
 
 _BLOCK = 128
-_MASKS = ("causal", "window", "global_tokens", "documents", "layout")
+_MASKS = ("causal", "window", "global_tokens", "documents", "layout", "grid")
 
 
 def build(attention: Attention, which: Pass) -> Call:
+    attention = attention.with_layout()
     attention.refuse_all_but(*_MASKS, "soft_cap", "slopes")
     attend = functools.partial(
         torch.compile(flex_attention, dynamic=False),

@@ -27,11 +27,15 @@ def tensor(x: jax.Array | np.ndarray) -> torch.Tensor:
     return torch.from_dlpack(jax.block_until_ready(jax.numpy.asarray(x)))
 
 
-def call(run: Callable[[], Results], layers: int = 1) -> Call:
-    """Runs it once, as that is when torch's libraries compile."""
-    # jax-triton leaves this empty, which Triton would take for a folder.
+def repair_triton_cache() -> None:
+    """jax-triton leaves this variable empty, which Triton would take for a folder."""
     if os.environ.get("TRITON_CACHE_DIR") == "":
         del os.environ["TRITON_CACHE_DIR"]
+
+
+def call(run: Callable[[], Results], layers: int = 1) -> Call:
+    """Runs it once, as that is when torch's libraries compile."""
+    repair_triton_cache()
     if not run()[0].is_cuda:
         return Call(run, layers=layers)
     torch.cuda.synchronize()

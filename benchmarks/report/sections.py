@@ -263,7 +263,7 @@ def _masks(run: Run) -> list[str]:
         for name in figures.contenders([record], "variant")
     ]
     video = group(run, "video")
-    gain = lead_column("Speed over no mask", ["no mask"], figures.passes(video))
+    gain = _speed_over("no mask", video)
     return [
         _titled("On the first five masks:", summary(group(run, "set"))),
         _titled("A layer, in milliseconds:", by_case("Mask", records, columns)),
@@ -272,6 +272,75 @@ def _masks(run: Run) -> list[str]:
             tables.table(["Mask", "Way", "Time"], ways),
         ),
         _milliseconds("Video", "Mask", video, shape_column(), options_column(), last=gain),
+    ]
+
+
+def _speed_over(name: str, records: Sequence[Record]) -> Column:
+    return lead_column(f"Speed over {name}", [name], figures.passes(records))
+
+
+def _cost_over(name: str, records: Sequence[Record], heading: str) -> Column:
+    """jflash's time over that of another contender."""
+
+    def cell(record: Record) -> str:
+        costs = (_time_over("jflash", name, which)(record) for which in figures.passes(records))
+        return " / ".join(map(tables.factor, costs))
+
+    return heading, cell
+
+
+def _selected(run: Run) -> list[str]:
+    records = group(run)
+    described = shape_column(), options_column()
+    gain = _speed_over("all causal keys", records)
+    lengths = group(run, "lengths")
+    memory = [_memory_column("jflash", f"{TITLES[x]}, MiB", x) for x in figures.passes(lengths)]
+    columns = [*(("Milliseconds", cell) for _, cell in time_columns(lengths)), *memory]
+    return [
+        _milliseconds("A call", "Case", records, *described, last=gain),
+        _titled("NSA's time and temporary memory:", by_case("Length", lengths, columns)),
+    ]
+
+
+def _single_keys(run: Run) -> list[str]:
+    records = group(run)
+    steps = group(run, "decoding")
+
+    def rate(which: Pass) -> Column:
+        ((_, cell),) = tables.rate_columns(records, which)
+        return f"{TITLES[which]}, TFLOP/s", cell
+
+    rates = [rate(which) for which in figures.passes(records)]
+    times = [("Milliseconds", cell) for _, cell in time_columns(records)]
+    columns = [*time_columns(steps, 1e-6), _speed_over("all keys", steps)]
+    return [
+        by_case("Shape", records, [*times, *rates]),
+        _titled("A layer of decoding, in microseconds:", by_case("Batch x length", steps, columns)),
+    ]
+
+
+def _neighborhood(run: Run) -> list[str]:
+    records = group(run)
+    gain = _speed_over("no mask", records)
+    return [_milliseconds("A layer", "Case", records, shape_column(), options_column(), last=gain)]
+
+
+def _additive(run: Run) -> list[str]:
+    records = group(run)
+    cost = _cost_over("booleans", records, "Time over booleans")
+    return [_milliseconds("A call", "Hidden scores get", records, last=cost)]
+
+
+def _relative(run: Run) -> list[str]:
+    records = group(run)
+    cost = _cost_over("without the term", records, "Time over no term")
+    memory = [_memory_column(name, name) for name in ("jflash", "without the term")]
+    return [
+        _milliseconds("T5's bias", "Case", records, last=cost),
+        _titled(
+            "Temporary memory of forward + backward, in MiB:", by_case("Case", records, memory)
+        ),
+        _milliseconds("ALiBi", "Case", group(run, "alibi"), shape_column()),
     ]
 
 
@@ -346,9 +415,9 @@ def _loss_curves(curves: dict[str, list[float]]) -> list[str]:
     ]
 
 
-def _memory_column(name: str, heading: str) -> Column:
+def _memory_column(name: str, heading: str, which: Pass = "both") -> Column:
     def cell(record: Record) -> str:
-        size = figures.figure(record, name, "both", "temporary_bytes")
+        size = figures.figure(record, name, which, "temporary_bytes")
         return number(None if isinstance(size, list) else size, 2**20)
 
     return heading, cell
@@ -394,7 +463,12 @@ _SECTIONS: dict[str, Callable[[Run], list[str]]] = {
     "prefill": _prefill,
     "mla": _mla,
     "masks": _masks,
+    "selected": _selected,
+    "single_keys": _single_keys,
+    "neighborhood": _neighborhood,
+    "additive": _additive,
     "terms": _terms,
+    "relative": _relative,
     "triton": _triton,
     "sparse": _sparse,
     "llama": _llama,

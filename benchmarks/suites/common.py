@@ -11,9 +11,12 @@ from benchmarks import ours, peers
 from benchmarks.attention import Attention
 from benchmarks.case import GIB, PASSES, Case, Contender, Pass
 from benchmarks.reference import plain_formula
+from benchmarks.reference_selected import gathered_formula
 
 #: The peers with kernels written for Hopper.
 HOPPER_PEERS = ("FlashAttention-4", "cuDNN front end", "cuDNN", "FlashAttention-3", "tokamax")
+#: The options whose operations `Attention.flop` counts.
+_COUNTED = {"causal", "lengths", "cache_lengths", "selection", "is_latent"}
 
 
 def attention_case(
@@ -35,13 +38,14 @@ def attention_case(
     passes = PASSES[:1] if is_decoding else passes
     shape = attention.shape
     inputs = jnp.dtype(shape.dtype).itemsize * sum(map(math.prod, shape.of_operands))
-    is_counted = set(attention.options) <= {"causal", "lengths", "cache_lengths"}
+    is_counted = set(attention.options) <= _COUNTED
+    formula = gathered_formula if attention.selection else plain_formula
     return Case(
         name,
         str(shape),
         contenders,
         # No two contenders drop the same weights.
-        reference=None if attention.dropout else functools.partial(plain_formula, attention),
+        reference=None if attention.dropout else functools.partial(formula, attention),
         options=options or ", ".join(attention.options).replace("_", " "),
         passes=passes,
         flop={which: attention.flop(which) for which in passes if is_counted},

@@ -15,7 +15,7 @@ from benchmarks.suites.common import attention_case
 _FA4 = "FlashAttention-4"
 _FRONT_END = "cuDNN front end"
 _FLEX = "FlexAttention"
-_SLOPES = 2 ** -np.linspace(0.5, 8, 16, dtype=np.float32)
+SLOPES = 2 ** -np.linspace(0.5, 8, 16, dtype=np.float32)
 _SINKS = np.linspace(0, 6, 64, dtype=np.float32)
 
 
@@ -35,23 +35,25 @@ def _term(
     )
 
 
-def _alibi_as_score_mod(
-    query: jax.Array, key: jax.Array, value: jax.Array, data: jax.Array
-) -> jax.Array:
-    return jflash.attention(
-        query,
-        key,
-        value,
-        is_causal=True,
-        score_mod=lambda score, b, n, i, j: score - data[n] * abs(i - j),
-        implementation="hopper",
-    )
+def alibi_as_score_mod(attention: Attention, implementation: str) -> Contender:
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, data: jax.Array) -> jax.Array:
+        return jflash.attention(
+            query,
+            key,
+            value,
+            is_causal=attention.causal,
+            score_mod=lambda score, b, n, i, j: score - data[n] * abs(i - j),
+            implementation=implementation,
+        )
+
+    assert attention.slopes is not None
+    return ours.variant(attention, attend, attention.slopes)._replace(role="jflash")
 
 
 def _in_a_causal_row() -> list[Case]:
     row = Attention(Shape.of(B=1, T=16384, N=16, H=128), causal=True)
-    alibi = dataclasses.replace(row, slopes=_SLOPES)
-    as_score_mod = ours.variant(alibi, _alibi_as_score_mod, _SLOPES)._replace(role="jflash")
+    alibi = dataclasses.replace(row, slopes=SLOPES)
+    as_score_mod = alibi_as_score_mod(alibi, "hopper")
     return [
         _term("soft cap of 50", dataclasses.replace(row, soft_cap=50), [_FA4, _FLEX]),
         _term("dropout at 0.1", dataclasses.replace(row, dropout=0.1), ["cuDNN"]),

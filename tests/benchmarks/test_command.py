@@ -51,6 +51,7 @@ def test_a_run_outlives_its_peers_and_pauses_builds_while_it_times(troubled, tmp
         (["fastest"], "there is no suite fastest"),
         (["--match", "no such case"], "--match names no case"),
         (["--match", "("], "--match"),
+        (["--only", "nobody"], "--only names no contender"),
         (["--rounds", "0"], "must be at least 1"),
     ],
 )
