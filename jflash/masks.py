@@ -7,6 +7,16 @@ Examples:
 """
 
 from jflash._api.plot import plot
-from jflash._masks import Blocks, Causal, FromFunction, Prefix, Segments, Tree, Window
+from jflash._masks import Blocks, Causal, FromFunction, Prefix, Segments, Selected, Tree, Window
 
-__all__ = ["Blocks", "Causal", "FromFunction", "Prefix", "Segments", "Tree", "Window", "plot"]
+__all__ = [
+    "Blocks",
+    "Causal",
+    "FromFunction",
+    "Prefix",
+    "Segments",
+    "Selected",
+    "Tree",
+    "Window",
+    "plot",
+]

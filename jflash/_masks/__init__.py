@@ -22,6 +22,7 @@ from jflash._masks.blocks import Blocks
 from jflash._masks.function import FromFunction
 from jflash._masks.ranges import Causal, Prefix, Window, widens_causal
 from jflash._masks.segments import Segments
+from jflash._masks.selected import Selected
 from jflash._masks.tree import Tree
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "Mask",
     "Prefix",
     "Segments",
+    "Selected",
     "Tree",
     "Union",
     "Window",

@@ -13,16 +13,35 @@ from jflash._jax.numbers import INT32_MAX, ceil_div
 from jflash._jax.opaque import opaque
 from jflash._masks.base import Mask
 from jflash._masks.rules import DecodingStep, RingChunk, Scope, Strip, table_axes, with_axes
-from jflash._sizes import Side
+from jflash._sizes import Side, Sizes
+
+
+class Blockwise(Mask):
+    """It shows or hides whole blocks. It counts queries in the call, whatever their positions."""
+
+    block_size: tuple[int, int]
+
+    def reads_position(self) -> bool:
+        return False
+
+    def check_ring(self, chunk: tuple[int, int]) -> None:
+        if any(count % size for count, size in zip(chunk, self.block_size, strict=True)):
+            raise ValueError(
+                f"the block size of mask {self} must divide the runs of queries and keys that "
+                f"a device holds, {chunk}"
+            )
+
+    def grain(self) -> tuple[int, int]:
+        return self.block_size
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Blocks(Mask):
+class Blocks(Blockwise):
     """Query i sees key j if `layout[..., i // block_size[0], j // block_size[1]]` is set.
 
     Args:
-      layout: Booleans, or integers that are not negative: [R, C], [N, R, C] or [B, N, R, C]. B and
-        N may be 1. R and C are the numbers of blocks in T and S, rounded up.
+      layout: Booleans, or integers that are not negative: [R, C], [N, R, C] or [B, N, R, C]. B
+        may be 1, and N may be K or 1. R and C are the numbers of blocks in T and S, rounded up.
       block_size: The queries and the keys in a block, or one int for both.
     """
 
@@ -57,7 +76,7 @@ class Blocks(Mask):
                 f"{name} is made for another length: {queries} queries and {keys} keys "
                 f"need a layout that ends in {blocks}"
             )
-        _checks.check_broadcasts(name, shape, scope.batch, (scope.sizes.N, *shape[-2:]))
+        check_heads(name, shape, scope.batch, scope.sizes)
 
     def axes(self) -> Self:
         return with_axes(table_axes(self.layout), self)
@@ -66,11 +85,8 @@ class Blocks(Mask):
         # One more row and column, both empty, stand for whatever lies beyond the layout.
         layout = jnp.pad(self.layout.astype(bool), ((0, 0), (0, 0), (0, 1), (0, 1)))
         row, column = (strip.indices(side, self.block_size[side]) for side in Side)
-        b, n = jnp.indices((*layout.shape[:2], 1, 1), jnp.int32, sparse=True)[:2]
-        return layout.at[b, n, row, column].get(mode="clip")
-
-    def reads_position(self) -> bool:
-        return False
+        b = jnp.arange(len(layout), dtype=jnp.int32).reshape(-1, 1, 1, 1)
+        return layout.at[b, head_numbers(layout.shape[1], strip), row, column].get(mode="clip")
 
     def at_step(self, step: DecodingStep) -> "Blocks":
         height, width = self.block_size
@@ -85,21 +101,11 @@ class Blocks(Mask):
             layout = lax.dynamic_slice_in_dim(layout, first, chunk.size // size, layout.ndim + axis)
         return Blocks(layout, self.block_size)
 
-    def check_ring(self, chunk: tuple[int, int]) -> None:
-        if any(count % size for count, size in zip(chunk, self.block_size, strict=True)):
-            raise ValueError(
-                f"the block size of mask {self} must divide the runs of queries and keys that "
-                f"a device holds, {chunk}"
-            )
-
     def wrong_rows(self) -> jax.Array | None:
         layout = self.layout
         if not _checks.is_unchecked(layout) or layout.dtype.kind != "i":
             return None
         return (opaque(layout) < 0).any(range(layout.ndim)[-3:])
-
-    def grain(self) -> tuple[int, int]:
-        return self.block_size
 
     def longest_sequence(self) -> tuple[int, int]:
         queries, keys = (min(count, INT32_MAX) for count in self._covered())
@@ -110,3 +116,20 @@ class Blocks(Mask):
 
     def _covered(self) -> list[int]:
         return np.multiply(self.layout.shape[-2:], self.block_size).tolist()
+
+
+def check_heads(name: str, shape: tuple[int, ...], batch: tuple[int, ...], sizes: Sizes) -> None:
+    """For an array [..., heads, _, _], which may have one entry for each key/value head."""
+    heads = shape[-3] if len(shape) > 2 else 1
+    if heads not in (1, sizes.K, sizes.N):
+        raise ValueError(
+            f"{name} must broadcast to {sizes.N} heads, or have {sizes.K} key/value heads, "
+            f"got shape {shape}"
+        )
+    _checks.check_broadcasts(name, shape, batch, (heads, *shape[-2:]))
+
+
+def head_numbers(heads: int, strip: Strip) -> jax.Array:
+    """For each of a strip's heads, its place among this many, [1, N or 1, 1, 1]."""
+    N = strip.coordinates(by_row=False, by_head=True)[1].shape[1] if heads > 1 else 1
+    return jnp.arange(N, dtype=jnp.int32).reshape(1, N, 1, 1) // (N // heads)

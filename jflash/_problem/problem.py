@@ -139,10 +139,9 @@ class Problem:
         """This pytree with each array replaced by the names of its axes after the batch."""
         named: Any = {"query": "t n h", "kv": self.kv.axes(), "head_ids": "n"}
         named["spoiled"] = self.spoiled and self.spoiled.axes()
+        named["visibility"] = self.visibility.axes(self.query.shape[-2])
         per_row = jax.tree.map(lambda _: "", self)
-        return dataclasses.replace(
-            per_row, **named, visibility=self.visibility.axes(), terms=self.terms.axes()
-        )
+        return dataclasses.replace(per_row, **named, terms=self.terms.axes())
 
 
 class Result(NamedTuple):

@@ -83,11 +83,18 @@ class Visibility:
     key_offset: Numeric = _ZERO
     paged_lengths: Numeric = None
 
-    def axes(self) -> Any:
-        """This pytree with each array replaced by the names of its axes after the batch."""
+    def axes(self, N: int | None = None) -> Any:
+        """This pytree with each array replaced by the names of its axes after the batch.
+
+        Given the call's N, it tells an axis of key/value heads from one of query heads.
+        """
+
+        def named(x: Any, axes: str) -> str:
+            return axes if N is None or _heads_of(x, axes) == N else axes.replace("n", "k")
+
         return dataclasses.replace(
             with_axes("", self),
-            mask=self.mask.axes(),
+            mask=jax.tree.map(named, self.mask, self.mask.axes()),
             boundaries=with_axes("_", self.boundaries),
             paged_lengths=with_axes("_", self.paged_lengths),
         )
@@ -117,6 +124,12 @@ class Visibility:
         has_heads = any("n" in axes for axes in jax.tree.leaves(self.axes()))
         by_row, by_head = (any(fn.reads(argument) for fn in functions) for argument in (ROW, HEAD))
         return has_rows or by_row, has_heads or by_head
+
+    def varies_in_groups(self, K: int) -> bool:
+        """Whether the mask differs between heads that share one of K key/value heads."""
+        functions = (fn for part in _masks.atoms(self.mask) if (fn := part.function()))
+        heads = jax.tree.leaves(jax.tree.map(_heads_of, self.mask, self.mask.axes()))
+        return max(heads, default=1) > K or any(fn.reads(HEAD) for fn in functions)
 
     def counts(self) -> list[Numeric]:
         """The mask's numbers of tokens, such as a window's sides."""
@@ -220,6 +233,12 @@ class Visibility:
         zero = per_row(0)
         sequence = jnp.arange(self.sequences, dtype=jnp.int32)[:, None, None]
         return Tokens(count, index, sequence, zero, zero, zero, zero, zero)
+
+
+def _heads_of(x: Any, axes: str) -> int:
+    """How many heads an array with these axes has."""
+    names = axes.split()
+    return x.shape[names.index("n") - len(names)] if "n" in names else 1
 
 
 def _of_sequences(x: Numeric, sequence: Numeric) -> Numeric:

@@ -270,6 +270,20 @@ def tests(condition: Condition) -> Iterator[Range | SameId | Bits]:
         yield condition
 
 
+def with_heads(tree: Any, heads: int) -> Any:
+    """Repeats the heads of each array [B, heads, ...] up to this many, unless it has only one."""
+
+    def repeated(x: Numeric) -> Numeric:
+        own = x.shape[1]
+        return x if own in (1, heads) else array_module(x).repeat(x, heads // own, axis=1)
+
+    return jax.tree.map(repeated, tree)
+
+
+def heads_in(tree: Any) -> int:
+    return max(x.shape[1] for x in jax.tree.leaves(tree))
+
+
 def same_id(rows: jax.Array, columns: jax.Array, count: int, buckets: int) -> Condition:
     """Rows see those of the first `count` columns that have their id, unless it is negative.
 

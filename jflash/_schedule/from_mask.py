@@ -15,7 +15,14 @@ from jax import lax
 
 from jflash import _masks
 from jflash._functions.closures import Hoisted, over_axes
-from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div, saturating_add
+from jflash._jax.numbers import (
+    INT32_MAX,
+    Numeric,
+    array_module,
+    ceil_div,
+    count_at_most,
+    saturating_add,
+)
 from jflash._jax.opaque import opaque
 from jflash._masks import Mask
 from jflash._problem.visibility import Tokens, per_row
@@ -46,6 +53,7 @@ class Translator:
       grid: The kernel's tiles.
       batch_ids, head_ids: The user's numbers of the batch rows and heads, [B or 1] and [1, N].
       span: For ranges alone: a row stands for its own token and this many after it.
+      sequences: The most that a batch row has, or None if that is not known.
     """
 
     rows: Tokens
@@ -55,6 +63,7 @@ class Translator:
     batch_ids: Numeric
     head_ids: Numeric
     span: Numeric = 0
+    sequences: int | None = None
 
     def whole(self, mask: Mask) -> Condition:
         """The mask, confined to each row's own sequence."""
@@ -88,6 +97,8 @@ class Translator:
                 return self._same_id(*sides, buckets=self.rows.count + self.columns.count + 1)
             case _masks.Blocks(layout, block_size):
                 return self._blocks(layout.astype(bool), block_size)
+            case _masks.Selected():
+                return self._selected(mask)
             case _masks.Booleans(array):
                 return self._booleans(array)
             case _masks.FromFunction(fn):
@@ -163,6 +174,33 @@ class Translator:
         words = self._in_strips(strip, rows, cell)
         classes = (self.rows.index // height).clip(0, rows - 1)
         return Bits(words, classes, self.grid.word_bits, classes_in_tile, is_packed, cell)
+
+    def _selected(self, mask: _masks.Selected) -> Bits:
+        """Asks the mask about each column, once for each block of rows."""
+        rows = self.rows
+        height, width = mask.block_size[::-1] if self.rows_are_keys else mask.block_size
+        filled = rows.index.shape[-1]
+        sequence = jnp.zeros_like(rows.index) if rows.sequence is None else rows.sequence
+        block, sequence = jnp.broadcast_arrays(rows.index // height, sequence)
+        is_first = (block != jnp.roll(block, 1, 2)) | (sequence != jnp.roll(sequence, 1, 2))
+        classes = jnp.cumsum(is_first, 2, jnp.int32) - is_first[..., :1]
+        most = (
+            filled if self.sequences is None else min(filled, filled // height + self.sequences + 1)
+        )
+        firsts = count_at_most(classes[:, 0], np.arange(-1, most - 1, dtype=np.int32))[:, None]
+        of_classes = [jnp.take_along_axis(x, firsts, 2, mode="clip") for x in (sequence, block)]
+        head = jnp.arange(mask.indices.shape[-3], dtype=jnp.int32).reshape(1, -1, 1, 1)
+        column = self.columns.index[:, :, None] // width
+
+        def strip(start: Numeric, count: int) -> jax.Array:
+            sequence, row = (
+                lax.dynamic_slice_in_dim(x, start, count, 2)[..., None] for x in of_classes
+            )
+            return mask.shows(
+                sequence, head, *((column, row) if self.rows_are_keys else (row, column))
+            )
+
+        return Bits(self._in_strips(strip, most), classes, self.grid.word_bits, self.grid.height)
 
     @property
     def _row_axis(self) -> int:

@@ -19,7 +19,10 @@ def can_search(mask: Mask) -> bool:
 
 
 def search(mask: Mask, tokens: Sequence[Tokens], side: Side, reach: Range) -> jax.Array:
-    """Which tokens of one side have a partner within their `reach`, [B or 1, N or 1, tokens]."""
+    """Which tokens of one side have a partner within their `reach`, [B or 1, heads, tokens].
+
+    It has the mask's own heads, which may be the key/value heads.
+    """
     assert isinstance(mask, _masks.Blocks)
     own = tokens[side]
     layout = mask.layout.astype(bool)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jflash import _masks
-from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div, round_up
+from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div, is_symbolic, round_up
 from jflash._problem.problem import Problem
 from jflash._problem.visibility import Tokens, per_row
 from jflash._schedule.conditions import (
@@ -26,7 +26,9 @@ from jflash._schedule.conditions import (
     SameId,
     all_of,
     factors,
+    heads_in,
     tests,
+    with_heads,
 )
 from jflash._schedule.from_mask import Translator
 from jflash._schedule.row_tiles import RowTiles
@@ -137,6 +139,21 @@ class Schedule(NamedTuple):
         walks = self.walks
         return array_module(walks) is not np or bool((walks.masked < walks.count).any())
 
+    def for_heads(self, heads: int) -> "Schedule":
+        """With the walks and the tests of each key/value head repeated, up to this many heads."""
+        walks, words = with_heads((self.walks, self.words), heads // self.tile.heads)
+        ranges, rest = with_heads((self.ranges, self.rest), heads)
+        return self._replace(walks=walks, words=words, ranges=ranges, rest=rest)
+
+    def in_groups(self, groups: int) -> "Schedule":
+        """With one walk for each of this many groups of heads, which must walk alike.
+
+        The tests are still those of each head.
+        """
+        size = max(self.walks.count.shape[1] // groups, 1)
+        walks, words = jax.tree.map(lambda x: x[:, ::size], (self.walks, self.words))
+        return self._replace(walks=walks, words=words)
+
     def in_order(self) -> Numeric:
         """[B, N, rows of tiles, _]. An entry is a row, its walk, and then its encoding's words."""
         xp = array_module(self.walks, self.words)
@@ -175,12 +192,12 @@ def by_length(counts: Numeric) -> Numeric:
 
 def by_query(problem: Problem, tile: TileShape) -> Schedule:
     """The forward schedule: the key tiles of each tile of queries."""
-    return _schedule(problem, tile, Side.QUERY)
+    return _schedule(problem, tile, Side.QUERY).for_heads(problem.sizes.N)
 
 
 def by_key(problem: Problem, tile: TileShape) -> Schedule:
     """The backward schedule: the query tiles of each tile of keys."""
-    return _schedule(problem, tile, Side.KEY)
+    return _schedule(problem, tile, Side.KEY).for_heads(problem.sizes.N)
 
 
 def by_tile(problem: Problem, tile: TileShape, groups: np.ndarray) -> Schedule:
@@ -228,7 +245,8 @@ def by_row_tiles(problem: Problem, row_tiles: RowTiles, tile: TileShape) -> Sche
         spread, of_queries, is_leaf=lambda x: isinstance(x, Range | SameId | Bits)
     )
     is_from_zero = all(part.starts_at_zero(Side.QUERY) for part in _masks.atoms(visibility.mask))
-    return _walked(condition, grid, tile, Side.QUERY, is_from_zero, problem.batch_invariant)
+    schedule = _walked(condition, grid, tile, Side.QUERY, is_from_zero, problem.batch_invariant)
+    return schedule.for_heads(problem.sizes.N // row_tiles.rows.heads)
 
 
 def _schedule(problem: Problem, tile: TileShape, side: Side) -> Schedule:
@@ -248,9 +266,12 @@ def _condition(
     problem: Problem, rows: Tokens, columns: Tokens, grid: Grid, side: Side = Side.QUERY
 ) -> Condition:
     ids = problem.batch_ids, problem.head_ids
-    translator = Translator(rows, columns, side == Side.KEY, grid, *ids)
+    sequences = problem.visibility.sequences
+    sequences = None if is_symbolic(sequences) else sequences or 1
+    translator = Translator(rows, columns, side == Side.KEY, grid, *ids, sequences=sequences)
     # XLA would take minutes to fold the schedule of a large mask that is a constant.
-    return translator.whole(lax.optimization_barrier(problem.visibility.mask))
+    condition = translator.whole(lax.optimization_barrier(problem.visibility.mask))
+    return with_heads(condition, heads_in(condition))
 
 
 def _walked(

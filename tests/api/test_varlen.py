@@ -38,6 +38,10 @@ CASES = {
             | with_reference.window(9, 0)
         },
     ),
+    "ragged_selected": (
+        *UNEQUAL,
+        {"mask": with_reference.selected(with_reference.random_indices(9, 6, 2, 19, 4), (16, 48))},
+    ),
     "function": (
         *UNEQUAL,
         {"mask": with_reference.function(lambda b, n, i, j: (i - j + n) % 7 > b)},

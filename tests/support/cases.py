@@ -14,8 +14,10 @@ from tests.support.with_reference import (
     chance,
     function,
     prefix,
+    random_indices,
     runs,
     segments,
+    selected,
     window,
 )
 
@@ -166,6 +168,17 @@ CASES |= {
         )
         for h, w in [(1, 1), (2, 4), (7, 100), (24, 2), (1000, 33)]
     },
+    "ragged_blocks_by_key_head": Case(
+        dict(B=2, T=300, N=4, K=2, H=64), CAUSAL | {"mask": blocks(chance(0.6, 2, 5, 5), 64)}
+    ),
+    "ragged_selected_by_key_head": Case(
+        dict(B=2, T=300, N=4, K=2, H=64),
+        CAUSAL | {"mask": selected(random_indices(5, 2, 2, 300, 3), (1, 64))},
+    ),
+    "ragged_selected_keys": Case(
+        dict(T=150, S=333, N=4, K=2),
+        {"mask": selected(random_indices(333, 150, 40), 1) & blocks(chance(0.8, 2, 3, 6), 64)},
+    ),
     "blocks_none": Case(dict(T=256), {"mask": blocks(np.zeros((2, 2), bool), 128)}),
     **{
         f"ragged_booleans_{'x'.join(map(str, shape))}": Case(

@@ -17,7 +17,9 @@ from tests.support.with_reference import (
     function,
     normal,
     prefix,
+    random_indices,
     random_parents,
+    selected,
     tree,
     window,
 )
@@ -85,6 +87,10 @@ SMALL_CASES = {
     ),
     "ragged_blocks_by_head": Case(
         MIXED | dict(page=24, N=4, K=2, H=64), {"mask": blocks(chance(0.4, 4, 10, 7), (16, 48))}
+    ),
+    "ragged_mixed_selected": Case(
+        MIXED | dict(page=24, N=4, K=2, H=64),
+        {"mask": selected(random_indices(7, 6, 2, 10, 3), (16, 48))},
     ),
     "mixed_function": Case(
         MIXED | dict(page=16, N=4, K=2, H=128),

@@ -68,14 +68,39 @@ def segments(ids, key_ids=None):
     return PairedMask(masks.Segments(ids, key_ids), rule, ids < 0)
 
 
+def _by_head(table, n):
+    """Each head's place in [..., N or K or 1, _, _]. The reference asks about all heads at once."""
+    heads = table.shape[-3] if table.ndim > 2 else 1
+    return n // max(np.size(n) // heads, 1)
+
+
 def blocks(layout, size):
     (height, width), (R, C) = np.broadcast_to(size, 2), layout.shape[-2:]
 
     def rule(b, n, row, i, j):
         r, c = row // height, j // width
-        return (r < R) & (c < C) & (_look_up(layout, b, n, r % R, c % C) != 0)
+        return (r < R) & (c < C) & (_look_up(layout, b, _by_head(layout, n), r % R, c % C) != 0)
 
     return PairedMask(masks.Blocks(layout, size), rule)
+
+
+def selected(indices, size):
+    height, width = np.broadcast_to(size, 2)
+    R, count = indices.shape[-2:]
+
+    def rule(b, n, row, i, j):
+        seen = np.zeros(np.broadcast(row, j).shape, bool)
+        for k in range(count):
+            listed = _look_up(indices[..., k], b, _by_head(indices, n), row // height % R)
+            seen = seen | (listed == j // width)
+        return seen & (row // height < R)
+
+    return PairedMask(masks.Selected(indices, size), rule)
+
+
+def random_indices(blocks, *shape, seed=0):
+    """With repeats, and with a few on either side of the range of this many blocks."""
+    return np.random.default_rng(seed).integers(-1, blocks + 1, shape, np.int32)
 
 
 def tree(parents, first_draft=None):

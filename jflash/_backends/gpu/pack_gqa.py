@@ -103,7 +103,7 @@ def _sizes_of_packs(problem: Problem, most: int) -> list[int]:
     pack has only one.
     """
     *_, N, K, _, _ = problem.sizes
-    if problem.visibility.varies()[1] or _has_key_tables_by_head(problem):
+    if problem.visibility.varies_in_groups(K) or _has_key_tables_by_head(problem):
         return [1]
     return [heads for heads in range(most, 0, -1) if N // K % heads == 0]
 
