@@ -1,5 +1,7 @@
 """Masks for `jflash.attention`. Join them with `&` and `|`, with each other or with boolean arrays.
 
+`~mask` shows what a mask hides, and `mask.to_dense(T, S)` gives its booleans.
+
 Examples:
   >>> from jflash import masks
   >>> masks.Causal() & (masks.Window(128, None) | masks.Prefix(4))

@@ -13,10 +13,11 @@ from jflash import _checks, _masks
 from jflash._api.explain import stand_in
 from jflash._api.options import MaskLike
 from jflash._jax.numbers import INT32_MAX, ceil_div
+from jflash._masks.dense import heads_of, key_heads
 from jflash._masks.rules import Scope
 from jflash._problem.visibility import Visibility
 from jflash._schedule.conditions import Rows
-from jflash._schedule.walks import TileShape, by_query
+from jflash._schedule.walks import TileShape, by_query_on_grid
 from jflash._sizes import Sizes
 
 if TYPE_CHECKING:
@@ -69,7 +70,8 @@ def plot(
     S = _checks.static_int("key_length", (S or T) if key_length is None else key_length, 1)
     batch = _checks.static_int("batch", batch, 0, B - 1 if B else INT32_MAX)
     head = _checks.static_int("head", head, 0, N - 1 if N else INT32_MAX)
-    sizes = Sizes(B or batch + 1, T, S, N or head + 1, 1, 1, 1)
+    N = N or head + 1
+    sizes = Sizes(B or batch + 1, T, S, N, key_heads([*_masks.atoms(mask)], N), 1, 1)
     mask.check(Scope((sizes.B,), sizes))
     visibility = Visibility(
         jax.device_get(mask), _checks.static_int("query_offset", query_offset, -INT32_MAX)
@@ -111,13 +113,14 @@ def _implied_sizes(mask: _masks.Mask) -> list[Any]:
     parts = sorted(_masks.atoms(mask), key=lambda part: part.grain() is not None)
     shapes = [shape for part in parts for shape in part.shapes()]
     sizes = [((1,) * 4 + shape)[-4:] for shape in shapes]
-    return [next((each[axis] for each in sizes if each[axis] != 1), None) for axis in range(4)]
+    B, _, T, S = (next((x[axis] for x in sizes if x[axis] != 1), None) for axis in range(4))
+    return [B, max(heads_of(parts), default=None), T, S]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _picture(visibility: Visibility, sizes: Sizes, tile: TileShape, batch: int, head: int) -> Any:
     """Each pixel's colour, and the walks."""
-    schedule = by_query(stand_in((sizes.B,), sizes, visibility), tile)
+    schedule = by_query_on_grid(stand_in((sizes.B,), sizes, visibility), tile)
     queries, keys = (
         ((np.arange(count) + 0.5) * (length / count)).astype(np.int32)
         for length in sizes.lengths

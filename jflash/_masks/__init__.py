@@ -8,6 +8,7 @@ Pickles name these classes, by this path or by that of their own module, so both
 
 from jflash._masks.base import (
     Booleans,
+    Complement,
     Intersection,
     Joined,
     Mask,
@@ -29,6 +30,7 @@ __all__ = [
     "Blocks",
     "Booleans",
     "Causal",
+    "Complement",
     "FromFunction",
     "Intersection",
     "Joined",

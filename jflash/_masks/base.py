@@ -1,4 +1,4 @@
-"""What all masks share: they are pytrees, and join by & and | with each other and with arrays."""
+"""What all masks share: they are pytrees, join by & and |, also with arrays, and invert by ~."""
 
 import dataclasses
 import functools
@@ -13,6 +13,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jflash import _checks
+from jflash._functions.closures import Hoisted
+from jflash._jax.concrete import now_if_known
+from jflash._jax.numbers import Numeric
+from jflash._masks import dense
 from jflash._masks.rules import DecodingStep, RingChunk, Rules, Scope, Strip, table_axes, with_axes
 from jflash._sizes import Side
 
@@ -52,8 +56,39 @@ class Mask(Rules):
     def __ror__(self, other: ArrayLike) -> "Mask":
         return as_mask("the other side of |", other) | self
 
+    def __invert__(self) -> "Mask":
+        """Shows what this mask hides, except that its padding stays padding."""
+        unpadded = self.unpadded(*Side)
+        return _limited(self.negated()) if unpadded is None else self.negated() & unpadded
+
+    def negated(self) -> "Mask":
+        """Shows all that this mask hides, padding too."""
+        return Complement(self)
+
+    def to_dense(
+        self,
+        query_length: int,
+        key_length: int,
+        *,
+        batch_size: int | None = None,
+        num_heads: int | None = None,
+        query_offset: _checks.Integers = 0,
+    ) -> jax.Array:
+        """Whether each query sees each key, as booleans [B or 1, N or 1, T, S].
+
+        Args:
+          query_length: T.
+          key_length: S.
+          batch_size: B. A mask function that reads b needs it.
+          num_heads: N. A mask function that reads n needs it. Without it, a mask that has only
+            key/value heads gives a result with those.
+          query_offset: The position of query 0 among the keys: an int, or one for each batch row.
+        """
+        lengths = query_length, key_length
+        return dense.to_dense(self, [*atoms(self)], lengths, batch_size, num_heads, query_offset)
+
     def __bool__(self) -> bool:
-        raise TypeError("a mask has no truth value: join masks with & and |, not 'and' and 'or'")
+        raise TypeError("a mask has no truth value: write &, | and ~, not 'and', 'or' and 'not'")
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={_checks.brief(x)}" for name, x in vars(self).items())
@@ -95,6 +130,79 @@ class Booleans(Mask):
 
     def shapes(self) -> list[tuple[int, ...]]:
         return [self.array.shape]
+
+    def negated(self) -> "Booleans":
+        return Booleans(elementwise(operator.invert, self.array))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Complement(Mask):
+    """Shows all that one atom hides. `~` pushes it down through `&` and `|`."""
+
+    part: Mask
+
+    def __repr__(self) -> str:
+        return f"~{self.part}"
+
+    def negated(self) -> Mask:
+        return self.part
+
+    def check(self, scope: Scope) -> None:
+        self.part.check(scope)
+
+    def axes(self) -> Self:
+        return type(self)(self.part.axes())
+
+    def sees(self, strip: Strip) -> jax.Array:
+        return ~self.part.sees(strip)
+
+    def reads_position(self) -> bool:
+        return self.part.reads_position()
+
+    def at_step(self, step: DecodingStep) -> "Complement":
+        return Complement(self.part.at_step(step))
+
+    def in_chunks(self, queries: RingChunk, keys: RingChunk) -> "Complement":
+        return Complement(self.part.in_chunks(queries, keys))
+
+    def check_ring(self, chunk: tuple[int, int]) -> None:
+        self.part.check_ring(chunk)
+
+    def of_keys(self) -> jax.Array | None:
+        return self.part.of_keys()
+
+    def with_keys(self, array: jax.Array) -> "Complement":
+        return Complement(self.part.with_keys(array))
+
+    def function(self) -> Hoisted | None:
+        return self.part.function()
+
+    def window(self) -> tuple[Numeric | None, Numeric | None] | None:
+        return self.part.window()
+
+    def parents_of_drafts(self) -> jax.Array | None:
+        return self.part.parents_of_drafts()
+
+    def counts(self) -> list[Numeric]:
+        return self.part.counts()
+
+    def wrong_rows(self) -> jax.Array | None:
+        return self.part.wrong_rows()
+
+    def in_sequences(self) -> "Complement":
+        return Complement(self.part.in_sequences())
+
+    def wrong_sequences(self) -> jax.Array | None:
+        return self.part.wrong_sequences()
+
+    def grain(self) -> tuple[int, int] | None:
+        return self.part.grain()
+
+    def longest_sequence(self) -> tuple[int, int]:
+        return self.part.longest_sequence()
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        return self.part.shapes()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -142,6 +250,13 @@ class Intersection(Joined):
         found = [x for part in self.parts if (x := part.padding(side)) is not None]
         return functools.reduce(operator.or_, found) if found else None
 
+    def unpadded(self, *sides: Side) -> Mask | None:
+        found = [x for part in self.parts if (x := part.unpadded(*sides)) is not None]
+        return Intersection.of(*found) if found else None
+
+    def negated(self) -> Mask:
+        return Union.of(*(part.negated() for part in self.parts))
+
     def reach(self) -> tuple[float, float]:
         left, right = map(min, zip(super().reach(), *(x.reach() for x in self.parts), strict=True))
         return left, right
@@ -164,6 +279,15 @@ class Union(Joined):
         found = [x for part in self.parts if (x := part.padding(side)) is not None]
         return functools.reduce(operator.and_, found) if len(found) == len(self.parts) else None
 
+    def unpadded(self, *sides: Side) -> Mask | None:
+        found = [[part.unpadded(side) for part in self.parts] for side in sides]
+        if any(x is None for x in found[0]):
+            return None
+        return Intersection.of(*(Union.of(*each) for each in found))
+
+    def negated(self) -> Mask:
+        return Intersection.of(*(part.negated() for part in self.parts))
+
     def reach(self) -> tuple[float, float]:
         left, right = map(max, zip(*(part.reach() for part in self.parts), strict=True))
         return left, right
@@ -173,6 +297,11 @@ def check_unpacked(mask: Mask, scope: Scope) -> None:
     """For a mask with an entry for each token, which packed sequences would number anew."""
     if scope.is_packed:
         raise ValueError(f"packed sequences take no boolean arrays or segments, got mask {mask}")
+
+
+def elementwise(function: Callable[[Any], Any], x: Any) -> Any:
+    """For a function that keeps the dtype. `explain` takes arrays that have no values."""
+    return x if isinstance(x, jax.ShapeDtypeStruct) else now_if_known(function, x)
 
 
 def arrays_in(mask: Mask) -> list[Any]:

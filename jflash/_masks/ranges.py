@@ -9,8 +9,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash._jax.numbers import INT32_MAX, Numeric
+from jflash._jax.numbers import INT32_MAX, Numeric, saturating_add
+from jflash._jax.opaque import opaque
 from jflash._masks.base import Mask, Union, atoms, factors
+from jflash._masks.dense import per_row
 from jflash._masks.rules import DecodingStep, RingChunk, Scope, Strip, with_axes
 from jflash._sizes import Side
 
@@ -25,6 +27,10 @@ class RangeMask(Mask):
 
     def sees(self, strip: Strip) -> jax.Array:
         return strip.in_range(self)
+
+    def at_positions(self, i: jax.Array, j: jax.Array) -> jax.Array:
+        """Whether the query at position i sees key j. Both broadcast to [B, N, T, S]."""
+        raise NotImplementedError
 
     def at_step(self, step: DecodingStep) -> Self:
         return self
@@ -42,6 +48,9 @@ class Causal(RangeMask):
 
     def check(self, scope: Scope) -> None:
         """It fits every call."""
+
+    def at_positions(self, i: jax.Array, j: jax.Array) -> jax.Array:
+        return j <= i
 
     def reads_position(self) -> bool:
         return True
@@ -76,6 +85,11 @@ class Window(RangeMask):
             name = f"the {end} side of mask {self}"
             _checks.check_per_row(name, _checks.reach(name, x), None)
 
+    def at_positions(self, i: jax.Array, j: jax.Array) -> jax.Array:
+        first = 0 * i if self.left is None else saturating_add(i, opaque(-per_row(self.left)))
+        last = j if self.right is None else saturating_add(i, per_row(self.right))
+        return (first <= j) & (j <= last)
+
     def reads_position(self) -> bool:
         return True
 
@@ -107,6 +121,9 @@ class Prefix(RangeMask):
     def check(self, scope: Scope) -> None:
         name = f"the length of mask {self}"
         _checks.check_per_row(name, _checks.integers(name, self.length, 0, INT32_MAX), scope.batch)
+
+    def at_positions(self, i: jax.Array, j: jax.Array) -> jax.Array:
+        return j < per_row(self.length)
 
     def reads_position(self) -> bool:
         return False

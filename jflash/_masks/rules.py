@@ -140,6 +140,10 @@ class Rules:
         """Which tokens it declares to be padding, [..., tokens], or None."""
         return None
 
+    def unpadded(self, *sides: Side) -> Any:
+        """A mask that hides just its `padding` on these sides, or None if it has none."""
+        return None
+
     def function(self) -> Hoisted | None:
         """The user's function of (b, n, i, j), if it has one."""
         return None

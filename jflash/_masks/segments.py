@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jflash import _checks
-from jflash._masks.base import Mask, check_unpacked
+from jflash._masks.base import Mask, check_unpacked, elementwise
 from jflash._masks.rules import DecodingStep, RingChunk, Scope, Strip, with_axes
 from jflash._sizes import Side
 
@@ -102,6 +102,15 @@ class Segments(Mask):
 
     def padding(self, side: Side) -> jax.Array:
         return self.sides()[side] < 0
+
+    def unpadded(self, *sides: Side) -> "Segments":
+        def alike(side: Side) -> Any:
+            """0 for each token, but padding keeps its id if its side is asked for."""
+            ids = self.sides()[side]
+            return elementwise(lambda x: x.clip(max=0) if side in sides else x * 0, ids)
+
+        is_symmetric = self.key_ids is None and len(sides) == 2
+        return Segments(alike(Side.QUERY), None if is_symmetric else alike(Side.KEY))
 
     def shapes(self) -> list[tuple[int, ...]]:
         queries, keys = (x.shape for x in self.sides())

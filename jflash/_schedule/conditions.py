@@ -1,4 +1,4 @@
-"""The three tests that every mask comes down to, and their unions and intersections.
+"""The three tests that every mask comes down to, and how they are joined and negated.
 
 A condition is made for one kernel. Its rows are queries in the forward pass and keys in the
 backward pass, and rows and columns are both filled up to whole tiles. Every array begins with a
@@ -8,7 +8,7 @@ batch axis and a head axis, each of which has size 1 if it makes no difference.
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -176,6 +176,9 @@ class Bits:
       classes_in_tile: The most classes that one sequence has in a tile. They count up.
       restarts: Whether a tile may hold several sequences.
       cell: How many columns share a bit. It divides a tile's width, and 8.
+      known: Its cover, if that was found in a faster way than from the words. No kernel gets it.
+      is_listed: Whether the words have an entry for each *pattern* that a flat list of tiles
+        names, and not for each column of tiles. Classes then count within their tile.
     """
 
     words: jax.Array
@@ -184,9 +187,13 @@ class Bits:
     classes_in_tile: int = dataclasses.field(metadata=_STATIC)
     restarts: bool = dataclasses.field(default=False, metadata=_STATIC)
     cell: int = dataclasses.field(default=1, metadata=_STATIC)
+    known: Cover | None = None
+    is_listed: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:
         assert tiles is None
+        if self.known is not None:
+            return self.known
         counts = lax.population_count(self.words).sum(-1, dtype=jnp.int32)
         classes = self.classes.reshape(len(self.classes), 1, -1, grid.height)
         firsts = [classes[..., :1], *[classes.min(3, keepdims=True)] * self.restarts]
@@ -244,7 +251,22 @@ class Junction:
         return self.join([part.sees(rows, tile, width) for part in self.parts])
 
 
-Condition: TypeAlias = Range | SameId | Bits | Junction
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Negation:
+    """Holds where its part does not."""
+
+    part: "Condition"
+
+    def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:
+        touches, fills = self.part.cover(grid, tiles)
+        return Cover(~fills, ~touches)
+
+    def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
+        return ~self.part.sees(rows, tile, width)
+
+
+Condition: TypeAlias = Range | SameId | Bits | Junction | Negation
 
 
 def factors(*conditions: Condition) -> list[Condition]:
@@ -266,8 +288,14 @@ def tests(condition: Condition) -> Iterator[Range | SameId | Bits]:
     if isinstance(condition, Junction):
         for part in condition.parts:
             yield from tests(part)
+    elif isinstance(condition, Negation):
+        yield from tests(condition.part)
     else:
         yield condition
+
+
+def map_tests(function: Callable[[Any], Any], condition: Condition | None) -> Any:
+    return jax.tree.map(function, condition, is_leaf=lambda x: isinstance(x, Range | SameId | Bits))
 
 
 def with_heads(tree: Any, heads: int) -> Any:

@@ -31,6 +31,7 @@ from jflash._schedule.conditions import (
     Condition,
     Grid,
     Junction,
+    Negation,
     Range,
     all_of,
     pack_bits,
@@ -84,6 +85,8 @@ class Translator:
                 return all_of(*map(self._condition, parts)) if parts else everything
             case _masks.Union(parts):
                 return Junction(tuple(map(self._condition, parts)), is_union=True)
+            case _masks.Complement(part):
+                return Negation(self._condition(part))
             case _masks.Causal():
                 return self._window(None, 0)
             case _masks.Window(left, right):

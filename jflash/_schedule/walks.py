@@ -6,7 +6,7 @@ Its rows are queries in the forward pass and keys in the backward pass.
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from jflash._schedule.conditions import (
     all_of,
     factors,
     heads_in,
+    map_tests,
     tests,
     with_heads,
 )
@@ -83,9 +84,16 @@ class TileEncoding(NamedTuple):
     A single run is an *ordered* walk, whose tiles ascend whatever their kind. Its first word is
     the step from which they are masked again, after the walk's first masked ones and its full ones.
     If the mask has more tests than a range, all of its masked tiles are irregular.
+
+    With no runs, all walks lie in one flat list, `Schedule.listing`. A walk's only word is where it
+    starts there.
     """
 
     runs: int | None
+
+    @property
+    def is_flat(self) -> bool:
+        return self.runs == 0
 
     @property
     def is_ordered(self) -> bool:
@@ -118,6 +126,8 @@ class Schedule(NamedTuple):
       encoding: How to read them.
       tests_lo: Whether a masked tile must test `ranges.lo`.
       tests_hi: Whether a masked tile must test `ranges.hi`.
+      listing: For a flat encoding, [B / tile.batch, N / tile.heads, places, 2]: each step's tile,
+        and its pattern in the listed `Bits`.
     """
 
     tile: TileShape
@@ -129,6 +139,7 @@ class Schedule(NamedTuple):
     encoding: TileEncoding
     tests_lo: bool
     tests_hi: bool
+    listing: Numeric = None
 
     @property
     def has_masked_tiles(self) -> bool:
@@ -141,9 +152,8 @@ class Schedule(NamedTuple):
 
     def for_heads(self, heads: int) -> "Schedule":
         """With the walks and the tests of each key/value head repeated, up to this many heads."""
-        walks, words = with_heads((self.walks, self.words), heads // self.tile.heads)
-        ranges, rest = with_heads((self.ranges, self.rest), heads)
-        return self._replace(walks=walks, words=words, ranges=ranges, rest=rest)
+        tested: Any = with_heads({"ranges": self.ranges, "rest": self.rest}, heads)
+        return self._replace(**with_heads(self._of_walks, heads // self.tile.heads), **tested)
 
     def in_groups(self, groups: int) -> "Schedule":
         """With one walk for each of this many groups of heads, which must walk alike.
@@ -151,8 +161,11 @@ class Schedule(NamedTuple):
         The tests are still those of each head.
         """
         size = max(self.walks.count.shape[1] // groups, 1)
-        walks, words = jax.tree.map(lambda x: x[:, ::size], (self.walks, self.words))
-        return self._replace(walks=walks, words=words)
+        return self._replace(**jax.tree.map(lambda x: x[:, ::size], self._of_walks))
+
+    @property
+    def _of_walks(self) -> dict[str, Any]:
+        return {"walks": self.walks, "words": self.words, "listing": self.listing}
 
     def in_order(self) -> Numeric:
         """[B, N, rows of tiles, _]. An entry is a row, its walk, and then its encoding's words."""
@@ -195,6 +208,11 @@ def by_query(problem: Problem, tile: TileShape) -> Schedule:
     return _schedule(problem, tile, Side.QUERY).for_heads(problem.sizes.N)
 
 
+def by_query_on_grid(problem: Problem, tile: TileShape) -> Schedule:
+    """The same, but never with a flat list. Its tests serve any tile, in any other walk too."""
+    return _schedule(problem, tile, Side.QUERY).for_heads(problem.sizes.N)
+
+
 def by_key(problem: Problem, tile: TileShape) -> Schedule:
     """The backward schedule: the query tiles of each tile of keys."""
     return _schedule(problem, tile, Side.KEY).for_heads(problem.sizes.N)
@@ -205,7 +223,7 @@ def by_tile(problem: Problem, tile: TileShape, groups: np.ndarray) -> Schedule:
 
     `groups` is [_, _, members]. A member is b * N + n, or else -1, and so are the encoding's words.
     """
-    schedule = by_query(problem, tile)
+    schedule = by_query_on_grid(problem, tile)
     B, _, S, N, *_ = problem.sizes
     kinds = jnp.asarray(schedule.kinds(ceil_div(S, tile.keys)))
     kinds = kinds.reshape(*kinds.shape[:2], -1)
@@ -241,9 +259,7 @@ def by_row_tiles(problem: Problem, row_tiles: RowTiles, tile: TileShape) -> Sche
         return test._replace(**fields)
 
     of_queries = _condition(problem, rows, columns, grid._replace(height=row_tiles.rows.queries))
-    condition = jax.tree.map(
-        spread, of_queries, is_leaf=lambda x: isinstance(x, Range | SameId | Bits)
-    )
+    condition = map_tests(spread, of_queries)
     is_from_zero = all(part.starts_at_zero(Side.QUERY) for part in _masks.atoms(visibility.mask))
     schedule = _walked(condition, grid, tile, Side.QUERY, is_from_zero, problem.batch_invariant)
     return schedule.for_heads(problem.sizes.N // row_tiles.rows.heads)

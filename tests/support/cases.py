@@ -197,6 +197,16 @@ CASES |= {
     "booleans_with_empty_tiles": Case(
         dict(T=700, H=128), {"mask": bare(np.triu(np.tri(700, k=300, dtype=bool), -290))}
     ),
+    "ragged_inverse": Case(
+        dict(B=2, T=700, K=1, H=64),
+        {
+            "mask": ~(segments(DOCUMENTS) & window(200, 50))
+            & ~(causal() & blocks(WITH_GAPS[0], 140))
+        },
+    ),
+    "inverse_with_idle_tokens": Case(
+        dict(B=2, T=300), {"mask": ~causal()} | lengths(keys=(300, 99))
+    ),
     "function_of_positions": Case(
         dict(B=2, T=300),
         {

@@ -20,19 +20,25 @@ class PairedMask:
     mask: Any
     rule: Callable  # Of batch row, head, query row, query position and key.
     padding: Any = False  # Which queries it makes padding, [B, T] or [T].
+    key_padding: Any = False
 
     def __call__(self, *indices):
         return self.rule(*indices)
 
     def __and__(self, other):
-        return PairedMask(
-            self.mask & other.mask, lambda *at: self(*at) & other(*at), self.padding | other.padding
-        )
+        padding = self.padding | other.padding, self.key_padding | other.key_padding
+        return PairedMask(self.mask & other.mask, lambda *at: self(*at) & other(*at), *padding)
 
     def __or__(self, other):
-        return PairedMask(
-            self.mask | other.mask, lambda *at: self(*at) | other(*at), self.padding & other.padding
-        )
+        padding = self.padding & other.padding, self.key_padding & other.key_padding
+        return PairedMask(self.mask | other.mask, lambda *at: self(*at) | other(*at), *padding)
+
+    def __invert__(self):
+        def rule(b, n, row, i, j):
+            is_padding = _look_up(self.padding, b, row) | _look_up(self.key_padding, b, j)
+            return ~(self(b, n, row, i, j) | is_padding)
+
+        return PairedMask(~self.mask, rule, self.padding, self.key_padding)
 
     def __repr__(self):
         return repr(self.mask)
@@ -65,7 +71,9 @@ def segments(ids, key_ids=None):
         own = _look_up(ids, b, row)
         return (own >= 0) & (own == _look_up(ids if key_ids is None else key_ids, b, j))
 
-    return PairedMask(masks.Segments(ids, key_ids), rule, ids < 0)
+    return PairedMask(
+        masks.Segments(ids, key_ids), rule, ids < 0, (ids if key_ids is None else key_ids) < 0
+    )
 
 
 def _by_head(table, n):
@@ -149,7 +157,8 @@ def random_mask(random, B, N, T, S, linear=False, depth=2):
     """Any of the masks, or up to four of them joined. `linear` leaves out the tables."""
     if depth and random.random() < 0.75:
         a, b = (random_mask(random, B, N, T, S, linear, depth - 1) for _ in range(2))
-        return a & b if random.random() < 0.5 else a | b
+        joined = a & b if random.random() < 0.5 else a | b
+        return ~joined if random.random() < 0.15 else joined
 
     def some_axes(*shape):
         return [random.choice([1, size]) for size in shape]
@@ -172,6 +181,7 @@ def random_mask(random, B, N, T, S, linear=False, depth=2):
         lambda: blocks(random.random(layout) < 0.5, (height, width)),
         lambda: array(random.random(some_axes(B, N, T, S)) < 0.5),
         lambda: function(lambda b, n, i, j, x: (i + x[j] + b) % 7 > n, ids(S)[0]),
+        lambda: selected(random.integers(-1, layout[3] + 1, (*layout[:3], 3)), (height, width)),
     ]
     return random.choice(kinds[:5] if linear else kinds)()
 

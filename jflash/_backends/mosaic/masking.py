@@ -8,6 +8,7 @@ The thread that holds a score also holds its word, and has four words in all. So
 answers, or carrying one through a branch, is nearly free. `ptx.hide` applies it to the scores.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -28,7 +29,7 @@ from jflash._backends.mosaic.tile import (
     strips,
 )
 from jflash._jax.numbers import Numeric
-from jflash._schedule.conditions import Bits, Condition, Range, SameId, tests
+from jflash._schedule.conditions import Bits, Condition, Negation, Range, SameId, map_tests, tests
 from jflash._schedule.walks import Schedule
 
 
@@ -39,6 +40,7 @@ class MaskedRows(NamedTuple):
       row: The first of them, in tokens.
       tile: The tile's column, in tiles.
       is_irregular: Whether the tile needs more tests than the ranges.
+      pattern: From `TileScheduler.pattern_at`.
     """
 
     batch: Numeric
@@ -46,6 +48,7 @@ class MaskedRows(NamedTuple):
     row: Numeric
     tile: Numeric
     is_irregular: Numeric
+    pattern: Numeric = None
 
     def share(self, table: Ref) -> Ref:
         """This batch row's and head's share of a table."""
@@ -63,17 +66,19 @@ class MaskTests(NamedTuple):
 
     @classmethod
     def of(cls, schedule: Schedule) -> "MaskTests":
-        def by_warpgroup(test: SameId | Numeric) -> SameId | Numeric:
-            """A warpgroup compares ids in all of its rows or in none."""
-            if not isinstance(test, SameId):
+        def as_operand(test: Range | SameId | Bits) -> Range | SameId | Bits:
+            if isinstance(test, Bits):
+                return dataclasses.replace(test, known=None)
+            if isinstance(test, Range):
                 return test
+            # A warpgroup compares ids in all of its rows or in none.
             scattered = test.scattered.reshape(*test.scattered.shape[:2], -1, 64).any(-1)
             return test._replace(scattered=scattered.astype(jnp.int32))
 
         lo, hi = map(as_constant, schedule.ranges)
         return cls(
             Range(lo if schedule.tests_lo else None, hi if schedule.tests_hi else None),
-            jax.tree.map(by_warpgroup, schedule.rest, is_leaf=lambda x: isinstance(x, SameId)),
+            map_tests(as_operand, schedule.rest),
         )
 
     @property
@@ -104,6 +109,8 @@ def _test(condition: Condition, rows: MaskedRows, width: int) -> jax.Array:
             return _same_id(condition, rows, width)
         case Bits():
             return _look_up(condition, rows)
+        case Negation():
+            return ~_test(condition.part, rows, width)
     # Comparing ids takes the most registers, so it goes before other answers hold any.
     parts = sorted(condition.parts, key=lambda part: SameId not in map(type, tests(part)))
     return condition.join([_test(part, rows, width) for part in parts])
@@ -142,7 +149,7 @@ def _same_id(ids: SameId, rows: MaskedRows, width: int) -> jax.Array:
 def _look_up(bits: Bits, rows: MaskedRows) -> jax.Array:
     """The table's words are already in the form of an answer. `cell` columns share one."""
     word = _columns() >> (bits.cell.bit_length() - 1)
-    table = rows.share(bits.words).at[:, rows.tile]
+    table = rows.share(bits.words).at[:, rows.pattern if bits.is_listed else rows.tile]
     return ptx.gather(table, along_rows(rows.per_row(bits.classes), word), word)
 
 

@@ -105,12 +105,14 @@ class SchedulerTables(NamedTuple):
       partition: From `TileScheduler.partition`, or None if the kernel can do without.
       head_words: int32 [B or 1, heads, 1]. A word for the kernel's own use, which is announced
         with each work tile.
+      listing: The schedule's.
     """
 
     entries: Ref
     scale: Ref
     partition: Ref
     head_words: Ref | None = None
+    listing: Ref | None = None
 
     def spoiling(self, spoiled: Spoiled | None, row_tiles: RowTiles) -> "SchedulerTables":
         """With NaN as the scale of spoiled queries. A tile's are all spoiled, or none is."""
@@ -181,6 +183,7 @@ class TileScheduler:
             entries.reshape(-1, entries.shape[-1]),
             column(problem.scale, np.float32),
             self.partition(walks.count) if self.is_dynamic and self.heavy is None else None,
+            listing=schedule.listing,
         )
 
     def entries(self, schedule: Schedule) -> Numeric:
@@ -335,12 +338,28 @@ class TileScheduler:
         def word(place: Numeric) -> jax.Array:
             return tables.entries[work.entry, HEADER + place]
 
+        if self.encoding.is_flat:
+            listing, first = self._listed(tables, work)
+            return lambda step: listing[first + step, 0]
         read: Callable[[Numeric], jax.Array] = word
         if self.encoding.runs == 2:
             read = {place: word(place) for place in range(1, 4)}.__getitem__
         if self.cuts_walks:
             return lambda step: self.encoding.tile(read, work.start + step)
         return functools.partial(self.encoding.tile, read)
+
+    def pattern_at(self, tables: SchedulerTables, work: WorkTile, step: Numeric) -> Numeric:
+        """Which of the listed bits belong to this step's tile. None unless the list is flat."""
+        if not self.encoding.is_flat:
+            return None
+        listing, first = self._listed(tables, work)
+        return listing[first + step, 1]
+
+    def _listed(self, tables: SchedulerTables, work: WorkTile) -> tuple[Ref, jax.Array]:
+        """The flat list that holds a work tile's steps, and the place of the first."""
+        first = tables.entries[work.entry, HEADER]
+        listing = share_of(tables.listing, work.batch, work.head)
+        return listing, first + work.start if self.cuts_walks else first
 
     @property
     def cuts_walks(self) -> bool:

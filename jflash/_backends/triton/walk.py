@@ -175,6 +175,8 @@ def _sees(buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
             stack = (stack[1] & stack[0],) + stack[2:]  # noqa: RUF005
         elif plan.rest[i].kind == "or":
             stack = (stack[1] | stack[0],) + stack[2:]  # noqa: RUF005
+        elif plan.rest[i].kind == "not":
+            stack = (~stack[0],) + stack[1:]  # noqa: RUF005
         else:
             stack = (_passes(plan.rest[i], buffers, at, plan),) + stack  # noqa: RUF005
     return stack[0]

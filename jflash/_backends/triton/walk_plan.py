@@ -8,7 +8,7 @@ import numpy as np
 from jflash._backends.base import Device
 from jflash._backends.triton.packing import PackedTable, Packer, Packers
 from jflash._jax.numbers import ceil_div
-from jflash._schedule.conditions import Bits, Condition, Range, SameId
+from jflash._schedule.conditions import Bits, Condition, Negation, Range, SameId
 from jflash._schedule.walks import Schedule
 
 #: Unequal work tiles go longest first, for so many heads at a time that each multiprocessor gets
@@ -20,7 +20,8 @@ class MaskTest(NamedTuple):
     """One of the schedule's conditions, as tables.
 
     Attributes:
-      kind: "and" and "or" join the two tests before them, and have no tables.
+      kind: "and" and "or" join the two tests before them, and "not" negates one. They have no
+        tables.
       first: A range's `lo`, the rows' ids, or for bits each row's class.
       second: A range's `hi`, the columns' ids, or the words of bits. An end of a range that hides
         nothing is None.
@@ -29,7 +30,7 @@ class MaskTest(NamedTuple):
       tiles: How many tiles a class has.
     """
 
-    kind: Literal["range", "ids", "bits", "and", "or"]
+    kind: Literal["range", "ids", "bits", "and", "or", "not"]
     first: PackedTable | None = None
     second: PackedTable | None = None
     cell: int = 1
@@ -69,9 +70,10 @@ def work_grid(
     is_split: bool = False,
 ) -> WorkGrid:
     """`listed_heads` is B * N if the walks list heads, and 0 if they list tiles."""
+    batch, heads = batch_and_heads
+    schedule = schedule.in_groups(heads)
     counts = schedule.walks.count
     entries = schedule.in_order() if is_split else schedule.longest_first()
-    batch, heads = batch_and_heads
     tiles = counts.shape[2]
     # A list has a word for each tile of scores, and Triton's tiles are small: halve its memory.
     if schedule.encoding.runs is None and max(*entries.shape[2:], listed_heads) < 2**15:
@@ -95,6 +97,9 @@ def mask_tests(condition: Condition, masks: Packer, bits: Packer) -> Iterator[Ma
             *_, tiles, count = words.shape
             cell = condition.cell
             yield MaskTest("bits", masks.add(classes), bits.add(words), cell, count, tiles)
+        case Negation(part):
+            yield from mask_tests(part, masks, bits)
+            yield MaskTest("not")
         case _:
             for index, part in enumerate(condition.parts):
                 yield from mask_tests(part, masks, bits)
