@@ -107,10 +107,16 @@ def tokenizer(source: Source) -> Any:
     return found
 
 
-def variables(source: Source, convert: Callable[[dict[str, np.ndarray]], Any], model: Any) -> Any:
-    """A Flax model's float32 variables. `convert` makes its parameters of the stored weights."""
+def variables(
+    source: Source, convert: Callable[[dict[str, np.ndarray]], Any], model: Any, inputs: int = 1
+) -> Any:
+    """A Flax model's float32 variables. `convert` makes its parameters of the stored weights.
+
+    The model takes `inputs` arrays of tokens.
+    """
     stored = weights(source)
-    wanted = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1), np.int32))["params"]
+    tokens = np.zeros((inputs, 1, 1), np.int32)
+    wanted = jax.eval_shape(model.init, jax.random.key(0), *tokens)["params"]
 
     def checked(path: Any, want: jax.ShapeDtypeStruct, array: np.ndarray) -> jax.Array:
         if array.shape != want.shape:

@@ -1,13 +1,14 @@
-"""The GPT-2 and BERT examples with their pretrained weights, beside those of `transformers`."""
+"""The GPT-2, BERT and T5 examples with their pretrained weights, beside those of `transformers`."""
 
 import dataclasses
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples import bert, gpt2, pretrained
+from examples import bert, gpt2, pretrained, t5
 from tests.support.models import assert_close, cached_logits, logits_of, pack
 
 pytestmark = [pytest.mark.needs("JFLASH_PRETRAINED"), pytest.mark.xdist_group("pretrained")]
@@ -162,3 +163,92 @@ def test_bert_program_fills_each_mask(their_bert, command, refusal):
     assert expected[0] == "paris"
     assert re.findall(r"^ +(\w+) \d+%", command(bert, "--text", *texts), re.MULTILINE) == expected
     assert refusal(bert, "--text", "[MASK] " * 511).startswith("--text must fit the context, 512")
+
+
+@pytest.fixture(scope="module")
+def our_t5():
+    return t5.load()
+
+
+@pytest.fixture(scope="module")
+def their_t5():
+    return torch_model("T5ForConditionalGeneration", t5.MODEL)
+
+
+@pytest.fixture(scope="module")
+def t5_batch():
+    """Sources, targets and the sources' lengths. Both reach into the last bucket of distances."""
+    tokens = prose(t5.MODEL)
+    source, lengths = bert.pad([tokens[:200], tokens[200:203], tokens[203:260]])
+    target = np.stack([tokens[start : start + 130] for start in (0, 60, 120)])
+    target[:, 0] = t5.Config.decoder_start_token_id
+    return source, target, lengths
+
+
+def t5_arguments(source, target, lengths):
+    is_real = np.arange(source.shape[1]) < lengths[:, None]
+    return {"input_ids": source, "attention_mask": is_real, "decoder_input_ids": target}
+
+
+def test_padded_t5_matches_transformers(our_t5, their_t5, t5_batch):
+    expected = torch_logits(their_t5, t5_batch[0], **t5_arguments(*t5_batch))
+    assert_close(logits_of(*our_t5, *t5_batch), expected)
+
+
+def test_t5s_tables_get_the_gradients_of_transformers(our_t5, their_t5, t5_batch):
+    import torch
+
+    model, variables = our_t5
+    target = t5_batch[1]
+    stacks = "encoder", "decoder"
+
+    def loss(tables, params):
+        params = params | {name: params[name] | {"table": tables[name]} for name in stacks}
+        chances = jax.nn.log_softmax(model.apply({"params": params}, *t5_batch)[:, :-1])
+        return -jnp.take_along_axis(chances, target[:, 1:, None], -1).mean()
+
+    params = variables["params"]
+    found = jax.jit(jax.grad(loss))({name: params[name]["table"] for name in stacks}, params)
+
+    path = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+    tables = {f"{x}.{path}": their_t5.get_parameter(f"{x}.{path}").clone() for x in stacks}
+    leaves = [table.requires_grad_() for table in tables.values()]
+    arguments = {name: torch.tensor(np.int64(x)) for name, x in t5_arguments(*t5_batch).items()}
+    logits = torch.func.functional_call(their_t5, tables, kwargs=arguments).logits
+    labels = arguments["decoder_input_ids"][:, 1:]
+    their_loss = torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels)
+    for name, expected in zip(stacks, torch.autograd.grad(their_loss, leaves), strict=True):
+        # The gradients are far below 1, so they are compared as shares of the largest.
+        largest = expected.abs().max().item()
+        assert_close(found[name] / largest, expected.numpy() / largest)
+
+
+def test_t5_program_writes_transformers_greedy_tokens(their_t5, command):
+    import torch
+
+    texts = ["translate English to German: The house is wonderful.", f"summarize: {TEXT}"]
+    tokenizer = pretrained.tokenizer(t5.MODEL)
+    expected = []
+    for text in texts:
+        source = torch.tensor([tokenizer.encode(text).ids])
+        (row,) = their_t5.generate(source, max_new_tokens=40, do_sample=False).tolist()
+        expected.append(tokenizer.decode(row))
+    assert expected[0] == "Das Haus ist wunderbar."
+    assert command(t5, "--text", *texts, "--tokens", 40).splitlines() == expected
+
+
+def test_t5s_sizes_come_from_the_config(tmp_path):
+    import torch
+    import transformers
+
+    config = transformers.T5Config(
+        **dataclasses.asdict(t5.Config(50, 24, 8, 40, 2, 3, 4, 8, 13, 0.1))
+    )
+    torch.manual_seed(0)
+    model = transformers.T5ForConditionalGeneration(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.normal_(0, 0.5)
+    model.save_pretrained(tmp_path)
+    source, target = np.random.default_rng(0).integers(50, size=(2, 2, 20))
+    expected = torch_logits(model, source, decoder_input_ids=target)
+    assert_close(logits_of(*t5.load(tmp_path), source, target), expected)

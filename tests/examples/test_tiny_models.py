@@ -8,18 +8,11 @@ import jax
 import numpy as np
 import pytest
 
-from examples import bert, gpt2
-from tests.support.models import assert_close, cached_logits, logits_of, pack
+from examples import bert, gpt2, t5
+from tests.support.models import assert_close, cached_logits, logits_of, pack, with_random_variables
 
 TINY = gpt2.Config(vocab_size=32, n_positions=16, n_embd=16, n_layer=2, n_head=2, n_inner=24)
 WORDS = ["<|endoftext|>", *(f"w{i}" for i in range(1, TINY.vocab_size))]
-
-
-def with_random_variables(model):
-    """Large weights, so that every position and every key matters to the logits."""
-    random = np.random.default_rng(0)
-    shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1), np.int32))
-    return model, jax.tree.map(lambda x: random.normal(0, 0.5, x.shape).astype(x.dtype), shapes)
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +144,7 @@ def test_gpt2_refuses_a_bad_file(name, refusal, folder):
     assert re.match(f"--model: the folder .* has no {name}", refusal(gpt2, "--model", folder))
 
 
-@pytest.mark.parametrize("program", [gpt2, bert])
+@pytest.mark.parametrize("program", [gpt2, bert, t5])
 def test_programs_refuse_a_missing_model(program, refusal, tmp_path, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
     assert re.match(

@@ -22,6 +22,13 @@ def logits_of(model, variables, *arguments):
     return np.asarray(apply(model, variables, *map(np.asarray, arguments)))
 
 
+def with_random_variables(model, inputs=1):
+    """Large weights, so that every position and every key matters to the logits."""
+    random = np.random.default_rng(0)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), *np.zeros((inputs, 1, 1), np.int32))
+    return model, jax.tree.map(lambda x: random.normal(0, 0.5, x.shape).astype(x.dtype), shapes)
+
+
 def pack(documents, padding):
     """One row of tokens, and its segment ids."""
     ids = np.repeat([*range(len(documents)), -1], [*map(len, documents), padding])
