@@ -33,7 +33,7 @@ LEVELS = {
         "_cache _ring _stored masks sparse",
         "compat nn",
     ],
-    "jflash._backends": ["base", "xla gpu", "mosaic triton", "hopper"],
+    "jflash._backends": ["base", "gathered", "xla gpu", "mosaic triton", "hopper"],
 }
 #: JAX makes no promise for what lies below these.
 UNSTABLE = re.compile(

@@ -76,7 +76,7 @@ class Backend(abc.ABC):
         and a symbolic size stands there as 1.
         """
 
-    def slower(self, problem: Problem) -> str | None:
+    def slower(self, problem: Problem, is_training: bool) -> str | None:
         """Why a later back end, other than XLA, should have this problem if it can serve."""
         return None
 

@@ -105,10 +105,11 @@ def choose(request: Request, device: Device, is_exported: bool = False) -> Choic
         return _why_not(backend, request) or cannot_export(type(backend), is_exported)
 
     *kernels, fallback = backends.values()
+    is_training = Pass.BACKWARD in request.passes
     rejected: dict[str, str] = {}
     for place, backend in enumerate(kernels):
         reason = why_not(backend)
-        if reason is None and (slower := backend.slower(request.problem)):
+        if reason is None and (slower := backend.slower(request.problem, is_training)):
             reason = None if all(map(why_not, kernels[place + 1 :])) else slower
         if reason is None:
             return Choice(backend, rejected)

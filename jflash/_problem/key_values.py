@@ -31,6 +31,8 @@ class KeyValues:
         the page in column j // page size.
       value_size: For a *latent*, whose first so many columns are its values. `key_scale` is theirs
         too.
+      copies_a_latent: Whether `value` is a copy of the first columns of `key`. A backward pass may
+        then add dV to those of dK, and give zeros for dV.
     """
 
     key: jax.Array
@@ -39,6 +41,7 @@ class KeyValues:
     value_scale: jax.Array | None = None
     table: jax.Array | Any = None
     value_size: int | None = dataclasses.field(default=None, metadata={"static": True})
+    copies_a_latent: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def is_latent(self) -> bool:
@@ -97,7 +100,8 @@ class KeyValues:
         if self.value is not None:
             return self
         if self.is_latent:
-            return KeyValues(self.key, self.key[..., : self.value_size], *self.scales, self.table)
+            value = self.key[..., : self.value_size]
+            return KeyValues(self.key, value, *self.scales, self.table, copies_a_latent=True)
         key, value = jnp.split(self.key, 2, axis=-1)
         return dataclasses.replace(self, key=key, value=value)
 
@@ -127,7 +131,9 @@ class KeyValues:
             of_scale(self.value_scale),
             "_ _" if self.is_paged else None,
         )
-        return dataclasses.replace(KeyValues(*named), value_size=self.value_size)
+        return dataclasses.replace(
+            KeyValues(*named), value_size=self.value_size, copies_a_latent=self.copies_a_latent
+        )
 
 
 def is_pool_dtype(dtype: jnp.dtype) -> bool:

@@ -14,6 +14,7 @@ from jflash._jax.numbers import Numeric, as_int32, ceil_div, count_at_most, is_s
 from jflash._jax.opaque import opaque
 from jflash._problem.problem import Problem
 from jflash._schedule import idle_tokens
+from jflash._schedule.gather import Selection
 from jflash._schedule.row_tiles import RowTiles
 from jflash._sizes import Side
 
@@ -82,6 +83,8 @@ class KeyTiles(NamedTuple):
 
 def with_missing_pages(problem: Problem) -> jax.Array:
     """Which sequences need a page that is not in the pool, [1, sequences]."""
+    if (selection := Selection.of(problem)) is not None:
+        return selection.with_missing_pages()
     kv = problem.kv
     (start, stop), idle = idle_tokens.in_sequences(problem)
     table = opaque(as_int32(kv.table[0]))

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jflash._backends import gathered
 from jflash._backends.base import Backend, Device, Pass
+from jflash._backends.gathered import Route
 from jflash._jax.numbers import INT32_MAX
 from jflash._problem.problem import Gradients, Problem, Result
 
@@ -47,13 +49,37 @@ class GpuBackend(Backend):
         """As many bytes in 8 bits. A joint pool's keys must end where a product's step does."""
         return 16 if problem.is_quantised or problem.kv.is_joint else self.head_multiple
 
+    @abc.abstractmethod
+    def spoils_in_kernel(self, problem: Problem) -> bool:
+        """`spoils_in_forward`, for a problem that goes by tiles."""
+
+    def spoils_in_forward(self, problem: Problem) -> bool:
+        is_tiled = self.route(problem, problem.is_for_backward) is Route.TILES
+        return is_tiled and self.spoils_in_kernel(problem)
+
+    def route(self, problem: Problem, is_training: bool) -> Route:
+        return gathered.route(problem, self.device, is_training)
+
     def forward(self, problem: Problem) -> Result:
         with jax.numpy_dtype_promotion("standard"):  # Schedules mix flags, counts and shares.
-            return self.launch(self.kernels().forward, problem)
+            if self.route(problem, problem.is_for_backward) is Route.TILES:
+                return self.launch(self.kernels().forward, problem)
+            return self.gathered_forward(problem)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         with jax.numpy_dtype_promotion("standard"):
-            return self.launch(self.kernels().backward, problem, result, d_result)
+            if self.route(problem, is_training=True) is Route.TILES:
+                return self.launch(self.kernels().backward, problem, result, d_result)
+            return self.gathered_backward(problem, result, d_result)
+
+    def gathered_forward(self, problem: Problem) -> Result:
+        """`forward`, for a problem that does not go by tiles."""
+        if gathered.can_read_in_place(problem):
+            return gathered.forward_in_place(self, problem)
+        return gathered.forward_on_copies(self, problem)
+
+    def gathered_backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        return gathered.backward_on_copies(self, problem, result, d_result)
 
     def spoil(self, x: jax.Array, flags: jax.Array) -> jax.Array:
         """XLA would rewrite all of `x`, though as a rule no flag is set. A kernel skips that."""

@@ -10,6 +10,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jflash._backends import gathered
+from jflash._backends.gathered import Route
 from jflash._backends.gpu import limits, score_mod
 from jflash._backends.gpu.backend import GpuBackend, GpuKernels, Results
 from jflash._backends.hopper import tuning
@@ -50,15 +52,18 @@ class Hopper(GpuBackend):
     def tile(self, problem: Problem) -> TileShape:
         return (tuning.narrow(problem) or tuning.forward(problem, self.device.cores)).tile
 
-    def slower(self, problem: Problem) -> str | None:
-        # Most of each of its larger tiles would be empty.
+    def slower(self, problem: Problem, is_training: bool) -> str | None:
         sizes = problem.sizes
         if problem.batch_invariant:  # Another back end would give other bits.
             return None
+        route = gathered.route(problem, self.device, is_training, may_go_by_key=True)
+        if route is Route.BY_KEY or (route is Route.BY_QUERY and is_training):
+            return "Triton has kernels of its own for so fine a selection"
+        # Most of each of its larger tiles would be empty.
         is_short = max(sizes.lengths) <= 64 and max(sizes.H, sizes.Hv) <= 32
         return "Triton is faster on sequences this short" if is_short else None
 
-    def spoils_in_forward(self, problem: Problem) -> bool:
+    def spoils_in_kernel(self, problem: Problem) -> bool:
         return problem.visibility.boundaries is not None or tuning.pack(problem) is not None
 
     def kernels(self) -> GpuKernels:

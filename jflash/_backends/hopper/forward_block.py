@@ -108,7 +108,8 @@ class ForwardBlock(abc.ABC):
             row = self.first_row(warpgroup, work)
             tile = self.scheduler.tile_at(self.inputs.tables, work, j)
             is_irregular = is_masked if self.scheduler.leg_steps else j < work.walk.irregular
-            rows = MaskedRows(work.batch, work.head, row, tile, is_irregular)
+            pattern = self.scheduler.pattern_at(self.inputs.tables, work, j)
+            rows = MaskedRows(work.batch, work.head, row, tile, is_irregular, pattern)
             return tests.seen(rows, self.config.keys)
 
         return Seen(is_masked, branches.cond(is_masked, run, all_seen) if tests.can_hide else None)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl, plgpu
-from jflash._backends.mosaic.tensor import IdleRows, Tensor, TensorTile
+from jflash._backends.mosaic.tensor import IdleRows, Reader, Tensor, TensorTile
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, chunk_columns
 from jflash._jax.numbers import Numeric, ceil_div, round_up
 
@@ -141,6 +141,9 @@ def load_slices(slices: Sequence[Slice], tensor: Tensor, index: TensorTile, land
     rows = slices[0].rows
     pieces = tensor.pieces(rows)
     read = tensor.reader(rows, index)
+    if tensor.is_gathered:
+        _gather_slices(slices, read)
+        return
     idle = None if landed is None else tensor.idle_rows(rows, index)
 
     def load(part: Slice) -> None:
@@ -167,6 +170,16 @@ def load_slices(slices: Sequence[Slice], tensor: Tensor, index: TensorTile, land
 
     for part in slices:
         load(part)
+
+
+def _gather_slices(slices: Sequence[Slice], read: Reader) -> None:
+    """Inline PTX cannot name a barrier of Pallas's, so the writer itself waits for its copies."""
+    for part in slices:
+        part.pipeline.acquire(part.n)
+        read(part.tile, part.column, None)
+    for i, (pipeline, n, _, _) in enumerate(slices):
+        ptx.await_gather(pending=len(slices) - 1 - i)
+        _arrive(pipeline.full.at[pipeline.slot(n)], pipeline[n].chunks, pieces=1)
 
 
 def open_all(*pipelines: Pipeline | None) -> None:

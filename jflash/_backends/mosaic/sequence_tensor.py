@@ -2,6 +2,9 @@
 
 A tile arrives in pieces that each lie in one page. A piece that no query sees, or whose page is not
 in the pool, is read from past the array's end. TMA then writes zeros, and touches no memory.
+
+A copy takes the warp as long whatever its size. So where pieces would be only a few tokens, the
+lanes gather the tile themselves, and with that zero exactly the idle rows.
 """
 
 import dataclasses
@@ -35,6 +38,8 @@ from jflash._schedule.sequence_keys import KeyTiles, SequenceKeys
 _LANES = 32
 #: With the copies of more pieces in a row, the producer's registers spill.
 _MOST_UNROLLED = 8
+#: TMA brings pieces of at least this many tokens.
+_LEAST_PIECE = 8
 
 
 class SequenceWords(NamedTuple):
@@ -104,10 +109,18 @@ class SequenceTensor:
     def pieces(self, rows: int) -> int:
         """In a tile of this many rows, which must be a power of two."""
         assert rows.bit_count() == 1
-        return 1 if self.page_size is None else rows // math.gcd(rows, self.page_size)
+        if self.page_size is None or self.is_gathered:
+            return 1
+        return rows // math.gcd(rows, self.page_size)
+
+    @property
+    def is_gathered(self) -> bool:
+        return self.page_size is not None and self.page_size % _LEAST_PIECE != 0
 
     def reader(self, rows: int, index: TensorTile) -> Reader:
         """Each of the warp's lanes looks up one piece, and does so before the slot is free."""
+        if self.is_gathered:
+            return self._gatherer(rows, index)
         pieces = self.pieces(rows)
         size = rows // pieces
         batch = index.batch if self.page_size is None else 0 * index.batch
@@ -129,24 +142,25 @@ class SequenceTensor:
 
         keep_rolled = ptx.opaque_zero(index.head) if pieces > _MOST_UNROLLED else 0
 
-        def read_some(
-            first: Numeric, tokens: jax.Array, tile: Tile, column: int, barrier: Ref
-        ) -> None:
+        tokens = token_of(ptx.lane() & (pieces - 1))
+
+        def read(tile: Tile, column: int, barrier: Ref) -> None:
             def one(lane: jax.Array, _: None) -> None:
-                read_piece(first + lane, ptx.from_lane(tokens, lane), tile, column, barrier)
+                read_piece(lane, ptx.from_lane(tokens, lane), tile, column, barrier)
 
-            lax.fori_loop(0, min(pieces, _LANES) + keep_rolled, one, None)
+            lax.fori_loop(0, pieces + keep_rolled, one, None)
 
-        if pieces <= _LANES:
-            return functools.partial(read_some, 0, token_of(ptx.lane() & (pieces - 1)))
+        return read
 
-        def read_all(tile: Tile, column: int, barrier: Ref) -> None:
-            def some(i: jax.Array, _: None) -> None:
-                read_some(i * _LANES, token_of(i * _LANES + ptx.lane()), tile, column, barrier)
+    def _gatherer(self, rows: int, index: TensorTile) -> Reader:
+        def tokens_from(first: int) -> jax.Array:
+            page, slot, is_used = self.stored_row(index, rows, first + ptx.lane())
+            return jnp.where(is_used, page * self.page_size + slot, -1)
 
-            lax.fori_loop(0, pieces // _LANES + keep_rolled, some, None)
-
-        return read_all
+        tokens = [tokens_from(first) for first in range(0, rows, _LANES)]
+        return lambda tile, column, _: ptx.start_gather(
+            tile, self.array, tokens, index.head, self.column + column
+        )
 
     def idle_rows(self, rows: int, index: TensorTile) -> IdleRows:
         if self.idle_bits is not None:

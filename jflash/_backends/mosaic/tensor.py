@@ -49,6 +49,10 @@ class Tensor(Protocol):
     @property
     def array(self) -> Ref: ...
 
+    @property
+    def is_gathered(self) -> bool:
+        """Whether its reader is `ptx.start_gather`, which zeroes idle rows and takes no barrier."""
+
     def pieces(self, rows: int) -> int:
         """How many copies bring each chunk of a tile with this many rows."""
 
@@ -92,6 +96,10 @@ class GlobalTensor(NamedTuple):
             return [tile]
         first, second = (x.shape[3] for x in (self.array, self.beside))
         return [tile.part(0, first), tile.part(ceil_div(first, CHUNK), second)]
+
+    @property
+    def is_gathered(self) -> bool:
+        return False
 
     def pieces(self, rows: int) -> int:
         return 1

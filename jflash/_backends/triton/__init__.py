@@ -6,13 +6,15 @@ from importlib.metadata import PackageNotFoundError, version
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jflash._backends import gathered
 from jflash._backends.base import Device
+from jflash._backends.gathered import Route
 from jflash._backends.gpu import limits
 from jflash._backends.gpu.backend import GpuBackend, GpuKernels
 from jflash._backends.triton import tuning
 from jflash._backends.triton.tiling import Tiling, has_row_tiles
 from jflash._jax.numbers import INT32_MAX, ceil_div
-from jflash._problem.problem import Problem
+from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.walks import TileShape
 from jflash._sizes import Side
 
@@ -37,7 +39,7 @@ class Triton(GpuBackend):
     def tile(self, problem: Problem) -> TileShape:
         return Tiling.of(problem, self.device).config.tile(Side.QUERY)
 
-    def spoils_in_forward(self, problem: Problem) -> bool:
+    def spoils_in_kernel(self, problem: Problem) -> bool:
         return has_row_tiles(problem)
 
     def kernels(self) -> GpuKernels:
@@ -46,6 +48,25 @@ class Triton(GpuBackend):
         from jflash._backends.triton.spoil import spoil
 
         return GpuKernels(forward, TritonBackward.run, spoil)
+
+    def route(self, problem: Problem, is_training: bool) -> Route:
+        return gathered.route(problem, self.device, is_training, may_go_by_key=True)
+
+    def gathered_forward(self, problem: Problem) -> Result:
+        from jflash._backends.triton import gather_by_key
+
+        if self.route(problem, problem.is_for_backward) is Route.BY_KEY:
+            return gather_by_key.forward(problem, self.device)
+        return super().gathered_forward(problem)
+
+    def gathered_backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        from jflash._backends.triton import gather_by_key, gather_by_query
+
+        if self.route(problem, is_training=True) is Route.BY_KEY:
+            return gather_by_key.backward(problem, result, d_result, self.device)
+        if tuning.products(problem) == "16 bits" and gathered.has_few_slots(problem):
+            return gather_by_query.backward(problem, result, d_result, self.device)
+        return super().gathered_backward(problem, result, d_result)
 
 
 def cannot_compile(device: Device, dtype: DTypeLike, name: str) -> str | None:

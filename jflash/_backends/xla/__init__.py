@@ -9,7 +9,9 @@ from contextlib import AbstractContextManager
 
 import jax
 
+from jflash._backends import gathered
 from jflash._backends.base import Backend, Pass
+from jflash._backends.gathered import Route
 from jflash._backends.xla.backward import backward
 from jflash._backends.xla.forward import forward
 from jflash._jax.numbers import ceil_div, is_symbolic, largest_divisor, power_of_two, round_up
@@ -30,10 +32,14 @@ class Xla(Backend):
         return None
 
     def forward(self, problem: Problem) -> Result:
+        if gathered.route(problem, self.device, problem.is_for_backward) is Route.BY_QUERY:
+            return gathered.forward_on_copies(self, problem)
         with _precision_of(problem):
             return forward(problem, self.tile(problem), self.is_differentiable)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        if gathered.route(problem, self.device, is_training=True) is Route.BY_QUERY:
+            return gathered.backward_on_copies(self, problem, result, d_result)
         tile = self.tile(problem)
         products_round = self.device.platform != "cpu"
         with _precision_of(problem):

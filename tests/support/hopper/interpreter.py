@@ -218,6 +218,15 @@ def take(table, *index):
     return table[...].at[index].get(mode="fill", fill_value=wrong, wrap_negative_indices=False)
 
 
+def start_gather(tile, pool, tokens, head, column):
+    rows, width = tile.ref.shape[1:]
+    tokens = jnp.concatenate(tokens)[:rows]
+    matrix = jnp.where(tokens[:, None] < 0, 0, take(pool.at[0, :, head], tokens)[:, column:])
+    matrix = jnp.pad(matrix, ((0, 0), (0, tile.chunks * width)))
+    for c in range(tile.chunks):
+        tile.ref[c] = matrix[:, c * width : (c + 1) * width]
+
+
 def start_read_of_heads(tile, array, batch, tokens, heads, barrier):
     every = jnp.pad(array[batch, :, heads], ((0, tokens.size), (0, 0), (0, 0)))
     rows = lax.dynamic_slice_in_dim(every, tokens.start, tokens.size).reshape(-1, array.shape[3])
@@ -305,6 +314,8 @@ def interpreted():
         "thread": lambda: jnp.arange(128),
         "from_lane": lambda x, lane: x[lane],
         "take": take,
+        "start_gather": start_gather,
+        "await_gather": lambda pending: None,
         **narrow.STAND_INS,
         "even_and_odd": lambda x: [jnp.repeat(x[:, i::2], 2, axis=1) for i in range(2)],
     }

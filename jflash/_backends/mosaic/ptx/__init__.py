@@ -52,6 +52,7 @@ from jflash._backends.mosaic.ptx.registers import (
     widened,
 )
 from jflash._backends.mosaic.ptx.runs import load_runs, store_runs
+from jflash._backends.mosaic.ptx.scattered import await_gather, start_gather
 from jflash._backends.mosaic.ptx.shared_memory import (
     any_nonzero,
     fill,
@@ -69,6 +70,7 @@ __all__ = [
     "any_in_warp",
     "any_nonzero",
     "await_count",
+    "await_gather",
     "await_turn",
     "bitcast",
     "copied",
@@ -103,6 +105,7 @@ __all__ = [
     "plus_parked",
     "rows_as_columns",
     "send_parked",
+    "start_gather",
     "store",
     "store_addends",
     "store_matrix",

@@ -1,0 +1,232 @@
+"""Launches the kernels in which a strip of keys gathers its queries, and adds up their parts.
+
+A list that gathers a block of 64 keys and values loads 32 KiB for the 16 rows of its heads, which
+the L2 cache cannot deliver fast enough. Those rows themselves are 4 KiB, and so is their part of
+the output. So where many lists name each block, the queries travel and the keys stay.
+"""
+
+import functools
+import operator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash._backends import gathered
+from jflash._backends.base import Device, finish_gradient, gradient_shapes, sink_gradient
+from jflash._backends.gpu.backend import shapes_of
+from jflash._backends.triton import gather_tuning, tuning
+from jflash._backends.triton.gather_by_key_kernels import (
+    ByKeyPlan,
+    jflash_by_key,
+    jflash_by_key_backward,
+)
+from jflash._backends.triton.gather_tile import Arithmetic, row_numbers, scales_of_rows
+from jflash._backends.triton.launch import call, for_products
+from jflash._jax.numbers import INT32_MAX, ceil_div, round_up
+from jflash._problem.normaliser import Normaliser
+from jflash._problem.problem import Gradients, Problem, Result
+from jflash._schedule.gather import NONE, Round, Selection, in_rounds
+from jflash._sizes import Side
+
+#: XLA reads up to this many parts of a row in one loop over the output.
+_MOST_UNROLLED = 32
+
+
+def forward(problem: Problem, device: Device) -> Result:
+    B, T, _, N, _, _, Hv = problem.sizes
+    launcher = _Launcher.of(problem, device, gather_tuning.by_key(problem, device).forward)
+    inputs = _inputs(problem)
+    factor = problem.logit_factor
+    if not isinstance(factor, float):
+        factor = factor[..., None, None]
+    # delta needs the output to twice its own precision.
+    is_fine = problem.query.dtype == jnp.float16 and problem.wants_out_correction
+    is_tf32 = tuning.products(problem) == "tf32"
+    sums_rounded = problem.wants_out_correction or is_tf32
+
+    def step(at: Round, result: Result) -> Result:
+        pairs, is_used = launcher.pairs(at)
+        shapes = launcher.part_shapes(at, Hv, is_fine)
+        per_row = jax.ShapeDtypeStruct(shapes[0].shape[:-1], jnp.float32)
+        parts, units, peaks, totals, applied = call(
+            jflash_by_key,
+            [*inputs, *pairs],
+            [*shapes, per_row, per_row, per_row if sums_rounded else None],
+            len(pairs[0]) // launcher.config.span,
+            launcher.config,
+            device,
+            plan=launcher.plan(at),
+            sums_rounded=sums_rounded,
+        )
+        peaks = jnp.where(is_used, peaks, -jnp.inf)
+        peak = peaks.max(3, keepdims=True)
+        peak = jnp.where(peak == -jnp.inf, 0, peak)
+        shares = jnp.exp((peaks - peak) * factor)
+
+        def merged(sums: jax.Array) -> jax.Array:
+            return jnp.where(is_used, sums * shares, 0).sum(3, keepdims=True)
+
+        total = merged(totals)
+        normaliser = Normaliser(peak, jnp.log(total))
+        gain = 1.0
+        if (sinks := problem.terms.sinks) is not None:
+            sinks = jnp.broadcast_to(sinks, (B, N)).reshape(B, 1, -1, 1, total.shape[4])
+            sink = Normaliser.of_small(sinks.astype(jnp.float32))
+            normaliser, gain, _ = normaliser.merged(sink, factor)
+
+        def normalised(by: jax.Array) -> jax.Array:
+            return weighted * (gain / jnp.where(total == 0, 1, by))[..., 0, :, None]
+
+        # As in `softmax.finish`, delta needs weights that add up to 1 as the products saw them.
+        weighted = _added(parts, units, shares, is_used)
+        out = normalised(merged(applied) if is_tf32 else total)
+        lost = None
+        if problem.wants_out_correction:
+            # XLA may drop a cast there and back, but it keeps `reduce_precision`.
+            limits = jnp.finfo(problem.query.dtype)
+            out = lax.reduce_precision(out, 8, limits.nmant)
+            lost = normalised(merged(applied)) - out
+        kept = normaliser if problem.wants_normaliser else None
+        return gathered.with_round(result, at, Result(out, normaliser.lse(factor), lost, kept))
+
+    return in_rounds(T, launcher.most_queries(Hv, is_fine), step, gathered.no_result(problem))
+
+
+def backward(problem: Problem, result: Result, d_result: Result, device: Device) -> Gradients:
+    B, T, _, N, _, H, _ = problem.sizes
+    launcher = _Launcher.of(problem, device, gather_tuning.by_key(problem, device).backward)
+    inputs = _inputs(problem)
+    d_result = d_result._replace(out=for_products(d_result.out, problem))
+    numbers, delta = row_numbers(problem, result, d_result)
+    scales = scales_of_rows(problem).reshape(B, 1, 1, 1, 1)
+
+    def step(at: Round, sums: list[jax.Array]) -> list[jax.Array]:
+        d_query, *of_keys = sums
+        pairs, is_used = launcher.pairs(at)
+        *of_keys, parts, units = call(
+            jflash_by_key_backward,
+            [*of_keys, *inputs, *pairs, d_result.out, numbers],
+            [*shapes_of(of_keys), *launcher.part_shapes(at, H, False)],
+            len(pairs[0]) // launcher.config.span,
+            launcher.config,
+            device,
+            in_place=2,
+            plan=launcher.plan(at),
+        )
+        own = _added(parts, units, scales, is_used)
+        return [at.put(d_query, own.reshape(B, at.size, N, H)), *of_keys]
+
+    shapes = gradient_shapes(problem)
+    zeros = [
+        jnp.zeros_like(problem.query, shapes["query"].dtype),
+        *(jnp.zeros_like(x, jnp.float32) for x in (problem.key, problem.value)),
+    ]
+    d_query, d_key, d_value = in_rounds(T, launcher.most_queries(H, False), step, zeros)
+    return sink_gradient(problem, result, delta) | {
+        "query": d_query,
+        "key": finish_gradient(d_key, shapes["key"], problem.scale),
+        "value": finish_gradient(d_value, shapes["value"], 1),
+    }
+
+
+class _Launcher(NamedTuple):
+    """What the rounds of one pass share. A strip has `width` keys."""
+
+    selection: Selection
+    config: gather_tuning.ByKeyConfig
+    width: int
+
+    @classmethod
+    def of(cls, problem: Problem, device: Device, config: gather_tuning.ByKeyConfig) -> "_Launcher":
+        selection = gathered.selection_of(problem)
+        widest = gather_tuning.by_key(problem, device).keys
+        return cls(selection, config, min(tuning.width(selection.block), widest))
+
+    @property
+    def strips(self) -> int:
+        """In a list."""
+        return self.selection.count * ceil_div(self.selection.block, self.width)
+
+    def plan(self, at: Round) -> ByKeyPlan:
+        selection = self.selection
+        sizes = selection.problem.sizes
+        return ByKeyPlan(
+            sizes,
+            Arithmetic.of(selection.problem, Side.QUERY),
+            at.size,
+            selection.lists,
+            selection.group,
+            self.strips,
+            self.width,
+            (tuning.width(sizes.H), tuning.width(sizes.Hv)),
+            self.config.rows,
+            self.config.span,
+        )
+
+    def part_shapes(
+        self, at: Round, size: int, is_fine: bool
+    ) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
+        """Of the parts, [B, queries, lists, strips, group, size], and of their units if any."""
+        selection = self.selection
+        problem = selection.problem
+        rows = problem.sizes.B, at.size, selection.lists, self.strips, selection.group
+        if is_fine or problem.query.dtype.itemsize > 2:
+            return jax.ShapeDtypeStruct((*rows, size), jnp.float32), None
+        return jax.ShapeDtypeStruct((*rows, size), jnp.int16), jax.ShapeDtypeStruct(
+            rows, jnp.float32
+        )
+
+    def most_queries(self, size: int, is_fine: bool) -> int:
+        """In a round."""
+        problem = self.selection.problem
+        parts, _ = self.part_shapes(Round(0, 1, 0), size, is_fine)
+        room = tuning.room_for_scores(problem) * problem.query.dtype.itemsize
+        return room // (parts.size * parts.dtype.itemsize)
+
+    def pairs(self, at: Round) -> tuple[list[jax.Array], jax.Array]:
+        """The arrays of `Pairs`, and which pairs show a key, [B, queries, lists, strips, 1]."""
+        selection = self.selection
+        B, _, S, _, K, _, _ = selection.problem.sizes
+        strips = selection.strips(at, self.width)
+        words = strips.words()
+        is_used = (words != 0).any(-1)
+        batch, query = (lax.broadcasted_iota(jnp.int32, is_used.shape, axis) for axis in range(2))
+        rows = (batch * S + strips.first) * K + selection.key_heads()
+
+        # Neighbouring queries go first through all strips, so that they stay in the L2 cache.
+        pairs_a_strip = selection.count * (selection.lists // K) / ceil_div(S, selection.block)
+        together = int(gather_tuning.ROWS_A_RUN / selection.group / pairs_a_strip)
+        together = max(together, ceil_div(at.size, INT32_MAX // (B * S * K)))
+        labels = jnp.where(is_used, query // together * (B * S * K) + rows, NONE).ravel()
+        labels, order = lax.sort_key_val(labels, jnp.arange(labels.size, dtype=jnp.int32))
+        spare = round_up(labels.size, self.config.span) - labels.size
+        labels = jnp.pad(labels, (0, spare), constant_values=NONE)
+        start = jnp.full(1, at.start, jnp.int32)
+        return [labels, order, lax.bitcast_convert_type(words, jnp.int32), start], is_used[
+            ..., None
+        ]
+
+
+def _inputs(problem: Problem) -> list[jax.Array]:
+    """Q, K, V, the keys' `faults` and the scales."""
+    query, key, value = (
+        for_products(x, problem) for x in (problem.query, problem.key, problem.value)
+    )
+    is_sound = jnp.isfinite(key).all(3) & jnp.isfinite(value).all(3)
+    faults = jnp.where(is_sound, np.float32(0), np.float32(np.nan))
+    return [query, key, value, faults, scales_of_rows(problem)]
+
+
+def _added(parts: jax.Array, units: jax.Array, factors: jax.Array, is_used: jax.Array) -> jax.Array:
+    """The sum of parts * factors over the strips. A part that is not used holds anything."""
+    if units.size:
+        terms = parts * jnp.where(is_used, units * factors, 0)[..., None]
+    else:
+        terms = jnp.where(is_used[..., None], parts * factors[..., None], 0)
+    strips = parts.shape[3]
+    if strips > _MOST_UNROLLED:
+        return terms.sum(3)
+    return functools.reduce(operator.add, (terms[:, :, :, i] for i in range(strips)))

@@ -1,0 +1,129 @@
+"""Selections that are too fine for tiles. On Triton, each table's cases take the route it names."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jflash._selfcheck.reference import reference
+from tests.support import oracle, sequences
+from tests.support.cases import CAUSAL, Case, ints, lengths
+from tests.support.paged_cases import E4M3, INT8, eight_bits
+from tests.support.with_reference import (
+    array,
+    chance,
+    function,
+    normal,
+    random_indices,
+    runs,
+    segments,
+    selected,
+    window,
+)
+
+FAR_OUTSIDE = ints(2**31 - 1, -(2**31), 2**30, 2**26 + 1)
+
+
+def lists(keys, size, *shape):
+    """Random ones, among them indices that overflow when they are turned into keys."""
+    indices = random_indices(-(-keys // size[1]), *shape)
+    indices.reshape(-1)[5:400:99] = FAR_OUTSIDE[: len(indices.reshape(-1)[5:400:99])]
+    return selected(indices, size)
+
+
+def _capped(N):
+    return {"logits_soft_cap": 3.0, "sinks": normal(N)}
+
+
+BY_KEY = {
+    "ragged_nsa": Case(
+        dict(T=150, S=1000, N=32, K=2, H=128),
+        CAUSAL | {"query_offset": 850, "mask": lists(1000, (1, 64), 1, 2, 150, 3)},
+    ),
+    "ragged_moba": Case(
+        dict(B=2, T=101, S=2900, N=2, H=40, Hv=72),
+        lengths([101, 60], [2900, 1501]) | {"mask": lists(2900, (1, 300), 2, 2, 101, 2)},
+    ),
+    "ragged_odd_group_with_terms": Case(
+        dict(B=2, T=130, S=1000, N=6, K=2, H=64),
+        _capped(6)
+        | {"mask": lists(1000, (2, 24), 1, 1, 65, 3) & window(700, 300), "scale": np.float32(-0.2)},
+    ),
+    "ragged_documents": Case(
+        dict(B=2, T=700, N=4, K=1, H=256, Hv=128),
+        {
+            "mask": lists(700, (1, 32), 2, 1, 700, 2)
+            & segments(runs([0, 300, 1, 250, -1, 150], [2, 90, 0, 610]))
+        },
+    ),
+    "function_of_the_head": Case(
+        dict(T=90, S=1200, N=4, K=2, H=32),
+        {
+            "mask": lists(1200, (1, 48), 2, 90, 3)
+            & function(lambda b, n, i, j: (i + j + n) % 3 > 0)
+            & array(chance(0.8, 1200))
+        },
+    ),
+}
+
+BY_QUERY = {
+    "ragged_single_keys": Case(
+        dict(B=2, T=9, S=3000, N=16, K=2, H=72, Hv=40),
+        lengths([9, 7], [3000, 1700]) | {"mask": lists(3000, (1, 1), 2, 2, 9, 150)},
+    ),
+    "ragged_wide_with_terms": Case(
+        dict(T=5, S=900, N=136, K=1, H=320, Hv=264),
+        CAUSAL | _capped(136) | {"query_offset": 600, "mask": lists(900, (2, 3), 1, 1, 3, 50)},
+    ),
+    "ragged_sinks_of_key_heads": Case(
+        dict(B=2, T=3, S=2000, N=16, K=2, H=64),
+        _capped(16) | {"mask": lists(2000, (1, 16), 1, 2, 3, 4) & array(chance(0.5, 3, 2000))},
+    ),
+}
+GATHER_CASES = BY_KEY | BY_QUERY
+
+_DECODING = {"keys": (3000, 0, 17, 1, 1280)}
+_MIXED = {"queries": (1, 6, 0, 3), "keys": (3000, 2710, 40, 3)}
+#: A shape holds arguments of `sequences.draw`.
+PAGED_GATHER_CASES = {
+    "ragged_blocks": Case(
+        _DECODING | dict(page=24, N=32, K=2, H=128), {"mask": lists(3000, (1, 64), 5, 2, 1, 5)}
+    ),
+    "ragged_mixed_in_8_bits": Case(
+        _MIXED | eight_bits(E4M3, INT8, "bsk", "") | dict(page=16, N=16, K=2, H=48),
+        {"mask": lists(3000, (1, 2), 4, 1, 6, 70) & window(2000, 0)},
+    ),
+    "ragged_scales_by_head": Case(
+        _DECODING | eight_bits(E4M3, E4M3, "k", "k") | dict(page=3, N=8, K=2, H=64),
+        _capped(8) | {"mask": lists(3000, (1, 8), 1, 8, 1, 9)},
+    ),
+    "ragged_latent": Case(
+        _MIXED | dict(page=64, N=128, K=1, H=576, Hv=512, latent=True, dtype=jnp.bfloat16),
+        {"mask": lists(3000, (1, 1), 4, 1, 6, 200), "sinks": normal(128)},
+    ),
+}
+
+
+def draw_paged(name, dtype):
+    shape, options = PAGED_GATHER_CASES[name]
+    return sequences.draw(**{"dtype": dtype} | shape, options=options)
+
+
+def check_latent_training(dtype, implementation):
+    """The gradient of a latent is dK plus dV."""
+    mask = lists(900, (1, 1), 2, 1, 4, 140)
+    inputs = oracle.draw(dtype, B=2, T=4, S=900, N=32, K=1, H=576, Hv=512)
+    inputs = oracle.with_padding(inputs._replace(value=inputs.key[..., :512]), np.nan, mask=mask)
+
+    @jax.jit
+    def both(inputs, mask):
+        def attend(query, latent, _):
+            options = {"value_size": 512, "mask": mask, "implementation": implementation}
+            return oracle.attend(query, latent, None, **options)
+
+        return oracle.with_gradients(attend, inputs)
+
+    *results, d_query, d_latent, _ = both(inputs, mask.mask)
+    oracle.assert_accurate(results, inputs, mask=mask)
+    exact = reference(*inputs, mask=mask)
+    exact.d_key[..., :512] += exact.d_value
+    oracle.assert_close((d_query, d_latent), (exact.d_query, exact.d_key), dtype)
