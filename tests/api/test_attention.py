@@ -20,7 +20,6 @@ from tests.support.oracle import (
     check_inference,
     draw,
     run,
-    taken_by,
     with_padding,
 )
 from tests.support.term_cases import TERM_CASES
@@ -70,7 +69,7 @@ def test_bfloat16(name, implementation):
 )
 def test_inference(name, implementation, dtype):
     shape, options = (CASES | TERM_CASES)[name]
-    check_inference(draw(dtype, **shape), implementation, **taken_by(implementation, options))
+    check_inference(draw(dtype, **shape), implementation, **options)
 
 
 def test_inference_on_logits_that_keep_rising(implementation, dtype):

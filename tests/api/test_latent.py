@@ -40,7 +40,6 @@ def test_case(call, name, implementation, dtype):
 @pytest.mark.parametrize("name", ["ragged_every_term_576_512", "ragged_every_mask_264_72"])
 def test_every_mask_and_term(name, implementation, dtype):
     shape, options = WIDE_CASES[name]
-    options = oracle.taken_by(implementation, options)
     inputs = oracle.with_padding(oracle.draw(dtype, **shape), np.nan, **options)
     given = options | {"mask": options["mask"].mask, "value_size": shape["Hv"]}
     attend = jax.jit(functools.partial(oracle.attend, implementation=implementation, **given))

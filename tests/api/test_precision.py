@@ -13,15 +13,15 @@ import jflash
 from jflash._api.precision import parse_precision
 from jflash._selfcheck.reference import reference
 from tests.support.cases import CASES
-from tests.support.oracle import check, draw, run, taken_by
+from tests.support.oracle import check, draw, run
 from tests.support.term_cases import TERM_CASES
 
-EVERY = [name for name in CASES | TERM_CASES if "score_mod" not in name]
+EVERY = list(CASES | TERM_CASES)
 
 
 def check_case(name, dtype, implementation, **more):
     shape, options = (CASES | TERM_CASES)[name]
-    check(draw(dtype, **shape), implementation, **taken_by(implementation, options), **more)
+    check(draw(dtype, **shape), implementation, **options, **more)
 
 
 @pytest.mark.needs("triton")

@@ -118,7 +118,7 @@ def test_bad_argument(name, value, error):
 def test_terms_restart_in_each_sequence(implementation, dtype):
     """Each sequence equals a batch row of its own, aligned at the bottom right."""
     cu_q, cu_k, inputs = ints(0, 100, 100, 240), ints(0, 130, 140, 280), draw(dtype, T=250, S=290)
-    terms = oracle.taken_by(implementation, everything(3, 2, 140, 140)) | CAUSAL
+    terms = everything(3, 2, 140, 140) | CAUSAL
     del terms["bias"]
     (arrays,) = oracle.learned(terms)
 

@@ -21,7 +21,6 @@ from tests.support.oracle import (
     check_inference,
     draw,
     run,
-    taken_by,
 )
 from tests.support.with_reference import normal
 
@@ -29,7 +28,7 @@ from tests.support.with_reference import normal
 @pytest.mark.parametrize("name", CALLS)
 def test_logits_of_every_size(name, implementation, dtype):
     shape, options = CALLS[name]
-    check(of_every_size(dtype, **shape), implementation, **taken_by(implementation, options))
+    check(of_every_size(dtype, **shape), implementation, **options)
 
 
 @pytest.mark.parametrize("name", ["head_64", "head_128", "pack_gqa", "bias"])

@@ -9,7 +9,7 @@ import pytest
 
 from jflash._functions.ordered_scatter import in_fixed_order
 from tests.support import with_reference
-from tests.support.oracle import attend, check, draw, learned, taken_by, with_gradients
+from tests.support.oracle import attend, check, draw, learned, with_gradients
 from tests.support.term_cases import everything, relative_bias
 from tests.support.with_reference import chance, normal, runs
 
@@ -87,7 +87,7 @@ def test_it_is_right_when_no_tile_is_masked(term, H, implementation):
 @pytest.mark.needs("gpu")
 def test_every_term(implementation):
     inputs = draw(jnp.bfloat16, B=40, T=512, N=4, K=1, H=64)
-    options = taken_by(implementation, everything(40, 4, 512, 512))
+    options = everything(40, 4, 512, 512)
     assert_repeats(inputs, implementation=implementation, **options)
 
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support import oracle, sequences, varlen
 from tests.support.cases import ints
 from tests.support.embedded import attention, programs
-from tests.support.oracle import draw, needs_score_mod, taken_by
+from tests.support.oracle import draw
 from tests.support.paged_cases import DECODING, E4M3, INT8, MIXED, eight_bits, left, terms
 from tests.support.wide_cases import WIDE_CASES
 
@@ -15,9 +15,7 @@ in_16_bits = pytest.mark.parametrize("kind", [jnp.float16, jnp.bfloat16])
 
 def case(name, kind, implementation):
     shape, options = WIDE_CASES[name]
-    if "score_mod" in name:
-        needs_score_mod(implementation)
-    return draw(kind, **shape), taken_by(implementation, options)
+    return draw(kind, **shape), options
 
 
 @in_16_bits

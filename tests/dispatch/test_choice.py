@@ -118,7 +118,7 @@ def test_on_hopper_triton_serves_short_sequences(pretend, installed):
     short = {"shape": (9, 16, 4, 32)}
     assert "Triton is faster" in explain(**short).rejected["hopper"]
     assert explain(**short, implementation="hopper").implementation == "hopper"
-    assert explain(**short, score_mod=lambda s, *_: -s).implementation == "hopper"
+    assert explain(**short, score_mod=lambda s, *_: -s).implementation == "triton"
     installed(None)
     assert explain(**short).implementation == "hopper"
 
@@ -132,7 +132,7 @@ def test_on_hopper_triton_serves_short_sequences(pretend, installed):
         (80, {"kind": "float8_e5m2"}, "query is float8_e5m2"),
         (80, {"shape": (1, 8, 1, 584)}, "head sizes up to"),
         (80, {"shape": (2**20, 1, 2**11, 1)}, "grid cannot hold"),
-        (80, {"score_mod": lambda s, b, n, i, j: 2 * s}, "takes no score_mod"),
+        (80, {"score_mod": lambda s, b, n, i, j: jnp.arctan(s)}, "score_mod runs atan"),
     ],
 )
 def test_triton_says_why_it_cannot_serve(capability, options, reason, pretend, installed):

@@ -17,7 +17,6 @@ from tests.support.oracle import (
     learned,
     meaning,
     plain_formula,
-    taken_by,
     with_padding,
 )
 from tests.support.term_cases import everything
@@ -99,9 +98,7 @@ def test_forward_mode(derivative, implementation, dtype):
 
 @pytest.mark.parametrize("derivative", [jvp, forward_over_reverse, reverse_over_reverse])
 def test_with_every_term(derivative, implementation, dtype):
-    options = (
-        taken_by(implementation, everything(2, 2, 40, 40)) | CAUSAL | {"query_offset": ints(-3, 0)}
-    )
+    options = everything(2, 2, 40, 40) | CAUSAL | {"query_offset": ints(-3, 0)}
     inputs = draw(dtype, B=2, T=40)
     assert_right(derivative, inputs, implementation, forward_mode=derivative is jvp, **options)
 

@@ -11,7 +11,6 @@ import jflash
 from jflash import masks
 from jflash._functions.closures import over_axes
 from jflash._selfcheck.reference import visible
-from tests.support import oracle
 from tests.support.integer_code import (
     LENGTH,
     NAMED,
@@ -56,7 +55,6 @@ def test_mask_functions(name, implementation, dtype):
 
 @pytest.mark.parametrize("seed", [2, 12])
 def test_score_mods(seed, implementation, dtype):
-    oracle.needs_score_mod(implementation)
     options = {"score_mod": as_score_mod(in_both_places(seed)), "implementation": implementation}
     for seen in jax.jit(functools.partial(seen_by_each_pass, dtype, **options))():
         np.testing.assert_array_equal(seen[0], dense(in_both_places(seed)))

@@ -11,15 +11,9 @@ from jax import lax
 import jflash
 from jflash._backends.gpu import score_mod as splitter
 from jflash._functions.closures import hoist
-from tests.support.oracle import assert_close, check, draw, needs_score_mod, plain_formula
+from tests.support.oracle import assert_close, check, draw, plain_formula
 from tests.support.term_cases import relative_bias
 from tests.support.with_reference import modifier, normal
-
-
-@pytest.fixture(autouse=True)
-def only_where_it_is_taken(request):
-    if "implementation" in request.fixturenames:
-        needs_score_mod(request.getfixturevalue("implementation"))
 
 
 def test_a_general_gather():
@@ -59,7 +53,7 @@ WITH_RULES = {
 
 @pytest.mark.parametrize("name", WITH_RULES)
 def test_derivatives_of_the_users_own(name, implementation, dtype):
-    if implementation == "hopper" and name in ("custom_vjp", "cond"):
+    if implementation != "xla" and name in ("custom_vjp", "cond"):
         pytest.skip("the XLA back end serves it")
     inputs, function = draw(dtype, T=70), WITH_RULES[name]
 
@@ -203,7 +197,7 @@ TABLE = jnp.zeros((8, 8))
         (lambda s, b, n, i, j: s * clipped_gradient(TABLE[n, j]), None),
     ],
 )
-def test_what_the_hopper_kernels_take(function, reason):
+def test_what_the_kernels_take(function, reason):
     examples = np.float32(0), *[np.int32(0)] * 4
     program = hoist(function, *examples, keeps_rules=True)[0].program
     if reason is None:

@@ -19,10 +19,8 @@ from tests.support.oracle import (
     assert_close,
     check,
     draw,
-    needs_score_mod,
     plain_formula,
     run,
-    taken_by,
     with_gradients,
 )
 from tests.support.term_cases import TERM_CASES, alibi, dropout, everything, hidden
@@ -32,9 +30,7 @@ from tests.support.with_reference import normal
 @pytest.mark.parametrize("name", TERM_CASES)
 def test_case(name, implementation, dtype):
     shape, options = TERM_CASES[name]
-    if "score_mod" in name:
-        needs_score_mod(implementation)
-    check(draw(dtype, **shape), implementation, **taken_by(implementation, options))
+    check(draw(dtype, **shape), implementation, **options)
 
 
 @pytest.mark.parametrize("name", ["bias_by_head", "ragged_soft_cap_50.0", "ragged_dropout_128"])
@@ -57,7 +53,7 @@ def test_random_terms(part, implementation, dtype):
             with_reference.chance(0.7, *(random.choice([1, x]) for x in sizes))
         )
         chosen = {name: x for name, x in terms.items() if "_key" in name or random.random() < 0.5}
-        check(draw(dtype, **shape), implementation, **options, **taken_by(implementation, chosen))
+        check(draw(dtype, **shape), implementation, **options, **chosen)
 
     holds()
 
@@ -107,8 +103,6 @@ def test_a_row_of_huge_bias_has_even_weights(shape, implementation, dtype):
 
 @pytest.mark.parametrize("name", ["bias", "alibi_slopes", "sinks", "score_mod"])
 def test_a_learned_layer_beside_a_frozen_one(name, implementation, dtype):
-    if name == "score_mod":
-        needs_score_mod(implementation)
     (q, k, v, *_), fixed = draw(dtype, T=2, H=8), normal(2)
 
     def layer(q, x):
@@ -132,7 +126,7 @@ def test_the_terms_may_hold_nan_in_padding(implementation, dtype):
             key=(np.where(seen.any(2)[:, 0], normal(2, 150), filler), lambda b, n, i, j: (b, j)),
         )
         bias = np.where(seen, normal(2, 1, 150, 150), filler)
-        return masking | taken_by(implementation, {"bias": bias, "score_mod": mod})
+        return masking | {"bias": bias, "score_mod": mod}
 
     results = run(inputs, implementation=implementation, **with_filler(np.float32("nan")))
     assert_accurate(results, inputs, **with_filler(np.float32(0)))
@@ -144,7 +138,6 @@ def test_zero_sizes(size, implementation, dtype):
     sizes = {"B": 2, "N": 2, "T": 5, "S": 7, size: 0}
     inputs = draw(dtype, **sizes)
     options = {"bias": normal(*(sizes[x] for x in "TS")), "sinks": normal(2), "score_mod": alibi(2)}
-    options = taken_by(implementation, options)
     results = run(inputs, implementation=implementation, **options, **dropout(0.5))
     assert_close(results, reference(*inputs, **options)[:6], dtype)
 
@@ -162,7 +155,7 @@ def test_merging_parts_of_which_one_has_the_sinks(implementation, dtype):
 def test_under_a_setting_of_jax(setting, implementation):
     inputs, options = (
         draw(jnp.bfloat16, B=2, T=70),
-        taken_by(implementation, everything(2, 2, 70, 70)),
+        everything(2, 2, 70, 70),
     )
     with contextlib.ExitStack() as stack:
         if setting == "x64":

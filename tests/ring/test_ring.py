@@ -94,7 +94,7 @@ def check(inputs, implementation, order="contiguous", shards=4, **options):
 @pytest.mark.parametrize("name", CASES)
 def test_equals_attention_on_the_whole_sequence(name, implementation, dtype):
     shape, options = CASES[name]
-    check(draw(dtype, **shape), implementation, **oracle.taken_by(implementation, options))
+    check(draw(dtype, **shape), implementation, **options)
 
 
 def test_16_bits_and_large_means(implementation):
@@ -113,7 +113,6 @@ def test_on_one_device_and_with_an_accelerators_tiles(monkeypatch):
 
 def test_a_row_of_huge_logits(implementation, dtype):
     """Its weights are even, though each device's lse is the same however many keys it shows."""
-    oracle.needs_score_mod(implementation)
     inputs, options = draw(dtype, T=400), {"key_value_seq_lengths": 110}
     options |= {"score_mod": with_reference.modifier(lambda xp, s, *_: s - 1e9)}
     options |= {"implementation": implementation}

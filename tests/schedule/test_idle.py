@@ -22,7 +22,6 @@ from tests.support.oracle import (
     check,
     check_inference,
     draw,
-    needs_score_mod,
     with_gradients,
     with_padding,
 )
@@ -96,7 +95,6 @@ HIDING = {
 
 @pytest.mark.parametrize("name", HIDING)
 def test_a_score_mod_that_hides(name, implementation, dtype):
-    needs_score_mod(implementation)
     inputs = draw(dtype, B=2, T=20, S=200)
     options = {"score_mod": HIDING[name], "implementation": implementation}
     attend = functools.partial(jflash.attention, return_residual=True, **options)

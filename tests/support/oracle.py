@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jflash
 from jflash._selfcheck.reference import reference, visible
@@ -63,13 +62,8 @@ def with_padding(inputs, filler, **options):
 
 
 def taken_by(implementation, options):
-    """The options without a `score_mod`, if the back end takes none."""
-    return {k: x for k, x in options.items() if (implementation, k) != ("triton", "score_mod")}
-
-
-def needs_score_mod(implementation):
-    if implementation == "triton":
-        pytest.skip("the Triton back end takes no score_mod")
+    """Every back end takes every option."""
+    return options
 
 
 def with_gradients(attend, inputs, *more):

@@ -166,7 +166,7 @@ class Sequences:
 
     def function(self, call, implementation, **more):
         """From `Arguments.arrays` to the output and lse."""
-        options = {"is_causal": True} | oracle.taken_by(implementation, self.options) | more
+        options = {"is_causal": True} | self.options | more
         if "mask" in options:
             options["mask"] = options["mask"].mask
         if paired := options.get("score_mod"):
@@ -186,7 +186,7 @@ class Sequences:
 
     def assert_accurate(self, results, implementation=None, spoiled=(), **how):
         """The accuracy guarantee. The queries of the sequences `spoiled` must have NaN instead."""
-        options = oracle.taken_by(implementation, self.as_batch_rows)
+        options = self.as_batch_rows
         options.pop("batch_invariant", None)
         results = [np.array(x) for x in results]
         queries = self.queries.copy()

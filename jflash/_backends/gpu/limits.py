@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jflash._backends.gpu import score_mod
 from jflash._problem.problem import Problem
 from jflash._problem.terms import Terms
 from jflash._sizes import Sizes
@@ -36,6 +37,16 @@ def too_large(sizes: Sizes, terms: Terms) -> str | None:
         )
     if terms.slopes is not None and sizes.S > 2**24:  # Positions are float32 there.
         return f"it takes ALiBi on up to 2**24 keys, and key has {sizes.S}"
+    return None
+
+
+def unfit_score_mod(terms: Terms) -> str | None:
+    """Why the kernels cannot run the `score_mod`, or None if they can."""
+    try:
+        if terms.score_mod is not None:
+            score_mod.split(terms.score_mod.program)
+    except score_mod.Unsupported as reason:
+        return str(reason)
     return None
 
 

@@ -42,12 +42,14 @@ class Table(NamedTuple):
       dtype: As a kernel holds it.
       sources: The positions, among the arrays that `score_mod` captures, of those that it is made
         from.
+      is_position: Whether it is the i or the j that `score_mod` is given.
     """
 
     name: str
     kind: str
     dtype: np.dtype
     sources: frozenset[int] = frozenset()
+    is_position: bool = False
 
 
 class Split(NamedTuple):
@@ -63,6 +65,11 @@ class Split(NamedTuple):
     tables: tuple[Table, ...]
     makers: dict[str, Jaxpr]
     per_score: Jaxpr
+
+    @property
+    def keeps_slope(self) -> bool:
+        """Whether the logit's derivative by the score is the constant 1."""
+        return is_one(self.per_score.outvars[1])
 
 
 class Unsupported(Exception):
@@ -106,7 +113,7 @@ def split(program: Program) -> Split:
         kind = next((kind for kind in (QUERY, KEY) if kind in reads[x]), HEAD)
         dtype = jnp.float32 if is_float(x.aval) else _type_of(x).dtype
         sources = frozenset(at for at in reads[x] if isinstance(at, int))
-        return Table(f"table {number}", kind, jnp.dtype(dtype), sources)
+        return Table(f"table {number}", kind, jnp.dtype(dtype), sources, x is i or x is j)
 
     tables = tuple(table(number, x) for number, x in enumerate(edge))
     makers = {}
@@ -134,6 +141,10 @@ def _with_derivatives(jaxpr: Jaxpr) -> Jaxpr:
         raise Unsupported("a derivative in score_mod holds an array")
     whole = function.program.jaxpr
     return rewired(whole, whole.invars, whole.outvars, needed(whole.eqns, whole.outvars))
+
+
+def is_one(x: Var | Literal) -> bool:
+    return isinstance(x, Literal) and bool(x.val == 1)
 
 
 def _type_of(x: Var | Literal) -> ShapedArray:

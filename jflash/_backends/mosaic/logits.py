@@ -24,6 +24,7 @@ from jflash._backends.mosaic.terms import TermPipelines, TermsPlan
 from jflash._backends.mosaic.tile import (
     PER_COLUMN,
     PER_ROW,
+    Ref,
     along_columns,
     along_rows,
     filled_like,
@@ -31,7 +32,6 @@ from jflash._backends.mosaic.tile import (
     zeros,
 )
 from jflash._functions.interpreter import is_float
-from jflash._jax.internals import Literal
 from jflash._jax.numbers import Numeric
 from jflash._sizes import Side
 
@@ -57,6 +57,7 @@ class TermsReader(NamedTuple):
       n: The step's entry in the pipeline of words.
       bias_n: Its entry in that of the bias.
       warpgroup: Which 64 of the tile's rows are this warpgroup's.
+      diagonals: As in `TermOperands`.
     """
 
     plan: TermsPlan
@@ -64,6 +65,7 @@ class TermsReader(NamedTuple):
     n: Numeric
     bias_n: Numeric
     warpgroup: Numeric
+    diagonals: Ref | None = None
 
     def wait(self, words: bool = True, bias: bool = True) -> None:
         for pipeline, n in self._entries(words, bias):
@@ -148,9 +150,7 @@ class TermsReader(NamedTuple):
         """
         offered = [SCORE, *(table.name for table in score_mod.tables if is_float(table))]
         own = [name for name in offered[1:] if name in derivatives]
-        by_score = score_mod.per_score.outvars[1]
-        is_one = isinstance(by_score, Literal) and by_score.val == 1
-        needs_chain_rule = len(own) < len(derivatives) and not is_one
+        needs_chain_rule = len(own) < len(derivatives) and not score_mod.keeps_slope
         needed = [*own, SCORE] if needs_chain_rule else own
         places = [0, *(1 + offered.index(name) for name in needed)]
         inputs = (self.table(table.name) for table in score_mod.tables)

@@ -139,12 +139,14 @@ class TermOperands:
     Attributes:
       row_words, column_words: int32 [B or 1, N or 1, tiles * tables * tokens], if there are tables.
       bias: [rows of the bias, N or 1, T, S], if it is a matrix.
+      diagonals: The words of the tables along diagonals, if there are any.
     """
 
     plan: TermsPlan = dataclasses.field(metadata={"static": True})
     row_words: Ref | None
     column_words: Ref | None
     bias: Ref | None
+    diagonals: Ref | None = None
 
     @classmethod
     def of(

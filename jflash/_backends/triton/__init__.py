@@ -25,7 +25,7 @@ _OLDEST_TRITON = (3, 6)
 
 class Triton(GpuBackend):
     name = "triton"
-    score_terms = frozenset({"soft_cap", "bias", "slopes", "sinks", "dropout"})
+    score_terms = frozenset({"soft_cap", "bias", "slopes", "score_mod", "sinks", "dropout"})
     is_exportable = False
 
     def cannot_run(self, problem: Problem) -> str | None:
@@ -34,7 +34,8 @@ class Triton(GpuBackend):
             return reason
         if sizes.B * sizes.N * ceil_div(max(sizes.lengths), tuning.FEWEST_ROWS) > INT32_MAX:
             return f"a GPU's grid cannot hold {sizes.B} batch rows of {sizes.N} such heads"
-        return limits.too_large(sizes, problem.terms) or missing_package()
+        terms = problem.terms
+        return limits.unfit_score_mod(terms) or limits.too_large(sizes, terms) or missing_package()
 
     def tile(self, problem: Problem) -> TileShape:
         return Tiling.of(problem, self.device).config.tile(Side.QUERY)

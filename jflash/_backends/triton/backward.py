@@ -1,9 +1,11 @@
 """Launches the backward pass's kernels."""
 
 import functools
+from collections.abc import Hashable, Sequence
 
 import jax
 import numpy as np
+import triton
 
 from jflash._backends.base import Device, finish_gradient, gradient_shapes
 from jflash._backends.gpu import tables
@@ -15,8 +17,8 @@ from jflash._backends.triton.backward_kernel import (
     jflash_bias,
     jflash_reduction,
 )
-from jflash._backends.triton.launch import for_products, launch
-from jflash._backends.triton.plan import make_plan
+from jflash._backends.triton.launch import call, for_products
+from jflash._backends.triton.plan import TritonPlan, make_plan
 from jflash._jax.numbers import Numeric, round_up
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.walks import Schedule, TileShape, by_key
@@ -73,13 +75,12 @@ class TritonBackward(BackwardPass):
             length = round_up(T, plan.columns)
             accumulator = plan.queries._replace(length=length, size=tuning.width(H))
             accumulated = jax.ShapeDtypeStruct((B, length, N, accumulator.size), np.float32)
-        d_query, d_key, d_value = launch(
+        d_query, d_key, d_value = self._launch(
             jflash_backward,
             self._inputs(buffers, self.delta),
             [accumulated, *parts],
             plan,
             config,
-            self.device,
             zeroed=() if accumulator is None else (0,),
             accumulator=accumulator,
             key_parts=plan.keys._replace(heads=heads) if makes[0] else None,
@@ -113,18 +114,43 @@ class TritonBackward(BackwardPass):
         )
         inputs = self._inputs(buffers, delta)
         if by_tile:
-            (d_bias,) = launch(jflash_bias, inputs, [outputs["bias"]], plan, config, device)
+            (d_bias,) = self._launch(jflash_bias, inputs, [outputs["bias"]], plan, config)
             return {"bias": d_bias}
 
         names = [name for name in outputs if name != SCORE]
         shape = *batch_and_heads, plan.work.tiles * plan.rows, len(names)
         shapes = [outputs.get(SCORE), jax.ShapeDtypeStruct(shape, np.float32) if names else None]
         row_sums = tuple(map(_row_sum, names))
-        d_query, sums = launch(
-            jflash_reduction, inputs, shapes, plan, config, device, row_sums=row_sums
+        d_query, sums = self._launch(
+            jflash_reduction, inputs, shapes, plan, config, row_sums=row_sums
         )
         found = {name: sums[..., i] for i, name in enumerate(names)}
         return (found | {SCORE: d_query}) if SCORE in outputs else found
+
+    def _launch(
+        self,
+        kernel: triton.JITFunction,
+        inputs: list[Numeric | None],
+        outputs: Sequence[jax.ShapeDtypeStruct | None],
+        plan: TritonPlan,
+        config: tuning.TritonConfig,
+        zeroed: tuple[int, ...] = (),
+        **constants: Hashable,
+    ) -> list[jax.Array]:
+        """`call`, with a block for each work tile of the plan."""
+        return call(
+            kernel,
+            inputs,
+            outputs,
+            plan.work.work_tiles,
+            config,
+            self.device,
+            zeroed,
+            in_place=0,
+            may_fuse=plan.may_fuse,
+            plan=plan,
+            **constants,
+        )
 
     @property
     def _tuning(self) -> tuning.TritonTuning:

@@ -86,7 +86,7 @@ def recompute(
     weights = terms.exp(values * factor - along_side(log_sum + first, at, QUERY, plan), plan)
     d_weights = terms.dropped(tile.d_weights, buffers, at, plan)
     d_logits = weights * (d_weights - along_side(delta + first, at, QUERY, plan))
-    return weights, d_logits, d_logits * derivative
+    return weights, d_logits, terms.chained(d_logits, derivative, plan)
 
 
 @triton.jit
@@ -216,7 +216,8 @@ def jflash_reduction(
             before = totals
             totals = ()
             for i in tl.static_range(len(row_sums)):
-                totals += (before[i] + _row_sum(row_sums[i], weights, d_logits, buffers, at, plan),)
+                added = _row_sum(row_sums[i], tile, weights, d_logits, buffers, at, plan)
+                totals += (before[i] + added,)
 
     if plan.side == QUERY:
         store_sum(d_query, plan.queries, work, dq, scale * plan.gain)
@@ -227,6 +228,7 @@ def jflash_reduction(
 @triton.jit
 def _row_sum(
     wanted: RowSum,
+    tile: TileProducts,
     weights: tl.tensor,
     d_logits: tl.tensor,
     buffers: Buffers,
@@ -235,11 +237,9 @@ def _row_sum(
 ) -> tl.tensor:
     """One tile's part of the sum."""
     x = weights if wanted.of_weights else d_logits
-    if wanted.table is None:
-        total = tl.sum(x, 1)
-    else:
-        total = terms.sum_with_derivative(x, wanted.table, buffers, at, plan)
-    return total
+    if wanted.table is not None:
+        x = terms.times_derivative(x, wanted.table, tile.scores, tile.scale, buffers, at, plan)
+    return tl.sum(x, 1)
 
 
 @triton.jit
@@ -278,7 +278,8 @@ def jflash_bias(
         scores, d_weights = products_of(inputs, (), (), (), (), buffers, at, has_idle, plan)
         scale = load_table("scale", buffers, at, plan)
         tile = TileProducts(scores, d_weights, scale, bounds_of(buffers, at, plan), has_peaks)
-        total += recompute(tile, peak, log_sum, delta, buffers, at, walk, step, plan)[1]
+        d_logits = recompute(tile, peak, log_sum, delta, buffers, at, walk, step, plan)[1]
+        total += terms.times_derivative(d_logits, "bias", scores, scale, buffers, at, plan)
 
     first = (work.batch * plan.work.heads + work.head) * plan.work.tiles + row * columns
     where = d_bias + (first * plan.rows + column) * plan.columns

@@ -94,7 +94,7 @@ def _results(
         programs,
         config,
         device,
-        may_fuse=not problem.batch_invariant,
+        may_fuse=planned.plan.may_fuse and not problem.batch_invariant,
         plan=planned.plan,
         forward=planned.forward,
     )

@@ -1,7 +1,7 @@
 """What a kernel knows at compile time."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ import numpy as np
 
 from jflash._backends.base import Device
 from jflash._backends.gpu import limits, tables
-from jflash._backends.gpu.score_mod import HEAD, Table
+from jflash._backends.gpu.score_mod import HEAD, Table, split
 from jflash._backends.triton import tuning
+from jflash._backends.triton.instructions import ScoreProgram, program_of
 from jflash._backends.triton.packing import PackedTable, Packer, Packers
 from jflash._backends.triton.walk_plan import MaskTest, WorkGrid, mask_tests, work_grid
 from jflash._jax.numbers import Numeric, column, round_up
@@ -81,6 +82,7 @@ class TritonPlan(NamedTuple):
       tables: The scale, the tables of all score terms, and the sinks.
       table_names: Their names, as in `gpu.tables.of`. A kernel finds each by its name.
       matrix: The bias, if it differs along both sides and so is no table.
+      score_mod: Its part that runs on each score, or None.
       soft_cap, are_unbounded, may_hide, gain: As in `Terms`.
       has_rough_tanh: As in `limits`.
       threshold: `Dropout.threshold`, or None without dropout.
@@ -102,12 +104,18 @@ class TritonPlan(NamedTuple):
     tables: tuple[TermTable, ...]
     table_names: tuple[str, ...]
     matrix: BiasShape | None
+    score_mod: ScoreProgram | Any
     soft_cap: float | None
     are_unbounded: bool
     may_hide: bool
     gain: float
     has_rough_tanh: bool
     threshold: int | None
+
+    @property
+    def may_fuse(self) -> bool:
+        """Whether the compilers may. In a `score_mod`, each kernel's could choose otherwise."""
+        return self.score_mod is None
 
 
 def make_plan(
@@ -183,6 +191,7 @@ def plan_into(
         tables=tuple(term_tables.values()),
         table_names=tuple(term_tables),
         matrix=None if bias is None else BiasShape(terms.bias_batch, *bias.shape[1:]),
+        score_mod=_score_program(problem, row_tiles),
         soft_cap=terms.soft_cap and float(terms.soft_cap),
         are_unbounded=terms.are_unbounded,
         may_hide=terms.may_hide,
@@ -190,6 +199,16 @@ def plan_into(
         has_rough_tanh=limits.has_rough_tanh(problem),
         threshold=terms.dropout.threshold if terms.dropout else None,
     )
+
+
+def _score_program(problem: Problem, row_tiles: RowTiles | None) -> ScoreProgram | None:
+    if problem.terms.score_mod is None:
+        return None
+    offset = problem.visibility.query_offset
+    is_plain = row_tiles is None and problem.visibility.boundaries is None
+    is_exact = isinstance(offset, int) and abs(offset) + max(problem.sizes.lengths) < 2**23
+    parts = split(problem.terms.score_mod.program)
+    return program_of(parts, int(offset) if is_plain and is_exact else None)
 
 
 def _term_tables(

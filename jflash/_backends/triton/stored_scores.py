@@ -115,6 +115,7 @@ def gradients(
             config.scores,
             device,
             zeroed=(2,),
+            may_fuse=plan.may_fuse,
             plan=plan,
             rounds=rounds,
             shares=config.shares,

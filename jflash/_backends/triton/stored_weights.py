@@ -95,6 +95,7 @@ def results(
             held.work_tiles * held.shares,
             tuning.with_mask_tests(config.scores) if plan.rest else config.scores,
             device,
+            may_fuse=plan.may_fuse,
             plan=plan,
             forward=planned.forward,
             held=held,

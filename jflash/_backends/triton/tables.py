@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from jflash._backends.triton.plan import TermTable, TritonPlan
-from jflash._backends.triton.tile import Buffers, TileIndex, along_side, table_start
+from jflash._backends.triton.tile import KEY, Buffers, TileIndex, along_side, table_start
 
 
 @triton.constexpr_function
@@ -13,14 +13,22 @@ def has_table(name: str, names: tuple[str, ...]) -> bool:
 
 
 @triton.constexpr_function
-def _position(name: str, names: tuple[str, ...]) -> int:
+def position(name: str, names: tuple[str, ...]) -> int:
     return names.index(name)
 
 
 @triton.jit
 def load_table(name: tl.constexpr, buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
     """Its values on a tile of scores: a scalar, [rows, 1] or [1, columns]."""
-    return _load(plan.tables[_position(name, plan.table_names)], buffers, at, plan)
+    return _load(plan.tables[position(name, plan.table_names)], buffers, at, plan)
+
+
+@triton.jit
+def own_rows(at: TileIndex, plan: TritonPlan) -> tl.tensor:
+    """The token in each row of a plain tile, [rows, 1]. As in a table, the last one repeats."""
+    length: tl.constexpr = plan.keys.length if plan.side == KEY else plan.queries.length
+    rows = at.row * plan.rows + tl.arange(0, plan.rows)[:, None]
+    return rows if length % plan.rows == 0 else tl.minimum(rows, length - 1)
 
 
 @triton.jit

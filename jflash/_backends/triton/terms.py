@@ -1,7 +1,7 @@
 """Inside a kernel: the arithmetic of the score terms and of dropout.
 
 A term whose arrays `gpu.tables.of` lists needs only a step in `logits`, and if they are learned a
-derivative in `sum_with_derivative`. The plan packs its tables, and the reduction kernel keeps its
+derivative in `times_derivative`. The plan packs its tables, and the reduction kernel keeps its
 sums, by their names.
 """
 
@@ -10,8 +10,9 @@ import triton.language as tl
 
 from jflash._backends.gpu import limits
 from jflash._backends.gpu.tables import WORDS
+from jflash._backends.triton.elementwise import evaluate
 from jflash._backends.triton.plan import BiasShape, TritonPlan
-from jflash._backends.triton.tables import has_table, load_table
+from jflash._backends.triton.tables import has_table, load_table, position
 from jflash._backends.triton.tile import KEY, Buffers, TileIndex, strided, tanh
 from jflash._sizes import Side
 
@@ -37,6 +38,20 @@ def logits(
         caller multiplies, so that it can do so in one instruction with a subtraction.
       derivative: That of a logit by its scaled score.
     """
+    values, derivative = _before_score_mod(scores, scale, buffers, at, plan)
+    if plan.score_mod is not None:
+        found = evaluate(values, buffers, at, plan)
+        values, _ = tl.broadcast(found[plan.score_mod.logit], scores)
+        if plan.score_mod.by_score is not None:
+            derivative *= found[plan.score_mod.by_score]
+    return values, logit_factor(scale, plan), derivative
+
+
+@triton.jit
+def _before_score_mod(
+    scores: tl.tensor, scale: tl.tensor, buffers: Buffers, at: TileIndex, plan: TritonPlan
+) -> tuple[tl.tensor, tl.tensor]:
+    """The values and the derivative of `logits`, with only the terms that come earlier."""
     values = scores
     derivative = 1.0
     if plan.soft_cap is not None:
@@ -54,20 +69,51 @@ def logits(
         if has_table("slopes", plan.table_names):
             slopes = load_table("slopes", buffers, at, plan)
             values = tl.fma(-slopes, _distance(buffers, at, plan), values)
-    return values, logit_factor(scale, plan), derivative
+    return values, derivative
 
 
 @triton.jit
-def sum_with_derivative(
-    x: tl.tensor, name: tl.constexpr, buffers: Buffers, at: TileIndex, plan: TritonPlan
-) -> tl.tensor:
-    """rowsum(x * d logit / d table), for the table of this name."""
-    if name == "slopes":
-        total = -tl.sum(x * _distance(buffers, at, plan), 1)
+def chained(x: tl.tensor, derivative: tl.tensor, plan: TritonPlan) -> tl.tensor:
+    """x * the derivative that `logits` gave."""
+    if plan.score_mod is None or plan.score_mod.by_score is None:
+        product = x * derivative
     else:
-        tl.static_assert(name == "bias", "the table has no derivative")
-        total = tl.sum(x, 1)
-    return total
+        product = _unless_zero(x, derivative)
+    return product
+
+
+@triton.jit
+def times_derivative(
+    x: tl.tensor,
+    name: tl.constexpr,
+    scores: tl.tensor,
+    scale: tl.tensor,
+    buffers: Buffers,
+    at: TileIndex,
+    plan: TritonPlan,
+) -> tl.tensor:
+    """x * d logit / d table. The compiler shares what this repeats of `logits`."""
+    if plan.score_mod is not None:
+        values, _ = _before_score_mod(scores, scale, buffers, at, plan)
+        found = evaluate(values, buffers, at, plan)
+    if plan.score_mod is not None and has_table(name, plan.score_mod.learned):
+        place: tl.constexpr = plan.score_mod.by_tables[position(name, plan.score_mod.learned)]
+        if place is not None:
+            x = _unless_zero(x, found[place])
+    else:
+        if plan.score_mod is not None and plan.score_mod.by_score is not None:
+            x = _unless_zero(x, found[plan.score_mod.by_score])
+        if name == "slopes":
+            x *= -_distance(buffers, at, plan)
+        else:
+            tl.static_assert(name == "bias", "the table has no derivative")
+    return x
+
+
+@triton.jit
+def _unless_zero(x: tl.tensor, derivative: tl.tensor) -> tl.tensor:
+    """x * derivative. It is 0 where x is: a hidden score's derivative may be NaN."""
+    return tl.where(x != 0, x * derivative, x)
 
 
 @triton.jit

@@ -22,7 +22,7 @@ from tests.support.hopper.assembler import endangered_negations
 from tests.support.meshes import collectives
 from tests.support.term_cases import TERM_CASES, everything
 from tests.support.triton.machine_code import MOST_SPILLED_BYTES, SHARED_MEMORY
-from tests.support.with_reference import normal
+from tests.support.with_reference import modifier, normal
 
 pytestmark = pytest.mark.needs("triton compiler")
 
@@ -31,7 +31,6 @@ WIDTHS = 64, 128, 256, tuning.WIDE
 
 
 def runner(**options):
-    options = oracle.taken_by("triton", options)
     return functools.partial(oracle.run, implementation="triton", **options)
 
 
@@ -83,11 +82,12 @@ def call_of(kind, H, variant):
     (dtype, precision), (shape, masks) = KINDS[kind], CASES[f"ragged_every_mask_{min(H, 256)}"]
     shape = shape | {"H": H, "Hv": min(H, 512)}
     every = everything(2, 2, 700, 700)
+    fixed = {"score_mod": modifier(lambda xp, s, b, n, i, j: xp.tanh(s) - xp.abs(i - j) / 64)}
     terms, counts = {
         "masks": ({}, (2, 3)),
-        "every term": (every, (4,)),
+        "every term": (every, (5,)),
         "vectors": (every | {"bias": normal(700)}, (4,)),
-        "beside atomics": ({x: every[x] for x in every if x != "alibi_slopes"}, (3,)),
+        "beside atomics": ({x: every[x] for x in every if x != "alibi_slopes"} | fixed, (3,)),
     }[variant]
     function = runner(precision=precision, **masks, **terms)
     return function, oracle.draw(dtype, **shape), counts
@@ -115,6 +115,7 @@ def assert_they_fit(kernels, capability, folder):
         "ragged_soft_cap_1000000.0",
         "ragged_dropout_128",
         "gemma_2",
+        "score_mod_of_many_operations",
     ],
 )
 def test_other_cases_fit_the_smallest_card(name, kernels_of):
@@ -200,7 +201,7 @@ def test_dense_decoding_compiles_with_terms_and_masks(without, kernels_of):
     shape, masks = CASES["ragged_decode_every_mask"]
     inputs = oracle.draw(jnp.float32, **shape)
     (B, T, N, _), S = inputs.query.shape, inputs.key.shape[1]
-    options = oracle.taken_by("triton", everything(B, N, T, S)) | masks
+    options = everything(B, N, T, S) | masks
     options = {name: x for name, x in options.items() if without not in name}
     options |= {"mask": options["mask"].mask, "batch_invariant": without == "dropout"}
     attend = functools.partial(oracle.attend, implementation="triton", **options)

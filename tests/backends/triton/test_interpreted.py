@@ -12,7 +12,7 @@ from jflash._schedule import conditions
 from tests.support.cases import CASES, KINDS, lengths
 from tests.support.deep_masks import nested
 from tests.support.means import assert_tf32_costs_one_mean
-from tests.support.oracle import check, draw, run, taken_by, with_means
+from tests.support.oracle import check, draw, run, with_means
 from tests.support.spoiling import assert_lengths_spoil_their_rows
 from tests.support.term_cases import TERM_CASES, everything
 from tests.support.with_reference import array, chance, normal, prefix, window
@@ -47,6 +47,9 @@ NAMES = [
     "ragged_soft_cap_2",
     "ragged_sinks",
     "ragged_dropout_64",
+    "score_mod_of_alibi",
+    "score_mod_of_many_operations",
+    "score_mod_that_hides_and_is_nan_where_hidden",
     "reproducible_blocks_by_head",
 ]
 
@@ -62,7 +65,7 @@ def test_case(name, interpreted_triton):
 def test_every_term(capability, H, kind, interpreted_triton):
     interpreted_triton(capability)
     (dtype, precision), (B, N, T, S) = KINDS[kind], (2, 2, 50, 70)
-    options = taken_by("triton", everything(B, N, T, S)) | lengths(keys=(70, 33))
+    options = everything(B, N, T, S) | lengths(keys=(70, 33))
     options |= {"mask": window(9, 20) | array(chance(0.5, T, S)), "precision": precision}
     check(draw(dtype, B=B, T=T, S=S, N=N, K=1, H=H), "triton", **options)
 
@@ -85,7 +88,7 @@ def test_wide_heads(bias, capability, kind, H, Hv, room, interpreted_triton, sto
     stored_bytes(room)
     interpreted_triton(capability)
     (dtype, precision), (B, N, T, S) = KINDS[kind], (2, 2, 50, 70)
-    options = taken_by("triton", everything(B, N, T, S)) | lengths(keys=(70, 33))
+    options = everything(B, N, T, S) | lengths(keys=(70, 33))
     options |= {"mask": window(9, 20) | array(chance(0.5, T, S)), "precision": precision}
     options |= {"bias": normal(S)} if bias == "vector" else {}
     check(draw(dtype, B=B, T=T, S=S, N=N, K=1, H=H, Hv=Hv), "triton", **options)

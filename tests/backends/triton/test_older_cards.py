@@ -7,7 +7,7 @@ from jflash._backends.base import Device
 from jflash._dispatch import devices
 from tests.support.cases import CASES, KINDS, lengths
 from tests.support.large_logits import CALLS, of_every_size
-from tests.support.oracle import check, draw, taken_by
+from tests.support.oracle import check, draw
 from tests.support.sparse import cases
 from tests.support.term_cases import TERM_CASES
 
@@ -37,7 +37,7 @@ def older_card(request, implementation, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_case(kind, H, name, older_card):
     (dtype, precision), (shape, options) = KINDS[kind], (CASES | TERM_CASES)[f"{name}_{H}"]
-    check(draw(dtype, **shape), "triton", precision=precision, **taken_by("triton", options))
+    check(draw(dtype, **shape), "triton", precision=precision, **options)
 
 
 @pytest.mark.parametrize("name", ["ragged_lengths", "ragged_every_term"])
@@ -45,7 +45,7 @@ def test_case(kind, H, name, older_card):
 def test_wide_heads(kind, name, older_card):
     (dtype, precision), (shape, options) = KINDS[kind], (CASES | TERM_CASES)[f"{name}_256"]
     inputs = draw(dtype, **shape | {"H": 576, "Hv": 512})
-    check(inputs, "triton", precision=precision, **taken_by("triton", options))
+    check(inputs, "triton", precision=precision, **options)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])

@@ -10,7 +10,7 @@ import pytest
 import jflash
 from jflash._schedule import splits
 from tests.support.cases import CASES, KINDS, lengths
-from tests.support.oracle import assert_accurate, check_inference, draw, taken_by
+from tests.support.oracle import assert_accurate, check_inference, draw
 from tests.support.term_cases import everything
 from tests.support.triton import pages
 from tests.support.with_reference import normal, prefix, window
@@ -122,7 +122,7 @@ def test_dense_decoding_with_terms(without, interpreted_triton, combined):
     """Under dropout, heads stay apart."""
     interpreted_triton(80, cores=8)
     B, N, T, S = 2, 4, 3, 600
-    options = taken_by("triton", everything(B, N, T, S)) | lengths(keys=(S, 130))
+    options = everything(B, N, T, S) | lengths(keys=(S, 130))
     options = {name: x for name, x in options.items() if without not in name}
     check_inference(draw(jnp.float16, B=B, T=T, S=S, N=N, K=2), "triton", **options)
     assert combined

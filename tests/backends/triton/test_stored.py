@@ -15,7 +15,7 @@ from jflash._dispatch import devices
 from tests.support import h200
 from tests.support.cases import CAUSAL, lengths
 from tests.support.large_logits import of_every_size
-from tests.support.oracle import check, check_inference, draw, run, taken_by, with_means
+from tests.support.oracle import check, check_inference, draw, run, with_means
 from tests.support.term_cases import everything
 from tests.support.with_reference import array, blocks, chance, normal, window
 
@@ -26,7 +26,7 @@ BACKWARD = {"jflash_scores", "jflash_gradients"}
 #: Bytes for several rounds, with the last one of the forward pass not full.
 LITTLE = 600_000
 
-EVERY_TERM = taken_by("triton", everything(2, 2, 50, 150)) | lengths(keys=(150, 33))
+EVERY_TERM = everything(2, 2, 50, 150) | lengths(keys=(150, 33))
 EVERY_TERM |= {"mask": window(9, 120) | array(chance(0.5, 50, 150))}
 #: Each has its inputs' shape, its options, and a change to its inputs.
 CALLS = {

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from tests.support import oracle
 from tests.support.cases import CASES, CAUSAL, Case
 from tests.support.embedded import attention
 from tests.support.embedded.programs import SURROUNDINGS
@@ -62,9 +61,7 @@ class Variant(NamedTuple):
 
     def iterations(self):
         shape, options = _CASES[self.case]
-        return attention.iterations(
-            self.dtype, shape, oracle.taken_by(self.implementation, options)
-        )
+        return attention.iterations(self.dtype, shape, options)
 
     def prepare(self, program, mode):
         how = {"implementation": self.implementation, "precision": self.precision}

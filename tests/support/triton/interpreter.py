@@ -7,6 +7,7 @@ adds what the interpreter lacks: NumPy buffers, small floats, TF32, PTX, and a c
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
 from unittest import mock
 
@@ -17,7 +18,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from jflash._backends.triton import launch, tile
+from jflash._backends.triton import elementwise, launch, tile
 from jflash._jax import kernel_call
 from tests.support.interpreting import called_in_place
 
@@ -66,11 +67,27 @@ def _call(kernel, *arguments, **options):
 @functools.cache
 def _rewritten(function):
     stand_ins = {tile.tanh.fn: _tanh, tile.rounded.fn: _rounded, tile.fenced.fn: lambda x: x}
+    stand_ins[elementwise.from_library.fn] = _from_library
     return stand_ins.get(function) or interpreter.InterpretedFunction(function).rewrite()
 
 
 def _tanh(x, _):
     return tl.tensor(Handle(np.tanh(x.handle.data), x.dtype), x.type)
+
+
+def _from_library(name, x, y):
+    data = x.handle.data.astype(np.float64)
+    if name.startswith("to "):
+        limits = np.iinfo(name.removeprefix("to "))
+        data = np.nan_to_num(data).clip(limits.min, limits.max).astype(limits.dtype)
+    elif name == "pow":
+        x, y = tl.broadcast(x, y)
+        data = (x.handle.data ** y.handle.data.astype(np.float64)).astype("f4")
+    else:
+        others = {"erf": np.vectorize(math.erf), "rsqrt": lambda x: 1 / np.sqrt(x)}
+        data = (others.get(name) or getattr(np, name))(data).astype("f4")
+    kind = getattr(tl, data.dtype.name)
+    return tl.tensor(Handle(data, kind), tl.block_type(kind, x.shape) if x.shape else kind)
 
 
 def _rounded(x, dtype):
