@@ -98,5 +98,8 @@ def _seen(block: BackwardBlock, index: jax.Array, half: Numeric, place: Numeric)
     work = block.work(index)
     is_irregular = place < work.walk.irregular * block.query_heads
     row = work.tile * block.config.keys + half * 64
-    rows = MaskedRows(work.batch, work.head, row, block.queries_at(work, place).tile, is_irregular)
+    tile, head = block.queries_at(work, place)
+    step = lax.div(place, block.query_heads)
+    pattern = block.scheduler.pattern_at(block.inputs.tables, work, step)
+    rows = MaskedRows(work.batch, head, row, tile, is_irregular, pattern)
     return block.inputs.tests.seen(rows, 64)

@@ -234,10 +234,10 @@ class ReductionKernel:
     def seen(self, warpgroup: Numeric, index: jax.Array, j: jax.Array) -> jax.Array:
         work = tile_scheduler.read(self.shared.work_tiles, index)
         batch, head, row, column, _ = self.score_tile(work, j)
-        is_irregular = self.visit(work, j)[0] < work.walk.irregular
-        rows = MaskedRows(
-            batch, head, self.config.rows * row + 64 * warpgroup, column, is_irregular
-        )
+        place, _ = self.visit(work, j)
+        pattern = self.scheduler.pattern_at(self.inputs.tables, work, place)
+        first_row = self.config.rows * row + 64 * warpgroup
+        rows = MaskedRows(batch, head, first_row, column, place < work.walk.irregular, pattern)
         return self.inputs.tests.seen(rows, self.config.columns)
 
     def store(self, warpgroup: Numeric, index: jax.Array, sums: NamedSums) -> None:
