@@ -83,7 +83,7 @@ def _attend(
     if attention.grid:
         objects.append(masks.Neighborhood(*attention.grid))  # type: ignore[attr-defined]
     if selection := attention.selection:
-        objects.append(masks.Selected(arrays.pop("indices"), (selection.height, selection.width)))  # type: ignore[attr-defined]
+        objects.append(masks.Selected(arrays.pop("indices"), (selection.height, selection.width)))
     if objects:
         assert attention.key_mask is None, "it would take the place of these masks"
         function = functools.partial(function, mask=functools.reduce(operator.and_, objects))

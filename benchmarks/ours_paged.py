@@ -41,7 +41,7 @@ def contender(
 
     def latent_step(inputs: list[tuple], arrays: dict) -> list[jax.Array]:
         return [
-            attend(query, *cache, mask=None if keys is None else masks.Selected(keys, 1), **arrays)  # type: ignore[attr-defined]
+            attend(query, *cache, mask=None if keys is None else masks.Selected(keys, 1), **arrays)
             for query, cache, keys in inputs
         ]
 

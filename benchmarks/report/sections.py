@@ -311,7 +311,7 @@ def _single_keys(run: Run) -> list[str]:
         return f"{TITLES[which]}, TFLOP/s", cell
 
     rates = [rate(which) for which in figures.passes(records)]
-    times = [("Milliseconds", cell) for _, cell in time_columns(records)]
+    times = [("Forward / backward alone, ms", cell) for _, cell in time_columns(records)]
     columns = [*time_columns(steps, 1e-6), _speed_over("all keys", steps)]
     return [
         by_case("Shape", records, [*times, *rates]),

@@ -45,6 +45,12 @@ def test_a_run_outlives_its_peers_and_pauses_builds_while_it_times(troubled, tmp
         main([*troubled, "--resume", "--rounds", "3"])
 
 
+def test_only_the_named_contenders_run(troubled, tmp_path):
+    assert main([*troubled, "--only", "eager"]) == 0
+    (record,) = results.load(tmp_path / "troubled.json")["records"]
+    assert list(record["contenders"]) == ["eager"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
