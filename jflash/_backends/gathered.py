@@ -13,10 +13,12 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jflash import _masks
 from jflash._backends.base import Backend, Device, gradient_shapes, result_shapes, sum_like
 from jflash._jax.numbers import accumulator_dtype, ceil_div, round_up
+from jflash._jax.sharding import vary_alike
 from jflash._problem.key_values import TOO_MANY_SLOTS, KeyValues
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._problem.visibility import Visibility
@@ -30,7 +32,9 @@ _TILE = 128
 #: To gather a key takes as long as its products with this many rows: on a CPU, and elsewhere.
 _ROWS_A_KEY = 32, 128
 #: To gather a row and to store its part of the output takes as long as products with so many keys.
-_KEYS_A_ROW = 200
+_KEYS_A_ROW = 320
+#: A longer block is cut into strips, each of which leaves such a part.
+WIDEST_STRIP = 1024
 #: Below this many keys in a block, or this many lists for each block, nothing goes by key.
 _FEWEST_KEYS = 16
 _FEWEST_LISTS = 4
@@ -64,7 +68,8 @@ def route(
     rows, count, block = selection.group, selection.count, selection.block
     rows_a_key = _ROWS_A_KEY[device.platform != "cpu"]
     queries = 1 if problem.visibility.has_single_queries else min(T, _TILE)
-    touched = min(count * ceil_div(queries, selection.height) * round_up(block, _TILE), S)
+    keys = S - min(T, S) // 2 if problem.visibility.mask.reach()[1] == 0 else S
+    touched = min(count * ceil_div(queries, selection.height) * round_up(block, _TILE), keys)
     costs = {
         Route.TILES: touched * max(rows, rows_a_key / queries),
         Route.BY_QUERY: selection.length * max(rows, rows_a_key),
@@ -76,7 +81,7 @@ def route(
         and block >= _FEWEST_KEYS
         and lists_a_block >= _FEWEST_LISTS
     ):
-        costs[Route.BY_KEY] = count * rows * (block + ceil_div(block, _TILE) * _KEYS_A_ROW)
+        costs[Route.BY_KEY] = count * rows * (block + ceil_div(block, WIDEST_STRIP) * _KEYS_A_ROW)
     return min(costs, key=costs.__getitem__)
 
 
@@ -102,8 +107,11 @@ def selection_of(problem: Problem) -> Selection:
 
 def no_result(problem: Problem) -> Result:
     """What the rounds fill in."""
-    shapes = result_shapes(problem)
-    return jax.tree.map(lambda x: jnp.zeros_like(problem.query, x.dtype, x.shape), shapes)
+    return jax.tree.map(lambda x: unwritten(x, problem), result_shapes(problem))
+
+
+def unwritten(shape: jax.ShapeDtypeStruct, problem: Problem) -> jax.Array:
+    return vary_alike((lax.empty(shape.shape, shape.dtype), problem.query))[0]
 
 
 def with_round(result: Result, at: Round, part: Result) -> Result:
@@ -154,7 +162,7 @@ def backward_on_copies(
 
     wide = accumulator_dtype(problem.query.dtype)
     sums = {name: jnp.zeros_like(x, wide) for name, x in problem.arrays().items()}
-    sums["query"] = jnp.zeros_like(problem.query, shapes["query"].dtype)
+    sums["query"] = unwritten(shapes["query"], problem)
     if "sinks" in sums:
         sums["sinks"] = jnp.zeros_like(problem.query, wide, (B, N))
     sums = in_rounds(T, _most_copied(selection, backend), step, sums)

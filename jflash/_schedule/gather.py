@@ -21,7 +21,7 @@ from jflash._jax.opaque import opaque
 from jflash._masks import Mask
 from jflash._problem.problem import Problem
 from jflash._problem.visibility import Tokens
-from jflash._schedule.conditions import Grid, Range
+from jflash._schedule.conditions import Grid, Range, pack_bits
 from jflash._schedule.from_mask import Translator
 from jflash._sizes import Side
 
@@ -101,20 +101,14 @@ class Strips(NamedTuple):
         keys = jnp.where(seen, self.first[..., None] + column, NONE)
         return keys.reshape(*keys.shape[:3], -1)
 
-    def words(self) -> jax.Array:
-        """uint32 [B, queries, lists, strips, words]. Key c is bit c % 32 of word c // 32."""
-        starts = _last_axis(np.arange(0, self.width, 32), 5)
+    def words(self) -> jax.Array | None:
+        """`rest` as int32, with a last axis of words. Key c is bit c % 32 of word c // 32."""
+        return None if self.rest is None else pack_bits(self.rest, 32, 32)[..., 0].astype(jnp.int32)
 
-        def below(end: jax.Array) -> jax.Array:
-            count = opaque(end[..., None] - starts).clip(0, 32).astype(jnp.uint32)
-            return ~lax.shift_left(jnp.full_like(count, 2**32 - 1), count)
-
-        words = below(self.hi) & ~below(self.lo)
+    def show_any(self) -> jax.Array:
         if self.rest is None:
-            return words
-        shown = self.rest.reshape(*words.shape, -1).astype(jnp.uint32)
-        bit = lax.broadcasted_iota(jnp.uint32, shown.shape, shown.ndim - 1)
-        return words & (shown << bit).sum(-1, dtype=jnp.uint32)
+            return self.lo < self.hi
+        return (self.keys() != NONE).reshape(self.rest.shape).any(-1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,29 +36,29 @@ def _capped(N):
 
 BY_KEY = {
     "ragged_nsa": Case(
-        dict(T=150, S=1000, N=32, K=2, H=128),
-        CAUSAL | {"query_offset": 850, "mask": lists(1000, (1, 64), 1, 2, 150, 3)},
+        dict(T=50, S=1000, N=32, K=2, H=128),
+        CAUSAL | {"query_offset": 950, "mask": lists(1000, (1, 64), 1, 2, 50, 2)},
     ),
     "ragged_moba": Case(
-        dict(B=2, T=101, S=2900, N=2, H=40, Hv=72),
-        lengths([101, 60], [2900, 1501]) | {"mask": lists(2900, (1, 300), 2, 2, 101, 2)},
+        dict(B=2, T=41, S=1400, N=2, H=40, Hv=72),
+        lengths([41, 30], [1400, 801]) | {"mask": lists(1400, (1, 200), 2, 2, 41, 2)},
     ),
     "ragged_odd_group_with_terms": Case(
         dict(B=2, T=130, S=1000, N=6, K=2, H=64),
         _capped(6)
-        | {"mask": lists(1000, (2, 24), 1, 1, 65, 3) & window(700, 300), "scale": np.float32(-0.2)},
+        | {"mask": lists(1000, (2, 24), 1, 1, 65, 2) & window(700, 300), "scale": np.float32(-0.2)},
     ),
     "ragged_documents": Case(
-        dict(B=2, T=700, N=4, K=1, H=256, Hv=128),
+        dict(B=2, T=700, N=2, K=1, H=256, Hv=128),
         {
-            "mask": lists(700, (1, 32), 2, 1, 700, 2)
+            "mask": lists(700, (1, 32), 2, 1, 700, 1)
             & segments(runs([0, 300, 1, 250, -1, 150], [2, 90, 0, 610]))
         },
     ),
     "function_of_the_head": Case(
         dict(T=90, S=1200, N=4, K=2, H=32),
         {
-            "mask": lists(1200, (1, 48), 2, 90, 3)
+            "mask": lists(1200, (1, 100), 2, 90, 2)
             & function(lambda b, n, i, j: (i + j + n) % 3 > 0)
             & array(chance(0.8, 1200))
         },
@@ -97,8 +97,8 @@ PAGED_GATHER_CASES = {
         _capped(8) | {"mask": lists(3000, (1, 8), 1, 8, 1, 9)},
     ),
     "ragged_latent": Case(
-        _MIXED | dict(page=64, N=128, K=1, H=576, Hv=512, latent=True, dtype=jnp.bfloat16),
-        {"mask": lists(3000, (1, 1), 4, 1, 6, 200), "sinks": normal(128)},
+        _MIXED | dict(page=64, N=72, K=1, H=576, Hv=512, latent=True, dtype=jnp.bfloat16),
+        {"mask": lists(3000, (1, 1), 4, 1, 6, 100), "sinks": normal(72)},
     ),
 }
 

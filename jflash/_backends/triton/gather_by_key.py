@@ -7,11 +7,13 @@ the output. So where many lists name each block, the queries travel and the keys
 
 import functools
 import operator
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import triton
 from jax import lax
 
 from jflash._backends import gathered
@@ -20,12 +22,13 @@ from jflash._backends.gpu.backend import shapes_of
 from jflash._backends.triton import gather_tuning, tuning
 from jflash._backends.triton.gather_by_key_kernels import (
     ByKeyPlan,
+    Pairs,
     jflash_by_key,
-    jflash_by_key_backward,
+    jflash_by_key_dkv,
 )
 from jflash._backends.triton.gather_tile import Arithmetic, row_numbers, scales_of_rows
 from jflash._backends.triton.launch import call, for_products
-from jflash._jax.numbers import INT32_MAX, ceil_div, round_up
+from jflash._jax.numbers import INT32_MAX, ceil_div
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.gather import NONE, Round, Selection, in_rounds
@@ -37,30 +40,29 @@ _MOST_UNROLLED = 32
 
 def forward(problem: Problem, device: Device) -> Result:
     B, T, _, N, _, _, Hv = problem.sizes
-    launcher = _Launcher.of(problem, device, gather_tuning.by_key(problem, device).forward)
-    inputs = _inputs(problem)
+    launcher = _Launcher(gathered.selection_of(problem), device)
+    config = gather_tuning.by_key(problem, device).forward
+    inputs = _inputs(problem, np.nan)
     factor = problem.logit_factor
     if not isinstance(factor, float):
         factor = factor[..., None, None]
     # delta needs the output to twice its own precision.
     is_fine = problem.query.dtype == jnp.float16 and problem.wants_out_correction
     is_tf32 = tuning.products(problem) == "tf32"
-    sums_rounded = problem.wants_out_correction or is_tf32
 
     def step(at: Round, result: Result) -> Result:
         pairs, is_used = launcher.pairs(at)
-        shapes = launcher.part_shapes(at, Hv, is_fine)
-        per_row = jax.ShapeDtypeStruct(shapes[0].shape[:-1], jnp.float32)
-        parts, units, peaks, totals, applied = call(
+        shape = launcher.parts(at, Hv, is_fine)
+        parts, beside = launcher.launch(
             jflash_by_key,
-            [*inputs, *pairs],
-            [*shapes, per_row, per_row, per_row if sums_rounded else None],
-            len(pairs[0]) // launcher.config.span,
-            launcher.config,
-            device,
-            plan=launcher.plan(at),
-            sums_rounded=sums_rounded,
+            [*inputs, *pairs, None, None],
+            [shape, jax.ShapeDtypeStruct((*shape.shape[:-1], 4), jnp.float32)],
+            at,
+            config,
+            makes_dq=False,
+            sums_rounded=problem.wants_out_correction or is_tf32,
         )
+        units, peaks, totals, applied = jnp.unstack(beside, axis=-1)
         peaks = jnp.where(is_used, peaks, -jnp.inf)
         peak = peaks.max(3, keepdims=True)
         peak = jnp.where(peak == -jnp.inf, 0, peak)
@@ -81,7 +83,7 @@ def forward(problem: Problem, device: Device) -> Result:
             return weighted * (gain / jnp.where(total == 0, 1, by))[..., 0, :, None]
 
         # As in `softmax.finish`, delta needs weights that add up to 1 as the products saw them.
-        weighted = _added(parts, units, shares, is_used)
+        weighted = _added(parts, units * shares, is_used)
         out = normalised(merged(applied) if is_tf32 else total)
         lost = None
         if problem.wants_out_correction:
@@ -97,8 +99,9 @@ def forward(problem: Problem, device: Device) -> Result:
 
 def backward(problem: Problem, result: Result, d_result: Result, device: Device) -> Gradients:
     B, T, _, N, _, H, _ = problem.sizes
-    launcher = _Launcher.of(problem, device, gather_tuning.by_key(problem, device).backward)
-    inputs = _inputs(problem)
+    launcher = _Launcher(gathered.selection_of(problem), device)
+    configs = gather_tuning.by_key(problem, device)
+    inputs = _inputs(problem, 0)
     d_result = d_result._replace(out=for_products(d_result.out, problem))
     numbers, delta = row_numbers(problem, result, d_result)
     scales = scales_of_rows(problem).reshape(B, 1, 1, 1, 1)
@@ -106,22 +109,27 @@ def backward(problem: Problem, result: Result, d_result: Result, device: Device)
     def step(at: Round, sums: list[jax.Array]) -> list[jax.Array]:
         d_query, *of_keys = sums
         pairs, is_used = launcher.pairs(at)
-        *of_keys, parts, units = call(
-            jflash_by_key_backward,
-            [*of_keys, *inputs, *pairs, d_result.out, numbers],
-            [*shapes_of(of_keys), *launcher.part_shapes(at, H, False)],
-            len(pairs[0]) // launcher.config.span,
-            launcher.config,
-            device,
-            in_place=2,
-            plan=launcher.plan(at),
+        by_list = at.cut(numbers, 2).reshape(3, -1, launcher.selection.group)
+        operands = [*inputs, *pairs, d_result.out, by_list[:, pairs.order // launcher.strips]]
+        of_keys = launcher.launch(
+            jflash_by_key_dkv, [*of_keys, *operands], shapes_of(of_keys), at, configs.d_keys
         )
-        own = _added(parts, units, scales, is_used)
+        shape = launcher.parts(at, H, is_fine=False)
+        parts, units = launcher.launch(
+            jflash_by_key,
+            operands,
+            [shape, jax.ShapeDtypeStruct(shape.shape[:-1], jnp.float32)],
+            at,
+            configs.d_query,
+            makes_dq=True,
+            sums_rounded=False,
+        )
+        own = _added(parts, units * scales, is_used)
         return [at.put(d_query, own.reshape(B, at.size, N, H)), *of_keys]
 
     shapes = gradient_shapes(problem)
     zeros = [
-        jnp.zeros_like(problem.query, shapes["query"].dtype),
+        gathered.unwritten(shapes["query"], problem),
         *(jnp.zeros_like(x, jnp.float32) for x in (problem.key, problem.value)),
     ]
     d_query, d_key, d_value = in_rounds(T, launcher.most_queries(H, False), step, zeros)
@@ -133,99 +141,121 @@ def backward(problem: Problem, result: Result, d_result: Result, device: Device)
 
 
 class _Launcher(NamedTuple):
-    """What the rounds of one pass share. A strip has `width` keys."""
+    """What the rounds of one pass share."""
 
     selection: Selection
-    config: gather_tuning.ByKeyConfig
-    width: int
+    device: Device
 
-    @classmethod
-    def of(cls, problem: Problem, device: Device, config: gather_tuning.ByKeyConfig) -> "_Launcher":
-        selection = gathered.selection_of(problem)
-        widest = gather_tuning.by_key(problem, device).keys
-        return cls(selection, config, min(tuning.width(selection.block), widest))
+    @property
+    def width(self) -> int:
+        """The keys in a strip."""
+        return min(self.selection.block, gathered.WIDEST_STRIP)
 
     @property
     def strips(self) -> int:
         """In a list."""
         return self.selection.count * ceil_div(self.selection.block, self.width)
 
-    def plan(self, at: Round) -> ByKeyPlan:
+    def launch(
+        self,
+        kernel: triton.JITFunction,
+        inputs: Sequence[jax.Array | None],
+        outputs: Sequence[jax.ShapeDtypeStruct],
+        at: Round,
+        config: tuning.TritonConfig,
+        **constants: Any,
+    ) -> list[jax.Array]:
         selection = self.selection
         sizes = selection.problem.sizes
-        return ByKeyPlan(
+        side = Side.KEY if kernel is jflash_by_key_dkv else Side.QUERY
+        tile = config.tile(side)
+        plan = ByKeyPlan(
             sizes,
-            Arithmetic.of(selection.problem, Side.QUERY),
+            Arithmetic.of(selection.problem, side),
             at.size,
             selection.lists,
             selection.group,
             self.strips,
             self.width,
+            0 if all(x.is_range for x in selection.others) else ceil_div(self.width, 32),
             (tuning.width(sizes.H), tuning.width(sizes.Hv)),
-            self.config.rows,
-            self.config.span,
+            tile.queries,
+            tile.keys,
+            gather_tuning.span(selection.group),
+        )
+        programs = ceil_div(sizes.B * at.size * selection.lists * self.strips, plan.span)
+        in_place = 0
+        if side is Side.KEY:
+            programs *= ceil_div(self.width, tile.keys)
+            in_place = len(outputs)
+        return call(
+            kernel,
+            inputs,
+            outputs,
+            programs,
+            config,
+            self.device,
+            in_place=in_place,
+            plan=plan,
+            **constants,
         )
 
-    def part_shapes(
-        self, at: Round, size: int, is_fine: bool
-    ) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
-        """Of the parts, [B, queries, lists, strips, group, size], and of their units if any."""
+    def parts(self, at: Round, size: int, is_fine: bool) -> jax.ShapeDtypeStruct:
+        """[B, queries, lists, strips, group, size]."""
         selection = self.selection
         problem = selection.problem
-        rows = problem.sizes.B, at.size, selection.lists, self.strips, selection.group
-        if is_fine or problem.query.dtype.itemsize > 2:
-            return jax.ShapeDtypeStruct((*rows, size), jnp.float32), None
-        return jax.ShapeDtypeStruct((*rows, size), jnp.int16), jax.ShapeDtypeStruct(
-            rows, jnp.float32
-        )
+        shape = problem.sizes.B, at.size, selection.lists, self.strips, selection.group, size
+        is_float = is_fine or problem.query.dtype.itemsize > 2
+        return jax.ShapeDtypeStruct(shape, jnp.float32 if is_float else jnp.int16)
 
     def most_queries(self, size: int, is_fine: bool) -> int:
         """In a round."""
         problem = self.selection.problem
-        parts, _ = self.part_shapes(Round(0, 1, 0), size, is_fine)
+        parts = self.parts(Round(0, 1, 0), size, is_fine)
         room = tuning.room_for_scores(problem) * problem.query.dtype.itemsize
         return room // (parts.size * parts.dtype.itemsize)
 
-    def pairs(self, at: Round) -> tuple[list[jax.Array], jax.Array]:
-        """The arrays of `Pairs`, and which pairs show a key, [B, queries, lists, strips, 1]."""
+    def pairs(self, at: Round) -> tuple[Pairs, jax.Array]:
+        """A round's, and which of them show a key, [B, queries, lists, strips, 1]."""
         selection = self.selection
         B, _, S, _, K, _, _ = selection.problem.sizes
         strips = selection.strips(at, self.width)
-        words = strips.words()
-        is_used = (words != 0).any(-1)
+        is_used = strips.show_any()
         batch, query = (lax.broadcasted_iota(jnp.int32, is_used.shape, axis) for axis in range(2))
         rows = (batch * S + strips.first) * K + selection.key_heads()
 
         # Neighbouring queries go first through all strips, so that they stay in the L2 cache.
         pairs_a_strip = selection.count * (selection.lists // K) / ceil_div(S, selection.block)
         together = int(gather_tuning.ROWS_A_RUN / selection.group / pairs_a_strip)
-        together = max(together, ceil_div(at.size, INT32_MAX // (B * S * K)))
+        together = min(max(together, ceil_div(at.size, INT32_MAX // (B * S * K))), at.size)
         labels = jnp.where(is_used, query // together * (B * S * K) + rows, NONE).ravel()
         labels, order = lax.sort_key_val(labels, jnp.arange(labels.size, dtype=jnp.int32))
-        spare = round_up(labels.size, self.config.span) - labels.size
-        labels = jnp.pad(labels, (0, spare), constant_values=NONE)
+        labels = jnp.pad(
+            labels, (0, -labels.size % gather_tuning.span(selection.group)), constant_values=NONE
+        )
+        bounds = (strips.lo | (strips.hi - strips.lo) << 16).ravel()[order]
         start = jnp.full(1, at.start, jnp.int32)
-        return [labels, order, lax.bitcast_convert_type(words, jnp.int32), start], is_used[
-            ..., None
-        ]
+        return Pairs(labels, order, bounds, strips.words(), start), is_used[..., None]
 
 
-def _inputs(problem: Problem) -> list[jax.Array]:
-    """Q, K, V, the keys' `faults` and the scales."""
+def _inputs(problem: Problem, fault: float) -> list[jax.Array]:
+    """Q, K, V and the scales.
+
+    A strip may hold idle keys, and any number in those. So a token that is not finite gets a value
+    of zeros, and `fault` as its key. NaN there reaches just the queries that see it. In the
+    backward pass, their lse does the same.
+    """
     query, key, value = (
         for_products(x, problem) for x in (problem.query, problem.key, problem.value)
     )
-    is_sound = jnp.isfinite(key).all(3) & jnp.isfinite(value).all(3)
-    faults = jnp.where(is_sound, np.float32(0), np.float32(np.nan))
-    return [query, key, value, faults, scales_of_rows(problem)]
+    is_sound = (jnp.isfinite(key).all(3) & jnp.isfinite(value).all(3))[..., None]
+    key = jnp.where(is_sound, key, fault)
+    return [query, key, jnp.where(is_sound, value, 0), scales_of_rows(problem)]
 
 
-def _added(parts: jax.Array, units: jax.Array, factors: jax.Array, is_used: jax.Array) -> jax.Array:
+def _added(parts: jax.Array, factors: jax.Array, is_used: jax.Array) -> jax.Array:
     """The sum of parts * factors over the strips. A part that is not used holds anything."""
-    if units.size:
-        terms = parts * jnp.where(is_used, units * factors, 0)[..., None]
-    else:
-        terms = jnp.where(is_used[..., None], parts * factors[..., None], 0)
+    terms = jnp.where(is_used[..., None], parts * factors[..., None], 0)
     strips = parts.shape[3]
     if strips > _MOST_UNROLLED:
         return terms.sum(3)

@@ -2,8 +2,7 @@
 
 A *pair* is one strip of one list, and has a row for each of the list's heads. XLA sorts the pairs
 by their strips. A block takes an equal span of that order, and within it each run of pairs that
-share a strip. It holds the strip's keys and values, and loops over the run's rows. Each row leaves
-a *part* of its output, or of its dQ, which XLA adds up.
+share a strip. Each row leaves a *part* of its output, or of its dQ, which XLA adds up.
 """
 
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from jflash._backends.triton.gather_tile import (
     elements,
     gather,
     gradients,
+    load_numbers,
     values_of,
 )
 from jflash._backends.triton.softmax import finite
@@ -29,10 +29,12 @@ _NONE = tl.constexpr(int(NONE))
 _ONES_PLACE = tl.constexpr(12582912.0)
 #: 32,767 times the reciprocal of this is still finite.
 _LEAST_PEAK = tl.constexpr(2.0**-110)
+_STORE = tl.constexpr("evict_first")
+_LOAD = tl.constexpr("evict_last")
 
 
 class ByKeyPlan(NamedTuple):
-    """The compile-time constant of both kernels.
+    """The compile-time constant of a launch.
 
     Attributes:
       sizes: The call's.
@@ -40,8 +42,9 @@ class ByKeyPlan(NamedTuple):
       lists, group: As in `Selection`.
       strips: In a list.
       width: The keys in a strip.
+      words: How many of `Strips.words` a pair has, if any.
       widths: The columns in a tile of keys, and of values.
-      rows: In a step.
+      rows, keys: In a tile of scores.
       span: The pairs of a block.
     """
 
@@ -52,43 +55,48 @@ class ByKeyPlan(NamedTuple):
     group: int
     strips: int
     width: int
+    words: int
     widths: tuple[int, int]
     rows: int
+    keys: int
     span: int
 
 
 class Pairs(NamedTuple):
-    """Pointers to a round's pairs.
+    """A round's pairs, as arrays or as pointers. The first three go in the sorted order.
 
     Attributes:
-      labels: Ascending, in whole spans. Modulo B * S * K, each is the row of K at which a pair's
-        strip starts. Pairs that show no key have `NONE`.
-      order: The pair that has each label, as its place in [B, queries, lists, strips].
+      labels: Modulo B * S * K, each is the row of K at which a pair's strip starts. Pairs that show
+        no key have `NONE`, which also fills up the last span.
+      order: Each pair's place in [B, queries, lists, strips].
+      bounds: `Strips.lo` in the lower 16 bits, and `hi` - `lo` in the upper.
       words: `Strips.words`.
       start: The round's first query.
     """
 
     labels: tl.tensor
     order: tl.tensor
+    bounds: tl.tensor
     words: tl.tensor
     start: tl.tensor
 
 
-class _Strip(NamedTuple):
-    """The keys that a block holds.
+class _Run(NamedTuple):
+    """The pairs from `first` up to `stop`, whose strip starts at this `row` of K."""
 
-    Attributes:
-      rows, exist: Where they lie in K and V, and which of them lie within the batch row.
-      faults: NaN for a key with a number that is not finite, and else 0. The key is then read as
-        zeros, and this is added to its scores, so that only queries that see it get NaN.
-    """
+    first: tl.tensor
+    stop: tl.tensor
+    row: tl.tensor
 
-    rows: tl.tensor
+
+class _Rows(NamedTuple):
+    """Some of a run's rows: their pairs, where they lie in Q, and their `Pairs.bounds`."""
+
     exist: tl.tensor
-    k: tl.tensor
-    v: tl.tensor
-    faults: tl.tensor
-    scale: tl.tensor
+    pair: tl.tensor
+    head: tl.tensor
+    source: tl.tensor
+    bounds: tl.tensor
 
 
 @triton.jit
@@ -96,171 +104,223 @@ def jflash_by_key(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    faults: tl.tensor,
     scales: tl.tensor,
     labels: tl.tensor,
     order: tl.tensor,
+    bounds: tl.tensor,
     words: tl.tensor,
     start: tl.tensor,
+    d_out: tl.tensor,
+    numbers: tl.tensor,
     parts: tl.tensor,
-    units: tl.tensor,
-    peaks: tl.tensor,
-    totals: tl.tensor,
-    applied: tl.tensor,
+    beside: tl.tensor,
     plan: tl.constexpr,
+    makes_dq: tl.constexpr,
     sums_rounded: tl.constexpr,
 ) -> None:
-    """Each row gets a softmax over one strip: P @ V, its peak, rowsum(P) and rowsum(round(P))."""
-    pairs = Pairs(labels, order, words, tl.load(start))
+    """Makes each row's part over one strip: P @ V, or dS @ K without the scale.
+
+    `beside` gets the part's unit. For P @ V, the row's peak, rowsum(P) and rowsum(round(P)) follow.
+    """
+    pairs = Pairs(labels, order, bounds, words, tl.load(start))
+    sizes: tl.constexpr = plan.sizes
+    arithmetic: tl.constexpr = plan.arithmetic
     dtype: tl.constexpr = query.dtype.element_ty
-    first, stop = _run_after(pairs, None, plan)
-    while first < stop:
-        strip = _strip(key, value, faults, scales, tl.load(labels + first), plan)
-        for row in range(first * plan.group, stop * plan.group, plan.rows):
-            source, part, exist, seen = _rows(pairs, row, stop, plan)
-            q = gather(query, source, exist, plan.sizes.H, 0, plan.widths[0])
-            values, factor, _derivative = _values(q, strip, seen, plan)
-            peak = tl.max(values, 1)
-            weights = tl.exp2((values - finite(peak)[:, None]) * factor)
-            tl.store(peaks + part, peak, exist)
-            tl.store(totals + part, tl.sum(weights, 1), exist)
-            if sums_rounded:
-                tl.store(applied + part, tl.sum(rounded(weights, dtype), 1), exist)
-            weights = operand(weights, dtype, plan.arithmetic)
-            weighted = product(weights, strip.v, None, plan.arithmetic)
-            _store_part(parts, units, part, exist, weighted, plan.sizes.Hv)
-        first, stop = _run_after(pairs, stop, plan)
+    is_one_tile: tl.constexpr = plan.width <= plan.keys
+    span = tl.program_id(0)
+    run = _run_from(pairs, span, span * plan.span, plan)
+    while run.first < run.stop:
+        scale = tl.load(scales + run.row // (sizes.S * sizes.K))
+        if is_one_tile:
+            k, v = _keys_and_values(key, value, run, 0, plan)
+        for row in range(run.first * plan.group, run.stop * plan.group, plan.rows):
+            rows = _rows(pairs, run, row, plan)
+            where, inside = elements(query, rows.source, rows.exist, sizes.H, 0, plan.widths[0])
+            q = tl.load(where, inside, 0.0, eviction_policy=_LOAD)
+            if makes_dq:
+                do = gather(d_out, rows.source, rows.exist, sizes.Hv, 0, plan.widths[1])
+                own = _numbers(numbers, row, rows, plan)
+            total = tl.zeros((plan.rows, plan.widths[0 if makes_dq else 1]), tl.float32)
+            peak = tl.full((plan.rows,), -float("inf"), tl.float32)
+            summed, applied = tl.zeros_like(peak), tl.zeros_like(peak)
+            for first in range(0, plan.width, plan.keys):
+                if not is_one_tile:
+                    k, v = _keys_and_values(key, value, run, first, plan)
+                scores = scores_of(q, k, None, arithmetic)
+                values, factor, derivative = values_of(scores, scale, arithmetic)
+                values = tl.where(_sees(pairs, rows, first, plan), values, -float("inf"))
+                if makes_dq:
+                    d_weights = product(do, tl.trans(v), None, arithmetic)
+                    _weights, d_logits = gradients(values, factor, d_weights, own)
+                    d_scores = operand(d_logits * derivative, dtype, arithmetic)
+                    total = product(d_scores, k, total, arithmetic)
+                else:
+                    before, peak = peak, tl.maximum(peak, tl.max(values, 1))
+                    weights = tl.exp2((values - finite(peak)[:, None]) * factor)
+                    if not is_one_tile:
+                        shrink = tl.exp2((before - finite(peak)) * factor)
+                        total *= shrink[:, None]
+                        summed *= shrink
+                        applied *= shrink
+                    summed += tl.sum(weights, 1)
+                    if sums_rounded:
+                        applied += tl.sum(rounded(weights, dtype), 1)
+                    total = _plus_product(total, weights, v, parts.dtype.element_ty, plan)
+
+            part = rows.pair * plan.group + rows.head
+            unit = _store_part(parts, part, rows.exist, total, sizes.H if makes_dq else sizes.Hv)
+            if makes_dq:
+                tl.store(beside + part, unit, rows.exist)
+            else:
+                four = tl.join(tl.join(unit, summed), tl.join(peak, applied))
+                where, inside = elements(beside, part, rows.exist, 4, 0, 4)
+                tl.store(where, tl.reshape(four, (plan.rows, 4)), inside)
+        run = _run_from(pairs, span, run.stop, plan)
 
 
 @triton.jit
-def jflash_by_key_backward(
+def jflash_by_key_dkv(
     _d_key: tl.tensor,
     _d_value: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    faults: tl.tensor,
     scales: tl.tensor,
     labels: tl.tensor,
     order: tl.tensor,
+    bounds: tl.tensor,
     words: tl.tensor,
     start: tl.tensor,
     d_out: tl.tensor,
     numbers: tl.tensor,
     d_key: tl.tensor,
     d_value: tl.tensor,
-    parts: tl.tensor,
-    units: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    """Each row gets dS @ K over one strip. Each run is added to dK and dV. All lack the scale."""
-    pairs = Pairs(labels, order, words, tl.load(start))
-    dtype: tl.constexpr = query.dtype.element_ty
-    arithmetic: tl.constexpr = plan.arithmetic
-    first, stop = _run_after(pairs, None, plan)
-    while first < stop:
-        strip = _strip(key, value, faults, scales, tl.load(labels + first), plan)
-        # Transposed, as a strip has too few keys for the rows of two warpgroups' products.
-        dk = tl.zeros((plan.widths[0], plan.width), tl.float32)
-        dv = tl.zeros((plan.widths[1], plan.width), tl.float32)
-        for row in range(first * plan.group, stop * plan.group, plan.rows):
-            source, part, exist, seen = _rows(pairs, row, stop, plan)
-            q = gather(query, source, exist, plan.sizes.H, 0, plan.widths[0])
-            do = gather(d_out, source, exist, plan.sizes.Hv, 0, plan.widths[1])
-            values, factor, derivative = _values(q, strip, seen, plan)
-            d_weights = product(do, tl.trans(strip.v), None, arithmetic)
-            weights, d_logits = gradients(
-                values, factor, d_weights, numbers, source, exist, arithmetic
-            )
-            dv = product(tl.trans(do), operand(weights, dtype, arithmetic), dv, arithmetic)
-            d_scores = operand(d_logits * derivative, dtype, arithmetic)
-            dk = product(tl.trans(q), d_scores, dk, arithmetic)
-            dq = product(d_scores, strip.k, None, arithmetic)
-            _store_part(parts, units, part, exist, dq, plan.sizes.H)
-        add_to_rows(d_key, strip.rows, strip.exist, plan.sizes.H, 0, tl.trans(dk))
-        add_to_rows(d_value, strip.rows, strip.exist, plan.sizes.Hv, 0, tl.trans(dv))
-        first, stop = _run_after(pairs, stop, plan)
-
-
-@triton.jit
-def _run_after(pairs: Pairs, done: tl.tensor, plan: ByKeyPlan) -> tuple[tl.tensor, tl.tensor]:
-    """The start and the end of the block's next run, which is empty after its last."""
-    begin = tl.program_id(0) * plan.span
-    first = begin if done is None else done
-    place = begin + tl.arange(0, plan.span)
-    labels = tl.where(place >= first, tl.load(pairs.labels + place), _NONE)
-    return first, first + tl.sum(((labels == tl.min(labels)) & (labels != _NONE)).to(tl.int32))
-
-
-@triton.jit
-def _strip(
-    key: tl.tensor,
-    value: tl.tensor,
-    faults: tl.tensor,
-    scales: tl.tensor,
-    label: tl.tensor,
-    plan: ByKeyPlan,
-) -> _Strip:
+    """Adds each run to dK, without the scale, and to dV. A block takes one tile of the strips."""
+    pairs = Pairs(labels, order, bounds, words, tl.load(start))
     sizes: tl.constexpr = plan.sizes
-    first = label % (sizes.B * sizes.S * sizes.K)
-    token = first // sizes.K
-    index = tl.arange(0, plan.width)
-    rows = first + index * sizes.K
-    exist = index < sizes.S - token % sizes.S
-    own_faults = tl.load(faults + rows, exist, float("nan"))
-    k = gather(key, rows, own_faults == 0, sizes.H, 0, plan.widths[0])
-    v = gather(value, rows, own_faults == 0, sizes.Hv, 0, plan.widths[1])
-    return _Strip(rows, exist, k, v, own_faults, tl.load(scales + token // sizes.S))
+    arithmetic: tl.constexpr = plan.arithmetic
+    dtype: tl.constexpr = query.dtype.element_ty
+    tiles: tl.constexpr = (plan.width + plan.keys - 1) // plan.keys
+    span, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * plan.keys
+    run = _run_from(pairs, span, span * plan.span, plan)
+    while run.first < run.stop:
+        scale = tl.load(scales + run.row // (sizes.S * sizes.K))
+        k, v = _keys_and_values(key, value, run, first, plan)
+        dk = tl.zeros((plan.keys, plan.widths[0]), tl.float32)
+        dv = tl.zeros((plan.keys, plan.widths[1]), tl.float32)
+        for row in range(run.first * plan.group, run.stop * plan.group, plan.rows):
+            rows = _rows(pairs, run, row, plan)
+            q = gather(query, rows.source, rows.exist, sizes.H, 0, plan.widths[0])
+            do = gather(d_out, rows.source, rows.exist, sizes.Hv, 0, plan.widths[1])
+            own = _numbers(numbers, row, rows, plan)
+            scores = scores_of(k, q, None, arithmetic)
+            d_weights = product(v, tl.trans(do), None, arithmetic)
+            values, factor, derivative = values_of(scores, scale, arithmetic)
+            values = tl.where(_sees(pairs, rows, first, plan), values, -float("inf"))
+            weights, d_logits = gradients(values, factor, d_weights, own)
+            dv = product(operand(weights, dtype, arithmetic), do, dv, arithmetic)
+            dk = product(operand(d_logits * derivative, dtype, arithmetic), q, dk, arithmetic)
+        keys, exist = _keys(run, first, plan)
+        add_to_rows(d_key, keys, exist, sizes.H, 0, dk)
+        add_to_rows(d_value, keys, exist, sizes.Hv, 0, dv)
+        run = _run_from(pairs, span, run.stop, plan)
 
 
 @triton.jit
-def _rows(
-    pairs: Pairs, first: tl.tensor, stop: tl.tensor, plan: ByKeyPlan
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A step's rows in Q and among the parts, which of them exist, and the keys that they see."""
+def _run_from(pairs: Pairs, span: tl.tensor, first: tl.tensor, plan: ByKeyPlan) -> _Run:
+    """The run that starts at this pair. It is empty after the span's last."""
+    place = span * plan.span + tl.arange(0, plan.span)
+    labels = tl.where(place >= first, tl.load(pairs.labels + place), _NONE)
+    label = tl.min(labels)
+    count = tl.sum(((labels == label) & (labels != _NONE)).to(tl.int32))
+    return _Run(first, first + count, label % (plan.sizes.B * plan.sizes.S * plan.sizes.K))
+
+
+@triton.jit
+def _keys(run: _Run, first: tl.tensor, plan: ByKeyPlan) -> tuple[tl.tensor, tl.tensor]:
+    """The rows of K in a tile of a run's strip, and which lie within it and within the array."""
+    index = first + tl.arange(0, plan.keys)
+    left = plan.sizes.S - run.row // plan.sizes.K % plan.sizes.S
+    return run.row + index * plan.sizes.K, index < tl.minimum(left, plan.width)
+
+
+@triton.jit
+def _keys_and_values(
+    key: tl.tensor, value: tl.tensor, run: _Run, first: tl.tensor, plan: ByKeyPlan
+) -> tuple[tl.tensor, tl.tensor]:
+    keys, exist = _keys(run, first, plan)
+    k = gather(key, keys, exist, plan.sizes.H, 0, plan.widths[0])
+    return k, gather(value, keys, exist, plan.sizes.Hv, 0, plan.widths[1])
+
+
+@triton.jit
+def _rows(pairs: Pairs, run: _Run, first: tl.tensor, plan: ByKeyPlan) -> _Rows:
     row = first + tl.arange(0, plan.rows)
-    exist = row < stop * plan.group
-    pair = tl.load(pairs.order + row // plan.group, exist, 0)
-    head = row % plan.group
-    batch = pair // (plan.queries * plan.lists * plan.strips)
+    exist = row < run.stop * plan.group
+    place, head = row // plan.group, row % plan.group
+    pair = tl.load(pairs.order + place, exist, 0)
+    batch = run.row // (plan.sizes.S * plan.sizes.K)
     skipped = batch.to(tl.int64) * (plan.sizes.T - plan.queries) + pairs.start
     source = skipped * plan.sizes.N + (pair // plan.strips * plan.group + head)
-
-    count: tl.constexpr = (plan.width + 31) // 32
-    column = tl.arange(0, plan.width)[None, :]
-    words = tl.load(pairs.words + pair * count, exist, 0)[:, None]
-    for i in tl.static_range(1, count):
-        later = tl.load(pairs.words + (pair * count + i), exist, 0)[:, None]
-        words = tl.where(column // 32 == i, later, words)
-    return source, pair * plan.group + head, exist, (words >> column % 32) & 1 != 0
+    return _Rows(exist, pair, head, source, tl.load(pairs.bounds + place, exist, 0))
 
 
 @triton.jit
-def _values(
-    q: tl.tensor, strip: _Strip, seen: tl.tensor, plan: ByKeyPlan
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`values_of` a step's scores, with -inf for the hidden ones."""
-    scores = scores_of(q, strip.k, None, plan.arithmetic)
-    values, factor, derivative = values_of(scores, strip.scale, plan.arithmetic)
-    return tl.where(seen, values + strip.faults[None, :], -float("inf")), factor, derivative
+def _numbers(numbers: tl.tensor, first: tl.tensor, rows: _Rows, plan: ByKeyPlan) -> tl.tuple:
+    """They lie in the order of the sorted pairs' rows."""
+    count: tl.constexpr = plan.sizes.B * plan.queries * plan.sizes.N * plan.strips
+    return load_numbers(
+        numbers, first + tl.arange(0, plan.rows), rows.exist, count, plan.arithmetic
+    )
+
+
+@triton.jit
+def _sees(pairs: Pairs, rows: _Rows, first: tl.tensor, plan: ByKeyPlan) -> tl.tensor:
+    """Which scores are visible in the tile that starts at this key of the strip."""
+    side: tl.constexpr = plan.arithmetic.side
+    index = tl.expand_dims(tl.arange(0, plan.keys), side)
+    lo = tl.expand_dims((rows.bounds & 0xFFFF) - first, 1 - side)
+    count = tl.expand_dims(rows.bounds >> 16, 1 - side)
+    seen = (index - lo).to(tl.uint32, bitcast=True) < count.to(tl.uint32, bitcast=True)
+    if plan.words > 0:
+        found = 0
+        for i in tl.static_range((plan.keys + 31) // 32):
+            number = first // 32 + i
+            exist = rows.exist & (number < plan.words)
+            word = tl.load(pairs.words + (rows.pair * plan.words + number), exist, 0)
+            found = tl.where(index // 32 == i, tl.expand_dims(word, 1 - side), found)
+        seen &= (found >> (first + index) % 32) & 1 != 0
+    return seen
+
+
+@triton.jit
+def _plus_product(
+    total: tl.tensor, weights: tl.tensor, v: tl.tensor, stored: tl.constexpr, plan: ByKeyPlan
+) -> tl.tensor:
+    """Parts in float32 need more than the tensor cores keep of a long sum."""
+    weights = operand(weights, v.dtype, plan.arithmetic)
+    if stored.is_int():
+        total = product(weights, v, total, plan.arithmetic)
+    else:
+        total = tl.fma(total, 1.0, product(weights, v, None, plan.arithmetic))
+    return total
 
 
 @triton.jit
 def _store_part(
-    parts: tl.tensor,
-    units: tl.tensor,
-    rows: tl.tensor,
-    exist: tl.tensor,
-    x: tl.tensor,
-    size: tl.constexpr,
-) -> None:
-    """As float32, or as int16 that count each row's own unit.
+    parts: tl.tensor, rows: tl.tensor, exist: tl.tensor, x: tl.tensor, size: tl.constexpr
+) -> tl.tensor:
+    """As float32, or as int16 that count each row's own unit. Returns that unit.
 
-    Their traffic bounds both passes. Floats of 16 bits would be too coarse for delta.
+    The parts' traffic bounds both passes, and floats of 16 bits would be too coarse for delta.
     """
+    unit = tl.full((x.shape[0],), 1.0, tl.float32)
     if parts.dtype.element_ty.is_int():
         peak = tl.maximum(tl.max(tl.abs(x), 1), _LEAST_PEAK, tl.PropagateNan.ALL)
-        tl.store(units + rows, peak * (1 / 32767), exist)
+        unit = peak * (1 / 32767)
         x = tl.fma(x, (32767 / peak)[:, None], _ONES_PLACE).to(tl.int32, bitcast=True).to(tl.int16)
     where, inside = elements(parts, rows, exist, size, 0, x.shape[1])
-    tl.store(where, x, inside)
+    tl.store(where, x, inside, eviction_policy=_STORE)
+    return unit

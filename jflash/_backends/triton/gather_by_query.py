@@ -22,6 +22,7 @@ from jflash._backends.triton.gather_tile import (
     elements,
     gather,
     gradients,
+    load_numbers,
     row_numbers,
     scales_of_rows,
     values_of,
@@ -118,7 +119,7 @@ def backward(problem: Problem, result: Result, d_result: Result, device: Device)
         return [at.put(d_query, own), *of_keys]
 
     zeros = [
-        jnp.zeros_like(problem.query, shapes["query"].dtype),
+        gathered.unwritten(shapes["query"], problem),
         jnp.zeros_like(problem.key, jnp.float32),
         jnp.zeros_like(problem.value, jnp.float32, (1,) if reads_a_latent else None),
     ]
@@ -190,9 +191,8 @@ def jflash_by_query_backward(
     scale = tl.load(scales + batch)
     values, factor, derivative = values_of(scores, scale, plan.arithmetic)
     values = tl.where(exist[:, None] & are_heads[None, :], values, -float("inf"))
-    weights, d_logits = gradients(
-        values, factor, d_weights, numbers, heads, are_heads, plan.arithmetic
-    )
+    of_heads = load_numbers(numbers, heads, are_heads, sizes.B * sizes.T * sizes.N, plan.arithmetic)
+    weights, d_logits = gradients(values, factor, d_weights, of_heads)
     weights = weights.to(query.dtype.element_ty)
     d_scores = (d_logits * derivative).to(query.dtype.element_ty)
     own = stored + owner.to(tl.int64) * (plan.filled * plan.heads)

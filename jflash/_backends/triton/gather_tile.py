@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import triton
 import triton.language as tl
+from jax import lax
 
 from jflash._backends.base import delta_of, safe_normaliser
 from jflash._backends.gpu import limits
@@ -35,12 +36,12 @@ class Arithmetic(NamedTuple):
 
 
 def row_numbers(problem: Problem, result: Result, d_result: Result) -> tuple[jax.Array, jax.Array]:
-    """What `gradients` loads for each row of Q, [B, T, N, 4], and delta as [B, N, T]."""
+    """The normaliser and delta for each row of Q, [3, B, T, N], and delta as [B, N, T]."""
     T = problem.sizes.T
     peak, log_sum = safe_normaliser(result, T)
-    delta = delta_of(result, d_result, T)
-    numbers = peak, log_sum * np.float32(limits.LOG2_E), delta, jnp.zeros_like(delta)
-    return jnp.stack([x.mT for x in numbers], -1), delta
+    # XLA would fuse delta's sum into the stack, where it takes five times as long.
+    delta = lax.optimization_barrier(delta_of(result, d_result, T))
+    return jnp.stack([peak, log_sum * np.float32(limits.LOG2_E), delta]).mT, delta
 
 
 def scales_of_rows(problem: Problem) -> jax.Array:
@@ -107,20 +108,26 @@ def values_of(
 
 
 @triton.jit
-def gradients(
-    values: tl.tensor,
-    factor: tl.tensor,
-    d_weights: tl.tensor,
+def load_numbers(
     numbers: tl.tensor,
     rows: tl.tensor,
     exist: tl.tensor,
+    count: tl.constexpr,
     arithmetic: Arithmetic,
-) -> tuple[tl.tensor, tl.tensor]:
-    """P and dS of a tile, whose queries are these `rows` of `row_numbers`."""
-    own = numbers + rows.to(tl.int64) * 4
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The normaliser and delta of some among `count` rows, along a tile's queries."""
     along: tl.constexpr = 1 - arithmetic.side
-    peak = tl.expand_dims(tl.load(own, exist, 0.0), along)
-    log_sum = tl.expand_dims(tl.load(own + 1, exist, 0.0), along)
-    delta = tl.expand_dims(tl.load(own + 2, exist, 0.0), along)
+    peak = tl.expand_dims(tl.load(numbers + rows, exist, 0.0), along)
+    log_sum = tl.expand_dims(tl.load(numbers + count + rows, exist, 0.0), along)
+    delta = tl.expand_dims(tl.load(numbers + 2 * count + rows, exist, 0.0), along)
+    return peak, log_sum, delta
+
+
+@triton.jit
+def gradients(
+    values: tl.tensor, factor: tl.tensor, d_weights: tl.tensor, numbers: tl.tuple
+) -> tuple[tl.tensor, tl.tensor]:
+    """P and dS of a tile, from its `load_numbers`."""
+    peak, log_sum, delta = numbers
     weights = tl.exp2((values - peak) * factor - log_sum)
     return weights, weights * (d_weights - delta)

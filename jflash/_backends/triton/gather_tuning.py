@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from jflash._backends import gathered
 from jflash._backends.base import Device
 from jflash._backends.triton import tuning
 from jflash._backends.triton.tuning import TritonConfig
 from jflash._jax.numbers import power_of_two
 from jflash._problem.problem import Problem
-from jflash._schedule.gather import Selection
 
 #: So many neighbouring queries go through the strips together that a run has about this many rows.
 ROWS_A_RUN = 1024
@@ -15,23 +15,15 @@ ROWS_A_RUN = 1024
 LISTS_TOGETHER = 64
 #: A block takes the pairs of about this many rows.
 _ROWS_A_SPAN = 1024
-
-
-class ByKeyConfig(NamedTuple):
-    """A step has this many `rows`, and a block a `span` of pairs."""
-
-    rows: int
-    warps: int
-    stages: int
-    span: int
+_STAGES = 3
 
 
 class ByKeyTuning(NamedTuple):
-    """A strip has up to this many `keys`."""
+    """The rows of the first two are queries, and those of the last are keys."""
 
-    keys: int
-    forward: ByKeyConfig
-    backward: ByKeyConfig
+    forward: TritonConfig
+    d_query: TritonConfig
+    d_keys: TritonConfig
 
 
 class ByQueryTuning(NamedTuple):
@@ -42,22 +34,23 @@ class ByQueryTuning(NamedTuple):
     heads: int
 
 
-#: By the width of the head: `keys`, and the rows, warps and stages of each pass.
-_Table = dict[int, tuple[int, tuple[int, int, int], tuple[int, int, int]]]
+#: By the width of the head. A row's kernels have 64 rows or more, or none has, as their products
+#: must be of one kind.
+_Table = dict[int, tuple[tuple[int, int, int, int], ...]]
 _HOPPER: _Table = {
-    64: (128, (64, 4, 3), (64, 8, 3)),
-    128: (64, (64, 4, 3), (128, 8, 3)),
-    256: (32, (64, 4, 3), (64, 8, 3)),
+    64: ((64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 3)),
+    128: ((64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 3)),
+    256: ((64, 32, 4, 1), (64, 32, 4, 1), (64, 64, 8, 3)),
 }
 _OTHERS: _Table = {
-    64: (64, (64, 4, 3), (32, 4, 3)),
-    128: (64, (64, 4, 3), (32, 8, 3)),
-    256: (32, (32, 4, 3), (16, 8, 1)),
+    64: ((64, 64, 4, 1), (64, 64, 4, 1), (64, 32, 4, 3)),
+    128: ((64, 64, 4, 1), (64, 32, 4, 1), (64, 32, 4, 3)),
+    256: ((32, 32, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)),
 }
 _FLOAT32: _Table = {
-    64: (32, (32, 4, 3), (32, 4, 1)),
-    128: (32, (32, 4, 1), (16, 4, 1)),
-    256: (16, (16, 4, 1), (16, 8, 1)),
+    64: ((32, 32, 4, 1),) * 3,
+    128: ((32, 32, 4, 1), (16, 32, 4, 1), (16, 32, 4, 1)),
+    256: ((16, 16, 4, 1),) * 3,
 }
 
 
@@ -65,11 +58,19 @@ def by_key(problem: Problem, device: Device) -> ByKeyTuning:
     table = _HOPPER if device.capability == 90 else _OTHERS
     if tuning.products(problem) != "16 bits":
         table = _FLOAT32
-    keys, *passes = table[tuning.widest(problem)]
-    selection = Selection.of(problem)
-    assert selection is not None
-    span = max(_ROWS_A_SPAN // power_of_two(selection.group), 2)
-    return ByKeyTuning(keys, *(ByKeyConfig(*each, span) for each in passes))
+    configs = [TritonConfig(*each) for each in table[tuning.widest(problem)]]
+    block = gathered.selection_of(problem).block
+    for i, config in enumerate(configs[:2]):
+        if block <= config.columns:
+            configs[i] = config._replace(columns=tuning.width(block))
+        elif table is _HOPPER:  # The loop over a strip's tiles needs a pipeline.
+            configs[i] = config._replace(stages=_STAGES)
+    return ByKeyTuning(*configs)
+
+
+def span(group: int) -> int:
+    """The pairs of a block, if each has so many rows."""
+    return max(_ROWS_A_SPAN // power_of_two(group), 2)
 
 
 def by_query(problem: Problem, device: Device) -> ByQueryTuning:

@@ -29,7 +29,7 @@ def launched(interpreted_triton, monkeypatch):
 def test_by_key(name, launched):
     shape, options = BY_KEY[name]
     oracle.check(oracle.draw(jnp.bfloat16, **shape), "triton", **options)
-    assert launched == {"jflash_by_key", "jflash_by_key_backward"}
+    assert launched == {"jflash_by_key", "jflash_by_key_dkv"}
 
 
 @pytest.mark.parametrize("name", BY_QUERY)
