@@ -42,12 +42,7 @@ class Hopper(GpuBackend):
             return f"it takes bfloat16 and float16, and query is {dtype}"
         if problem.is_quantised and {x.itemsize for x in problem.kv.dtypes} != {1}:
             return "it takes keys and values of 8 bits only if both are"
-        try:
-            if terms.score_mod is not None:
-                score_mod.split(terms.score_mod.program)
-        except score_mod.Unsupported as reason:
-            return str(reason)
-        return limits.too_large(problem.sizes, terms)
+        return limits.unfit_score_mod(terms) or limits.too_large(problem.sizes, terms)
 
     def tile(self, problem: Problem) -> TileShape:
         return (tuning.narrow(problem) or tuning.forward(problem, self.device.cores)).tile

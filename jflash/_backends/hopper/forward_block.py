@@ -189,7 +189,8 @@ class ForwardBlock(abc.ABC):
         return [self.shared.values.whole.spare(stage) for stage in range(self.config.stages)]
 
     def reader(self, warpgroup: Numeric, n: Numeric) -> TermsReader:
-        return TermsReader(self.plan, self.shared.terms, n, n, warpgroup)
+        diagonals = self.inputs.terms.diagonals
+        return TermsReader(self.plan, self.shared.terms, n, n, warpgroup, diagonals)
 
     def first_row(self, warpgroup: Numeric, work: WorkTile) -> jax.Array:
         return work.tile * self.config.tile.queries + warpgroup * 64

@@ -16,7 +16,6 @@ from jax import lax
 from jflash._backends.base import Device
 from jflash._backends.gpu.buffers import in_own_buffers
 from jflash._backends.triton import tuning
-from jflash._backends.triton.plan import TritonPlan
 from jflash._jax.numbers import INT32_MAX, Numeric
 from jflash._problem.problem import Problem
 
@@ -33,32 +32,6 @@ class CompileOptions(Protocol):
 
     @property
     def stages(self) -> int: ...
-
-
-def launch(
-    kernel: triton.JITFunction,
-    inputs: Sequence[Numeric | None],
-    outputs: Sequence[jax.ShapeDtypeStruct | None],
-    plan: TritonPlan,
-    config: CompileOptions,
-    device: Device,
-    zeroed: tuple[int, ...] = (),
-    **constants: Hashable,
-) -> list[jax.Array]:
-    """`call`, with a block for each work tile of the plan."""
-    return call(
-        kernel,
-        inputs,
-        outputs,
-        plan.work.work_tiles,
-        config,
-        device,
-        zeroed,
-        in_place=0,
-        may_fuse=True,
-        plan=plan,
-        **constants,
-    )
 
 
 def call(
