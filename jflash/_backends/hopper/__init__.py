@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jflash._backends import gathered
 from jflash._backends.gathered import Route
-from jflash._backends.gpu import limits, score_mod
+from jflash._backends.gpu import limits
 from jflash._backends.gpu.backend import GpuBackend, GpuKernels, Results
 from jflash._backends.hopper import tuning
 from jflash._backends.mosaic.lowering_cache import lowered_once
