@@ -19,11 +19,12 @@ from jflash._masks.base import (
     factors,
     map_atoms,
 )
-from jflash._masks.blocks import Blocks
+from jflash._masks.blocks import Blocks, ListedBlocks
 from jflash._masks.function import FromFunction
 from jflash._masks.ranges import Causal, Prefix, Window, widens_causal
 from jflash._masks.segments import Segments
 from jflash._masks.selected import Selected
+from jflash._masks.stored import StoredBlocks
 from jflash._masks.tree import Tree
 
 __all__ = [
@@ -34,10 +35,12 @@ __all__ = [
     "FromFunction",
     "Intersection",
     "Joined",
+    "ListedBlocks",
     "Mask",
     "Prefix",
     "Segments",
     "Selected",
+    "StoredBlocks",
     "Tree",
     "Union",
     "Window",

@@ -35,6 +35,21 @@ class Blockwise(Mask):
         return self.block_size
 
 
+class ListedBlocks(Blockwise):
+    """It lists the blocks that it shows, so its schedule needs no value for every block."""
+
+    def pairs(self) -> tuple[jax.Array, jax.Array]:
+        """The block of queries and of keys in each entry, as int32 [B, sequences, heads, entries].
+
+        The first three axes may have size 1. No block comes twice, but some may lie off the grid.
+        """
+        raise NotImplementedError
+
+    def within_blocks(self) -> jax.Array | None:
+        """Which scores each entry shows, [B, heads, entries, height, width]. None if all."""
+        return None
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Blocks(Blockwise):
     """Query i sees key j if `layout[..., i // block_size[0], j // block_size[1]]` is set.

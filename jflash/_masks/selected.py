@@ -11,7 +11,7 @@ from jax import lax
 from jflash import _checks
 from jflash._jax.numbers import INT32_MAX, Numeric, as_int32, ceil_div
 from jflash._jax.opaque import opaque
-from jflash._masks.blocks import Blockwise, check_heads, head_numbers
+from jflash._masks.blocks import ListedBlocks, check_heads, head_numbers
 from jflash._masks.rules import DecodingStep, RingChunk, Scope, Strip, table_axes, with_axes
 from jflash._sizes import Side
 
@@ -20,7 +20,7 @@ MOST_COMPARED = 32
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Selected(Blockwise):
+class Selected(ListedBlocks):
     """Query i sees key j if `j // block_size[1]` is among `indices[..., i // block_size[0], :]`.
 
     Args:
@@ -72,6 +72,19 @@ class Selected(Blockwise):
         indices = indices if indices.ndim == 5 else indices[:, None]
         spare = [(0, int(size == 0)) for size in indices.shape]
         return jnp.pad(indices, spare, constant_values=-1)
+
+    def pairs(self) -> tuple[jax.Array, jax.Array]:
+        indices = self.of_sequences()
+        *outer, _, count = indices.shape
+        if count <= MOST_COMPARED:
+            is_earlier = np.tri(count, k=-1, dtype=bool)[None, None, None, None]
+            is_repeat = ((indices[..., None] == indices[..., None, :]) & is_earlier).any(-1)
+        else:
+            indices = lax.sort(indices, is_stable=False)
+            is_first = lax.broadcasted_iota(jnp.int32, indices.shape, 4) == 0
+            is_repeat = (indices == jnp.roll(indices, 1, -1)) & ~is_first
+        rows = lax.broadcasted_iota(jnp.int32, indices.shape, 3)
+        return rows.reshape(*outer, -1), jnp.where(is_repeat, -1, indices).reshape(*outer, -1)
 
     def sees(self, strip: Strip) -> jax.Array:
         sequence, _ = strip.sequences()

@@ -21,6 +21,8 @@ from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div
 #: A list of tiles grows with the square of the length. Masks that promise linear memory get one
 #: only up to this many tiles a row. It is faster to read, and skips between scattered ids.
 MOST_LISTED = 1024
+#: XLA's scatter on a GPU reads past its operands unless they fill whole blocks of so many threads.
+SCATTERED = 128
 _STATIC = {"static": True}
 
 
@@ -45,15 +47,16 @@ class Grid(NamedTuple):
 
     def least(self, x: Numeric, rows: int | None = None) -> Numeric:
         """The minimum over each tile's batch rows, heads, and `rows` entries along axis 2."""
-        return self._by_tile(x, rows).min((1, 3, 5))
+        return self.by_tile(x, rows).min((1, 3, 5))
 
     def most(self, x: Numeric, rows: int | None = None) -> Numeric:
-        return self._by_tile(x, rows).max((1, 3, 5))
+        return self.by_tile(x, rows).max((1, 3, 5))
 
     def set_bits(self, x: jax.Array, rows: int) -> jax.Array:
-        return lax.reduce_or(self._by_tile(x, rows), (1, 3, 5))
+        return lax.reduce_or(self.by_tile(x, rows), (1, 3, 5))
 
-    def _by_tile(self, x: Numeric, rows: int | None) -> Numeric:
+    def by_tile(self, x: Numeric, rows: int | None) -> Numeric:
+        """Splits each of the first three axes in two. The second of a pair lies within a tile."""
         B, N, length, *rest = x.shape
         batch = min(self.batch, B)
         heads = min(self.heads, N)
@@ -68,6 +71,25 @@ class Cover(NamedTuple):
 
     touches: Numeric
     fills: Numeric
+
+
+class TileList(NamedTuple):
+    """Some tiles, row by row. Each array is [B or 1, N or 1, _], for the walks' rows and heads.
+
+    Attributes:
+      row, column: Each tile's place in the grid.
+      pattern: Its place in the listed `Bits`. Pattern 0 hides all, and stands for no tile.
+      bounds: Where each row of tiles starts in this list, and the last one ends.
+    """
+
+    row: Numeric
+    column: Numeric
+    pattern: Numeric
+    bounds: Numeric
+
+
+#: Of which a `Cover` is wanted: a list, some columns [B, N, rows of tiles, _], or None for all.
+Tiles: TypeAlias = TileList | Numeric | None
 
 
 class Rows(NamedTuple):
@@ -114,15 +136,13 @@ class Range(NamedTuple):
         lo, hi = grid.most(lo), grid.least(hi)
         return xp.minimum(first // width, stop), stop, ceil_div(lo, width), hi // width
 
-    def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:
-        """Of `tiles`, which has some columns of tiles for each row of tiles. None is all."""
-        tiles = (
-            np.arange(grid.columns, dtype=np.int32)[None, None, None] if tiles is None else tiles
-        )
-        start, stop, full_start, full_stop = (x[..., None] for x in self.edges(grid))
-        return Cover((start <= tiles) & (tiles < stop), (full_start <= tiles) & (tiles < full_stop))
+    def cover(self, grid: Grid, tiles: Tiles) -> Cover:
+        at = tiles.column if isinstance(tiles, TileList) else tiles
+        at = np.arange(grid.columns, dtype=np.int32)[None, None, None] if at is None else at
+        start, stop, full_start, full_stop = (_of_rows(x, tiles) for x in self.edges(grid))
+        return Cover((start <= at) & (at < stop), (full_start <= at) & (at < full_stop))
 
-    def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
+    def sees(self, rows: Rows, tile: Numeric, width: int, pattern: Numeric = None) -> jax.Array:
         """Which columns of one tile these rows see, [batch rows, heads, rows, width]."""
         lo, hi = (rows.pick(x, rows.row)[..., None] for x in self)
         column = tile * width + lax.broadcasted_iota(jnp.int32, (1, 1, 1, width), 3)
@@ -141,25 +161,29 @@ class SameId(NamedTuple):
     columns: jax.Array
     scattered: Any
 
-    def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:
-        needless = ~grid.most(self.scattered)[..., None]
-        if tiles is not None:
+    def cover(self, grid: Grid, tiles: Tiles) -> Cover:
+        needless = ~_of_rows(grid.most(self.scattered), tiles)
+        if tiles is not None and not isinstance(tiles, TileList):
             return Cover(np.ones((1,) * 4, bool), needless)
 
-        def summary(ids: jax.Array, size: int, axis: int) -> list[jax.Array]:
+        def summary(ids: jax.Array, size: int) -> list[jax.Array]:
             """Each tile's least and greatest id, a bit for each id modulo 31, and if all count."""
             least = grid.least(jnp.where(ids < 0, INT32_MAX, ids), size)
             residues = grid.set_bits(jnp.where(ids < 0, 0, 1 << ids % 31), size)
-            fields = least, grid.most(ids, size), residues, grid.least(ids, size) >= 0
-            return [jnp.expand_dims(x, axis) for x in fields]
+            return [least, grid.most(ids, size), residues, grid.least(ids, size) >= 0]
 
-        row_least, row_most, row_residues, rows_count = summary(self.rows, grid.height, 3)
-        least, most, residues, columns_count = summary(self.columns, grid.width, 2)
+        of_rows = (_of_rows(x, tiles) for x in summary(self.rows, grid.height))
+        of_columns = (
+            x[:, :, None] if tiles is None else take(x, tiles.column)
+            for x in summary(self.columns, grid.width)
+        )
+        row_least, row_most, row_residues, rows_count = of_rows
+        least, most, residues, columns_count = of_columns
         may_meet = (row_least <= most) & (least <= row_most) & (row_residues & residues != 0)
         all_alike = rows_count & columns_count & (row_least == most) & (least == row_most)
         return Cover(may_meet, needless | all_alike)
 
-    def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
+    def sees(self, rows: Rows, tile: Numeric, width: int, pattern: Numeric = None) -> jax.Array:
         columns = self.columns.reshape(*self.columns.shape[:2], -1, width)
         return rows.pick(self.rows, rows.row)[..., None] == rows.pick(columns, tile)
 
@@ -173,7 +197,8 @@ class Bits:
       words: [B, N, classes, columns of tiles, words], from `pack_bits`.
       classes: The class of each row.
       bits: How many a word holds.
-      classes_in_tile: The most classes that one sequence has in a tile. They count up.
+      classes_in_tile: The most classes that one sequence has in a tile. They count up. None if
+        they are in no order.
       restarts: Whether a tile may hold several sequences.
       cell: How many columns share a bit. It divides a tile's width, and 8.
       known: Its cover, if that was found in a faster way than from the words. No kernel gets it.
@@ -184,22 +209,43 @@ class Bits:
     words: jax.Array
     classes: Numeric
     bits: int = dataclasses.field(metadata=_STATIC)
-    classes_in_tile: int = dataclasses.field(metadata=_STATIC)
+    classes_in_tile: int | None = dataclasses.field(metadata=_STATIC)
     restarts: bool = dataclasses.field(default=False, metadata=_STATIC)
     cell: int = dataclasses.field(default=1, metadata=_STATIC)
     known: Cover | None = None
     is_listed: bool = dataclasses.field(default=False, metadata=_STATIC)
 
-    def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:
-        assert tiles is None
-        if self.known is not None:
-            return self.known
-        counts = lax.population_count(self.words).sum(-1, dtype=jnp.int32)
-        classes = self.classes.reshape(len(self.classes), 1, -1, grid.height)
-        firsts = [classes[..., :1], *[classes.min(3, keepdims=True)] * self.restarts]
-        steps = np.arange(self.classes_in_tile, dtype=np.int32)[None, None, None]
-        present = jnp.concatenate([first + steps for first in firsts], 3)
-        present = jnp.minimum(present, classes.max(3, keepdims=True))
+    def cover(self, grid: Grid, tiles: Tiles) -> Cover:
+        if self.is_listed:
+            return self.known or self._of_patterns(grid, tiles)
+        cover = self.known or self._of_all_tiles(grid)
+        if tiles is None:
+            return cover
+        assert isinstance(tiles, TileList)
+        b, n, _ = np.indices((*cover.touches.shape[:2], 1), np.int32, sparse=True)
+        return jax.tree.map(lambda x: Rows(b, n, None).pick(x, tiles.row, tiles.column), cover)
+
+    def _counts(self) -> jax.Array:
+        return lax.population_count(self.words).sum(-1, dtype=jnp.int32)
+
+    def _of_patterns(self, grid: Grid, tiles: Tiles) -> Cover:
+        """For a list in which each tile has the pattern that follows its place."""
+        assert isinstance(tiles, TileList)
+        counts = self._counts()[..., 1:]
+        last = take(grid.most(self.classes), tiles.row)[:, :, None]
+        is_absent = np.arange(counts.shape[2])[None, None, :, None] > last
+        any_set, all_set = grid.most(counts, 1), grid.least(counts, 1)
+        is_full = (all_set == grid.width // self.cell) | is_absent
+        return Cover((any_set > 0).any(2), is_full.all(2))
+
+    def _of_all_tiles(self, grid: Grid) -> Cover:
+        counts = self._counts()
+        present = classes = self.classes.reshape(len(self.classes), 1, -1, grid.height)
+        if self.classes_in_tile is not None:
+            firsts = [classes[..., :1], *[classes.min(3, keepdims=True)] * self.restarts]
+            steps = np.arange(self.classes_in_tile, dtype=np.int32)[None, None, None]
+            present = jnp.concatenate([first + steps for first in firsts], 3)
+            present = jnp.minimum(present, classes.max(3, keepdims=True))
 
         def in_any_row(is_so: jax.Array) -> jax.Array:
             found = jnp.take_along_axis(is_so, present.reshape(len(present), 1, -1, 1), 2, "clip")
@@ -207,13 +253,27 @@ class Bits:
 
         return Cover(in_any_row(counts > 0), ~in_any_row(counts < grid.width // self.cell))
 
-    def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
-        words = rows.pick(self.words, rows.pick(self.classes, rows.row), tile)
+    def sees(self, rows: Rows, tile: Numeric, width: int, pattern: Numeric = None) -> jax.Array:
+        words = rows.pick(
+            self.words, rows.pick(self.classes, rows.row), pattern if self.is_listed else tile
+        )
         shifts = lax.broadcasted_iota(words.dtype, (1, 1, 1, self.bits, 1), 3)
         # Without the barrier, XLA unpacks the bits again for each head and each use.
         is_set = lax.optimization_barrier((words[..., None, :] >> shifts) & 1 != 0)
         cells = is_set.reshape(*words.shape[:-1], -1)
         return jnp.repeat(cells[..., : width // self.cell], self.cell, axis=-1)
+
+
+def _of_rows(x: Numeric, tiles: Tiles) -> Numeric:
+    """From a value for each row of tiles, that of each of these tiles."""
+    return take(x, tiles.row) if isinstance(tiles, TileList) else x[..., None]
+
+
+def take(x: Numeric, index: Numeric) -> Numeric:
+    """Along the last axis."""
+    if array_module(x, index) is np:
+        return np.take_along_axis(x, index, -1)
+    return jnp.take_along_axis(x, index, -1, mode="clip")
 
 
 def pack_bits(seen: jax.Array, cells: int, bits: int) -> jax.Array:
@@ -243,12 +303,12 @@ class Junction:
     def join(self, results: list[Any]) -> Any:
         return functools.reduce(operator.or_ if self.is_union else operator.and_, results)
 
-    def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:
+    def cover(self, grid: Grid, tiles: Tiles) -> Cover:
         covers = [part.cover(grid, tiles) for part in self.parts]
         return Cover(*(self.join(list(each)) for each in zip(*covers, strict=True)))
 
-    def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
-        return self.join([part.sees(rows, tile, width) for part in self.parts])
+    def sees(self, rows: Rows, tile: Numeric, width: int, pattern: Numeric = None) -> jax.Array:
+        return self.join([part.sees(rows, tile, width, pattern) for part in self.parts])
 
 
 @jax.tree_util.register_dataclass
@@ -258,12 +318,12 @@ class Negation:
 
     part: "Condition"
 
-    def cover(self, grid: Grid, tiles: Numeric | None) -> Cover:
+    def cover(self, grid: Grid, tiles: Tiles) -> Cover:
         touches, fills = self.part.cover(grid, tiles)
         return Cover(~fills, ~touches)
 
-    def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
-        return ~self.part.sees(rows, tile, width)
+    def sees(self, rows: Rows, tile: Numeric, width: int, pattern: Numeric = None) -> jax.Array:
+        return ~self.part.sees(rows, tile, width, pattern)
 
 
 Condition: TypeAlias = Range | SameId | Bits | Junction | Negation
@@ -318,9 +378,8 @@ def same_id(rows: jax.Array, columns: jax.Array, count: int, buckets: int) -> Co
     A hash table tells each row its id's first and last column. That takes linear time, where a
     sort would not. Ids that share a bucket only widen each other's ranges.
     """
-    # XLA's scatter on a GPU reads past its operands unless they fill whole blocks of threads.
     B, N, _ = columns.shape
-    spare = -count % 128
+    spare = -count % SCATTERED
     ids = jnp.pad(columns[..., :count], ((0, 0), (0, 0), (0, spare)), constant_values=-1)
     b, n, j = (lax.broadcasted_iota(jnp.int32, ids.shape, axis) for axis in range(3))
     fenced = jnp.pad(ids, ((0, 0), (0, 0), (1, 1)), constant_values=-1)

@@ -26,6 +26,7 @@ from jflash._jax.numbers import (
 from jflash._jax.opaque import opaque
 from jflash._masks import Mask
 from jflash._problem.visibility import Tokens, per_row
+from jflash._schedule.block_lists import BlockList
 from jflash._schedule.conditions import (
     Bits,
     Condition,
@@ -33,11 +34,13 @@ from jflash._schedule.conditions import (
     Junction,
     Negation,
     Range,
+    TileList,
     all_of,
     pack_bits,
     same_id,
 )
 from jflash._schedule.evaluated import Evaluated
+from jflash._schedule.tile_lists import Candidates, SortedTiles
 from jflash._sizes import Side
 
 #: XLA may spend several bytes a score on the way to a table. It gets this many scores at once.
@@ -55,6 +58,7 @@ class Translator:
       batch_ids, head_ids: The user's numbers of the batch rows and heads, [B or 1] and [1, N].
       span: For ranges alone: a row stands for its own token and this many after it.
       sequences: The most that a batch row has, or None if that is not known.
+      listed: The only tiles that will be visited, if the schedule follows a list.
     """
 
     rows: Tokens
@@ -65,6 +69,7 @@ class Translator:
     head_ids: Numeric
     span: Numeric = 0
     sequences: int | None = None
+    listed: SortedTiles | None = None
 
     def whole(self, mask: Mask) -> Condition:
         """The mask, confined to each row's own sequence."""
@@ -86,7 +91,8 @@ class Translator:
             case _masks.Union(parts):
                 return Junction(tuple(map(self._condition, parts)), is_union=True)
             case _masks.Complement(part):
-                return Negation(self._condition(part))
+                # An empty walk visits pattern 0, which must hide all.
+                return Negation(dataclasses.replace(self, listed=None)._condition(part))
             case _masks.Causal():
                 return self._window(None, 0)
             case _masks.Window(left, right):
@@ -100,8 +106,12 @@ class Translator:
                 return self._same_id(*sides, buckets=self.rows.count + self.columns.count + 1)
             case _masks.Blocks(layout, block_size):
                 return self._blocks(layout.astype(bool), block_size)
-            case _masks.Selected():
-                return self._selected(mask)
+            case _masks.Selected() if self.rows.sequence is not None:
+                return self._selected_in_sequences(mask)
+            case _masks.ListedBlocks() if self.listed is not None:
+                return self._block_list(mask).listed_bits(self.listed)
+            case _masks.ListedBlocks():
+                return self._block_list(mask).bits(self.rows.index)
             case _masks.Booleans(array):
                 return self._booleans(array)
             case _masks.FromFunction(fn):
@@ -111,6 +121,53 @@ class Translator:
             case Evaluated():
                 return mask.condition(self.rows, self.columns, self.rows_are_keys, self.grid)
         raise TypeError(f"mask must be one of jflash.masks, got {type(mask).__name__}")
+
+    def with_a_list(self, mask: Mask) -> tuple["Translator", TileList | None]:
+        """The translator for a schedule that may follow a list of tiles, and any such list."""
+        if not any(isinstance(part, _masks.ListedBlocks) for part in _masks.atoms(mask)):
+            return self, None
+        candidates = self.candidates(mask)
+        rows = ceil_div(self.rows.count, self.grid.height)
+        listed = None if candidates is None else SortedTiles.if_few(candidates, rows, self.grid)
+        if listed is None:
+            return self, None
+        return dataclasses.replace(self, listed=listed), listed.tiles()
+
+    def candidates(self, mask: Mask) -> Candidates | None:
+        """All tiles that may be visible, or None if shapes allow no short list of them."""
+        found = [self._in_reach(*mask.reach())]
+        match mask:
+            case _masks.Intersection(parts):
+                found += map(self.candidates, parts)
+            case _masks.Union(parts):
+                each = [x for part in parts if (x := self.candidates(part)) is not None]
+                found.append(Candidates.joined(each) if len(each) == len(parts) else None)
+            case _masks.ListedBlocks():
+                found.append(Candidates(*self._block_list(mask).tiles()))
+            case _masks.Prefix(int(length)):
+                found.append(self._in_prefix(length))
+        return min((x for x in found if x is not None), key=lambda x: x.size, default=None)
+
+    def _in_reach(self, left: float, right: float) -> Candidates | None:
+        grid = self.grid._replace(batch=1, heads=1)
+        if left + right + grid.height >= self.columns.count:
+            return None
+        start, stop, *_ = self._window(int(left), int(right)).edges(grid)
+        return Candidates.of_runs(start, stop, int(left + right + grid.height) // grid.width + 2)
+
+    def _in_prefix(self, length: int) -> Candidates:
+        rows, columns = self.rows.count, self.columns.count
+        if self.rows_are_keys:
+            rows = min(max(length, 1), rows)
+        else:
+            columns = min(max(length, 1), columns)
+        start = np.zeros((1, 1, ceil_div(rows, self.grid.height)), np.int32)
+        tiles = ceil_div(columns, self.grid.width)
+        return Candidates.of_runs(start, start + tiles, tiles)
+
+    def _block_list(self, mask: _masks.ListedBlocks) -> BlockList:
+        counts = self.rows.count, self.columns.count
+        return BlockList.of(mask, Side(self.rows_are_keys), counts, self.grid)
 
     def _range(self, lo: Numeric, hi: Numeric) -> Range:
         """From indices within each row's sequence."""
@@ -178,13 +235,13 @@ class Translator:
         classes = (self.rows.index // height).clip(0, rows - 1)
         return Bits(words, classes, self.grid.word_bits, classes_in_tile, is_packed, cell)
 
-    def _selected(self, mask: _masks.Selected) -> Bits:
+    def _selected_in_sequences(self, mask: _masks.Selected) -> Bits:
         """Asks the mask about each column, once for each block of rows."""
         rows = self.rows
         height, width = mask.block_size[::-1] if self.rows_are_keys else mask.block_size
         filled = rows.index.shape[-1]
-        sequence = jnp.zeros_like(rows.index) if rows.sequence is None else rows.sequence
-        block, sequence = jnp.broadcast_arrays(rows.index // height, sequence)
+        assert rows.sequence is not None
+        block, sequence = jnp.broadcast_arrays(rows.index // height, rows.sequence)
         is_first = (block != jnp.roll(block, 1, 2)) | (sequence != jnp.roll(sequence, 1, 2))
         classes = jnp.cumsum(is_first, 2, jnp.int32) - is_first[..., :1]
         most = (

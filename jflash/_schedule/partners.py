@@ -4,27 +4,98 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jflash import _masks
-from jflash._jax.numbers import Numeric
+from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div, is_symbolic
 from jflash._masks import Mask
 from jflash._problem.visibility import Tokens
-from jflash._schedule.conditions import Range, pack_bits
+from jflash._schedule.conditions import SCATTERED, Grid, Range, pack_bits, take
+from jflash._schedule.from_mask import Translator
+from jflash._schedule.sorted_tuples import SortedTuples
 from jflash._sizes import Side
 
 
 def can_search(mask: Mask) -> bool:
-    return isinstance(mask, _masks.Blocks)
+    if isinstance(mask, _masks.Complement):
+        return mask.part.is_range
+    return isinstance(mask, _masks.Blocks | _masks.ListedBlocks)
 
 
-def search(mask: Mask, tokens: Sequence[Tokens], side: Side, reach: Range) -> jax.Array:
+def search(mask: Mask, tokens: Sequence[Tokens], side: Side, reach: Range) -> Numeric:
     """Which tokens of one side have a partner within their `reach`, [B or 1, heads, tokens].
 
     It has the mask's own heads, which may be the key/value heads.
     """
+    own, other = tokens[side], tokens[side.other]
+    match mask:
+        case _masks.Complement(part):
+            grid = Grid(own.count, other.count, 1)
+            hidden = Translator(own, other, side == Side.KEY, grid, None, None).whole(part)
+            assert isinstance(hidden, Range)
+            return (reach.lo < reach.hi) & ((reach.lo < hidden.lo) | (hidden.hi < reach.hi))
+        case _masks.ListedBlocks() if own.sequence is None and _is_whole(reach, other.count):
+            return _in_any_block(mask, own.count, other.count, side)
+        case _masks.ListedBlocks():
+            return _in_listed_blocks(mask, own, other.count, side, reach)
     assert isinstance(mask, _masks.Blocks)
-    own = tokens[side]
+    return _in_layout(mask, own, side, reach)
+
+
+def _is_whole(reach: Range, count: int) -> bool:
+    return array_module(reach) is np and not reach.lo.any() and reach.hi.min() == count
+
+
+def _blocks_of(
+    mask: _masks.ListedBlocks, counts: tuple[int, int], side: Side
+) -> tuple[jax.Array, jax.Array, tuple[int, int]]:
+    """Each entry's block on this side and on the other, and how many those are for `counts` tokens.
+
+    An entry outside the grid gets the block that follows this side's last.
+    """
+    own, other = (mask.pairs()[each] for each in (side, side.other))
+    own_blocks = ceil_div(counts[0], mask.block_size[side])
+    other_blocks = ceil_div(counts[1], mask.block_size[side.other])
+    is_inside = (own >= 0) & (own < own_blocks) & (other >= 0) & (other < other_blocks)
+    blocks = own_blocks, other_blocks
+    return jnp.where(is_inside, own, own_blocks), jnp.where(is_inside, other, 0), blocks
+
+
+def _in_any_block(mask: _masks.ListedBlocks, count: int, others: int, side: Side) -> jax.Array:
+    own, _, (blocks, _) = _blocks_of(mask, (count, others), side)
+    elements = mask.within_blocks()
+    is_shown = jnp.ones((1,) * 4, bool) if elements is None else elements.any(3 + side.other)
+    own, is_shown = jnp.broadcast_arrays(own[:, 0, ..., None], is_shown)
+    B, N, entries, size = own.shape
+    spare = (0, 0), (0, 0), (0, -entries % SCATTERED), (0, 0)
+    b, n, _ = np.indices((B, N, 1), np.int32, sparse=True)
+    found = jnp.zeros_like(own, shape=(B, N, blocks, size))
+    block, is_shown = jnp.pad(own, spare)[..., 0], jnp.pad(is_shown.astype(jnp.int32), spare)
+    found = found.at[b, n, block].max(is_shown, mode="drop").reshape(B, N, -1)
+    token = np.arange(count, dtype=np.int32)[None, None]
+    return take(found, token // (mask.block_size[side] // size)) > 0
+
+
+def _in_listed_blocks(
+    mask: _masks.ListedBlocks, own: Tokens, others: int, side: Side, reach: Range
+) -> jax.Array:
+    """Sorts the entries by sequence and block, and counts those within each token's reach."""
+    assert mask.within_blocks() is None
+    *pair, (blocks, other_blocks) = _blocks_of(mask, (own.count, others), side)
+    B, sequences, N, _ = pair[0].shape
+    fields = lax.broadcasted_iota(jnp.int32, pair[0].shape, 1), *pair
+    sizes = INT32_MAX if is_symbolic(sequences) else sequences, blocks + 1, other_blocks + 1
+    entries = SortedTuples.of([x.swapaxes(1, 2).reshape(B, N, -1) for x in fields], sizes)
+    sequence = 0 if own.sequence is None else own.sequence.clip(0, sizes[0] - 1)
+    block = own.index // mask.block_size[side]
+    width = mask.block_size[side.other]
+    first, last = (jnp.maximum(x - own.origin, 0) // width for x in (reach.lo, reach.hi - 1))
+    before, through = (entries.count_below(sequence, block, x) for x in (first, last + 1))
+    return (through > before) & (reach.lo < reach.hi)
+
+
+def _in_layout(mask: _masks.Blocks, own: Tokens, side: Side, reach: Range) -> jax.Array:
     layout = mask.layout.astype(bool)
     layout = layout.mT if side == Side.KEY else layout
     height = mask.block_size[side]

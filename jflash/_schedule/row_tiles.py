@@ -16,6 +16,7 @@ import numpy as np
 
 from jflash._jax.numbers import Numeric, array_module, ceil_div, count_at_most, is_symbolic
 from jflash._problem.problem import Problem
+from jflash._schedule.conditions import take
 from jflash._sizes import Side
 
 
@@ -94,7 +95,7 @@ class RowTiles(NamedTuple):
         if N > 1:
             x = x.reshape(len(x), N // heads, heads * T)
             index = index + head[None, None] * T
-        return _take(x, index.reshape(len(index), 1, -1))
+        return take(x, index.reshape(len(index), 1, -1))
 
     def collect(self, x: jax.Array, T: int) -> jax.Array:
         """The inverse of `spread`, for an array with all packs."""
@@ -102,7 +103,7 @@ class RowTiles(NamedTuple):
         rows = (
             self.places(T, height, heads)[:, None] + np.arange(heads, dtype=np.int32)[None, :, None]
         )
-        return _take(x, rows.reshape(len(rows), 1, -1)).reshape(len(x), -1, T)
+        return take(x, rows.reshape(len(rows), 1, -1)).reshape(len(x), -1, T)
 
     def places(self, T: int, tile_stride: int, query_stride: int) -> Numeric:
         """For each query, [B or 1, T]: its tile and its place in that, times these strides."""
@@ -112,18 +113,11 @@ class RowTiles(NamedTuple):
             tile = np.searchsorted(self.first[0], token, "right").astype(np.int32)[None] - 1
         else:
             tile = count_at_most(self.first, token) - 1
-        return tile * tile_stride + (token[None] - _take(self.first, tile)) * query_stride
+        return tile * tile_stride + (token[None] - take(self.first, tile)) * query_stride
 
     def of_sequence(self, x: Numeric) -> Numeric:
         """From [B or 1, sequences], the value of each tile's sequence. Padding gets 0."""
         assert self.sequence is not None
         if isinstance(self.sequence, np.ndarray):
             return x
-        return jnp.where(self.sequence < 0, 0, _take(jnp.pad(x, ((0, 0), (0, 1))), self.sequence))
-
-
-def _take(x: Numeric, index: Numeric) -> Numeric:
-    """Along the last axis."""
-    if array_module(x, index) is np:
-        return np.take_along_axis(x, index, -1)
-    return jnp.take_along_axis(x, index, -1, mode="clip")
+        return jnp.where(self.sequence < 0, 0, take(jnp.pad(x, ((0, 0), (0, 1))), self.sequence))

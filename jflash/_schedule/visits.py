@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jflash._jax.numbers import Numeric, array_module
+from jflash._schedule.conditions import take
 from jflash._schedule.walks import FULL, SKIPPED, Schedule, TileEncoding, Walk, by_length
 
 
@@ -25,15 +26,16 @@ class Descending(NamedTuple):
 
 
 def visited(schedule: Schedule, columns: int) -> Numeric:
-    """[B, N, rows of tiles, columns], as int32."""
+    """[B, N, rows of tiles, columns], as int32. It has the heads of the schedule's tests."""
     is_first = np.arange(columns)[None, None, None] == 0
-    is_empty = schedule.walks.count[..., None] == 0
-    return ((schedule.kinds(columns) < SKIPPED) | (is_empty & is_first)).astype(np.int32)
+    is_visited = schedule.kinds(columns) < SKIPPED
+    return (is_visited | (~is_visited.any(-1, keepdims=True) & is_first)).astype(np.int32)
 
 
-def earlier_visits(visits: Numeric) -> Numeric:
+def earlier_visits(schedule: Schedule, visits: Numeric) -> Numeric:
     """For each tile of `visited`, how many earlier rows visit its column, going `longest_first`."""
     xp = array_module(visits)
+    visits = _of_walks(schedule, visits)
     order = by_length(visits.sum(-1, dtype=np.int32))
     visits = xp.take_along_axis(visits, order[..., None], axis=2)
     return xp.cumsum(visits, axis=2, dtype=np.int32) - visits
@@ -41,7 +43,7 @@ def earlier_visits(visits: Numeric) -> Numeric:
 
 def descending(schedule: Schedule, columns: int) -> Descending:
     """A walk becomes masked tiles, one run of full tiles, and then all the rest as masked tiles."""
-    kinds = schedule.kinds(columns)[..., ::-1]
+    kinds = _of_walks(schedule, schedule.kinds(columns))[..., ::-1]
     xp = array_module(kinds)
 
     def from_first(x: Numeric) -> Numeric:
@@ -55,9 +57,22 @@ def descending(schedule: Schedule, columns: int) -> Descending:
     shifts, masked, count = ((parts <= x).sum(-1, dtype=np.int32) for x in (after, before, within))
     keys = parts * columns + np.arange(columns, dtype=np.int32)[None, None, None]
     words = columns - 1 - xp.sort(keys, axis=-1, stable=False) % columns
-    listed = schedule._replace(
-        walks=Walk(count, masked, masked * int(schedule.rest is not None)),
-        words=xp.where(count[..., None] > 0, words, 0),
-        encoding=TileEncoding(None),
+    words = xp.where(count[..., None] > 0, words, 0)
+    walks = Walk(count, masked, masked * int(schedule.rest is not None))
+    if schedule.listed is None:
+        return Descending(
+            schedule._replace(walks=walks, words=words, encoding=TileEncoding(None)), shifts
+        )
+
+    patterns = _of_walks(schedule, schedule.on_grid(schedule.listed[0].pattern, 0, columns))
+    B, N, rows = count.shape
+    listing = xp.stack([words, take(patterns, words)], -1).reshape(B, N, -1, 2)
+    starts = xp.broadcast_to(np.arange(rows, dtype=np.int32) * columns, count.shape)
+    return Descending(
+        schedule._replace(walks=walks, words=starts[..., None], listing=listing), shifts
     )
-    return Descending(listed, shifts)
+
+
+def _of_walks(schedule: Schedule, x: Numeric) -> Numeric:
+    """From [B, N, ...], one head for each group that shares a walk."""
+    return x[:, :: max(x.shape[1] // schedule.walks.count.shape[1], 1)]

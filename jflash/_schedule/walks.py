@@ -24,6 +24,8 @@ from jflash._schedule.conditions import (
     Range,
     Rows,
     SameId,
+    TileList,
+    Tiles,
     all_of,
     factors,
     heads_in,
@@ -33,6 +35,7 @@ from jflash._schedule.conditions import (
 )
 from jflash._schedule.from_mask import Translator
 from jflash._schedule.row_tiles import RowTiles
+from jflash._schedule.tile_lists import laid_end_to_end, placed
 from jflash._sizes import Side
 
 #: The kinds of tile, in the order of a walk.
@@ -113,6 +116,9 @@ class TileEncoding(NamedTuple):
         return step + word(run + np.int32(self.runs))
 
 
+FLAT = TileEncoding(0)
+
+
 class Schedule(NamedTuple):
     """The walks of a kernel. Arrays begin with [B, N], of size 1 where that makes no difference.
 
@@ -128,6 +134,7 @@ class Schedule(NamedTuple):
       tests_hi: Whether a masked tile must test `ranges.hi`.
       listing: For a flat encoding, [B / tile.batch, N / tile.heads, places, 2]: each step's tile,
         and its pattern in the listed `Bits`.
+      listed: For a flat encoding, the tiles that it was made from, and their kinds.
     """
 
     tile: TileShape
@@ -140,6 +147,7 @@ class Schedule(NamedTuple):
     tests_lo: bool
     tests_hi: bool
     listing: Numeric = None
+    listed: tuple[TileList, Numeric] | None = None
 
     @property
     def has_masked_tiles(self) -> bool:
@@ -153,7 +161,8 @@ class Schedule(NamedTuple):
     def for_heads(self, heads: int) -> "Schedule":
         """With the walks and the tests of each key/value head repeated, up to this many heads."""
         tested: Any = with_heads({"ranges": self.ranges, "rest": self.rest}, heads)
-        return self._replace(**with_heads(self._of_walks, heads // self.tile.heads), **tested)
+        walked = with_heads(self._of_walks | {"listed": self.listed}, heads // self.tile.heads)
+        return self._replace(**walked, **tested)
 
     def in_groups(self, groups: int) -> "Schedule":
         """With one walk for each of this many groups of heads, which must walk alike.
@@ -181,14 +190,24 @@ class Schedule(NamedTuple):
 
     def kinds(self, columns: int) -> Numeric:
         """The kind of each tile, [B, N, rows of tiles, columns], in a schedule of this many."""
+        if self.listed is not None:
+            return self.on_grid(self.listed[1], SKIPPED, columns)
         height, width = self.tile[self.side], self.tile[self.side.other]
         rest = self.ranges if self.rest is None else self.rest
         return _kinds(self.ranges, rest, Grid(height, width, columns, *self.tile[2:]), None)
 
-    def sees(self, rows: Rows, tile: Numeric, width: int) -> jax.Array:
+    def on_grid(self, x: Numeric, elsewhere: int | np.int32, columns: int) -> Numeric:
+        """From a value for each of the `listed` tiles, [B, N, rows of tiles, columns]."""
+        assert self.listed is not None
+        tiles, kinds = self.listed
+        xp = array_module(x, self.listed)
+        grid = xp.full((*kinds.shape[:2], self.walks.count.shape[2], columns), elsewhere, np.int32)
+        return placed(grid, (tiles.row, tiles.column), x, kinds < SKIPPED)
+
+    def sees(self, rows: Rows, tile: Numeric, width: int, pattern: Numeric = None) -> jax.Array:
         """Which columns of one tile these rows see, [batch rows, heads, rows, width]."""
         seen = self.ranges.sees(rows, tile, width)
-        return seen if self.rest is None else seen & self.rest.sees(rows, tile, width)
+        return seen if self.rest is None else seen & self.rest.sees(rows, tile, width, pattern)
 
 
 def by_length(counts: Numeric) -> Numeric:
@@ -210,7 +229,7 @@ def by_query(problem: Problem, tile: TileShape) -> Schedule:
 
 def by_query_on_grid(problem: Problem, tile: TileShape) -> Schedule:
     """The same, but never with a flat list. Its tests serve any tile, in any other walk too."""
-    return _schedule(problem, tile, Side.QUERY).for_heads(problem.sizes.N)
+    return _schedule(problem, tile, Side.QUERY, may_list=False).for_heads(problem.sizes.N)
 
 
 def by_key(problem: Problem, tile: TileShape) -> Schedule:
@@ -253,19 +272,21 @@ def by_row_tiles(problem: Problem, row_tiles: RowTiles, tile: TileShape) -> Sche
 
     def spread(test: Range | SameId | Bits) -> Range | SameId | Bits:
         per_query = {Range: ("lo", "hi"), SameId: ("rows", "scattered"), Bits: ("classes",)}
-        fields = {name: row_tiles.spread(getattr(test, name)) for name in per_query[type(test)]}
+        (names,) = (x for kind, x in per_query.items() if isinstance(test, kind))
+        fields = {name: row_tiles.spread(getattr(test, name)) for name in names}
         if isinstance(test, Bits):
             return dataclasses.replace(test, **fields, restarts=False)
         return test._replace(**fields)
 
-    of_queries = _condition(problem, rows, columns, grid._replace(height=row_tiles.rows.queries))
+    translator = _translator(problem, rows, columns, grid._replace(height=row_tiles.rows.queries))
+    of_queries = _condition(translator, _mask_of(problem))
     condition = map_tests(spread, of_queries)
     is_from_zero = all(part.starts_at_zero(Side.QUERY) for part in _masks.atoms(visibility.mask))
     schedule = _walked(condition, grid, tile, Side.QUERY, is_from_zero, problem.batch_invariant)
     return schedule.for_heads(problem.sizes.N // row_tiles.rows.heads)
 
 
-def _schedule(problem: Problem, tile: TileShape, side: Side) -> Schedule:
+def _schedule(problem: Problem, tile: TileShape, side: Side, may_list: bool = True) -> Schedule:
     """Its rows are the tokens of this side."""
     visibility = problem.visibility
     counts = problem.sizes.lengths
@@ -274,19 +295,31 @@ def _schedule(problem: Problem, tile: TileShape, side: Side) -> Schedule:
     )
     width = tile[side.other]
     grid = Grid(tile[side], width, ceil_div(columns.count, width), *tile[2:])
-    condition = _condition(problem, rows, columns, grid, side)
-    return _walked(condition, grid, tile, side, visibility.starts_at_zero(side), is_ordered=False)
+    translator = _translator(problem, rows, columns, grid, side)
+    mask = _mask_of(problem)
+    tiles = None
+    if may_list and rows.sequence is None:
+        translator, tiles = translator.with_a_list(mask)
+    condition = _condition(translator, mask)
+    return _walked(condition, grid, tile, side, visibility.starts_at_zero(side), False, tiles)
 
 
-def _condition(
+def _translator(
     problem: Problem, rows: Tokens, columns: Tokens, grid: Grid, side: Side = Side.QUERY
-) -> Condition:
+) -> Translator:
     ids = problem.batch_ids, problem.head_ids
     sequences = problem.visibility.sequences
     sequences = None if is_symbolic(sequences) else sequences or 1
-    translator = Translator(rows, columns, side == Side.KEY, grid, *ids, sequences=sequences)
+    return Translator(rows, columns, side == Side.KEY, grid, *ids, sequences=sequences)
+
+
+def _mask_of(problem: Problem) -> _masks.Mask:
     # XLA would take minutes to fold the schedule of a large mask that is a constant.
-    condition = translator.whole(lax.optimization_barrier(problem.visibility.mask))
+    return lax.optimization_barrier(problem.visibility.mask)
+
+
+def _condition(translator: Translator, mask: _masks.Mask) -> Condition:
+    condition = translator.whole(mask)
     return with_heads(condition, heads_in(condition))
 
 
@@ -297,13 +330,21 @@ def _walked(
     side: Side,
     is_from_zero: bool,
     is_ordered: bool,
+    tiles: TileList | None = None,
 ) -> Schedule:
     """`is_from_zero` says whether all ranges are known to start at column 0."""
     ranges, *others = factors(condition)
     assert isinstance(ranges, Range)
     rest = all_of(*others) if others else None
 
-    if is_ordered:
+    listing = listed = None
+    if tiles is not None:
+        assert rest is not None
+        tiles = with_heads(tiles, heads_in((tiles, condition)))
+        listed = tiles, _kinds(ranges, rest, grid, tiles)
+        walks, words, listing = _flat(*listed)
+        encoding = FLAT
+    elif is_ordered:
         walks, words, encoding = _ascending(ranges, rest, grid)
     elif rest is None:
         walks, words, encoding = _one_range(ranges, grid)
@@ -316,7 +357,7 @@ def _walked(
     tested = not is_from_zero, True
     if array_module(ranges) is np:
         tested = bool(ranges.lo.any()), bool(ranges.hi.min() < grid.columns * grid.width)
-    return Schedule(tile, side, ranges, rest, walks, words, encoding, *tested)
+    return Schedule(tile, side, ranges, rest, walks, words, encoding, *tested, listing, listed)
 
 
 def _may_list_tiles(rest: Condition, grid: Grid) -> bool:
@@ -390,11 +431,25 @@ def _listed(ranges: Range, rest: Condition, grid: Grid) -> tuple[Walk, Numeric, 
     return _walks(kinds, 1), xp.sort(keys, axis=-1, stable=False) % grid.columns, TileEncoding(None)
 
 
-def _kinds(ranges: Range, rest: Condition, grid: Grid, tiles: Numeric | None) -> Numeric:
+def _flat(tiles: TileList, kinds: Numeric) -> tuple[Walk, Numeric, Numeric]:
+    """The walks, their words, and `Schedule.listing`."""
+    counts, starts, listing = laid_end_to_end(tiles, kinds, visited=int(SKIPPED))
+    irregular, masked, full = (counts[:, :, kind] for kind in (IRREGULAR, MASKED, FULL))
+    return (
+        Walk(irregular + masked + full, irregular + masked, irregular),
+        starts[..., None],
+        listing,
+    )
+
+
+def _kinds(ranges: Range, rest: Condition, grid: Grid, tiles: Tiles) -> Numeric:
     by_range, by_rest = ranges.cover(grid, tiles), rest.cover(grid, tiles)
     xp = array_module(by_range, by_rest)
     kinds = xp.where(by_rest.fills, xp.where(by_range.fills, FULL, MASKED), IRREGULAR)
-    return xp.where(by_range.touches & by_rest.touches, kinds, SKIPPED)
+    is_touched = by_range.touches & by_rest.touches
+    if isinstance(tiles, TileList):
+        is_touched = is_touched & (tiles.pattern > 0)
+    return xp.where(is_touched, kinds, SKIPPED)
 
 
 def _walks(kinds: Numeric, lengths: Numeric) -> Walk:

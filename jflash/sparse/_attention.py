@@ -13,10 +13,11 @@ from jflash._api.options import Options
 from jflash._api.serve import serve
 from jflash._jax.debugging import checked, unchecked
 from jflash._jax.numbers import is_symbolic
-from jflash._masks import Blocks, Intersection, Mask
+from jflash._masks import Intersection
 from jflash._problem.spoiling import with_nan
 from jflash.sparse import _mask
 from jflash.sparse._bsr import BSR, check_shapes
+from jflash.sparse._nan import with_nan_gradient
 from jflash.sparse._operands import check_dtypes, check_matrices, common_batch, dtype_of, mismatch
 
 
@@ -31,15 +32,14 @@ def scaled_dot_product_attention(
     *,
     dropout_key: jax.Array | None = None,
 ) -> jax.Array:
-    """Attention under a block-sparse mask. No score is stored.
+    """Attention under a block-sparse mask. Memory and time follow the stored blocks.
 
     Args:
       query: [..., L, E]. The batch axes of all four operands broadcast.
       key: [..., S, E].
       value: [..., S, Ev].
       attn_mask: [..., L, S], boolean or of `query`'s dtype. A query sees the keys of its stored
-        blocks, except where they hold False. Boolean data that is traced, or hides a key, costs a
-        bit for each of the L * S scores. Other data gives only its pattern, and is not added.
+        blocks, except where they hold False. Other data gives only its pattern, and is not added.
       dropout_p: The share of the weights to drop, from 0 to 1.
       is_causal: Must be False. `jflash.attention` joins `Blocks` with any other mask.
       scale: Multiplies the logits, and may not be 0. The default is E ** -0.5.
@@ -70,10 +70,7 @@ def scaled_dot_product_attention(
 
     with unchecked():
         reading = _mask.read("attn_mask", attn_mask)
-        # A mask function's arrays cannot be sharded by head. Dropout numbers the heads, and must
-        # draw the same whether or not the data is known.
-        is_by_row = reading.elements is not None or (attn_mask.dtype == bool and rate > 0)
-        heads = _Heads.of(batch, [key, value, *[attn_mask] * is_by_row])
+        heads = _Heads.of(batch, [key, value])
         options = Options(
             scale=scale, dropout_rate=rate % 1, dropout_key=dropout_key, precision="highest"
         )
@@ -109,31 +106,23 @@ class _Heads(NamedTuple):
 def _attend(
     heads: _Heads, query: Any, key: Any, value: Any, reading: _mask.Reading, options: Options
 ) -> jax.Array:
-    pattern, elements, is_bad = reading
-    operands = heads.operand(query, False), heads.operand(key, True), heads.operand(value, True)
-    call = parse(*operands, options)
-
-    bad_heads = None
-    if is_bad is not None:
-        is_bad = heads.table(is_bad, 0)
+    operands = [heads.operand(query, False), heads.operand(key, True), heads.operand(value, True)]
+    bad_rows = bad_heads = None
+    if reading.is_bad is not None:
+        is_bad = heads.table(reading.is_bad, 0)
         if is_bad.shape[-1] == 1:
-            call = call.spoiling(is_bad.squeeze(-1))
+            bad_rows = is_bad.squeeze(-1)
         else:
-            bad_heads = is_bad[..., None, None]
+            bad_heads = is_bad[..., None, :]
+            flags = bad_heads, is_bad.any(-1), is_bad.any(-1)  # All heads share the keys.
+            operands = list(map(with_nan_gradient, operands, flags))
 
-    mask: Mask
-    if elements is not None:
-        bits = heads.table(_mask.bits_of(pattern, elements), 2).squeeze(-3)
-        mask = _mask.by_element(bits, pattern.layout.width)
-    else:
-        layout = heads.table(_mask.layout_of(pattern), 2)
-        # A bad head sees all keys, so that its NaN reaches the gradient of each.
-        mask = Blocks(layout if bad_heads is None else layout | bad_heads, pattern.layout[-2:])
-
-    visibility = dataclasses.replace(call.visibility, mask=Intersection.of(mask))
+    call = parse(operands[0], operands[1], operands[2], options).spoiling(bad_rows)
+    mask = Intersection.of(_mask.as_mask(reading, heads.table))
+    visibility = dataclasses.replace(call.visibility, mask=mask)
     out = serve(dataclasses.replace(call, visibility=visibility))
     if bad_heads is not None:  # XLA fuses this with the move of the heads.
-        out = with_nan(out, bad_heads.swapaxes(-2, -3))
+        out = with_nan(out, bad_heads)
     return jnp.moveaxis(out, -2, heads.axis)[0]
 
 

@@ -10,17 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jflash import _checks
-from jflash._functions.closures import Hoisted, hoist
 from jflash._jax.concrete import now_if_known
-from jflash._jax.numbers import ceil_div
-from jflash._masks import FromFunction
-from jflash._schedule.conditions import pack_bits
+from jflash._jax.numbers import is_symbolic
+from jflash._masks import Blocks, Booleans, Mask, StoredBlocks
+from jflash._static import StaticInt
 from jflash.sparse._bsr import BSR, pattern_of
 from jflash.sparse._conversions import to_dense
 from jflash.sparse._problem import Pattern
-
-_WORD_BITS = 32
-
 
 #: Additive masks hide a key by -10,000 or less, which bfloat16 may round up a little.
 _HIDING = -9000
@@ -64,39 +60,30 @@ def read(name: str, mask: BSR) -> Reading:
     return Reading(pattern, None, is_refused if is_bad is None else is_refused | is_bad)
 
 
-@jax.jit
-def layout_of(pattern: Pattern) -> jax.Array:
-    """A boolean for each block, [..., rows, columns]."""
-    return _laid_out(pattern, jnp.ones_like(pattern.indices, bool)[..., None, None])
+def as_mask(reading: Reading, arranged: Callable[[jax.Array, int], jax.Array]) -> Mask:
+    """`arranged(x, rank)` gives the call's batch axes and heads to an array with `rank` others."""
+    pattern, elements, _ = reading
+    size = StaticInt(pattern.layout.height), StaticInt(pattern.layout.width)
+    if not is_symbolic(pattern.entries) and pattern.entries:
+        rows, columns = (arranged(x, 1) for x in _places(pattern))
+        return StoredBlocks(
+            rows, columns, size, None if elements is None else arranged(elements, 3)
+        )
+    # A kernel's operands must have sizes that are known, and not zero.
+    if elements is not None:
+        return Booleans(arranged(_laid_out(pattern, elements), 2))
+    stored = jnp.ones_like(pattern.indices, bool)[..., None, None]
+    return Blocks(arranged(_laid_out(pattern, stored), 2), size)
 
 
 @jax.jit
-def bits_of(pattern: Pattern, elements: jax.Array) -> jax.Array:
-    """A bit for each score, [..., L, words]. Each row of a block has words of its own."""
-    width = pattern.layout.width
-    return _laid_out(pattern, pack_bits(elements, width, min(width, _WORD_BITS)).squeeze(-2))
+def _places(pattern: Pattern) -> tuple[jax.Array, jax.Array]:
+    # XLA would take minutes to fold a large pattern that is a constant.
+    pattern = lax.optimization_barrier(pattern)
+    return pattern.rows(), pattern.columns()
 
 
-def by_element(bits: jax.Array, width: int) -> FromFunction:
-    """The mask that reads `bits_of` blocks of this width.
-
-    The array keeps the call's batch axes, as that of a mask under `jax.vmap` does. So it is sharded
-    with the batch, and the function reads neither b nor n.
-    """
-    words = ceil_div(width, _WORD_BITS)
-
-    def attn_mask(bits: jax.Array, b: Any, n: Any, i: Any, j: Any) -> jax.Array:
-        block, column = jnp.divmod(j, width)
-        # One index at a time. With both, XLA would store them for every score.
-        word = bits.at[i].get(mode="clip").at[block * words + column % words].get(mode="clip")
-        return (word.astype(jnp.int32) >> column // words) & 1 != 0
-
-    matrix = jax.ShapeDtypeStruct(bits.shape[-2:], bits.dtype)
-    function, _ = hoist(attn_mask, matrix, *[jax.ShapeDtypeStruct((), jnp.int32)] * 4)
-    function = Hoisted((*function.captured, bits), function.program)
-    return FromFunction.of_traced(function)
-
-
+@jax.jit
 def _laid_out(pattern: Pattern, blocks: jax.Array) -> jax.Array:
     """Dense matrices, from blocks of any size."""
     layout = pattern.layout._replace(height=blocks.shape[-2], width=blocks.shape[-1])

@@ -139,7 +139,7 @@ def test_visits_and_descending_walks(seed):
         never_empty = schedule.walks._replace(count=jnp.maximum(schedule.walks.count, 1))
         entries = schedule._replace(walks=never_empty).longest_first()
         visited = visits.visited(usual, columns)
-        counted = visited, visits.earlier_visits(visited)
+        counted = visited, visits.earlier_visits(usual, visited)
         return usual._replace(encoding=None, rest=None), entries, shifts, *counted
 
     static = []

@@ -18,7 +18,7 @@ class LoadedWalk(NamedTuple):
 
     Attributes:
       count, masked, irregular: As in the schedule's `Walk`.
-      words: A pointer to the words of its `TileEncoding`.
+      words: A pointer to the words of its `TileEncoding`, or to its first step in a flat list.
       turn, before, after: Those words, if they describe two runs. Step s visits tile s + `before`
         while s < `turn`, and then s + `after`. An ordered walk visits s + `before` throughout, and
         its tiles are masked again from `turn` on.
@@ -80,6 +80,8 @@ def work_tile_at(
         turn, before, after = tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
     elif grid.runs == 1:
         turn, before = tl.load(words), tl.load(words + 1)
+    elif grid.runs == 0:
+        words = table_start(buffers.walks, grid.listing, batch, head) + 2 * tl.load(words)
     count, masked, irregular = _word(entry + 1), _word(entry + 2), _word(entry + 3)
     walk = LoadedWalk(count, masked, irregular, words, turn, before, after)
     return TileIndex(batch, head, row, row), walk
@@ -96,6 +98,8 @@ def tile_at(walk: LoadedWalk, step: tl.tensor, plan: TritonPlan) -> tl.tensor:
     runs: tl.constexpr = plan.work.runs
     if runs is None:
         word = _word(walk.words + step)
+    elif runs == 0:
+        word = tl.load(walk.words + 2 * step)
     elif runs == 1:
         word = step + walk.before
     elif runs == 2:
@@ -162,12 +166,13 @@ def hide(
             if plan.ranges.second is not None:
                 x = tl.where(column < bounds.hi - first, x, -float("inf"))
         if len(plan.rest) > 0 and _is_among(walk.irregular, walk, step, plan):
-            x = tl.where(_sees(buffers, at, plan), x, -float("inf"))
+            pattern = tl.load(walk.words + 2 * step + 1) if plan.work.runs == 0 else at.column
+            x = tl.where(_sees(buffers, at, pattern, plan), x, -float("inf"))
     return x
 
 
 @triton.jit
-def _sees(buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+def _sees(buffers: Buffers, at: TileIndex, pattern: tl.tensor, plan: TritonPlan) -> tl.tensor:
     """Evaluates `plan.rest` on a stack that exists only at compile time."""
     stack = ()  # type: tuple[tl.tensor, ...]
     for i in tl.static_range(len(plan.rest)):
@@ -178,14 +183,16 @@ def _sees(buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
         elif plan.rest[i].kind == "not":
             stack = (~stack[0],) + stack[1:]  # noqa: RUF005
         else:
-            stack = (_passes(plan.rest[i], buffers, at, plan),) + stack  # noqa: RUF005
+            stack = (_passes(plan.rest[i], buffers, at, pattern, plan),) + stack  # noqa: RUF005
     return stack[0]
 
 
 @triton.jit
-def _passes(test: MaskTest, buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+def _passes(
+    test: MaskTest, buffers: Buffers, at: TileIndex, pattern: tl.tensor, plan: TritonPlan
+) -> tl.tensor:
     if test.kind == "bits":
-        seen = _look_up(test, buffers, at, plan)
+        seen = _look_up(test, buffers, at, pattern, plan)
     else:
         first = along_rows(table_start(buffers.masks, test.first, at.batch, at.head), at, plan)
         second = table_start(buffers.masks, test.second, at.batch, at.head)
@@ -198,13 +205,15 @@ def _passes(test: MaskTest, buffers: Buffers, at: TileIndex, plan: TritonPlan) -
 
 
 @triton.jit
-def _look_up(test: MaskTest, buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+def _look_up(
+    test: MaskTest, buffers: Buffers, at: TileIndex, pattern: tl.tensor, plan: TritonPlan
+) -> tl.tensor:
     """Column c of a tile is bit c // strip of its row's word c % strip // cell."""
     strip: tl.constexpr = test.words * test.cell
     classes = table_start(buffers.masks, test.first, at.batch, at.head) + at.row * plan.rows
     classes = tl.load(classes + tl.arange(0, plan.rows)).to(tl.int64)
     first = table_start(buffers.bits, test.second, at.batch, at.head)
-    first += (classes * test.tiles + at.column) * test.words
+    first += (classes * test.tiles + (pattern if test.is_listed else at.column)) * test.words
     column = tl.arange(0, plan.columns)[None, :]
     # Loads along the rows alone need no change of layout, which would serialise the products.
     words = tl.load(first).to(tl.int32)[:, None]

@@ -28,6 +28,7 @@ class MaskTest(NamedTuple):
       cell: How many columns share a bit.
       words: How many words of bits a row of a tile has.
       tiles: How many tiles a class has.
+      is_listed: As in `Bits`.
     """
 
     kind: Literal["range", "ids", "bits", "and", "or", "not"]
@@ -36,6 +37,7 @@ class MaskTest(NamedTuple):
     cell: int = 1
     words: int = 1
     tiles: int = 1
+    is_listed: bool = False
 
 
 class WorkGrid(NamedTuple):
@@ -46,6 +48,7 @@ class WorkGrid(NamedTuple):
         from `Schedule.in_order`.
       runs: As in the schedule's `TileEncoding`.
       together: How many heads have their work tiles ordered by length together.
+      listing: The schedule's.
     """
 
     entries: PackedTable
@@ -55,6 +58,7 @@ class WorkGrid(NamedTuple):
     heads: int
     tiles: int
     together: int
+    listing: PackedTable | None = None
 
     @property
     def work_tiles(self) -> int:
@@ -83,7 +87,9 @@ def work_grid(
         wished = ceil_div(_WORK_TILES_TOGETHER * device.cores, tiles)
         together = ceil_div(batch * heads, max(batch * heads // wished, 1))
     packed = packers.walks.add(entries)
-    return WorkGrid(packed, entries.shape[3], schedule.encoding.runs, batch, heads, tiles, together)
+    listing = packers.walks.add(schedule.listing) if schedule.encoding.is_flat else None
+    runs = schedule.encoding.runs
+    return WorkGrid(packed, entries.shape[3], runs, batch, heads, tiles, together, listing)
 
 
 def mask_tests(condition: Condition, masks: Packer, bits: Packer) -> Iterator[MaskTest]:
@@ -95,8 +101,8 @@ def mask_tests(condition: Condition, masks: Packer, bits: Packer) -> Iterator[Ma
             yield MaskTest("ids", masks.add(rows), masks.add(columns))
         case Bits(words, classes):
             *_, tiles, count = words.shape
-            cell = condition.cell
-            yield MaskTest("bits", masks.add(classes), bits.add(words), cell, count, tiles)
+            tables = masks.add(classes), bits.add(words)
+            yield MaskTest("bits", *tables, condition.cell, count, tiles, condition.is_listed)
         case Negation(part):
             yield from mask_tests(part, masks, bits)
             yield MaskTest("not")

@@ -131,11 +131,15 @@ class Loops(NamedTuple):
         shared = Rows(rows.batch[:1] // tile.batch, rows.head[:, :1] // tile.heads, row)
         steps = jax.tree.map(lambda x: shared.pick(x, row).reshape(()), schedule.walks)
 
+        def word(i: Numeric) -> jax.Array:
+            return shared.pick(schedule.words, row, i).reshape(())
+
         def visit(masked: bool, j: jax.Array, state: State) -> State:
-            at = schedule.encoding.tile(
-                lambda i: shared.pick(schedule.words, row, i).reshape(()), j
-            )
-            return step(at, schedule.sees(rows, at, self.width) if masked else None, state)
+            if schedule.encoding.is_flat:
+                at, pattern = shared.pick(schedule.listing, word(0) + j).reshape(2)
+            else:
+                at, pattern = schedule.encoding.tile(word, j), None
+            return step(at, schedule.sees(rows, at, self.width, pattern) if masked else None, state)
 
         def visit_or_skip(state: State, j: jax.Array) -> tuple[State, None]:
             one = functools.partial(visit, schedule.has_masked_tiles, j)
