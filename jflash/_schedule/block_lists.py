@@ -105,11 +105,10 @@ class BlockList:
         """With a pattern for each of these tiles."""
         blocks = self._by_token()
         height, tile = blocks.rows.size, self.grid.height
-        pattern = listed.find(*blocks.tiles())
+        pattern = self._patterns(listed)
         blocks = blocks._for_heads(pattern.shape[1])
         row, _ = blocks.rows.touched()
         column, _ = blocks.columns.touched()
-        pattern = pattern.reshape(*pattern.shape[:2], *row.shape[2:], -1)
         own = blocks.rows.block[..., None] - row * tile // height
         shape = overlapped(tile, height), listed.patterns
         words = blocks._words(column[..., None, :], own[..., None], pattern, pattern > 0, shape)
@@ -117,6 +116,19 @@ class BlockList:
         token = np.arange(blocks.rows.tiles * tile, dtype=np.int32)[None, None]
         classes = np.minimum(token, self.rows.tokens - 1) // height - token // tile * tile // height
         return Bits(words, classes, self.grid.word_bits, shape[0], cell=self._cell, is_listed=True)
+
+    def _patterns(self, listed: SortedTiles) -> jax.Array:
+        """Of the tiles that the blocks of `_by_token` touch, [B, heads, blocks, rows, columns]."""
+        row, _ = self.rows.touched()
+        pattern = listed.find(*self.tiles())
+        pattern = pattern.reshape(*pattern.shape[:2], *row.shape[2:], -1)
+        if self.elements is None:
+            return pattern
+        token_row, is_token = self._by_token().rows.touched()
+        step = token_row.reshape(*row.shape[:3], -1) - row[..., :1]
+        pattern = jnp.take_along_axis(pattern, step[..., None], 3, mode="clip")
+        pattern = pattern.reshape(*pattern.shape[:2], -1, 1, pattern.shape[4])
+        return jnp.where(is_token[..., None], pattern, 0)
 
     @property
     def _cell(self) -> int:

@@ -35,6 +35,8 @@ def search(mask: Mask, tokens: Sequence[Tokens], side: Side, reach: Range) -> Nu
             hidden = Translator(own, other, side == Side.KEY, grid, None, None).whole(part)
             assert isinstance(hidden, Range)
             return (reach.lo < reach.hi) & ((reach.lo < hidden.lo) | (hidden.hi < reach.hi))
+        case _masks.Selected() if side == Side.QUERY:
+            return _in_rows_of_indices(mask, own, reach)
         case _masks.ListedBlocks() if own.sequence is None and _is_whole(reach, other.count):
             return _in_any_block(mask, own.count, other.count, side)
         case _masks.ListedBlocks():
@@ -80,19 +82,37 @@ def _in_any_block(mask: _masks.ListedBlocks, count: int, others: int, side: Side
 def _in_listed_blocks(
     mask: _masks.ListedBlocks, own: Tokens, others: int, side: Side, reach: Range
 ) -> jax.Array:
-    """Sorts the entries by sequence and block, and counts those within each token's reach."""
+    """Sorts the entries by sequence and block, and finds the first within each token's reach."""
     assert mask.within_blocks() is None
     *pair, (blocks, other_blocks) = _blocks_of(mask, (own.count, others), side)
     B, sequences, N, _ = pair[0].shape
     fields = lax.broadcasted_iota(jnp.int32, pair[0].shape, 1), *pair
     sizes = INT32_MAX if is_symbolic(sequences) else sequences, blocks + 1, other_blocks + 1
     entries = SortedTuples.of([x.swapaxes(1, 2).reshape(B, N, -1) for x in fields], sizes)
-    sequence = 0 if own.sequence is None else own.sequence.clip(0, sizes[0] - 1)
+    sequence = 0 * own.index if own.sequence is None else own.sequence.clip(0, sizes[0] - 1)
     block = own.index // mask.block_size[side]
-    width = mask.block_size[side.other]
+    first, last = _blocks_in(reach, own, mask.block_size[side.other])
+    _, (found_sequence, found_block, partner) = entries.first_from(sequence, block, first)
+    is_own = (found_sequence == sequence) & (found_block == block)
+    return is_own & (first <= partner) & (partner <= last)
+
+
+def _in_rows_of_indices(mask: _masks.Selected, queries: Tokens, reach: Range) -> jax.Array:
+    """A query's own indices need no sort."""
+    height, width = mask.block_size
+    indices = mask.of_sequences()
+    b, n, _ = np.indices((len(indices), indices.shape[2], 1), np.int32, sparse=True)
+    sequence = 0 * b if queries.sequence is None else queries.sequence
+    row = queries.index // height
+    listed = indices.at[b, sequence, n, row].get(mode="clip", wrap_negative_indices=False)
+    first, last = (x[..., None] for x in _blocks_in(reach, queries, width))
+    return ((first <= listed) & (listed <= last)).any(-1) & (row < indices.shape[3])
+
+
+def _blocks_in(reach: Range, own: Tokens, width: int) -> tuple[jax.Array, jax.Array]:
+    """The first and the last block in each token's reach. An empty one ends with block -1."""
     first, last = (jnp.maximum(x - own.origin, 0) // width for x in (reach.lo, reach.hi - 1))
-    before, through = (entries.count_below(sequence, block, x) for x in (first, last + 1))
-    return (through > before) & (reach.lo < reach.hi)
+    return first, jnp.where(reach.lo < reach.hi, last, -1)
 
 
 def _in_layout(mask: _masks.Blocks, own: Tokens, side: Side, reach: Range) -> jax.Array:

@@ -105,8 +105,7 @@ class SortedTiles:
         heads = heads_in((keys, row))
         keys, row, column = with_heads((keys, row, column), heads)
         tuples = self.tuples._replace(keys=keys)
-        place = tuples.count_below(jnp.maximum(row, 0), column)
-        found_row, found_column = (take(x, place) for x in tuples.fields())
+        place, (found_row, found_column) = tuples.first_from(jnp.maximum(row, 0), column)
         return jnp.where((found_row == row) & (found_column == column), place + 1, 0)
 
 

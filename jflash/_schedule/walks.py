@@ -161,8 +161,7 @@ class Schedule(NamedTuple):
     def for_heads(self, heads: int) -> "Schedule":
         """With the walks and the tests of each key/value head repeated, up to this many heads."""
         tested: Any = with_heads({"ranges": self.ranges, "rest": self.rest}, heads)
-        walked = with_heads(self._of_walks | {"listed": self.listed}, heads // self.tile.heads)
-        return self._replace(**walked, **tested)
+        return self._replace(**with_heads(self._of_walks, heads // self.tile.heads), **tested)
 
     def in_groups(self, groups: int) -> "Schedule":
         """With one walk for each of this many groups of heads, which must walk alike.
@@ -191,7 +190,7 @@ class Schedule(NamedTuple):
     def kinds(self, columns: int) -> Numeric:
         """The kind of each tile, [B, N, rows of tiles, columns], in a schedule of this many."""
         if self.listed is not None:
-            return self.on_grid(self.listed[1], SKIPPED, columns)
+            return self.on_grid(self.listed[1].astype(np.int8), SKIPPED, columns)
         height, width = self.tile[self.side], self.tile[self.side.other]
         rest = self.ranges if self.rest is None else self.rest
         return _kinds(self.ranges, rest, Grid(height, width, columns, *self.tile[2:]), None)
@@ -201,8 +200,9 @@ class Schedule(NamedTuple):
         assert self.listed is not None
         tiles, kinds = self.listed
         xp = array_module(x, self.listed)
-        grid = xp.full((*kinds.shape[:2], self.walks.count.shape[2], columns), elsewhere, np.int32)
-        return placed(grid, (tiles.row, tiles.column), x, kinds < SKIPPED)
+        grid = xp.full((*kinds.shape[:2], self.walks.count.shape[2], columns), elsewhere, x.dtype)
+        grid = placed(grid, (tiles.row, tiles.column), x, kinds < SKIPPED)
+        return with_heads(grid, heads_in(self.rest))
 
     def sees(self, rows: Rows, tile: Numeric, width: int, pattern: Numeric = None) -> jax.Array:
         """Which columns of one tile these rows see, [batch rows, heads, rows, width]."""

@@ -70,7 +70,9 @@ def scaled_dot_product_attention(
 
     with unchecked():
         reading = _mask.read("attn_mask", attn_mask)
-        heads = _Heads.of(batch, [key, value])
+        # Dropout draws for each matrix of a boolean mask as for a batch row.
+        is_by_row = attn_mask.dtype == bool and rate > 0
+        heads = _Heads.of(batch, [key, value, *[attn_mask] * is_by_row])
         options = Options(
             scale=scale, dropout_rate=rate % 1, dropout_key=dropout_key, precision="highest"
         )

@@ -1,5 +1,7 @@
 """Schedules that follow a list of tiles, and never make a value for each tile."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,10 +22,12 @@ from jflash.sparse import BSR, scaled_dot_product_attention
 from tests.support.hopper.one_block import on_one_interpreted_block
 from tests.support.listed_cases import LISTED_CASES, always_listing
 from tests.support.oracle import check, draw
+from tests.support.sparse import dense as sparse_dense
 from tests.support.with_reference import (
     blocks,
     causal,
     chance,
+    normal,
     prefix,
     random_indices,
     runs,
@@ -119,6 +123,20 @@ def test_case(name, implementation, dtype):
     shape, options = LISTED_CASES[name]
     with always_listing():
         check(draw(dtype, **shape), implementation, **options)
+
+
+def test_booleans_in_stored_blocks(each_default):
+    """Two heads have patterns of their own, whose blocks do not line up with the tiles."""
+    dtype = jnp.float16 if each_default == "hopper" else jnp.float32
+    seen = np.kron(chance(0.3, 2, 13, 7), np.ones((24, 44), bool)) & chance(0.5, 2, 312, 308)
+    seen[:, 100:170] = False
+    arrays = [normal(*shape, dtype=dtype) for shape in ((2, 312, 16), (308, 16), (308, 24))]
+    attend = jax.jit(
+        functools.partial(scaled_dot_product_attention, attn_mask=BSR.fromdense(seen, (24, 44)))
+    )
+    with always_listing():
+        got, d_out = sparse_dense.with_gradients(attend, *arrays)
+    sparse_dense.assert_near(got, sparse_dense.attention(*arrays, d_out, seen, 0.25), dtype)
 
 
 def selected_or_near(x):

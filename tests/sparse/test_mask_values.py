@@ -115,7 +115,8 @@ def test_a_known_pattern_costs_only_its_blocks(used, monkeypatch):
 
     jax.eval_shape(attend, normal((32, 16), "f4"))
     (call,) = calls
-    assert [type(x).__name__ for x in call.visibility.mask.parts] == ["Blocks"]
+    (mask,) = call.visibility.mask.parts
+    assert mask.within_blocks() is None
     assert call.spoiled is None
 
 

@@ -114,13 +114,17 @@ class BackwardPass(abc.ABC):
     @functools.cached_property
     def key_schedule(self) -> Schedule:
         """That of `along_keys`."""
+        return self._of_each_head.in_groups(self.key_heads)
+
+    @functools.cached_property
+    def _of_each_head(self) -> Schedule:
         return by_key(self.problem, self.key_tile())
 
     @functools.cached_property
     def key_heads(self) -> int:
         """How many heads of dK and dV `along_keys` makes."""
-        schedule, sizes = self.key_schedule, self.problem.sizes
-        have_own_masks = schedule.walks.count.shape[1] > 1
+        schedule, sizes = self._of_each_head, self.problem.sizes
+        have_own_masks = self.problem.visibility.varies_in_groups(sizes.K)
         return sizes.N if have_own_masks else sizes.K * self.parts_of_a_group(schedule)
 
     @property

@@ -90,7 +90,7 @@ class BackwardPlan:
         """As in `BackwardInputs`."""
         if self.dq_sum is not DqSum.IN_ORDER:
             return None
-        return visits.earlier_visits(self._visited).reshape(-1, self._columns)
+        return visits.earlier_visits(self.schedule, self._visited).reshape(-1, self._columns)
 
     def scheduler(self) -> tuple[TileScheduler, Schedule]:
         """With the schedule that it follows."""

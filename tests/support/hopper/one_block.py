@@ -14,6 +14,8 @@ def on_one_interpreted_block():
     """The interpreter would take the atomics of several blocks for races."""
     from tests.support.hopper.interpreter import interpreted
 
-    device = mock.patch.object(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, 1))
+    device = mock.patch.object(
+        devices, "device_of", return_value=Device("gpu", "interpreter", 90, 1)
+    )
     with device, jax.default_device(jax.devices("cpu")[0]), interpreted():
         yield
