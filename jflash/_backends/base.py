@@ -80,6 +80,10 @@ class Backend(abc.ABC):
         """Why a later back end, other than XLA, should have this problem if it can serve."""
         return None
 
+    def with_partner(self, later: "Backend") -> "Backend":
+        """The same back end, told of a later one, other than XLA, that can serve the call too."""
+        return self
+
     @abc.abstractmethod
     def tile(self, problem: Problem) -> TileShape:
         """The tiles of `forward`."""

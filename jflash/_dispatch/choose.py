@@ -109,8 +109,10 @@ def choose(request: Request, device: Device, is_exported: bool = False) -> Choic
     rejected: dict[str, str] = {}
     for place, backend in enumerate(kernels):
         reason = why_not(backend)
-        if reason is None and (slower := backend.slower(request.problem, is_training)):
-            reason = None if all(map(why_not, kernels[place + 1 :])) else slower
+        later = next((each for each in kernels[place + 1 :] if why_not(each) is None), None)
+        if reason is None and later is not None:
+            reason = backend.slower(request.problem, is_training)
+            backend = backend.with_partner(later)
         if reason is None:
             return Choice(backend, rejected)
         rejected[backend.name] = reason

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jflash._selfcheck.reference import reference
-from tests.support import oracle, sequences
+from tests.support import large_logits, oracle, sequences
 from tests.support.cases import CAUSAL, Case, ints, lengths
 from tests.support.paged_cases import E4M3, INT8, eight_bits
 from tests.support.with_reference import (
@@ -127,3 +127,13 @@ def check_latent_training(dtype, implementation):
     exact = reference(*inputs, mask=mask)
     exact.d_key[..., :512] += exact.d_value
     oracle.assert_close((d_query, d_latent), (exact.d_query, exact.d_key), dtype)
+
+
+def check_large_logits(name, implementation):
+    """Each kernel must make a logit alike to the last bit, or dV is far off."""
+    shape, options = GATHER_CASES[name]
+    inputs = large_logits.of_every_size(jnp.bfloat16, **shape)
+    results = oracle.run(inputs, implementation=implementation, mask=options["mask"])
+    exact = reference(*inputs, mask=options["mask"])
+    oracle.assert_close((results[0], results[4]), (exact.out, exact.d_value), jnp.bfloat16)
+    assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in results[2:])

@@ -4,6 +4,7 @@
 jflash` loads this module and `tuning`, so neither may load Pallas.
 """
 
+import dataclasses
 import importlib.util
 from collections.abc import Callable
 
@@ -11,18 +12,24 @@ import jax
 import jax.numpy as jnp
 
 from jflash._backends import gathered
+from jflash._backends.base import Backend
 from jflash._backends.gathered import Route
 from jflash._backends.gpu import limits
 from jflash._backends.gpu.backend import GpuBackend, GpuKernels, Results
 from jflash._backends.hopper import tuning
 from jflash._backends.mosaic.lowering_cache import lowered_once
-from jflash._problem.problem import Problem
+from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.walks import TileShape
 
 _OLDEST_JAX = (0, 11, 2)
 
 
+@dataclasses.dataclass(frozen=True)
 class Hopper(GpuBackend):
+    """It has no backward kernel for lists, and leaves that pass to its `partner` if it has one."""
+
+    partner: GpuBackend | None = None
+
     name = "hopper"
     score_terms = frozenset({"soft_cap", "bias", "slopes", "score_mod", "sinks", "dropout"})
 
@@ -52,11 +59,22 @@ class Hopper(GpuBackend):
         if problem.batch_invariant:  # Another back end would give other bits.
             return None
         route = gathered.route(problem, self.device, is_training, may_go_by_key=True)
-        if route is Route.BY_KEY or (route is Route.BY_QUERY and is_training):
+        # Only without a soft cap do both back ends make a logit alike to the last bit.
+        trains_alone = is_training and problem.terms.soft_cap is not None
+        if route is Route.BY_KEY or (route is Route.BY_QUERY and trains_alone):
             return "Triton has kernels of its own for so fine a selection"
         # Most of each of its larger tiles would be empty.
         is_short = max(sizes.lengths) <= 64 and max(sizes.H, sizes.Hv) <= 32
         return "Triton is faster on sequences this short" if is_short else None
+
+    def with_partner(self, later: Backend) -> "Hopper":
+        assert isinstance(later, GpuBackend)
+        return dataclasses.replace(self, partner=later)
+
+    def gathered_backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        if self.partner is None:
+            return super().gathered_backward(problem, result, d_result)
+        return self.partner.gathered_backward(problem, result, d_result)
 
     def spoils_in_kernel(self, problem: Problem) -> bool:
         return problem.visibility.boundaries is not None or tuning.pack(problem) is not None

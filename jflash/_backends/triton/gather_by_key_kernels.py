@@ -29,8 +29,6 @@ _NONE = tl.constexpr(int(NONE))
 _ONES_PLACE = tl.constexpr(12582912.0)
 #: 32,767 times the reciprocal of this is still finite.
 _LEAST_PEAK = tl.constexpr(2.0**-110)
-_STORE = tl.constexpr("evict_first")
-_LOAD = tl.constexpr("evict_last")
 
 
 class ByKeyPlan(NamedTuple):
@@ -135,8 +133,7 @@ def jflash_by_key(
             k, v = _keys_and_values(key, value, run, 0, plan)
         for row in range(run.first * plan.group, run.stop * plan.group, plan.rows):
             rows = _rows(pairs, run, row, plan)
-            where, inside = elements(query, rows.source, rows.exist, sizes.H, 0, plan.widths[0])
-            q = tl.load(where, inside, 0.0, eviction_policy=_LOAD)
+            q = gather(query, rows.source, rows.exist, sizes.H, 0, plan.widths[0])
             if makes_dq:
                 do = gather(d_out, rows.source, rows.exist, sizes.Hv, 0, plan.widths[1])
                 own = _numbers(numbers, row, rows, plan)
@@ -322,5 +319,5 @@ def _store_part(
         unit = peak * (1 / 32767)
         x = tl.fma(x, (32767 / peak)[:, None], _ONES_PLACE).to(tl.int32, bitcast=True).to(tl.int16)
     where, inside = elements(parts, rows, exist, size, 0, x.shape[1])
-    tl.store(where, x, inside, eviction_policy=_STORE)
+    tl.store(where, x, inside)
     return unit

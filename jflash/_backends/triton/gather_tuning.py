@@ -10,12 +10,11 @@ from jflash._jax.numbers import power_of_two
 from jflash._problem.problem import Problem
 
 #: So many neighbouring queries go through the strips together that a run has about this many rows.
-ROWS_A_RUN = 1024
+ROWS_A_RUN = 512
 #: The packs that go from tile to tile together.
-LISTS_TOGETHER = 64
+LISTS_TOGETHER = 128
 #: A block takes the pairs of about this many rows.
-_ROWS_A_SPAN = 1024
-_STAGES = 3
+_ROWS_A_SPAN = 512
 
 
 class ByKeyTuning(NamedTuple):
@@ -39,7 +38,7 @@ class ByQueryTuning(NamedTuple):
 _Table = dict[int, tuple[tuple[int, int, int, int], ...]]
 _HOPPER: _Table = {
     64: ((64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 3)),
-    128: ((64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 3)),
+    128: ((64, 64, 4, 1), (64, 64, 4, 1), (64, 32, 4, 5)),
     256: ((64, 32, 4, 1), (64, 32, 4, 1), (64, 64, 8, 3)),
 }
 _OTHERS: _Table = {
@@ -64,7 +63,7 @@ def by_key(problem: Problem, device: Device) -> ByKeyTuning:
         if block <= config.columns:
             configs[i] = config._replace(columns=tuning.width(block))
         elif table is _HOPPER:  # The loop over a strip's tiles needs a pipeline.
-            configs[i] = config._replace(stages=_STAGES)
+            configs[i] = config._replace(rows=128, warps=8, stages=3)
     return ByKeyTuning(*configs)
 
 

@@ -1,10 +1,17 @@
-"""The kernels that gather, in Triton's interpreter."""
+"""The kernels that gather, in Triton's interpreter and its compiler."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import pytest
 
+import jflash
+from jflash import masks
+from jflash._selfcheck.timing import forward_and_backward
 from tests.support import gather_cases, oracle
 from tests.support.gather_cases import BY_KEY, BY_QUERY
+from tests.support.triton.machine_code import MOST_SPILLED_BYTES, SHARED_MEMORY
 
 pytestmark = pytest.mark.needs("triton package")
 
@@ -47,3 +54,51 @@ def test_a_latent_is_trained(launched):
 @pytest.mark.parametrize("name", gather_cases.PAGED_GATHER_CASES)
 def test_pages(name, launched):
     gather_cases.draw_paged(name, jnp.bfloat16).check("triton")
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(jnp.float16, None), (jnp.float32, "default")])
+def test_parts_in_float32(dtype, precision, launched):
+    shape, options = BY_KEY["function_of_the_head"]
+    oracle.check(oracle.draw(dtype, **shape), "triton", precision=precision, **options)
+
+
+def test_parts_in_16_bits_keep_delta_exact(launched):
+    """An error in delta would reach dQ times the keys' mean. Rounding dS does too, but less."""
+    shape, options = BY_KEY["ragged_nsa"]
+    inputs = oracle.with_means(oracle.draw(jnp.bfloat16, **shape), 8)
+    results = oracle.run(inputs, implementation="triton", **options)
+    oracle.assert_accurate(results, inputs, rounds_ds=True, **options)
+
+
+@pytest.mark.parametrize("name", ["ragged_odd_group_with_terms", "ragged_single_keys"])
+def test_several_rounds(name, launched, stored_bytes):
+    """The last one overlaps the one before it."""
+    stored_bytes(150_000)
+    shape, options = gather_cases.GATHER_CASES[name]
+    oracle.check(oracle.draw(jnp.bfloat16, **shape), "triton", **options)
+
+
+@pytest.mark.needs("triton compiler")
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    ("H", "block", "dtype"),
+    [
+        *((H, block, jnp.bfloat16) for H in (64, 128, 256) for block in (64, 512)),
+        *((H, 512, jnp.float32) for H in (64, 128, 256)),
+        (576, 1, jnp.bfloat16),
+    ],
+)
+def test_the_kernels_fit_the_card(H, block, dtype, capability, kernels_of, tmp_path):
+    query, key = (jax.ShapeDtypeStruct((1, 8192, heads, H), dtype) for heads in (128, 1))
+    out, value = (x.update(shape=(*x.shape[:3], min(H, 512))) for x in (query, key))
+    mask = masks.Selected(jax.ShapeDtypeStruct((8192, 2), jnp.int32), (1, block))
+
+    def both(mask, *arrays):
+        options = {"mask": mask, "implementation": "triton", "precision": "highest"}
+        return forward_and_backward(functools.partial(jflash.attention, **options))(*arrays)
+
+    kernels = kernels_of(capability, both, mask, query, key, value, out)
+    assert any("_by_" in x.name for x in kernels)
+    for kernel in kernels:
+        assert kernel.shared_bytes <= 1024 * SHARED_MEMORY[capability], kernel.name
+        assert kernel.spilled_bytes(tmp_path) <= MOST_SPILLED_BYTES, kernel.name

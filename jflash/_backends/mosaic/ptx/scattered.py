@@ -72,3 +72,17 @@ def await_gather(pending: int) -> None:
     """Waits until only a warp's last `pending` gathers run. It may then publish the others."""
     code = f"cp.async.wait_group {pending}; fence.proxy.async.shared::cta; bar.warp.sync -1;"
     plgpu.inline_mgpu()(lambda _: asm.statement(code, [], ""))()
+
+
+_LEVEL = "L1"
+
+
+def prefetch(words: Ref, place: jax.Array) -> None:
+    """Each thread brings its own place among some int32 in global memory into the L1 cache."""
+
+    @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY, asm.SCALAR))
+    def run(_: object, words: ir.Value, place: mgpu.FragmentedArray) -> None:
+        code = f"{{ .reg .b64 at; mad.wide.s32 at, $1, 4, $0; prefetch.global.{_LEVEL} [at]; }}"
+        asm.statement(code, [asm.address(words, 64), place.registers.item()], "l,r")
+
+    run(words, place)
