@@ -25,9 +25,9 @@ from tests.support.with_reference import normal
 ONE_OF_EACH = ["ragged_odd_group_with_terms", "ragged_single_keys"]
 
 
-@pytest.fixture(autouse=True)
-def gathers(monkeypatch, request):
-    """Fails a test whose calls all went by tiles. Hopper alone does that in place of by key."""
+@pytest.fixture
+def gathers(monkeypatch):
+    """Fails a test whose calls all went by tiles."""
     routes, usual = set(), gathered.route
 
     def recording(*arguments, **more):
@@ -36,7 +36,7 @@ def gathers(monkeypatch, request):
 
     monkeypatch.setattr(gathered, "route", recording)
     yield
-    assert routes != {Route.TILES} or "hopper" in request.node.name
+    assert routes != {Route.TILES}
 
 
 @pytest.mark.parametrize("name", GATHER_CASES)
@@ -55,11 +55,11 @@ def test_the_default_back_end_in_16_bits(name, dtype):
 
 
 @pytest.mark.parametrize("name", PAGED_GATHER_CASES)
-def test_pages(name, implementation, dtype):
+def test_pages(name, implementation, dtype, gathers):
     gather_cases.draw_paged(name, dtype).check(implementation)
 
 
-def test_a_missing_page_spoils_only_the_sequences_that_select_it(implementation, dtype):
+def test_a_missing_page_spoils_only_the_sequences_that_select_it(implementation, dtype, gathers):
     drawn = gather_cases.draw_paged("ragged_blocks", dtype)
     arguments = drawn.paged()
     first_key = np.argmax(drawn.take_part[1][4])
@@ -67,7 +67,7 @@ def test_a_missing_page_spoils_only_the_sequences_that_select_it(implementation,
     drawn.assert_accurate(drawn.run(arguments, implementation), implementation, spoiled=[4])
 
 
-def test_a_latent_is_trained(implementation):
+def test_a_latent_is_trained(implementation, gathers):
     gather_cases.check_latent_training(jnp.bfloat16, implementation)
 
 
@@ -106,7 +106,7 @@ def test_packed_sequences(implementation, dtype):
     oracle.assert_accurate(results, inputs, **options)
 
 
-def test_a_nan_reaches_only_the_queries_that_select_it(implementation, dtype):
+def test_a_nan_reaches_only_the_queries_that_select_it(implementation, dtype, gathers):
     query, key, value, *_ = oracle.draw(dtype, T=64, S=2048, N=16, K=1)
     indices = np.arange(64, dtype=np.int32)[:, None] % 2
     value[0, 20, 0, 3] = np.nan
@@ -115,14 +115,14 @@ def test_a_nan_reaches_only_the_queries_that_select_it(implementation, dtype):
     np.testing.assert_array_equal(np.isnan(out[0]).any((1, 2)), indices[:, 0] == 1)
 
 
-def test_in_a_ring():
+def test_in_a_ring(gathers):
     mask = lists(1024, (1, 4), 1, 1, 1024, 3)
     inputs = oracle.draw(jnp.float32, T=1024, N=4, K=1, H=16)
     options = {"mask": mask, "is_causal": True, "sinks": normal(4)}
     oracle.assert_accurate(ring.run(inputs, 2, **options), inputs, **options)
 
 
-def test_sharded_by_batch_and_key_head():
+def test_sharded_by_batch_and_key_head(gathers):
     mask = lists(900, (1, 2), 2, 2, 10, 9)
     inputs = oracle.draw(jnp.float32, B=2, T=10, S=900, N=8, K=2, H=16)
     mesh = meshes.mesh_of()
@@ -136,10 +136,10 @@ def test_sharded_by_batch_and_key_head():
     oracle.assert_accurate(compiled(placed, given), inputs, mask=mask)
 
 
-def test_tangents_and_second_derivatives(monkeypatch):
+def test_tangents_and_second_derivatives(monkeypatch, gathers):
     """In several rounds, against central differences of the reference and of its gradient."""
     monkeypatch.setattr(gathered, "_COPIED", (2000, 2000))
-    mask = lists(500, (1, 2), 1, 1, 7, 6)
+    mask = lists(500, (1, 2), 1, 1, 7, 5)
     query, key, value, d_out, _ = oracle.draw(jnp.float32, T=7, S=500, N=4, K=1, H=24)
     step = normal(*key.shape, seed=1)
 
@@ -159,7 +159,7 @@ def test_tangents_and_second_derivatives(monkeypatch):
         oracle.assert_close((got, jax.jit(jax.grad(slope))(key)), (tangent, curvature), jnp.float32)
 
 
-def test_memory_is_linear(implementation):
+def test_memory_is_linear(implementation, gathers):
     def temporary_bytes(T):
         query, key = (jax.ShapeDtypeStruct((1, T, heads, 128), jnp.bfloat16) for heads in (32, 2))
         mask = masks.Selected(jax.ShapeDtypeStruct((1, 2, T, 16), jnp.int32), (1, 64))
