@@ -29,7 +29,8 @@ from jflash._static import StaticInt
 _TERMS = frozenset({"soft_cap", "sinks"})
 #: The edge of a tile, as far as the choice of a route needs it.
 _TILE = 128
-#: To gather a key takes as long as its products with this many rows: on a CPU, and elsewhere.
+#: To gather a key takes as long as its products with this many rows: on a CPU, and elsewhere. To
+#: add to its gradient as well takes twice as long.
 _ROWS_A_KEY = 32, 128
 #: To gather a row and to store its part of the output takes as long as products with so many keys.
 _KEYS_A_ROW = 320
@@ -72,7 +73,7 @@ def route(
     touched = min(count * ceil_div(queries, selection.height) * round_up(block, _TILE), keys)
     costs = {
         Route.TILES: touched * max(rows, rows_a_key / queries),
-        Route.BY_QUERY: selection.length * max(rows, rows_a_key),
+        Route.BY_QUERY: selection.length * max(rows, rows_a_key * (1 + is_training)),
     }
     lists_a_block = T * (selection.lists // K) * count / ceil_div(S, block)
     if (

@@ -138,8 +138,8 @@ def test_sharded_by_batch_and_key_head(gathers):
 
 def test_tangents_and_second_derivatives(monkeypatch, gathers):
     """In several rounds, against central differences of the reference and of its gradient."""
-    monkeypatch.setattr(gathered, "_COPIED", (2000, 2000))
-    mask = lists(500, (1, 2), 1, 1, 7, 5)
+    monkeypatch.setattr(gathered, "_COPIED", (900, 900))
+    mask = lists(500, (1, 2), 1, 1, 7, 3)
     query, key, value, d_out, _ = oracle.draw(jnp.float32, T=7, S=500, N=4, K=1, H=24)
     step = normal(*key.shape, seed=1)
 

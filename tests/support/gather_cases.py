@@ -68,15 +68,15 @@ BY_KEY = {
 BY_QUERY = {
     "ragged_single_keys": Case(
         dict(B=2, T=9, S=3000, N=16, K=2, H=72, Hv=40),
-        lengths([9, 7], [3000, 1700]) | {"mask": lists(3000, (1, 1), 2, 2, 9, 150)},
+        lengths([9, 7], [3000, 1700]) | {"mask": lists(3000, (1, 1), 2, 2, 9, 70)},
     ),
     "ragged_wide_with_terms": Case(
-        dict(T=5, S=900, N=136, K=1, H=320, Hv=264),
-        CAUSAL | _capped(136) | {"query_offset": 600, "mask": lists(900, (2, 3), 1, 1, 3, 50)},
+        dict(T=5, S=1200, N=136, K=1, H=320, Hv=264),
+        CAUSAL | _capped(136) | {"query_offset": 900, "mask": lists(1200, (2, 3), 1, 1, 3, 50)},
     ),
     "ragged_sinks_of_key_heads": Case(
         dict(B=2, T=3, S=2000, N=16, K=2, H=64),
-        _capped(16) | {"mask": lists(2000, (1, 16), 1, 2, 3, 4) & array(chance(0.5, 3, 2000))},
+        _capped(16) | {"mask": lists(2000, (1, 16), 1, 2, 3, 3) & array(chance(0.5, 3, 2000))},
     ),
 }
 GATHER_CASES = BY_KEY | BY_QUERY
@@ -110,7 +110,7 @@ def draw_paged(name, dtype):
 
 def check_latent_training(dtype, implementation):
     """The gradient of a latent is dK plus dV."""
-    mask = lists(900, (1, 1), 2, 1, 4, 140)
+    mask = lists(900, (1, 1), 2, 1, 4, 100)
     inputs = oracle.draw(dtype, B=2, T=4, S=900, N=32, K=1, H=576, Hv=512)
     inputs = oracle.with_padding(inputs._replace(value=inputs.key[..., :512]), np.nan, mask=mask)
 

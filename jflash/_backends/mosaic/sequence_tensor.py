@@ -214,5 +214,6 @@ class SequenceTensor:
 
     def _column_of(self, key: Numeric) -> jax.Array:
         """In the table, and inside it whatever the key is."""
-        assert self.table is not None and self.page_size is not None
+        assert self.table is not None
+        assert self.page_size is not None
         return jnp.clip(lax.div(key, np.int32(self.page_size)), 0, self.table.shape[1] - 1)

@@ -89,7 +89,8 @@ def test_several_rounds(name, launched, stored_bytes):
     ],
 )
 def test_the_kernels_fit_the_card(H, block, dtype, capability, kernels_of, tmp_path):
-    query, key = (jax.ShapeDtypeStruct((1, 8192, heads, H), dtype) for heads in (128, 1))
+    N = 128 if block == 1 else 16
+    query, key = (jax.ShapeDtypeStruct((1, 8192, heads, H), dtype) for heads in (N, 1))
     out, value = (x.update(shape=(*x.shape[:3], min(H, 512))) for x in (query, key))
     mask = masks.Selected(jax.ShapeDtypeStruct((8192, 2), jnp.int32), (1, block))
 
