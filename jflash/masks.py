@@ -9,12 +9,23 @@ Examples:
 """
 
 from jflash._api.plot import plot
-from jflash._masks import Blocks, Causal, FromFunction, Prefix, Segments, Selected, Tree, Window
+from jflash._masks import (
+    Blocks,
+    Causal,
+    FromFunction,
+    Neighborhood,
+    Prefix,
+    Segments,
+    Selected,
+    Tree,
+    Window,
+)
 
 __all__ = [
     "Blocks",
     "Causal",
     "FromFunction",
+    "Neighborhood",
     "Prefix",
     "Segments",
     "Selected",

@@ -16,7 +16,7 @@ from jflash._api.options import AttentionOptions, Floats, MaskLike, check_names,
 from jflash._api.serve import as_problem
 from jflash._backends.base import Backend
 from jflash._checks import is_concrete
-from jflash._dispatch import devices
+from jflash._dispatch import devices, reordering
 from jflash._dispatch.choose import Request, abstract, choose
 from jflash._dispatch.per_device import widened_for
 from jflash._jax import internals
@@ -24,6 +24,7 @@ from jflash._jax.numbers import ceil_div, is_symbolic
 from jflash._problem.key_values import KeyValues
 from jflash._problem.problem import Problem
 from jflash._problem.visibility import Visibility
+from jflash._schedule.boxes import Boxes
 from jflash._schedule.walks import TileShape, by_query
 from jflash._sizes import Sizes
 from jflash._static import StaticFloat
@@ -103,7 +104,8 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
     B, T, S, N, *_ = sizes = shapes.sizes
     problem = jax.eval_shape(lambda call: widened_for(backend, as_problem(call).folded()), shapes)
     batch = shapes.query.shape[:-3]
-    tile = backend.tile(problem)
+    boxes = reordering.boxes_for(backend, problem, is_training=False)
+    tile = backend.tile(jax.eval_shape(functools.partial(_in_order, boxes), problem))
     total = times * B * N * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
     if is_symbolic(times) and problem.visibility.varies()[0]:
         return None, total
@@ -112,14 +114,20 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
     # Under a user's `jax.jit` too, and under a mesh of devices that this machine lacks.
     with internals.eval_context(), use_abstract_mesh(AbstractMesh((), ())):
         known = jax.device_get((call.visibility, call.first_ids))
-        counts = np.asarray(_counts(tile, batch, sizes, *known)).sum(2, dtype=np.int64)
+        counts = np.asarray(_counts(tile, boxes, batch, sizes, *known)).sum(2, dtype=np.int64)
     rows = np.minimum(np.arange(B) // tile.batch, len(counts) - 1)
     return times * int(counts[rows].sum()) * (N // counts.shape[1]), total
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _counts(tile: TileShape, batch: tuple[int, ...], sizes: Sizes, *known: Any) -> Any:
-    return by_query(stand_in(batch, sizes, *known), tile).walks.count
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _counts(
+    tile: TileShape, boxes: Boxes | None, batch: tuple[int, ...], sizes: Sizes, *known: Any
+) -> Any:
+    return by_query(_in_order(boxes, stand_in(batch, sizes, *known)), tile).walks.count
+
+
+def _in_order(boxes: Boxes | None, problem: Problem) -> Problem:
+    return problem if boxes is None else reordering.in_boxes(problem, boxes)
 
 
 def stand_in(

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from jflash._backends.base import Backend, gradient_shapes, sum_like
+from jflash._dispatch import reordering
 from jflash._problem.problem import Gradients, Problem, Result
 
 
 def forward(backend: Backend, problem: Problem) -> Result:
     """`backend.forward`, with or without a stretch."""
-    result = backend.forward(_for(backend, problem))
+    result = reordering.forward(backend, _for(backend, problem))
     if result.out.dtype == (dtype := problem.query.dtype):
         return result
     out = result.out.astype(dtype)
@@ -28,7 +29,7 @@ def backward(backend: Backend, problem: Problem, result: Result, d_result: Resul
     plain = _for(backend, problem)
     stretch = problem.terms.stretch
     d_result = d_result._replace(out=d_result.out.astype(plain.query.dtype))
-    found = backend.backward(plain, result, d_result)
+    found = reordering.backward(backend, plain, result, d_result)
     if stretch is None:
         return found
     d_query = found["query"].astype(jnp.float32)

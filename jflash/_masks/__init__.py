@@ -21,6 +21,7 @@ from jflash._masks.base import (
 )
 from jflash._masks.blocks import Blocks, ListedBlocks
 from jflash._masks.function import FromFunction
+from jflash._masks.neighborhood import Neighborhood
 from jflash._masks.ranges import Causal, Prefix, Window, widens_causal
 from jflash._masks.segments import Segments
 from jflash._masks.selected import Selected
@@ -37,6 +38,7 @@ __all__ = [
     "Joined",
     "ListedBlocks",
     "Mask",
+    "Neighborhood",
     "Prefix",
     "Segments",
     "Selected",

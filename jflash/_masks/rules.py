@@ -179,6 +179,10 @@ class Rules:
         """The queries and keys in the blocks that it shows or hides whole, if it has any."""
         return None
 
+    def places(self, side: Side) -> Numeric | None:
+        """If it is for tokens that were reordered: each one's index in the user's order."""
+        return None
+
     def longest_sequence(self) -> tuple[int, int]:
         """How many queries and keys a packed sequence may have before the mask hides the rest."""
         return INT32_MAX, INT32_MAX

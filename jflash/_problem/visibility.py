@@ -37,6 +37,7 @@ class Tokens:
       extent: How many of those it has, or 0 if the token is past its sequence's end.
       key_offset: The position of key 0.
       surplus: How many more keys than queries the sequence has.
+      place: The index in the user's order, if the tokens were reordered.
     """
 
     count: int
@@ -47,10 +48,12 @@ class Tokens:
     extent: Numeric
     key_offset: Numeric
     surplus: Numeric
+    place: Numeric = None
 
     def positions(self, side: Side) -> Numeric:
         """The i or j that masks and terms see, if these are the tokens of that side."""
-        among_keys = self.index if side == Side.KEY else saturating_add(self.index, self.offset)
+        index = self.index if self.place is None else self.place
+        among_keys = index if side == Side.KEY else saturating_add(index, self.offset)
         return saturating_add(among_keys, self.key_offset)
 
     def fill(self, x: jax.Array) -> jax.Array:
@@ -184,7 +187,11 @@ class Visibility:
             ]
             extent = xp.where(index < lengths[side], lengths[side.other], 0)
             surplus = lengths[Side.KEY] - lengths[Side.QUERY]
-            return Tokens(count, index, None, offset, per_row(0), extent, key_offset, surplus)
+            places = (x for part in _masks.atoms(self.mask) if (x := part.places(side)) is not None)
+            place = next((xp.asarray(x)[index] for x in places), None)
+            return Tokens(
+                count, index, None, offset, per_row(0), extent, key_offset, surplus, place
+            )
         if self.boundaries[side] is None and side == Side.KEY:
             return self.keys_of_any_sequence(count, filled)
         if self.boundaries[side] is None:

@@ -97,7 +97,7 @@ class BlockList:
         row = blocks.rows.block[..., None]
         is_touched &= (row >= 0) & (row < blocks.rows.blocks)
         shape = blocks.rows.blocks, self.grid.columns
-        words = blocks._words(column, row, column, is_touched, shape)
+        words = blocks._words(column, (row, column), is_touched, shape)
         classes = index // height
         return Bits(words, classes, self.grid.word_bits, overlapped(tile, height), cell=self._cell)
 
@@ -110,12 +110,12 @@ class BlockList:
         row, _ = blocks.rows.touched()
         column, _ = blocks.columns.touched()
         own = blocks.rows.block[..., None] - row * tile // height
-        shape = overlapped(tile, height), listed.patterns
-        words = blocks._words(column[..., None, :], own[..., None], pattern, pattern > 0, shape)
+        shape = listed.patterns, overlapped(tile, height)
+        words = blocks._words(column[..., None, :], (pattern, own[..., None]), pattern > 0, shape)
 
         token = np.arange(blocks.rows.tiles * tile, dtype=np.int32)[None, None]
         classes = np.minimum(token, self.rows.tokens - 1) // height - token // tile * tile // height
-        return Bits(words, classes, self.grid.word_bits, shape[0], cell=self._cell, is_listed=True)
+        return Bits(words, classes, self.grid.word_bits, shape[1], cell=self._cell, is_listed=True)
 
     def _patterns(self, listed: SortedTiles) -> jax.Array:
         """Of the tiles that the blocks of `_by_token` touch, [B, heads, blocks, rows, columns]."""
@@ -158,15 +158,14 @@ class BlockList:
     def _words(
         self,
         column: jax.Array,
-        own_class: jax.Array,
-        place: jax.Array,
+        index: tuple[jax.Array, jax.Array],
         is_kept: jax.Array,
         shape: tuple[int, int],
     ) -> jax.Array:
-        """Words [B, heads, classes, places, n], as `pack_bits` makes them.
+        """Words [B, heads, *shape, n], as `pack_bits` makes them.
 
         The arrays broadcast to [B, heads, blocks, ...]. Each element says that the part of a block
-        in this `column` of tiles belongs in this class and place.
+        in this `column` of tiles belongs at this `index`.
         """
         cell = self._cell
         cells = self.grid.width // cell
@@ -183,8 +182,8 @@ class BlockList:
         bits = ((one << (stop - start).astype(np.uint32)) - one) << start.astype(np.uint32)
         if self.elements is not None:
             bits &= self._shown(start, word - first, n)
-        own_class = jnp.where(is_kept, own_class, shape[0])[..., None]
-        table = _added_up(bits, (own_class, place[..., None], word), (*shape, n))
+        major = jnp.where(is_kept, index[0], shape[0])[..., None]
+        table = _added_up(bits, (major, index[1][..., None], word), (*shape, n))
         return table.astype(np.min_scalar_type(2**self.grid.word_bits - 1))
 
     def _shown(self, start: jax.Array, origin: jax.Array, n: int) -> jax.Array:

@@ -202,8 +202,8 @@ class Bits:
       restarts: Whether a tile may hold several sequences.
       cell: How many columns share a bit. It divides a tile's width, and 8.
       known: Its cover, if that was found in a faster way than from the words. No kernel gets it.
-      is_listed: Whether the words have an entry for each *pattern* that a flat list of tiles
-        names, and not for each column of tiles. Classes then count within their tile.
+      is_listed: Whether the words are [B, N, patterns, classes, words] instead. A flat list names
+        each tile's pattern, and classes count within their tile.
     """
 
     words: jax.Array
@@ -231,7 +231,7 @@ class Bits:
     def _of_patterns(self, grid: Grid, tiles: Tiles) -> Cover:
         """For a list in which each tile has the pattern that follows its place."""
         assert isinstance(tiles, TileList)
-        counts = self._counts()[..., 1:]
+        counts = self._counts().mT[..., 1:]
         last = take(grid.most(self.classes), tiles.row)[:, :, None]
         is_absent = np.arange(counts.shape[2])[None, None, :, None] > last
         any_set, all_set = grid.most(counts, 1), grid.least(counts, 1)
@@ -254,9 +254,8 @@ class Bits:
         return Cover(in_any_row(counts > 0), ~in_any_row(counts < grid.width // self.cell))
 
     def sees(self, rows: Rows, tile: Numeric, width: int, pattern: Numeric = None) -> jax.Array:
-        words = rows.pick(
-            self.words, rows.pick(self.classes, rows.row), pattern if self.is_listed else tile
-        )
+        own = rows.pick(self.classes, rows.row)
+        words = rows.pick(self.words, *((pattern, own) if self.is_listed else (own, tile)))
         shifts = lax.broadcasted_iota(words.dtype, (1, 1, 1, self.bits, 1), 3)
         # Without the barrier, XLA unpacks the bits again for each head and each use.
         is_set = lax.optimization_barrier((words[..., None, :] >> shifts) & 1 != 0)
@@ -276,20 +275,21 @@ def take(x: Numeric, index: Numeric) -> Numeric:
     return jnp.take_along_axis(x, index, -1, mode="clip")
 
 
-def pack_bits(seen: jax.Array, cells: int, bits: int) -> jax.Array:
+def pack_bits(seen: Numeric, cells: int, bits: int) -> Numeric:
     """Booleans [..., length] as unsigned words [..., tiles, n], for tiles of `cells` booleans.
 
     Each word holds `bits` of them. A tile's cell c is bit c // n of its word c % n.
     """
 
-    def grouped(x: jax.Array, size: int, groups: int) -> jax.Array:
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size * groups - x.shape[-1])])
+    def grouped(x: Numeric, size: int, groups: int) -> Numeric:
+        x = array_module(x).pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size * groups - x.shape[-1])])
         return x.reshape(*x.shape[:-1], groups, size)
 
     dtype = np.min_scalar_type(2**bits - 1)
     tiles = grouped(seen, cells, ceil_div(seen.shape[-1], cells))
     ones = grouped(tiles, ceil_div(cells, bits), bits).astype(dtype)
-    return (ones << lax.broadcasted_iota(dtype, ones.shape, ones.ndim - 2)).sum(-2, dtype=dtype)
+    shifts = np.arange(bits, dtype=dtype).reshape(*[1] * (ones.ndim - 2), bits, 1)
+    return (ones << shifts).sum(-2, dtype=dtype)
 
 
 @jax.tree_util.register_dataclass

@@ -6,6 +6,7 @@ Each kind of mask has a case in `Translator._condition`.
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable
 
 import jax
@@ -26,6 +27,7 @@ from jflash._jax.numbers import (
 from jflash._jax.opaque import opaque
 from jflash._masks import Mask
 from jflash._problem.visibility import Tokens, per_row
+from jflash._schedule import box_patterns
 from jflash._schedule.block_lists import BlockList
 from jflash._schedule.conditions import (
     Bits,
@@ -40,6 +42,7 @@ from jflash._schedule.conditions import (
     same_id,
 )
 from jflash._schedule.evaluated import Evaluated
+from jflash._schedule.in_boxes import InBoxes
 from jflash._schedule.tile_lists import Candidates, SortedTiles
 from jflash._sizes import Side
 
@@ -112,6 +115,11 @@ class Translator:
                 return self._block_list(mask).listed_bits(self.listed)
             case _masks.ListedBlocks():
                 return self._block_list(mask).bits(self.rows.index)
+            case _masks.Neighborhood():
+                return self._neighborhood(mask)
+            case InBoxes(boxes, rest):
+                _, bits = box_patterns.listed(boxes, self._side, self.grid)
+                return all_of(bits, *map(self._condition, rest))
             case _masks.Booleans(array):
                 return self._booleans(array)
             case _masks.FromFunction(fn):
@@ -124,7 +132,10 @@ class Translator:
 
     def with_a_list(self, mask: Mask) -> tuple["Translator", TileList | None]:
         """The translator for a schedule that may follow a list of tiles, and any such list."""
-        if not any(isinstance(part, _masks.ListedBlocks) for part in _masks.atoms(mask)):
+        parts = list(_masks.atoms(mask))
+        if parts and isinstance(parts[0], InBoxes):
+            return self, box_patterns.listed(parts[0].boxes, self._side, self.grid)[0]
+        if not any(map(_is_sparse, parts)):
             return self, None
         candidates = self.candidates(mask)
         rows = ceil_div(self.rows.count, self.grid.height)
@@ -167,7 +178,7 @@ class Translator:
 
     def _block_list(self, mask: _masks.ListedBlocks) -> BlockList:
         counts = self.rows.count, self.columns.count
-        return BlockList.of(mask, Side(self.rows_are_keys), counts, self.grid)
+        return BlockList.of(mask, self._side, counts, self.grid)
 
     def _range(self, lo: Numeric, hi: Numeric) -> Range:
         """From indices within each row's sequence."""
@@ -262,6 +273,43 @@ class Translator:
 
         return Bits(self._in_strips(strip, most), classes, self.grid.word_bits, self.grid.height)
 
+    def _neighborhood(self, mask: _masks.Neighborhood) -> Condition:
+        """In row-major order: a range for the first axis, and a table for each further test."""
+        side = self._side
+        rows, columns = self.rows.positions(side), self.columns.positions(side.other)
+        outer, *inner = mask.grid_axes()
+        first, last = outer.partners(outer.coordinate(rows), side)
+        stop = array_module(rows).where(mask.holds(rows), (last + 1) * outer.stride, 0)
+        tests: list[Condition] = [self._range(*map(self._index_of, (first * outer.stride, stop)))]
+        if outer.dilation > 1:
+            residues = (outer.coordinate(x) % outer.dilation for x in (rows, columns))
+            tests.append(self._by_class(outer.dilation, operator.eq, *residues))
+        for axis in (x for x in inner if x.size < x.length):
+            joins = functools.partial(axis.joins, side=side)
+            tests.append(self._by_class(axis.length, joins, *map(axis.coordinate, (rows, columns))))
+        return all_of(*tests)
+
+    def _index_of(self, position: Numeric) -> Numeric:
+        """Of the column that stands there, within each row's sequence."""
+        index = saturating_add(position, opaque(-self.rows.key_offset))
+        offset = self.rows.offset.clip(-INT32_MAX)
+        return saturating_add(index, opaque(-offset)) if self.rows_are_keys else index
+
+    def _by_class(
+        self, count: int, sees: Callable[..., jax.Array], rows: Numeric, columns: Numeric
+    ) -> Bits:
+        """For rows of `count` classes, which see a column if `sees(class, the column's value)`."""
+
+        def strip(start: Numeric, height: int) -> jax.Array:
+            own = jnp.minimum(start, count - height) + jnp.arange(height, dtype=jnp.int32)
+            return sees(own[None, None, :, None], columns[:, :, None])
+
+        return Bits(self._in_strips(strip, count), rows, self.grid.word_bits, None)
+
+    @property
+    def _side(self) -> Side:
+        return Side(self.rows_are_keys)
+
     @property
     def _row_axis(self) -> int:
         """In [B, N, T, S]."""
@@ -345,3 +393,9 @@ class Translator:
         return (
             words if height == rows else lax.fori_loop(1, ceil_div(rows, height), add_strip, words)
         )
+
+
+def _is_sparse(mask: Mask) -> bool:
+    """Whether it needs a table, though most tiles are known to be hidden."""
+    is_neighborhood = isinstance(mask, _masks.Neighborhood) and not mask.is_one_run
+    return is_neighborhood or isinstance(mask, _masks.ListedBlocks)

@@ -8,11 +8,19 @@ import numpy as np
 from jax import lax
 
 from jflash import _masks
-from jflash._jax.numbers import INT32_MAX, Numeric, array_module, ceil_div, is_symbolic
+from jflash._jax.numbers import (
+    INT32_MAX,
+    Numeric,
+    array_module,
+    ceil_div,
+    is_symbolic,
+    saturating_add,
+)
 from jflash._masks import Mask
 from jflash._problem.visibility import Tokens
 from jflash._schedule.conditions import SCATTERED, Grid, Range, pack_bits, take
 from jflash._schedule.from_mask import Translator
+from jflash._schedule.in_boxes import InBoxes
 from jflash._schedule.sorted_tuples import SortedTuples
 from jflash._sizes import Side
 
@@ -20,7 +28,7 @@ from jflash._sizes import Side
 def can_search(mask: Mask) -> bool:
     if isinstance(mask, _masks.Complement):
         return mask.part.is_range
-    return isinstance(mask, _masks.Blocks | _masks.ListedBlocks)
+    return isinstance(mask, _masks.Blocks | _masks.ListedBlocks | _masks.Neighborhood | InBoxes)
 
 
 def search(mask: Mask, tokens: Sequence[Tokens], side: Side, reach: Range) -> Numeric:
@@ -35,6 +43,10 @@ def search(mask: Mask, tokens: Sequence[Tokens], side: Side, reach: Range) -> Nu
             hidden = Translator(own, other, side == Side.KEY, grid, None, None).whole(part)
             assert isinstance(hidden, Range)
             return (reach.lo < reach.hi) & ((reach.lo < hidden.lo) | (hidden.hi < reach.hi))
+        case InBoxes():
+            return np.ones((1, 1, own.count), bool)
+        case _masks.Neighborhood():
+            return _in_neighborhood(mask, own, side, reach)
         case _masks.Selected() if side == Side.QUERY:
             return _in_rows_of_indices(mask, own, reach)
         case _masks.ListedBlocks() if own.sequence is None and _is_whole(reach, other.count):
@@ -43,6 +55,30 @@ def search(mask: Mask, tokens: Sequence[Tokens], side: Side, reach: Range) -> Nu
             return _in_listed_blocks(mask, own, other.count, side, reach)
     assert isinstance(mask, _masks.Blocks)
     return _in_layout(mask, own, side, reach)
+
+
+def _in_neighborhood(mask: _masks.Neighborhood, own: Tokens, side: Side, reach: Range) -> Numeric:
+    """Counts each token's partners before both ends of its reach."""
+    xp = array_module(own.index, own.key_offset, reach)
+    position = own.positions(side)
+
+    def partners_before(column: Numeric) -> Numeric:
+        index = column - own.origin
+        among_keys = saturating_add(index, own.offset) if side == Side.KEY else index
+        end = xp.clip(saturating_add(among_keys, own.key_offset), 0, mask.tokens)
+        count, is_level = 0, True
+        for axis in mask.grid_axes():
+            coordinate = axis.coordinate(position)
+            first, last = axis.partners(coordinate, side)
+            along, end = end // axis.stride, end % axis.stride
+            every = (last - first) // axis.dilation + 1
+            earlier = xp.clip(ceil_div(along - first, axis.dilation), 0, every)
+            count = count * every + xp.where(is_level, earlier, 0)
+            is_level = is_level & axis.joins(coordinate, along, side)
+        return count
+
+    is_found = partners_before(reach.hi) > partners_before(reach.lo)
+    return is_found & mask.holds(position) & (reach.lo < reach.hi)
 
 
 def _is_whole(reach: Range, count: int) -> bool:

@@ -13,6 +13,7 @@ from tests.support.with_reference import (
     causal,
     chance,
     function,
+    neighborhood,
     prefix,
     random_indices,
     runs,
@@ -196,6 +197,13 @@ CASES |= {
     "key_mask": Case(dict(B=4, T=32, N=4, H=16), {"mask": bare(chance(0.7, 4, 1, 1, 32))}),
     "booleans_with_empty_tiles": Case(
         dict(T=700, H=128), {"mask": bare(np.triu(np.tri(700, k=300, dtype=bool), -290))}
+    ),
+    "neighborhood_of_one_axis": Case(dict(T=300, N=1), {"mask": neighborhood(300, 40)}),
+    "ragged_neighborhood_with_offsets": Case(
+        dict(B=2, T=140, S=330, N=1, H=64),
+        CAUSAL
+        | {"mask": neighborhood((5, 6, 11), (2, 3, 4), (2, 1, 2)), "query_offset": ints(-9, 200)}
+        | lengths(keys=(330, 270)),
     ),
     "ragged_inverse": Case(
         dict(B=2, T=700, K=1, H=64),

@@ -111,6 +111,39 @@ def random_indices(blocks, *shape, seed=0):
     return np.random.default_rng(seed).integers(-1, blocks + 1, shape, np.int32)
 
 
+def neighborhood(shape, size, dilation=1):
+    def along(length, size, dilation):
+        """Each query's keys are the `size` of its residue class that lie nearest."""
+        seen = np.zeros((length, length), bool)
+        for query in range(length):
+            keys = np.arange(query % dilation, length, dilation)
+            seen[query, keys[np.argsort(abs(keys - query), kind="stable")[:size]]] = True
+        return seen
+
+    lengths, sizes, dilations = np.broadcast_arrays(np.atleast_1d(shape), size, dilation)
+    tables, tokens = list(map(along, lengths, sizes, dilations)), lengths.prod()
+
+    def rule(b, n, row, i, j):
+        seen = (i >= 0) & (i < tokens) & (j < tokens)
+        queries, keys = (np.unravel_index(x % tokens, lengths) for x in (i, j))
+        for table, query, key in zip(tables, queries, keys, strict=True):
+            seen = seen & table[query, key]
+        return seen
+
+    return PairedMask(masks.Neighborhood(shape, size, dilation), rule)
+
+
+def random_neighborhood(random, tokens):
+    """On a grid of 1 to 3 axes with this many tokens."""
+    shape = [tokens]
+    for _ in range(random.integers(3)):
+        length = random.choice([x for x in range(1, shape[-1] + 1) if shape[-1] % x == 0])
+        shape[-1:] = length, shape[-1] // length
+    dilation = [random.integers(1, min(length, 3) + 1) for length in shape]
+    size = [random.integers(1, x // step + 1) for x, step in zip(shape, dilation, strict=True)]
+    return neighborhood(shape, size, dilation)
+
+
 def tree(parents, first_draft=None):
     """`first_draft` is the key of each row's query 0. By default, that is the query's position."""
     trees = np.atleast_2d(parents)
@@ -182,6 +215,7 @@ def random_mask(random, B, N, T, S, linear=False, depth=2):
         lambda: array(random.random(some_axes(B, N, T, S)) < 0.5),
         lambda: function(lambda b, n, i, j, x: (i + x[j] + b) % 7 > n, ids(S)[0]),
         lambda: selected(random.integers(-1, layout[3] + 1, (*layout[:3], 3)), (height, width)),
+        lambda: random_neighborhood(random, S),
     ]
     return random.choice(kinds[:5] if linear else kinds)()
 

@@ -149,7 +149,8 @@ def _same_id(ids: SameId, rows: MaskedRows, width: int) -> jax.Array:
 def _look_up(bits: Bits, rows: MaskedRows) -> jax.Array:
     """The table's words are already in the form of an answer. `cell` columns share one."""
     word = _columns() >> (bits.cell.bit_length() - 1)
-    table = rows.share(bits.words).at[:, rows.pattern if bits.is_listed else rows.tile]
+    words = rows.share(bits.words)
+    table = words.at[rows.pattern] if bits.is_listed else words.at[:, rows.tile]
     return ptx.gather(table, along_rows(rows.per_row(bits.classes), word), word)
 
 

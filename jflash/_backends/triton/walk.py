@@ -213,7 +213,10 @@ def _look_up(
     classes = table_start(buffers.masks, test.first, at.batch, at.head) + at.row * plan.rows
     classes = tl.load(classes + tl.arange(0, plan.rows)).to(tl.int64)
     first = table_start(buffers.bits, test.second, at.batch, at.head)
-    first += (classes * test.tiles + (pattern if test.is_listed else at.column)) * test.words
+    if test.is_listed:
+        first += (pattern.to(tl.int64) * test.tiles + classes) * test.words
+    else:
+        first += (classes * test.tiles + at.column) * test.words
     column = tl.arange(0, plan.columns)[None, :]
     # Loads along the rows alone need no change of layout, which would serialise the products.
     words = tl.load(first).to(tl.int32)[:, None]

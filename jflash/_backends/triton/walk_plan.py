@@ -27,7 +27,7 @@ class MaskTest(NamedTuple):
         nothing is None.
       cell: How many columns share a bit.
       words: How many words of bits a row of a tile has.
-      tiles: How many tiles a class has.
+      tiles: How many tiles a class has, or if the bits are listed, how many classes a pattern has.
       is_listed: As in `Bits`.
     """
 
