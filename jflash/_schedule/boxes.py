@@ -27,6 +27,8 @@ from jflash._sizes import Side
 BOX = 128
 #: Moving a token's arrays there and back takes as long as about this many scores.
 _MOVE = 400
+#: How much longer a score takes in a tile that is not full.
+_MASKING = 0.15
 #: The queries and keys in a tile of a backward kernel, and what a score costs there.
 _BACKWARD_TILE = 64, 128
 _BACKWARD_SCORE = 2.5
@@ -121,8 +123,9 @@ class Boxes:
     def cost(self, tile: tuple[int, int]) -> float:
         """Of a pass with tiles of this many queries and keys, in scores."""
         queries, keys = (_edges_of_tile(self.edges, self.halved, size) for size in tile)
-        visited = math.prod(map(_visited, self.axes, queries, keys, self.shifts))
-        return visited + _MOVE * sum(map(self.tokens, Side))
+        along = map(_visited, self.axes, queries, keys, self.shifts)
+        visited, full = map(math.prod, zip(*along, strict=True))
+        return visited + _MASKING * (visited - full) + _MOVE * sum(map(self.tokens, Side))
 
 
 @functools.lru_cache(maxsize=256)
@@ -156,18 +159,20 @@ def _edges_of_tile(edges: tuple[int, ...], halved: int, tokens: int) -> list[int
 
 
 def _best_shift(axis: GridAxis, queries: int, keys: int) -> int:
-    return min(range(keys), key=lambda shift: _visited(axis, queries, keys, shift))
+    return min(range(keys), key=lambda shift: _visited(axis, queries, keys, shift)[0])
 
 
 @functools.lru_cache(maxsize=4096)
-def _visited(axis: GridAxis, queries: int, keys: int, shift: int) -> int:
-    """The pairs of coordinates in the tiles that are visited, if these have such edges."""
+def _visited(axis: GridAxis, queries: int, keys: int, shift: int) -> tuple[int, int]:
+    """The pairs of coordinates in the visited tiles, and in the full ones, for these edges."""
     one_class = GridAxis(ceil_div(axis.length, axis.dilation), axis.size, 1, 1)
     starts = np.arange(0, one_class.length, queries)
-    first, _ = one_class.partners(starts, Side.QUERY)
-    _, last = one_class.partners(np.minimum(starts + queries, one_class.length) - 1, Side.QUERY)
-    tiles = (last + shift) // keys - (first + shift) // keys + 1
-    return int(tiles.sum()) * queries * keys * axis.dilation
+    lasts = np.minimum(starts + queries, one_class.length) - 1
+    earliest, latest = (one_class.partners(x, Side.QUERY)[0] + shift for x in (starts, lasts))
+    visited = ceil_div(latest + axis.size, keys) - earliest // keys
+    full = np.maximum((earliest + axis.size) // keys - ceil_div(latest, keys), 0)
+    pairs = queries * keys * axis.dilation
+    return int(visited.sum()) * pairs, int(full.sum()) * pairs
 
 
 def _row_major(axes: tuple[GridAxis, ...]) -> float:
@@ -177,4 +182,4 @@ def _row_major(axes: tuple[GridAxis, ...]) -> float:
         edge = BOX / axis.stride
         reached = (axis.size - 1) * axis.dilation + 2 * edge
         keys *= axis.size if edge <= 1 else min(reached, axis.length)
-    return keys * math.prod(axis.length for axis in axes)
+    return (1 + _MASKING) * keys * math.prod(axis.length for axis in axes)
