@@ -81,7 +81,7 @@ def _attend(
     if attention.layout:
         objects.append(masks.Blocks(arrays.pop("blocks"), attention.layout.size))
     if attention.grid:
-        objects.append(masks.Neighborhood(*attention.grid))  # type: ignore[attr-defined]
+        objects.append(masks.Neighborhood(*attention.grid))
     if selection := attention.selection:
         objects.append(masks.Selected(arrays.pop("indices"), (selection.height, selection.width)))
     if objects:

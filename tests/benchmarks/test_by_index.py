@@ -73,7 +73,7 @@ def test_a_window_shifts_inward_at_the_edges():
     assert np.flatnonzero(seen[14]).tolist() == [7, 8, 9, 12, 13, 14]
 
 
-@pytest.mark.parametrize("make", [neighborhood.function_case])
+@pytest.mark.parametrize("make", [neighborhood.neighborhood_case, neighborhood.function_case])
 def test_neighborhood(make):
     attention = Attention(SHAPE, grid=Grid((2, 4, 8), (2, 2, 3)))
     assert in_its_last_pass(make("tiny", attention), "jflash") == {"jflash": {"right"}}
