@@ -88,7 +88,7 @@ class Mask(Rules):
         return dense.to_dense(self, [*atoms(self)], lengths, batch_size, num_heads, query_offset)
 
     def __bool__(self) -> bool:
-        raise TypeError("a mask has no truth value: write &, | and ~, not 'and', 'or' and 'not'")
+        raise TypeError("a mask has no truth value: join masks with & and |, and invert one with ~")
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={_checks.brief(x)}" for name, x in vars(self).items())

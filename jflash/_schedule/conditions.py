@@ -225,8 +225,8 @@ class Bits:
         b, n, _ = np.indices((*cover.touches.shape[:2], 1), np.int32, sparse=True)
         return jax.tree.map(lambda x: Rows(b, n, None).pick(x, tiles.row, tiles.column), cover)
 
-    def _counts(self) -> jax.Array:
-        return lax.population_count(self.words).sum(-1, dtype=jnp.int32)
+    def _counts(self) -> Numeric:
+        return array_module(self.words).bitwise_count(self.words).sum(-1, dtype=np.int32)
 
     def _of_patterns(self, grid: Grid, tiles: Tiles) -> Cover:
         """For a list in which each tile has the pattern that follows its place."""
@@ -247,8 +247,8 @@ class Bits:
             present = jnp.concatenate([first + steps for first in firsts], 3)
             present = jnp.minimum(present, classes.max(3, keepdims=True))
 
-        def in_any_row(is_so: jax.Array) -> jax.Array:
-            found = jnp.take_along_axis(is_so, present.reshape(len(present), 1, -1, 1), 2, "clip")
+        def in_any_row(is_so: Numeric) -> Numeric:
+            found = take(is_so, present.reshape(len(present), 1, -1, 1), axis=2)
             return grid.most(found, present.shape[3])
 
         return Cover(in_any_row(counts > 0), ~in_any_row(counts < grid.width // self.cell))
@@ -268,11 +268,11 @@ def _of_rows(x: Numeric, tiles: Tiles) -> Numeric:
     return take(x, tiles.row) if isinstance(tiles, TileList) else x[..., None]
 
 
-def take(x: Numeric, index: Numeric) -> Numeric:
-    """Along the last axis."""
+def take(x: Numeric, index: Numeric, axis: int = -1) -> Numeric:
+    """`take_along_axis`, by NumPy if it can."""
     if array_module(x, index) is np:
-        return np.take_along_axis(x, index, -1)
-    return jnp.take_along_axis(x, index, -1, mode="clip")
+        return np.take_along_axis(x, index, axis)
+    return jnp.take_along_axis(x, index, axis, mode="clip")
 
 
 def pack_bits(seen: Numeric, cells: int, bits: int) -> Numeric:

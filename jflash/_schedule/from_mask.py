@@ -48,6 +48,8 @@ from jflash._sizes import Side
 
 #: XLA may spend several bytes a score on the way to a table. It gets this many scores at once.
 SCORES_AT_ONCE = 2**25
+#: A static table of up to this many booleans is made by NumPy, and costs no launch.
+_MOST_ON_HOST = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -299,6 +301,11 @@ class Translator:
         self, count: int, sees: Callable[..., jax.Array], rows: Numeric, columns: Numeric
     ) -> Bits:
         """For rows of `count` classes, which see a column if `sees(class, the column's value)`."""
+        is_small = max(count * columns.size, rows.size * self.grid.columns) <= _MOST_ON_HOST
+        if is_small and array_module(rows, columns) is np:
+            seen = sees(np.arange(count, dtype=np.int32)[None, None, :, None], columns[:, :, None])
+            words = pack_bits(seen, self.grid.width, self.grid.word_bits)
+            return Bits(words, rows, self.grid.word_bits, None)
 
         def strip(start: Numeric, height: int) -> jax.Array:
             own = jnp.minimum(start, count - height) + jnp.arange(height, dtype=jnp.int32)

@@ -14,7 +14,16 @@ from jax import lax
 
 import jflash
 from jflash._selfcheck.reference import reference
-from jflash.masks import Blocks, Causal, FromFunction, Prefix, Segments, Window
+from jflash.masks import (
+    Blocks,
+    Causal,
+    FromFunction,
+    Neighborhood,
+    Prefix,
+    Segments,
+    Selected,
+    Window,
+)
 from jflash.sparse import BSR
 from tests.support.oracle import draw
 
@@ -209,6 +218,7 @@ def test_pickles_name_only_paths_that_are_kept():
 
     function = FromFunction(lambda b, n, i, j: jax.jit(id_of)(i) > search(j))
     mask = (Causal() | Prefix(2)) & Window(1, 1) & Segments(IDS) & Blocks([[1]], T) & function
+    mask &= ~Selected([[0]], T) & Neighborhood(T, 1)
     matrix = BSR.fromdense(np.eye(4, dtype=np.float32), 2)
     stored = pickle.dumps((mask & (ROW > COLUMN), matrix))
     Recording(io.BytesIO(stored)).load()
@@ -216,7 +226,8 @@ def test_pickles_name_only_paths_that_are_kept():
     Recording(io.BytesIO(trace)).load()
     named.add("jflash._functions.pickling._unspecified")  # JAX 0.10 does not put it in this trace.
     assert {x.removeprefix("jflash.") for x in named if x.startswith("jflash.")} == {
-        *(f"_masks.base.{x}" for x in ("Booleans", "Intersection", "Union")),
+        *(f"_masks.base.{x}" for x in ("Booleans", "Complement", "Intersection", "Union")),
+        *("_masks.neighborhood.Neighborhood", "_masks.selected.Selected"),
         *(f"_masks.ranges.{x}" for x in ("Causal", "Prefix", "Window")),
         *("_masks.blocks.Blocks", "_masks.function.FromFunction", "_masks.segments.Segments"),
         *(f"_functions.closures.{x}" for x in ("Hoisted", "_unpickled")),

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jflash
-from jflash.masks import Blocks, Causal, FromFunction, Prefix, Segments, Window
+from jflash.masks import Blocks, Causal, FromFunction, Prefix, Segments, Selected, Window
 from tests.support import with_reference
 from tests.support.cases import ints
 from tests.support.oracle import assert_accurate, assert_close, check, draw, run, with_gradients
@@ -38,6 +38,7 @@ def attend(implementation):
         (Segments(IDS), "Segments(ids=int32[2,8])", 1),
         (Segments(IDS, IDS[0]), "Segments(ids=int32[2,8], key_ids=int32[8])", 2),
         (Blocks([[1, 0]], 16), "Blocks(layout=bool[1,2], block_size=(16, 16))", 1),
+        (~Selected([[1, 0]], 16), "~Selected(indices=int32[1,2], block_size=(16, 16))", 1),
         (FromFunction(is_even), "FromFunction(fn=is_even)", 0),
         (
             FromFunction(lambda b, n, i, j: jnp.asarray(IDS)[b, j] > 0),
@@ -78,6 +79,9 @@ def test_masks_without_arrays_are_values():
             TypeError,
             "block_size must be static",
         ),
+        (lambda: Selected(IDS > 0, 8), TypeError, "indices"),
+        (lambda: Selected(IDS[0], 8), ValueError, "indices"),
+        (lambda: Selected(IDS, (8, 0)), ValueError, "block_size"),
         (lambda: FromFunction(IDS), TypeError, "fn"),
         (lambda: FromFunction(lambda i, j: j <= i), TypeError, "fn"),
         (lambda: FromFunction(lambda b, n, i, j: i - j), TypeError, "fn.*returns int32"),

@@ -75,6 +75,17 @@ CASES = {
             "query_offset": 3,
         },
     ),
+    "masks_by_index": Case(
+        dict(T=192, N=4, K=2),
+        ZIGZAG
+        | {
+            "mask": with_reference.neighborhood((12, 16), (3, 4), (2, 1))
+            | (
+                with_reference.selected(with_reference.random_indices(8, 2, 24, 2), (8, 24))
+                & ~with_reference.window(30, 0)
+            )
+        },
+    ),
     "every_term": Case(
         dict(B=2, T=320, N=4, K=2),
         CAUSAL

@@ -9,6 +9,7 @@ import pytest
 
 import jflash
 from jflash import masks
+from jflash._backends.xla import Xla
 from jflash._jax.sharding import with_batch_axes
 from jflash._problem.key_values import KeyValues
 from jflash._problem.problem import Problem
@@ -19,6 +20,7 @@ from jflash._schedule.walks import TileShape, by_key, by_query
 from jflash._selfcheck.reference import visible
 from jflash._static import StaticInt
 from jflash.sparse import BSR, scaled_dot_product_attention
+from tests.support.cases import ints
 from tests.support.hopper.one_block import on_one_interpreted_block
 from tests.support.listed_cases import LISTED_CASES, always_listing
 from tests.support.oracle import check, draw
@@ -123,6 +125,15 @@ def test_case(name, implementation, dtype):
     shape, options = LISTED_CASES[name]
     with always_listing():
         check(draw(dtype, **shape), implementation, **options)
+
+
+def test_heads_and_batch_rows_that_share_a_walk(monkeypatch):
+    """As on an accelerator's XLA back end, here with smaller tiles and a row left over."""
+    monkeypatch.setattr(Xla, "tile", lambda *_: TileShape(32, 64, batch=2, heads=4))
+    mask = selected(random_indices(5, 3, 2, 5, 1), (24, 40)) | window(2, 0)
+    options = {"mask": mask & blocks(chance(0.8, 4, 2, 3), 64), "query_offset": ints(0, 50, 9)}
+    with always_listing():
+        check(draw(jnp.float32, B=3, T=101, S=171, N=4, K=2), "xla", **options)
 
 
 def test_booleans_in_stored_blocks(each_default):
