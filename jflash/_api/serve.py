@@ -34,6 +34,8 @@ def serve(call: Call, passes: Callable[[Deferred], Passes] = Passes) -> Any:
 @functools.partial(jax.jit, static_argnums=1)
 def _run(call: Call, passes: Passes) -> tuple[jax.Array, jax.Array | None]:
     problem = as_problem(call)
+    if not call.symbolic_size:
+        problem = passes.prepared(problem)
     request = Request(call.implementation, abstract(problem))
     choice = dataclasses.replace(passes.choice, request=request, refusal=call.symbolic_size)
     out, lse, *_ = attend(dataclasses.replace(passes, choice=choice), problem, call.forward_mode)

@@ -13,6 +13,7 @@ from jflash._backends.base import Backend, Pass, gradient_shapes, result_shapes
 from jflash._backends.xla import Xla
 from jflash._dispatch import per_device
 from jflash._dispatch.choose import Deferred, Request, abstract
+from jflash._dispatch.evaluation import with_tables
 from jflash._dispatch.reverse_only import NO_FORWARD_MODE, in_reverse_only
 from jflash._jax.internals import SymbolicZero, zero_from_primal
 from jflash._jax.kernel_call import call_kernel, numbered
@@ -46,6 +47,10 @@ class Passes:
             # `forward_mode` works with any `implementation`, though only XLA makes tangents.
             request = request._replace(implementation=None)
         return dataclasses.replace(self.choice, request=request)
+
+    def prepared(self, problem: Problem) -> Problem:
+        """With the work done that all passes share."""
+        return with_tables(problem)
 
     def forward(self, problem: Problem) -> Result:
         select = self.select(*_TRAINING) if problem.is_for_backward else self.choice

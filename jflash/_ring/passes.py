@@ -30,6 +30,10 @@ class Ring(Passes):
     axis_name: Hashable
     order: Order
 
+    def prepared(self, problem: Problem) -> Problem:
+        """A table of the mask would need the keys of all devices, so each pair makes its own."""
+        return problem
+
     def forward(self, problem: Problem) -> Result:
         hops = Hops.of(problem, self.order)
         kernel = super().forward

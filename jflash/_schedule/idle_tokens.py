@@ -26,8 +26,10 @@ from jflash._problem.problem import Problem
 from jflash._problem.terms import bias_row
 from jflash._problem.visibility import per_row
 from jflash._schedule import partners
-from jflash._schedule.conditions import Grid, Range
+from jflash._schedule.bit_table import BitTable, with_partners
+from jflash._schedule.conditions import Grid, Range, with_heads
 from jflash._schedule.from_mask import SCORES_AT_ONCE, Translator
+from jflash._schedule.strips import AllScores, ScoreStrip, axis_of
 from jflash._sizes import Side
 
 #: A mask that is a union of more intersections than this is evaluated on every score.
@@ -43,12 +45,14 @@ class ActiveRun(NamedTuple):
     stop: Numeric
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
 class _MatrixBias(Mask):
     """Where the problem's bias is not -inf. That is too large to make whole."""
 
+    problem: Problem
+
     def sees(self, strip: Strip) -> jax.Array:
-        assert isinstance(strip, _SearchStrip)
-        problem = strip.search.problem
+        problem = self.problem
         bias = strip.cut(problem.terms.bias)
         _, by_head = problem.visibility.varies()
         if not by_head:  # This reads a bias at the speed of a copy.
@@ -163,8 +167,8 @@ class _Search:
     def __init__(self, problem: Problem, side: Side) -> None:
         self.problem = problem
         self.side = side
-        counts = problem.sizes.lengths
-        self.tokens = [problem.visibility.tokens(each, counts, counts[each]) for each in Side]
+        self.scores = AllScores.of(problem)
+        self.tokens = self.scores.tokens
         self.own = self.tokens[side]
         self.other = self.tokens[side.other]
 
@@ -173,17 +177,17 @@ class _Search:
         terms = self.problem.terms
         is_packed = self.problem.visibility.boundaries is not None
         if terms.has_matrix_bias:
-            yield _MatrixBias()
+            yield _MatrixBias(self.problem)
         elif terms.bias is not None:
             yield _masks.Booleans(terms.bias != -jnp.inf)
         if terms.score_mod is not None and (shown := shown_by(terms.score_mod)) is not None:
             mask = _masks.FromFunction.of_traced(shown)
             by_query = shown.reads(function.QUERY) or (is_packed and shown.reads(function.ROW))
-            yield mask if by_query else _masks.Booleans(mask.sees(_SearchStrip(self, 0, 1)))
+            yield mask if by_query else _masks.Booleans(mask.sees(self._strip(0, 1)))
 
     def active_run(self, mask: Mask) -> ActiveRun | None:
         """For one range. Neighbours' ranges touch, so together the other side's make one."""
-        lo, hi = self.range_of(mask, self.side.other)
+        lo, hi = self.scores.range_of(mask, self.side.other)
         xp = array_module(lo, hi)
         start = xp.where(lo < hi, lo, INT32_MAX).min(2)
         stop = hi.max(2)
@@ -198,19 +202,22 @@ class _Search:
 
     def in_intersection(self, atoms: list[Mask]) -> Numeric:
         ranges = _masks.Intersection(tuple(x for x in atoms if x.is_range))
-        lo, hi = reach = self.range_of(ranges, self.side)
+        lo, hi = reach = self.scores.range_of(ranges, self.side)
         # Arrays that hide tokens of only one side, and the other parts.
         own: list[jax.Array] = []
         others: list[jax.Array] = []
         of_pairs: list[Mask] = []
         rest: list[Any] = []
         for part in atoms:
-            if isinstance(part, _masks.Booleans) and part.array.shape[_axis(self.side.other)] == 1:
-                own.append(part.array.squeeze(_axis(self.side.other)))
+            if (
+                isinstance(part, _masks.Booleans)
+                and part.array.shape[axis_of(self.side.other)] == 1
+            ):
+                own.append(part.array.squeeze(axis_of(self.side.other)))
                 continue
             of_pairs.append(part)
-            if isinstance(part, _masks.Booleans) and part.array.shape[_axis(self.side)] == 1:
-                others.append(part.array.squeeze(_axis(self.side)))
+            if isinstance(part, _masks.Booleans) and part.array.shape[axis_of(self.side)] == 1:
+                others.append(part.array.squeeze(axis_of(self.side)))
             elif not part.is_range:
                 rest.append(part)
         are_segments = all(isinstance(x, _masks.Segments) for x in rest)
@@ -224,24 +231,28 @@ class _Search:
             found = functools.reduce(operator.and_, (x.ids[:, None] >= 0 for x in rest))
         elif are_segments and self.own.count * self.other.count > MOST_COMPARED:
             found = self._in_segments(rest, is_there, reach)
+        elif all(isinstance(x, BitTable) for x in rest):
+            keys = self.scores.range_of(ranges, Side.QUERY)
+            found = with_partners(rest, keys, is_there, self.side, self.problem.sizes.S)
         elif not others and len(rest) == 1 and partners.can_search(rest[0]):
             found = partners.search(rest[0], self.tokens, self.side, reach)
+            found = with_heads(found, self.problem.sizes.N) if own else found
         else:
             found = self.among_all_scores(_masks.Intersection(tuple(of_pairs)))
         return functools.reduce(operator.and_, own, found)
 
     def among_all_scores(self, mask: Mask) -> jax.Array:
         count = self.other.count
-        axis = _axis(self.side.other)
+        axis = axis_of(self.side.other)
         whole = _masks.Intersection((_masks.Intersection(()), mask))  # The first is the sequence.
-        size = jax.eval_shape(lambda: whole.sees(_SearchStrip(self, 0, 1))).size
+        size = jax.eval_shape(lambda: whole.sees(self._strip(0, 1))).size
         if any(isinstance(x, _MatrixBias) for x in _masks.atoms(mask)):
             size = max(size, self.problem.terms.bias.size // count)
         width = min(max(SCORES_AT_ONCE // size, 1), count)
 
         def strip(i: Numeric) -> jax.Array:
             start = jnp.minimum(i * width, count - width).astype(jnp.int32)
-            seen = whole.sees(_SearchStrip(self, start, width))
+            seen = whole.sees(self._strip(start, width))
             if self.side == Side.KEY and width < count:
                 seen = _merge_queries(seen)
             return seen.any(axis)
@@ -255,14 +266,12 @@ class _Search:
         visibility = self.problem.visibility
         T, S = self.problem.sizes.lengths
         whole = _masks.Intersection((_masks.Intersection(()), mask))  # The first is the sequence.
-        size = jax.eval_shape(lambda: whole.sees(_SearchStrip(self, 0, 1))).size
+        size = jax.eval_shape(lambda: whole.sees(self._strip(0, 1))).size
         width = min(max(SCORES_AT_ONCE // size, 1), S)
 
         def add_strip(i: jax.Array, found: jax.Array) -> jax.Array:
             start = jnp.minimum(i * width, S - width).astype(jnp.int32)
-            seen = jnp.broadcast_to(
-                whole.sees(_SearchStrip(self, start, width))[0].any(0), (T, width)
-            )
+            seen = jnp.broadcast_to(whole.sees(self._strip(start, width))[0].any(0), (T, width))
             if not visibility.has_single_queries:
                 before = jnp.pad(jnp.cumsum(seen, 0, jnp.int32), ((1, 0), (0, 0)))
                 seen = jnp.diff(before[visibility.sorted_boundaries(Side.QUERY, T)[0]], axis=0) > 0
@@ -271,14 +280,8 @@ class _Search:
         nothing = jnp.zeros_like(self.own.extent, bool, shape=(visibility.sequences, S))
         return lax.fori_loop(0, ceil_div(S, width), add_strip, nothing)
 
-    def range_of(self, mask: Mask, side: Side) -> Range:
-        """The partners of each token of this side, under an intersection of ranges."""
-        rows = self.tokens[side]
-        columns = self.tokens[side.other]
-        grid = Grid(rows.count, columns.count, 1)
-        found = Translator(rows, columns, side == Side.KEY, grid, None, None).whole(mask)
-        assert isinstance(found, Range)
-        return found
+    def _strip(self, start: Numeric, width: int) -> ScoreStrip:
+        return ScoreStrip(self.scores, self.side, start, width)
 
     def _sees_itself(self, ranges: _masks.Intersection, segments: list[_masks.Segments]) -> bool:
         """Whether each token that has an id is known to be its own partner."""
@@ -320,55 +323,6 @@ class _Search:
         *ids, place = entry(at)
         matches = ((x == wanted) & (x >= 0) for x, wanted in zip(ids, own, strict=True))
         return functools.reduce(operator.and_, matches, (reach.lo <= place) & (place < reach.hi))
-
-
-@dataclasses.dataclass(frozen=True)
-class _SearchStrip:
-    """A `Strip` with all of a search's own tokens, and `width` of the others from `start` on."""
-
-    search: _Search
-    start: Numeric
-    width: int
-
-    def along(self, x: Numeric, side: Side) -> jax.Array:
-        x = x if side == self.search.side else self._slice(jnp.asarray(x), 2)
-        return jnp.expand_dims(x, _axis(side.other))
-
-    def cut(self, x: jax.Array) -> jax.Array:
-        return self._slice(x, _axis(self.search.side.other))
-
-    def indices(self, side: Side, block: int = 1) -> jax.Array:
-        return self.along(self.search.tokens[side].index // block, side)
-
-    def coordinates(self, by_row: bool, by_head: bool) -> tuple[jax.Array, ...]:
-        queries, keys = self.search.tokens
-        b, n, i = self.search.problem.coordinates(Side.QUERY, queries.count)
-        of_queries = b if by_row else b[:1, :1, :1], n if by_head else n[:1, :1, :1], i
-        places = [self.along(x, Side.QUERY) for x in of_queries]
-        return *places, self.along(keys.positions(Side.KEY), Side.KEY)
-
-    def sequences(self) -> tuple[jax.Array | None, jax.Array]:
-        queries = self.search.tokens[Side.QUERY]
-        return jax.tree.map(
-            lambda x: self.along(x, Side.QUERY), (queries.sequence, queries.surplus)
-        )
-
-    def in_range(self, mask: Mask) -> jax.Array:
-        side = self.search.side
-        lo, hi = (self.along(x, side) for x in self.search.range_of(mask, side))
-        others = jnp.arange(self.search.other.count, dtype=jnp.int32)[None, None]
-        place = self.along(others, side.other)
-        return (lo <= place) & (place < hi)
-
-    def _slice(self, x: jax.Array, axis: int) -> jax.Array:
-        if x.shape[axis] == 1:
-            return x
-        return lax.dynamic_slice_in_dim(x, self.start, self.width, axis)
-
-
-def _axis(side: Side) -> int:
-    """In [B, N, T, S]."""
-    return 2 + side
 
 
 def _merge_queries(seen: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ import jflash
 from jflash import masks
 from jflash._api.call import parse
 from jflash._api.serve import as_problem
+from jflash._dispatch.evaluation import with_tables
 from jflash._schedule import idle_tokens
 from jflash._selfcheck.reference import visible
 from jflash._sizes import Side
@@ -181,22 +182,23 @@ def test_second_derivatives_and_that_of_the_scale():
     assert_close(derivatives(*nans, 0.2), derivatives(*zeros, 0.2), jnp.float32)
 
 
-def found(B, T, S, N, **options):
+def found(B, T, S, N, in_tables=False, **options):
     """Which queries and keys are idle, or None where the back ends need not look."""
     options |= {"mask": options["mask"].mask} if "mask" in options else {}
     query, key = jnp.zeros((B, T, N, 1)), jnp.zeros((B, S, N, 1))
 
     @jax.jit
     def both(call):
-        problem = as_problem(call).folded()
+        problem = as_problem(call)
+        problem = (with_tables(problem) if in_tables else problem).folded()
         return [idle_tokens.flags(idle_tokens.find(problem, side), (T, S)[side]) for side in Side]
 
     return both(parse(query, key, key, options))
 
 
-def assert_exact(B, T, S, N, **options):
+def assert_exact(B, T, S, N, in_tables=False, **options):
     seen = np.broadcast_to(visible(B, T, S, N, **options), (B, N, T, S))
-    for got, axis in zip(found(B, T, S, N, **options), (3, 2), strict=True):
+    for got, axis in zip(found(B, T, S, N, in_tables, **options), (3, 2), strict=True):
         want = ~seen.any((1, axis))
         np.testing.assert_array_equal(
             np.broadcast_to(False if got is None else got, want.shape), want
@@ -219,6 +221,26 @@ def test_exactly_they_are_found(seed, monkeypatch):
 def test_a_matrix_is_searched_in_strips(queries_at_once, monkeypatch):
     monkeypatch.setattr(idle_tokens, "SCORES_AT_ONCE", 2 * 90 * queries_at_once)
     assert_exact(2, 131, 90, 1, mask=with_reference.array(chance(0.01, 2, 1, 131, 90)))
+
+
+RARE = with_reference.array(chance(0.01, 2, 1, 131, 300))
+BESIDE_A_TABLE = {
+    "nothing": lambda table: table,
+    "ranges": lambda table: table & window(100, 30) | prefix(1),
+    "arrays of one side": lambda table: (
+        table
+        & with_reference.array(chance(0.5, 2, 1, 1, 300))
+        & with_reference.array(chance(0.5, 2, 131, 1))
+    ),
+    "another": lambda table: table & function(lambda b, n, i, j: (i + j) % 3 == n),
+    "blocks": lambda table: table & blocks(chance(0.5, 14, 30), 10),
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_A_TABLE)
+def test_they_are_found_in_a_table_of_bits(name):
+    options = {} if name == "nothing" else lengths(queries=(131, 100), keys=(290, 70))
+    assert_exact(2, 131, 300, 2, in_tables=True, mask=BESIDE_A_TABLE[name](RARE), **options)
 
 
 def test_under_several_ids_and_a_key_mask(monkeypatch):
