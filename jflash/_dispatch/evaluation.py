@@ -23,11 +23,8 @@ from jflash._problem.problem import Problem
 from jflash._problem.visibility import Visibility
 from jflash._schedule.bit_table import BitTable, is_given_by_score, words_in_a_row
 from jflash._schedule.from_mask import SCORES_AT_ONCE
-from jflash._schedule.strips import AllScores
+from jflash._schedule.strips import FUSED_AT_ONCE, AllScores
 from jflash._static import StaticInt
-
-#: A GPU takes this many times `SCORES_AT_ONCE`, if XLA needs no temporary for each score.
-_FUSED = 8
 
 
 def with_tables(problem: Problem) -> Problem:
@@ -96,6 +93,6 @@ def evaluate(
     is_fused = is_gpu and not (function and function.captured)
     # XLA would take minutes to fold the table of a large mask that is a constant.
     mask = lax.optimization_barrier(visibility.mask)
-    words = BitTable.of(mask, scores, SCORES_AT_ONCE * (_FUSED if is_fused else 1)).words
+    words = BitTable.of(mask, scores, FUSED_AT_ONCE if is_fused else SCORES_AT_ONCE).words
     words = jnp.broadcast_to(words, (math.prod(batch), N, *words.shape[2:]))
     return words.reshape(*batch, *words.shape[1:])

@@ -15,7 +15,7 @@ from jflash._problem import spoiling
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._problem.spoiling import with_nan
-from jflash._schedule import sequence_keys
+from jflash._schedule import negligible, sequence_keys
 from jflash._sizes import Side
 
 
@@ -49,9 +49,8 @@ def _forward(backend: Backend, problem: Problem) -> Result:
         lse += result.lse
         result = result._replace(lse=lse, normaliser=result.normaliser and Normaliser.of_small(lse))
     else:
-        given = dataclasses.replace(
-            widened_for(backend, problem), spoiled=spoiled if spoils_itself else None
-        )
+        given = widened_for(backend, _skipping(backend, problem))
+        given = dataclasses.replace(given, spoiled=spoiled if spoils_itself else None)
         result = scale_gradient.forward(backend, given).map_outputs(lambda x: x[..., :Hv])
     if sinks is not None and (padding := problem.visibility.padding(Side.QUERY, T)) is not None:
         result = result._replace(lse=jnp.where(padding[:, None], -jnp.inf, result.lse))
@@ -92,7 +91,8 @@ def backward(backend: Backend, problem: Problem, result: Result, d_result: Resul
         found |= sink_gradient(problem, results[0], delta_of(results[0], results[1], T))
     else:
         widened = (each.map_outputs(lambda x: _widen(x, backend.head_multiple)) for each in results)
-        found = scale_gradient.backward(backend, widened_for(backend, problem), *widened)
+        given = widened_for(backend, _skipping(backend, problem))
+        found = scale_gradient.backward(backend, given, *widened)
         for name, size in (("query", H), ("key", H), ("value", Hv)):
             found[name] = found[name][..., :size]
     if (spoiled := problem.spoiled) is not None:
@@ -105,6 +105,13 @@ def backward(backend: Backend, problem: Problem, result: Result, d_result: Resul
         return sum_like(gradient.reshape(batch + gradient.shape[1:]), like)
 
     return jax.tree.map(unfolded, found, arrays)
+
+
+def _skipping(backend: Backend, problem: Problem) -> Problem:
+    """With a mask that skips what the bias leaves no weight. JAX need not differentiate that."""
+    if backend.is_differentiable:
+        return problem
+    return negligible.skipping(problem, is_cpu=backend.device.platform == "cpu")
 
 
 def _widen(x: jax.Array, multiple: int) -> jax.Array:

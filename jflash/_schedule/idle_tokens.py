@@ -29,6 +29,7 @@ from jflash._schedule import partners
 from jflash._schedule.bit_table import BitTable, with_partners
 from jflash._schedule.conditions import Grid, Range, with_heads
 from jflash._schedule.from_mask import SCORES_AT_ONCE, Translator
+from jflash._schedule.needed import Needed
 from jflash._schedule.strips import AllScores, ScoreStrip, axis_of
 from jflash._sizes import Side
 
@@ -70,7 +71,10 @@ Idle: TypeAlias = ActiveRun | jax.Array | None
 
 def find(problem: Problem, side: Side) -> Idle:
     """Among one side's tokens, in a problem with one batch axis."""
-    mask = problem.visibility.mask
+    parts = _masks.factors(problem.visibility.mask)
+    if side == Side.KEY and (needed := [x for x in parts if isinstance(x, Needed)]):
+        return needed[0].idle_keys
+    mask: Mask = _masks.Intersection(tuple(x for x in parts if not isinstance(x, Needed)))
     search = _Search(problem, side)
     if side == Side.KEY:
         mask = _masks.Intersection.of(mask, *search.masks_of_terms())

@@ -12,8 +12,11 @@ from jflash._masks import Mask
 from jflash._problem.problem import Problem
 from jflash._problem.visibility import Visibility, per_row
 from jflash._schedule.conditions import Grid, Range
-from jflash._schedule.from_mask import Translator
+from jflash._schedule.from_mask import SCORES_AT_ONCE, Translator
 from jflash._sizes import Side
+
+#: A GPU gets this many scores at once, where XLA needs no temporary for each.
+FUSED_AT_ONCE = 8 * SCORES_AT_ONCE
 
 
 class AllScores:

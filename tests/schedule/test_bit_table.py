@@ -99,6 +99,7 @@ def test_a_table_has_only_the_axes_that_its_mask_varies_in(rule, shape):
 
 def test_in_strips_and_with_an_offset_for_each_row(implementation, dtype, monkeypatch):
     monkeypatch.setattr(evaluation, "SCORES_AT_ONCE", 7000)
+    monkeypatch.setattr(evaluation, "FUSED_AT_ONCE", 7000)
     mask = function(lambda b, n, i, j: (i - j) % 7 > n) & array(chance(0.3, 1, 1, 131, 270))
     options = {"mask": mask, "query_offset": np.array([3, 90], np.int32), "is_causal": True}
     check(draw(dtype, B=2, T=131, S=270), implementation, **options)
