@@ -23,7 +23,7 @@ from jflash._problem.problem import Problem
 from jflash._problem.visibility import Visibility
 from jflash._schedule.bit_table import BitTable, is_given_by_score, words_in_a_row
 from jflash._schedule.from_mask import SCORES_AT_ONCE
-from jflash._schedule.strips import FUSED_AT_ONCE, AllScores
+from jflash._schedule.strips import FUSED_AT_ONCE, ScoreMatrix
 from jflash._static import StaticInt
 
 
@@ -88,7 +88,7 @@ def evaluate(
     )
     zero = jnp.zeros((1, 1), jnp.int32)
     ids = (zero if x is None else x for x in (batch_ids, head_ids))
-    scores = AllScores(visibility, counts, *ids)
+    scores = ScoreMatrix(visibility, counts, *ids)
     function = visibility.mask.function()
     is_fused = is_gpu and not (function and function.captured)
     # XLA would take minutes to fold the table of a large mask that is a constant.

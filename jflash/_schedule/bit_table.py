@@ -26,7 +26,7 @@ from jflash._problem.visibility import Tokens
 from jflash._schedule.conditions import Bits, Cover, Grid, Range, Rows, pack_bits
 from jflash._schedule.evaluated import Evaluated
 from jflash._schedule.from_mask import SCORES_AT_ONCE
-from jflash._schedule.strips import AllScores, ScoreStrip
+from jflash._schedule.strips import ScoreMatrix, ScoreStrip
 from jflash._sizes import Side
 
 _BITS = 32
@@ -43,7 +43,7 @@ class BitTable(Evaluated):
     words: jax.Array
 
     @classmethod
-    def of(cls, mask: Mask, scores: AllScores, at_once: int) -> Self:
+    def of(cls, mask: Mask, scores: ScoreMatrix, at_once: int) -> Self:
         """Evaluates the mask on so many scores at a time."""
         T, S = (each.count for each in scores.tokens)
 

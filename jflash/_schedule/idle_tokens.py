@@ -30,7 +30,7 @@ from jflash._schedule.bit_table import BitTable, with_partners
 from jflash._schedule.conditions import Grid, Range, with_heads
 from jflash._schedule.from_mask import SCORES_AT_ONCE, Translator
 from jflash._schedule.needed import Needed
-from jflash._schedule.strips import AllScores, ScoreStrip, axis_of
+from jflash._schedule.strips import ScoreMatrix, ScoreStrip, axis_of
 from jflash._sizes import Side
 
 #: A mask that is a union of more intersections than this is evaluated on every score.
@@ -171,7 +171,7 @@ class _Search:
     def __init__(self, problem: Problem, side: Side) -> None:
         self.problem = problem
         self.side = side
-        self.scores = AllScores.of(problem)
+        self.scores = ScoreMatrix.of(problem)
         self.tokens = self.scores.tokens
         self.own = self.tokens[side]
         self.other = self.tokens[side.other]

@@ -28,7 +28,7 @@ from jflash._problem.terms import bias_row
 from jflash._schedule import idle_tokens
 from jflash._schedule.from_mask import SCORES_AT_ONCE
 from jflash._schedule.needed import CELL, Needed, NeededCells, NeededKeys
-from jflash._schedule.strips import FUSED_AT_ONCE, AllScores, ScoreStrip
+from jflash._schedule.strips import FUSED_AT_ONCE, ScoreMatrix, ScoreStrip
 from jflash._sizes import Side
 
 #: Below learned biases, and far enough above -1e4 for scores in the thousands.
@@ -165,7 +165,7 @@ def _needed_cells(problem: Problem, at_once: int) -> NeededCells:
 def _summary(problem: Problem, at_once: int) -> _Summary:
     """Reads about so many of the bias's numbers at a time."""
     T, S = problem.sizes.lengths
-    scores = AllScores.of(problem)
+    scores = ScoreMatrix.of(problem)
 
     def of_strip(start: Numeric, height: int) -> _Summary:
         return _summary_of_strip(problem, ScoreStrip(scores, Side.KEY, start, height))

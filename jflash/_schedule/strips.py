@@ -19,7 +19,7 @@ from jflash._sizes import Side
 FUSED_AT_ONCE = 8 * SCORES_AT_ONCE
 
 
-class AllScores:
+class ScoreMatrix:
     """Where the tokens of a call with one batch axis stand. The ids are those of a `Problem`."""
 
     def __init__(
@@ -51,7 +51,7 @@ class AllScores:
 class ScoreStrip:
     """A `Strip` with all tokens of one side, and `width` of the others from `start` on."""
 
-    scores: AllScores
+    scores: ScoreMatrix
     side: Side
     start: Numeric
     width: int
