@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash import _masks
 from jflash._backends.base import Device
 from jflash._dispatch.choose import Deferred
 from jflash._jax.kernel_call import call_kernel
@@ -21,7 +20,7 @@ from jflash._masks import Mask
 from jflash._masks.function import HEAD, ROW
 from jflash._problem.problem import Problem
 from jflash._problem.visibility import Visibility
-from jflash._schedule.bit_table import BitTable, is_given_by_score, words_in_a_row
+from jflash._schedule.bit_table import BitTable, in_tables, words_in_a_row
 from jflash._schedule.from_mask import SCORES_AT_ONCE
 from jflash._schedule.strips import FUSED_AT_ONCE, ScoreMatrix
 from jflash._static import StaticInt
@@ -34,11 +33,7 @@ def with_tables(problem: Problem) -> Problem:
     is_decoding = min(64, S // 8) >= T
     if is_decoding or visibility.boundaries is not None or 0 in (*problem.batch_shape, T, S, N):
         return problem
-
-    def evaluated(part: Mask) -> Mask:
-        return _table_of(part, problem) if is_given_by_score(part) else part
-
-    mask = _masks.map_atoms(evaluated, visibility.mask)
+    mask = in_tables(visibility.mask, lambda part: _table_of(part, problem))
     return dataclasses.replace(problem, visibility=dataclasses.replace(visibility, mask=mask))
 
 
@@ -81,7 +76,7 @@ def evaluate(
     batch_ids: jax.Array | None,
     head_ids: jax.Array | None,
 ) -> jax.Array:
-    """The table's words, for one device's `rows`, [..., heads]. Ids that it needs not are None."""
+    """The words for one device's `rows`, [..., heads]. Ids are None unless the mask reads them."""
     *batch, N = rows.shape
     visibility, batch_ids, head_ids = jax.tree.map(
         lambda x: fold(x, tuple(batch)), (visibility, batch_ids, head_ids)

@@ -18,9 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jflash import _masks
 from jflash._jax.numbers import Numeric, array_module, ceil_div, round_up
 from jflash._jax.opaque import opaque
-from jflash._masks import Booleans, Mask
+from jflash._masks import Mask
 from jflash._masks.rules import Strip, table_axes, with_axes
 from jflash._problem.visibility import Tokens
 from jflash._schedule.conditions import Bits, Cover, Grid, Range, Rows, pack_bits
@@ -129,11 +130,20 @@ class _GroupedBits(Bits):
         return lax.dynamic_slice_in_dim(jnp.concatenate(groups, 3), start, width, 3)
 
 
-def is_given_by_score(atom: Mask) -> bool:
-    """Whether only its value at each score tells what this part of a mask shows."""
-    if isinstance(atom, Booleans):
-        return min(atom.array.shape[-2:]) > 1
-    return atom.function() is not None
+def in_tables(mask: Mask, table_of: Callable[[Mask], BitTable]) -> Mask:
+    """With a table for each part of which only the value at each score tells what it shows.
+
+    Beside selected blocks there are none. Those ask the other parts only about their own keys.
+    """
+
+    def is_given_by_score(part: Mask) -> bool:
+        if isinstance(part, _masks.Booleans):
+            return min(part.array.shape[-2:]) > 1
+        return part.function() is not None
+
+    if any(isinstance(part, _masks.Selected) for part in _masks.factors(mask)):
+        return mask
+    return _masks.map_atoms(lambda x: table_of(x) if is_given_by_score(x) else x, mask)
 
 
 def words_in_a_row(S: int) -> int:

@@ -97,6 +97,22 @@ def test_a_table_has_only_the_axes_that_its_mask_varies_in(rule, shape):
     assert table.words.shape == (*shape, T, 24)
 
 
+def test_selected_blocks_need_no_table_of_all_scores():
+    selected = masks.Selected(np.zeros((1, 1, T, 2), np.int32), 1)
+    mask = selected & masks.FromFunction(lambda b, n, i, j: j <= i)
+    problem = jax.eval_shape(lambda: with_tables(1, 1, mask=mask))
+    assert [type(x) for x in problem.visibility.mask.parts] == [masks.Selected, masks.FromFunction]
+
+
+def test_in_row_tiles():
+    """Latents and batch-invariant calls have them. A latent's are wider than a group."""
+    query, key, *_ = draw(jnp.float32, T=100, S=700, K=1)
+    attend = functools.partial(jflash.attention, mask=chance(0.3, 100, 700), implementation="xla")
+    want = attend(query, key, key[..., :16])
+    assert_close(attend(query, key, None, value_size=16), want, jnp.float32)
+    assert_close(attend(query, key, key[..., :16], batch_invariant=True), want, jnp.float32)
+
+
 def test_in_strips_and_with_an_offset_for_each_row(implementation, dtype, monkeypatch):
     monkeypatch.setattr(evaluation, "SCORES_AT_ONCE", 7000)
     monkeypatch.setattr(evaluation, "FUSED_AT_ONCE", 7000)
