@@ -22,7 +22,7 @@ from jflash._jax.sharding import vary_alike
 from jflash._problem.key_values import TOO_MANY_SLOTS, KeyValues
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._problem.visibility import Visibility
-from jflash._schedule.gather import NONE, Round, Selection, in_rounds
+from jflash._schedule.gather import NONE, QueryRound, Selection, in_rounds
 from jflash._static import StaticInt
 
 #: The score terms that need no positions.
@@ -115,7 +115,7 @@ def unwritten(shape: jax.ShapeDtypeStruct, problem: Problem) -> jax.Array:
     return vary_alike((lax.empty(shape.shape, shape.dtype), problem.query))[0]
 
 
-def with_round(result: Result, at: Round, part: Result) -> Result:
+def with_round(result: Result, at: QueryRound, part: Result) -> Result:
     """Each array of `part` holds the round's numbers in the order of [B, queries, N, ...]."""
     B, _, N, _ = result.out.shape
     part = part.map_outputs(lambda x: x.reshape(B, at.size, N, -1))
@@ -126,7 +126,7 @@ def with_round(result: Result, at: Round, part: Result) -> Result:
 def forward_on_copies(backend: Backend, problem: Problem) -> Result:
     selection = selection_of(problem)
 
-    def step(at: Round, result: Result) -> Result:
+    def step(at: QueryRound, result: Result) -> Result:
         return with_round(result, at, backend.forward(_copied(selection, at, selection.keys(at))))
 
     return in_rounds(problem.sizes.T, _most_copied(selection, backend), step, no_result(problem))
@@ -139,7 +139,7 @@ def backward_on_copies(
     B, T, S, N, *_ = problem.sizes
     shapes = gradient_shapes(problem)
 
-    def step(at: Round, sums: Gradients) -> Gradients:
+    def step(at: QueryRound, sums: Gradients) -> Gradients:
         keys = selection.keys(at)
         lists = dataclasses.replace(_copied(selection, at, keys), is_unrounded=True)
         rows, queries, heads, _ = lists.query.shape
@@ -194,7 +194,7 @@ def forward_in_place(backend: Backend, problem: Problem) -> Result:
 
     pool = jax.tree.map(as_pool, dataclasses.replace(kv, table=None))
 
-    def step(at: Round, result: Result) -> Result:
+    def step(at: QueryRound, result: Result) -> Result:
         slots, lengths = slots_of(selection, at)
         everything = Visibility(
             _masks.Intersection(()),
@@ -215,7 +215,7 @@ def forward_in_place(backend: Backend, problem: Problem) -> Result:
     return in_rounds(T, selection.most_listed, step, no_result(problem))
 
 
-def slots_of(selection: Selection, at: Round) -> tuple[jax.Array, jax.Array]:
+def slots_of(selection: Selection, at: QueryRound) -> tuple[jax.Array, jax.Array]:
     """The rows that each list reads of the keys as a matrix, and how many of those count.
 
     They are [lists of the round, `Selection.length`] and [lists of the round].
@@ -234,7 +234,7 @@ def _most_copied(selection: Selection, backend: Backend) -> int:
     return elements // (B * selection.lists * selection.length * (H + Hv))
 
 
-def _copied(selection: Selection, at: Round, keys: jax.Array) -> Problem:
+def _copied(selection: Selection, at: QueryRound, keys: jax.Array) -> Problem:
     """The problem whose batch rows are a round's lists, which have these `keys`."""
     problem = selection.problem
     B, _, _, N, _, H, _ = problem.sizes

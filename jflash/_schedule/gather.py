@@ -35,7 +35,7 @@ _MOST_LISTED = 2**26
 State = TypeVar("State")
 
 
-class Round(NamedTuple):
+class QueryRound(NamedTuple):
     """A run of queries in all batch rows, whose lists are in memory together.
 
     Attributes:
@@ -62,16 +62,16 @@ class Round(NamedTuple):
         return lax.dynamic_update_slice_in_dim(whole, part.astype(whole.dtype), self.start, axis)
 
 
-def in_rounds(T: int, most: int, step: Callable[[Round, State], State], state: State) -> State:
+def in_rounds(T: int, most: int, step: Callable[[QueryRound, State], State], state: State) -> State:
     """Takes up to `most` queries at a time. The last round runs first, so others overwrite it."""
     rounds = ceil_div(T, max(most, 1))
     count = ceil_div(T, rounds)
     if rounds == 1:
-        return step(Round(0, T, 0), state)
+        return step(QueryRound(0, T, 0), state)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # For second derivatives.
     def one(state: State, own: jax.Array) -> tuple[State, None]:
-        return step(Round(jnp.minimum(own, T - count), count, own), state), None
+        return step(QueryRound(jnp.minimum(own, T - count), count, own), state), None
 
     return lax.scan(one, state, np.arange(0, T, count, dtype=np.int32), reverse=True)[0]
 
@@ -177,7 +177,7 @@ class Selection:
         lists = np.arange(self.lists, dtype=np.int32).reshape(1, 1, -1, 1)
         return lists // (self.lists // self.problem.sizes.K)
 
-    def strips(self, at: Round, width: int, may_repeat: bool = False) -> Strips:
+    def strips(self, at: QueryRound, width: int, may_repeat: bool = False) -> Strips:
         """A block that a list names again is hidden there, unless the keys `may_repeat`."""
         S = self.problem.sizes.S
         queries = self._queries
@@ -207,11 +207,11 @@ class Selection:
         shown = jnp.broadcast_to(shown, by_head.shape).swapaxes(1, 2).reshape(keys.shape)
         return Strips(first, lo, hi, shown, width)
 
-    def keys(self, at: Round) -> jax.Array:
+    def keys(self, at: QueryRound) -> jax.Array:
         """[B, queries, lists, `length`]: each visible key once, and `NONE` anywhere between."""
         return self.strips(at, self.block).keys()
 
-    def ascending_keys(self, at: Round) -> jax.Array:
+    def ascending_keys(self, at: QueryRound) -> jax.Array:
         """The same keys, with all `NONE` at the end."""
         keys = lax.sort(self.strips(at, self.block, may_repeat=True).keys(), is_stable=False)
         distinct = _without_equal_neighbours(keys)
@@ -220,7 +220,7 @@ class Selection:
             (distinct != keys).any(), lambda: lax.sort(distinct, is_stable=False), lambda: keys
         )
 
-    def places(self, at: Round, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def places(self, at: QueryRound, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Where a round's keys are stored: their batch row and index, or their page and slot.
 
         Both lie inside the arrays, whatever a key or the page table is.
@@ -235,7 +235,7 @@ class Selection:
         """Which sequences need a page that is not in the pool, [1, sequences]."""
         problem = self.problem
 
-        def step(at: Round, found: jax.Array) -> jax.Array:
+        def step(at: QueryRound, found: jax.Array) -> jax.Array:
             keys = self.strips(at, self.block, may_repeat=True).keys()
             pages = self._pages(at, keys)
             is_missing = (keys != NONE) & ((pages < 0) | (pages >= problem.kv.pages))
@@ -262,7 +262,7 @@ class Selection:
         counts = self.problem.sizes.lengths
         return self.problem.visibility.tokens(Side.QUERY, counts, counts[Side.QUERY])
 
-    def _blocks(self, at: Round) -> jax.Array:
+    def _blocks(self, at: QueryRound) -> jax.Array:
         """The mask's indices, [B or 1, queries, lists, count]."""
         indices = self.mask.indices
         queries = self._queries
@@ -275,7 +275,7 @@ class Selection:
             found = jnp.moveaxis(indices, -3, -2).at[batch, *sequence, row].get(mode="clip")
         return jnp.repeat(opaque(as_int32(found)), self.lists // found.shape[2], 2)
 
-    def _pages(self, at: Round, keys: jax.Array) -> jax.Array:
+    def _pages(self, at: QueryRound, keys: jax.Array) -> jax.Array:
         kv = self.problem.kv
         sequence = at.cut(self._queries.sequence, 2)[:, 0, :, None, None]
         return opaque(as_int32(kv.table[0].at[sequence, keys // kv.page_size].get(mode="clip")))
@@ -303,7 +303,7 @@ class _GatheredStrip(NamedTuple):
     """A `Strip` of a round's queries, each with its own `keys`, [B, lists, queries, keys]."""
 
     selection: Selection
-    at: Round
+    at: QueryRound
     keys: jax.Array
 
     def along(self, x: Numeric, side: Side) -> jax.Array:

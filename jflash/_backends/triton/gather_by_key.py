@@ -31,7 +31,7 @@ from jflash._backends.triton.launch import call, for_products
 from jflash._jax.numbers import INT32_MAX, ceil_div
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result
-from jflash._schedule.gather import NONE, Round, Selection, in_rounds
+from jflash._schedule.gather import NONE, QueryRound, Selection, in_rounds
 from jflash._sizes import Side
 
 #: XLA reads up to this many parts of a row in one loop over the output.
@@ -50,7 +50,7 @@ def forward(problem: Problem, device: Device) -> Result:
     is_fine = problem.query.dtype == jnp.float16 and problem.wants_out_correction
     is_tf32 = tuning.products(problem) == "tf32"
 
-    def step(at: Round, result: Result) -> Result:
+    def step(at: QueryRound, result: Result) -> Result:
         pairs, is_used = launcher.pairs(at)
         shape = launcher.parts(at, Hv, is_fine)
         parts, beside = launcher.launch(
@@ -106,7 +106,7 @@ def backward(problem: Problem, result: Result, d_result: Result, device: Device)
     numbers, delta = row_numbers(problem, result, d_result)
     scales = scales_of_rows(problem).reshape(B, 1, 1, 1, 1)
 
-    def step(at: Round, sums: list[jax.Array]) -> list[jax.Array]:
+    def step(at: QueryRound, sums: list[jax.Array]) -> list[jax.Array]:
         d_query, *of_keys = sums
         pairs, is_used = launcher.pairs(at)
         by_list = at.cut(numbers, 2).reshape(3, -1, launcher.selection.group)
@@ -161,7 +161,7 @@ class _Launcher(NamedTuple):
         kernel: triton.JITFunction,
         inputs: Sequence[jax.Array | None],
         outputs: Sequence[jax.ShapeDtypeStruct],
-        at: Round,
+        at: QueryRound,
         config: tuning.TritonConfig,
         **constants: Any,
     ) -> list[jax.Array]:
@@ -200,7 +200,7 @@ class _Launcher(NamedTuple):
             **constants,
         )
 
-    def parts(self, at: Round, size: int, is_fine: bool) -> jax.ShapeDtypeStruct:
+    def parts(self, at: QueryRound, size: int, is_fine: bool) -> jax.ShapeDtypeStruct:
         """[B, queries, lists, strips, group, size]."""
         selection = self.selection
         problem = selection.problem
@@ -211,11 +211,11 @@ class _Launcher(NamedTuple):
     def most_queries(self, size: int, is_fine: bool) -> int:
         """In a round."""
         problem = self.selection.problem
-        parts = self.parts(Round(0, 1, 0), size, is_fine)
+        parts = self.parts(QueryRound(0, 1, 0), size, is_fine)
         room = tuning.room_for_scores(problem) * problem.query.dtype.itemsize
         return room // (parts.size * parts.dtype.itemsize)
 
-    def pairs(self, at: Round) -> tuple[Pairs, jax.Array]:
+    def pairs(self, at: QueryRound) -> tuple[Pairs, jax.Array]:
         """A round's, and which of them show a key, [B, queries, lists, strips, 1]."""
         selection = self.selection
         B, _, S, _, K, _, _ = selection.problem.sizes

@@ -87,7 +87,7 @@ class _Run(NamedTuple):
     row: tl.tensor
 
 
-class _Rows(NamedTuple):
+class _PairRows(NamedTuple):
     """Some of a run's rows: their pairs, where they lie in Q, and their `Pairs.bounds`."""
 
     exist: tl.tensor
@@ -253,7 +253,7 @@ def _keys_and_values(
 
 
 @triton.jit
-def _rows(pairs: Pairs, run: _Run, first: tl.tensor, plan: ByKeyPlan) -> _Rows:
+def _rows(pairs: Pairs, run: _Run, first: tl.tensor, plan: ByKeyPlan) -> _PairRows:
     row = first + tl.arange(0, plan.rows)
     exist = row < run.stop * plan.group
     place, head = row // plan.group, row % plan.group
@@ -261,11 +261,11 @@ def _rows(pairs: Pairs, run: _Run, first: tl.tensor, plan: ByKeyPlan) -> _Rows:
     batch = run.row // (plan.sizes.S * plan.sizes.K)
     skipped = batch.to(tl.int64) * (plan.sizes.T - plan.queries) + pairs.start
     source = skipped * plan.sizes.N + (pair // plan.strips * plan.group + head)
-    return _Rows(exist, pair, head, source, tl.load(pairs.bounds + place, exist, 0))
+    return _PairRows(exist, pair, head, source, tl.load(pairs.bounds + place, exist, 0))
 
 
 @triton.jit
-def _numbers(numbers: tl.tensor, first: tl.tensor, rows: _Rows, plan: ByKeyPlan) -> tl.tuple:
+def _numbers(numbers: tl.tensor, first: tl.tensor, rows: _PairRows, plan: ByKeyPlan) -> tl.tuple:
     """They lie in the order of the sorted pairs' rows."""
     count: tl.constexpr = plan.sizes.B * plan.queries * plan.sizes.N * plan.strips
     return load_numbers(
@@ -274,7 +274,7 @@ def _numbers(numbers: tl.tensor, first: tl.tensor, rows: _Rows, plan: ByKeyPlan)
 
 
 @triton.jit
-def _sees(pairs: Pairs, rows: _Rows, first: tl.tensor, plan: ByKeyPlan) -> tl.tensor:
+def _sees(pairs: Pairs, rows: _PairRows, first: tl.tensor, plan: ByKeyPlan) -> tl.tensor:
     """Which scores are visible in the tile that starts at this key of the strip."""
     side: tl.constexpr = plan.arithmetic.side
     index = tl.expand_dims(tl.arange(0, plan.keys), side)

@@ -30,7 +30,7 @@ from jflash._backends.triton.gather_tile import (
 from jflash._backends.triton.launch import call
 from jflash._jax.numbers import ceil_div, round_up
 from jflash._problem.problem import Gradients, Problem, Result
-from jflash._schedule.gather import Round, in_rounds
+from jflash._schedule.gather import QueryRound, in_rounds
 from jflash._sizes import Side, Sizes
 
 
@@ -70,7 +70,7 @@ def backward(problem: Problem, result: Result, d_result: Result, device: Device)
     scales = scales_of_rows(problem)
     shapes = gradient_shapes(problem)
 
-    def step(at: Round, sums: list[jax.Array]) -> list[jax.Array]:
+    def step(at: QueryRound, sums: list[jax.Array]) -> list[jax.Array]:
         d_query, *of_keys = sums
         slots, lengths = gathered.slots_of(selection, at)
         plan = ByQueryPlan(
