@@ -61,7 +61,7 @@ def test_falling_to_xla_on_a_gpu_warns_once(pretend):
 def test_a_general_gather_warns_with_its_reason(pretend):
     pretend("NVIDIA H100", 90)
     x, table = jnp.ones((1, 8, 1, 8), jnp.bfloat16), jnp.zeros(16)
-    options = {"score_mod": lambda s, b, n, i, j: s + table[i - j]}
+    options = {"score_mod": lambda s, b, n, i, j: s + table[i + j]}
     with pytest.warns(UserWarning, match="score_mod does a general gather") as caught:
         jflash.attention(x, x, x, **options), jflash.attention(x, x, x, **options)
     assert len(caught) == 1

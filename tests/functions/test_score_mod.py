@@ -12,12 +12,15 @@ import jflash
 from jflash._backends.gpu import score_mod as splitter
 from jflash._functions.closures import hoist
 from tests.support.oracle import assert_close, check, draw, plain_formula
-from tests.support.term_cases import relative_bias
 from tests.support.with_reference import modifier, normal
 
 
 def test_a_general_gather():
-    options = {"score_mod": relative_bias(4), "is_causal": True}
+    mod = modifier(
+        lambda xp, s, b, n, i, j, bias: s + bias,
+        table=(normal(4, 32), lambda b, n, i, j: (n, (i * j) % 32)),
+    )
+    options = {"score_mod": mod, "is_causal": True}
     check(draw(jnp.float32, B=2, T=300, N=4, K=2), "xla", **options)
 
 
@@ -186,12 +189,15 @@ TABLE = jnp.zeros((8, 8))
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda s, b, n, i, j: s + TABLE[n, i - j], "general gather"),
+        (lambda s, b, n, i, j: s + TABLE[n, i + j], "general gather"),
         (lambda s, b, n, i, j: s + TABLE[i] @ TABLE[j], "dot_general on arrays"),
         (lambda s, b, n, i, j: clipped_gradient(s), "custom_vjp"),
         (lambda s, b, n, i, j: lax.cond(i > j, lambda: s, lambda: -s), "cond"),
         (lambda s, b, n, i, j: jnp.arctan(s), "atan"),
-        (lambda s, b, n, i, j: s + (i - j).astype(jnp.int8), "int8"),
+        (lambda s, b, n, i, j: s + (i + j).astype(jnp.int8), "int8"),
+        (lambda s, b, n, i, j: s + clipped_gradient(TABLE[n, i - j]), "custom_vjp"),
+        (lambda s, b, n, i, j: s + (i - j).astype(jnp.int8), None),
+        (lambda s, b, n, i, j: s + jnp.arctan(TABLE[i - j] @ TABLE[n]), None),
         (lambda s, b, n, i, j: sum((TABLE[i, x % 8] for x in range(9)), s), "9 values"),
         (lambda s, b, n, i, j: s + jnp.arctan(TABLE[TABLE[b, i].astype(int)].sum()) * j, None),
         (lambda s, b, n, i, j: s * clipped_gradient(TABLE[n, j]), None),

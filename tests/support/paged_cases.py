@@ -10,7 +10,7 @@ import numpy as np
 
 from tests.support import oracle, sequences
 from tests.support.cases import Case
-from tests.support.term_cases import alibi, dropout, slopes, vectors
+from tests.support.term_cases import alibi, by_distance, dropout, slopes, t5, vectors
 from tests.support.with_reference import (
     blocks,
     chance,
@@ -51,6 +51,10 @@ SMALL_CASES = {
     "ragged_decode_pages_of_1": Case(DECODING | dict(page=1, N=2, K=2, H=40), left(70)),
     "ragged_decode_terms": Case(
         DECODING | dict(page=64, N=14, K=2, H=64, shared=128), terms(14) | left(200)
+    ),
+    "ragged_decode_t5": Case(DECODING | dict(page=16, N=4, K=2, H=64), {"score_mod": t5(4)}),
+    "ragged_mixed_by_distance": Case(
+        MIXED | dict(page=16, N=2, K=1, H=64), {"score_mod": by_distance(6, 2)}
     ),
     "decode_one_key_head": Case(dict(keys=(520, 3), page=256, N=72, K=1, H=192, Hv=128), {}),
     "decode_sinks_that_hide": Case(

@@ -1,5 +1,8 @@
 """Score terms and dropout that every back end must get right."""
 
+import math
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -47,6 +50,35 @@ def relative_bias(N):
         lambda xp, s, b, n, i, j, bias: s + bias,
         table=(normal(N, 32), lambda b, n, i, j: (n, ((i - j) // 4).clip(-16, 15) + 16)),
     )
+
+
+def t5(N, T=128):
+    """T5's buckets: one for each near distance, and then logarithmic ones up to T."""
+
+    def place(b, n, i, j):
+        xp = jnp if isinstance(i, jax.Array) else np
+        distance = xp.abs(j - i)
+        # Half a step keeps each distance away from a bucket's edge, where roundings would decide.
+        ratio = (distance.astype(np.float32) + 0.5) / 8
+        far = 8 + (xp.log(ratio) * (8 / math.log(T / 8))).astype(np.int32)
+        return xp.where(j > i, 16, 0) + xp.where(distance < 8, distance, xp.minimum(far, 15)), n
+
+    return modifier(lambda xp, s, b, n, i, j, bias: s + bias, table=(normal(32, N), place))
+
+
+def by_distance(B, N):
+    """Two tables along diagonals, of which one reads b, beside one for keys."""
+    return modifier(
+        lambda xp, s, b, n, i, j, gain, shift, key: s * (1 + gain / 4) + shift * key,
+        gain=(normal(B, 9), lambda b, n, i, j: (b % B, (i + n - j) % 9)),
+        shift=(normal(N, 16), lambda b, n, i, j: (n, ((j - i) // 5 + 8).clip(0, 15))),
+        key=(normal(7), lambda b, n, i, j: j % 7),
+    )
+
+
+def _nan_where_hidden(xp, s, b, n, i, j, w):
+    """Causal attention never sees the NaN, and one diagonal in seven is hidden."""
+    return s + xp.where((i - j) % 7 == 3, -np.inf, w * xp.log(i - j + 1))
 
 
 def _many_operations(xp, s, b, n, i, j):
@@ -131,6 +163,19 @@ TERM_CASES = {
                 shift=(normal(), lambda b, n, i, j: ()),
             )
         },
+    ),
+    "ragged_score_mod_of_t5": Case(dict(B=2, T=290, S=200, N=2, K=1, H=64), {"score_mod": t5(2)}),
+    "ragged_score_mod_by_distance": Case(
+        dict(B=2, T=140, S=270, H=128),
+        {"score_mod": by_distance(2, 2), "query_offset": ints(130, -7), "reproducible": True}
+        | {"local_window_size": (100, 20), "bias": normal(140, 270)},
+    ),
+    "ragged_score_mod_whose_diagonals_hide_and_hold_nan": Case(
+        dict(T=150),
+        CAUSAL | {"score_mod": modifier(_nan_where_hidden, w=(normal(2), lambda b, n, i, j: n))},
+    ),
+    "ragged_decode_score_mod_of_t5": Case(
+        dict(B=2, T=3, S=600, N=4, K=2, H=64), decoding(3, 600, 2) | {"score_mod": t5(4)}
     ),
     "score_mod_of_many_operations": Case(
         dict(B=2, T=140), {"score_mod": modifier(_many_operations)}

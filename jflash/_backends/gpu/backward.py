@@ -10,6 +10,7 @@ its own registers, which also fixes the order of the sums. Its work tiles are on
 
 - Rows of tiles, whose rows may be queries or keys. They give dQ, and the gradients of tables.
 - Tiles of a bias, which walk the batch rows and heads that share them. They give dBias.
+- Diagonals of tiles. They give the gradient of a table by i - j: see `diagonal_sums`.
 """
 
 import abc
@@ -30,8 +31,8 @@ from jflash._backends.base import (
     sink_weights,
     sum_heads,
 )
-from jflash._backends.gpu import limits, tables
-from jflash._backends.gpu.score_mod import KEY
+from jflash._backends.gpu import diagonal_sums, limits, tables
+from jflash._backends.gpu.score_mod import DIAGONAL, HEAD, KEY, QUERY
 from jflash._jax.numbers import ceil_div, round_up
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result
@@ -135,7 +136,7 @@ class BackwardPass(abc.ABC):
     @property
     def reduces_d_query(self) -> bool:
         """Whether the reduction kernel makes dQ, and the main kernel leaves it out."""
-        return self.problem.reproducible or bool(tables.wanted(self.problem))
+        return self.problem.reproducible or tables.need_row_sums(self.problem)
 
     @property
     def may_have_peaks(self) -> bool:
@@ -205,11 +206,13 @@ class BackwardPass(abc.ABC):
 
         Args:
           side: Whether its rows are queries or keys.
-          by_tile: Whether its work tiles are tiles of the bias. If not, they are rows of tiles.
+          by_tile: Whether it sums whole tiles, of the bias or along diagonals. If not, its work
+            tiles are rows of tiles.
           schedule: Its walks.
           batch_and_heads: How many batch rows and heads have work tiles of their own.
           outputs: The sums to make, by name. `SCORE` is dQ, [B, T, N, H]. With `by_tile`, "bias" is
-            [*batch_and_heads, rows, columns]. All others are [B, N, rows]: see `TOTAL`.
+            [*batch_and_heads, rows, columns], and a table along diagonals is the same with one
+            column of tiles, a tile for each diagonal. All others are [B, N, rows]: see `TOTAL`.
           delta: In the form of `self.delta`.
 
         Returns:
@@ -231,16 +234,17 @@ class BackwardPass(abc.ABC):
         problem = self.problem
         found: Gradients = {}
         of_tables: dict[str, jax.Array] = {}
-        if tables.wanted(problem):
-            found["query"], of_tables = self._of_queries_and_tables()
+        delta = self.delta
+        if tables.need_row_sums(problem):
+            found["query"], of_tables, delta = self._of_queries_and_tables()
         elif self.reduces_d_query:
             found["query"] = self._along_rows(Side.QUERY, [], self.delta)[SCORE]
         if "bias" in problem.wanted and problem.terms.has_matrix_bias:
             found["bias"] = self._of_bias()
-        return found | tables.pull_back(problem, of_tables)
+        return found | tables.pull_back(problem, of_tables, self._of_diagonals(delta))
 
-    def _of_queries_and_tables(self) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """dQ, and the gradient of each wanted table, [B, N, tokens].
+    def _of_queries_and_tables(self) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
+        """dQ, the gradient of each wanted table for heads, queries or keys, and the true delta.
 
         delta comes from a rounded O, so each row's is short of the true one by a small error e. The
         kernels' dS is then too large by P * e. dQ can bear that, but a table's gradient adds up
@@ -248,22 +252,33 @@ class BackwardPass(abc.ABC):
 
             gradient = rowsum(dS * D) - e * rowsum(P * D).
 
-        A table for keys sums over queries, each with its own e. Its pass comes second, and is
-        given delta + e.
+        A table for keys or along diagonals sums over queries, each with its own e. Its pass comes
+        later, and is given delta + e.
         """
         problem = self.problem
         wanted = tables.wanted(problem)
-        of_queries = [x.name for x in wanted if x.kind != KEY]
+        of_queries = [x.name for x in wanted if x.kind in (HEAD, QUERY)]
         of_keys = [x.name for x in wanted if x.kind == KEY]
         weighted = [WEIGHTED + name for name in of_queries]
         sums = self._along_rows(Side.QUERY, [*of_queries, TOTAL, *weighted], self.delta)
         # Over the gain, as `self.delta` is, and because the kernel put it into rowsum(P * D) too.
         error = self._error_in_delta(sums[TOTAL]) / problem.terms.gain
         found = {name: sums[name] - error * sums[WEIGHTED + name] for name in of_queries}
+        exact = self.delta.at[..., : problem.sizes.T].add(error)
         if of_keys:
-            exact = self.delta.at[..., : problem.sizes.T].add(error)
             found |= self._along_rows(Side.KEY, of_keys, exact)
-        return sums[SCORE], found
+        return sums[SCORE], found, exact
+
+    def _of_diagonals(self, delta: jax.Array) -> Gradients:
+        """What the wanted tables along diagonals add to the gradients of a `score_mod`'s arrays."""
+        if all(x.kind != DIAGONAL for x in tables.wanted(self.problem)):
+            return {}
+        tile = self.reduction_tile(Side.QUERY, by_tile=True)
+
+        def reduce(schedule: Schedule, owners: tuple[int, int], outputs: Gradients) -> Gradients:
+            return self.reduction(Side.QUERY, True, schedule, owners, outputs, delta)
+
+        return diagonal_sums.gradients(self.problem, tile, self.device.cores, reduce)
 
     def _error_in_delta(self, totals: jax.Array) -> jax.Array:
         """e = the true delta - the computed one, from `totals` = rowsum(dS).

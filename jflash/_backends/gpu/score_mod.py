@@ -1,9 +1,11 @@
 """Splits a `score_mod` into tables, which XLA computes, and the part that runs on every score.
 
-Whatever depends only on a query, or only on a key, becomes a table of linear size. Any JAX
-operation may stand there, gathers included. Only the rest must be something that a kernel can run.
+Whatever depends only on a query, only on a key, or only on their distance becomes a table of linear
+size. Any JAX operation may stand there, gathers included. Only the rest must be something that a
+kernel can run.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterable
 from typing import NamedTuple, cast
@@ -12,12 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jflash._functions import distances
 from jflash._functions.closures import Program, hoist, needed, rewired, variables
 from jflash._functions.interpreter import floats, is_float, replay, ruled_p, with_floats
 from jflash._jax.internals import Jaxpr, JaxprEqn, Literal, ShapedArray, Var
 
 #: What a table has a value for. Any may also differ by batch row and by head.
 HEAD, QUERY, KEY = KINDS = "head", "query", "key"
+#: One more kind, with a value for each i - j. The kernels load it in another way.
+DIAGONAL = "diagonal"
 #: Shared memory holds this many tables beside any other terms.
 MOST_TABLES = 8
 
@@ -34,11 +39,11 @@ _DTYPES = {"float32", "bfloat16", "float16", "int32", "uint32", "bool"}
 
 
 class Table(NamedTuple):
-    """An array of a score term with one value for each head, query or key.
+    """An array of a score term with one value for each head, query, key or diagonal.
 
     Attributes:
       name: Unique among the tables of all terms.
-      kind: One of `KINDS`.
+      kind: One of `KINDS`, or `DIAGONAL`.
       dtype: As a kernel holds it.
       sources: The positions, among the arrays that `score_mod` captures, of those that it is made
         from.
@@ -58,6 +63,7 @@ class Split(NamedTuple):
     Attributes:
       tables: What `per_score` takes after the score.
       makers: For each kind, a jaxpr from the captured arrays, b, n and a position to its tables.
+        That for `DIAGONAL` is as `distances.maker_of` describes it.
       per_score: A jaxpr of scalars. It returns the logit, and then its derivatives by the score
         and by each table of floats.
     """
@@ -67,9 +73,12 @@ class Split(NamedTuple):
     per_score: Jaxpr
 
     @property
-    def keeps_slope(self) -> bool:
-        """Whether the logit's derivative by the score is the constant 1."""
-        return is_one(self.per_score.outvars[1])
+    def only_adds_diagonals(self) -> bool:
+        """Whether it adds floats along diagonals to the score, and does no more."""
+        names = {each.primitive.name for each in self.per_score.eqns}
+        are_diagonal = all(x.kind == DIAGONAL for x in self.tables)
+        are_ones = all(map(is_one, self.per_score.outvars[1:]))
+        return are_diagonal and are_ones and names <= {"add", "convert_element_type", *COPIES}
 
 
 class Unsupported(Exception):
@@ -78,12 +87,23 @@ class Unsupported(Exception):
 
 @functools.lru_cache(maxsize=256)
 def split(program: Program) -> Split:
-    """Cuts the function where its values come to depend on both the query and the key.
+    """Cuts the function where its values come to depend on the query and the key apart.
 
     Raises:
       Unsupported: If the kernels cannot run the part after the cut.
     """
     jaxpr = program.jaxpr
+    by_distance = distances.worth_a_table(jaxpr, lambda each: _fault(each) is None)
+    try:
+        return _split(jaxpr, by_distance)
+    except Unsupported:  # Without them, there may be fewer tables.
+        with contextlib.suppress(Unsupported):
+            return _split(jaxpr, [])
+        raise
+
+
+def _split(jaxpr: Jaxpr, by_distance: list[Var]) -> Split:
+    """With tables along diagonals for these values."""
     *captured, score, b, n, i, j = jaxpr.invars
     # What each value depends on: some of `KINDS`, and the positions of some captured arrays.
     reads: dict[Var, frozenset[str | int]] = {x: frozenset([at]) for at, x in enumerate(captured)}
@@ -100,7 +120,8 @@ def split(program: Program) -> Split:
         if found >= {QUERY, KEY} or is_constant:
             per_score.append(equation)
             in_kernel.update(equation.outvars)
-    per_score = needed(per_score, jaxpr.outvars)
+    per_score = needed(distances.given(per_score, by_distance), jaxpr.outvars)
+    in_kernel.difference_update(by_distance)
     _check(each for each in per_score if each.primitive is not ruled_p or each.params["pulls_back"])
 
     # The values that cross the cut become the tables.
@@ -111,6 +132,7 @@ def split(program: Program) -> Split:
 
     def table(number: int, x: Var) -> Table:
         kind = next((kind for kind in (QUERY, KEY) if kind in reads[x]), HEAD)
+        kind = DIAGONAL if x in by_distance else kind
         dtype = jnp.float32 if is_float(x.aval) else _type_of(x).dtype
         sources = frozenset(at for at in reads[x] if isinstance(at, int))
         return Table(f"table {number}", kind, jnp.dtype(dtype), sources, x is i or x is j)
@@ -121,6 +143,7 @@ def split(program: Program) -> Split:
         own = [x for x, each in zip(edge, tables, strict=True) if each.kind == kind]
         inputs = [*captured, b, n, j if kind == KEY else i]
         makers[kind] = rewired(jaxpr, inputs, own, needed(jaxpr.eqns, own))
+    makers[DIAGONAL] = distances.maker_of(jaxpr, [x for x in edge if x in by_distance])
     both = _with_derivatives(rewired(jaxpr, [score, *edge], jaxpr.outvars, per_score))
     _check(both.eqns)
     return Split(tables, makers, both)
@@ -156,7 +179,7 @@ def _check(equations: Iterable[JaxprEqn]) -> None:
         if fault := _fault(equation):
             raise Unsupported(
                 f"score_mod {fault} on each score. The kernels take elementwise operations on "
-                "the score, scalars, and vectors indexed by b, n and one of i and j"
+                "the score, scalars, and vectors indexed by b, n and one of i, j and i - j"
             )
 
 

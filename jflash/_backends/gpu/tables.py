@@ -2,19 +2,21 @@
 
 Both kinds of GPU kernel load whatever `of` lists, and sum the gradients of whatever `wanted` lists.
 So a new term adds its tables to `of`, `values` and `pull_back`, and its arithmetic to the kernels.
+A `score_mod` may also have tables along diagonals, which `diagonals` lays out.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jflash._backends.base import sum_like
-from jflash._backends.gpu.score_mod import HEAD, KEY, KINDS, QUERY, Table, split
+from jflash._backends.gpu.score_mod import DIAGONAL, HEAD, KEY, KINDS, QUERY, Table, split
 from jflash._functions.closures import only_where, over_axes, widened
 from jflash._functions.interpreter import is_float, replay
 from jflash._functions.ordered_scatter import in_fixed_order
+from jflash._jax.internals import Jaxpr
 from jflash._jax.numbers import Numeric, bits_of
 from jflash._problem.problem import Gradients, Problem
 from jflash._problem.terms import Terms, captured_name
@@ -23,6 +25,8 @@ from jflash._sizes import Side
 
 _FLOAT = np.dtype(np.float32)
 _WORD = np.dtype(np.uint32)
+#: Whether the gradients of tables along diagonals get the corrected delta. Only to time its cost.
+CORRECTS_DIAGONALS = True
 #: The kind of table that each `Side` indexes.
 SIDES = QUERY, KEY
 #: For each `Side`, the names of dropout's two random words.
@@ -30,7 +34,7 @@ WORDS = tuple([f"{kind} word {i}" for i in range(2)] for kind in SIDES)
 
 
 def of(terms: Terms) -> list[Table]:
-    """All that a tile's logits and dropout need, apart from the scale and a matrix of bias."""
+    """All that a tile's logits and dropout need, but the scale, a matrix of bias and diagonals."""
     tables = []
     if terms.bias is not None and not terms.has_matrix_bias:
         *_, T, S = terms.bias.shape
@@ -42,10 +46,27 @@ def of(terms: Terms) -> list[Table]:
             Table("j", KEY, _FLOAT),
         ]
     if terms.score_mod is not None:
-        tables += split(terms.score_mod.program).tables
+        tables += [x for x in split(terms.score_mod.program).tables if x.kind != DIAGONAL]
     if terms.dropout is not None:
         tables += [Table(name, SIDES[side], _WORD) for side in Side for name in WORDS[side]]
     return tables
+
+
+def of_diagonals(terms: Terms) -> list[Table]:
+    if terms.score_mod is None:
+        return []
+    return [x for x in split(terms.score_mod.program).tables if x.kind == DIAGONAL]
+
+
+def diagonals_read_b(terms: Terms) -> bool:
+    assert terms.score_mod is not None
+    return _reads(split(terms.score_mod.program).makers[DIAGONAL])[0]
+
+
+def at_distances(problem: Problem, b: Numeric, distance: Numeric) -> dict[str, jax.Array]:
+    """Each of `of_diagonals` at these b and i - j, as [B or 1, N or 1, distances]."""
+    found = _of_score_mod(problem.terms, DIAGONAL, (b, problem.head_ids[..., None], distance))
+    return {x.name: jnp.asarray(found[x.name], x.dtype) for x in of_diagonals(problem.terms)}
 
 
 def side_of(kind: str, row_side: Side) -> Side:
@@ -95,11 +116,23 @@ def wanted(problem: Problem) -> list[Table]:
         names = {table.name, *map(captured_name, table.sources)}
         return is_float(table) and not names.isdisjoint(problem.wanted)
 
-    return list(filter(is_wanted, of(problem.terms)))
+    return list(filter(is_wanted, [*of(problem.terms), *of_diagonals(problem.terms)]))
 
 
-def pull_back(problem: Problem, sums: dict[str, jax.Array]) -> Gradients:
-    """The terms' gradients from those of the `wanted` tables, each [B, N, tokens]."""
+def need_row_sums(problem: Problem) -> bool:
+    """Whether the `wanted` tables need the reduction kernel along queries, which then makes dQ."""
+    corrects = CORRECTS_DIAGONALS and problem.has_all_keys
+    return any(corrects or x.kind != DIAGONAL for x in wanted(problem))
+
+
+def pull_back(problem: Problem, sums: dict[str, jax.Array], of_diagonals: Gradients) -> Gradients:
+    """The terms' gradients.
+
+    Args:
+      problem: The call.
+      sums: The gradients of the `wanted` tables, each [B, N, tokens], but none along diagonals.
+      of_diagonals: What those add, as `pulled_back` gives it. It is empty without any.
+    """
     terms = problem.terms
     found = {}
     if "bias" in sums:
@@ -107,29 +140,42 @@ def pull_back(problem: Problem, sums: dict[str, jax.Array]) -> Gradients:
         found["bias"] = sum_like(sums["bias"], like).reshape(terms.bias.shape)
     if "slopes" in sums:
         found["slopes"] = sum_like(sums["slopes"].sum(2), terms.slopes)
-    return found | _pull_score_mod_back(problem, sums)
+    sides = {x.kind: side_of(x.kind, Side.QUERY) for x in of(terms) if x.sources and x.name in sums}
+    lengths = problem.sizes.lengths
+    coordinates = {kind: problem.coordinates(x, lengths[x]) for kind, x in sides.items()}
+    arrays = problem.arrays()
+    for name, x in pulled_back(problem, sums, coordinates).items():
+        found[name] = (x + of_diagonals[name] if of_diagonals else x).astype(arrays[name].dtype)
+    return found
 
 
-def _pull_score_mod_back(problem: Problem, sums: dict[str, jax.Array]) -> Gradients:
-    """The gradients of the arrays that `score_mod` captures."""
-
-    def make_tables(captured: Gradients) -> dict[str, jax.Array]:
-        tables: dict[str, jax.Array] = {}
-        for kind in KINDS:
-            if own := [x.name for x in wanted(problem) if x.kind == kind and x.sources]:
-                side = side_of(kind, Side.QUERY)
-                matters = jnp.stack([sums[name] != 0 for name in own]).any(0)
-                coordinates = problem.coordinates(side, problem.sizes.lengths[side])
-                terms = problem.terms.with_arrays(jax.tree.map(widened, captured))
-                every = _of_score_mod(terms, kind, coordinates, matters)
-                tables |= {name: every[name].astype(jnp.float32) for name in own}
-        return tables
-
+def learned_captures(problem: Problem) -> Gradients:
+    """The wanted arrays that `score_mod` captures, in dtypes that can sum their gradients."""
     arrays = problem.arrays()
     count = len(problem.terms.score_mod.captured) if problem.terms.score_mod else 0
     names = [name for name in map(captured_name, range(count)) if name in problem.wanted]
+    return {name: widened(arrays[name]) for name in names}
+
+
+def pulled_back(
+    problem: Problem, sums: dict[str, jax.Array], coordinates: Mapping[str, Sequence[Numeric]]
+) -> Gradients:
+    """The gradients of `learned_captures`, from those of the tables of some kinds.
+
+    For each of those kinds, `coordinates` has the b, n and position at which its sums stand.
+    """
+
+    def make_tables(captured: Gradients) -> dict[str, jax.Array]:
+        tables: dict[str, jax.Array] = {}
+        for kind, at in coordinates.items():
+            own = [x.name for x in wanted(problem) if x.kind == kind and x.sources]
+            matters = jnp.stack([sums[name] != 0 for name in own]).any(0)
+            every = _of_score_mod(problem.terms.with_arrays(captured), kind, at, matters)
+            tables |= {name: every[name].astype(jnp.float32) for name in own}
+        return tables
+
     pull: Callable[[dict[str, jax.Array]], tuple[Gradients]]
-    tables, pull = jax.vjp(make_tables, {name: arrays[name] for name in names})
+    tables, pull = jax.vjp(make_tables, learned_captures(problem))
     if problem.reproducible:
         pull = in_fixed_order(pull)
     (gradients,) = pull({name: sums[name] for name in tables})
@@ -150,17 +196,23 @@ def _of_score_mod(
     if not names:
         return {}
     maker = parts.makers[kind]
+    j = [np.int32(0)] if kind == DIAGONAL else []
 
     def one(
         captured: Sequence[jax.Array], matters: jax.Array | None, *at: jax.Array
     ) -> list[jax.Array]:
         if matters is None:
-            return replay(maker, *captured, *at, safely=True)
-        return only_where(matters, maker, *captured, *at, along=("", "", "t"))
+            return replay(maker, *captured, *j, *at, safely=True)
+        return only_where(matters, maker, *captured, *j, *at, along=("", "", "t"))
 
     # A table has one batch row, head or token unless the function tells them apart.
-    used = {id(x) for x in (*maker.outvars, *(x for each in maker.eqns for x in each.invars))}
-    pairs = zip(coordinates, maker.invars[-3:], strict=True)
-    at = (x if id(variable) in used else x[:1, :1, :1] for x, variable in pairs)
+    pairs = zip(coordinates, _reads(maker), strict=True)
+    at = (x if is_read else x[:1, :1, :1] for x, is_read in pairs)
     found = over_axes(one, 3, shared=1)(terms.score_mod.captured, matters, *at)
     return dict(zip(names, found, strict=True))
+
+
+def _reads(maker: Jaxpr) -> list[bool]:
+    """Whether it reads b, n and the position."""
+    used = {id(x) for x in (*maker.outvars, *(x for each in maker.eqns for x in each.invars))}
+    return [id(x) in used for x in maker.invars[-3:]]

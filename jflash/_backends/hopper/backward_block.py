@@ -163,7 +163,7 @@ class BackwardBlock:
         return Turn(*ptx.load_words(self.turns.data.at[self.turns.slot(n)], len(Turn._fields)))
 
     def reader(self, n: jax.Array, half: Numeric) -> TermsReader:
-        return TermsReader(self.plan, self.shared.terms, n, n, half)
+        return TermsReader(self.plan, self.shared.terms, n, n, half, self.inputs.terms.diagonals)
 
     @property
     def query_heads(self) -> np.int32:

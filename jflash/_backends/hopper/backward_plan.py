@@ -48,7 +48,7 @@ class BackwardPlan:
         config = tuning.backward(problem, makes_dq=True)
         can_finish = config.dq_stages > 0 and problem.has_all_keys and not problem.is_unrounded
         can_take_turns = can_finish and self._columns <= MOST_LISTED
-        if tables.wanted(problem):  # The reduction kernel visits the queries anyway.
+        if tables.need_row_sums(problem):  # The reduction kernel visits the queries anyway.
             return DqSum.ELSEWHERE
         if can_finish and config.keys >= problem.sizes.S:
             return DqSum.NEEDLESS

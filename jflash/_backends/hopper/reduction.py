@@ -51,7 +51,7 @@ def launch_reduction(
         tuple(GlobalTensor.of(x, backward.idle[each], tile[each]) for x in arrays[each])
         for each in Side
     ]
-    # Only dQ and dK take a work tile's scale, and the work tiles of a bias are not the batch's.
+    # Only dQ and dK take a work tile's scale, and those `by_tile` are not the batch's.
     scaled = dataclasses.replace(problem, scale=StaticFloat(1)) if by_tile else problem
     is_wide = tuning.is_wide(problem.sizes)
     shared = (_for_wide_heads if is_wide else _for_other_heads)(problem, config, terms, outputs)
@@ -65,8 +65,11 @@ def launch_reduction(
         kernel = WideReductionKernel if is_wide else ReductionKernel
         return kernel(config, scheduler, counter, inputs, outputs, shared).roles()
 
+    name = "jflash_reduction"
+    if by_tile:
+        name = "jflash_bias" if "bias" in outputs else "jflash_diagonals"
     sums, _ = launch(
-        "jflash_bias" if by_tile else "jflash_reduction",
+        name,
         roles,
         ReductionInputs(
             rows=tensors[side][: len(shared.rows)],

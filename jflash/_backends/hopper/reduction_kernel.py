@@ -7,9 +7,10 @@ each of two consumers owns 64 of a tile's 128 rows.
     a tile of queries     tiles of keys                    dQ, and tables of heads and queries
     a tile of keys        tiles of queries                 tables of keys
     a tile of the bias    the heads that share that tile   dBias
+    a diagonal of tiles   the tiles along it               a table along diagonals
 
-So the rows' tensors are loaded once for a work tile and the bias at each step, except in the last
-case, `by_tile`, where it is the other way round. `reduction_wide` has the consumers for wide heads.
+The last two sum whole tiles, `by_tile`, and load the rows' tensors at each step. The others load
+them once. So does a tile of the bias load that. `reduction_wide` has the consumers for wide heads.
 
 Throughout, `index` counts a block's work tiles, n its steps, and j the steps of one work tile.
 """
@@ -38,7 +39,8 @@ from jflash._backends.mosaic.tensor import GlobalTensor, TensorTile
 from jflash._backends.mosaic.terms import ScoreTile, TermOperands, TermPipelines
 from jflash._backends.mosaic.tile import Ref, strips, zeros
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile, divide
-from jflash._jax.numbers import Numeric
+from jflash._jax.numbers import Numeric, ceil_div
+from jflash._schedule.walks import HEADER
 
 #: By the names of the kernel's outputs.
 NamedSums: TypeAlias = dict[str, jax.Array]
@@ -97,14 +99,21 @@ class ReductionKernel:
 
     def load_step(self, index: jax.Array, j: jax.Array, n: Numeric, at: ScoreTile) -> None:
         inputs, shared = self.inputs, self.shared
-        rows = functools.partial(self.load_rows, at)
-        bias = functools.partial(inputs.terms.load_bias, shared.terms, at=at)
-        each_step, once = (rows, bias) if self.config.by_tile else (bias, rows)
         for pipeline, tensor in zip(shared.columns, inputs.columns, strict=True):
             pipeline.load(n, tensor, self.tile_of(tensor, at, at.column), shared.landed)
         inputs.terms.load_words(shared.terms, n, at)
-        each_step(n)
-        branches.when_in_a_warp(j == 0, lambda: once(index))
+        if self.config.by_tile:
+            self.load_rows(at, n)
+        self.load_bias(index, j, n, at)
+        if not self.config.by_tile:
+            branches.when_in_a_warp(j == 0, lambda: self.load_rows(at, index))
+
+    def load_bias(self, index: jax.Array, j: jax.Array, n: Numeric, at: ScoreTile) -> None:
+        load = functools.partial(self.inputs.terms.load_bias, self.shared.terms, at=at)
+        if self.holds_bias:
+            branches.when_in_a_warp(j == 0, lambda: load(index))
+        else:
+            load(n)
 
     def load_rows(self, at: ScoreTile, n: Numeric) -> None:
         for pipeline, tensor in zip(self.shared.rows, self.inputs.rows, strict=True):
@@ -119,8 +128,18 @@ class ReductionKernel:
         """For each work tile."""
         if not self.config.by_tile:
             return self.shared.rows
-        assert self.shared.terms.bias is not None
-        return (self.shared.terms.bias,)
+        bias = self.shared.terms.bias
+        return (bias,) if bias is not None and self.holds_bias else ()
+
+    @property
+    def holds_bias(self) -> bool:
+        """Whether a work tile is a tile of the bias."""
+        return self.config.by_tile and "bias" in self.outputs
+
+    def reader(self, warpgroup: Numeric, index: jax.Array, n: Numeric) -> TermsReader:
+        terms = self.inputs.terms
+        bias_n = index if self.holds_bias else n
+        return TermsReader(terms.plan, self.shared.terms, n, bias_n, warpgroup, terms.diagonals)
 
     def consume(self, warpgroup: jax.Array) -> None:
         shared = self.shared
@@ -156,17 +175,16 @@ class ReductionKernel:
         sums: NamedSums,
     ) -> NamedSums:
         shared = self.shared
-        plan = self.inputs.terms.plan
         by_tile = self.config.by_tile
         makes_dq = SCORE in sums
         n = first + j
-        reader = TermsReader(plan, shared.terms, n, index if by_tile else n, warpgroup)
+        reader = self.reader(warpgroup, index, n)
         scores, d_weights = (
             self.start_product(warpgroup, index, n, rows, columns)
             for rows, columns in zip(shared.rows, shared.columns, strict=True)
         )
         seen = self.seen(warpgroup, index, j) if is_masked else None
-        reader.wait(bias=not by_tile)
+        reader.wait(bias=not self.holds_bias)
         kept_bits = reader.kept_bits()
 
         weights, derivatives = self.weights(
@@ -183,7 +201,7 @@ class ReductionKernel:
         keys = shared.columns[0]
         if d_scores is not None:
             d_query = wgmma.start(d_scores, keys[n], into=sums[SCORE])
-        reader.release(bias=not by_tile)
+        reader.release(bias=not self.holds_bias)
         if makes_dq:
             sums = sums | {SCORE: wgmma.wait(d_query)}
             keys.release(n)
@@ -244,8 +262,8 @@ class ReductionKernel:
         work = tile_scheduler.read(self.shared.work_tiles, index)
         gain = self.inputs.terms.plan.gain
         width = self.config.columns
-        at = self.score_tile(work, np.int32(0))
-        row = self.config.rows * at.row + 64 * warpgroup
+        tile, column = self.in_outputs(work) if self.config.by_tile else (work.tile, 0)
+        row = self.config.rows * tile + 64 * warpgroup
         for name, x in sums.items():
             target = self.outputs[name]
             if name == SCORE:  # This warpgroup's queries have served, so their slot can stage dQ.
@@ -253,7 +271,7 @@ class ReductionKernel:
                 write_out(x * (work.scale * gain), staging, target, work.batch, row, work.head)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             elif self.config.by_tile:
-                place = work.batch, work.head, pl.ds(row, 64), pl.ds(at.column * width, width)
+                place = work.batch, work.head, pl.ds(row, 64), pl.ds(column * width, width)
                 ptx.store(target.at[place], (x * gain).astype(target.dtype))
             else:
                 target[work.batch, work.head, pl.ds(row, 64)] = x.sum(axis=1) * gain
@@ -286,10 +304,21 @@ class ReductionKernel:
         return place, work.head * self.members + member
 
     def score_tile(self, work: WorkTile, j: Numeric) -> ScoreTile:
-        """With `by_tile`, a walk lists b * N + n, and `work.tile` counts tiles row by row."""
+        """A tile of the bias lists b * N + n, and a diagonal what `Bands.walks` says."""
         place, head = self.visit(work, j)
         visited = self.scheduler.tile_at(self.inputs.tables, work, place)
         if not self.config.by_tile:
             return ScoreTile(work.batch, head, work.tile, visited)
-        tiles_a_row = self.outputs["bias"].shape[3] // self.config.columns
-        return ScoreTile(*divide(visited, self.query_heads), *divide(work.tile, tiles_a_row))
+        if self.holds_bias:
+            return ScoreTile(*divide(visited, self.query_heads), *self.in_outputs(work))
+        tables = self.inputs.tables
+        column = self.scheduler.tile_at(
+            tables, work, place + (tables.entries.shape[1] - HEADER) // 2
+        )
+        batch, row = divide(visited, ceil_div(self.inputs.rows[0].array.shape[1], self.config.rows))
+        return ScoreTile(batch, head, row, column)
+
+    def in_outputs(self, work: WorkTile) -> tuple[Numeric, Numeric]:
+        """With `by_tile`, the row and the column of its sum's tile. They count row by row."""
+        (output,) = self.outputs.values()
+        return divide(work.tile, output.shape[3] // self.config.columns)

@@ -20,7 +20,6 @@ from jflash._backends.hopper import sliced_products, tuning, wgmma
 from jflash._backends.hopper.reduction_kernel import NamedSums, ReductionKernel
 from jflash._backends.mosaic import branches, ptx, tile_scheduler
 from jflash._backends.mosaic.launch import Role
-from jflash._backends.mosaic.logits import TermsReader
 from jflash._backends.mosaic.masking import all_seen
 from jflash._backends.mosaic.pipeline import Slice, load_slices, open_all
 from jflash._backends.mosaic.relay import Relay
@@ -55,14 +54,14 @@ class WideReductionKernel(ReductionKernel):
             load_slices(self.ring.slices(n, place), tensor, tile, shared.landed)
 
         if self.config.by_tile:
-            branches.when_in_a_warp(j == 0, lambda: inputs.terms.load_bias(shared.terms, index, at))
+            self.load_bias(index, j, n, at)
             self.load_rows(at, n)
         else:
             branches.when_in_a_warp(j == 0, lambda: self.load_rows(at, index))
         load_columns(0)
         inputs.terms.load_words(shared.terms, n, at)
         if not self.config.by_tile:
-            inputs.terms.load_bias(shared.terms, n, at)
+            self.load_bias(index, j, n, at)
         load_columns(1)
 
     def consume(self, _: jax.Array) -> None:
@@ -92,7 +91,6 @@ class WideReductionKernel(ReductionKernel):
     def leading_step(
         self, index: jax.Array, work: WorkTile, j: jax.Array, n: Numeric, sums: NamedSums
     ) -> NamedSums:
-        shared = self.shared
         by_tile = self.config.by_tile
         can_hide = self.inputs.tests.can_hide
         is_masked = self.visit(work, j)[0] < work.walk.masked
@@ -103,10 +101,8 @@ class WideReductionKernel(ReductionKernel):
             return branches.cond(is_masked, lambda: ptx.hide(x, seen), lambda: x) if can_hide else x
 
         scores, d_weights = self.scores(n if by_tile else index, n)
-        reader = TermsReader(
-            self.inputs.terms.plan, shared.terms, n, index if by_tile else n, _ROWS
-        )
-        reader.wait(bias=not by_tile)
+        reader = self.reader(_ROWS, index, n)
+        reader.wait(bias=not self.holds_bias)
         weights, derivatives = self.weights(reader, scores, sums, hide)
         matrix: jax.Array | None
         if d_weights is None:
@@ -117,7 +113,7 @@ class WideReductionKernel(ReductionKernel):
             d_kept = reader.dropped(d_weights, reader.kept_bits())
             sums, matrix = self.summed(reader, sums, weights, derivatives, d_kept)
         if matrix is None or self.product is None:
-            reader.release(bias=not by_tile)
+            reader.release(bias=not self.holds_bias)
             return sums
         products = sliced_products.Additions.start(matrix, self.leading(n), sums[self.product])
         self.relay.send(matrix)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jflash._backends.gpu import tables
+from jflash._backends.gpu import diagonals, score_mod, tables
 from jflash._backends.gpu.limits import bias_dtype
 from jflash._backends.gpu.pack_gqa import MOST_ROWS, PackGqa
 from jflash._backends.hopper import costs
@@ -227,7 +227,7 @@ class ReductionConfig(NamedTuple):
     """The reduction kernel's shape.
 
     Attributes:
-      by_tile: Whether a work tile is a tile of the bias, and not a row of tiles.
+      by_tile: Whether it sums whole tiles, of the bias or along diagonals, and not rows of tiles.
       columns: In a tile.
       stages: How many tiles of the columns' two tensors shared memory holds.
       row_stages: The same for the rows'.
@@ -437,6 +437,8 @@ def _with_three_warpgroups(problem: Problem) -> ForwardConfig | None:
     config = ForwardConfig(3, keys=128, early_keys=0, registers=(160, 32))
     if widest <= 32 and _has_only_a_narrow_bias(problem):
         return config._replace(query_in_registers=True, staging_columns=64)
+    if widest <= 64 and _only_adds_windows(problem) and not problem.batch_invariant:
+        return config._replace(query_stages=2)
     if not is_plain(problem) or widest > (96 if visibility.has_only_ranges() else 64):
         return None
     # The smallest heads wait for their loads. At head size 56, four stages would spill.
@@ -500,6 +502,7 @@ def reduction(problem: Problem, by_tile: bool) -> ReductionConfig:
         return _fitted(problem, best, [("columns", 32)])
     # A tile of 128 columns leaves no registers for derivatives, or for a wide dQ.
     has_room = terms.soft_cap is None and terms.score_mod is None and not tables.wanted(problem)
+    has_room |= _only_adds_windows(problem)
     columns = 128 if has_room and (by_tile or sizes.H <= 128) else 64
     best = ReductionConfig(
         by_tile, columns, stages=2, row_stages=2, bias_stages=1 if by_tile else 2
@@ -512,6 +515,17 @@ def reduction(problem: Problem, by_tile: bool) -> ReductionConfig:
 def is_plain(problem: Problem) -> bool:
     """Whether no term adds work for each score."""
     return not problem.terms.change_logits and problem.terms.dropout is None
+
+
+def _only_adds_windows(problem: Problem) -> bool:
+    """Whether all that the terms do to a score is to add tables along diagonals, as in T5."""
+    terms = problem.terms
+    if terms.score_mod is None or terms.names() - {"score_mod", "sinks"}:
+        return False
+    return (
+        diagonals.have_windows(problem)
+        and score_mod.split(terms.score_mod.program).only_adds_diagonals
+    )
 
 
 def _has_only_a_narrow_bias(problem: Problem) -> bool:
@@ -541,6 +555,7 @@ def _term_bytes(
     problem: Problem, config: KernelConfig, tile: TileShape, more_tables: int = 0
 ) -> int:
     terms = problem.terms
-    words = config.stages * (len(tables.of(terms)) + more_tables) * max(tile.queries, tile.keys)
+    count = len(tables.of(terms)) + diagonals.room(problem) + more_tables
+    words = config.stages * count * max(tile.queries, tile.keys)
     row = tile.keys * bias_dtype(terms.bias.dtype).itemsize if terms.has_matrix_bias else 0
     return round_up(4 * words, 1024) + config.bias_stages * tile.queries * round_up(row, 128)

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash._backends.gpu import tables
+from jflash._backends.gpu import diagonals, tables
 from jflash._backends.gpu.backward import SCORE
-from jflash._backends.gpu.score_mod import Split
+from jflash._backends.gpu.score_mod import Split, is_one
 from jflash._backends.mosaic import elementwise, ptx
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.pipeline import Pipeline
@@ -65,7 +65,7 @@ class TermsReader(NamedTuple):
     n: Numeric
     bias_n: Numeric
     warpgroup: Numeric
-    diagonals: Ref | None = None
+    diagonals: Ref | None
 
     def wait(self, words: bool = True, bias: bool = True) -> None:
         for pipeline, n in self._entries(words, bias):
@@ -90,6 +90,9 @@ class TermsReader(NamedTuple):
         pipeline = self.pipelines.words
         assert pipeline is not None
         rows, columns = self.plan.rows, self.plan.columns
+        for number, table in enumerate(self.plan.diagonals):
+            if table.name == name:
+                return _from_words(self._along_diagonals(pipeline, number), table.dtype)
         axis = rows if any(x.name == name for x in rows.tables) else columns
         place = [x.name for x in axis.tables].index(name)
         start = place * axis.tokens
@@ -100,11 +103,18 @@ class TermsReader(NamedTuple):
         else:
             own = entry.at[pl.ds(rows.words + start, columns.tokens)]
             words = along_columns(plgpu.load(own, layout=PER_COLUMN), zeros(columns.tokens))
-        dtype = axis.tables[place].dtype
-        if dtype == jnp.float32:
-            return lax.bitcast_convert_type(words, dtype)
-        # Not a bitcast, after which Mosaic would still take unsigned integers for signed.
-        return words != 0 if dtype == jnp.bool_ else words.astype(dtype)
+        return _from_words(words, axis.tables[place].dtype)
+
+    def _along_diagonals(self, pipeline: Pipeline, number: int) -> jax.Array:
+        """The words of this table along diagonals."""
+        plan = self.plan
+        if not plan.has_windows:
+            query, key = (self.table(x.name) for x in diagonals.PLACES)
+            return ptx.gather(self.diagonals, filled_like(query, number), query + key)
+        # This warpgroup's part of the window starts with the diagonal below its last row.
+        start = plan.window_start(number) + 2 * (plan.rows.tokens - 64 * (self.warpgroup + 1))
+        own = pl.ds(start, 2 * (64 + plan.columns.tokens))
+        return ptx.load_diagonals(pipeline.data.at[pipeline.slot(self.n), own])
 
     def logits(self, scores: jax.Array, scale: Numeric, wanted: Sequence[str] = ()) -> Logits:
         """With the `wanted` derivatives. `scale` serves unless the terms have their own."""
@@ -149,16 +159,20 @@ class TermsReader(NamedTuple):
         chain rule multiplies them by its derivative by the score, unless that is the constant 1.
         """
         offered = [SCORE, *(table.name for table in score_mod.tables if is_float(table))]
+        ones = {
+            x for x, by in zip(offered, score_mod.per_score.outvars[1:], strict=True) if is_one(by)
+        }
         own = [name for name in offered[1:] if name in derivatives]
-        needs_chain_rule = len(own) < len(derivatives) and not score_mod.keeps_slope
-        needed = [*own, SCORE] if needs_chain_rule else own
+        needs_chain_rule = len(own) < len(derivatives) and SCORE not in ones
+        varying = [name for name in own if name not in ones]
+        needed = [*varying, SCORE] if needs_chain_rule else varying
         places = [0, *(1 + offered.index(name) for name in needed)]
         inputs = (self.table(table.name) for table in score_mod.tables)
         values, *found = elementwise.evaluate(score_mod.per_score, places, values, *inputs)
         if needs_chain_rule:
             outer = found.pop()
             derivatives = {k: outer if x is None else outer * x for k, x in derivatives.items()}
-        return values, derivatives | dict(zip(own, found, strict=True))
+        return values, derivatives | dict.fromkeys(own) | dict(zip(varying, found, strict=True))
 
     def chained(self, x: jax.Array, derivative: jax.Array | None) -> jax.Array:
         """x * derivative. It is 0 where x is: a hidden score's derivative may be NaN."""
@@ -192,3 +206,10 @@ class TermsReader(NamedTuple):
         if again:  # Or else ptxas would save the first use's predicates, one by one.
             kept_bits >>= ptx.opaque_zero(self.n)
         return ptx.hide(x, kept_bits, 0.0)
+
+
+def _from_words(words: jax.Array, dtype: np.dtype) -> jax.Array:
+    if dtype == jnp.float32:
+        return lax.bitcast_convert_type(words, dtype)
+    # Not a bitcast, after which Mosaic would still take unsigned integers for signed.
+    return words != 0 if dtype == jnp.bool_ else words.astype(dtype)

@@ -3,6 +3,9 @@
 The terms are tables, with a word for each head, query or key, and perhaps a matrix of bias. For
 each step the producer loads the words of the tile's rows and columns, and the tile of the bias.
 So a consumer holds nothing for them from one step to the next. `logits` applies them.
+
+Of a table along diagonals, a plain tile needs a *window* of rows + columns entries, which comes
+with those words. In other tiles, each thread loads its scores' entries from global memory.
 """
 
 import dataclasses
@@ -12,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jflash._backends.gpu import limits, tables
+from jflash._backends.gpu import diagonals, limits, tables
 from jflash._backends.gpu.limits import LOG2_E
 from jflash._backends.gpu.score_mod import HEAD, KEY, QUERY, Split, Table, split
 from jflash._backends.mosaic import ptx
@@ -49,6 +52,9 @@ class TermsPlan:
       side: Whether a tile's rows are queries or keys.
       rows: That side's tables, and those of the heads.
       columns: The other side's.
+      diagonals: The tables along diagonals.
+      has_windows: Whether those come in windows. If not, `diagonals.PLACES` are among the others.
+      all_rows: How many rows all tiles have.
       scale: None if it is in a table, or if each work tile's serves.
       dropout: Without its key.
       are_unbounded, may_hide: As in `Terms`.
@@ -58,6 +64,9 @@ class TermsPlan:
     side: Side
     rows: AxisTables
     columns: AxisTables
+    diagonals: tuple[Table, ...]
+    has_windows: bool
+    all_rows: int
     scale: float | None
     soft_cap: float | None
     has_rough_tanh: bool
@@ -76,6 +85,9 @@ class TermsPlan:
             Side.KEY,
             rows=none,
             columns=none,
+            diagonals=(),
+            has_windows=False,
+            all_rows=0,
             scale=None,
             soft_cap=soft_cap and float(soft_cap),
             has_rough_tanh=False,
@@ -86,6 +98,19 @@ class TermsPlan:
             may_hide=False,
             log_unit=1.0,
         )
+
+    @property
+    def windows(self) -> int:
+        return len(self.diagonals) * self.has_windows
+
+    @property
+    def window_words(self) -> int:
+        """Each entry comes with the next, so that a thread loads any two neighbours at once."""
+        return 2 * (self.rows.tokens + self.columns.tokens)
+
+    def window_start(self, number: int) -> int:
+        """Where this window lies in an entry of `TermPipelines.words`."""
+        return self.rows.words + self.columns.words + number * self.window_words
 
     def exp(self, x: jax.Array) -> jax.Array:
         """The exponential of a number in `log_unit`."""
@@ -112,7 +137,7 @@ class TermsPlan:
 
 
 class TermPipelines(NamedTuple):
-    """An entry of `words` has the rows' words, and then the columns'."""
+    """An entry of `words` has the rows' words, the columns', and then the windows."""
 
     words: Pipeline | None
     bias: Pipeline | None
@@ -139,14 +164,15 @@ class TermOperands:
     Attributes:
       row_words, column_words: int32 [B or 1, N or 1, tiles * tables * tokens], if there are tables.
       bias: [rows of the bias, N or 1, T, S], if it is a matrix.
-      diagonals: The words of the tables along diagonals, if there are any.
+      diagonals: None without such tables. For windows, int32 [B or 1, N or 1, tables * words].
+        Otherwise `ByPlaces.words`.
     """
 
     plan: TermsPlan = dataclasses.field(metadata={"static": True})
     row_words: Ref | None
     column_words: Ref | None
     bias: Ref | None
-    diagonals: Ref | None = None
+    diagonals: Ref | None
 
     @classmethod
     def of(
@@ -166,10 +192,18 @@ class TermOperands:
         per_query = per_query or {}
         lengths = round_up(problem.sizes.T, tile.queries), round_up(problem.sizes.S, tile.keys)
         listed = tables.of(terms)
-        if row_tiles is None:
-            values = tables.values(problem, side, lengths) | per_query
-        else:
-            values = tables.values(problem, side, (problem.sizes.T, lengths[Side.KEY]))
+        tokens = lengths if row_tiles is None else (problem.sizes.T, lengths[Side.KEY])
+        values = tables.values(problem, side, tokens) | per_query
+        along_diagonals = tuple(tables.of_diagonals(terms))
+        has_windows = row_tiles is None and diagonals.have_windows(problem)
+        entries = None
+        if has_windows:
+            entries = _in_pairs(diagonals.in_order(problem, side, lengths))
+        elif along_diagonals:
+            entries, places = diagonals.by_places(problem, tokens)
+            listed += diagonals.PLACES
+            values |= places
+        if row_tiles is not None:
             for name, kind, *_ in listed:
                 if layout := key_tiles if kind == KEY else row_tiles:
                     values[name] = layout.spread(values[name])
@@ -192,6 +226,9 @@ class TermOperands:
             side,
             rows,
             columns,
+            along_diagonals,
+            has_windows,
+            all_rows=lengths[side],
             scale=float(problem.scale) if is_static and per_query else None,
             soft_cap=terms.soft_cap and float(terms.soft_cap),
             has_rough_tanh=limits.has_rough_tanh(problem),
@@ -203,7 +240,7 @@ class TermOperands:
             log_unit=limits.log_unit(terms),
         )
         bias = limits.loadable(terms.bias) if terms.has_matrix_bias else None
-        return cls(plan, row_words, column_words, bias)
+        return cls(plan, row_words, column_words, bias, entries)
 
     def pipelines(
         self, stages: int, bias_stages: int, readers: int, bias_readers: int
@@ -211,8 +248,9 @@ class TermOperands:
         """What `launch` is to allocate."""
         rows, columns = self.plan.rows, self.plan.columns
         words = bias = None
-        if copies := sum(x is not None for x in (self.row_words, self.column_words)):
-            data = plgpu.SMEM((stages, rows.words + columns.words), jnp.int32)
+        windows = self.plan.windows
+        if copies := windows + sum(x is not None for x in (self.row_words, self.column_words)):
+            data = plgpu.SMEM((stages, self.plan.window_start(windows)), jnp.int32)
             words = Pipeline.of(data, stages, arrivals=copies, readers=readers)
         if self.bias is not None:
             queries, keys = self._query_and_key(rows.tokens, columns.tokens)
@@ -231,17 +269,27 @@ class TermOperands:
         slot = pipeline.slot(n)
         pipeline.acquire(n)
         column_batch = at.batch if at.column_batch is None else at.column_batch
-        for words, batch, tile, start, length in (
-            (self.row_words, at.batch, at.row, 0, rows.words),
-            (self.column_words, column_batch, at.column, rows.words, columns.words),
+        for words, batch, source, start, length in (
+            (self.row_words, at.batch, at.row * rows.words, 0, rows.words),
+            (self.column_words, column_batch, at.column * columns.words, rows.words, columns.words),
+            *(self._window(number, at) for number in range(self.plan.windows)),
         ):
             if words is not None:
                 plgpu.copy_gmem_to_smem(
-                    share_of(words, batch, at.head).at[pl.ds(tile * length, length)],
+                    share_of(words, batch, at.head).at[pl.ds(source, length)],
                     pipeline.data.at[slot, pl.ds(start, length)],
                     pipeline.full.at[slot],
                     oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
                 )
+
+    def _window(self, number: int, at: ScoreTile) -> tuple[Ref, Numeric, Numeric, int, int]:
+        """Its array, its batch row, its start there and in the pipeline's entry, and its length."""
+        assert self.diagonals is not None
+        plan = self.plan
+        ahead = at.column * plan.columns.tokens - (at.row + 1) * plan.rows.tokens
+        table = number * self.diagonals.shape[2] // plan.windows
+        source = table + 2 * (ahead + plan.all_rows)
+        return self.diagonals, at.batch, source, plan.window_start(number), plan.window_words
 
     def load_bias(self, pipelines: TermPipelines, n: Numeric, at: ScoreTile) -> None:
         """The producer fills entry n of the bias, whose rows are queries in every kernel."""
@@ -260,6 +308,12 @@ class TermOperands:
 
     def _query_and_key(self, row: Numeric, column: Numeric) -> tuple[Numeric, Numeric]:
         return (row, column) if self.plan.side is Side.QUERY else (column, row)
+
+
+def _in_pairs(entries: jax.Array) -> jax.Array:
+    """From `diagonals.in_order`, each entry but the last with the next."""
+    pairs = jnp.stack([entries[..., :-1], entries[..., 1:]], -1)
+    return jnp.moveaxis(pairs, 0, 2).reshape(*entries.shape[1:3], -1)
 
 
 def _stacked(values: list[jax.Array], length: int, tokens: int) -> jax.Array | None:

@@ -15,6 +15,7 @@ from jflash._backends.triton.backward_kernel import (
     RowSum,
     jflash_backward,
     jflash_bias,
+    jflash_diagonals,
     jflash_reduction,
 )
 from jflash._backends.triton.launch import call, for_products
@@ -36,7 +37,7 @@ class TritonBackward(BackwardPass):
     @property
     def reduces_d_query(self) -> bool:
         if self._stored is not None:
-            return bool(tables.wanted(self.problem))
+            return tables.need_row_sums(self.problem)
         return super().reduces_d_query or not self._tuning.adds_dq
 
     def key_tile(self) -> TileShape:
@@ -114,12 +115,13 @@ class TritonBackward(BackwardPass):
         )
         inputs = self._inputs(buffers, delta)
         if by_tile:
-            (d_bias,) = self._launch(jflash_bias, inputs, [outputs["bias"]], plan, config)
-            return {"bias": d_bias}
+            ((name, shape),) = outputs.items()
+            kernel = jflash_bias if name == "bias" else jflash_diagonals
+            return {name: self._launch(kernel, inputs, [shape], plan, config, table=name)[0]}
 
         names = [name for name in outputs if name != SCORE]
-        shape = *batch_and_heads, plan.work.tiles * plan.rows, len(names)
-        shapes = [outputs.get(SCORE), jax.ShapeDtypeStruct(shape, np.float32) if names else None]
+        by_row = *batch_and_heads, plan.work.tiles * plan.rows, len(names)
+        shapes = [outputs.get(SCORE), jax.ShapeDtypeStruct(by_row, np.float32) if names else None]
         row_sums = tuple(map(_row_sum, names))
         d_query, sums = self._launch(
             jflash_reduction, inputs, shapes, plan, config, row_sums=row_sums
@@ -170,7 +172,7 @@ class TritonBackward(BackwardPass):
         return self._tuning.keys if side is Side.KEY else self._tuning.queries
 
     def _inputs(self, buffers: list[Numeric | None], delta: jax.Array) -> list[Numeric | None]:
-        """What all three kernels read."""
+        """What all kernels read."""
         tensors = self.problem.query, self.problem.key, self.problem.value, self.d_result.out
         peak, log_sum = self.with_few_peaks
         any_peak = (peak != 0).any().astype(np.int32).reshape(1)

@@ -36,7 +36,9 @@ from jflash._backends.triton.walk import (
     take_work_tile,
     tile_at,
 )
+from jflash._schedule.walks import HEADER
 
+_HEADER = tl.constexpr(HEADER)
 _FILL = tl.constexpr(LARGEST_TILE)
 _WIDEST_BRANCHED = tl.constexpr(tuning.WIDEST_BRANCHED)
 
@@ -61,6 +63,15 @@ class TileProducts(NamedTuple):
     scale: tl.tensor
     bounds: RowBounds
     has_peaks: tl.tensor
+
+
+class RowTerms(NamedTuple):
+    """Whether any query has a peak, and pointers to the normaliser and to delta."""
+
+    has_peaks: tl.tensor
+    peak: tl.tensor
+    log_sum: tl.tensor
+    delta: tl.tensor
 
 
 @triton.jit
@@ -260,12 +271,13 @@ def jflash_bias(
     matrix: tl.tensor,
     d_bias: tl.tensor,
     plan: tl.constexpr,
+    table: tl.constexpr,
 ) -> None:
     """Makes dBias. A work tile is a tile of it, and walks over all heads that share it."""
     inputs = Inputs(query, key, value, d_out)
     buffers = Buffers(walks, masks, bits, flags, words, matrix)
     work, walk = take_work_tile(buffers, plan)
-    has_peaks = tl.load(any_peak) != 0
+    rows = RowTerms(tl.load(any_peak) != 0, peak, log_sum, delta)
     columns: tl.constexpr = (plan.keys.length + plan.columns - 1) // plan.columns
     row, column = work.row // columns, work.row % columns
 
@@ -274,16 +286,76 @@ def jflash_bias(
         member = tile_at(walk, step, plan)  # b * N + n
         batch, head = member // plan.queries.heads, member % plan.queries.heads
         at = TileIndex(batch.to(tl.int64), head.to(tl.int64), row, column)
-        has_idle = may_be_idle(walk, step, plan)
-        scores, d_weights = products_of(inputs, (), (), (), (), buffers, at, has_idle, plan)
-        scale = load_table("scale", buffers, at, plan)
-        tile = TileProducts(scores, d_weights, scale, bounds_of(buffers, at, plan), has_peaks)
-        d_logits = recompute(tile, peak, log_sum, delta, buffers, at, walk, step, plan)[1]
-        total += terms.times_derivative(d_logits, "bias", scores, scale, buffers, at, plan)
+        total += _by_table(table, inputs, rows, buffers, at, walk, step, plan)
+    _store_whole(d_bias, total, work, columns, plan)
 
+
+@triton.jit
+def jflash_diagonals(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    d_out: tl.tensor,
+    any_peak: tl.tensor,
+    peak: tl.tensor,
+    log_sum: tl.tensor,
+    delta: tl.tensor,
+    walks: tl.tensor,
+    masks: tl.tensor,
+    bits: tl.tensor,
+    flags: tl.tensor,
+    words: tl.tensor,
+    matrix: tl.tensor,
+    sums: tl.tensor,
+    plan: tl.constexpr,
+    table: tl.constexpr,
+) -> None:
+    """Adds up the tiles along one diagonal, as `Bands.walks` lists them."""
+    inputs = Inputs(query, key, value, d_out)
+    buffers = Buffers(walks, masks, bits, flags, words, matrix)
+    work, walk = take_work_tile(buffers, plan)
+    rows = RowTerms(tl.load(any_peak) != 0, peak, log_sum, delta)
+    tiles: tl.constexpr = (plan.queries.length + plan.rows - 1) // plan.rows
+
+    total = tl.zeros((plan.rows, plan.columns), tl.float32)
+    for step in range(walk.count):
+        member = tile_at(walk, step, plan)
+        column = tile_at(walk, step + (plan.work.length - _HEADER) // 2, plan)
+        at = TileIndex((member // tiles).to(tl.int64), work.head, member % tiles, column)
+        total += _by_table(table, inputs, rows, buffers, at, walk, step, plan)
+    _store_whole(sums, total, work, 1, plan)
+
+
+@triton.jit
+def _by_table(
+    table: tl.constexpr,
+    inputs: Inputs,
+    rows: RowTerms,
+    buffers: Buffers,
+    at: TileIndex,
+    walk: LoadedWalk,
+    step: tl.tensor,
+    plan: TritonPlan,
+) -> tl.tensor:
+    """dS * d logit / d table, on a tile of which the block holds no operand."""
+    has_idle = may_be_idle(walk, step, plan)
+    scores, d_weights = products_of(inputs, (), (), (), (), buffers, at, has_idle, plan)
+    scale = load_table("scale", buffers, at, plan)
+    has_peaks, peak, log_sum, delta = rows
+    tile = TileProducts(scores, d_weights, scale, bounds_of(buffers, at, plan), has_peaks)
+    d_logits = recompute(tile, peak, log_sum, delta, buffers, at, walk, step, plan)[1]
+    return terms.times_derivative(d_logits, table, scores, scale, buffers, at, plan)
+
+
+@triton.jit
+def _store_whole(
+    start: tl.tensor, total: tl.tensor, work: TileIndex, columns: tl.constexpr, plan: TritonPlan
+) -> None:
+    """Stores a tile in a matrix with so many columns of tiles, which work tiles fill row by row."""
+    row, column = work.row // columns, work.row % columns
     first = (work.batch * plan.work.heads + work.head) * plan.work.tiles + row * columns
-    where = d_bias + (first * plan.rows + column) * plan.columns
+    where = start + (first * plan.rows + column) * plan.columns
     where += (
         strided(plan.rows, columns * plan.columns)[:, None] + tl.arange(0, plan.columns)[None, :]
     )
-    tl.store(where, (total * plan.gain).to(d_bias.dtype.element_ty))
+    tl.store(where, (total * plan.gain).to(start.dtype.element_ty))

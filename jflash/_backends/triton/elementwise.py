@@ -9,7 +9,7 @@ from triton.language.extra import libdevice
 
 from jflash._backends.triton.instructions import Instruction
 from jflash._backends.triton.plan import TritonPlan
-from jflash._backends.triton.tables import load_table, own_rows
+from jflash._backends.triton.tables import column_parts, load_table, own_rows
 from jflash._backends.triton.tile import KEY, Buffers, TileIndex
 
 
@@ -54,15 +54,11 @@ def _value(
 def _distance(
     sign: tl.constexpr, offset: tl.constexpr, dtype: tl.constexpr, at: TileIndex, plan: TritonPlan
 ) -> tl.tensor:
-    """sign * (i - j), in one instruction for each score.
-
-    A thread's columns share two bits, and the others are constants. Taken apart, they need no
-    register for each column.
-    """
+    """sign * (i - j), in one instruction for each score."""
     by_row: tl.constexpr = -sign if plan.side == KEY else sign
     first = by_row * (own_rows(at, plan) - at.column * plan.columns) + sign * offset
-    column = tl.arange(0, plan.columns)[None, :]
-    return (first - by_row * (column & 6)).to(dtype) + (-by_row * (column & ~6)).to(dtype)
+    shared, constant = column_parts(plan)
+    return (first - by_row * shared).to(dtype) + (-by_row * constant).to(dtype)
 
 
 @triton.jit

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jflash._backends.base import Device
-from jflash._backends.gpu import limits, tables
+from jflash._backends.gpu import diagonals, limits, tables
 from jflash._backends.gpu.score_mod import HEAD, Table, split
 from jflash._backends.triton import tuning
 from jflash._backends.triton.instructions import ScoreProgram, program_of
 from jflash._backends.triton.packing import PackedTable, Packer, Packers
 from jflash._backends.triton.walk_plan import MaskTest, WorkGrid, mask_tests, work_grid
-from jflash._jax.numbers import Numeric, column, round_up
+from jflash._jax.numbers import Numeric, ceil_div, column, round_up
 from jflash._problem.problem import Problem
 from jflash._schedule import idle_tokens
 from jflash._schedule.idle_tokens import Idle
@@ -27,12 +27,12 @@ class TermTable(NamedTuple):
     """How a kernel loads one table of the score terms.
 
     Attributes:
-      side: Whose tokens index it, unless it has one value for each head.
+      side: Whose tokens index it, unless it has one value for each head. None along diagonals.
       is_float: Whether its words are the bits of float32. If not, a kernel reads them as int32.
       packed: Its place in `Buffers.words`.
     """
 
-    side: Side
+    side: Side | None
     is_float: bool
     packed: PackedTable
 
@@ -138,11 +138,13 @@ def make_plan(
       device: The card.
       idle: The queries and the keys to read as zeros.
       chunks: Those of the keys and of the values.
-      by_tile: Whether it is for dBias, whose work tiles walk over heads and not along a row.
+      by_tile: Whether its walks list heads or the tiles of diagonals, and not those of a row.
     """
-    B, _, _, N, *_ = problem.sizes
+    B, T, S, N, *_ = problem.sizes
     packers = Packers()
-    work = work_grid(schedule, batch_and_heads, packers, device, B * N if by_tile else 0)
+    tile = schedule.tile
+    listed = max(B * N, B * ceil_div(T, tile.queries), ceil_div(S, tile.keys)) if by_tile else 0
+    work = work_grid(schedule, batch_and_heads, packers, device, listed)
     plan = plan_into(packers, problem, schedule, side, work, idle, chunks)
     return plan, packers.operands(problem)
 
@@ -205,10 +207,15 @@ def _score_program(problem: Problem, row_tiles: RowTiles | None) -> ScoreProgram
     if problem.terms.score_mod is None:
         return None
     offset = problem.visibility.query_offset
-    is_plain = row_tiles is None and problem.visibility.boundaries is None
+    is_plain = _has_plain_tiles(problem, row_tiles)
     is_exact = isinstance(offset, int) and abs(offset) + max(problem.sizes.lengths) < 2**23
     parts = split(problem.terms.score_mod.program)
     return program_of(parts, int(offset) if is_plain and is_exact else None)
+
+
+def _has_plain_tiles(problem: Problem, row_tiles: RowTiles | None) -> bool:
+    """Whether the rows of a tile are neighbouring tokens of one sequence, and so its columns."""
+    return row_tiles is None and problem.visibility.boundaries is None
 
 
 def _term_tables(
@@ -228,6 +235,16 @@ def _term_tables(
     if terms.sinks is not None:
         listed.append(Table("sinks", HEAD, np.dtype(np.float32)))
         values["sinks"] = terms.sinks[..., None].astype(np.float32) * limits.log_unit(terms)
+    if along_diagonals := tables.of_diagonals(terms):
+        if _has_plain_tiles(problem, row_tiles):
+            entries = diagonals.in_order(problem, row_side, filled)
+        else:
+            flat, places = diagonals.by_places(problem, filled)
+            entries = flat[:, None, None]
+            listed += diagonals.PLACES
+            values |= places
+        for table, own in zip(along_diagonals, entries, strict=True):
+            yield table.name, TermTable(None, table.dtype == np.float32, words.add(own))
     for table in listed:
         side = tables.side_of(table.kind, row_side)
         _, heads, tokens = values[table.name].shape

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jflash._backends.xla.diagonals import TileDiagonals
 from jflash._backends.xla.layout import row_major
 from jflash._backends.xla.tiles import scale_of, unfused
-from jflash._functions.closures import Hoisted, only_where, over_axes, widened
+from jflash._functions.closures import Hoisted, Program, only_where, over_axes, widened
+from jflash._functions.distances import cut_of
 from jflash._functions.ordered_scatter import in_fixed_order
+from jflash._jax.internals import Jaxpr
 from jflash._jax.numbers import Numeric, accumulator_dtype, round_up
 from jflash._problem.problem import Gradients, Problem
 from jflash._problem.terms import bias_row
@@ -31,6 +34,7 @@ class TiledTerms:
       side: Whether the rows of the pass's tiles are queries or keys.
       coordinates: For each `Side`: b, n and the positions. Empty if no term reads them.
       words: For each `Side`, dropout's random words. Empty without dropout.
+      cut: Not None if a part of the `score_mod` runs once for each diagonal of a tile.
     """
 
     def __init__(self, problem: Problem, tile: TileShape, side: Side) -> None:
@@ -42,6 +46,9 @@ class TiledTerms:
         if terms.slopes is not None or terms.score_mod or terms.dropout:
             lengths = problem.sizes.lengths
             self.coordinates = [problem.coordinates(x, round_up(lengths[x], tile[x])) for x in Side]
+        # A tile may hold several packed sequences, and a batch-invariant call must match theirs.
+        has_diagonals = problem.visibility.boundaries is None and not problem.batch_invariant
+        self.cut = cut_of(terms.score_mod.program) if terms.score_mod and has_diagonals else None
         if terms.dropout:
             self.words = [terms.dropout.words(x, *self.coordinates[x]) for x in Side]
 
@@ -150,24 +157,27 @@ class TileTerms:
         It runs twice. The first run finds where it gives -inf, so that in the second those scores
         add exactly 0 to the gradients, even if their derivatives are NaN.
         """
-
-        def one(
-            function: Hoisted, counts: jax.Array, logit: jax.Array, *at: jax.Array
-        ) -> tuple[jax.Array, jax.Array]:
-            def run(where: jax.Array, *arguments: jax.Array) -> list[jax.Array]:
-                along = "ij", "", "", "i", "j"
-                return only_where(where, function.program, *arguments, *at, along=along)
-
-            arguments = *function.captured, logit
-            counts &= run(counts, *lax.stop_gradient(arguments))[0] != -jnp.inf
-            (result,) = run(counts, *arguments)
-            return jnp.asarray(result, logit.dtype), counts
-
         of_queries, (*_, j) = self.tiled.coordinates
         at = *(self._pick(x, Side.QUERY) for x in of_queries), self._pick(j, Side.KEY)
         rows = self.queries.batch.ravel()
-        own = jax.tree.map(lambda x: x if len(x) == 1 else x.at[rows].get(mode="clip"), function)
-        return over_axes(one, 4, shared=1)(own, counts, logits, *at)
+        own = [x if len(x) == 1 else x.at[rows].get(mode="clip") for x in function.captured]
+        program: Program | Jaxpr = function.program
+        diagonals = None
+        tables = []
+        if (cut := self.tiled.cut) is not None:
+            program = cut.rest
+            diagonals = TileDiagonals(cut.maker, own, at, self.shape, self.problem.reproducible)
+            tables = diagonals.values
+        along = *["ij"] * len(tables), "ij", "", "", "i", "j"
+
+        def one(captured: list[jax.Array], counts: jax.Array, *rest: jax.Array) -> jax.Array:
+            (result,) = only_where(counts, program, *captured, *rest, along=along)
+            return jnp.asarray(result, logits.dtype)
+
+        run = over_axes(one, 4, shared=1)
+        counts &= run(*lax.stop_gradient((own, counts, *tables, logits)), *at) != -jnp.inf
+        tables = [] if diagonals is None else diagonals.with_derivatives(counts)
+        return run(own, counts, *tables, logits, *at), counts
 
     def _pick(self, table: Numeric, side: Side) -> jax.Array:
         """This tile's part of a table for queries or for keys."""

@@ -12,8 +12,8 @@ from jflash._backends.base import Device
 from jflash._backends.gpu import backend
 from jflash._backends.hopper import backward_choices, legs
 from jflash._dispatch import devices
-from jflash._schedule import splits
-from tests.support import paged_cases, sequences, varlen, wide_cases
+from jflash._schedule import diagonals, splits
+from tests.support import diagonal_cases, paged_cases, sequences, varlen, wide_cases
 from tests.support.cases import CASES
 from tests.support.means import assert_parts_cancel
 from tests.support.oracle import (
@@ -29,7 +29,7 @@ from tests.support.oracle import (
     with_spikes,
 )
 from tests.support.spoiling import assert_lengths_spoil_their_rows
-from tests.support.term_cases import TERM_CASES, dropout, everything
+from tests.support.term_cases import TERM_CASES, by_distance, dropout, everything
 from tests.support.with_reference import normal, runs
 
 pytestmark = pytest.mark.needs("mosaic interpreter")
@@ -52,6 +52,10 @@ NAMES = [
     "bias_by_head",
     "ragged_sinks",
     "ragged_dropout_256",
+    "ragged_score_mod_of_t5",
+    "ragged_score_mod_by_distance",
+    "ragged_score_mod_whose_diagonals_hide_and_hold_nan",
+    "ragged_decode_score_mod_of_t5",
     "score_mod_of_many_operations",
     "score_mod_that_is_alike_along_a_row",
     "reproducible_blocks_by_head",
@@ -106,6 +110,7 @@ WIDE = {
     "causal": (dict(T=200, N=2, K=1, H=320, Hv=264), {"is_causal": True}),
     "lengths": (dict(T=70, S=130, N=1, H=576, Hv=512), {"key_value_seq_lengths": np.int32([99])}),
     "bias": (dict(T=70, S=90, N=1, H=576, Hv=512), {"bias": normal(70, 90, dtype=np.float16)}),
+    "diagonals": (dict(T=70, S=90, N=1, H=264, Hv=72), {"score_mod": by_distance(1, 1)}),
     "every_term": (dict(T=70, S=90, N=1, H=264, Hv=72), everything(1, 1, 70, 90)),
 }
 
@@ -193,3 +198,13 @@ def test_keys_and_values_with_a_mean(in_the_interpreter):
 def test_spoiled_rows(in_the_interpreter, monkeypatch):
     monkeypatch.setattr(backend, "FEW_ELEMENTS", 0)
     assert_lengths_spoil_their_rows(functools.partial(run, implementation="hopper"), jnp.float16, 9)
+
+
+@pytest.mark.parametrize("name", diagonal_cases.PACKED)
+def test_diagonals_of_packed_sequences(name, in_the_interpreter):
+    diagonal_cases.check_packed(name, "hopper", jnp.bfloat16)
+
+
+def test_diagonals_in_bands(in_the_interpreter, monkeypatch):
+    monkeypatch.setattr(diagonals, "MOST_ROWS", 2)
+    diagonal_cases.check_bands("hopper", jnp.bfloat16)

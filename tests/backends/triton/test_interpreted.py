@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jflash._backends.gpu import backend
-from jflash._schedule import conditions
+from jflash._backends.gpu import backend, diagonal_sums
+from jflash._schedule import conditions, diagonals
+from tests.support import diagonal_cases
 from tests.support.cases import CASES, KINDS, lengths
 from tests.support.deep_masks import nested
 from tests.support.means import assert_tf32_costs_one_mean
@@ -47,6 +48,10 @@ NAMES = [
     "ragged_soft_cap_2",
     "ragged_sinks",
     "ragged_dropout_64",
+    "ragged_score_mod_of_t5",
+    "ragged_score_mod_by_distance",
+    "ragged_score_mod_whose_diagonals_hide_and_hold_nan",
+    "ragged_decode_score_mod_of_t5",
     "score_mod_of_alibi",
     "score_mod_of_many_operations",
     "score_mod_that_hides_and_is_nan_where_hidden",
@@ -129,3 +134,16 @@ def test_spoiled_rows(interpreted_triton, monkeypatch):
     assert_lengths_spoil_their_rows(
         functools.partial(run, implementation="triton"), jnp.float16, 19
     )
+
+
+@pytest.mark.parametrize("name", diagonal_cases.PACKED)
+def test_diagonals_of_packed_sequences(name, interpreted_triton):
+    diagonal_cases.check_packed(name, "triton", jnp.bfloat16)
+
+
+def test_diagonals_in_bands(interpreted_triton, monkeypatch):
+    """Cores to spare split the diagonals into parts, and a tile is twice as tall as it is wide."""
+    interpreted_triton(90, cores=64)
+    monkeypatch.setattr(diagonals, "MOST_ROWS", 3)
+    monkeypatch.setattr(diagonal_sums, "_FEWEST_STEPS", 2)
+    diagonal_cases.check_bands("triton", jnp.float32)

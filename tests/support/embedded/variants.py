@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from tests.support.cases import CASES, CAUSAL, Case
 from tests.support.embedded import attention
 from tests.support.embedded.programs import SURROUNDINGS
-from tests.support.term_cases import TERM_CASES
+from tests.support.term_cases import TERM_CASES, t5
 from tests.support.wide_cases import WIDE_CASES
 
 _CASES = CASES | TERM_CASES | WIDE_CASES
@@ -36,6 +36,7 @@ _CASES |= {
     "several_rounds": Case(
         dict(T=630, S=1100, N=16, K=2, H=128, Hv=264), CAUSAL | {"query_offset": 470}
     ),
+    "t5_in_tall_tiles": Case(dict(B=2, T=570, S=1500, N=22, H=64), {"score_mod": t5(22)}),
     "halves_of_groups": Case(dict(B=4, T=500, N=16, K=2, H=64), CAUSAL),
 }
 #: Stacked results, both passes in place, and inference: each gives the kernels other buffers.
@@ -125,6 +126,8 @@ VARIANTS = [
     hopper("ragged_reproducible_256", "dQ ELSEWHERE", "sweep of queries"),
     hopper("many_causal_items", "dQ ON_ARRIVAL", "backward on demand", dtype=jnp.bfloat16),
     *(hopper(f"ragged_every_term_{H}", *SWEEPS) for H in (64, 128, 256)),
+    hopper("t5_in_tall_tiles", "jflash_diagonals", dtype=jnp.bfloat16),
+    hopper("ragged_score_mod_by_distance", "jflash_diagonals", **ONCE),
     hopper("folded_at_512", "forward folded", "reduction folded", dtype=jnp.bfloat16),
     hopper("ragged_every_term_576_512", *SWEEPS),
     hopper("ragged_decode_576_512", "PackGqa", "forward by Stream-K"),
@@ -134,6 +137,7 @@ VARIANTS = [
     triton("few_long_rows", jnp.float16, batch_invariant=True),
     triton("ragged_many_items_128", jnp.float16, "jflash_spoil"),
     triton("ragged_every_term_64", jnp.float16, "sweep of queries", "sweep of the bias"),
+    triton("ragged_score_mod_of_t5", jnp.float16, "jflash_diagonals", **ONCE),
     triton("ragged_bias_2x1x1x270", jnp.float16, "sweep of keys"),
     triton("ragged_lengths_256", jnp.bfloat16, "split groups"),
     triton("ragged_lengths_64", jnp.float32, "dQ by atomics", **EVERYWHERE),

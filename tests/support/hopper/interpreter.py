@@ -101,6 +101,11 @@ def load_tile(tile, warpgroup, transposed):
     return lax.dynamic_slice_in_dim(matrix.T if transposed else matrix, 64 * warpgroup, 64)
 
 
+def load_diagonals(pairs):
+    row, column = jnp.indices((64, pairs.shape[0] // 2 - 64))
+    return pairs[...][2 * (column // 2 * 2 - row + 64) + column % 2]
+
+
 def take_ticket(counter):
     ticket = counter[0]
     counter[0] = ticket + 1
@@ -285,6 +290,7 @@ def interpreted():
         "gather": gather,
         "hide": hide,
         "load_tile": load_tile,
+        "load_diagonals": load_diagonals,
         "function": lambda name, *operands: getattr(lax, name)(*operands),
         "fma": fma,
         "load_words": lambda record, count: list(record[:count]),

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from jflash._backends.triton import elementwise, launch, tile
+from jflash._backends.triton import elementwise, launch, tables, tile
 from jflash._jax import kernel_call
 from tests.support.interpreting import called_in_place
 
@@ -68,6 +68,7 @@ def _call(kernel, *arguments, **options):
 def _rewritten(function):
     stand_ins = {tile.tanh.fn: _tanh, tile.rounded.fn: _rounded, tile.fenced.fn: lambda x: x}
     stand_ins[elementwise.from_library.fn] = _from_library
+    stand_ins[tables.load_in_place.fn] = lambda pointers: tl.load(pointers)
     return stand_ins.get(function) or interpreter.InterpretedFunction(function).rewrite()
 
 

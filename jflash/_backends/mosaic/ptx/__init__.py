@@ -56,6 +56,7 @@ from jflash._backends.mosaic.ptx.scattered import await_gather, prefetch, start_
 from jflash._backends.mosaic.ptx.shared_memory import (
     any_nonzero,
     fill,
+    load_diagonals,
     load_matrix,
     load_tile,
     load_words,
@@ -88,6 +89,7 @@ __all__ = [
     "hide",
     "is_last_to_arrive",
     "lane",
+    "load_diagonals",
     "load_matrix",
     "load_queries",
     "load_rows",

@@ -12,7 +12,7 @@ from jflash._jax.numbers import Numeric, ceil_div
 
 
 def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
-    """`table[row, column]` as int32, for unsigned integers in global memory.
+    """`table[row, column]` as int32, for int32 or narrower unsigned integers in global memory.
 
     Pallas gathers only through TMA, and only on later GPUs.
     """
@@ -22,7 +22,8 @@ def gather(table: Ref, row: jax.Array, column: jax.Array) -> jax.Array:
     def load(_: object, table: ir.Value, *indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         def one(*index: ir.Value) -> ir.Value:
             value = memref.load(table, [arith.index_cast(ir.IndexType.get(), i) for i in index])
-            return arith.extui(ir.IntegerType.get_signless(32), value)
+            word = ir.IntegerType.get_signless(32)
+            return value if value.type == word else arith.extui(word, value)
 
         values = list(map(one, *map(asm.elements, indices)))
         return asm.from_elements(values, result.shape, is_signed=True)

@@ -213,6 +213,41 @@ def load_tile(tile: Ref, warpgroup: jax.Array | int, transposed: bool) -> jax.Ar
     return load(tile, jnp.asarray(warpgroup, jnp.int32))
 
 
+def load_diagonals(pairs: Ref) -> jax.Array:
+    """The int32 matrix whose element [r, c] is entry c - r + 64, from each entry with its next.
+
+    A thread's lower row has the same diagonals in a strip as its upper row in the strip before. So
+    one load serves four elements. A warp's load reads 14 neighbouring pairs, which share no bank.
+    """
+    shape = 64, pairs.shape[0] // 2 - 64
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=asm.matrix_type(shape, jnp.int32))
+    def load(_: object, pairs: ir.Value) -> mgpu.FragmentedArray:
+        def number(value: ir.Value) -> mgpu.FragmentedArray:
+            return mgpu.FragmentedArray.splat(value, (), is_signed=False)
+
+        thread = number(mgpu.thread_idx()) % 128
+        lower_row = thread // 32 * 16 + thread % 32 // 4 + 8
+        start = number(asm.address(pairs, 32)) + (thread % 4 * 2 + 64 - lower_row) * 8
+        word = ir.IntegerType.get_signless(32)
+
+        def pair(strip: int) -> list[ir.Value]:
+            both = llvm.inline_asm(
+                llvm.StructType.get_literal([word] * 2),
+                [start.registers.item()],
+                f"ld.shared.v2.b32 {{$0, $1}}, [$2 + {64 * strip}];",
+                "=r,=r,r",
+                has_side_effects=True,
+            )
+            return [llvm.extractvalue(word, both, [i]) for i in range(2)]
+
+        loaded = map(pair, range(shape[1] // 8 + 1))
+        values = [x for lower, upper in itertools.pairwise(loaded) for x in (*upper, *lower)]
+        return asm.from_elements(values, shape, is_signed=True)
+
+    return load(pairs)
+
+
 def load_words(record: Ref, count: int) -> list[jax.Array]:
     """The first int32s of a record in shared memory. Pallas's own loads take long to compile."""
     results = [plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), layout=asm.SCALAR)] * count

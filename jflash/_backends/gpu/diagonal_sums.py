@@ -1,0 +1,114 @@
+"""The gradients of the tables along diagonals.
+
+The reduction kernel adds up whole tiles of dS along each diagonal of tiles. XLA sums those few
+tiles along their own diagonals, and pulls the sums back to what the `score_mod` captures. Every sum
+but the last has a fixed order.
+
+That gives a sum for each difference t - s of a query's row and a key's, where the table goes by
+
+    i - j = t - s + shift.
+
+The shift is `query_offset`, but in packed sequences it may differ between them, and so may b. Each
+*round* then takes the queries that are alike in both. Self-attention has one shift, and so one
+round unless the table reads b.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflash._backends.gpu import tables
+from jflash._backends.gpu.score_mod import DIAGONAL
+from jflash._jax.numbers import Numeric, ceil_div, round_up
+from jflash._problem.problem import Gradients, Problem
+from jflash._problem.visibility import per_row
+from jflash._schedule.diagonals import Bands
+from jflash._schedule.walks import Schedule, TileShape, by_query_on_grid
+from jflash._sizes import Side
+
+#: Runs the kernel on these walks, for so many batch rows and heads, as `BackwardPass.reduction`.
+Reduce = Callable[[Schedule, tuple[int, int], dict[str, jax.ShapeDtypeStruct]], Gradients]
+
+#: A diagonal's tiles are split into parts until each multiprocessor has this many work tiles,
+_ENOUGH_WORK_TILES = 8
+#: but into parts of no fewer tiles than this, as each part's sum takes memory.
+_FEWEST_STEPS = 16
+
+
+class _Round(NamedTuple):
+    """Which queries it takes, [B or 1, 1, queries in whole tiles], and their b and their shift."""
+
+    counted: Numeric
+    b: Numeric
+    shift: Numeric
+
+
+def gradients(problem: Problem, tile: TileShape, cores: int, reduce: Reduce) -> Gradients:
+    """What the tables along diagonals add to the gradients, in the form of `tables.pulled_back`."""
+    bands = Bands.of(by_query_on_grid(problem, tile), problem.sizes.S)
+    of_band = functools.partial(_of_band, problem, bands, cores, reduce)
+
+    def add_round(own: _Round, total: Gradients) -> Gradients:
+        def add_band(band: Numeric, total: Gradients) -> Gradients:
+            return jax.tree.map(jnp.add, total, of_band(own, band))
+
+        if bands.how_many == 1:
+            return add_band(np.int32(0), total)
+        return lax.fori_loop(np.int32(0), np.int32(bands.how_many), add_band, total)
+
+    total = jax.tree.map(jnp.zeros_like, tables.learned_captures(problem))
+    T = problem.sizes.T
+    token = np.arange(round_up(T, tile.queries), dtype=np.int32)[None, None]
+    visibility = problem.visibility
+    if visibility.boundaries is None:
+        whole = _Round(token < T, per_row(problem.batch_ids), per_row(visibility.query_offset))
+        return add_round(whole, total)
+
+    queries = visibility.tokens(Side.QUERY, problem.sizes.lengths, token.size)
+    assert queries.sequence is not None
+    shifts = queries.positions(Side.QUERY) + queries.origin - token
+    sequences = queries.sequence * int(tables.diagonals_read_b(problem.terms))
+    left, sequences, shifts = jnp.broadcast_arrays(
+        (token < T) & (queries.extent > 0), sequences, shifts
+    )
+
+    def next_round(state: tuple[jax.Array, Gradients]) -> tuple[jax.Array, Gradients]:
+        left, total = state
+        first = jnp.argmax(left, 2, keepdims=True)
+        b, shift = (jnp.take_along_axis(x, first, 2) for x in (sequences, shifts))
+        counted = left & (sequences == b) & (shifts == shift)
+        return left & ~counted, add_round(_Round(counted, b, shift), total)
+
+    return lax.while_loop(lambda state: state[0].any(), next_round, (left, total))[1]
+
+
+def _of_band(
+    problem: Problem, bands: Bands, cores: int, reduce: Reduce, own: _Round, band: Numeric
+) -> Gradients:
+    """One launch for each table. The kernel has registers for only one sum of whole tiles."""
+    B, _, _, N, *_ = problem.sizes
+    height, width = bands.schedule.tile[:2]
+    made = jax.eval_shape(tables.at_distances, problem, own.b, own.shift)
+    parts = None
+    if all(len(x) == 1 for x in made.values()):  # All batch rows share the tables.
+        wished = ceil_div(_ENOUGH_WORK_TILES * cores, N * bands.diagonals)
+        parts = max(min(wished, B * bands.rows // _FEWEST_STEPS), 1)
+    schedule = bands.walks(band, own.counted, B, parts)
+    owners = parts or B, N
+    shape = jax.ShapeDtypeStruct((*owners, bands.diagonals * height, width), jnp.float32)
+
+    sums = {}
+    for name in (x.name for x in tables.wanted(problem) if x.kind == DIAGONAL):
+        tiles = reduce(schedule, owners, {name: shape})[name].reshape(*owners, -1, height, width)
+        tiles = jnp.where(schedule.walks.count[..., None, None] > 0, tiles, 0)
+        least, found = bands.by_distance(band, tiles)
+        sums[name] = found if parts is None else found.sum(0, keepdims=True)
+    distance = own.shift + least + jnp.arange(found.shape[2], dtype=jnp.int32)[None, None]
+    return tables.pulled_back(
+        problem, sums, {DIAGONAL: (own.b, problem.head_ids[..., None], distance)}
+    )
