@@ -12,7 +12,7 @@ from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule import boxes as box_orders
 from jflash._schedule import idle_tokens
 from jflash._schedule.boxes import BOX, Boxes
-from jflash._schedule.in_boxes import InBoxes, movable_axes, moved_vector
+from jflash._schedule.in_boxes import InBoxes, for_idle_search, movable_axes, moved_vector
 from jflash._sizes import Side
 
 #: Larger tiles are lines of many boxes, which gain little and have large patterns.
@@ -97,7 +97,8 @@ def _cleaned(problem: Problem, idle_queries: jax.Array | None) -> Problem:
 
 
 def _idle(problem: Problem, side: Side) -> jax.Array | None:
-    return idle_tokens.flags(idle_tokens.find(problem, side), problem.sizes.lengths[side])
+    idle = idle_tokens.find(for_idle_search(problem, side), side)
+    return idle_tokens.flags(idle, problem.sizes.lengths[side])
 
 
 def _zeroed(x: jax.Array, is_idle: jax.Array | None) -> jax.Array:

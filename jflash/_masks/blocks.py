@@ -32,7 +32,9 @@ class Blockwise(Mask):
             )
 
     def grain(self) -> tuple[int, int]:
-        return self.block_size
+        """As plain ints. Beside an array, a `StaticInt` would count as int64."""
+        height, width = map(int, self.block_size)
+        return height, width
 
 
 class ListedBlocks(Blockwise):
@@ -99,7 +101,7 @@ class Blocks(Blockwise):
     def sees(self, strip: Strip) -> jax.Array:
         # One more row and column, both empty, stand for whatever lies beyond the layout.
         layout = jnp.pad(self.layout.astype(bool), ((0, 0), (0, 0), (0, 1), (0, 1)))
-        row, column = (strip.indices(side, self.block_size[side]) for side in Side)
+        row, column = (strip.indices(side, self.grain()[side]) for side in Side)
         b = jnp.arange(len(layout), dtype=jnp.int32).reshape(-1, 1, 1, 1)
         return layout.at[b, head_numbers(layout.shape[1], strip), row, column].get(mode="clip")
 

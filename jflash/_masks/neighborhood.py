@@ -98,7 +98,8 @@ class Neighborhood(Mask):
 
     def grid_axes(self) -> tuple[GridAxis, ...]:
         strides = (math.prod(self.shape[i + 1 :]) for i in range(len(self.shape)))
-        return tuple(map(GridAxis, self.shape, self.size, self.dilation, strides))
+        shape, size, dilation = (map(int, x) for x in (self.shape, self.size, self.dilation))
+        return tuple(map(GridAxis, shape, size, dilation, strides))
 
     @property
     def is_one_run(self) -> bool:

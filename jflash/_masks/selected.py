@@ -88,7 +88,7 @@ class Selected(ListedBlocks):
 
     def sees(self, strip: Strip) -> jax.Array:
         sequence, _ = strip.sequences()
-        row, column = (strip.indices(side, self.block_size[side]) for side in Side)
+        row, column = (strip.indices(side, self.grain()[side]) for side in Side)
         return self.shows(sequence, head_numbers(self.indices.shape[-3], strip), row, column)
 
     def shows(
@@ -122,7 +122,7 @@ class Selected(ListedBlocks):
         return Selected(step.rows(self.indices, 3, -2, height), (1, width))
 
     def in_chunks(self, queries: RingChunk, keys: RingChunk) -> "Selected":
-        height, width = self.block_size
+        height, width = self.grain()
         indices = opaque(as_int32(self.indices))
         first = queries.position // height
         rows = lax.dynamic_slice_in_dim(indices, first, queries.size // height, indices.ndim - 2)

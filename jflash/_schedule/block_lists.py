@@ -72,7 +72,7 @@ class BlockList:
         """`counts` are the rows and the columns."""
         pairs = mask.pairs()
         spans = (
-            Span(pairs[each][:, 0], min(mask.block_size[each], round_up(count, tile)), tile, count)
+            Span(pairs[each][:, 0], min(mask.grain()[each], round_up(count, tile)), tile, count)
             for each, tile, count in zip((side, side.other), grid[:2], counts, strict=True)
         )
         elements = mask.within_blocks()

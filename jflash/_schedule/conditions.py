@@ -87,6 +87,11 @@ class TileList(NamedTuple):
     pattern: Numeric
     bounds: Numeric
 
+    def pick(self, x: Numeric) -> jax.Array:
+        """From [B, N, rows of tiles, columns]."""
+        b, n, _ = np.indices((*x.shape[:2], 1), np.int32, sparse=True)
+        return Rows(b, n, None).pick(x, self.row, self.column)
+
 
 #: Of which a `Cover` is wanted: a list, some columns [B, N, rows of tiles, _], or None for all.
 Tiles: TypeAlias = TileList | Numeric | None
@@ -222,8 +227,7 @@ class Bits:
         if tiles is None:
             return cover
         assert isinstance(tiles, TileList)
-        b, n, _ = np.indices((*cover.touches.shape[:2], 1), np.int32, sparse=True)
-        return jax.tree.map(lambda x: Rows(b, n, None).pick(x, tiles.row, tiles.column), cover)
+        return Cover(*map(tiles.pick, cover))
 
     def _counts(self) -> Numeric:
         return array_module(self.words).bitwise_count(self.words).sum(-1, dtype=np.int32)
@@ -233,7 +237,7 @@ class Bits:
         assert isinstance(tiles, TileList)
         counts = self._counts().mT[..., 1:]
         last = take(grid.most(self.classes), tiles.row)[:, :, None]
-        is_absent = np.arange(counts.shape[2])[None, None, :, None] > last
+        is_absent = np.arange(counts.shape[2], dtype=np.int32)[None, None, :, None] > last
         any_set, all_set = grid.most(counts, 1), grid.least(counts, 1)
         is_full = (all_set == grid.width // self.cell) | is_absent
         return Cover((any_set > 0).any(2), is_full.all(2))

@@ -109,8 +109,8 @@ class Translator:
                 ids = mask.as_int32(ranked=not self.grid.is_short)
                 sides = (x[:, None] for x in ids)
                 return self._same_id(*sides, buckets=self.rows.count + self.columns.count + 1)
-            case _masks.Blocks(layout, block_size):
-                return self._blocks(layout.astype(bool), block_size)
+            case _masks.Blocks(layout):
+                return self._blocks(layout.astype(bool), mask.grain())
             case _masks.Selected() if self.rows.sequence is not None:
                 return self._selected_in_sequences(mask)
             case _masks.ListedBlocks() if self.listed is not None:
@@ -251,7 +251,7 @@ class Translator:
     def _selected_in_sequences(self, mask: _masks.Selected) -> Bits:
         """Asks the mask about each column, once for each block of rows."""
         rows = self.rows
-        height, width = mask.block_size[::-1] if self.rows_are_keys else mask.block_size
+        height, width = mask.grain()[::-1] if self.rows_are_keys else mask.grain()
         filled = rows.index.shape[-1]
         assert rows.sequence is not None
         block, sequence = jnp.broadcast_arrays(rows.index // height, rows.sequence)

@@ -9,6 +9,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jflash import _masks
 from jflash._masks import Mask
@@ -74,6 +75,46 @@ def movable_axes(problem: Problem) -> tuple[GridAxis, ...] | None:
     if not is_whole_grid or must_stay or reads_pairs or terms.has_matrix_bias:
         return None
     return found[0].grid_axes()
+
+
+def for_idle_search(problem: Problem, side: Side) -> Problem:
+    """For one that has `movable_axes`: a problem with the same idle tokens on this side.
+
+    Beside a neighbourhood, ids or a mask of keys would make the search look at every score.
+    """
+    visibility = problem.visibility
+    parts = _masks.factors(visibility.mask)
+    (neighborhood,) = (x for x in parts if isinstance(x, _masks.Neighborhood))
+    others = [x for x in parts if x is not neighborhood]
+    query_lengths, key_lengths = lengths = visibility.lengths
+    arrays = [x.array for x in others if isinstance(x, _masks.Booleans)]
+    of_keys = [x for x in arrays if x.shape[3] > 1]
+    is_symmetric = all(isinstance(x, _masks.Segments) and x.key_ids is None for x in others)
+    if is_symmetric and query_lengths is key_lengths is None and not problem.terms.may_hide:
+        mask = _masks.Intersection(tuple(others))  # A token that has an id sees itself.
+    elif side == Side.QUERY and of_keys and len(arrays) == len(others):
+        if key_lengths is not None:
+            key = jnp.arange(neighborhood.tokens, dtype=jnp.int32)[None, None]
+            of_keys.append((key < per_row(key_lengths))[:, :, None])
+        sees_any = _any_in_window(functools.reduce(operator.and_, of_keys), neighborhood)
+        of_queries = [sees_any, *(x for x in arrays if x.shape[3] == 1)]
+        mask = _masks.Intersection(tuple(map(_masks.Booleans, of_queries)))
+        lengths = query_lengths, None
+    else:
+        return problem
+    visibility = dataclasses.replace(visibility, mask=mask, lengths=lengths)
+    return dataclasses.replace(problem, visibility=visibility)
+
+
+def _any_in_window(of_keys: jax.Array, neighborhood: _masks.Neighborhood) -> jax.Array:
+    """From booleans [B, N, 1, S], whether each query's window holds a True, [B, N, T, 1]."""
+    found = of_keys.reshape(*of_keys.shape[:2], *neighborhood.shape)
+    for place, axis in enumerate(neighborhood.grid_axes(), 2):
+        size, dilation = ([x if i == place else 1 for i in range(found.ndim)] for x in axis[1:3])
+        by_start = lax.reduce_window(found, False, lax.bitwise_or, size, window_dilation=dilation)
+        first, _ = axis.partners(np.arange(axis.length, dtype=np.int32), Side.QUERY)
+        found = jnp.take(by_start, first, place, mode="clip")
+    return found.reshape(*found.shape[:2], -1, 1)
 
 
 def _is_by_token(mask: Mask) -> bool:

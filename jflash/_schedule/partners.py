@@ -93,8 +93,8 @@ def _blocks_of(
     An entry outside the grid gets the block that follows this side's last.
     """
     own, other = (mask.pairs()[each] for each in (side, side.other))
-    own_blocks = ceil_div(counts[0], mask.block_size[side])
-    other_blocks = ceil_div(counts[1], mask.block_size[side.other])
+    own_blocks = ceil_div(counts[0], mask.grain()[side])
+    other_blocks = ceil_div(counts[1], mask.grain()[side.other])
     is_inside = (own >= 0) & (own < own_blocks) & (other >= 0) & (other < other_blocks)
     blocks = own_blocks, other_blocks
     return jnp.where(is_inside, own, own_blocks), jnp.where(is_inside, other, 0), blocks
@@ -112,7 +112,7 @@ def _in_any_block(mask: _masks.ListedBlocks, count: int, others: int, side: Side
     block, is_shown = jnp.pad(own, spare)[..., 0], jnp.pad(is_shown.astype(jnp.int32), spare)
     found = found.at[b, n, block].max(is_shown, mode="drop").reshape(B, N, -1)
     token = np.arange(count, dtype=np.int32)[None, None]
-    return take(found, token // (mask.block_size[side] // size)) > 0
+    return take(found, token // (mask.grain()[side] // size)) > 0
 
 
 def _in_listed_blocks(
@@ -126,8 +126,8 @@ def _in_listed_blocks(
     sizes = INT32_MAX if is_symbolic(sequences) else sequences, blocks + 1, other_blocks + 1
     entries = SortedTuples.of([x.swapaxes(1, 2).reshape(B, N, -1) for x in fields], sizes)
     sequence = 0 * own.index if own.sequence is None else own.sequence.clip(0, sizes[0] - 1)
-    block = own.index // mask.block_size[side]
-    first, last = _blocks_in(reach, own, mask.block_size[side.other])
+    block = own.index // mask.grain()[side]
+    first, last = _blocks_in(reach, own, mask.grain()[side.other])
     _, (found_sequence, found_block, partner) = entries.first_from(sequence, block, first)
     is_own = (found_sequence == sequence) & (found_block == block)
     return is_own & (first <= partner) & (partner <= last)
@@ -135,7 +135,7 @@ def _in_listed_blocks(
 
 def _in_rows_of_indices(mask: _masks.Selected, queries: Tokens, reach: Range) -> jax.Array:
     """A query's own indices need no sort."""
-    height, width = mask.block_size
+    height, width = mask.grain()
     indices = mask.of_sequences()
     b, n, _ = np.indices((len(indices), indices.shape[2], 1), np.int32, sparse=True)
     sequence = 0 * b if queries.sequence is None else queries.sequence
@@ -154,8 +154,8 @@ def _blocks_in(reach: Range, own: Tokens, width: int) -> tuple[jax.Array, jax.Ar
 def _in_layout(mask: _masks.Blocks, own: Tokens, side: Side, reach: Range) -> jax.Array:
     layout = mask.layout.astype(bool)
     layout = layout.mT if side == Side.KEY else layout
-    height = mask.block_size[side]
-    width = mask.block_size[side.other]
+    height = mask.grain()[side]
+    width = mask.grain()[side.other]
     layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 0)))  # For what lies beyond it.
     first, last = ((x - own.origin) // width for x in (reach.lo, reach.hi - 1))
     found = any_set(layout, own.index // height, Range(first, last + 1))

@@ -12,17 +12,29 @@ from hypothesis import strategies as st
 
 import jflash
 from jflash import masks
-from jflash._schedule import box_patterns, boxes
+from jflash._api.explain import stand_in
+from jflash._problem.visibility import Visibility
+from jflash._schedule import box_patterns, boxes, idle_tokens
 from jflash._schedule.boxes import Boxes
 from jflash._schedule.conditions import Grid
+from jflash._schedule.in_boxes import for_idle_search
 from jflash._selfcheck.reference import visible
-from jflash._sizes import Side
+from jflash._sizes import Side, Sizes
+from jflash._static import StaticInt
 from tests.support import varlen
 from tests.support.cases import Case, ints, lengths
 from tests.support.hopper.one_block import on_one_interpreted_block
 from tests.support.oracle import assert_accurate, check, draw, with_padding
 from tests.support.term_cases import dropout, slopes
-from tests.support.with_reference import neighborhood, normal, random_neighborhood, runs
+from tests.support.with_reference import (
+    bare,
+    chance,
+    neighborhood,
+    normal,
+    random_neighborhood,
+    runs,
+    segments,
+)
 
 
 def test_windows_shift_at_the_edges_and_even_ones_lean_back():
@@ -93,6 +105,30 @@ def test_the_patterns_of_boxes_give_the_mask(seed):
     np.testing.assert_array_equal(got, want)
     assert len(row) == want.any((2, 3)).sum()
     np.testing.assert_array_equal(bits.known.fills[: len(row)], want[row, column].all((1, 2)))
+
+
+@pytest.mark.parametrize("side", Side)
+@pytest.mark.parametrize(
+    ("other", "keys"),
+    [
+        (segments(runs((0, 30, -1, 9, 1, 23, 0, 1))), None),
+        (bare(chance(0.1, 2, 2, 1, 63)), ints(63, 40)),
+    ],
+    ids=["segments", "keys"],
+)
+def test_the_shortcuts_find_the_same_idle_tokens(other, keys, side):
+    paired = neighborhood((7, 9), (2, 3), (3, 1)) & other
+
+    @jax.jit
+    def idle(visibility):
+        problem = stand_in((2,), Sizes(2, 63, 63, 2, 2, 1, 1), visibility)
+        return idle_tokens.flags(idle_tokens.find(for_idle_search(problem, side), side), 63)
+
+    seen = visible(2, 63, 63, 2, mask=paired, key_value_seq_lengths=keys)
+    want = ~seen.any((1, 2 + side.other))
+    got = idle(Visibility(paired.mask, StaticInt(0), (None, keys)))
+    assert 0 < want.mean() < 1
+    np.testing.assert_array_equal(np.broadcast_to(got, want.shape), want)
 
 
 def test_an_image_visits_few_tiles(implementation):

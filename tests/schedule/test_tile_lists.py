@@ -21,6 +21,8 @@ from jflash._selfcheck.reference import visible
 from jflash._static import StaticInt
 from jflash.sparse import BSR, scaled_dot_product_attention
 from tests.support.cases import ints
+from tests.support.h200_calls import arguments, everything
+from tests.support.hopper import assembler
 from tests.support.hopper.one_block import on_one_interpreted_block
 from tests.support.listed_cases import LISTED_CASES, always_listing
 from tests.support.oracle import check, draw
@@ -197,3 +199,15 @@ def test_case_in_hoppers_interpreter(name):
     shape, options = LISTED_CASES[name]
     with always_listing(), on_one_interpreted_block():
         check(draw(jnp.bfloat16, **shape), "hopper", **options)
+
+
+@pytest.mark.needs("mosaic compiler")
+def test_xlas_code_avoids_the_assemblers_fault(tmp_path):
+    def both(inputs, x):
+        indices = -inputs.d_lse[:, ::24, :2].astype(int)[:, None]
+        mask = masks.Selected(indices, (24, 40)) | masks.Neighborhood((8, 8, 16), 3, (2, 1, 2))
+        return everything(inputs, mask=mask | masks.Window(9, 0), query_offset=-x, lengths=-x)
+
+    with always_listing():
+        lowered = jax.jit(both).lower(*arguments(T=1000, S=1024, N=2, K=1, H=64))
+    assert not any(map(assembler.endangered_negations, assembler.ptx_of_xla(lowered, tmp_path)))
