@@ -131,7 +131,13 @@ def test_the_shortcuts_find_the_same_idle_tokens(other, keys, side):
     np.testing.assert_array_equal(np.broadcast_to(got, want.shape), want)
 
 
-def test_an_image_visits_few_tiles(implementation):
+@pytest.fixture
+def with_small_tiles(implementation):
+    if implementation == "xla" and jax.default_backend() != "cpu":
+        pytest.skip("an accelerator's tiles are too large for boxes")
+
+
+def test_an_image_visits_few_tiles(implementation, with_small_tiles):
     x = jax.ShapeDtypeStruct((1, 128 * 128, 1, 64), jnp.bfloat16)
     mask = masks.Neighborhood((128, 128), 13)
     report = jflash.explain(x, x, x, mask=mask, implementation=implementation)
@@ -167,7 +173,7 @@ BOXED_CASES = {
 
 
 @pytest.mark.parametrize("name", BOXED_CASES)
-def test_in_boxes(name, implementation, dtype):
+def test_in_boxes(name, implementation, dtype, with_small_tiles):
     (shape, options), order = BOXED_CASES[name]
     with in_boxes(*order):
         check(draw(dtype, **shape), implementation, **options)
