@@ -92,6 +92,7 @@ CASES = {
         | ZIGZAG
         | {name: x for name, x in term_cases.everything(2, 4, 320, 320).items() if name != "bias"},
     ),
+    "t5": Case(dict(T=320), CAUSAL | ZIGZAG | {"score_mod": term_cases.t5(2)}),
     "logits_of_ten_thousand": Case(dict(T=320, H=64, spread=50), CAUSAL),
 }
 

@@ -15,6 +15,8 @@ from tests.support.h200_calls import arguments, everything
 from tests.support.hopper import assembler, machine_code
 from tests.support.hopper.kernels import BOTH_PASSES, WITH_REDUCTION, WITHOUT_FINISH, kernels
 from tests.support.oracle import with_gradients
+from tests.support.term_cases import t5
+from tests.support.with_reference import closure
 
 pytestmark = pytest.mark.needs("mosaic compiler")
 
@@ -237,6 +239,34 @@ def test_machine_code_with_terms_is_fast(H, is_causal, name, ptxas_report):
     compiled = jax.jit(function).lower(*arguments(K=4, H=H)).compile()
     assert kernels(compiled) == expected
     assert_fast(ptxas_report(), len(set(expected) - SMALL))
+
+
+def with_t5(attend, query, table, *more):
+    def loss(query, table):
+        score_mod = closure(t5(table.shape[1]), {"table": table})
+        return attend(query, query, query, *more, score_mod=score_mod).astype(jnp.float32).sum()
+
+    return jax.value_and_grad(loss, (0, 1))(query, table)
+
+
+def test_t5_is_fast_in_linear_memory(ptxas_report):
+    def compiled(T):
+        operands = arguments(T=T, H=64)[0].query, jax.ShapeDtypeStruct((32, 16), jnp.float32)
+        return h200.lower(jax.jit(functools.partial(with_t5, jflash.attention)), operands).compile()
+
+    short = compiled(2**13)
+    assert kernels(short) == sorted([*WITH_REDUCTION, "diagonals"])
+    assert_fast(ptxas_report(), kernels=4)
+    sizes = [x.memory_analysis().temp_size_in_bytes for x in (short, compiled(2**17))]
+    # The long call loops over bands, and so keeps a few more arrays alive at once.
+    assert sizes[1] < 1.25 * 16 * sizes[0]
+
+
+def test_t5_on_packed_sequences_avoids_the_assemblers_fault(tmp_path):
+    shapes = ((2000, 4, 64), jnp.bfloat16), ((32, 4), jnp.float32), ((9,), jnp.int32)
+    function = jax.jit(functools.partial(with_t5, jflash.attention_varlen))
+    lowered = h200.lower(function, [jax.ShapeDtypeStruct(*x) for x in shapes])
+    assert not any(map(assembler.endangered_negations, assembler.ptx_of_xla(lowered, tmp_path)))
 
 
 def test_triangle_attention_is_fast(ptxas_report):
