@@ -29,6 +29,7 @@ from jflash._schedule import partners
 from jflash._schedule.bit_table import BitTable, with_partners
 from jflash._schedule.conditions import Grid, Range, with_heads
 from jflash._schedule.from_mask import SCORES_AT_ONCE, Translator
+from jflash._schedule.hidden_distances import HiddenDistances
 from jflash._schedule.needed import Needed
 from jflash._schedule.strips import ScoreMatrix, ScoreStrip, axis_of
 from jflash._sizes import Side
@@ -71,6 +72,12 @@ Idle: TypeAlias = ActiveRun | jax.Array | None
 
 def find(problem: Problem, side: Side) -> Idle:
     """Among one side's tokens, in a problem with one batch axis."""
+    if side == Side.KEY and (distances := HiddenDistances.of(problem)) is not None:
+        return distances.idle_keys(lambda each: flags(_find(each, side), each.sizes.S))
+    return _find(problem, side)
+
+
+def _find(problem: Problem, side: Side) -> Idle:
     parts = _masks.factors(problem.visibility.mask)
     if side == Side.KEY and (needed := [x for x in parts if isinstance(x, Needed)]):
         return needed[0].idle_keys
@@ -99,6 +106,15 @@ def in_sequences(problem: Problem) -> tuple[Range, jax.Array | None]:
       For each sequence, [B or 1, sequences], a run of its keys outside which all are idle. Then
       booleans, if others may be too: [B or 1, S] for packed keys, and [sequences, S] for pages.
     """
+    # In decoding, a search of all scores costs less than a branch.
+    is_prefill = problem.kv.is_paged and not problem.visibility.has_single_queries
+    run, idle = _in_sequences(problem)
+    if is_prefill and (distances := HiddenDistances.of(problem)) is not None:
+        idle = distances.idle_keys(lambda each: _in_sequences(each)[1])
+    return run, idle
+
+
+def _in_sequences(problem: Problem) -> tuple[Range, jax.Array | None]:
     visibility = problem.visibility
     mask = visibility.mask
     if (score_mod := problem.terms.score_mod) and (shown := shown_by(score_mod)) is not None:

@@ -48,6 +48,11 @@ def test_they_are_found_exactly(name):
         np.testing.assert_array_equal(np.broadcast_to(search(table), (B, S)), want)
 
 
+def test_padding_needs_no_array_of_scores():
+    program = jax.make_jaxpr(lambda table: idle_keys(table, **MASKS["padding"]))(TABLE)
+    assert f"{T},{S}]" not in str(program)
+
+
 @pytest.mark.parametrize("call", ["attention_varlen", "paged_attention"])
 def test_in_sequences(call, implementation, dtype):
     """Each query sees only the last 21 keys, and the earlier ones hold NaN."""
