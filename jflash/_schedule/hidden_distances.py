@@ -76,12 +76,12 @@ class HiddenDistances(NamedTuple):
         is_simple = all(x.is_range or _hides_whole_keys(x) for x in parts)
         if problem.kv.is_paged or problem.terms.bias is not None or not is_simple:
             return self._unless_all_are_shown(search)
-        idle = ~self._in_reach(_masks.Intersection(tuple(x for x in parts if x.is_range))).any(1)
+        idle = ~self._in_reach(_masks.Intersection(tuple(x for x in parts if x.is_range)))[:, 0]
         by_masks = search(self._without_score_mod)
         return idle if by_masks is None else idle | by_masks
 
     def _in_reach(self, ranges: Mask) -> jax.Array:
-        """Which keys have a query within their range whose distance is shown."""
+        """Which keys have a query within their range whose distance some head shows."""
         T, S = counts = self.problem.sizes.lengths
         visibility = self.problem.visibility
         queries, keys = (visibility.tokens(side, counts, counts[side]) for side in Side)
@@ -90,7 +90,7 @@ class HiddenDistances(NamedTuple):
         surplus = 0 if keys.sequence is None else keys.surplus
         shift = opaque(jnp.asarray(surplus - keys.origin - keys.index - self.first))
         places = Range(reach.lo + shift, reach.hi + shift)
-        return partners.any_set(self.shown[:, :, None], 0, places)
+        return partners.any_set(self.shown.any(1)[:, None, None], 0, places)
 
     def _unless_all_are_shown(self, search: Search) -> jax.Array:
         """Searches with the `score_mod` only if it hides a distance that the mask lets through."""

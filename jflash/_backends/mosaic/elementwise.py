@@ -26,16 +26,23 @@ from jflash._jax.opaque import ORDERING, is_traced_integer, safe_operands
 _Usual: TypeAlias = Callable[[list[jax.Array]], list[jax.Array]]
 
 
-def evaluate(jaxpr: Jaxpr, results: Sequence[int], *tiles: jax.Array) -> list[jax.Array]:
-    """The results in these places. Floats of 16 bits are held as float32, rounded at each step."""
+def evaluate(
+    jaxpr: Jaxpr, results: Sequence[int], first: jax.Array, *others: Callable[[slice], jax.Array]
+) -> list[jax.Array]:
+    """The results in these places. Floats of 16 bits are held as float32, rounded at each step.
+
+    `first` is the first input. Each of the `others` gives some columns of another.
+    """
     outputs = [jaxpr.outvars[place] for place in results]
     part = rewired(jaxpr, jaxpr.invars, outputs, needed(jaxpr.eqns, outputs))
     if not any(equation.primitive.name in FROM_LIBRARY for equation in part.eqns):
-        return _evaluate(part, *tiles)
+        return _evaluate(part, first, *(each(slice(0, first.shape[1])) for each in others))
     # The maths library's functions branch, so ptxas cannot reorder them to save registers. Strip
     # by strip, only a few intermediate values are alive at once.
-    inputs = zip(*map(strips, tiles), strict=True)
-    by_strip = [lax.optimization_barrier(_evaluate(part, *each)) for each in inputs]
+    by_strip = []
+    for number, strip in enumerate(strips(first)):
+        inputs = (each(slice(8 * number, 8 * number + 8)) for each in others)
+        by_strip.append(lax.optimization_barrier(_evaluate(part, strip, *inputs)))
     return [side_by_side(list(each)) for each in zip(*by_strip, strict=True)]
 
 

@@ -6,7 +6,7 @@ The backward pass also gets the logit's derivatives. Dropout comes later, on the
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -16,7 +16,7 @@ from jax import lax
 
 from jflash._backends.gpu import diagonals, tables
 from jflash._backends.gpu.backward import SCORE
-from jflash._backends.gpu.score_mod import Split, is_one
+from jflash._backends.gpu.score_mod import DIAGONAL, Split, Table, is_one
 from jflash._backends.mosaic import elementwise, ptx
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.pipeline import Pipeline
@@ -90,9 +90,6 @@ class TermsReader(NamedTuple):
         pipeline = self.pipelines.words
         assert pipeline is not None
         rows, columns = self.plan.rows, self.plan.columns
-        for number, table in enumerate(self.plan.diagonals):
-            if table.name == name:
-                return _from_words(self._along_diagonals(pipeline, number), table.dtype)
         axis = rows if any(x.name == name for x in rows.tables) else columns
         place = [x.name for x in axis.tables].index(name)
         start = place * axis.tokens
@@ -105,15 +102,31 @@ class TermsReader(NamedTuple):
             words = along_columns(plgpu.load(own, layout=PER_COLUMN), zeros(columns.tokens))
         return _from_words(words, axis.tables[place].dtype)
 
-    def _along_diagonals(self, pipeline: Pipeline, number: int) -> jax.Array:
-        """The words of this table along diagonals."""
+    def _in_columns(self, table: Table) -> Callable[[slice], jax.Array]:
+        """For some columns, `table`. One along diagonals is loaded only then, to save registers."""
         plan = self.plan
-        if not plan.has_windows:
-            query, key = (self.table(x.name) for x in diagonals.PLACES)
-            return ptx.gather(self.diagonals, filled_like(query, number), query + key)
+        if table.kind != DIAGONAL:
+            whole = self.table(table.name)
+            return lambda columns: whole[:, columns]
+        number = plan.diagonals.index(table)
+        if plan.has_windows:
+            return lambda columns: _from_words(self._in_window(number, columns), table.dtype)
+        query, key = (self.table(x.name) for x in diagonals.PLACES)
+
+        def gathered(columns: slice) -> jax.Array:
+            entries = query[:, columns] + key[:, columns]
+            words = ptx.gather(self.diagonals, filled_like(entries, number), entries)
+            return _from_words(words, table.dtype)
+
+        return gathered
+
+    def _in_window(self, number: int, columns: slice) -> jax.Array:
+        pipeline = self.pipelines.words
+        assert pipeline is not None
         # This warpgroup's part of the window starts with the diagonal below its last row.
-        start = plan.window_start(number) + 2 * (plan.rows.tokens - 64 * (self.warpgroup + 1))
-        own = pl.ds(start, 2 * (64 + plan.columns.tokens))
+        first = self.plan.rows.tokens - 64 * (self.warpgroup + 1) + columns.start
+        count = 64 + columns.stop - columns.start
+        own = pl.ds(self.plan.window_start(number) + 2 * first, 2 * count)
         return ptx.load_diagonals(pipeline.data.at[pipeline.slot(self.n), own])
 
     def logits(self, scores: jax.Array, scale: Numeric, wanted: Sequence[str] = ()) -> Logits:
@@ -167,7 +180,7 @@ class TermsReader(NamedTuple):
         varying = [name for name in own if name not in ones]
         needed = [*varying, SCORE] if needs_chain_rule else varying
         places = [0, *(1 + offered.index(name) for name in needed)]
-        inputs = (self.table(table.name) for table in score_mod.tables)
+        inputs = map(self._in_columns, score_mod.tables)
         values, *found = elementwise.evaluate(score_mod.per_score, places, values, *inputs)
         if needs_chain_rule:
             outer = found.pop()
