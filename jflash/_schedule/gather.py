@@ -29,6 +29,8 @@ from jflash._sizes import Side
 NONE = np.int32(INT32_MAX)
 #: Up to this many indices in a list, comparing all pairs finds the repeats sooner than a sort.
 _MOST_COMPARED = 64
+#: Sorting this many keys takes no longer than a branch.
+_SORTED_TWICE = 2**19
 #: The lists of a round have up to this many keys.
 _MOST_LISTED = 2**26
 
@@ -215,7 +217,9 @@ class Selection:
         """The same keys, with all `NONE` at the end."""
         keys = lax.sort(self.strips(at, self.block, may_repeat=True).keys(), is_stable=False)
         distinct = _without_equal_neighbours(keys)
-        # Repeats are rare, and a second sort would take a tenth as long as the attention.
+        if keys.size <= _SORTED_TWICE:
+            return lax.sort(distinct, is_stable=False)
+        # Repeats are rare, and a second sort would take a twentieth as long as the attention.
         return lax.cond(
             (distinct != keys).any(), lambda: lax.sort(distinct, is_stable=False), lambda: keys
         )

@@ -41,6 +41,8 @@ from jflash._sizes import Side
 
 ForwardOutputs = TypeVar("ForwardOutputs", Result, SplitKvOutputs)
 
+_LOADERS = 3
+
 
 def forward(problem: Problem, device: Device) -> Result:
     if few := tuning.narrow(problem):
@@ -174,7 +176,14 @@ def _shared_memory(
     has_staging = not (isinstance(scheduler, SplitScheduler) or config.is_wide)
     widths = config.key_widths, () if config.shares_slices else config.value_widths
     is_one_stream = config.shares_slices and config.converters > 0
-    has_values_warp = (looks_ahead or config.is_wide) and not is_one_stream
+    more_loaders = int((looks_ahead or config.is_wide) and not is_one_stream)
+    if (
+        more_loaders
+        and inputs.key.is_gathered
+        and config.shares_slices
+        and len(config.value_widths) > 2
+    ):
+        more_loaders = min(_LOADERS, 3 - looks_ahead)
 
     def loaded(
         widths: tuple[int, ...],
@@ -200,7 +209,7 @@ def _shared_memory(
     else:
         keys = loaded(widths[0], config.stages, dtype, readers)
         values = loaded(widths[1], config.stages, dtype, readers, config.gauge_beside_values)
-    listeners = config.consumers + config.converters + looks_ahead + has_values_warp
+    listeners = config.consumers + config.converters + looks_ahead + more_loaders
     return ForwardShared(
         queries=Pipeline.of_loads(
             config.query_stages, config.tile.queries, keys.columns, dtype, readers=readers
@@ -214,5 +223,5 @@ def _shared_memory(
         terms=inputs.terms.pipelines(config.stages, config.bias_stages, readers, readers),
         work_tiles=tile_scheduler.announcements(listeners),
         wants_work=plgpu.Barrier(num_arrivals=1) if looks_ahead else None,
-        landed=[landing_barrier(pieces)] * (1 + has_values_warp),
+        landed=[landing_barrier(pieces)] * (1 + more_loaders),
     )

@@ -1,7 +1,8 @@
 """The forward kernel's producer, which announces work tiles and loads their operands."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -67,20 +68,27 @@ class ForwardProducer:
     def has_values_warp(self) -> bool:
         return len(self.shared.landed) > 1
 
-    @property
-    def second_share(self) -> range:
-        """The slices of a latent that the values' warp loads: the follower's, which free last."""
+    def shares(self) -> Sequence[Sequence[int]]:
+        """For each further warp that loads, its slices of a latent, or none if it loads values.
+
+        The follower's free last, and need a warp that waits for no others. Gathering takes so long
+        that each has its own, and the leader's have a third.
+        """
         config = self.config
-        if not (config.shares_slices and self.has_values_warp):
-            return range(0)
-        return range(config.leading_slices, len(config.value_widths))
+        count = len(self.shared.landed) - 1
+        if not config.shares_slices:
+            return [()] * count
+        following = range(config.leading_slices, len(config.value_widths))
+        if count < 2:
+            return [following] * count
+        return [following[:1], following[1:], range(config.leading_slices)][:count]
 
     def helpers(self) -> list[Callable[[jax.Array], None]]:
         """The warps after the first."""
         finders: list[Callable[[jax.Array], None]] = [self.find_work] * (
             self.shared.wants_work is not None
         )
-        return finders + [self.follow_with_values] * self.has_values_warp
+        return finders + [functools.partial(self.follow_with_values, x) for x in self.shares()]
 
     def run(self) -> None:
         """The first warp."""
@@ -92,8 +100,9 @@ class ForwardProducer:
     def find_work(self, _: jax.Array) -> None:
         self.announce(lambda *_: plgpu.barrier_wait(self.shared.wants_work), None)
 
-    def follow_with_values(self, _: jax.Array) -> None:
-        tile_scheduler.follow(self.shared.work_tiles, self.load_all_values, self.first_state())
+    def follow_with_values(self, share: Sequence[int], _: jax.Array) -> None:
+        load = functools.partial(self.load_all_values, share)
+        tile_scheduler.follow(self.shared.work_tiles, load, self.first_state())
 
     def first_state(self) -> _State:
         zero = np.int32(0)
@@ -163,9 +172,13 @@ class ForwardProducer:
                 )
         return lax.fori_loop(1, work.walk.count, load_step, state)
 
-    def load_all_values(self, _: jax.Array, work: WorkTile, state: _State) -> _State:
+    def load_all_values(
+        self, share: Sequence[int], _: jax.Array, work: WorkTile, state: _State
+    ) -> _State:
         def load_step(j: Numeric, state: _State) -> _State:
-            self.load_values(state.n, state.previous if self.values_lag else self.key_tile(work, j))
+            self.load_values(
+                state.n, state.previous if self.values_lag else self.key_tile(work, j), share
+            )
             return _State(state.n + 1, self.key_tile(work, j))
 
         steps = lax.max(work.walk.count, np.int32(self.values_lag))
@@ -181,15 +194,16 @@ class ForwardProducer:
         landed = shared.landed[0] if inputs.terms.plan.may_hide or not shared.values.parts else None
         if shared.stored is not None:  # The converter zeroes them.
             pipeline, landed = shared.stored[0], None
-        slices = [x for i, x in enumerate(pipeline.slices(n)) if i not in self.second_share]
-        load_slices(slices, inputs.key, index, landed)
+        others = {i for share in self.shares() for i in share}
+        if slices := [x for i, x in enumerate(pipeline.slices(n)) if i not in others]:
+            load_slices(slices, inputs.key, index, landed)
 
-    def load_values(self, n: Numeric, index: TensorTile) -> None:
+    def load_values(self, n: Numeric, index: TensorTile, share: Sequence[int] = ()) -> None:
         shared = self.shared
         pipeline, landed = shared.values, shared.landed[-1]
         if shared.stored is not None:
             pipeline, landed = shared.stored[1], None
-        slices = [shared.keys.slices(n)[i] for i in self.second_share] or pipeline.slices(n)
+        slices = [shared.keys.slices(n)[i] for i in share] or pipeline.slices(n)
         load_slices(slices, self.inputs.value, index, landed)
 
     def load_terms(self, n: Numeric, work: WorkTile, keys: TensorTile) -> None:

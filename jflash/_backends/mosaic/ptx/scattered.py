@@ -59,7 +59,7 @@ def start_gather(
                 is_read = "inside"
                 lines.append(f"setp.lt.and.s32 inside, left, {head_bytes - byte}, exists;")
             addresses = f"[to{group % 2} + {offset}], [from + {byte}]"
-            lines.append(f"cp.async.cg.shared.global {addresses}, 16, !{is_read};")
+            lines.append(f"cp.async.cg.shared.global{_HINT} {addresses}, 16, !{is_read};")
         lines.append("cp.async.commit_group;")
         operands = [asm.address(target, 32), asm.address(source, 64)]
         operands += [x.registers.item() for x in scalars]
@@ -75,6 +75,7 @@ def await_gather(pending: int) -> None:
 
 
 _LEVEL = "L1"
+_HINT = ""
 
 
 def prefetch(words: Ref, place: jax.Array) -> None:
