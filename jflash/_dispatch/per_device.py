@@ -16,6 +16,7 @@ from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._problem.spoiling import with_nan
 from jflash._schedule import negligible, sequence_keys
+from jflash._schedule.in_boxes import movable_axes
 from jflash._sizes import Side
 
 
@@ -108,8 +109,11 @@ def backward(backend: Backend, problem: Problem, result: Result, d_result: Resul
 
 
 def _skipping(backend: Backend, problem: Problem) -> Problem:
-    """With a mask that skips what the bias leaves no weight. JAX need not differentiate that."""
-    if backend.is_differentiable:
+    """With a mask that skips what the bias leaves no weight.
+
+    JAX need not differentiate that, and a neighbourhood gains more from its boxes.
+    """
+    if backend.is_differentiable or movable_axes(problem):
         return problem
     return negligible.skipping(problem, is_cpu=backend.device.platform == "cpu")
 

@@ -12,7 +12,7 @@ import traceback
 import jax
 
 import tests.conftest  # noqa: F401  For the suite's settings.
-from tests.fuzz import calls, serving, trials
+from tests.fuzz import by_index, calls, serving, trials
 from tests.fuzz.workers import Outcome, outcomes
 from tests.support import machine
 
@@ -32,7 +32,8 @@ def kind_of(seed):
 def attempt(seed):
     kind = kind_of(seed)
     try:
-        return Outcome(seed, "passed", kind.check(kind.draw(seed)))
+        with by_index.routes(seed):
+            return Outcome(seed, "passed", kind.check(kind.draw(seed)))
     except AssertionError as error:
         return Outcome(seed, "wrong", _with_numbers(error))
     except Exception as error:

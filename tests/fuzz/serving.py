@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tests.fuzz import calls, distributions, trials
+from tests.fuzz import by_index, calls, distributions, trials
 from tests.fuzz.calls import pick, size
-from tests.support import oracle, paged_cases, sequences, term_cases, with_reference
+from tests.support import paged_cases, sequences, term_cases, with_reference
 from tests.support.embedded import programs
 
 #: The ranges of the sequences, of their most queries and of their most keys. None is decoding.
@@ -115,7 +115,17 @@ def draw(seed):
     shape = _shape(random, wide) | _storage(random, back_end[0])
     if shape["Hv"] <= shape["H"] and random.random() < (0.7 if wide else 0.15):
         shape["latent"] = True
-    options = oracle.taken_by(back_end[0], _options(random, **shape))
+    options = _options(random, **shape)
+    if by_index.is_chosen(seed):
+        sizes = {
+            "B": len(shape["keys"]),
+            "T": max(shape.get("queries", [1])),
+            "S": max(shape["keys"]),
+        }
+        if random.random() < 0.75:
+            options["mask"] = by_index.selection(random, **sizes | shape)
+        else:
+            options["score_mod"] = by_index.by_distance(random, **sizes | shape)
     call = pick(random, *sequences.CALLS, *["paged_attention"] * 3)
     program = pick(random, *(x for x in programs.PROGRAMS if "remat" not in x))
     return Trial(seed, *back_end, shape, options, call, program, pick(random, 1, 2, 2, 3))

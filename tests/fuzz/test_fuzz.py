@@ -60,7 +60,7 @@ def test_serving_seeds_repeat_and_draw_everything():
     stored = {kind for x in drawn for kind in x.shape.get("stored", ())}
     assert stored == {None, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8}
     masks = {type(x.options["mask"].mask).__name__ for x in drawn if "mask" in x.options}
-    assert masks == {"Tree", "Union", "Blocks", "FromFunction"}
+    assert masks == {"Tree", "Union", "Blocks", "FromFunction", "Selected"}
     assert any("batch_invariant" in x.options for x in drawn)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jflash
-from tests.fuzz import calls, distributions
+from tests.fuzz import by_index, calls, distributions
 from tests.fuzz.calls import pick
 from tests.support import machine, oracle
 from tests.support.embedded import attention, programs
@@ -70,9 +70,13 @@ def draw(seed):
     shape = calls.shape(random, calls.is_wide(seed))
     if random.random() < 0.15:
         shape, options = shape | {"B": 1}, calls.packing(random, **shape)
+        if by_index.is_chosen(seed):
+            sequences = {"B": len(options["cu_seqlens_q"]) - 1}
+            options["mask"] = by_index.selection(random, **shape | sequences)
+    elif by_index.is_chosen(seed):
+        shape, options = by_index.call(random, dtype, shape)
     else:
         options = calls.masking(random, **shape) | calls.terms(random, dtype, **shape)
-    options = oracle.taken_by(implementation, options)
     program, mode = pick(random, *programs.SURROUNDINGS, *(("vmap", x) for x in programs.MODES))
     iterations = pick(random, 1, 2, 2, 3)  # XLA removes a loop of one, which leaves a plain call.
     return Trial(seed, implementation, dtype, precision, shape, options, program, mode, iterations)

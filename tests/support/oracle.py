@@ -61,11 +61,6 @@ def with_padding(inputs, filler, **options):
     return Inputs(*map(fill, inputs, (queries, keys, keys, is_padding, is_padding)))
 
 
-def taken_by(implementation, options):
-    """Every back end takes every option."""
-    return options
-
-
 def with_gradients(attend, inputs, *more):
     """out, lse, dq, dk and dv of a function that returns out and lse, and those of `more`."""
     results, pull_back = jax.vjp(attend, *inputs[:3], *more)

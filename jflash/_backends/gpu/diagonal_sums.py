@@ -38,6 +38,9 @@ Reduce = Callable[[Schedule, tuple[int, int], dict[str, jax.ShapeDtypeStruct]], 
 _ENOUGH_WORK_TILES = 8
 #: but into parts of no fewer tiles than this, as each part's sum takes memory.
 _FEWEST_STEPS = 16
+#: The distances are pulled back in up to this many shares, whose copies have so many numbers.
+_MOST_SHARES = 128
+_COPIED = 2**18
 
 
 class _Round(NamedTuple):
@@ -109,6 +112,25 @@ def _of_band(
         least, found = bands.by_distance(band, tiles)
         sums[name] = found if parts is None else found.sum(0, keepdims=True)
     distance = own.shift + least + jnp.arange(found.shape[2], dtype=jnp.int32)[None, None]
-    return tables.pulled_back(
-        problem, sums, {DIAGONAL: (own.b, problem.head_ids[..., None], distance)}
-    )
+    return _pulled_back(problem, sums, own.b, distance)
+
+
+def _pulled_back(problem: Problem, sums: Gradients, b: Numeric, distance: jax.Array) -> Gradients:
+    """`tables.pulled_back`, in shares that each have a copy of the captured arrays' gradients.
+
+    Thousands of distances may read one entry, as in T5. Their atomic additions would all queue.
+    """
+    captured = sum(x.size for x in tables.learned_captures(problem).values())
+    shares = min(max(_COPIED // captured, 1), _MOST_SHARES)
+
+    def in_shares(x: jax.Array, mode: str) -> jax.Array:
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % shares)), mode)
+        return x.reshape(*x.shape[:2], -1, shares)
+
+    def of_share(sums: Gradients, distance: jax.Array) -> Gradients:
+        at = b, problem.head_ids[..., None], distance
+        return tables.pulled_back(problem, sums, {DIAGONAL: at})
+
+    sums = {name: in_shares(x, "constant") for name, x in sums.items()}
+    found = jax.vmap(of_share, 3)(sums, in_shares(distance, "edge"))
+    return {name: x.sum(0) for name, x in found.items()}

@@ -25,8 +25,6 @@ from jflash._sizes import Side
 
 _FLOAT = np.dtype(np.float32)
 _WORD = np.dtype(np.uint32)
-#: Whether the gradients of tables along diagonals get the corrected delta. Only to time its cost.
-CORRECTS_DIAGONALS = True
 #: The kind of table that each `Side` indexes.
 SIDES = QUERY, KEY
 #: For each `Side`, the names of dropout's two random words.
@@ -121,8 +119,7 @@ def wanted(problem: Problem) -> list[Table]:
 
 def need_row_sums(problem: Problem) -> bool:
     """Whether the `wanted` tables need the reduction kernel along queries, which then makes dQ."""
-    corrects = CORRECTS_DIAGONALS and problem.has_all_keys
-    return any(corrects or x.kind != DIAGONAL for x in wanted(problem))
+    return any(problem.has_all_keys or x.kind != DIAGONAL for x in wanted(problem))
 
 
 def pull_back(problem: Problem, sums: dict[str, jax.Array], of_diagonals: Gradients) -> Gradients:
