@@ -60,7 +60,9 @@ memcheck: $(TESTER_READY)
 		tests/api/test_paged.py tests/api/test_quantised.py tests/masks/test_tree.py \
 		tests/compat/test_pallas.py tests/backends/hopper/test_bounds.py tests/sparse \
 		tests/api/test_latent.py tests/backends/test_wide_heads.py \
-		-k "(ragged or in_bounds or blocks_of_24 or spare_blocks) and not xla \
+		tests/backends/test_gather.py tests/schedule/test_tile_lists.py \
+		tests/masks/test_neighborhood.py \
+		-k "(ragged or in_bounds or blocks_of_24 or spare_blocks) and not xla and not interpreter \
 		and (every_mask or test_pages or not test_wide_heads.py)" $(TESTS)) && \
 	echo "$$tests" | grep :: | JAX_DISABLE_JIT=1 XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async \
 		xargs -d '\n' -P 16 -n 8 \

@@ -25,8 +25,8 @@ def routes(seed):
     with contextlib.ExitStack() as stack:
         if is_chosen(seed):
             stack.enter_context(always_listing())
-            stack.enter_context(mock.patch.object(negligible, "_pays", lambda *_: True))
-            stack.enter_context(mock.patch.object(boxes, "_row_major", lambda _: math.inf))
+            stack.enter_context(mock.patch.object(negligible, "_pays", return_value=True))
+            stack.enter_context(mock.patch.object(boxes, "_row_major", return_value=math.inf))
             stack.callback(boxes.choose.cache_clear)
         if is_chosen(seed) and seed % 9 != 1:
             stack.enter_context(mock.patch.multiple(gathered, _ROWS_A_KEY=(0, 0), _KEYS_A_ROW=-1))
