@@ -5,9 +5,13 @@ with rows that are one element longer, each row moves left by one more, and diag
 columns. So padding and reshaping can do what would otherwise take an index for each element.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+_BAND = 8
 
 
 def along_diagonals(values: jax.Array, rows: int) -> jax.Array:
@@ -29,7 +33,11 @@ def row_by_row(values: jax.Array, rows: int) -> jax.Array:
 
 
 def diagonal_sums(matrix: jax.Array) -> jax.Array:
-    """From [..., rows, columns] to [..., rows + columns - 1]."""
+    """From [..., rows, columns] to [..., rows + columns - 1]. `rows` is a multiple of 8."""
+    # A GPU adds up aligned slices faster than it reduces skewed rows, so those come first.
+    bands = jnp.split(matrix, matrix.shape[-2] // _BAND, -2)
+    moved = (_padded(x, _BAND * (len(bands) - 1 - i), _BAND * i) for i, x in enumerate(bands))
+    matrix = lax.optimization_barrier(functools.reduce(jnp.add, moved))
     *batch, rows, columns = matrix.shape
     count = rows + columns - 1
     flat = _padded(matrix, rows - 1, 0).reshape(*batch, rows * count)

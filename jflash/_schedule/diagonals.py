@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jflash._jax import toeplitz
 from jflash._jax.numbers import Numeric, array_module, ceil_div
 from jflash._jax.opaque import opaque
 from jflash._schedule.conditions import Grid, Range
@@ -105,14 +104,15 @@ class Bands(NamedTuple):
         ranges = Range(*(xp.where(counted, x, 0) for x in schedule.ranges))
         return listed._replace(ranges=ranges, tests_hi=True)
 
-    def by_distance(self, band: Numeric, tiles: jax.Array) -> tuple[Numeric, jax.Array]:
-        """Adds up [..., diagonals, queries, keys] for each t - s.
+    def by_distance(self, band: Numeric, sums: jax.Array) -> tuple[Numeric, jax.Array]:
+        """Adds up the tiles' `toeplitz.diagonal_sums`, [..., diagonals, _], for each t - s.
 
         Returns:
           The least t - s, and the sums from there on, in the last axis.
         """
-        *batch, _, _, width = tiles.shape
-        sums = toeplitz.diagonal_sums(tiles)[..., ::-1]
+        *batch, _, _ = sums.shape
+        width = self.schedule.tile.keys
+        sums = sums[..., ::-1]
         # Neighbouring diagonals of tiles overlap, by all but one step.
         steps = ceil_div(sums.shape[-1], self._step)
         whole = [(0, 0)] * len(batch)

@@ -41,6 +41,7 @@ _ROUNDING = 1.05
 _LOWEST = -3e38
 #: The rows of a bias that one thread reads.
 _BAND = 16
+_BARRIER = lax.optimization_barrier
 
 #: With fewer queries or keys, a call has too few tiles to skip any.
 _SHORTEST = 512
@@ -162,6 +163,8 @@ def _needed_cells(problem: Problem, at_once: int) -> NeededCells:
         ceiling = _ceiling(problem, idle_queries, idle_keys)
         if len(highest) == 1:  # Batch rows that share their cells keep sharing a schedule.
             ceiling = ceiling.min(0, keepdims=True)
+        # Without the barrier, XLA turns the branch into a selection, and always reads the norms.
+        ceiling = _BARRIER(ceiling)
         return jnp.broadcast_to(jnp.fmax(ceiling, _LOWEST), (len(highest), 1, 1))
 
     # Most masks hold only 0 and the dtype's minimum, and can do without the scores' bound.

@@ -58,7 +58,7 @@ def additive(random, dtype, B, T, S, N, **_):
     if random.random() < 0.6:
         length = size(random, 1, S)
         seen = seen & ((np.arange(T)[:, None] + S - T) // length == np.arange(S) // length)
-    shown = with_reference.normal(*rows, *seen.shape[-2:]) * pick(random, 0, 1)
+    shown = with_reference.normal(*rows, *np.atleast_2d(seen).shape[-2:]) * pick(random, 0, 1)
     return np.where(seen, shown, hidden).astype(dtype)
 
 

@@ -24,6 +24,7 @@ from jax import lax
 
 from jflash._backends.gpu import tables
 from jflash._backends.gpu.score_mod import DIAGONAL
+from jflash._jax import toeplitz
 from jflash._jax.numbers import Numeric, ceil_div, round_up
 from jflash._problem.problem import Gradients, Problem
 from jflash._problem.visibility import per_row
@@ -108,8 +109,8 @@ def _of_band(
     sums = {}
     for name in (x.name for x in tables.wanted(problem) if x.kind == DIAGONAL):
         tiles = reduce(schedule, owners, {name: shape})[name].reshape(*owners, -1, height, width)
-        tiles = jnp.where(schedule.walks.count[..., None, None] > 0, tiles, 0)
-        least, found = bands.by_distance(band, tiles)
+        of_tiles = jnp.where(schedule.walks.count[..., None] > 0, toeplitz.diagonal_sums(tiles), 0)
+        least, found = bands.by_distance(band, of_tiles)
         sums[name] = found if parts is None else found.sum(0, keepdims=True)
     distance = own.shift + least + jnp.arange(found.shape[2], dtype=jnp.int32)[None, None]
     return _pulled_back(problem, sums, own.b, distance)

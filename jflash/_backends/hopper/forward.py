@@ -41,8 +41,6 @@ from jflash._sizes import Side
 
 ForwardOutputs = TypeVar("ForwardOutputs", Result, SplitKvOutputs)
 
-_LOADERS = 3
-
 
 def forward(problem: Problem, device: Device) -> Result:
     if few := tuning.narrow(problem):
@@ -177,13 +175,9 @@ def _shared_memory(
     widths = config.key_widths, () if config.shares_slices else config.value_widths
     is_one_stream = config.shares_slices and config.converters > 0
     more_loaders = int((looks_ahead or config.is_wide) and not is_one_stream)
-    if (
-        more_loaders
-        and inputs.key.is_gathered
-        and config.shares_slices
-        and len(config.value_widths) > 2
-    ):
-        more_loaders = min(_LOADERS, 3 - looks_ahead)
+    gathers_slices = inputs.key.is_gathered and config.shares_slices
+    if more_loaders and gathers_slices and len(config.value_widths) > 2:
+        more_loaders = 3 - looks_ahead  # The rest of the producer's four warps.
 
     def loaded(
         widths: tuple[int, ...],

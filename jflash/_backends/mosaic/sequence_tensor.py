@@ -158,10 +158,6 @@ class SequenceTensor:
             return jnp.where(is_used, page * self.page_size + slot, -1)
 
         tokens = [tokens_from(first) for first in range(0, rows, _LANES)]
-        # The warp waits for its copies, and has no time to wait for the next tile's pages too.
-        later = (index.tile + 1) * rows + ptx.lane() * (rows // _LANES)
-        assert self.table is not None
-        ptx.prefetch(self.table.at[self.words_of(index).owner], self._column_of(later))
         return lambda tile, column, _: ptx.start_gather(
             tile, self.array, tokens, index.head, self.column + column
         )
@@ -207,13 +203,7 @@ class SequenceTensor:
         is_used = (key + keys > start) & (key < stop)
         if self.table is None or self.page_size is None:
             return StoredRow(index.batch, owner + key, is_used)
-        column = self._column_of(key)
+        column = jnp.clip(lax.div(key, np.int32(self.page_size)), 0, self.table.shape[1] - 1)
         page = ptx.take(self.table, owner, column)
         is_in_pool = (page >= 0) & (page < self.array.shape[1] // self.page_size)
         return StoredRow(page, key - column * self.page_size, is_used & is_in_pool)
-
-    def _column_of(self, key: Numeric) -> jax.Array:
-        """In the table, and inside it whatever the key is."""
-        assert self.table is not None
-        assert self.page_size is not None
-        return jnp.clip(lax.div(key, np.int32(self.page_size)), 0, self.table.shape[1] - 1)

@@ -321,7 +321,6 @@ def interpreted():
         "from_lane": lambda x, lane: x[lane],
         "take": take,
         "start_gather": start_gather,
-        "prefetch": lambda words, place: None,
         "await_gather": lambda pending: None,
         **narrow.STAND_INS,
         "even_and_odd": lambda x: [jnp.repeat(x[:, i::2], 2, axis=1) for i in range(2)],

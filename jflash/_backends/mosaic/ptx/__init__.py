@@ -52,7 +52,7 @@ from jflash._backends.mosaic.ptx.registers import (
     widened,
 )
 from jflash._backends.mosaic.ptx.runs import load_runs, store_runs
-from jflash._backends.mosaic.ptx.scattered import await_gather, prefetch, start_gather
+from jflash._backends.mosaic.ptx.scattered import await_gather, start_gather
 from jflash._backends.mosaic.ptx.shared_memory import (
     any_nonzero,
     fill,
@@ -105,7 +105,6 @@ __all__ = [
     "park",
     "pin",
     "plus_parked",
-    "prefetch",
     "rows_as_columns",
     "send_parked",
     "start_gather",

@@ -59,7 +59,7 @@ def start_gather(
                 is_read = "inside"
                 lines.append(f"setp.lt.and.s32 inside, left, {head_bytes - byte}, exists;")
             addresses = f"[to{group % 2} + {offset}], [from + {byte}]"
-            lines.append(f"cp.async.cg.shared.global{_HINT} {addresses}, 16, !{is_read};")
+            lines.append(f"cp.async.cg.shared.global.L2::256B {addresses}, 16, !{is_read};")
         lines.append("cp.async.commit_group;")
         operands = [asm.address(target, 32), asm.address(source, 64)]
         operands += [x.registers.item() for x in scalars]
@@ -72,18 +72,3 @@ def await_gather(pending: int) -> None:
     """Waits until only a warp's last `pending` gathers run. It may then publish the others."""
     code = f"cp.async.wait_group {pending}; fence.proxy.async.shared::cta; bar.warp.sync -1;"
     plgpu.inline_mgpu()(lambda _: asm.statement(code, [], ""))()
-
-
-_LEVEL = "L1"
-_HINT = ""
-
-
-def prefetch(words: Ref, place: jax.Array) -> None:
-    """Each thread brings its own place among some int32 in global memory into the L1 cache."""
-
-    @plgpu.inline_mgpu(arg_types=(asm.READ_ONLY, asm.SCALAR))
-    def run(_: object, words: ir.Value, place: mgpu.FragmentedArray) -> None:
-        code = f"{{ .reg .b64 at; mad.wide.s32 at, $1, 4, $0; prefetch.global.{_LEVEL} [at]; }}"
-        asm.statement(code, [asm.address(words, 64), place.registers.item()], "l,r")
-
-    run(words, place)
