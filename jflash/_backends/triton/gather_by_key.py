@@ -248,7 +248,9 @@ def _inputs(problem: Problem, fault: float) -> list[jax.Array]:
     query, key, value = (
         for_products(x, problem) for x in (problem.query, problem.key, problem.value)
     )
-    is_sound = (jnp.isfinite(key).all(3) & jnp.isfinite(value).all(3))[..., None]
+    # An exact product splits float32 into parts of bfloat16, whose range is a little smaller.
+    most = min(float(jnp.finfo(dtype).max) for dtype in (key.dtype, jnp.bfloat16))
+    is_sound = ((abs(key) <= most).all(3) & (abs(value) <= most).all(3))[..., None]
     key = jnp.where(is_sound, key, fault)
     return [query, key, jnp.where(is_sound, value, 0), scales_of_rows(problem)]
 

@@ -145,11 +145,12 @@ def jflash_by_key(
                     k, v = _keys_and_values(key, value, run, first, plan)
                 scores = scores_of(q, k, None, arithmetic)
                 values, factor, derivative = values_of(scores, scale, arithmetic)
-                values = tl.where(_sees(pairs, rows, first, plan), values, -float("inf"))
+                seen = _sees(pairs, rows, first, plan)
+                values = tl.where(seen, values, -float("inf"))
                 if makes_dq:
                     d_weights = product(do, tl.trans(v), None, arithmetic)
                     _weights, d_logits = gradients(values, factor, d_weights, own)
-                    d_scores = operand(d_logits * derivative, dtype, arithmetic)
+                    d_scores = _d_scores(d_logits * derivative, seen, dtype, plan)
                     total = product(d_scores, k, total, arithmetic)
                 else:
                     before, peak = peak, tl.maximum(peak, tl.max(values, 1))
@@ -215,10 +216,11 @@ def jflash_by_key_dkv(
             scores = scores_of(k, q, None, arithmetic)
             d_weights = product(v, tl.trans(do), None, arithmetic)
             values, factor, derivative = values_of(scores, scale, arithmetic)
-            values = tl.where(_sees(pairs, rows, first, plan), values, -float("inf"))
+            seen = _sees(pairs, rows, first, plan)
+            values = tl.where(seen, values, -float("inf"))
             weights, d_logits = gradients(values, factor, d_weights, own)
             dv = product(operand(weights, dtype, arithmetic), do, dv, arithmetic)
-            dk = product(operand(d_logits * derivative, dtype, arithmetic), q, dk, arithmetic)
+            dk = product(_d_scores(d_logits * derivative, seen, dtype, plan), q, dk, arithmetic)
         keys, exist = _keys(run, first, plan)
         add_to_rows(d_key, keys, exist, sizes.H, 0, dk)
         add_to_rows(d_value, keys, exist, sizes.Hv, 0, dv)
@@ -290,6 +292,12 @@ def _sees(pairs: Pairs, rows: _PairRows, first: tl.tensor, plan: ByKeyPlan) -> t
             found = tl.where(index // 32 == i, tl.expand_dims(word, 1 - side), found)
         seen &= (found >> (first + index) % 32) & 1 != 0
     return seen
+
+
+@triton.jit
+def _d_scores(x: tl.tensor, seen: tl.tensor, dtype: tl.constexpr, plan: ByKeyPlan) -> tl.tensor:
+    """As an operand. An idle key's weight is 0, but its score or its dP may have overflowed."""
+    return operand(tl.where(seen, x, 0.0), dtype, plan.arithmetic)
 
 
 @triton.jit

@@ -62,6 +62,17 @@ def test_parts_in_float32(dtype, precision, launched):
     oracle.check(oracle.draw(dtype, **shape), "triton", precision=precision, **options)
 
 
+@pytest.mark.parametrize(("dtype", "cap"), [(jnp.bfloat16, 3.0), (jnp.float32, None)])
+def test_idle_keys_in_a_strip_may_be_huge(dtype, cap, launched):
+    """They are finite, but their products overflow."""
+    shape, options = BY_KEY["function_of_the_head"]
+    options = options | {"logits_soft_cap": cap}
+    inputs = oracle.with_padding(oracle.draw(dtype, **shape), jnp.finfo(dtype).max, **options)
+    results = oracle.run(inputs, implementation="triton", **options)
+    oracle.assert_accurate(results, inputs, **options)
+    assert launched == {"jflash_by_key", "jflash_by_key_dkv"}
+
+
 def test_parts_in_16_bits_keep_delta_exact(launched):
     """An error in delta would reach dQ times the keys' mean. Rounding dS does too, but less."""
     shape, options = BY_KEY["ragged_nsa"]
