@@ -102,7 +102,7 @@ class Blocks(Blockwise):
         # One more row and column, both empty, stand for whatever lies beyond the layout.
         layout = jnp.pad(self.layout.astype(bool), ((0, 0), (0, 0), (0, 1), (0, 1)))
         row, column = (strip.indices(side, self.grain()[side]) for side in Side)
-        b = jnp.arange(len(layout), dtype=jnp.int32).reshape(-1, 1, 1, 1)
+        b = jnp.arange(layout.shape[0], dtype=jnp.int32).reshape(-1, 1, 1, 1)
         return layout.at[b, head_numbers(layout.shape[1], strip), row, column].get(mode="clip")
 
     def at_step(self, step: DecodingStep) -> "Blocks":

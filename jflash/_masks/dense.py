@@ -1,12 +1,15 @@
 """A mask as a boolean for each score."""
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from jflash import _checks
 from jflash._jax.numbers import INT32_MAX, Numeric, as_int32, saturating_add
@@ -36,22 +39,44 @@ def to_dense(
 
     offset = _checks.integers("query_offset", query_offset, -INT32_MAX, INT32_MAX)
     shapes = [shape for part in parts for shape in part.shapes()]
-    batch = max((np.shape(offset), (1,), *(x[:-3] for x in shapes)), key=lambda x: (len(x), x))
+    batch = _common_batch(np.shape(offset), (1,), *(x[:-3] for x in shapes))
     if batch_size is not None:
         batch = (_checks.static_int("batch_size", batch_size, 0),)
     N = max(heads_of(parts), default=1)
     if num_heads is not None:
         N = _checks.static_int("num_heads", num_heads, 1)
-    sizes = Sizes(int(np.prod(batch)), T, S, N, key_heads(parts, N), 1, 1)
+    sizes = Sizes(math.prod(batch), T, S, N, key_heads(parts, N), 1, 1)
     mask.check(Scope(batch, sizes))
     _checks.check_per_row("query_offset", offset, batch)
     if 0 in (sizes.B, T, S):
         return jnp.zeros((*batch, N, T, S), bool)
 
-    folded = jax.tree.map(lambda x: fold(x, batch), with_batch_axes(mask, len(batch)))
-    seen = folded.sees(_AllScores(sizes, offset))
-    seen = jnp.broadcast_to(seen, (*seen.shape[:2], T, S))
-    return seen if len(seen) == 1 else seen.reshape(*batch, *seen.shape[1:])
+    def evaluated(mask: Rules, offset: Numeric) -> jax.Array:
+        seen = jax.tree.map(lambda x: fold(x, batch), mask).sees(_AllScores(sizes, offset))
+        seen = jnp.broadcast_to(seen, (*seen.shape[:2], T, S))
+        return seen if seen.shape[0] == 1 else seen.reshape(*batch, *seen.shape[1:])
+
+    operands = with_batch_axes(mask, len(batch)), offset
+    if (sharding := _explicit_sharding(operands, len(batch))) is None:
+        return evaluated(*operands)
+    # A gather has no rule for explicit axes.
+    return auto_axes(evaluated, axes=sharding.mesh.explicit_axes, out_sharding=sharding)(*operands)
+
+
+def _explicit_sharding(tree: Any, rank: int) -> NamedSharding | None:
+    """That of an array's first `rank` axes. None unless any array is split along explicit axes."""
+    shardings = (jax.typeof(x).sharding for x in jax.tree.leaves(tree))
+    found = [x for x in shardings if any(x.spec)]
+    if not found:
+        return None
+    chosen = next((x for x in found if any(x.spec[:rank])), found[0])
+    return NamedSharding(chosen.mesh, PartitionSpec(*chosen.spec[:rank]))
+
+
+def _common_batch(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """What they broadcast to. If they do not, the mask's own check names the array."""
+    axes = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)[::-1]
 
 
 def heads_of(parts: Sequence[Rules]) -> list[int]:

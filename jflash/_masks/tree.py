@@ -67,8 +67,8 @@ class Tree(Mask):
         D = self.parents.shape[-1]
         if not D:
             return jnp.asarray(draft <= query)
-        table = _ancestors(self.parents.reshape(len(self.parents), -1, D))
-        row = np.arange(len(table), dtype=np.int32).reshape(-1, 1, 1, 1)
+        table = _ancestors(self.parents.reshape(self.parents.shape[0], -1, D))
+        row = jnp.arange(table.shape[0], dtype=jnp.int32).reshape(-1, 1, 1, 1)
         tree = 0 * row if sequence is None else sequence
         index = (jnp.asarray(x) for x in (row, tree, query, draft))
         is_ancestor = table.at[*index].get(mode="clip", wrap_negative_indices=False)

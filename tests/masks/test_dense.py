@@ -3,10 +3,13 @@
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jflash
 from jflash import masks
 from jflash._selfcheck.reference import visible
+from tests.support.meshes import mesh_of
 from tests.support.with_reference import (
     array,
     blocks,
@@ -62,6 +65,29 @@ def test_to_dense_keeps_axes_of_size_one():
     by_key_head = masks.Blocks(chance(0.5, 2, 1, 1), 8)
     assert by_key_head.to_dense(3, 5).shape == (1, 2, 3, 5)
     assert by_key_head.to_dense(3, 5, num_heads=6).shape == (1, 6, 3, 5)
+
+
+def test_to_dense_broadcasts_batch_axes_of_any_size():
+    first, second = chance(0.7, 3, 1, 1, 2, 5), chance(0.7, 2, 1, 2, 5)
+    want = first & second & np.tri(2, 5, dtype=bool)
+    np.testing.assert_array_equal((masks.Causal() & first & second).to_dense(2, 5), want)
+    assert (masks.Causal() & second[:0]).to_dense(2, 5).shape == (0, 1, 2, 5)
+
+    dense = jax.jit(lambda indices: masks.Selected(indices, 1).to_dense(2, 5))
+    indices = random_indices(5, 3, 1, 2, 2)
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 1, 2, 2"), indices.dtype)
+    np.testing.assert_array_equal(jax.export.export(dense)(any_batch).call(indices), dense(indices))
+
+
+def test_to_dense_keeps_an_explicit_sharding_of_the_batch():
+    def dense(indices):
+        return (masks.Selected(indices, 2) | masks.Blocks(indices > 1, (2, 4))).to_dense(6, 8)
+
+    indices = random_indices(4, 2, 2, 3, 2)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        got = jax.jit(dense)(jax.device_put(indices, P("data", "model")))
+    assert got.sharding.spec[0] == "data"
+    np.testing.assert_array_equal(got, dense(indices))
 
 
 @pytest.mark.parametrize(
