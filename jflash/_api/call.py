@@ -116,7 +116,8 @@ def parse_with(
     """
     options = DEFAULTS | options
     packing = Visibility(_masks.Causal(), 0, boundaries=boundaries, paged_lengths=paged_lengths)
-    scope = Scope(query.shape[:-3], kv.sizes(query), packing.sequences, shards)
+    sizes = kv.sizes(query)
+    scope = Scope(query.shape[:-3], sizes, packing.sequences, shards, packing.has_single_queries)
     T, S = (shards * count for count in scope.sizes.lengths)
 
     mask = _mask(options, scope)

@@ -18,12 +18,14 @@ class Scope(NamedTuple):
       sizes: In a ring, those of one device's share.
       sequences: How many are packed into a call of `attention_varlen` or `paged_attention`.
       shards: How many devices a ring has.
+      has_single_queries: Whether each packed sequence has just one query.
     """
 
     batch: tuple[int, ...]
     sizes: Sizes
     sequences: int | None = None
     shards: int = 1
+    has_single_queries: bool = False
 
     @property
     def is_packed(self) -> bool:

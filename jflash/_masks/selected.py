@@ -57,6 +57,11 @@ class Selected(ListedBlocks):
             raise ValueError(
                 f"{name} is made for another length: {queries} queries need {rows} rows of indices"
             )
+        if scope.has_single_queries and shape[-2] == queries != 1 and shape[:-3] in [(), (1,)]:
+            raise ValueError(
+                f"{name} has a row for each sequence, but each sequence's one query would read row "
+                f"0: give indices of shape ({queries}, heads, 1, {shape[-1]})"
+            )
         batch = scope.batch if scope.sequences is None else (scope.sequences,)
         check_heads(name, shape, batch, scope.sizes)
 
@@ -100,7 +105,7 @@ class Selected(ListedBlocks):
         """
         indices = self.of_sequences()
         *_, R, count = indices.shape
-        b = np.arange(len(indices), dtype=np.int32).reshape(-1, 1, 1, 1)
+        b = jnp.arange(indices.shape[0], dtype=jnp.int32).reshape(-1, 1, 1, 1)
         own = [jnp.asarray(x) for x in (b, 0 * b if sequence is None else sequence, head, row)]
         if count <= MOST_COMPARED:
             listed = indices.at[*own].get(mode="clip", wrap_negative_indices=False)
@@ -140,6 +145,9 @@ class Selected(ListedBlocks):
 
 class _SelectedOfSequences(Selected):
     """In a packed call, where the first axis of the user's array counts sequences."""
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace(type(self).__name__, Selected.__name__, 1)
 
     def axes(self) -> Self:
         return with_axes(f"_ {table_axes(self.indices)}", self)

@@ -83,7 +83,8 @@ class KeyTiles(NamedTuple):
 
 def with_missing_pages(problem: Problem) -> jax.Array:
     """Which sequences need a page that is not in the pool, [1, sequences]."""
-    if (selection := Selection.of(problem)) is not None:
+    # The lists know nothing of the keys that a `score_mod` hides.
+    if problem.terms.score_mod is None and (selection := Selection.of(problem)) is not None:
         return selection.with_missing_pages()
     kv = problem.kv
     (start, stop), idle = idle_tokens.in_sequences(problem)

@@ -118,6 +118,27 @@ def test_pages_are_numbered_from_each_sequences_first_key():
     assert_close(got, jflash.attention(q, k, v, mask=seen)[:, 0], jnp.float32)
 
 
+@pytest.mark.parametrize(
+    ("queries", "cu_seqlens_q", "message"),
+    [(2, None, r"shape \(2, heads, 1, 3\)"), (5, [0, 2, 5], "& Selected.* covers 2 queries")],
+)
+def test_rows_of_indices_that_do_not_fit_the_sequences(queries, cu_seqlens_q, message):
+    q, pool, mask = normal(queries, 2, 8), normal(2, 4, 2, 8), masks.Selected([[0, 1, 2]] * 2, 1)
+    with pytest.raises(ValueError, match=message):
+        jflash.paged_attention(q, pool, pool, [[0], [1]], [4, 4], cu_seqlens_q, mask=mask)
+
+
+def test_a_selected_page_that_a_score_mod_hides_may_be_missing():
+    q, k, v, *_ = draw(jnp.float32, T=1, S=12)
+    options = {
+        "mask": masks.Selected([[1, 5, 10]], 1),
+        "score_mod": lambda score, b, n, i, j: jnp.where(j >= 4, score, -jnp.inf),
+    }
+    pools = (x.reshape(3, 4, 2, -1) for x in (k, v))
+    got = jflash.paged_attention(q[0], *pools, [[-1, 1, 2]], [12], **options)
+    assert_close(got, jflash.attention(q, k[:, [5, 10]], v[:, [5, 10]])[0], jnp.float32)
+
+
 def test_a_picture_shows_the_visible_scores():
     pyplot = pytest.importorskip("matplotlib.pyplot")
     ax = masks.plot(NEAR_OR_CHOSEN, tile=4, head=1)
