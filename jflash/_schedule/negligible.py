@@ -37,11 +37,8 @@ _FLOOR = -2048
 _UNDERFLOW = 1024
 #: Covers all rounding: of a product's operands to 8 bits, of the norms, and of score + bias.
 _ROUNDING = 1.05
-#: No logits of up to 1e38, which is the limit, make up for a bias below this.
-_LOWEST = -3e38
 #: The rows of a bias that one thread reads.
 _BAND = 16
-_BARRIER = lax.optimization_barrier
 
 #: With fewer queries or keys, a call has too few tiles to skip any.
 _SHORTEST = 512
@@ -157,20 +154,10 @@ def _needed_cells(problem: Problem, at_once: int) -> NeededCells:
     idle_keys = ~summary.shown.any(1)
     needs_no_anchor = jnp.pad(idle_queries, ((0, 0), (0, -T % CELL)), constant_values=True)
     are_anchored = summary.anchored | needs_no_anchor.reshape(len(idle_queries), -1, CELL)
-    highest = summary.of_cells.astype(accumulator_dtype(problem.query.dtype))
-
-    def measured() -> jax.Array:
-        ceiling = _ceiling(problem, idle_queries, idle_keys)
-        if len(highest) == 1:  # Batch rows that share their cells keep sharing a schedule.
-            ceiling = ceiling.min(0, keepdims=True)
-        # Without the barrier, XLA turns the branch into a selection, and always reads the norms.
-        ceiling = _BARRIER(ceiling)
-        return jnp.broadcast_to(jnp.fmax(ceiling, _LOWEST), (len(highest), 1, 1))
-
-    # Most masks hold only 0 and the dtype's minimum, and can do without the scores' bound.
-    is_in_doubt = (highest >= _LOWEST) & (highest < _FLOOR - _UNDERFLOW)
-    lowest = jnp.full_like(highest, _LOWEST, shape=(len(highest), 1, 1))
-    ceiling = lax.cond(is_in_doubt.any(), measured, lambda: lowest)
+    ceiling = _ceiling(problem, idle_queries, idle_keys)
+    if len(summary.of_cells) == 1:  # Batch rows that share their cells keep sharing a schedule.
+        ceiling = ceiling.min(0, keepdims=True)
+    highest = summary.of_cells.astype(ceiling.dtype)
     is_low = (highest < ceiling) & are_anchored.all(2, keepdims=True)
     return NeededCells(idle_keys, ((highest != -jnp.inf) & ~is_low)[:, None])
 
