@@ -27,6 +27,7 @@ from jflash._sizes import Side
 
 #: What stands for no key in a list. It sorts last.
 NONE = np.int32(INT32_MAX)
+_SHORT_NONE = 2**16 - 1
 #: Up to this many indices in a list, comparing all pairs finds the repeats sooner than a sort.
 _MOST_COMPARED = 64
 #: Sorting this many keys takes no longer than a branch.
@@ -215,7 +216,12 @@ class Selection:
 
     def ascending_keys(self, at: QueryRound) -> jax.Array:
         """The same keys, with all `NONE` at the end."""
-        keys = lax.sort(self.strips(at, self.block, may_repeat=True).keys(), is_stable=False)
+        keys = self.strips(at, self.block, may_repeat=True).keys()
+        if self.problem.sizes.S <= _SHORT_NONE:  # A GPU sorts 16 bits in two thirds of the time.
+            short = lax.sort(jnp.minimum(keys, _SHORT_NONE).astype(jnp.uint16), is_stable=False)
+            keys = jnp.where(short == _SHORT_NONE, NONE, short.astype(jnp.int32))
+        else:
+            keys = lax.sort(keys, is_stable=False)
         distinct = _without_equal_neighbours(keys)
         if keys.size <= _SORTED_TWICE:
             return lax.sort(distinct, is_stable=False)

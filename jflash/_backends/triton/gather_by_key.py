@@ -5,8 +5,6 @@ the L2 cache cannot deliver fast enough. Those rows themselves are 4 KiB, and so
 the output. So where many lists name each block, the queries travel and the keys stay.
 """
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +24,7 @@ from jflash._backends.triton.gather_by_key_kernels import (
     jflash_by_key,
     jflash_by_key_dkv,
 )
+from jflash._backends.triton.gather_parts import PartsPlan, jflash_add_parts, jflash_merge_parts
 from jflash._backends.triton.gather_tile import Arithmetic, row_numbers, scales_of_rows
 from jflash._backends.triton.launch import call, for_products
 from jflash._jax.numbers import INT32_MAX, ceil_div
@@ -34,18 +33,15 @@ from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.gather import NONE, QueryRound, Selection, in_rounds
 from jflash._sizes import Side
 
-#: XLA reads up to this many parts of a row in one loop over the output.
-_MOST_UNROLLED = 32
-
 
 def forward(problem: Problem, device: Device) -> Result:
     B, T, _, N, _, _, Hv = problem.sizes
     launcher = _Launcher(gathered.selection_of(problem), device)
     config = gather_tuning.by_key(problem, device).forward
     inputs = _inputs(problem, np.nan)
-    factor = problem.logit_factor
-    if not isinstance(factor, float):
-        factor = factor[..., None, None]
+    factors = jnp.broadcast_to(jnp.asarray(problem.logit_factor, jnp.float32), (B, 1, 1))
+    if (sinks := problem.terms.sinks) is not None:
+        sinks = jnp.broadcast_to(sinks.astype(jnp.float32), (B, N))
     # delta needs the output to twice its own precision.
     is_fine = problem.query.dtype == jnp.float16 and problem.wants_out_correction
     is_tf32 = tuning.products(problem) == "tf32"
@@ -62,49 +58,34 @@ def forward(problem: Problem, device: Device) -> Result:
             makes_dq=False,
             sums_rounded=problem.wants_out_correction or is_tf32,
         )
-        units, peaks, totals, applied = jnp.unstack(beside, axis=-1)
-        peaks = jnp.where(is_used, peaks, -jnp.inf)
-        peak = peaks.max(3, keepdims=True)
-        peak = jnp.where(peak == -jnp.inf, 0, peak)
-        shares = jnp.exp((peaks - peak) * factor)
-
-        def merged(sums: jax.Array) -> jax.Array:
-            return jnp.where(is_used, sums * shares, 0).sum(3, keepdims=True)
-
-        total = merged(totals)
-        normaliser = Normaliser(peak, jnp.log(total))
-        gain = 1.0
-        if (sinks := problem.terms.sinks) is not None:
-            sinks = jnp.broadcast_to(sinks, (B, N)).reshape(B, 1, -1, 1, total.shape[4])
-            sink = Normaliser.of_small(sinks.astype(jnp.float32))
-            normaliser, gain, _ = normaliser.merged(sink, factor)
-
-        def normalised(by: jax.Array) -> jax.Array:
-            return weighted * (gain / jnp.where(total == 0, 1, by))[..., 0, :, None]
-
-        # As in `softmax.finish`, delta needs weights that add up to 1 as the products saw them.
-        weighted = _added(parts, units * shares, is_used)
-        out = normalised(merged(applied) if is_tf32 else total)
-        lost = None
-        if problem.wants_out_correction:
-            # XLA may drop a cast there and back, but it keeps `reduce_precision`.
-            limits = jnp.finfo(problem.query.dtype)
-            out = lax.reduce_precision(out, 8, limits.nmant)
-            lost = normalised(merged(applied)) - out
-        kept = normaliser if problem.wants_normaliser else None
-        return gathered.with_round(result, at, Result(out, normaliser.lse(factor), lost, kept))
+        whole = result.out, result.out_correction
+        of_rows = jax.ShapeDtypeStruct((B, at.size, N), jnp.float32)
+        out, correction, peak, log_sum = launcher.add_up(
+            jflash_merge_parts,
+            whole,
+            [parts, beside, is_used, factors, sinks, pairs.start],
+            [of_rows, of_rows],
+            has_sinks=sinks is not None,
+            has_correction=problem.wants_out_correction,
+            is_tf32=is_tf32,
+        )
+        normaliser = Normaliser(peak.mT, log_sum.mT)
+        own = normaliser.lse(problem.logit_factor), normaliser if problem.wants_normaliser else None
+        lse, kept = jax.tree.map(
+            lambda x, new: at.put(x, new, 2), (result.lse, result.normaliser), own
+        )
+        return Result(out, lse, correction if problem.wants_out_correction else None, kept)
 
     return in_rounds(T, launcher.most_queries(Hv, is_fine), step, gathered.no_result(problem))
 
 
 def backward(problem: Problem, result: Result, d_result: Result, device: Device) -> Gradients:
-    B, T, _, N, _, H, _ = problem.sizes
+    _, T, _, _, _, H, _ = problem.sizes
     launcher = _Launcher(gathered.selection_of(problem), device)
     configs = gather_tuning.by_key(problem, device)
     inputs = _inputs(problem, 0)
     d_result = d_result._replace(out=for_products(d_result.out, problem))
     numbers, delta = row_numbers(problem, result, d_result)
-    scales = scales_of_rows(problem).reshape(B, 1, 1, 1, 1)
 
     def step(at: QueryRound, sums: list[jax.Array]) -> list[jax.Array]:
         d_query, *of_keys = sums
@@ -124,8 +105,8 @@ def backward(problem: Problem, result: Result, d_result: Result, device: Device)
             makes_dq=True,
             sums_rounded=False,
         )
-        own = _added(parts, units * scales, is_used)
-        return [at.put(d_query, own.reshape(B, at.size, N, H)), *of_keys]
+        added = [parts, units, is_used, scales_of_rows(problem), pairs.start]
+        return [*launcher.add_up(jflash_add_parts, [d_query], added, []), *of_keys]
 
     shapes = gradient_shapes(problem)
     zeros = [
@@ -200,6 +181,32 @@ class _Launcher(NamedTuple):
             **constants,
         )
 
+    def add_up(
+        self,
+        kernel: triton.JITFunction,
+        targets: Sequence[jax.Array | None],
+        inputs: Sequence[Any],
+        outputs: Sequence[jax.ShapeDtypeStruct],
+        **constants: Any,
+    ) -> list[jax.Array]:
+        """The first input is a round's parts. Their sums go into the `targets`, in place."""
+        sizes = self.selection.problem.sizes
+        B, queries, _, strips, group, size = inputs[0].shape
+        at_once, config = gather_tuning.parts(strips, size)
+        return call(
+            kernel,
+            [*targets, *inputs],
+            [*shapes_of(targets), *outputs],
+            ceil_div(B * queries * sizes.N, config.rows),
+            config,
+            self.device,
+            in_place=len(targets),
+            plan=PartsPlan(
+                sizes, queries, group, strips, size, config.rows, at_once, config.columns
+            ),
+            **constants,
+        )
+
     def parts(self, at: QueryRound, size: int, is_fine: bool) -> jax.ShapeDtypeStruct:
         """[B, queries, lists, strips, group, size]."""
         selection = self.selection
@@ -216,7 +223,7 @@ class _Launcher(NamedTuple):
         return room // (parts.size * parts.dtype.itemsize)
 
     def pairs(self, at: QueryRound) -> tuple[Pairs, jax.Array]:
-        """A round's, and which of them show a key, [B, queries, lists, strips, 1]."""
+        """A round's, and which of them show a key, as int8 [B, queries, lists, strips]."""
         selection = self.selection
         B, _, S, _, K, _, _ = selection.problem.sizes
         strips = selection.strips(at, self.width)
@@ -235,7 +242,7 @@ class _Launcher(NamedTuple):
         )
         bounds = (strips.lo | (strips.hi - strips.lo) << 16).ravel()[order]
         start = jnp.full(1, at.start, jnp.int32)
-        return Pairs(labels, order, bounds, strips.words(), start), is_used[..., None]
+        return Pairs(labels, order, bounds, strips.words(), start), is_used.astype(jnp.int8)
 
 
 def _inputs(problem: Problem, fault: float) -> list[jax.Array]:
@@ -253,12 +260,3 @@ def _inputs(problem: Problem, fault: float) -> list[jax.Array]:
     is_sound = ((abs(key) <= most).all(3) & (abs(value) <= most).all(3))[..., None]
     key = jnp.where(is_sound, key, fault)
     return [query, key, jnp.where(is_sound, value, 0), scales_of_rows(problem)]
-
-
-def _added(parts: jax.Array, factors: jax.Array, is_used: jax.Array) -> jax.Array:
-    """The sum of parts * factors over the strips. A part that is not used holds anything."""
-    terms = jnp.where(is_used[..., None], parts * factors[..., None], 0)
-    strips = parts.shape[3]
-    if strips > _MOST_UNROLLED:
-        return terms.sum(3)
-    return functools.reduce(operator.add, (terms[:, :, :, i] for i in range(strips)))

@@ -2,7 +2,7 @@
 
 A *pair* is one strip of one list, and has a row for each of the list's heads. XLA sorts the pairs
 by their strips. A block takes an equal span of that order, and within it each run of pairs that
-share a strip. Each row leaves a *part* of its output, or of its dQ, which XLA adds up.
+share a strip. Each row leaves a *part* of its output, or of its dQ, for `gather_parts`.
 """
 
 from typing import NamedTuple

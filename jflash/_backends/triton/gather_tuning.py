@@ -15,6 +15,9 @@ ROWS_A_RUN = 512
 LISTS_TOGETHER = 128
 #: A block takes the pairs of about this many rows.
 _ROWS_A_SPAN = 512
+#: A block reads so many parts of each row together, and writes so many numbers.
+_PARTS_AT_ONCE = 16
+_ADDED = 1024
 
 
 class ByKeyTuning(NamedTuple):
@@ -70,6 +73,13 @@ def by_key(problem: Problem, device: Device) -> ByKeyTuning:
 def span(group: int) -> int:
     """The pairs of a block, if each has so many rows."""
     return max(_ROWS_A_SPAN // power_of_two(group), 2)
+
+
+def parts(strips: int, size: int) -> tuple[int, TritonConfig]:
+    """How many strips' parts a block adds up at a time, and its tile of each."""
+    at_once = min(power_of_two(strips), _PARTS_AT_ONCE)
+    columns = tuning.width(size)
+    return at_once, TritonConfig(max(_ADDED // columns, 1), columns, 4, 1)
 
 
 def by_query(problem: Problem, device: Device) -> ByQueryTuning:

@@ -15,6 +15,8 @@ from tests.support.triton.machine_code import MOST_SPILLED_BYTES, SHARED_MEMORY
 
 pytestmark = pytest.mark.needs("triton package")
 
+BY_KEY_KERNELS = {"jflash_by_key", "jflash_by_key_dkv", "jflash_merge_parts", "jflash_add_parts"}
+
 
 @pytest.fixture
 def launched(interpreted_triton, monkeypatch):
@@ -36,7 +38,7 @@ def launched(interpreted_triton, monkeypatch):
 def test_by_key(name, launched):
     shape, options = BY_KEY[name]
     oracle.check(oracle.draw(jnp.bfloat16, **shape), "triton", **options)
-    assert launched == {"jflash_by_key", "jflash_by_key_dkv"}
+    assert launched == BY_KEY_KERNELS
 
 
 @pytest.mark.parametrize("name", BY_QUERY)
@@ -70,7 +72,7 @@ def test_idle_keys_in_a_strip_may_be_huge(dtype, cap, launched):
     inputs = oracle.with_padding(oracle.draw(dtype, **shape), jnp.finfo(dtype).max, **options)
     results = oracle.run(inputs, implementation="triton", **options)
     oracle.assert_accurate(results, inputs, **options)
-    assert launched == {"jflash_by_key", "jflash_by_key_dkv"}
+    assert launched == BY_KEY_KERNELS
 
 
 def test_parts_in_16_bits_keep_delta_exact(launched):
@@ -82,8 +84,9 @@ def test_parts_in_16_bits_keep_delta_exact(launched):
 
 
 @pytest.mark.parametrize("name", ["ragged_odd_group_with_terms", "ragged_single_keys"])
-def test_several_rounds(name, launched, stored_bytes):
-    """The last one overlaps the one before it."""
+def test_several_rounds(name, launched, stored_bytes, monkeypatch):
+    """The last one overlaps the one before it. A row's parts take several steps too."""
+    monkeypatch.setattr("jflash._backends.triton.gather_tuning._PARTS_AT_ONCE", 1)
     stored_bytes(150_000)
     shape, options = gather_cases.GATHER_CASES[name]
     oracle.check(oracle.draw(jnp.bfloat16, **shape), "triton", **options)
