@@ -137,6 +137,10 @@ class _Launcher(NamedTuple):
         """In a list."""
         return self.selection.count * ceil_div(self.selection.block, self.width)
 
+    @property
+    def span(self) -> int:
+        return gather_tuning.pairs_a_run(self.selection, self.device)
+
     def launch(
         self,
         kernel: triton.JITFunction,
@@ -162,7 +166,7 @@ class _Launcher(NamedTuple):
             (tuning.width(sizes.H), tuning.width(sizes.Hv)),
             tile.queries,
             tile.keys,
-            gather_tuning.span(selection.group),
+            self.span,
         )
         programs = ceil_div(sizes.B * at.size * selection.lists * self.strips, plan.span)
         in_place = 0
@@ -233,13 +237,11 @@ class _Launcher(NamedTuple):
 
         # Neighbouring queries go first through all strips, so that they stay in the L2 cache.
         pairs_a_strip = selection.count * (selection.lists // K) / ceil_div(S, selection.block)
-        together = int(gather_tuning.ROWS_A_RUN / selection.group / pairs_a_strip)
+        together = int(self.span / pairs_a_strip)
         together = min(max(together, ceil_div(at.size, INT32_MAX // (B * S * K))), at.size)
         labels = jnp.where(is_used, query // together * (B * S * K) + rows, NONE).ravel()
         labels, order = lax.sort_key_val(labels, jnp.arange(labels.size, dtype=jnp.int32))
-        labels = jnp.pad(
-            labels, (0, -labels.size % gather_tuning.span(selection.group)), constant_values=NONE
-        )
+        labels = jnp.pad(labels, (0, -labels.size % self.span), constant_values=NONE)
         bounds = (strips.lo | (strips.hi - strips.lo) << 16).ravel()[order]
         start = jnp.full(1, at.start, jnp.int32)
         return Pairs(labels, order, bounds, strips.words(), start), is_used.astype(jnp.int8)

@@ -8,13 +8,13 @@ from jflash._backends.triton import tuning
 from jflash._backends.triton.tuning import TritonConfig
 from jflash._jax.numbers import power_of_two
 from jflash._problem.problem import Problem
+from jflash._schedule.gather import Selection
 
-#: So many neighbouring queries go through the strips together that a run has about this many rows.
-ROWS_A_RUN = 512
+#: The rows of a run in narrow strips. With more, their queries fall out of the L2 cache.
+_ROWS_A_RUN = 512
+_BLOCKS_A_CORE = 8
 #: The packs that go from tile to tile together.
 LISTS_TOGETHER = 128
-#: A block takes the pairs of about this many rows.
-_ROWS_A_SPAN = 512
 #: A block reads so many parts of each row together, and writes so many numbers.
 _PARTS_AT_ONCE = 16
 _ADDED = 1024
@@ -60,19 +60,28 @@ def by_key(problem: Problem, device: Device) -> ByKeyTuning:
     table = _HOPPER if device.capability == 90 else _OTHERS
     if tuning.products(problem) != "16 bits":
         table = _FLOAT32
-    configs = [TritonConfig(*each) for each in table[tuning.widest(problem)]]
+    forward, d_query, d_keys = (TritonConfig(*each) for each in table[tuning.widest(problem)])
     block = gathered.selection_of(problem).block
-    for i, config in enumerate(configs[:2]):
+
+    def fitted(config: TritonConfig, rows: int) -> TritonConfig:
         if block <= config.columns:
-            configs[i] = config._replace(columns=tuning.width(block))
-        elif table is _HOPPER:  # The loop over a strip's tiles needs a pipeline.
-            configs[i] = config._replace(rows=128, warps=8, stages=3)
-    return ByKeyTuning(*configs)
+            return config._replace(columns=tuning.width(block))
+        if table is _HOPPER:  # The loop over a strip's tiles needs a pipeline.
+            return config._replace(rows=rows, warps=rows // 16, stages=3)
+        return config
+
+    return ByKeyTuning(fitted(forward, 64), fitted(d_query, 128), d_keys)
 
 
-def span(group: int) -> int:
-    """The pairs of a block, if each has so many rows."""
-    return max(_ROWS_A_SPAN // power_of_two(group), 2)
+def pairs_a_run(selection: Selection, device: Device) -> int:
+    """A block takes so many, and so many neighbouring queries meet in a strip. A power of two.
+
+    Wide strips read a query less often, and gain from longer runs while those fill the GPU.
+    """
+    B, T, _, N, *_ = selection.problem.sizes
+    filling = B * T * N * selection.count // (_BLOCKS_A_CORE * device.cores * _ROWS_A_RUN)
+    longer = max(min(selection.block // 128, filling, 4), 1)
+    return max(_ROWS_A_RUN * power_of_two(longer) // power_of_two(selection.group), 2)
 
 
 def parts(strips: int, size: int) -> tuple[int, TritonConfig]:
