@@ -10,7 +10,10 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jflash._functions.closures import Program, needed, rewired, variables
 from jflash._functions.interpreter import ruled_p
@@ -30,7 +33,7 @@ _STEEPEST = 16
 def worth_a_table(jaxpr: Jaxpr, runs: Callable[[JaxprEqn], bool] = lambda _: True) -> list[Var]:
     """The last values of slope 0 on the way to the result, other than those that are quick.
 
-    There are none unless all are scalars.
+    There are none unless all are single numbers.
 
     Args:
       jaxpr: Its last inputs are the score, b, n, i and j.
@@ -51,7 +54,7 @@ def worth_a_table(jaxpr: Jaxpr, runs: Callable[[JaxprEqn], bool] = lambda _: Tru
         for x in dict.fromkeys(variables([*used, *jaxpr.outvars]))
         if slopes[x] == 0 and x in reading_both
     ]
-    if not all(map(_is_scalar, last)):
+    if not all(map(_is_number, last)):
         return []
     return [x for x in last if not is_quick(x)]
 
@@ -87,9 +90,26 @@ def cut_of(program: Program) -> Cut | None:
 
 
 def maker_of(jaxpr: Jaxpr, tabled: list[Var]) -> Jaxpr:
-    """A jaxpr from the captured arrays, j, b, n and i to these values. Give it 0 and i - j."""
+    """A jaxpr from the captured arrays, b, n and i - j to these values."""
     *captured, _, b, n, i, j = jaxpr.invars
-    return rewired(jaxpr, [*captured, j, b, n, i], tabled, needed(jaxpr.eqns, tabled))
+    start = jax.make_jaxpr(positions_at)(np.int32(0)).jaxpr
+    names: dict[Any, Var] = dict(zip(start.outvars, (i, j), strict=True))
+
+    def renamed(atoms: Iterable[Any]) -> list[Any]:
+        return [names.get(x, x) if isinstance(x, Var) else x for x in atoms]
+
+    first = [x.replace(invars=renamed(x.invars), outvars=renamed(x.outvars)) for x in start.eqns]
+    inputs = [*captured, b, n, *start.invars]
+    return rewired(jaxpr, inputs, tabled, needed([*first, *jaxpr.eqns], tabled))
+
+
+def positions_at(distance: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The i and the j that stand for all with this i - j.
+
+    Neither is negative, as `i - window` would then overflow for the largest window.
+    """
+    i = lax.max(distance, np.int32(0))
+    return i, lax.sub(i, distance)
 
 
 def given(equations: Iterable[JaxprEqn], tabled: list[Var]) -> list[JaxprEqn]:
@@ -156,5 +176,5 @@ def _dtype(atom: Any) -> Any:
     return atom.aval.dtype
 
 
-def _is_scalar(atom: Any) -> bool:
-    return not atom.aval.shape
+def _is_number(atom: Any) -> bool:
+    return not atom.aval.shape and not jnp.issubdtype(_dtype(atom), jax.dtypes.extended)

@@ -14,7 +14,7 @@ from jax import lax
 
 from jflash import _masks
 from jflash._functions.closures import over_axes
-from jflash._functions.distances import goes_by_distance
+from jflash._functions.distances import goes_by_distance, positions_at
 from jflash._functions.hiding import shown_by
 from jflash._jax.numbers import INT32_MAX
 from jflash._jax.opaque import opaque
@@ -67,7 +67,7 @@ class HiddenDistances(NamedTuple):
             ]
         )
         at_each = over_axes(lambda fn, *at: fn(*at), 3, shared=1)
-        return cls(problem, first, distance, at_each(shown, b, n, distance, per_row(0)))
+        return cls(problem, first, distance, at_each(shown, b, n, *positions_at(opaque(distance))))
 
     def idle_keys(self, search: Search) -> jax.Array:
         """What `search` gives for the problem."""

@@ -16,9 +16,9 @@ from jflash._functions.closures import hoist
 from jflash._functions.interpreter import replay
 from jflash._schedule import diagonals
 from tests.support import diagonal_cases
-from tests.support.oracle import assert_close, draw
+from tests.support.oracle import assert_close, check, draw
 from tests.support.term_cases import t5
-from tests.support.with_reference import closure, normal, runs
+from tests.support.with_reference import closure, modifier, normal, runs
 
 TABLE = np.arange(64, dtype=np.float32)
 
@@ -104,13 +104,39 @@ def test_what_is_tabled_depends_on_the_distance_alone():
 
         def by_parts(i, j, cut=cut):
             b, n = np.int32([1, 2])
-            tables = replay(cut.maker, TABLE, np.int32(0), b, n, i - j)
+            tables = replay(cut.maker, TABLE, b, n, i - j)
             return replay(cut.rest, TABLE, *tables, np.float32(0), b, n, i, j)[0]
 
         want = TABLE[random_index(seed, np, 1, 2, i, j) % len(TABLE)]
         np.testing.assert_array_equal(jax.vmap(by_parts)(i, j), want, f"seed {seed}")
         tabled += 1
     assert tabled >= 15
+
+
+@pytest.mark.parametrize("is_tabled", [True, False], ids=["in a table", "on the scores"])
+def test_the_largest_window_hides_nothing(is_tabled, implementation, dtype):
+    """Layers that a scan runs may take it in place of none."""
+    window = np.iinfo(np.int32).max
+
+    def function(xp, s, b, n, i, j, bias):
+        if is_tabled:
+            return s + xp.where(j >= i - window, bias, -np.inf)
+        return xp.where(j >= i - window, s + bias, -np.inf)
+
+    mod = modifier(function, table=(normal(64), lambda b, n, i, j: (i - j) % 64))
+    check(draw(dtype, T=20, S=40), implementation, score_mod=mod)
+
+
+def test_a_random_key_by_distance_is_no_table():
+    q, k, v, *_ = draw(jnp.float32, T=12)
+
+    def noise(i, j):
+        by_distance = jax.random.fold_in(jax.random.key(0), i - j)
+        return jax.random.normal(jax.random.fold_in(by_distance, j))
+
+    attend = functools.partial(jflash.attention, q, k, v, implementation="xla")
+    got = attend(score_mod=lambda s, b, n, i, j: s + noise(i, j))
+    assert_close(got, attend(jnp.vectorize(noise)(*np.indices((12, 12)))), jnp.float32)
 
 
 @pytest.mark.parametrize("name", diagonal_cases.PACKED)

@@ -63,7 +63,7 @@ class Split(NamedTuple):
     Attributes:
       tables: What `per_score` takes after the score.
       makers: For each kind, a jaxpr from the captured arrays, b, n and a position to its tables.
-        That for `DIAGONAL` is as `distances.maker_of` describes it.
+        That for `DIAGONAL` takes i - j as its position.
       per_score: A jaxpr of scalars. It returns the logit, and then its derivatives by the score
         and by each table of floats.
     """

@@ -193,14 +193,13 @@ def _of_score_mod(
     if not names:
         return {}
     maker = parts.makers[kind]
-    j = [np.int32(0)] if kind == DIAGONAL else []
 
     def one(
         captured: Sequence[jax.Array], matters: jax.Array | None, *at: jax.Array
     ) -> list[jax.Array]:
         if matters is None:
-            return replay(maker, *captured, *j, *at, safely=True)
-        return only_where(matters, maker, *captured, *j, *at, along=("", "", "t"))
+            return replay(maker, *captured, *at, safely=True)
+        return only_where(matters, maker, *captured, *at, along=("", "", "t"))
 
     # A table has one batch row, head or token unless the function tells them apart.
     pairs = zip(coordinates, _reads(maker), strict=True)

@@ -50,8 +50,7 @@ class TileDiagonals:
 
     def _made(self, captured: list[jax.Array], matters: jax.Array) -> list[jax.Array]:
         def one(captured: list[jax.Array], matters: jax.Array, *at: jax.Array) -> list[jax.Array]:
-            j = np.int32(0)
-            return only_where(matters, self._maker, *captured, j, *at, along=("", "", "t"))
+            return only_where(matters, self._maker, *captured, *at, along=("", "", "t"))
 
         found = over_axes(one, 3, shared=1)(captured, matters, *self._at)
         # Without the barrier, XLA would make each value again for each of its scores.
