@@ -124,6 +124,7 @@ def test_wide_heads(name, in_the_interpreter):
 LATENTS = {
     "decoding": dict(keys=(200, 3, 0, 64), N=128, page=16),
     "mixed": dict(queries=(9, 1, 2), keys=(140, 70, 2), N=16, page=24),
+    "gathered": dict(keys=(100, 3), N=64, page=1),
     "e4m3": dict(keys=(150, 33), N=16) | wide_cases.in_8_bits(paged_cases.E4M3, "bs"),
 }
 

@@ -147,10 +147,10 @@ def test_wide_heads_are_fast(T, H, Hv, kind, ptxas_report):
     assert_fast(ptxas_report(), kernels=5)
 
 
-@pytest.mark.parametrize("cache", ["plain", "pages_of_16", "e4m3", "invariant"])
+@pytest.mark.parametrize("cache", ["plain", "pages_of_16", "pages_of_1", "e4m3", "invariant"])
 @pytest.mark.parametrize(("queries", "N"), [(1, 128), (2, 128), (1, 16)])
 def test_latents_are_fast_and_no_copy(queries, N, cache, ptxas_report):
-    page = 16 if cache == "pages_of_16" else 64
+    page = {"pages_of_16": 16, "pages_of_1": 1}.get(cache, 64)
     dtype = "float8_e4m3fn" if cache == "e4m3" else "bfloat16"
     pool = jax.ShapeDtypeStruct((2**19 // page, page, 1, 576), dtype)
     integers = [(64, 8192 // page), (64,), *[(65,)] * (queries > 1)]
