@@ -66,7 +66,7 @@ def goes_by_distance(jaxpr: Jaxpr) -> bool:
     return isinstance(result, Var) and result in reading_both and slopes[result] == 0
 
 
-class Cut(NamedTuple):
+class DistanceCut(NamedTuple):
     """A `score_mod` in two parts.
 
     Attributes:
@@ -79,14 +79,14 @@ class Cut(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def cut_of(program: Program) -> Cut | None:
+def cut_of(program: Program) -> DistanceCut | None:
     """At the values that are `worth_a_table`, or None if there are none."""
     jaxpr = program.jaxpr
     if not (tabled := worth_a_table(jaxpr)):
         return None
     inputs = [*jaxpr.invars[:-5], *tabled, *jaxpr.invars[-5:]]
     equations = needed(given(jaxpr.eqns, tabled), jaxpr.outvars)
-    return Cut(maker_of(jaxpr, tabled), rewired(jaxpr, inputs, jaxpr.outvars, equations))
+    return DistanceCut(maker_of(jaxpr, tabled), rewired(jaxpr, inputs, jaxpr.outvars, equations))
 
 
 def maker_of(jaxpr: Jaxpr, tabled: list[Var]) -> Jaxpr:

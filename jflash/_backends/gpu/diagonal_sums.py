@@ -44,7 +44,7 @@ _MOST_SHARES = 128
 _COPIED = 2**18
 
 
-class _Round(NamedTuple):
+class _AlikeQueries(NamedTuple):
     """Which queries it takes, [B or 1, 1, queries in whole tiles], and their b and their shift."""
 
     counted: Numeric
@@ -57,7 +57,7 @@ def gradients(problem: Problem, tile: TileShape, cores: int, reduce: Reduce) -> 
     bands = Bands.of(by_query_on_grid(problem, tile), problem.sizes.S)
     of_band = functools.partial(_of_band, problem, bands, cores, reduce)
 
-    def add_round(own: _Round, total: Gradients) -> Gradients:
+    def add_round(own: _AlikeQueries, total: Gradients) -> Gradients:
         def add_band(band: Numeric, total: Gradients) -> Gradients:
             return jax.tree.map(jnp.add, total, of_band(own, band))
 
@@ -70,7 +70,9 @@ def gradients(problem: Problem, tile: TileShape, cores: int, reduce: Reduce) -> 
     token = np.arange(round_up(T, tile.queries), dtype=np.int32)[None, None]
     visibility = problem.visibility
     if visibility.boundaries is None:
-        whole = _Round(token < T, per_row(problem.batch_ids), per_row(visibility.query_offset))
+        whole = _AlikeQueries(
+            token < T, per_row(problem.batch_ids), per_row(visibility.query_offset)
+        )
         return add_round(whole, total)
 
     queries = visibility.tokens(Side.QUERY, problem.sizes.lengths, token.size)
@@ -86,13 +88,13 @@ def gradients(problem: Problem, tile: TileShape, cores: int, reduce: Reduce) -> 
         first = jnp.argmax(left, 2, keepdims=True)
         b, shift = (jnp.take_along_axis(x, first, 2) for x in (sequences, shifts))
         counted = left & (sequences == b) & (shifts == shift)
-        return left & ~counted, add_round(_Round(counted, b, shift), total)
+        return left & ~counted, add_round(_AlikeQueries(counted, b, shift), total)
 
     return lax.while_loop(lambda state: state[0].any(), next_round, (left, total))[1]
 
 
 def _of_band(
-    problem: Problem, bands: Bands, cores: int, reduce: Reduce, own: _Round, band: Numeric
+    problem: Problem, bands: Bands, cores: int, reduce: Reduce, own: _AlikeQueries, band: Numeric
 ) -> Gradients:
     """One launch for each table. The kernel has registers for only one sum of whole tiles."""
     B, _, _, N, *_ = problem.sizes
