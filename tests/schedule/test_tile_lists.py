@@ -74,7 +74,7 @@ def steps_of(schedule):
         (chosen(8, 16) & segments(runs((0, 30, 1, 40)), runs((1, 50, 0, 40))), by_key, False),
         (chosen(8, 16) & blocks(chance(0.6, 9, 6), (8, 16)) & chosen(3, 40), by_query, False),
     ],
-    ids=str,
+    ids=lambda x: getattr(x, "__name__", str(x)),
 )
 def test_walks_and_their_bits_give_the_mask(paired, by, is_exact, monkeypatch):
     if by is by_key:  # As past 2**31 tiles, where a row and a column no longer share one word.
