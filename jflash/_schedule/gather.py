@@ -217,18 +217,11 @@ class Selection:
     def ascending_keys(self, at: QueryRound) -> jax.Array:
         """The same keys, with all `NONE` at the end."""
         keys = self.strips(at, self.block, may_repeat=True).keys()
-        if self.problem.sizes.S <= _SHORT_NONE:  # A GPU sorts 16 bits in two thirds of the time.
-            short = lax.sort(jnp.minimum(keys, _SHORT_NONE).astype(jnp.uint16), is_stable=False)
-            keys = jnp.where(short == _SHORT_NONE, NONE, short.astype(jnp.int32))
-        else:
-            keys = lax.sort(keys, is_stable=False)
-        distinct = _without_equal_neighbours(keys)
-        if keys.size <= _SORTED_TWICE:
-            return lax.sort(distinct, is_stable=False)
-        # Repeats are rare, and a second sort would take a twentieth as long as the attention.
-        return lax.cond(
-            (distinct != keys).any(), lambda: lax.sort(distinct, is_stable=False), lambda: keys
-        )
+        if self.problem.sizes.S > _SHORT_NONE:
+            return _sorted_and_distinct(keys)
+        # A GPU sorts 16 bits in two thirds of the time.
+        short = _sorted_and_distinct(jnp.minimum(keys, _SHORT_NONE).astype(jnp.uint16))
+        return jnp.where(short == _SHORT_NONE, NONE, short.astype(jnp.int32))
 
     def places(self, at: QueryRound, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Where a round's keys are stored: their batch row and index, or their page and slot.
@@ -305,8 +298,22 @@ def _without_repeats(blocks: jax.Array) -> jax.Array:
 
 
 def _without_equal_neighbours(x: jax.Array) -> jax.Array:
-    before = jnp.pad(x[..., :-1], ((0, 0), (0, 0), (0, 0), (1, 0)), constant_values=-1)
-    return jnp.where(x == before, NONE, x)
+    """The dtype's largest number stands for none."""
+    none = x.dtype.type(np.iinfo(x.dtype).max)
+    before = jnp.pad(x[..., :-1], ((0, 0), (0, 0), (0, 0), (1, 0)), constant_values=none)
+    return jnp.where(x == before, none, x)
+
+
+def _sorted_and_distinct(keys: jax.Array) -> jax.Array:
+    keys = lax.sort(keys, is_stable=False)
+
+    def closed_up(keys: jax.Array) -> jax.Array:
+        return lax.sort(_without_equal_neighbours(keys), is_stable=False)
+
+    if keys.size <= _SORTED_TWICE:
+        return closed_up(keys)
+    # Repeats are rare, and a second sort would take a twentieth as long as the attention.
+    return lax.cond((_without_equal_neighbours(keys) != keys).any(), closed_up, lambda x: x, keys)
 
 
 class _GatheredStrip(NamedTuple):

@@ -67,6 +67,12 @@ def test_a_missing_page_spoils_only_the_sequences_that_select_it(implementation,
     drawn.assert_accurate(drawn.run(arguments, implementation), implementation, spoiled=[4])
 
 
+@pytest.mark.needs("gpu")
+@pytest.mark.parametrize("S", [2**16 - 1, 2**16])
+def test_long_lists(S, gathers, monkeypatch):
+    gather_cases.check_long_lists(S, None, monkeypatch)
+
+
 def test_a_latent_is_trained(implementation, gathers):
     gather_cases.check_latent_training(jnp.bfloat16, implementation)
 

@@ -137,3 +137,13 @@ def check_large_logits(name, implementation):
     exact = reference(*inputs, mask=options["mask"])
     oracle.assert_close((results[0], results[4]), (exact.out, exact.d_value), jnp.bfloat16)
     assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in results[2:])
+
+
+def check_long_lists(S, implementation, monkeypatch):
+    """Many lists are sorted again only if one has repeats. The last keys may need a 17th bit."""
+    monkeypatch.setattr("jflash._schedule.gather._SORTED_TWICE", 0)
+    jax.clear_caches()
+    inputs = oracle.draw(jnp.bfloat16, T=2, S=S, N=2, K=1, H=16)
+    for first in ([S - 1, 0, S - 2, 7, -1, S], [S - 1, 0, S - 1, 0, S - 2, -1]):
+        mask = selected(np.int32([first, [S - 1, 4, 3, 2, 1, 0]]), (1, 1))
+        oracle.check_inference(inputs, implementation, mask=mask)

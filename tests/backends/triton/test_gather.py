@@ -48,6 +48,11 @@ def test_by_query(name, launched):
     assert launched >= {"jflash_forward", "jflash_by_query_backward", "jflash_by_query_dq"}
 
 
+@pytest.mark.parametrize("S", [2**16 - 1, 2**16])
+def test_long_lists(S, launched, monkeypatch):
+    gather_cases.check_long_lists(S, "triton", monkeypatch)
+
+
 def test_a_latent_is_trained(launched):
     gather_cases.check_latent_training(jnp.bfloat16, "triton")
     assert "jflash_by_query_backward" in launched
