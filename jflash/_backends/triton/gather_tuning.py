@@ -63,14 +63,14 @@ def by_key(problem: Problem, device: Device) -> ByKeyTuning:
     forward, d_query, d_keys = (TritonConfig(*each) for each in table[tuning.widest(problem)])
     block = gathered.selection_of(problem).block
 
-    def fitted(config: TritonConfig, rows: int) -> TritonConfig:
+    def fitted(config: TritonConfig) -> TritonConfig:
         if block <= config.columns:
             return config._replace(columns=tuning.width(block))
         if table is _HOPPER:  # The loop over a strip's tiles needs a pipeline.
-            return config._replace(rows=rows, warps=rows // 16, stages=3)
+            return config._replace(rows=128, warps=8, stages=3)
         return config
 
-    return ByKeyTuning(fitted(forward, 64), fitted(d_query, 128), d_keys)
+    return ByKeyTuning(fitted(forward), fitted(d_query), d_keys)
 
 
 def pairs_a_run(selection: Selection, device: Device) -> int:
