@@ -85,8 +85,10 @@ def _results(
     programs = work.work_tiles
     if splits is not None:
         programs = splits.limits.parts * splits.limits.copies
-    if problem.kv.is_paged and config.depth is None:
-        config = config.for_dependent_loads()  # The keys' loads wait for the table.
+    # The keys' loads wait for the table, unless the compiler sees that it leaves no choice.
+    kv = problem.kv
+    if kv.is_paged and min(kv.pages, kv.table.shape[-1]) > 1 and config.depth is None:
+        config = config.for_dependent_loads()
     *results, weighted, statistics = call(
         jflash_forward,
         [for_products(problem.query, problem), *planned.cache, *planned.buffers],

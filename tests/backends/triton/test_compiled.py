@@ -196,6 +196,16 @@ def test_serving_fits_the_card(capability, kind, H, variant, kernels_of, tmp_pat
             assert not re.search(r"(add|sub|mul)\.f32", kernel.ptx), kernel.name
 
 
+@pytest.mark.parametrize(("pages", "columns"), [(1, 4), (9, 1)])
+def test_a_single_page_fits_the_card(pages, columns, kernels_of):
+    """The keys' addresses then need no load within the loop, so all its stages hold keys."""
+    query, pool = array((64, 16, 256), jnp.bfloat16), array((pages, 32, 2, 256), jnp.bfloat16)
+    integers = (array(x, jnp.int32) for x in ((4, columns), (4,), (5,)))
+    attend = functools.partial(jflash.paged_attention, implementation="triton")
+    kernels = kernels_of(90, attend, query, pool, pool, *integers)
+    assert 0 < max(x.shared_bytes for x in kernels) <= SHARED_MEMORY[90] * 1024
+
+
 @pytest.mark.parametrize("without", ["dropout", "bias"])
 def test_dense_decoding_compiles_with_terms_and_masks(without, kernels_of):
     shape, masks = CASES["ragged_decode_every_mask"]
