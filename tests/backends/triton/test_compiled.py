@@ -199,8 +199,9 @@ def test_serving_fits_the_card(capability, kind, H, variant, kernels_of, tmp_pat
 @pytest.mark.parametrize(("pages", "columns"), [(1, 4), (9, 1)])
 def test_a_single_page_fits_the_card(pages, columns, kernels_of):
     """The keys' addresses then need no load within the loop, so all its stages hold keys."""
-    query, pool = array((64, 16, 256), jnp.bfloat16), array((pages, 32, 2, 256), jnp.bfloat16)
-    integers = (array(x, jnp.int32) for x in ((4, columns), (4,), (5,)))
+    query = jax.ShapeDtypeStruct((64, 16, 256), jnp.bfloat16)
+    pool = jax.ShapeDtypeStruct((pages, 32, 2, 256), jnp.bfloat16)
+    integers = (jax.ShapeDtypeStruct(x, jnp.int32) for x in ((4, columns), (4,), (5,)))
     attend = functools.partial(jflash.paged_attention, implementation="triton")
     kernels = kernels_of(90, attend, query, pool, pool, *integers)
     assert 0 < max(x.shared_bytes for x in kernels) <= SHARED_MEMORY[90] * 1024
