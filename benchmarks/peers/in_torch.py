@@ -24,7 +24,9 @@ def tensor(x: jax.Array | np.ndarray) -> torch.Tensor:
     """On JAX's device. A JAX array is shared, not copied."""
     if jax.default_backend() == "gpu" and not torch.cuda.is_available():
         raise Unsupported("torch was built without CUDA")
-    return torch.from_dlpack(jax.block_until_ready(jax.numpy.asarray(x)))
+    shared = torch.from_dlpack(jax.block_until_ready(jax.numpy.asarray(x)))
+    # JAX would use a temporary's memory again while torch's stream has yet to read it.
+    return shared if isinstance(x, jax.Array) else shared.cpu().to(shared.device)
 
 
 def repair_triton_cache() -> None:
