@@ -104,13 +104,15 @@ def in_sequences(problem: Problem) -> tuple[Range, jax.Array | None]:
 
     Returns:
       For each sequence, [B or 1, sequences], a run of its keys outside which all are idle. Then
-      booleans, if others may be too: [B or 1, S] for packed keys, and [sequences, S] for pages.
+      if others may be too, booleans for all that are: [B or 1, S] for packed keys, and
+      [sequences, S] for pages.
     """
     # In decoding, a search of all scores costs less than a branch.
     is_prefill = problem.kv.is_paged and not problem.visibility.has_single_queries
     run, idle = _in_sequences(problem)
     if is_prefill and (distances := HiddenDistances.of(problem)) is not None:
         idle = distances.idle_keys(lambda each: _in_sequences(each)[1])
+        idle |= _outside(run, problem.sizes.S)
     return run, idle
 
 
@@ -127,9 +129,14 @@ def _in_sequences(problem: Problem) -> tuple[Range, jax.Array | None]:
         return run, flags(find(problem, Side.KEY), problem.sizes.S)
     if _count_terms(mask) > _MOST_TERMS or not all(map(_are_ranges, terms := _terms(mask))):
         return run, ~_Search(problem, Side.QUERY).by_sequence(mask)
-    key = jnp.arange(problem.sizes.S, dtype=jnp.int32)[None]
     runs = (_seen_by_sequences(problem, atoms) for atoms in terms)
-    return run, functools.reduce(operator.and_, ((key < lo.T) | (key >= hi.T) for lo, hi in runs))
+    return run, functools.reduce(operator.and_, (_outside(x, problem.sizes.S) for x in runs))
+
+
+def _outside(run: Range, S: int) -> jax.Array:
+    """The keys outside each paged sequence's run, [sequences, S]."""
+    key = jnp.arange(S, dtype=jnp.int32)[None]
+    return (key < run.lo.T) | (key >= run.hi.T)
 
 
 def _seen_by_sequences(problem: Problem, ranges: list[Mask]) -> Range:

@@ -25,8 +25,8 @@ class SequenceKeys(NamedTuple):
     Attributes:
       start, stop: The sequence's keys outside this run are idle.
       first: Where its keys begin among the packed ones. None if they are in pages.
-      idle: Booleans for further idle keys, or None if there are none. They are [B or 1, S] for
-        packed keys, and [sequences, S] for pages.
+      idle: Booleans for all idle keys, or None if none lies within the run. They are [B or 1, S]
+        for packed keys, and [sequences, S] for pages.
     """
 
     start: Numeric

@@ -53,6 +53,10 @@ SMALL_CASES = {
         DECODING | dict(page=64, N=14, K=2, H=64, shared=128), terms(14) | left(200)
     ),
     "ragged_decode_t5": Case(DECODING | dict(page=16, N=4, K=2, H=64), {"score_mod": t5(4)}),
+    # Its table might hide keys, and hides none. The slots past a sequence's end are still idle.
+    "ragged_chunk_t5": Case(
+        dict(queries=(1, 3), keys=(42, 21), page=16, N=2, K=1, H=64), {"score_mod": t5(2)}
+    ),
     "ragged_mixed_by_distance": Case(
         MIXED | dict(page=16, N=2, K=1, H=64), {"score_mod": by_distance(6, 2)}
     ),
