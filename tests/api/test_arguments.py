@@ -45,7 +45,7 @@ BAD = [
     ("mask", masks.Segments(ones(2, 5, dtype=int)), ValueError),
     ("mask", masks.Blocks(ones(2, 3, dtype=bool), 4), ValueError),
     ("mask", masks.Blocks(ones(1, 1, dtype=bool), 4), ValueError),
-    ("mask", masks.Blocks(ones(2, 2, 2, dtype=bool), 4), ValueError),
+    ("mask", masks.Blocks(ones(3, 2, 2, dtype=bool), 4), ValueError),
     ("mask", masks.Blocks(ones(3, 4, 2, 2, dtype=bool), 4), ValueError),
     ("segment_ids", 0, TypeError),
     ("segment_ids", ones(2, 5), TypeError),

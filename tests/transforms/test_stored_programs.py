@@ -78,7 +78,8 @@ def test_all_that_changes_a_kernel_changes_its_fingerprint():
         dropping(0.5),
     ]
     found = [fingerprints(attending(**each)) for each in options]
-    assert {len(each) for each in found} == {1}
+    # A mask function is evaluated in a kernel of its own.
+    assert [len(each) for each in found] == [1 + ("mask" in each) for each in options]
     assert len(set(found)) == len(options)
 
 

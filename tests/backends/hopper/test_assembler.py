@@ -44,7 +44,7 @@ def with_a_table(name):
     return jax.jit(attend).lower(*arguments(T=1024, H=64)[0][:3])
 
 
-@pytest.mark.parametrize("name", ["neighbours", "hidden negation"])
+@pytest.mark.parametrize("name", ["neighbours in a volume", "hidden negation"])
 def test_the_check_fails_without_opaque(name, tmp_path, monkeypatch, request):
     monkeypatch.setattr("jflash._functions.interpreter.safe_operands", lambda _, operands: operands)
     h200.forget_kernels()
@@ -66,7 +66,7 @@ def test_mask_functions(tmp_path):
     assert_safe(on_a_grid([functools.partial(fn, 0, 0) for fn in functions]), tmp_path)
 
 
-@pytest.mark.parametrize("name", ["neighbours", "hidden negation"])
+@pytest.mark.parametrize("name", ["neighbours in a volume", "hidden negation"])
 def test_a_table_of_bits(name, tmp_path):
     assert_safe(with_a_table(name), tmp_path)
 

@@ -216,7 +216,7 @@ def test_dense_decoding_compiles_with_terms_and_masks(without, kernels_of):
     options = {name: x for name, x in options.items() if without not in name}
     options |= {"mask": options["mask"].mask, "batch_invariant": without == "dropout"}
     attend = functools.partial(oracle.attend, implementation="triton", **options)
-    kernels = kernels_of(86, attend, *inputs[:3])
+    kernels = kernels_of(86, attend, *inputs[:3], *oracle.learned(options))
     assert 0 < max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY[86] * 1024
 
 

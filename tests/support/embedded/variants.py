@@ -127,7 +127,7 @@ VARIANTS = [
     hopper("many_causal_items", "dQ ON_ARRIVAL", "backward on demand", dtype=jnp.bfloat16),
     *(hopper(f"ragged_every_term_{H}", *SWEEPS) for H in (64, 128, 256)),
     hopper("t5_in_tall_tiles", "jflash_diagonals", dtype=jnp.bfloat16),
-    hopper("ragged_score_mod_by_distance", "jflash_diagonals", **ONCE),
+    hopper("ragged_score_mod_by_distance", "jflash_diagonals"),
     hopper("folded_at_512", "forward folded", "reduction folded", dtype=jnp.bfloat16),
     hopper("ragged_every_term_576_512", *SWEEPS),
     hopper("ragged_decode_576_512", "PackGqa", "forward by Stream-K"),
