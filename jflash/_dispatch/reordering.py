@@ -97,8 +97,7 @@ def _cleaned(problem: Problem, idle_queries: jax.Array | None) -> Problem:
 
 
 def _idle(problem: Problem, side: Side) -> jax.Array | None:
-    idle = idle_tokens.find(for_idle_search(problem, side), side)
-    return idle_tokens.flags(idle, problem.sizes.lengths[side])
+    return idle_tokens.find_flags(for_idle_search(problem, side), side)
 
 
 def _zeroed(x: jax.Array, is_idle: jax.Array | None) -> jax.Array:

@@ -167,10 +167,10 @@ class Visibility:
         """Which of this side's tokens are padding, [..., count]. None if none can be."""
         found = [self.mask.padding(side)]
         if (length := self.lengths[side]) is not None:
-            found.append(_outside(0, length, count))
+            found.append(outside(0, length, count))
         if self.boundaries is not None and self.boundaries[side] is not None:
             ends = self.sorted_boundaries(side, count)
-            found.append(_outside(ends[..., 0], ends[..., -1], count))
+            found.append(outside(ends[..., 0], ends[..., -1], count))
         known = [x for x in found if x is not None]
         return functools.reduce(operator.or_, known) if known else None
 
@@ -262,7 +262,7 @@ def per_row(x: Numeric) -> Numeric:
     return x.reshape(-1, 1, 1)
 
 
-def _outside(start: Numeric, stop: Numeric, count: int) -> jax.Array:
+def outside(start: Numeric, stop: Numeric, count: int) -> jax.Array:
     """Which of `count` tokens lie outside [start, stop)."""
     start, stop = (as_int32(x)[..., None] for x in (start, stop))
     index = lax.broadcasted_iota(jnp.int32, (*[1] * (stop.ndim - 1), count), stop.ndim - 1)

@@ -24,7 +24,7 @@ from jflash._masks import Mask, function
 from jflash._masks.rules import Strip
 from jflash._problem.problem import Problem
 from jflash._problem.terms import bias_row
-from jflash._problem.visibility import per_row
+from jflash._problem.visibility import outside, per_row
 from jflash._schedule import partners
 from jflash._schedule.bit_table import BitTable, with_partners
 from jflash._schedule.conditions import Grid, Range, with_heads
@@ -77,6 +77,11 @@ def find(problem: Problem, side: Side) -> Idle:
     return _find(problem, side)
 
 
+def find_flags(problem: Problem, side: Side) -> jax.Array | None:
+    """`find`, as booleans [B or 1, tokens]."""
+    return flags(find(problem, side), problem.sizes.lengths[side])
+
+
 def _find(problem: Problem, side: Side) -> Idle:
     parts = _masks.factors(problem.visibility.mask)
     if side == Side.KEY and (needed := [x for x in parts if isinstance(x, Needed)]):
@@ -126,7 +131,7 @@ def _in_sequences(problem: Problem) -> tuple[Range, jax.Array | None]:
     if all(x.is_range for x in parts):
         return run, None
     if not problem.kv.is_paged:
-        return run, flags(find(problem, Side.KEY), problem.sizes.S)
+        return run, find_flags(problem, Side.KEY)
     if _count_terms(mask) > _MOST_TERMS or not all(map(_are_ranges, terms := _terms(mask))):
         return run, ~_Search(problem, Side.QUERY).by_sequence(mask)
     runs = (_seen_by_sequences(problem, atoms) for atoms in terms)
@@ -135,8 +140,7 @@ def _in_sequences(problem: Problem) -> tuple[Range, jax.Array | None]:
 
 def _outside(run: Range, S: int) -> jax.Array:
     """The keys outside each paged sequence's run, [sequences, S]."""
-    key = jnp.arange(S, dtype=jnp.int32)[None]
-    return (key < run.lo.T) | (key >= run.hi.T)
+    return outside(run.lo[0], run.hi[0], S)
 
 
 def _seen_by_sequences(problem: Problem, ranges: list[Mask]) -> Range:

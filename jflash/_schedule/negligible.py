@@ -117,9 +117,8 @@ def _with_factor(problem: Problem, factor: _masks.Mask) -> Problem:
 
 def _idle(problem: Problem, side: Side) -> Numeric:
     """Booleans, [B or 1, tokens]."""
-    count = problem.sizes.lengths[side]
-    found = idle_tokens.flags(idle_tokens.find(problem, side), count)
-    return np.zeros((1, count), bool) if found is None else found
+    found = idle_tokens.find_flags(problem, side)
+    return np.zeros((1, problem.sizes.lengths[side]), bool) if found is None else found
 
 
 def _needed_keys(problem: Problem) -> NeededKeys:

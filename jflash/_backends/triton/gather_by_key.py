@@ -158,7 +158,6 @@ class _Launcher(NamedTuple):
             sizes,
             Arithmetic.of(selection.problem, side),
             at.size,
-            selection.lists,
             selection.group,
             self.strips,
             self.width,

@@ -37,7 +37,7 @@ class ByKeyPlan(NamedTuple):
     Attributes:
       sizes: The call's.
       queries: Of each batch row in a round.
-      lists, group: As in `Selection`.
+      group: As in `Selection`.
       strips: In a list.
       width: The keys in a strip.
       words: How many of `Strips.words` a pair has, if any.
@@ -49,7 +49,6 @@ class ByKeyPlan(NamedTuple):
     sizes: Sizes
     arithmetic: Arithmetic
     queries: int
-    lists: int
     group: int
     strips: int
     width: int

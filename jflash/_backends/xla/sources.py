@@ -77,7 +77,7 @@ class Gathered:
         self.queries, self.keys = Tiled.both(problem, tile)
         self.row_tiles = RowTiles.of(problem, TileRows(1, tile.queries, tile.queries))
         self.schedule = by_row_tiles(problem, self.row_tiles, tile)
-        _, T, S, *_ = problem.sizes
+        T = problem.sizes.T
         self.tokens = self.row_tiles.spread(jnp.arange(T, dtype=jnp.int32)[None, None])[:, 0]
         query = problem.query
         idle_queries = idle_tokens.find(problem, Side.QUERY) if cleans_all else None
@@ -86,7 +86,7 @@ class Gathered:
         self.query = self.queries.split(_tokens_of(query, self.tokens))
         self.sequences = None
         if self.row_tiles.sequence is None:
-            self.idle = idle_tokens.flags(idle_tokens.find(problem, Side.KEY), S)
+            self.idle = idle_tokens.find_flags(problem, Side.KEY)
         else:
             self.sequences = SequenceKeys.of(problem, self.row_tiles)
             self.idle = self.sequences.idle
