@@ -18,10 +18,13 @@ from jax import lax
 from jflash._jax.numbers import Numeric, array_module, ceil_div
 from jflash._jax.opaque import opaque
 from jflash._schedule.conditions import Grid, Range
+from jflash._schedule.tile_lists import placed
 from jflash._schedule.walks import FULL, IRREGULAR, MASKED, SKIPPED, Schedule, TileEncoding, Walk
 
 #: The most rows of tiles in a band.
 MOST_ROWS = 256
+#: Static walks with up to this many steps in all become a constant, which saves XLA 17 launches.
+_MOST_STATIC_STEPS = 2**17
 
 
 class Bands(NamedTuple):
@@ -77,26 +80,30 @@ class Bands(NamedTuple):
         """
         schedule = self.schedule
         height, width = schedule.tile[:2]
-        rows = band * self.rows + jnp.arange(self.rows, dtype=jnp.int32)
-        origins = self._first(band) + self._step * jnp.arange(self.diagonals, dtype=jnp.int32)
+        is_small = batch * self.diagonals * self.rows <= _MOST_STATIC_STEPS
+        xp = array_module(band, counted, schedule.walks, schedule.words) if is_small else jnp
+        rows = band * self.rows + xp.arange(self.rows, dtype=np.int32)
+        origins = self._first(band) + self._step * xp.arange(self.diagonals, dtype=np.int32)
 
         # Each is [B or 1, N or 1, diagonals, rows of the band].
         first_keys = opaque((rows[None] * height - origins[:, None])[None, None])
         exists = (first_keys % width == 0) & (first_keys >= 0) & (first_keys < self.columns * width)
-        columns = jnp.where(exists, first_keys // width, 0)
-        kinds = jnp.take_along_axis(self._kinds(rows, counted).mT, columns, 2, mode="clip")
-        kinds = jnp.where(exists, kinds, SKIPPED)
-        first_rows = jnp.arange(batch, dtype=jnp.int32).reshape(-1, 1, 1, 1) * self._all_rows
-        members = first_rows + jnp.minimum(rows, self._all_rows - 1)[None, None, None]
+        columns = xp.where(exists, first_keys // width, 0)
+        kinds = xp.take_along_axis(self._kinds(rows, counted).swapaxes(2, 3), columns, 2)
+        kinds = xp.where(exists, kinds, SKIPPED)
+        first_rows = xp.arange(batch, dtype=np.int32).reshape(-1, 1, 1, 1) * self._all_rows
+        members = first_rows + xp.minimum(rows, self._all_rows - 1)[None, None, None]
 
-        lists = list(jnp.broadcast_arrays(kinds, members, columns))
+        lists = list(xp.broadcast_arrays(kinds, members, columns))
         if parts is not None:
             fills = SKIPPED, 0, 0
             lists = [_dealt(x, parts, fill) for x, fill in zip(lists, fills, strict=True)]
-        kinds, *words = lax.sort(lists, dimension=3, num_keys=1, is_stable=True)
-        counts = ((kinds <= x).sum(3, dtype=jnp.int32) for x in (FULL, MASKED, IRREGULAR))
+        kinds, *words = lists
+        order = xp.argsort(kinds, axis=3, stable=True)
         listed = schedule._replace(
-            walks=Walk(*counts), words=jnp.concatenate(words, 3), encoding=TileEncoding(None)
+            walks=Walk(*((kinds <= x).sum(3, dtype=np.int32) for x in (FULL, MASKED, IRREGULAR))),
+            words=xp.concatenate([xp.take_along_axis(x, order, 3) for x in words], 3),
+            encoding=TileEncoding(None),
         )
         if isinstance(counted, np.ndarray) and counted.all():
             return listed
@@ -121,30 +128,36 @@ class Bands(NamedTuple):
         total = sum(jnp.pad(x, [*whole, (i, steps - 1 - i), (0, 0)]) for i, x in parts)
         return self._first(band) - (width - 1), jnp.reshape(total, (*batch, -1))
 
-    def _kinds(self, rows: jax.Array, counted: Numeric) -> jax.Array:
+    def _kinds(self, rows: Numeric, counted: Numeric) -> Numeric:
         """Those of these rows' tiles, [B or 1, N or 1, rows, columns], as their walks tell them."""
         schedule = self.schedule
+        xp = array_module(rows)
 
-        def of_rows(x: Numeric, fill: int) -> jax.Array:
+        def of_rows(x: Numeric) -> Numeric:
+            """Zeros for the rows past the last."""
+            if xp is np:  # There is only one band.
+                return x
             # XLA would take long to fold what follows from a constant.
             x = lax.optimization_barrier(jnp.asarray(x))
-            return jnp.take(x, rows, 2, mode="fill", fill_value=fill)
+            return jnp.take(x, rows, 2, mode="fill", fill_value=0)
 
-        count, masked, irregular = (of_rows(x, 0)[..., None] for x in schedule.walks)
-        words = of_rows(schedule.words, 0)
-        step = lax.broadcasted_iota(jnp.int32, (*words.shape[:3], self.columns), 3)
+        count, masked, irregular = (of_rows(x)[..., None] for x in schedule.walks)
+        words = of_rows(schedule.words)
+        shape = *words.shape[:3], self.columns
+        step = xp.broadcast_to(xp.arange(self.columns, dtype=np.int32), shape)
 
-        def word(place: Numeric) -> jax.Array:
-            return jnp.take_along_axis(words, jnp.broadcast_to(place, step.shape), 3, mode="clip")
+        def word(place: Numeric) -> Numeric:
+            return xp.take_along_axis(words, xp.broadcast_to(place, shape), 3)
 
-        tiles = jnp.where(step < count, schedule.encoding.tile(word, step), self.columns)
-        by_step = jnp.where(step < irregular, IRREGULAR, jnp.where(step < masked, MASKED, FULL))
-        *index, _ = jnp.indices(step.shape, jnp.int32, sparse=True)
-        kinds = jnp.full(step.shape, SKIPPED).at[*index, tiles].set(by_step, mode="drop")
+        row = xp.broadcast_to(xp.arange(self.rows, dtype=np.int32)[:, None], shape)
+        places = tuple(x.reshape(*shape[:2], -1) for x in (row, schedule.encoding.tile(word, step)))
+        by_step = xp.where(step < irregular, IRREGULAR, xp.where(step < masked, MASKED, FULL))
+        by_step, is_taken = (x.reshape(*shape[:2], -1) for x in (by_step, step < count))
+        kinds = placed(xp.full(shape, SKIPPED), places, by_step, is_taken)
 
-        counted = of_rows(counted.reshape(len(counted), 1, -1, schedule.tile.queries), False)
-        kinds = jnp.where((kinds == FULL) & ~counted.all(3, keepdims=True), MASKED, kinds)
-        return jnp.where(counted.any(3, keepdims=True), kinds, SKIPPED)
+        counted = of_rows(counted.reshape(len(counted), 1, -1, schedule.tile.queries))
+        kinds = xp.where((kinds == FULL) & ~counted.all(3, keepdims=True), MASKED, kinds)
+        return xp.where(counted.any(3, keepdims=True), kinds, SKIPPED)
 
     def _first(self, band: Numeric) -> Numeric:
         """The t - s of a band's first diagonal."""
@@ -162,8 +175,9 @@ class Bands(NamedTuple):
         return int(self.schedule.walks.count.shape[2])
 
 
-def _dealt(x: jax.Array, parts: int, fill: Numeric) -> jax.Array:
+def _dealt(x: Numeric, parts: int, fill: Numeric) -> Numeric:
     """From [B, N, diagonals, rows] to [parts, N, diagonals, places], as one deals out cards."""
-    x = jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], -1)
-    x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % parts)), constant_values=fill)
-    return jnp.moveaxis(x.reshape(*x.shape[:2], -1, parts), 3, 0)
+    xp = array_module(x)
+    x = xp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], -1)
+    x = xp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % parts)), constant_values=fill)
+    return xp.moveaxis(x.reshape(*x.shape[:2], -1, parts), 3, 0)

@@ -105,13 +105,14 @@ class TileEncoding(NamedTuple):
     def tile(self, word: Callable[[Numeric], Numeric], step: Numeric) -> Numeric:
         if self.runs is None:
             return word(step)
+        xp = np if isinstance(step, np.ndarray) else jnp
         if self.runs == 2:  # Three reads at once take less time than two in a row.
-            return step + jnp.where(step >= word(1), word(3), word(2))
+            return step + xp.where(step >= word(1), word(3), word(2))
         run: Numeric = np.int32(0)
         left = self.runs
         while left > 1:  # A binary search.
             later = run + np.int32(left // 2)
-            run = jnp.where(step >= word(later), later, run)
+            run = xp.where(step >= word(later), later, run)
             left -= left // 2
         return step + word(run + np.int32(self.runs))
 
