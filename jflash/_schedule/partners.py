@@ -155,11 +155,9 @@ def _in_layout(mask: _masks.Blocks, own: Tokens, side: Side, reach: Range) -> ja
     layout = mask.layout.astype(bool)
     layout = layout.mT if side == Side.KEY else layout
     height = mask.grain()[side]
-    width = mask.grain()[side.other]
     layout = jnp.pad(layout, ((0, 0), (0, 0), (0, 1), (0, 0)))  # For what lies beyond it.
-    first, last = ((x - own.origin) // width for x in (reach.lo, reach.hi - 1))
-    found = any_set(layout, own.index // height, Range(first, last + 1))
-    return found & (reach.lo < reach.hi)
+    first, last = _blocks_in(reach, own, mask.grain()[side.other])
+    return any_set(layout, own.index // height, Range(first, last + 1))
 
 
 def any_set(table: jax.Array, row: Numeric, columns: Range) -> jax.Array:
