@@ -27,7 +27,7 @@ ONE_OF_EACH = ["ragged_odd_group_with_terms", "ragged_single_keys"]
 
 @pytest.fixture
 def gathers(monkeypatch):
-    """Fails a test whose calls all went by tiles."""
+    """Fails a test in which no call gathered."""
     routes, usual = set(), gathered.route
 
     def recording(*arguments, **more):
@@ -35,8 +35,9 @@ def gathers(monkeypatch):
         return found
 
     monkeypatch.setattr(gathered, "route", recording)
+    jax.clear_caches()  # A call that was traced before would choose no route.
     yield
-    assert routes != {Route.TILES}
+    assert routes - {Route.TILES}
 
 
 @pytest.mark.parametrize("name", GATHER_CASES)

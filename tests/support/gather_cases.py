@@ -55,6 +55,9 @@ BY_KEY = {
             & segments(runs([0, 300, 1, 250, -1, 150], [2, 90, 0, 610]))
         },
     ),
+    "ragged_narrow_heads": Case(
+        dict(B=2, T=90, S=900, N=4, K=1, H=12, Hv=24), {"mask": lists(900, (1, 48), 2, 1, 90, 1)}
+    ),
     "function_of_the_head": Case(
         dict(T=90, S=1200, N=4, K=2, H=32),
         {

@@ -13,7 +13,7 @@ from jflash._backends.triton.tile import Buffers, TileIndex, fenced, table_start
 
 KEYS, VALUES = map(tl.constexpr, range(2))
 #: The float32 1.5 * 2**23 and its bits. Between 2**23 and 2**24, the last bit is worth 1.
-_ONES_PLACE = tl.constexpr(12582912.0)
+ONES_PLACE = tl.constexpr(12582912.0)
 _ONES_PLACE_BITS = tl.constexpr(0x4B400000)
 
 
@@ -157,7 +157,7 @@ def _widened(x: tl.tensor, stored: StoredLayout) -> tl.tensor:
     elif stored.bits_of == "float8_e5m2":  # It is a float16's upper byte.
         wide = (x.to(tl.int16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
     elif x.dtype.is_int():  # The instruction for this runs at a quarter of an addition's rate.
-        wide = (x.to(tl.int32) + _ONES_PLACE_BITS).to(tl.float32, bitcast=True) - _ONES_PLACE
+        wide = (x.to(tl.int32) + _ONES_PLACE_BITS).to(tl.float32, bitcast=True) - ONES_PLACE
     else:
         wide = x.to(tl.float16).to(tl.float32)
     return wide

@@ -5,6 +5,7 @@ the L2 cache cannot deliver fast enough. Those rows themselves are 4 KiB, and so
 the output. So where many lists name each block, the queries travel and the keys stay.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,14 +25,22 @@ from jflash._backends.triton.gather_by_key_kernels import (
     jflash_by_key,
     jflash_by_key_dkv,
 )
-from jflash._backends.triton.gather_parts import PartsPlan, jflash_add_parts, jflash_merge_parts
+from jflash._backends.triton.gather_parts import (
+    PartsPlan,
+    jflash_add_parts,
+    jflash_merge_parts,
+    stored_size,
+)
 from jflash._backends.triton.gather_tile import Arithmetic, row_numbers, scales_of_rows
 from jflash._backends.triton.launch import call, for_products
-from jflash._jax.numbers import INT32_MAX, ceil_div
+from jflash._jax.numbers import ceil_div
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.gather import NONE, QueryRound, Selection, in_rounds
 from jflash._sizes import Side
+
+#: Spans are sorted into this many ranks.
+_RANKS = 256
 
 
 def forward(problem: Problem, device: Device) -> Result:
@@ -51,6 +60,7 @@ def forward(problem: Problem, device: Device) -> Result:
         shape = launcher.parts(at, Hv, is_fine)
         parts, beside = launcher.launch(
             jflash_by_key,
+            pairs,
             [*inputs, *pairs, None, None],
             [shape, jax.ShapeDtypeStruct((*shape.shape[:-1], 4), jnp.float32)],
             at,
@@ -62,6 +72,7 @@ def forward(problem: Problem, device: Device) -> Result:
         of_rows = jax.ShapeDtypeStruct((B, at.size, N), jnp.float32)
         out, correction, peak, log_sum = launcher.add_up(
             jflash_merge_parts,
+            Hv,
             whole,
             [parts, beside, is_used, factors, sinks, pairs.start],
             [of_rows, of_rows],
@@ -93,11 +104,12 @@ def backward(problem: Problem, result: Result, d_result: Result, device: Device)
         by_list = at.cut(numbers, 2).reshape(3, -1, launcher.selection.group)
         operands = [*inputs, *pairs, d_result.out, by_list[:, pairs.order // launcher.strips]]
         of_keys = launcher.launch(
-            jflash_by_key_dkv, [*of_keys, *operands], shapes_of(of_keys), at, configs.d_keys
+            jflash_by_key_dkv, pairs, [*of_keys, *operands], shapes_of(of_keys), at, configs.d_keys
         )
         shape = launcher.parts(at, H, is_fine=False)
         parts, units = launcher.launch(
             jflash_by_key,
+            pairs,
             operands,
             [shape, jax.ShapeDtypeStruct(shape.shape[:-1], jnp.float32)],
             at,
@@ -106,7 +118,7 @@ def backward(problem: Problem, result: Result, d_result: Result, device: Device)
             sums_rounded=False,
         )
         added = [parts, units, is_used, scales_of_rows(problem), pairs.start]
-        return [*launcher.add_up(jflash_add_parts, [d_query], added, []), *of_keys]
+        return [*launcher.add_up(jflash_add_parts, H, [d_query], added, []), *of_keys]
 
     shapes = gradient_shapes(problem)
     zeros = [
@@ -137,13 +149,13 @@ class _Launcher(NamedTuple):
         """In a list."""
         return self.selection.count * ceil_div(self.selection.block, self.width)
 
-    @property
-    def span(self) -> int:
-        return gather_tuning.pairs_a_run(self.selection, self.device)
+    def span(self, at: QueryRound, side: Side) -> int:
+        return gather_tuning.pairs_a_block(self.selection, at.size, side, self.device)
 
     def launch(
         self,
         kernel: triton.JITFunction,
+        pairs: Pairs,
         inputs: Sequence[jax.Array | None],
         outputs: Sequence[jax.ShapeDtypeStruct],
         at: QueryRound,
@@ -165,16 +177,16 @@ class _Launcher(NamedTuple):
             (tuning.width(sizes.H), tuning.width(sizes.Hv)),
             tile.queries,
             tile.keys,
-            self.span,
+            self.span(at, side),
         )
-        programs = ceil_div(sizes.B * at.size * selection.lists * self.strips, plan.span)
-        in_place = 0
+        spans = self.spans(pairs, at, plan.span)
+        programs, in_place = len(spans), 0
         if side is Side.KEY:
             programs *= ceil_div(self.width, tile.keys)
             in_place = len(outputs)
         return call(
             kernel,
-            inputs,
+            [*inputs, spans],
             outputs,
             programs,
             config,
@@ -187,14 +199,15 @@ class _Launcher(NamedTuple):
     def add_up(
         self,
         kernel: triton.JITFunction,
+        size: int,
         targets: Sequence[jax.Array | None],
         inputs: Sequence[Any],
         outputs: Sequence[jax.ShapeDtypeStruct],
         **constants: Any,
     ) -> list[jax.Array]:
-        """The first input is a round's parts. Their sums go into the `targets`, in place."""
+        """The first input is a round's parts, of `size` columns. Their sums go into `targets`."""
         sizes = self.selection.problem.sizes
-        B, queries, _, strips, group, size = inputs[0].shape
+        B, queries, _, strips, group, _ = inputs[0].shape
         at_once, config = gather_tuning.parts(strips, size)
         return call(
             kernel,
@@ -211,12 +224,13 @@ class _Launcher(NamedTuple):
         )
 
     def parts(self, at: QueryRound, size: int, is_fine: bool) -> jax.ShapeDtypeStruct:
-        """[B, queries, lists, strips, group, size]."""
+        """Room for [B, queries, lists, strips, group] parts of `size` columns."""
         selection = self.selection
         problem = selection.problem
-        shape = problem.sizes.B, at.size, selection.lists, self.strips, selection.group, size
+        shape = problem.sizes.B, at.size, selection.lists, self.strips, selection.group
         is_float = is_fine or problem.query.dtype.itemsize > 2
-        return jax.ShapeDtypeStruct(shape, jnp.float32 if is_float else jnp.int16)
+        dtype = jnp.float32 if is_float else jnp.int16
+        return jax.ShapeDtypeStruct((*shape, stored_size(size)), dtype)
 
     def most_queries(self, size: int, is_fine: bool) -> int:
         """In a round."""
@@ -231,19 +245,41 @@ class _Launcher(NamedTuple):
         B, _, S, _, K, _, _ = selection.problem.sizes
         strips = selection.strips(at, self.width)
         is_used = strips.show_any()
-        batch, query = (lax.broadcasted_iota(jnp.int32, is_used.shape, axis) for axis in range(2))
+        batch = lax.broadcasted_iota(jnp.int32, is_used.shape, 0)
         rows = (batch * S + strips.first) * K + selection.key_heads()
 
-        # Neighbouring queries go first through all strips, so that they stay in the L2 cache.
-        pairs_a_strip = selection.count * (selection.lists // K) / ceil_div(S, selection.block)
-        together = int(self.span / pairs_a_strip)
-        together = min(max(together, ceil_div(at.size, INT32_MAX // (B * S * K))), at.size)
-        labels = jnp.where(is_used, query // together * (B * S * K) + rows, NONE).ravel()
-        labels, order = lax.sort_key_val(labels, jnp.arange(labels.size, dtype=jnp.int32))
-        labels = jnp.pad(labels, (0, -labels.size % self.span), constant_values=NONE)
+        # No two strips of a sequence start within one step. Those of two sequences may, but the
+        # sort keeps their queries apart.
+        step = math.gcd(selection.block, self.width)
+        steps = ceil_div(S, step)
+        places = (batch * steps + strips.first // step) * K + selection.key_heads()
+        order = _ascending(jnp.where(is_used, places, B * steps * K).ravel(), B * steps * K)
+        labels = jnp.where(is_used, rows, NONE).ravel()[order]
+        longest = max(self.span(at, side) for side in Side)
+        labels = jnp.pad(labels, (0, -labels.size % longest), constant_values=NONE)
         bounds = (strips.lo | (strips.hi - strips.lo) << 16).ravel()[order]
         start = jnp.full(1, at.start, jnp.int32)
         return Pairs(labels, order, bounds, strips.words(), start), is_used.astype(jnp.int8)
+
+    def spans(self, pairs: Pairs, at: QueryRound, length: int) -> jax.Array:
+        """The spans of so many pairs, in the order in which blocks take them.
+
+        That goes by the key/value head and the query of a span's middle pair. So the blocks that
+        run together gather the same few queries, which stay in the L2 cache.
+        """
+        B, _, _, _, K, _, _ = self.selection.problem.sizes
+        lists, count = self.selection.lists, pairs.order.size
+        middles = jnp.minimum(jnp.arange(0, count, length, jnp.int32) + length // 2, count - 1)
+        owners = pairs.order[middles] // self.strips
+        batch, query, own = jnp.unravel_index(owners, (B, at.size, lists))
+        place = (batch * K + own // (lists // K)) * at.size + query
+        return _ascending(place // ceil_div(B * K * at.size, _RANKS), _RANKS - 1)
+
+
+def _ascending(numbers: jax.Array, most: int) -> jax.Array:
+    """The stable order of numbers from 0 to `most`. A GPU's sort makes a pass for each byte."""
+    keys = numbers.astype(np.min_scalar_type(most))
+    return lax.sort_key_val(keys, jnp.arange(keys.size, dtype=jnp.int32))[1]
 
 
 def _inputs(problem: Problem, fault: float) -> list[jax.Array]:

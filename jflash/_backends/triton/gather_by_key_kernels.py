@@ -1,8 +1,9 @@
 """The kernels in which a strip of keys gathers the queries that list it.
 
 A *pair* is one strip of one list, and has a row for each of the list's heads. XLA sorts the pairs
-by their strips. A block takes an equal span of that order, and within it each run of pairs that
-share a strip. Each row leaves a *part* of its output, or of its dQ, for `gather_parts`.
+by their strips. A block takes an equal span of that order, which `spans` names, and within it each
+run of pairs that share a strip. Each row leaves a *part* of its output, or of its dQ, for
+`gather_parts`.
 """
 
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from jflash._backends.triton.gather_parts import store_part
 from jflash._backends.triton.gather_tile import (
     Arithmetic,
     add_to_rows,
@@ -25,10 +27,6 @@ from jflash._schedule.gather import NONE
 from jflash._sizes import Sizes
 
 _NONE = tl.constexpr(int(NONE))
-#: The float32 1.5 * 2**23. Added to a small number, it leaves the nearest integer in its last bits.
-_ONES_PLACE = tl.constexpr(12582912.0)
-#: 32,767 times the reciprocal of this is still finite.
-_LEAST_PEAK = tl.constexpr(2.0**-110)
 
 
 class ByKeyPlan(NamedTuple):
@@ -63,8 +61,8 @@ class Pairs(NamedTuple):
     """A round's pairs, as arrays or as pointers. The first three go in the sorted order.
 
     Attributes:
-      labels: Modulo B * S * K, each is the row of K at which a pair's strip starts. Pairs that show
-        no key have `NONE`, which also fills up the last span.
+      labels: The row of K at which a pair's strip starts. Pairs that show no key come last and have
+        `NONE`, which also fills up the last span.
       order: Each pair's place in [B, queries, lists, strips].
       bounds: `Strips.lo` in the lower 16 bits, and `hi` - `lo` in the upper.
       words: `Strips.words`.
@@ -109,6 +107,7 @@ def jflash_by_key(
     start: tl.tensor,
     d_out: tl.tensor,
     numbers: tl.tensor,
+    spans: tl.tensor,
     parts: tl.tensor,
     beside: tl.tensor,
     plan: tl.constexpr,
@@ -124,7 +123,7 @@ def jflash_by_key(
     arithmetic: tl.constexpr = plan.arithmetic
     dtype: tl.constexpr = query.dtype.element_ty
     is_one_tile: tl.constexpr = plan.width <= plan.keys
-    span = tl.program_id(0)
+    span = tl.load(spans + tl.program_id(0))
     run = _run_from(pairs, span, span * plan.span, plan)
     while run.first < run.stop:
         scale = tl.load(scales + run.row // (sizes.S * sizes.K))
@@ -165,7 +164,8 @@ def jflash_by_key(
                     total = _plus_product(total, weights, v, parts.dtype.element_ty, plan)
 
             part = rows.pair * plan.group + rows.head
-            unit = _store_part(parts, part, rows.exist, total, sizes.H if makes_dq else sizes.Hv)
+            size: tl.constexpr = sizes.H if makes_dq else sizes.Hv
+            unit = store_part(parts, part, rows.exist, total, size, plan.group)
             if makes_dq:
                 tl.store(beside + part, unit, rows.exist)
             else:
@@ -190,6 +190,7 @@ def jflash_by_key_dkv(
     start: tl.tensor,
     d_out: tl.tensor,
     numbers: tl.tensor,
+    spans: tl.tensor,
     d_key: tl.tensor,
     d_value: tl.tensor,
     plan: tl.constexpr,
@@ -200,7 +201,7 @@ def jflash_by_key_dkv(
     arithmetic: tl.constexpr = plan.arithmetic
     dtype: tl.constexpr = query.dtype.element_ty
     tiles: tl.constexpr = (plan.width + plan.keys - 1) // plan.keys
-    span, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * plan.keys
+    span, first = tl.load(spans + tl.program_id(0) // tiles), tl.program_id(0) % tiles * plan.keys
     run = _run_from(pairs, span, span * plan.span, plan)
     while run.first < run.stop:
         scale = tl.load(scales + run.row // (sizes.S * sizes.K))
@@ -229,11 +230,11 @@ def jflash_by_key_dkv(
 @triton.jit
 def _run_from(pairs: Pairs, span: tl.tensor, first: tl.tensor, plan: ByKeyPlan) -> _Run:
     """The run that starts at this pair. It is empty after the span's last."""
+    stop = (span + 1) * plan.span
     place = span * plan.span + tl.arange(0, plan.span)
-    labels = tl.where(place >= first, tl.load(pairs.labels + place), _NONE)
-    label = tl.min(labels)
-    count = tl.sum(((labels == label) & (labels != _NONE)).to(tl.int32))
-    return _Run(first, first + count, label % (plan.sizes.B * plan.sizes.S * plan.sizes.K))
+    label = tl.load(pairs.labels + first, first < stop, _NONE)
+    ends = (place >= first) & ((tl.load(pairs.labels + place) != label) | (label == _NONE))
+    return _Run(first, tl.min(tl.where(ends, place, stop)), label)
 
 
 @triton.jit
@@ -310,21 +311,3 @@ def _plus_product(
     else:
         total = tl.fma(total, 1.0, product(weights, v, None, plan.arithmetic))
     return total
-
-
-@triton.jit
-def _store_part(
-    parts: tl.tensor, rows: tl.tensor, exist: tl.tensor, x: tl.tensor, size: tl.constexpr
-) -> tl.tensor:
-    """As float32, or as int16 that count each row's own unit. Returns that unit.
-
-    The parts' traffic bounds both passes, and floats of 16 bits would be too coarse for delta.
-    """
-    unit = tl.full((x.shape[0],), 1.0, tl.float32)
-    if parts.dtype.element_ty.is_int():
-        peak = tl.maximum(tl.max(tl.abs(x), 1), _LEAST_PEAK, tl.PropagateNan.ALL)
-        unit = peak * (1 / 32767)
-        x = tl.fma(x, (32767 / peak)[:, None], _ONES_PLACE).to(tl.int32, bitcast=True).to(tl.int16)
-    where, inside = elements(parts, rows, exist, size, 0, x.shape[1])
-    tl.store(where, x, inside)
-    return unit

@@ -1,13 +1,27 @@
-"""The kernels that add up each row's parts, which `gather_by_key_kernels` leave."""
+"""How `gather_by_key_kernels` store each row's parts, and the kernels that add those up.
+
+A part is float32, or int16 that count a unit of its own. The parts' traffic bounds both passes, and
+floats of 16 bits would be too coarse for delta.
+
+The parts lie as [pairs, chunks, group, `CHUNK`]. A product leaves each thread two neighbours in
+every eight columns, and a chunk holds those of one thread side by side. So a tile goes from the
+registers to global memory in whole vectors, without passing through shared memory.
+"""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from jflash._backends.triton.cache import ONES_PLACE
 from jflash._backends.triton.gather_tile import elements
 from jflash._backends.triton.softmax import finite
 from jflash._sizes import Sizes
+
+#: A part's columns are stored in whole chunks of so many, or in one if its tile is narrower.
+CHUNK = tl.constexpr(32)
+#: 32,767 times the reciprocal of this is still finite.
+_LEAST_PEAK = tl.constexpr(2.0**-110)
 
 
 class PartsPlan(NamedTuple):
@@ -16,7 +30,7 @@ class PartsPlan(NamedTuple):
     Attributes:
       sizes: The call's.
       queries, group, strips: As in `ByKeyPlan`.
-      size: The numbers in a part.
+      size: The columns of the output, or of dQ.
       rows, at_once, columns: A block's rows, and how many parts and numbers it reads of each.
     """
 
@@ -37,6 +51,43 @@ class _OwnRows(NamedTuple):
     batch: tl.tensor
     in_round: tl.tensor
     in_call: tl.tensor
+
+
+@triton.constexpr_function
+def stored_size(size: int) -> int:
+    """The numbers in a part that has this many columns."""
+    chunk = CHUNK.value // 2 if size <= CHUNK.value // 2 else CHUNK.value
+    return (size + chunk - 1) // chunk * chunk
+
+
+@triton.jit
+def store_part(
+    parts: tl.tensor,
+    part: tl.tensor,
+    exist: tl.tensor,
+    x: tl.tensor,
+    size: tl.constexpr,
+    group: tl.constexpr,
+) -> tl.tensor:
+    """Stores each row of `x` as the part of this number, and returns its unit."""
+    rows: tl.constexpr = x.shape[0]
+    chunk: tl.constexpr = min(CHUNK, x.shape[1])
+    unit = tl.full((rows,), 1.0, tl.float32)
+    if parts.dtype.element_ty.is_int():
+        peak = tl.maximum(tl.max(tl.abs(x), 1), _LEAST_PEAK, tl.PropagateNan.ALL)
+        unit = peak * (1 / 32767)
+        # The sum has the nearest integer in its last bits.
+        x = tl.fma(x, (32767 / peak)[:, None], ONES_PLACE).to(tl.int32, bitcast=True).to(tl.int16)
+
+    # A store gives each warp 8 rows in turn, where a product gives it 16. These axes match the two.
+    x = tl.reshape(x, (rows // 16, 2, 8, x.shape[1] // chunk, chunk // 8, 4, 2))
+    x = tl.reshape(tl.permute(x, (1, 0, 2, 3, 5, 4, 6)), (rows, x.shape[3], chunk))
+    part = tl.reshape(tl.where(exist, part, -1), (rows // 16, 2, 8))
+    part = tl.reshape(tl.permute(part, (1, 0, 2)), (rows, 1, 1))
+    column = tl.arange(0, x.shape[1])[None, :, None] * chunk + tl.arange(0, chunk)[None, None, :]
+    where, inside = _addresses(parts, part, part >= 0, column, size, group)
+    tl.store(where, x, inside, eviction_policy="evict_first")
+    return unit
 
 
 @triton.jit
@@ -148,17 +199,43 @@ def _parts_of(
     strip = first + tl.arange(0, plan.at_once)[None]
     pair = (rows.in_round // plan.group * plan.strips)[:, None] + strip
     counts = tl.load(is_used + pair, rows.exist[:, None] & (strip < plan.strips), 0) != 0
-    return pair.to(tl.int64) * plan.group + (rows.in_round % plan.group)[:, None], counts
+    return pair * plan.group + (rows.in_round % plan.group)[:, None], counts
 
 
 @triton.jit
 def _load_parts(parts: tl.tensor, part: tl.tensor, counts: tl.tensor, plan: PartsPlan) -> tl.tensor:
+    """With the columns as they are stored."""
     column = tl.arange(0, plan.columns)[None, None]
-    inside = counts[:, :, None] & (column < plan.size)
-    return tl.load(parts + part[:, :, None] * plan.size + column, inside, 0).to(tl.float32)
+    where, inside = _addresses(
+        parts, part[:, :, None], counts[:, :, None], column, plan.size, plan.group
+    )
+    return tl.load(where, inside, 0).to(tl.float32)
+
+
+@triton.jit
+def _addresses(
+    parts: tl.tensor,
+    part: tl.tensor,
+    exist: tl.tensor,
+    column: tl.tensor,
+    size: tl.constexpr,
+    group: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Those of some stored columns of some parts, and which exist."""
+    stored: tl.constexpr = stored_size(size)
+    head = part % group
+    first = (part - head).to(tl.int64) * stored + head * min(CHUNK, stored)
+    within = column // CHUNK * (group * CHUNK) + column % CHUNK
+    return parts + (first + within), exist & (column < stored)
 
 
 @triton.jit
 def _store_rows(target: tl.tensor, rows: _OwnRows, x: tl.tensor, plan: PartsPlan) -> None:
+    """`x` has its columns as the parts do."""
+    chunk: tl.constexpr = min(CHUNK, plan.columns)
+    x = tl.reshape(
+        x.to(target.dtype.element_ty), (plan.rows, plan.columns // chunk, 4, chunk // 8, 2)
+    )
+    x = tl.reshape(tl.permute(x, (0, 1, 3, 2, 4)), (plan.rows, plan.columns))
     where, inside = elements(target, rows.in_call, rows.exist, plan.size, 0, plan.columns)
-    tl.store(where, x.to(target.dtype.element_ty), inside)
+    tl.store(where, x, inside)

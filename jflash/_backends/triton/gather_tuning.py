@@ -6,12 +6,14 @@ from jflash._backends import gathered
 from jflash._backends.base import Device
 from jflash._backends.triton import tuning
 from jflash._backends.triton.tuning import TritonConfig
-from jflash._jax.numbers import power_of_two
+from jflash._jax.numbers import ceil_div, power_of_two
 from jflash._problem.problem import Problem
 from jflash._schedule.gather import Selection
+from jflash._sizes import Side
 
-#: The rows of a run in narrow strips. With more, their queries fall out of the L2 cache.
-_ROWS_A_RUN = 512
+#: The fewest rows that a block gathers, and the most for dK and dV.
+_FEWEST_GATHERED = 512
+_MOST_GATHERED = 4096
 _BLOCKS_A_CORE = 8
 #: The packs that go from tile to tile together.
 LISTS_TOGETHER = 128
@@ -73,15 +75,18 @@ def by_key(problem: Problem, device: Device) -> ByKeyTuning:
     return ByKeyTuning(fitted(forward), fitted(d_query), d_keys)
 
 
-def pairs_a_run(selection: Selection, device: Device) -> int:
-    """A block takes so many, and so many neighbouring queries meet in a strip. A power of two.
+def pairs_a_block(selection: Selection, queries: int, side: Side, device: Device) -> int:
+    """In a round of so many queries, for the kernel whose rows are this side's. A power of two.
 
-    Wide strips read a query less often, and gain from longer runs while those fill the GPU.
+    With more, a block loads its strip and adds to dK and dV less often. But its queries then spread
+    further, and the parts of narrow strips push them out of the L2 cache.
     """
-    B, T, _, N, *_ = selection.problem.sizes
-    filling = B * T * N * selection.count // (_BLOCKS_A_CORE * device.cores * _ROWS_A_RUN)
-    longer = max(min(selection.block // 128, filling, 4), 1)
-    return max(_ROWS_A_RUN * power_of_two(longer) // power_of_two(selection.group), 2)
+    B, _, S, N, K, _, _ = selection.problem.sizes
+    rows = B * queries * N * selection.count
+    rows_a_strip = rows // (B * K * ceil_div(S, selection.block))
+    most = _MOST_GATHERED if side is Side.KEY else min(4 * selection.block, _MOST_GATHERED // 2)
+    most = min(most, rows_a_strip, rows // (_BLOCKS_A_CORE * device.cores))
+    return max(power_of_two(max(most, _FEWEST_GATHERED)) // power_of_two(selection.group), 2)
 
 
 def parts(strips: int, size: int) -> tuple[int, TritonConfig]:
