@@ -11,9 +11,9 @@ from jflash._problem.problem import Problem
 from jflash._schedule.gather import Selection
 from jflash._sizes import Side
 
-#: The fewest rows that a block gathers, and the most for dK and dV.
+#: The fewest rows that a block gathers, and the most for each `Side` of a kernel's rows.
 _FEWEST_GATHERED = 512
-_MOST_GATHERED = 4096
+_MOST_GATHERED = 1024, 4096
 _BLOCKS_A_CORE = 8
 #: The packs that go from tile to tile together.
 LISTS_TOGETHER = 128
@@ -79,13 +79,12 @@ def pairs_a_block(selection: Selection, queries: int, side: Side, device: Device
     """In a round of so many queries, for the kernel whose rows are this side's. A power of two.
 
     With more, a block loads its strip and adds to dK and dV less often. But its queries then spread
-    further, and the parts of narrow strips push them out of the L2 cache.
+    further, and the parts push them out of the L2 cache.
     """
     B, _, S, N, K, _, _ = selection.problem.sizes
     rows = B * queries * N * selection.count
     rows_a_strip = rows // (B * K * ceil_div(S, selection.block))
-    most = _MOST_GATHERED if side is Side.KEY else min(4 * selection.block, _MOST_GATHERED // 2)
-    most = min(most, rows_a_strip, rows // (_BLOCKS_A_CORE * device.cores))
+    most = min(_MOST_GATHERED[side], rows_a_strip, rows // (_BLOCKS_A_CORE * device.cores))
     return max(power_of_two(max(most, _FEWEST_GATHERED)) // power_of_two(selection.group), 2)
 
 
