@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jflash._backends.base import Device
-from jflash._backends.gpu import backward, limits
+from jflash._backends.gpu import backward
 from jflash._backends.hopper import (
     backward_choices,
     backward_ends,
@@ -27,7 +27,7 @@ from jflash._backends.hopper.backward_block import (
 from jflash._backends.hopper.backward_ends import Prepared, PrepareInputs
 from jflash._backends.hopper.backward_plan import BackwardPlan
 from jflash._backends.hopper.dq_sum import DqArrays, DqSum
-from jflash._backends.hopper.offsets import Offsets
+from jflash._backends.hopper.offsets import Offsets, in_base_2
 from jflash._backends.mosaic import folded_walks, tile_scheduler
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role, as_constant, launch
@@ -116,8 +116,8 @@ class HopperBackward(_WithReduction):
     @functools.cached_property
     def _prepared(self) -> Prepared:
         problem, result, plan = self.problem, self.result, self.plan
-        peak, log_sum = self.with_few_peaks
-        log_sum -= math.log(plan.config.weight_factor) * limits.log_unit(problem.terms)
+        peak, log_sum = in_base_2(self.with_few_peaks, problem)
+        log_sum -= math.log2(plan.config.weight_factor)
         d_lse = jnp.pad(self.d_result.lse, ((0, 0), (0, 0), (0, peak.shape[2] - problem.sizes.T)))
         inputs = PrepareInputs(
             tensors=jax.tree.leaves((self.d_result.out, result.out, result.out_correction)),

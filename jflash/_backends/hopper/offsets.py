@@ -1,6 +1,6 @@
 """What the backward kernel subtracts from each query's scores and from its dP.
 
-A weight is exp((value - peak) * factor - log_sum), and dS is P * (dP - delta). The kernel's scores
+A weight is exp2((value - peak) * factor - log_sum), and dS is P * (dP - delta). The kernel's scores
 are transposed, so each thread needs these numbers for sixteen queries. Loading them would take a
 tenth of shared memory's bandwidth, which bounds the kernel. So where nothing comes between a
 product and its subtraction, the tensor cores subtract too: the offset is *folded* into the product.
@@ -32,6 +32,17 @@ from jflash._problem.problem import Problem
 SCORES, D_WEIGHTS, REST = range(3)
 #: What `ptx.store_addends` takes for each number.
 _ADDEND_WORDS = 4
+
+
+def in_base_2(normaliser: Normaliser, problem: Problem) -> Normaliser:
+    """With `log_sum` as an exponent of 2, where `BackwardPass` has it in `limits.log_unit`.
+
+    A sink near float32's lowest number may still lead its row. As -inf, it would make NaN.
+    """
+    if not problem.terms.are_unbounded:
+        return normaliser
+    peak, log_sum = normaliser
+    return Normaliser(peak, jnp.maximum(log_sum * np.float32(LOG2_E), np.finfo(np.float32).min))
 
 
 class Offsets(NamedTuple):
@@ -68,7 +79,7 @@ class Offsets(NamedTuple):
         return tile.at[pl.ds(start, stop - start)]
 
     def write(self, tile: Ref, normaliser: Normaliser, delta: jax.Array) -> None:
-        """In a kernel. `normaliser` is as `BackwardPass.with_few_peaks` gives it."""
+        """In a kernel. `normaliser` is `BackwardPass.with_few_peaks`, `in_base_2`."""
         peak, log_sum = normaliser
         values = {SCORES: -log_sum, D_WEIGHTS: -delta, REST: peak}
         if self.factor is not None:

@@ -6,6 +6,7 @@ import jax
 
 from jflash._backends.gpu.backward import SCORE, VALUE, BackwardPass
 from jflash._backends.hopper import tuning
+from jflash._backends.hopper.offsets import in_base_2
 from jflash._backends.hopper.reduction_kernel import (
     ReductionInputs,
     ReductionKernel,
@@ -43,7 +44,7 @@ def launch_reduction(
     tile = schedule.tile
     config = tuning.reduction(problem, by_tile)
     length = round_up(problem.sizes.T, tile.queries)
-    per_query = backward.normaliser._asdict() | {"delta": delta}
+    per_query = in_base_2(backward.normaliser, problem)._asdict() | {"delta": delta}
     per_query = {name: x[..., :length] for name, x in per_query.items()}
     terms = TermOperands.of(problem, tile, side, per_query=per_query)
     arrays = (problem.query, backward.d_result.out), (problem.key, problem.value)

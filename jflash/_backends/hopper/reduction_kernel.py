@@ -21,6 +21,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -55,7 +56,7 @@ class ReductionInputs(NamedTuple):
     rows: tuple[GlobalTensor, ...]
     columns: tuple[GlobalTensor, ...]
     tests: MaskTests
-    terms: TermOperands  # With the tables "peak", "log_sum" and "delta".
+    terms: TermOperands  # With the tables "peak", "log_sum" (in base 2) and "delta".
     tables: SchedulerTables
 
 
@@ -218,7 +219,8 @@ class ReductionKernel:
         wanted = [x for x in sums if x not in (TOTAL, VALUE) and not x.startswith(WEIGHTED)]
         values, factor, derivatives = reader.logits(scores, None, wanted)
         values = reader.plan.minus(hide(values), reader.table("peak"))
-        return ptx.pin(reader.plan.exp(values * factor - reader.table("log_sum"))), derivatives
+        exponents = reader.plan.in_base_2(values, factor) - reader.table("log_sum")
+        return ptx.pin(jnp.exp2(exponents)), derivatives
 
     def summed(
         self,

@@ -116,6 +116,10 @@ class TermsPlan:
         """The exponential of a number in `log_unit`."""
         return jnp.exp2(x * LOG2_E if self.are_unbounded else x)
 
+    def in_base_2(self, values: jax.Array, factor: Numeric) -> jax.Array:
+        """values * factor as exponents of 2. The product fuses with a subtraction that follows."""
+        return values * (factor * LOG2_E if self.are_unbounded else factor)
+
     def factor(self, scale: Numeric) -> Numeric:
         """`Problem.logit_factor` in `log_unit`, for a work tile with this scale."""
         if self.are_unbounded:
