@@ -6,6 +6,7 @@ columns. So padding and reshaping can do what would otherwise take an index for 
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -36,12 +37,17 @@ def diagonal_sums(matrix: jax.Array) -> jax.Array:
     """From [..., rows, columns] to [..., rows + columns - 1]. `rows` is a multiple of 8."""
     # A GPU adds up aligned slices faster than it reduces skewed rows, so those come first.
     bands = jnp.split(matrix, matrix.shape[-2] // _BAND, -2)
-    moved = (_padded(x, _BAND * (len(bands) - 1 - i), _BAND * i) for i, x in enumerate(bands))
-    matrix = lax.optimization_barrier(functools.reduce(jnp.add, moved))
+    matrix = lax.optimization_barrier(sum_of_bands(bands, _BAND))
     *batch, rows, columns = matrix.shape
     count = rows + columns - 1
     flat = _padded(matrix, rows - 1, 0).reshape(*batch, rows * count)
     return _padded(flat, 0, rows).reshape(*batch, rows, count + 1)[..., :count].sum(-2)
+
+
+def sum_of_bands(bands: Sequence[jax.Array], rows: int) -> jax.Array:
+    """Adds what stems from bands of so many rows each, where their diagonals meet."""
+    moved = (_padded(x, rows * (len(bands) - 1 - i), rows * i) for i, x in enumerate(bands))
+    return functools.reduce(jnp.add, moved)
 
 
 def _padded(x: jax.Array, before: int, after: int) -> jax.Array:

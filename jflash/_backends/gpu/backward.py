@@ -206,17 +206,25 @@ class BackwardPass(abc.ABC):
 
         Args:
           side: Whether its rows are queries or keys.
-          by_tile: Whether it sums whole tiles, of the bias or along diagonals. If not, its work
-            tiles are rows of tiles.
+          by_tile: Whether it sums whole tiles. If not, its work tiles are rows of tiles.
           schedule: Its walks.
           batch_and_heads: How many batch rows and heads have work tiles of their own.
           outputs: The sums to make, by name. `SCORE` is dQ, [B, T, N, H]. With `by_tile`, "bias" is
-            [*batch_and_heads, rows, columns], and a table along diagonals is the same with one
-            column of tiles, a tile for each diagonal. All others are [B, N, rows]: see `TOTAL`.
+            [*batch_and_heads, rows, columns]. All others are [B, N, rows]: see `TOTAL`.
           delta: In the form of `self.delta`.
 
         Returns:
           Those sums. Rows past the last token may be left out.
+        """
+
+    @abc.abstractmethod
+    def along_diagonals(
+        self, delta: jax.Array, schedule: Schedule, batch_and_heads: tuple[int, int], table: str
+    ) -> jax.Array:
+        """Runs the reduction kernel on `Bands.walks`, for one table.
+
+        Returns:
+          `toeplitz.diagonal_sums` of each walk's sum of tiles, [*batch_and_heads, walks, _].
         """
 
     def _of_keys(self) -> Gradients:
@@ -274,10 +282,7 @@ class BackwardPass(abc.ABC):
         if all(x.kind != DIAGONAL for x in tables.wanted(self.problem)):
             return {}
         tile = self.reduction_tile(Side.QUERY, by_tile=True)
-
-        def reduce(schedule: Schedule, owners: tuple[int, int], outputs: Gradients) -> Gradients:
-            return self.reduction(Side.QUERY, True, schedule, owners, outputs, delta)
-
+        reduce = functools.partial(self.along_diagonals, delta)
         return diagonal_sums.gradients(self.problem, tile, self.device.cores, reduce)
 
     def _error_in_delta(self, totals: jax.Array) -> jax.Array:

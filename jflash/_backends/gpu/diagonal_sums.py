@@ -1,8 +1,8 @@
 """The gradients of the tables along diagonals.
 
-The reduction kernel adds up whole tiles of dS along each diagonal of tiles. XLA sums those few
-tiles along their own diagonals, and pulls the sums back to what the `score_mod` captures. Every sum
-but the last has a fixed order.
+The reduction kernel adds up whole tiles of dS along each diagonal of tiles. Those few tiles are
+summed along their own diagonals, and XLA pulls the sums back to what the `score_mod` captures.
+Every sum but the last has a fixed order.
 
 That gives a sum for each difference t - s of a query's row and a key's, where the table goes by
 
@@ -32,8 +32,8 @@ from jflash._schedule.diagonals import Bands
 from jflash._schedule.walks import Schedule, TileShape, by_query_on_grid
 from jflash._sizes import Side
 
-#: Runs the kernel on these walks, for so many batch rows and heads, as `BackwardPass.reduction`.
-Reduce = Callable[[Schedule, tuple[int, int], dict[str, jax.ShapeDtypeStruct]], Gradients]
+#: `BackwardPass.along_diagonals`, with its delta.
+Reduce = Callable[[Schedule, tuple[int, int], str], jax.Array]
 
 #: A diagonal's tiles are split into parts until each multiprocessor has this many work tiles,
 _ENOUGH_WORK_TILES = 8
@@ -98,20 +98,17 @@ def _of_band(
 ) -> Gradients:
     """One launch for each table. The kernel has registers for only one sum of whole tiles."""
     B, _, _, N, *_ = problem.sizes
-    height, width = bands.schedule.tile[:2]
     made = jax.eval_shape(tables.at_distances, problem, own.b, own.shift)
     parts = None
     if all(len(x) == 1 for x in made.values()):  # All batch rows share the tables.
         wished = ceil_div(_ENOUGH_WORK_TILES * cores, N * bands.diagonals)
         parts = max(min(wished, B * bands.rows // _FEWEST_STEPS), 1)
     schedule = bands.walks(band, own.counted, B, parts)
-    owners = parts or B, N
-    shape = jax.ShapeDtypeStruct((*owners, bands.diagonals * height, width), jnp.float32)
 
     sums = {}
     for name in (x.name for x in tables.wanted(problem) if x.kind == DIAGONAL):
-        tiles = reduce(schedule, owners, {name: shape})[name].reshape(*owners, -1, height, width)
-        of_tiles = jnp.where(schedule.walks.count[..., None] > 0, toeplitz.diagonal_sums(tiles), 0)
+        of_tiles = reduce(schedule, (parts or B, N), name)
+        of_tiles = jnp.where(schedule.walks.count[..., None] > 0, of_tiles, 0)
         least, found = bands.by_distance(band, of_tiles)
         sums[name] = found if parts is None else found.sum(0, keepdims=True)
     distance = own.shift + least + jnp.arange(found.shape[2], dtype=jnp.int32)[None, None]

@@ -37,6 +37,7 @@ from jflash._backends.mosaic.tensor import GlobalTensor
 from jflash._backends.mosaic.terms import TermOperands
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile
 from jflash._backends.mosaic.tile_scheduler import TileScheduler
+from jflash._jax import toeplitz
 from jflash._jax.numbers import round_up
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.walks import Schedule, TileShape
@@ -74,6 +75,16 @@ class _WithReduction(backward.BackwardPass):
         else:
             scheduler = TileScheduler.of(schedule, *rows_and_heads, cores)
         return reduction.launch_reduction(self, side, by_tile, schedule, scheduler, outputs, delta)
+
+    def along_diagonals(
+        self, delta: jax.Array, schedule: Schedule, rows_and_heads: tuple[int, int], table: str
+    ) -> jax.Array:
+        """Each warp sums its own 16 rows of a tile."""
+        height, width = schedule.tile[:2]
+        shape = *rows_and_heads, schedule.walks.count.shape[2], height // 16, width + 16
+        outputs = {table: jax.ShapeDtypeStruct(shape, jnp.float32)}
+        of_warps = self.reduction(Side.QUERY, True, schedule, rows_and_heads, outputs, delta)[table]
+        return toeplitz.sum_of_bands(jnp.unstack(of_warps, axis=3), 16)[..., :-1]
 
 
 class WideBackward(_WithReduction):

@@ -74,7 +74,10 @@ class ReductionShared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ReductionKernel:
-    """`outputs` are as `BackwardPass.reduction` describes them."""
+    """`outputs` are as `BackwardPass.reduction` describes them.
+
+    That of a table along diagonals has `ptx.store_diagonal_sums` for each diagonal of tiles.
+    """
 
     config: tuning.ReductionConfig
     scheduler: TileScheduler
@@ -264,7 +267,7 @@ class ReductionKernel:
         work = tile_scheduler.read(self.shared.work_tiles, index)
         gain = self.inputs.terms.plan.gain
         width = self.config.columns
-        tile, column = self.in_outputs(work) if self.config.by_tile else (work.tile, 0)
+        tile, column = self.in_bias(work) if self.holds_bias else (work.tile, 0)
         row = self.config.rows * tile + 64 * warpgroup
         for name, x in sums.items():
             target = self.outputs[name]
@@ -272,9 +275,12 @@ class ReductionKernel:
                 staging = self.shared.rows[0][index].rows_of(warpgroup)
                 write_out(x * (work.scale * gain), staging, target, work.batch, row, work.head)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            elif self.config.by_tile:
+            elif self.holds_bias:
                 place = work.batch, work.head, pl.ds(row, 64), pl.ds(column * width, width)
                 ptx.store(target.at[place], (x * gain).astype(target.dtype))
+            elif self.config.by_tile:
+                warps = pl.ds(4 * warpgroup, 4)
+                ptx.store_diagonal_sums(target.at[work.batch, work.head, tile, warps], x * gain)
             else:
                 target[work.batch, work.head, pl.ds(row, 64)] = x.sum(axis=1) * gain
 
@@ -312,7 +318,7 @@ class ReductionKernel:
         if not self.config.by_tile:
             return ScoreTile(work.batch, head, work.tile, visited)
         if self.holds_bias:
-            return ScoreTile(*divide(visited, self.query_heads), *self.in_outputs(work))
+            return ScoreTile(*divide(visited, self.query_heads), *self.in_bias(work))
         tables = self.inputs.tables
         column = self.scheduler.tile_at(
             tables, work, place + (tables.entries.shape[1] - HEADER) // 2
@@ -320,7 +326,6 @@ class ReductionKernel:
         batch, row = divide(visited, ceil_div(self.inputs.rows[0].array.shape[1], self.config.rows))
         return ScoreTile(batch, head, row, column)
 
-    def in_outputs(self, work: WorkTile) -> tuple[Numeric, Numeric]:
-        """With `by_tile`, the row and the column of its sum's tile. They count row by row."""
-        (output,) = self.outputs.values()
-        return divide(work.tile, output.shape[3] // self.config.columns)
+    def in_bias(self, work: WorkTile) -> tuple[Numeric, Numeric]:
+        """The row and the column of a work tile of the bias. They count row by row."""
+        return divide(work.tile, self.outputs["bias"].shape[3] // self.config.columns)

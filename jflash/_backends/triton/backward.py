@@ -20,6 +20,7 @@ from jflash._backends.triton.backward_kernel import (
 )
 from jflash._backends.triton.launch import call, for_products
 from jflash._backends.triton.plan import TritonPlan, make_plan
+from jflash._jax import toeplitz
 from jflash._jax.numbers import Numeric, round_up
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.walks import Schedule, TileShape, by_key
@@ -128,6 +129,14 @@ class TritonBackward(BackwardPass):
         )
         found = {name: sums[..., i] for i, name in enumerate(names)}
         return (found | {SCORE: d_query}) if SCORE in outputs else found
+
+    def along_diagonals(
+        self, delta: jax.Array, schedule: Schedule, batch_and_heads: tuple[int, int], table: str
+    ) -> jax.Array:
+        shape = *batch_and_heads, schedule.walks.count.shape[2], *schedule.tile[:2]
+        outputs = {table: jax.ShapeDtypeStruct(shape, np.float32)}
+        tiles = self.reduction(Side.QUERY, True, schedule, batch_and_heads, outputs, delta)[table]
+        return toeplitz.diagonal_sums(tiles)
 
     def _launch(
         self,

@@ -140,6 +140,11 @@ def store(target, x):
     target[...] = x
 
 
+def store_diagonal_sums(target, x):
+    rows = x.reshape(4, 16, -1)
+    target[...] = sum(jnp.pad(rows[:, r], ((0, 0), (15 - r, 1 + r))) for r in range(16))
+
+
 def store_addends(target, x):
     parts = []
     for _ in range(3):
@@ -305,6 +310,7 @@ def interpreted():
         "await_count": await_count,
         "store": store,
         "store_addends": store_addends,
+        "store_diagonal_sums": store_diagonal_sums,
         "any_nonzero": lambda values: (values[...] != 0).any(),
         "load_rows": load_rows,
         "store_rows": store_rows,

@@ -21,6 +21,7 @@ from jflash._backends.mosaic.ptx.barriers import (
     take_ticket,
 )
 from jflash._backends.mosaic.ptx.dequantise import dequantise
+from jflash._backends.mosaic.ptx.diagonals import store_diagonal_sums
 from jflash._backends.mosaic.ptx.global_memory import (
     gather,
     load_rows,
@@ -110,6 +111,7 @@ __all__ = [
     "start_gather",
     "store",
     "store_addends",
+    "store_diagonal_sums",
     "store_matrix",
     "store_rows",
     "store_runs",
