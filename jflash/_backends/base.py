@@ -118,18 +118,11 @@ def result_shapes(problem: Problem) -> Result:
     return Result(out, lse, out if problem.wants_out_correction else None, normaliser)
 
 
-def safe_lse(result: Result, rows: int) -> jax.Array:
-    """lse as [B, N, rows], with `rows` at least T.
-
-    Rows that see no key, or lie past T, get +inf. Their weights, exp(score - lse), are then 0 and
-    not NaN.
-    """
-    lse = jnp.where(result.lse == -jnp.inf, jnp.inf, result.lse)
-    return jnp.pad(lse, ((0, 0), (0, 0), (0, rows - lse.shape[2])), constant_values=jnp.inf)
-
-
 def safe_normaliser(result: Result, rows: int) -> Normaliser:
-    """Filled up as `safe_lse` is, with a `log_sum` of +inf. That has the derivative of lse."""
+    """As [B, N, rows], with `rows` at least T. Its `log_sum` has the derivative of lse.
+
+    Rows that see no key, or lie past T, get a `log_sum` of +inf. Their weights are then 0, not NaN.
+    """
     peak, log_sum = lax.stop_gradient(result.normaliser)
     is_empty = result.lse == -jnp.inf
     lse = jnp.where(is_empty, 0, result.lse)
@@ -141,7 +134,7 @@ def safe_normaliser(result: Result, rows: int) -> Normaliser:
 def delta_of(
     result: Result, d_result: Result, rows: int, row_sums: jax.Array | None = None
 ) -> jax.Array:
-    """rowsum(O * dO) - dlse as [B, N, rows], and 0 where `safe_lse` is +inf.
+    """rowsum(O * dO) - dlse as [B, N, rows], and 0 for rows that see no key or lie past T.
 
     `row_sums`, if given, stands for rowsum(O * dO).
     """
@@ -157,8 +150,9 @@ def delta_of(
 
 def sink_weights(problem: Problem, result: Result, rows: int) -> jax.Array:
     """The share of each query's softmax that its sink takes, [B, N, rows]."""
-    lse = safe_lse(result, rows)
-    return jnp.exp(problem.terms.sinks[..., None].astype(lse.dtype) - lse)
+    peak, log_sum = safe_normaliser(result, rows)
+    logit = lax.stop_gradient(jnp.where(log_sum == jnp.inf, 0, peak * problem.logit_factor))
+    return jnp.exp((problem.terms.sinks[..., None].astype(logit.dtype) - logit) - log_sum)
 
 
 def sink_gradient(problem: Problem, result: Result, delta: jax.Array) -> Gradients:

@@ -51,9 +51,9 @@ def _table_of(part: Mask, problem: Problem) -> BitTable:
 
     # A kernel is sharded as its first operand is. This one has only the queries' type.
     arrays = jax.tree.leaves((visibility, batch_ids))
-    shared = [axis for axis in range(rank) if all(x.shape[axis] == 1 for x in arrays)]
+    shared = tuple(axis for axis in range(rank) if all(x.shape[axis] == 1 for x in arrays))
     rows = lax.stop_gradient(problem.query).sum((-3, -1))
-    rows = jnp.zeros_like(rows.sum(shared if by_head else [*shared, -1], keepdims=True))
+    rows = jnp.zeros_like(rows.sum(shared if by_head else (*shared, -1), keepdims=True))
 
     heads = "n" if by_head else "_"
     arguments = rows, visibility, (StaticInt(T), StaticInt(S)), batch_ids, head_ids

@@ -41,7 +41,11 @@ class Normaliser(NamedTuple):
         log_sums = [
             jnp.where(empty, 0, x.log_sum) for empty, x in zip(is_empty, (self, other), strict=True)
         ]
-        lead = (self.peak - other.peak) * factor + (log_sums[0] - log_sums[1])
+        # A `log_sum` that holds a large sink must meet the peaks before the other is added.
+        first, second = log_sums[0], -log_sums[1]
+        is_larger = jnp.abs(first) > jnp.abs(second)
+        lead = (self.peak - other.peak) * factor + jnp.where(is_larger, first, second)
+        lead += jnp.where(is_larger, second, first)
         lead = jnp.where(is_empty[1], jnp.inf, jnp.where(is_empty[0], -jnp.inf, lead))
         leads = lead >= 0
         ratio = jnp.exp(jnp.where(leads, -lead, lead))  # Of the lesser set's weights to the rest.

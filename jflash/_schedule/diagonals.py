@@ -80,7 +80,8 @@ class Bands(NamedTuple):
         """
         schedule = self.schedule
         height, width = schedule.tile[:2]
-        is_small = batch * self.diagonals * self.rows <= _MOST_STATIC_STEPS
+        steps = self.rows * max(batch * self.diagonals, self.columns)
+        is_small = self.how_many == 1 and steps <= _MOST_STATIC_STEPS
         xp = array_module(band, counted, schedule.walks, schedule.words) if is_small else jnp
         rows = band * self.rows + xp.arange(self.rows, dtype=np.int32)
         origins = self._first(band) + self._step * xp.arange(self.diagonals, dtype=np.int32)

@@ -112,7 +112,8 @@ def _checked_scale(problem: SparseProduct) -> jax.Array:
     """
     like = problem.result
     is_bad = problem.pattern.is_malformed()
-    is_bad = is_bad.any([i for i in range(is_bad.ndim) if like.shape[i] == 1], keepdims=True)
+    shared = tuple(i for i in range(is_bad.ndim) if like.shape[i] == 1)
+    is_bad = is_bad.any(shared, keepdims=True)
     scale = jnp.asarray(problem.scale, accumulator_dtype(like.dtype))
     return with_nan(scale.reshape(scale.shape or (1,) * is_bad.ndim), is_bad)
 

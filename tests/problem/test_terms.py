@@ -88,15 +88,14 @@ def test_a_row_that_the_bias_hides_is_empty(implementation, dtype):
     assert not any(x.any() for x in (out[:, 1], dq[:, 1], terms["bias"][bias == -np.inf]))
 
 
-@pytest.mark.parametrize(
-    ("shape", "sink"), [((150, 150), -np.inf), ((150, 1), -np.inf), ((150, 150), -2.9e38)], ids=str
-)
-def test_a_row_of_huge_bias_has_even_weights(shape, sink, implementation, dtype):
+@pytest.mark.parametrize("shape", [(150, 150), (150, 1)], ids=str)
+def test_a_row_of_huge_bias_has_even_weights(shape, implementation, dtype):
     """float32 absorbs the scores there, as in `jax.nn`, and lse cannot hold the weights' sum."""
-    # Beside a light sink, a row's bias would have next to no gradient.
-    inputs, arrays = draw(dtype, T=150), {"bias": normal(*shape), "sinks": np.float32([sink, 5])}
-    arrays["bias"][:4] = [[-1e9], [-1e30], [-3e38], [1e9]]
-    arrays["alibi_slopes"] = np.zeros(2, np.float32)
+    # Beside a light sink, a row's bias would have next to no gradient. The others tie or lead.
+    sinks = np.float32([-np.inf, 5, -1e9, -3e38, -2.9e38, 3e38])
+    inputs, arrays = draw(dtype, T=150, N=6), {"bias": normal(*shape), "sinks": sinks}
+    arrays["bias"][:5] = [[-1e9], [-1e30], [-3e38], [1e9], [2.5e38]]
+    arrays["alibi_slopes"] = np.zeros(6, np.float32)
     inputs = inputs._replace(d_lse=0 * inputs.d_lse)
     plain = functools.partial(plain_formula, seen=True, scale=32**-0.5)
     want = with_gradients(plain, jax.tree.map(np.float32, inputs), arrays)

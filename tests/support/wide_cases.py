@@ -59,7 +59,10 @@ _AT_ONE_SIZE = {
         "ragged_blocks_by_head": _USUAL["ragged_blocks_by_head"],
         "ragged_decode_every_term": _USUAL["ragged_decode_every_term"],
     },
-    (288, 256): {"ragged_booleans": _USUAL["ragged_booleans_2x4x290x270"]},
+    (288, 256): {
+        "ragged_booleans": _USUAL["ragged_booleans_2x4x290x270"],
+        "ragged_t5": _USUAL["ragged_score_mod_of_t5"],
+    },
     (264, 72): {"ragged_function": _USUAL["ragged_function_of_everything"]},
     (128, 512): {"prefix_language_model": _USUAL["prefix_language_model"]},
 }

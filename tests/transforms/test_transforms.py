@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jflash
-from tests.support import oracle
+from tests.support import oracle, with_reference
 from tests.support.cases import CASES, ints
 from tests.support.oracle import assert_accurate, assert_close, draw, with_gradients
 from tests.support.term_cases import TERM_CASES, slopes
@@ -153,6 +153,21 @@ def test_with_jit_disabled(attend, dtype):
     with jax.disable_jit():
         results = with_gradients(functools.partial(attend, return_residual=True), inputs)
     assert_accurate(results, inputs, is_causal=True)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        with_reference.function(lambda b, n, i, j: (i + j) % 3 > 0),
+        with_reference.array(np.tri(40) > 0),
+    ],
+    ids=["function", "array"],
+)
+def test_numpy_arrays_under_an_evaluated_mask_with_jit_disabled(mask):
+    inputs = jax.tree.map(np.asarray, draw(jnp.float32, B=2, T=40))
+    with jax.disable_jit():
+        results = jflash.attention(*inputs[:3], mask=mask.mask, return_residual=True)
+    assert_accurate(results, inputs, mask=mask)
 
 
 def test_cpu_arrays_under_jit_on_any_machine():

@@ -24,7 +24,6 @@ from jax import lax
 
 from jflash._backends.gpu import tables
 from jflash._backends.gpu.score_mod import DIAGONAL
-from jflash._jax import toeplitz
 from jflash._jax.numbers import Numeric, ceil_div, round_up
 from jflash._problem.problem import Gradients, Problem
 from jflash._problem.visibility import per_row

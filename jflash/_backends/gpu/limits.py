@@ -54,7 +54,7 @@ def log_unit(terms: Terms) -> float:
     """A logit times this is in the unit of a kernel's exponents.
 
     Base 2 lets one fused instruction scale and subtract. But a bias may be float32's lowest number,
-    which would overflow in that unit.
+    which would overflow in that unit. Only its difference from the row's peak may be scaled.
     """
     return 1.0 if terms.are_unbounded else LOG2_E
 

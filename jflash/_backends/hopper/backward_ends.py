@@ -39,7 +39,7 @@ class PrepareInputs(NamedTuple):
 
     Attributes:
       tensors: dO, the output, and its correction.
-      per_query: [3, B, N, T filled up to whole tiles]. `BackwardPass.with_few_peaks`, and dlse.
+      per_query: [3, B, N, T filled up to whole tiles]. The normaliser in base 2, and dlse.
       visits: As in `BackwardInputs`, if dQ needs zeros where this is 0.
     """
 

@@ -80,9 +80,10 @@ def for_each_tile(
             if block.plan.soft_cap is not None and has_peaks is None:
                 # The values are still the tanh, or -inf. Made earlier, this would spill.
                 derivatives = {SCORE: lax.max(1 - values * values, np.float32(0))}
-            exponents = block.plan.in_base_2(values, factor)
-            if not block.offsets.is_folded(SCORES):
-                exponents += block.per_query(SCORES, n)
+            if block.offsets.is_folded(SCORES):
+                exponents = values * factor
+            else:
+                exponents = block.plan.exponents(values, factor, block.per_query(SCORES, n))
             weights = jnp.exp2(exponents)
             reader.release()
             if kept_bits is None and derivatives[SCORE] is None:

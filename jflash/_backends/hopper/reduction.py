@@ -44,7 +44,8 @@ def launch_reduction(
     tile = schedule.tile
     config = tuning.reduction(problem, by_tile)
     length = round_up(problem.sizes.T, tile.queries)
-    per_query = in_base_2(backward.normaliser, problem)._asdict() | {"delta": delta}
+    peak, log_sum = in_base_2(backward.normaliser, problem)
+    per_query = {"peak": peak, "minus log_sum": -log_sum, "delta": delta}
     per_query = {name: x[..., :length] for name, x in per_query.items()}
     terms = TermOperands.of(problem, tile, side, per_query=per_query)
     arrays = (problem.query, backward.d_result.out), (problem.key, problem.value)

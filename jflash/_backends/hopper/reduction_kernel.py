@@ -56,7 +56,7 @@ class ReductionInputs(NamedTuple):
     rows: tuple[GlobalTensor, ...]
     columns: tuple[GlobalTensor, ...]
     tests: MaskTests
-    terms: TermOperands  # With the tables "peak", "log_sum" (in base 2) and "delta".
+    terms: TermOperands  # With the tables "peak", "minus log_sum" (base 2) and "delta".
     tables: SchedulerTables
 
 
@@ -222,7 +222,7 @@ class ReductionKernel:
         wanted = [x for x in sums if x not in (TOTAL, VALUE) and not x.startswith(WEIGHTED)]
         values, factor, derivatives = reader.logits(scores, None, wanted)
         values = reader.plan.minus(hide(values), reader.table("peak"))
-        exponents = reader.plan.in_base_2(values, factor) - reader.table("log_sum")
+        exponents = reader.plan.exponents(values, factor, reader.table("minus log_sum"))
         return ptx.pin(jnp.exp2(exponents)), derivatives
 
     def summed(

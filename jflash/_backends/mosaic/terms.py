@@ -21,7 +21,7 @@ from jflash._backends.gpu.score_mod import HEAD, KEY, QUERY, Split, Table, split
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.pipeline import Pipeline
-from jflash._backends.mosaic.tile import SWIZZLED, Ref, share_of
+from jflash._backends.mosaic.tile import SWIZZLED, Ref, filled_like, share_of
 from jflash._jax.numbers import Numeric, ceil_div, round_up
 from jflash._problem.dropout import Dropout
 from jflash._problem.problem import Problem
@@ -116,9 +116,11 @@ class TermsPlan:
         """The exponential of a number in `log_unit`."""
         return jnp.exp2(x * LOG2_E if self.are_unbounded else x)
 
-    def in_base_2(self, values: jax.Array, factor: Numeric) -> jax.Array:
-        """values * factor as exponents of 2. The product fuses with a subtraction that follows."""
-        return values * (factor * LOG2_E if self.are_unbounded else factor)
+    def exponents(self, values: jax.Array, factor: Numeric, offsets: jax.Array) -> jax.Array:
+        """The logits in base 2, plus `offsets`. An unbounded logit alone could overflow there."""
+        if self.are_unbounded:
+            return ptx.fma(values, filled_like(values, factor * LOG2_E), offsets)
+        return values * factor + offsets
 
     def factor(self, scale: Numeric) -> Numeric:
         """`Problem.logit_factor` in `log_unit`, for a work tile with this scale."""

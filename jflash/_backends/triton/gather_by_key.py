@@ -39,7 +39,7 @@ from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.gather import NONE, QueryRound, Selection, in_rounds
 from jflash._sizes import Side
 
-#: Spans are sorted into this many ranks.
+#: Spans are sorted into this many ranks, which fit a byte.
 _RANKS = 256
 
 
@@ -224,7 +224,7 @@ class _Launcher(NamedTuple):
         )
 
     def parts(self, at: QueryRound, size: int, is_fine: bool) -> jax.ShapeDtypeStruct:
-        """Room for [B, queries, lists, strips, group] parts of `size` columns."""
+        """Room for [B, queries, lists, strips, group] parts, laid out by `gather_parts`."""
         selection = self.selection
         problem = selection.problem
         shape = problem.sizes.B, at.size, selection.lists, self.strips, selection.group
@@ -248,8 +248,8 @@ class _Launcher(NamedTuple):
         batch = lax.broadcasted_iota(jnp.int32, is_used.shape, 0)
         rows = (batch * S + strips.first) * K + selection.key_heads()
 
-        # No two strips of a sequence start within one step. Those of two sequences may, but the
-        # sort keeps their queries apart.
+        # Smaller numbers sort sooner, so these count steps of keys. No two strips of a sequence
+        # start in the same step. Those of two sequences may, but their queries keep them apart.
         step = math.gcd(selection.block, self.width)
         steps = ceil_div(S, step)
         places = (batch * steps + strips.first // step) * K + selection.key_heads()

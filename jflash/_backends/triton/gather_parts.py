@@ -3,7 +3,7 @@
 A part is float32, or int16 that count a unit of its own. The parts' traffic bounds both passes, and
 floats of 16 bits would be too coarse for delta.
 
-The parts lie as [pairs, chunks, group, `CHUNK`]. A product leaves each thread two neighbours in
+The parts lie as [pairs, chunks, group, chunk]. A product leaves each thread two neighbours in
 every eight columns, and a chunk holds those of one thread side by side. So a tile goes from the
 registers to global memory in whole vectors, without passing through shared memory.
 """
@@ -79,7 +79,8 @@ def store_part(
         # The sum has the nearest integer in its last bits.
         x = tl.fma(x, (32767 / peak)[:, None], ONES_PLACE).to(tl.int32, bitcast=True).to(tl.int16)
 
-    # A store gives each warp 8 rows in turn, where a product gives it 16. These axes match the two.
+    # The rows are (warp, upper or lower, row), and the columns (chunk, eight, thread, neighbour).
+    # A store gives each warp 8 rows in turn, where a product gives it 16, so the rows move too.
     x = tl.reshape(x, (rows // 16, 2, 8, x.shape[1] // chunk, chunk // 8, 4, 2))
     x = tl.reshape(tl.permute(x, (1, 0, 2, 3, 5, 4, 6)), (rows, x.shape[3], chunk))
     part = tl.reshape(tl.where(exist, part, -1), (rows // 16, 2, 8))
@@ -231,7 +232,7 @@ def _addresses(
 
 @triton.jit
 def _store_rows(target: tl.tensor, rows: _OwnRows, x: tl.tensor, plan: PartsPlan) -> None:
-    """`x` has its columns as the parts do."""
+    """`x` has its columns as `store_part` leaves them: (chunk, thread, eight, neighbour)."""
     chunk: tl.constexpr = min(CHUNK, plan.columns)
     x = tl.reshape(
         x.to(target.dtype.element_ty), (plan.rows, plan.columns // chunk, 4, chunk // 8, 2)

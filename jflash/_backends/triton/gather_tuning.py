@@ -13,7 +13,7 @@ from jflash._sizes import Side
 
 #: The fewest rows that a block gathers, and the most for each `Side` of a kernel's rows.
 _FEWEST_GATHERED = 512
-_MOST_GATHERED = 1024, 4096
+_MOST_GATHERED = {Side.QUERY: 1024, Side.KEY: 4096}
 _BLOCKS_A_CORE = 8
 #: The packs that go from tile to tile together.
 LISTS_TOGETHER = 128

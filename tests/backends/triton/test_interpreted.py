@@ -3,6 +3,7 @@
 import functools
 import operator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from tests.support.deep_masks import nested
 from tests.support.means import assert_tf32_costs_one_mean
 from tests.support.oracle import check, draw, run, with_means
 from tests.support.spoiling import assert_lengths_spoil_their_rows
-from tests.support.term_cases import TERM_CASES, everything
+from tests.support.term_cases import TERM_CASES, everything, t5
 from tests.support.with_reference import array, chance, normal, prefix, window
 
 pytestmark = pytest.mark.needs("triton package")
@@ -139,6 +140,13 @@ def test_spoiled_rows(interpreted_triton, monkeypatch):
 @pytest.mark.parametrize("name", diagonal_cases.PACKED)
 def test_diagonals_of_packed_sequences(name, interpreted_triton):
     diagonal_cases.check_packed(name, "triton", jnp.bfloat16)
+
+
+def test_static_diagonals_in_bands_with_jit_disabled(interpreted_triton, monkeypatch):
+    """A loop then counts its bands in Python."""
+    monkeypatch.setattr(diagonals, "MOST_ROWS", 2)
+    with jax.disable_jit():
+        check(draw(jnp.bfloat16, T=300, N=1, H=16), "triton", score_mod=t5(1), is_causal=True)
 
 
 def test_diagonals_in_bands(interpreted_triton, monkeypatch):

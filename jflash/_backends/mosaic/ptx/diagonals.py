@@ -47,7 +47,9 @@ def store_diagonal_sums(target: Ref, x: jax.Array) -> None:
         f".reg .f32 sum<{2 * strips}>, sent<2>; and.b32 pair, thread, 3;",
     ]
     for s in range(strips):
-        lines += [f"add.f32 {total(s, i)}, {element(s, 2 + i)}, {element(s - 1, i)};" for i in (0, 1)]
+        lines += [
+            f"add.f32 {total(s, i)}, {element(s, 2 + i)}, {element(s - 1, i)};" for i in (0, 1)
+        ]
     for shift in (4, 2, 1):
         lines += added_from_above(shift)
     lines += [
