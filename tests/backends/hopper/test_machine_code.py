@@ -232,7 +232,8 @@ def with_term(name, inputs, _, **options):
 def test_machine_code_with_terms_is_fast(H, is_causal, name, ptxas_report):
     others = {
         "reproducible": WITH_REDUCTION if H > 128 else WITHOUT_FINISH,
-        "bias": [*BOTH_PASSES, "bias"],
+        # The tiles that a bias hides make a traced schedule, as a mask's do.
+        "bias": [*(WITHOUT_FINISH if H == 128 else BOTH_PASSES), "bias"],
     }
     expected = sorted(others.get(name, BOTH_PASSES))
     function = functools.partial(with_term, name, is_causal=is_causal)
