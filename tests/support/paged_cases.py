@@ -74,6 +74,7 @@ SMALL_CASES = {
         {"mask": function(lambda b, n, i, j: (j // 24 + b) % 3 != 1), "score_mod": alibi(4)},
     ),
     "ragged_mixed": Case(MIXED | BF16 | dict(page=16, N=8, K=2, H=128, shared=32), {}),
+    "ragged_mixed_pages_of_1": Case(MIXED | dict(page=1, N=4, K=1, H=128), {}),
     "ragged_mixed_pages_of_3": Case(MIXED | dict(page=3, N=7, K=1, H=40), left(50)),
     "ragged_mixed_terms": Case(
         MIXED | dict(page=64, N=2, K=2, H=256, padding=140), terms(2) | dropout(0.2)

@@ -78,3 +78,8 @@ def loadable(bias: jax.Array) -> jax.Array:
     bias = bias.astype(bias_dtype(bias.dtype))
     spare = -bias.shape[3] % (16 // bias.dtype.itemsize)
     return jnp.pad(bias, ((0, 0), (0, 0), (0, 0), (0, spare))) if spare else bias
+
+
+def are_gathered(page_size: int) -> bool:
+    """Whether such pages are too ragged for TMA, which brings pieces of 8 tokens or more."""
+    return page_size % 8 != 0

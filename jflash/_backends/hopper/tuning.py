@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jflash._backends.gpu import diagonals, score_mod, tables
-from jflash._backends.gpu.limits import bias_dtype
+from jflash._backends.gpu.limits import are_gathered, bias_dtype
 from jflash._backends.gpu.pack_gqa import MOST_ROWS, PackGqa
 from jflash._backends.hopper import costs
 from jflash._jax.numbers import ceil_div, is_symbolic, round_up
@@ -412,6 +412,7 @@ def narrow(problem: Problem) -> NarrowConfig | None:
 def _has_spare_registers(problem: Problem) -> bool:
     """Whether packed queries fit into the consumers' registers, and leave the producer enough."""
     needs_more = problem.is_quantised or problem.batch_invariant or problem.wants_out_correction
+    needs_more |= problem.kv.is_paged and are_gathered(problem.kv.page_size)
     return problem.visibility.is_one_range() and not needs_more
 
 

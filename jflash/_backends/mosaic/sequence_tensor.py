@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jflash._backends.gpu import limits
 from jflash._backends.mosaic import ptx
 from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.tensor import (
@@ -38,8 +39,6 @@ from jflash._schedule.sequence_keys import KeyTiles, SequenceKeys
 _LANES = 32
 #: With the copies of more pieces in a row, the producer's registers spill.
 _MOST_UNROLLED = 8
-#: TMA brings pieces of at least this many tokens.
-_LEAST_PIECE = 8
 
 
 class SequenceWords(NamedTuple):
@@ -115,7 +114,7 @@ class SequenceTensor:
 
     @property
     def is_gathered(self) -> bool:
-        return self.page_size is not None and self.page_size % _LEAST_PIECE != 0
+        return self.page_size is not None and limits.are_gathered(self.page_size)
 
     def reader(self, rows: int, index: TensorTile) -> Reader:
         """Each of the warp's lanes looks up one piece, and does so before the slot is free."""
