@@ -209,7 +209,9 @@ def of(problem: Problem, device: Device) -> TritonTuning:
     if is_wide(problem) and problem.kv.is_latent and _has_free_tiles(problem):
         forward = _with_terms(TritonConfig(*_LATENT[device.capability]), problem)
         if problem.is_quantised:  # A tile lies in shared memory before and after its conversion.
-            forward = forward._replace(columns=min(forward.columns, _WIDE_DECODING_KEYS))
+            is_tight = TABLES[device.capability] is _SMALL
+            most = FEWEST_ROWS if is_tight else _WIDE_DECODING_KEYS
+            forward = forward._replace(columns=min(forward.columns, most))
     if problem.batch_invariant and forward.rows * widest(problem) >= _LARGE_OUTPUT:
         forward = forward._replace(warps=8)
     bias = TritonConfig(*_BIAS[kind])
