@@ -19,7 +19,15 @@ from jflash._jax.numbers import Numeric, array_module, ceil_div
 from jflash._jax.opaque import opaque
 from jflash._schedule.conditions import Grid, Range
 from jflash._schedule.tile_lists import placed
-from jflash._schedule.walks import FULL, IRREGULAR, MASKED, SKIPPED, Schedule, TileEncoding, Walk
+from jflash._schedule.walks import (
+    FULL,
+    IRREGULAR,
+    MASKED,
+    SKIPPED,
+    Schedule,
+    TileEncoding,
+    walks_of,
+)
 
 #: The most rows of tiles in a band.
 MOST_ROWS = 256
@@ -102,7 +110,7 @@ class Bands(NamedTuple):
         kinds, *words = lists
         order = xp.argsort(kinds, axis=3, stable=True)
         listed = schedule._replace(
-            walks=Walk(*((kinds <= x).sum(3, dtype=np.int32) for x in (FULL, MASKED, IRREGULAR))),
+            walks=walks_of(kinds, 1),
             words=xp.concatenate([xp.take_along_axis(x, order, 3) for x in words], 3),
             encoding=TileEncoding(None),
         )

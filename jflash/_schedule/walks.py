@@ -252,7 +252,7 @@ def by_tile(problem: Problem, tile: TileShape, groups: np.ndarray) -> Schedule:
     index = (i.clip(0, size - 1) for i, size in zip(rows, kinds.shape, strict=True))
     kinds = jnp.where(members < 0, SKIPPED + 1, kinds[tuple(index)])
     words = jnp.sort(kinds * (B * N) + members.clip(0), axis=-1, stable=False) % (B * N)
-    return schedule._replace(walks=_walks(kinds, 1), words=words, encoding=TileEncoding(None))
+    return schedule._replace(walks=walks_of(kinds, 1), words=words, encoding=TileEncoding(None))
 
 
 def by_row_tiles(problem: Problem, row_tiles: RowTiles, tile: TileShape) -> Schedule:
@@ -422,14 +422,18 @@ def _runs(ranges: Range, rest: Condition, grid: Grid) -> tuple[Walk, Numeric, Ti
     kinds, starts, lengths = (xp.take_along_axis(x, order, -1) for x in (kinds, starts, lengths))
     steps = xp.cumsum(lengths, axis=-1, dtype=np.int32) - lengths
     words = xp.concatenate([steps, starts - steps], -1)
-    return _walks(kinds, lengths), words, TileEncoding(steps.shape[-1])
+    return walks_of(kinds, lengths), words, TileEncoding(steps.shape[-1])
 
 
 def _listed(ranges: Range, rest: Condition, grid: Grid) -> tuple[Walk, Numeric, TileEncoding]:
     kinds = _kinds(ranges, rest, grid, None)
     xp = array_module(kinds)
     keys = kinds * grid.columns + xp.arange(grid.columns, dtype=np.int32)[None, None, None]
-    return _walks(kinds, 1), xp.sort(keys, axis=-1, stable=False) % grid.columns, TileEncoding(None)
+    return (
+        walks_of(kinds, 1),
+        xp.sort(keys, axis=-1, stable=False) % grid.columns,
+        TileEncoding(None),
+    )
 
 
 def _flat(tiles: TileList, kinds: Numeric) -> tuple[Walk, Numeric, Numeric]:
@@ -453,7 +457,8 @@ def _kinds(ranges: Range, rest: Condition, grid: Grid, tiles: Tiles) -> Numeric:
     return xp.where(is_touched, kinds, SKIPPED)
 
 
-def _walks(kinds: Numeric, lengths: Numeric) -> Walk:
+def walks_of(kinds: Numeric, lengths: Numeric) -> Walk:
+    """Counts the tiles of each kind along the last axis, where each entry stands for `lengths`."""
     xp = array_module(kinds, lengths)
     counted = (xp.where(kinds <= last, lengths, 0) for last in (FULL, MASKED, IRREGULAR))
     return Walk(*(x.sum(-1, dtype=np.int32) for x in counted))

@@ -72,7 +72,6 @@ def forward(problem: Problem, device: Device) -> Result:
         of_rows = jax.ShapeDtypeStruct((B, at.size, N), jnp.float32)
         out, correction, peak, log_sum = launcher.add_up(
             jflash_merge_parts,
-            Hv,
             whole,
             [parts, beside, is_used, factors, sinks, pairs.start],
             [of_rows, of_rows],
@@ -118,7 +117,7 @@ def backward(problem: Problem, result: Result, d_result: Result, device: Device)
             sums_rounded=False,
         )
         added = [parts, units, is_used, scales_of_rows(problem), pairs.start]
-        return [*launcher.add_up(jflash_add_parts, H, [d_query], added, []), *of_keys]
+        return [*launcher.add_up(jflash_add_parts, [d_query], added, []), *of_keys]
 
     shapes = gradient_shapes(problem)
     zeros = [
@@ -199,15 +198,15 @@ class _Launcher(NamedTuple):
     def add_up(
         self,
         kernel: triton.JITFunction,
-        size: int,
         targets: Sequence[jax.Array | None],
         inputs: Sequence[Any],
         outputs: Sequence[jax.ShapeDtypeStruct],
         **constants: Any,
     ) -> list[jax.Array]:
-        """The first input is a round's parts, of `size` columns. Their sums go into `targets`."""
+        """The first input is a round's parts. Their sums go into the `targets`, in place."""
         sizes = self.selection.problem.sizes
         B, queries, _, strips, group, _ = inputs[0].shape
+        size = shapes_of(targets)[0].shape[-1]
         at_once, config = gather_tuning.parts(strips, size)
         return call(
             kernel,

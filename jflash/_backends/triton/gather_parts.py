@@ -19,7 +19,7 @@ from jflash._backends.triton.softmax import finite
 from jflash._sizes import Sizes
 
 #: A part's columns are stored in whole chunks of so many, or in one if its tile is narrower.
-CHUNK = tl.constexpr(32)
+_CHUNK = tl.constexpr(32)
 #: 32,767 times the reciprocal of this is still finite.
 _LEAST_PEAK = tl.constexpr(2.0**-110)
 
@@ -56,7 +56,7 @@ class _OwnRows(NamedTuple):
 @triton.constexpr_function
 def stored_size(size: int) -> int:
     """The numbers in a part that has this many columns."""
-    chunk = CHUNK.value // 2 if size <= CHUNK.value // 2 else CHUNK.value
+    chunk = _CHUNK.value // 2 if size <= _CHUNK.value // 2 else _CHUNK.value
     return (size + chunk - 1) // chunk * chunk
 
 
@@ -71,7 +71,7 @@ def store_part(
 ) -> tl.tensor:
     """Stores each row of `x` as the part of this number, and returns its unit."""
     rows: tl.constexpr = x.shape[0]
-    chunk: tl.constexpr = min(CHUNK, x.shape[1])
+    chunk: tl.constexpr = min(_CHUNK, x.shape[1])
     unit = tl.full((rows,), 1.0, tl.float32)
     if parts.dtype.element_ty.is_int():
         peak = tl.maximum(tl.max(tl.abs(x), 1), _LEAST_PEAK, tl.PropagateNan.ALL)
@@ -225,15 +225,15 @@ def _addresses(
     """Those of some stored columns of some parts, and which exist."""
     stored: tl.constexpr = stored_size(size)
     head = part % group
-    first = (part - head).to(tl.int64) * stored + head * min(CHUNK, stored)
-    within = column // CHUNK * (group * CHUNK) + column % CHUNK
+    first = (part - head).to(tl.int64) * stored + head * min(_CHUNK, stored)
+    within = column // _CHUNK * (group * _CHUNK) + column % _CHUNK
     return parts + (first + within), exist & (column < stored)
 
 
 @triton.jit
 def _store_rows(target: tl.tensor, rows: _OwnRows, x: tl.tensor, plan: PartsPlan) -> None:
     """`x` has its columns as `store_part` leaves them: (chunk, thread, eight, neighbour)."""
-    chunk: tl.constexpr = min(CHUNK, plan.columns)
+    chunk: tl.constexpr = min(_CHUNK, plan.columns)
     x = tl.reshape(
         x.to(target.dtype.element_ty), (plan.rows, plan.columns // chunk, 4, chunk // 8, 2)
     )
