@@ -119,8 +119,12 @@ class Operands(NamedTuple):
     caches: list[tuple[jax.Array, jax.Array]]
 
     @property
+    def qkv(self) -> tuple[jax.Array, ...]:
+        return self.query, self.key, self.value
+
+    @property
     def qkv_and_d_out(self) -> list[jax.Array]:
-        return [self.query, self.key, self.value, self.d_out]
+        return [*self.qkv, self.d_out]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -308,6 +312,12 @@ class Attention:
         if self.cache_lengths is not None and key.nbytes < _L2_BOUND:
             caches += [(key.copy(), value.copy()) for _ in range(self.layers - 1)]
         return jax.block_until_ready(Operands(query, key, value, d_out, bias, caches))
+
+    @functools.cached_property
+    def tangents(self) -> tuple[jax.Array, ...]:
+        """Random directions for the query, the key and the value, which all contenders share."""
+        shapes = enumerate(self.shape.of_operands[:3], 5)
+        return jax.block_until_ready(tuple(normal(*each, self.shape.dtype) for each in shapes))
 
 
 def decoding_step(

@@ -14,8 +14,9 @@ GIB = 2**30
 
 Array: TypeAlias = "jax.Array | np.ndarray | torch.Tensor"
 #: "both" is forward + backward. Its first result is that of "forward". "backward" starts from
-#: what a forward pass has stored, and is checked like "both".
-Pass: TypeAlias = Literal["forward", "both", "backward"]
+#: what a forward pass has stored, and is checked like "both". "jvp" gives the output and its
+#: tangent, "meanflow" adds the output's gradients, and "hvp" is a Hessian-vector product.
+Pass: TypeAlias = Literal["forward", "both", "backward", "jvp", "meanflow", "hvp"]
 #: "jflash" is the contender that a case is about, and a "variant" is jflash used in another way.
 #: A "baseline" does other work for comparison, so its results are not checked.
 Role: TypeAlias = Literal["jflash", "variant", "peer", "baseline"]

@@ -48,7 +48,7 @@ def plain_formula(attention: Attention) -> Callable[[], list[Expected]]:
         def attend(
             query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array
         ) -> jax.Array:
-            row = jax.checkpoint(lambda each: _attend_row(attention, first, bias, *each))
+            row = jax.checkpoint(lambda each: attend_row(attention, first, bias, *each))
             return jax.lax.map(row, (batch_rows, query, key, value))
 
         if attention.cache_lengths is not None:
@@ -73,7 +73,7 @@ def plain_formula(attention: Attention) -> Callable[[], list[Expected]]:
     return expected
 
 
-def _attend_row(
+def attend_row(
     attention: Attention,
     first: int,
     bias: jax.Array | None,

@@ -24,6 +24,8 @@ from jflash._selfcheck.timing import take_turns
 
 #: A contender's name, and a pass.
 Key: TypeAlias = tuple[str, Pass]
+#: How many of the reference's results a pass gives, if not all.
+_RESULTS: dict[Pass, int] = {"forward": 1, "jvp": 2}
 
 
 @dataclasses.dataclass
@@ -136,7 +138,7 @@ class Measurement:
         if name == case.reference:
             self._expected = [Expected((), arrays.to_numpy(x)) for x in results]
         elif self._expected and case.contenders[name].role != "baseline":
-            expected = self._expected[:1] if which == "forward" else self._expected
+            expected = self._expected[: _RESULTS.get(which)]
             error = arrays.relative_error(results, expected)
             tolerance = case.contenders[name].tolerance or case.tolerance
             outcome["status"] = "right" if error < tolerance else "wrong"

@@ -30,6 +30,8 @@ PEERS = {
     "tokamax": Peer("tokamax", ("tokamax",)),
     "FlexAttention": Peer("flex_attention", ("torch",)),
     "fla-core": Peer("fla", ("fla-core", "torch")),
+    "jvp-flash-attention": Peer("jvp_flash_attention", ("jvp-flash-attention", "torch")),
+    "flash-hog": Peer("flash_hog", ("flash-hog",)),
     "jax.nn": Peer("jax_nn"),
     "torch": Peer("torch_cpu", ("torch",)),
 }
@@ -47,7 +49,7 @@ PAGED_PEERS = {
 }
 
 
-def contender(name: str, attention: Attention, **settings: str) -> Contender:
+def contender(name: str, attention: Attention, **settings: object) -> Contender:
     """The peer of this name. `settings` go to its `build`."""
     peer = PEERS[name]
 

@@ -353,6 +353,39 @@ def _terms(run: Run) -> list[str]:
     ]
 
 
+def _tangents(run: Run) -> list[str]:
+    records = group(run)
+    costs = {
+        "A jvp over the forward pass": _time_over("jflash", "no tangent", "jvp"),
+        "A MeanFlow step over forward + backward": _time_over("jflash", "no tangent", "meanflow"),
+    }
+    peers = figures.contenders(records, "peer")
+    leads: dict[str, Measure] = {
+        "Its defaults": _time_over("jvp-flash-attention", "jflash", "jvp"),
+        "Its fastest setting": lambda record: figures.lead(record, peers, "jvp"),
+    }
+    times = by_case("Case", records, time_columns(records))
+    return [
+        _titled("Ratios of jflash's times:", ratios("Case", records, costs, max)),
+        _titled("A jvp's speed over jvp-flash-attention:", ratios("Case", records, leads, min)),
+        _titled("A jvp / a MeanFlow step, in milliseconds:", times),
+    ]
+
+
+def _hvp(run: Run) -> list[str]:
+    records = group(run)
+    orders = {"Reverse over reverse": "jflash", "Forward over reverse": "forward over reverse"}
+    costs = {x: _time_over(name, "forward + backward", "hvp") for x, name in orders.items()}
+    leads = {x: _time_over("flash-hog", name, "hvp") for x, name in orders.items()}
+    memory = _memory_column("jflash", "jflash's temporary memory, MiB", "hvp")
+    times = by_case("Case", records, [*time_columns(records), memory])
+    return [
+        _titled("Time over forward + backward:", ratios("Case", records, costs, max)),
+        _titled("Speed over flash-hog:", ratios("Case", records, leads, min)),
+        _titled("Times, in milliseconds:", times),
+    ]
+
+
 def _triton(run: Run) -> list[str]:
     dense, masks, small = (group(run, name) for name in ("dense", "masks", "small"))
     over_hopper = lead_column("Speed over Hopper", ["Hopper back end"], figures.passes(small))
@@ -469,6 +502,8 @@ _SECTIONS: dict[str, Callable[[Run], list[str]]] = {
     "additive": _additive,
     "terms": _terms,
     "relative": _relative,
+    "tangents": _tangents,
+    "hvp": _hvp,
     "triton": _triton,
     "sparse": _sparse,
     "llama": _llama,

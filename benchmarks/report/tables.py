@@ -12,6 +12,9 @@ TITLES: dict[Pass, str] = {
     "forward": "Forward",
     "both": "Forward + backward",
     "backward": "Backward",
+    "jvp": "A jvp",
+    "meanflow": "A MeanFlow step",
+    "hvp": "A Hessian-vector product",
 }
 #: A heading, and what stands under it for a record.
 Column = tuple[str, Callable[[Record], str]]
@@ -153,7 +156,8 @@ def faults(records: Sequence[Record]) -> list[str]:
         for name, entry in record["contenders"].items():
             for which, outcome in entry["passes"].items():
                 if outcome["status"] == "wrong":
-                    fault = f"{name} was wrong in {TITLES[which].lower()}"
+                    title = TITLES[which]
+                    fault = f"{name} was wrong in {title[0].lower()}{title[1:]}"
                 elif outcome["status"] == "failed":
                     fault = f"{name} failed with {_quoted(outcome['reason'])}"
                 elif "uncaptured" in outcome:

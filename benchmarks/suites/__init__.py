@@ -55,6 +55,8 @@ SUITES = {
     "additive": Suite(f"{__name__}.additive", "hopper"),
     "terms": Suite(f"{__name__}.terms", "hopper"),
     "relative": Suite(f"{__name__}.relative", "hopper"),
+    "tangents": Suite(f"{__name__}.tangents", "gpu"),
+    "hvp": Suite(f"{__name__}.hvp", "gpu"),
     "triton": Suite(f"{__name__}.triton", "gpu"),
     "sparse": Suite(f"{__name__}.sparse", "gpu"),
     "llama": Suite(f"{__name__}.llama", "hopper", _MODELS),

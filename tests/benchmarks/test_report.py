@@ -103,6 +103,25 @@ def test_a_latent_is_held_against_the_copy_and_triton_against_xla():
     assert f"{row} 4.00 |" in text
 
 
+def test_a_jvp_is_held_against_the_forward_pass_and_the_peers_fastest_setting():
+    run = invented("tangents")
+    contenders = run["records"][0]["contenders"]
+    contenders["jflash"]["passes"] = {"jvp": outcome(4e-3), "meanflow": outcome(2e-3)}
+    contenders["jvp-flash-attention"]["passes"]["jvp"] = outcome(12e-3)
+    text = sections.of_run(run)
+    assert "| 64, 1k | 4.00 | 2.00 |" in text
+    assert "| 64, 1k | 3.00 | 0.25 |" in text
+
+
+def test_both_orders_of_a_product_are_held_against_the_gradient_and_the_peer():
+    run = invented("hvp")
+    for name, seconds in {"jflash": 4e-3, "forward over reverse": 5e-3, "flash-hog": 1e-2}.items():
+        run["records"][0]["contenders"][name]["passes"]["hvp"] = outcome(seconds)
+    text = sections.of_run(run)
+    assert "| 64, 1k | 4.00 | 5.00 |" in text
+    assert "| 64, 1k | 2.50 | 2.00 |" in text
+
+
 @pytest.mark.parametrize("suite", SUITES)
 def test_every_case_has_a_row(suite):
     if lacking := machine.missing(SUITES[suite].packages):
