@@ -36,7 +36,6 @@ def hvp_case(name: str, attention: Attention) -> Case:
         contenders,
         functools.partial(hessian_formula, attention),
         passes=("hvp",),
-        tolerance=0.02,
         memory=2 * GIB,
     )
 
