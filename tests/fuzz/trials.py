@@ -6,12 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jflash
 from tests.fuzz import by_index, calls, distributions
 from tests.fuzz.calls import pick
-from tests.support import machine, oracle
+from tests.support import machine, oracle, varlen
 from tests.support.embedded import attention, programs
-from tests.support.varlen import packed
 
 #: Compiling takes longer than checking, so a program runs on this many sets of inputs.
 ROUNDS = 2
@@ -82,18 +80,8 @@ def draw(seed):
     return Trial(seed, implementation, dtype, precision, shape, options, program, mode, iterations)
 
 
-def _attend_varlen(query, key, value, arrays=(), **options):
-    tensors, options = (query[0], key[0], value[0]), options | dict(arrays)
-    return [x[None] for x in jflash.attention_varlen(*tensors, return_residual=True, **options)]
-
-
 def _for_the_oracle(trial, options):
-    if not trial.is_varlen:
-        return options
-    masking = {x: options[x] for x in ("is_causal", "local_window_size", "mask") if x in options}
-    terms = {name: x for name, x in options.items() if name not in masking}
-    boundaries = terms.pop("cu_seqlens_q"), terms.pop("cu_seqlens_k")
-    return terms | packed(*(trial.shape[x] for x in "TSN"), *boundaries, **masking)
+    return varlen.as_a_mask(trial.shape, options) if trial.is_varlen else options
 
 
 def _iteration(trial, random, number):
@@ -110,7 +98,7 @@ def available(implementation):
 
 
 def prepare(trial, each, implementation):
-    attend = _attend_varlen if trial.is_varlen else oracle.attend
+    attend = varlen.attend if trial.is_varlen else oracle.attend
     how = {"implementation": implementation, "precision": trial.precision}
     return attention.prepare(each, trial.program, trial.mode, attend, **how)
 

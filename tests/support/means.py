@@ -12,16 +12,24 @@ from jflash._selfcheck.timing import forward_and_backward
 from tests.support.oracle import Inputs, draw, run, with_means
 
 
-def assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon, is_causal=True):
-    """On this device. A GPU rounds dS for dQ's product, and the oracle's CPU does not."""
+def assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon, is_causal=True, ours=None):
+    """On this device. A GPU rounds dS for dQ's product, and the oracle's CPU does not.
+
+    `ours` is jflash's dQ, if it has been computed in another way.
+    """
     want = reference(*inputs, is_causal=is_causal).d_query
 
-    def error(attend):
+    def d_query(attend):
         both = jax.jit(forward_and_backward(functools.partial(attend, is_causal=is_causal)))
-        return np.abs(np.asarray(both(*inputs[:4])[1], np.float64) - want).max()
+        return both(*inputs[:4])[1]
 
-    ours = error(functools.partial(jflash.attention, implementation=implementation))
-    assert ours <= 2 * error(jax.nn.dot_product_attention) + epsilon * np.abs(want).max()
+    def error(found):
+        return np.abs(np.asarray(found, np.float64) - want).max()
+
+    if ours is None:
+        ours = d_query(functools.partial(jflash.attention, implementation=implementation))
+    usual = d_query(jax.nn.dot_product_attention)
+    assert error(ours) <= 2 * error(usual) + epsilon * np.abs(want).max()
 
 
 def assert_tf32_costs_one_mean(implementation, run=run):

@@ -155,6 +155,33 @@ def meaning(inputs, dropout_rate=0, dropout_key=None, reproducible=False, **opti
     }
 
 
+def epsilon_of(dtype, precision=None):
+    """The guarantee's ε."""
+    if precision == "default":
+        return float(np.finfo(np.float16).eps)
+    return float(jnp.finfo(dtype).eps) * (32 if dtype == np.float32 else 1)
+
+
+def seen_tokens(inputs, seen):
+    """Which queries see a key, [B, T, N], and which keys are seen, [B, S, K]."""
+    (B, T, N, _), (_, S, K, _) = inputs.query.shape, inputs.key.shape
+    seen = np.broadcast_to(seen, (B, N, T, S))
+    return seen.any(3).swapaxes(1, 2), seen.reshape(B, K, -1, S).any(2).swapaxes(1, 2)
+
+
+def allowed_errors(dtype, epsilon, rounds_ds):
+    """The arguments with which the reference computes its leeway."""
+    limits = jnp.finfo(dtype)
+
+    def delta_error(out):  # In 16 bits, that of the output with its correction.
+        return float(limits.eps) ** 2 / 2 * np.abs(out) + float(limits.smallest_subnormal)
+
+    def d_scores_error(x):  # Seven standard deviations of one rounding.
+        return 1.5 * (epsilon * np.abs(x) + float(limits.smallest_subnormal))
+
+    return {"delta_error": delta_error, "d_scores_error": d_scores_error if rounds_ds else None}
+
+
 def assert_accurate(
     results, inputs, epsilon=None, precision=None, rounds_ds=False, unrounded=None, **options
 ):
@@ -165,24 +192,20 @@ def assert_accurate(
     which keys need that have a large part in common.
 
     If the inputs are a rounded copy, as of 8-bit keys times their scales, the truth comes from the
-    `unrounded` ones.
+    `unrounded` ones. A gradient that is None was not taken.
     """
-    (B, T, N, _), (_, S, K, _), dtype = inputs.query.shape, inputs.key.shape, inputs.query.dtype
+    dtype = inputs.query.dtype
     exact_options, plain_options = meaning(inputs, **options)
     exact = reference(*(unrounded or inputs), **exact_options)
     single = float(np.finfo(np.float32).eps)
-    if precision == "default":
-        epsilon = float(np.finfo(np.float16).eps)
-    elif epsilon is None:
-        epsilon = 32 * single if dtype == np.float32 else float(jnp.finfo(dtype).eps)
-    seen = np.broadcast_to(plain_options["seen"], (B, N, T, S))
-    rows, keys = (x.swapaxes(1, 2) for x in (seen.any(3), seen.reshape(B, K, -1, S).any(2)))
+    if epsilon is None or precision == "default":
+        epsilon = epsilon_of(dtype, precision)
+    rows, keys = seen_tokens(inputs, plain_options["seen"])
     takes_part = {"out": rows, "lse": exact.lse > -np.inf, "dq": rows, "dk": keys, "dv": keys}
     # Each result has the dtype of its cotangent or operand, except that lse is at least float32.
     lse = np.zeros((), jnp.float64 if dtype == jnp.float64 else jnp.float32)
     alike = inputs.d_out, lse, *inputs[:3], *learned(options)
     assert len(results) in (2, len(alike))
-    limits = jnp.finfo(dtype)
 
     @functools.cache
     def plain():
@@ -195,21 +218,15 @@ def assert_accurate(
 
     @functools.cache
     def leeway():
-        def delta_error(out):  # In 16 bits, that of the output with its correction.
-            return float(limits.eps) ** 2 / 2 * np.abs(out) + float(limits.smallest_subnormal)
-
-        def d_scores_error(x):  # Seven standard deviations of one rounding.
-            return 1.5 * (epsilon * np.abs(x) + float(limits.smallest_subnormal))
-
-        errors = {"delta_error": delta_error} | (
-            {"d_scores_error": d_scores_error} if rounds_ds else {}
-        )
+        errors = allowed_errors(dtype, epsilon, rounds_ds)
         return by_name(reference(*inputs, **exact_options, **errors).leeway)
 
     def by_name(results):
         return dict(zip(takes_part, results, strict=False)) | dict(*results[5:6])
 
     for name, got in by_name(results).items():
+        if got is None:
+            continue
         want = by_name(exact)[name]
         assert (got.shape, got.dtype) == (want.shape, jnp.result_type(by_name(alike)[name])), name
         own = jnp.finfo(got.dtype)

@@ -36,10 +36,12 @@ def alibi(N):
 def vectors(B, N, T, S):
     """Captures one of each kind, and changes the derivative by the score."""
     return modifier(
-        lambda xp, s, b, n, i, j, heat, gate, key, shift: s * xp.exp(heat / 4) + gate * key + shift,
+        lambda xp, s, b, n, i, j, heat, gate, mark, shift: (
+            s * xp.exp(heat / 4) + gate * mark + shift
+        ),
         heat=(normal(N), lambda b, n, i, j: n),
         gate=(normal(B, T), lambda b, n, i, j: (b, i % T)),
-        key=(normal(N, 7), lambda b, n, i, j: (n, j * j % 7)),
+        mark=(normal(N, 7), lambda b, n, i, j: (n, j * j % 7)),
         shift=(normal(), lambda b, n, i, j: ()),
     )
 
@@ -69,10 +71,10 @@ def t5(N, T=128):
 def by_distance(B, N):
     """Two tables along diagonals, of which one reads b, beside one for keys."""
     return modifier(
-        lambda xp, s, b, n, i, j, gain, shift, key: s * (1 + gain / 4) + shift * key,
+        lambda xp, s, b, n, i, j, gain, shift, mark: s * (1 + gain / 4) + shift * mark,
         gain=(normal(B, 9), lambda b, n, i, j: (b % B, (i + n - j) % 9)),
         shift=(normal(N, 16), lambda b, n, i, j: (n, ((j - i) // 5 + 8).clip(0, 15))),
-        key=(normal(7), lambda b, n, i, j: j % 7),
+        mark=(normal(7), lambda b, n, i, j: j % 7),
     )
 
 

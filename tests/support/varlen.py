@@ -24,10 +24,24 @@ def packed(T, S, N, cu_q, cu_k, mask=None, query_offset=0, **options):
     return {"mask": with_reference.bare(seen), "segment_ids": ids}
 
 
+def as_a_mask(shape, options):
+    """The reference's options, from those of `attend`."""
+    masking = {x: options[x] for x in ("is_causal", "local_window_size", "mask") if x in options}
+    terms = {name: x for name, x in options.items() if name not in masking}
+    boundaries = terms.pop("cu_seqlens_q"), terms.pop("cu_seqlens_k")
+    return terms | packed(*(shape[x] for x in "TSN"), *boundaries, **masking)
+
+
+def attend(query, key, value, arrays=(), **options):
+    """As `oracle.attend`, on one batch row."""
+    tensors, options = (query[0], key[0], value[0]), options | dict(arrays)
+    return [x[None] for x in jflash.attention_varlen(*tensors, return_residual=True, **options)]
+
+
 def run(inputs, cu_q, cu_k, implementation, mask=None, **options):
     @jax.jit
     def both(inputs, cu_q, cu_k, mask):
-        attend = functools.partial(
+        call = functools.partial(
             jflash.attention_varlen,
             cu_seqlens_q=cu_q,
             cu_seqlens_k=cu_k,
@@ -36,6 +50,6 @@ def run(inputs, cu_q, cu_k, implementation, mask=None, **options):
             implementation=implementation,
             **options,
         )
-        return [x[None] for x in with_gradients(attend, jax.tree.map(lambda x: x[0], inputs))]
+        return [x[None] for x in with_gradients(call, jax.tree.map(lambda x: x[0], inputs))]
 
     return both(inputs, cu_q, cu_k, mask and mask.mask)
