@@ -1,7 +1,9 @@
-"""Second derivatives and forward mode, against JAX's own derivatives of the float64 formula."""
+"""Derivatives of whole losses, to any order, against JAX's own of the float64 formula.
+
+tests/backends/derivatives holds attention's own derivatives to the accuracy guarantee.
+"""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,8 @@ import pytest
 from jax import lax
 
 import jflash
-from tests.support.cases import CAUSAL, ints, lengths
+from tests.support import slow_back_end
+from tests.support.cases import CAUSAL, lengths
 from tests.support.oracle import (
     attend,
     draw,
@@ -19,7 +22,6 @@ from tests.support.oracle import (
     plain_formula,
     with_padding,
 )
-from tests.support.term_cases import everything
 from tests.support.with_reference import normal, runs
 
 
@@ -34,7 +36,8 @@ def loss_of(function):
 
 def dot(a, b):
     return sum(
-        (x * y).astype("f").sum() for x, y in zip(*map(jax.tree.leaves, (a, b)), strict=True)
+        (x * y).astype(jnp.promote_types(x.dtype, "f")).sum()
+        for x, y in zip(*map(jax.tree.leaves, (a, b)), strict=True)
     )
 
 
@@ -62,17 +65,41 @@ def reverse(f, x, _):
     return jax.grad(loss_of(f))(x)
 
 
-def assert_right(derivative, inputs, implementation, wrap=lambda f: f, **options):
+def meanflow(f, x, dx):
+    def loss(x):
+        (out, _), (tangent, _) = jax.jvp(lambda x: f(*x), [x], [dx])
+        wide = jnp.promote_types(out.dtype, jnp.float32)
+        return ((out - lax.stop_gradient(tangent)).astype(wide) ** 2).sum()
+
+    return jax.grad(loss)(x)
+
+
+def third_forwards(f, x, dx):
+    return jax.jvp(lambda x: forward_over_reverse(f, x, dx), [x], [dx])[1]
+
+
+def third_in_reverse(f, x, dx):
+    return jax.grad(lambda x: dot(reverse_over_reverse(f, x, dx), dx))(x)
+
+
+def third_of_a_tangent(f, x, dx):
+    return jax.grad(lambda x: dot(reverse_over_forward(f, x, dx), dx))(x)
+
+
+IN_FORWARD_MODE = jvp, meanflow, reverse_over_forward, forward_over_forward, third_of_a_tangent
+
+
+def assert_right(derivative, inputs, implementation, wrap=lambda f: f, on_xla=False, **options):
     """`derivative(function, arguments, tangents)`, with NaN in all padding."""
     arguments = [*inputs[:3], *learned(options)]
     tangents = jax.tree.map(lambda x: normal(*x.shape, dtype=x.dtype, seed=1), arguments)
-    if len(tangents) > 3:  # ALiBi multiplies its slopes' by distances.
-        tangents[3] = {name: x / 64 if "slope" in name else x for name, x in tangents[3].items()}
+    options.setdefault("forward_mode", derivative in IN_FORWARD_MODE)
     ours = wrap(functools.partial(attend, implementation=implementation, **options))
     dirty = [*with_padding(inputs, np.nan, **options)[:3], *arguments[3:]]
-    got = jax.jit(functools.partial(derivative, ours))(dirty, tangents)
+    with slow_back_end.expected(on_xla, implementation):
+        got = jax.jit(functools.partial(derivative, ours))(dirty, tangents)
 
-    options.pop("forward_mode", None)
+    del options["forward_mode"]
     plain = wrap(functools.partial(plain_formula, **meaning(inputs, **options)[1]))
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         wide = jax.tree.map(lambda x: x.astype(np.float64), (arguments, tangents))
@@ -90,20 +117,21 @@ def test_hessian_vector_product(derivative, implementation, dtype):
     assert_right(derivative, draw(dtype, B=2, T=300, K=1), implementation, **MASKED)
 
 
-@pytest.mark.parametrize("derivative", [jvp, reverse, reverse_over_forward, forward_over_forward])
+@pytest.mark.parametrize("derivative", [jvp, reverse, meanflow, reverse_over_forward])
 def test_forward_mode(derivative, implementation, dtype):
     inputs = draw(dtype, B=2, T=300, K=1)
     assert_right(derivative, inputs, implementation, forward_mode=True, **MASKED)
 
 
-@pytest.mark.parametrize("derivative", [jvp, forward_over_reverse, reverse_over_reverse])
-def test_with_every_term(derivative, implementation, dtype):
-    options = everything(2, 2, 40, 40) | CAUSAL | {"query_offset": ints(-3, 0)}
-    inputs = draw(dtype, B=2, T=40)
-    assert_right(derivative, inputs, implementation, forward_mode=derivative is jvp, **options)
+@pytest.mark.parametrize(
+    "derivative", [forward_over_forward, third_forwards, third_in_reverse, third_of_a_tangent]
+)
+def test_what_no_kernel_makes(derivative, implementation, dtype):
+    inputs, options = draw(dtype, T=40, K=1, H=16), CAUSAL | lengths([35], [30])
+    assert_right(derivative, inputs, implementation, on_xla=True, **options)
 
 
-@pytest.mark.parametrize("derivative", [forward_over_reverse, reverse_over_reverse])
+@pytest.mark.parametrize("derivative", [meanflow, forward_over_reverse, reverse_over_reverse])
 def test_through_scan_and_checkpoint(derivative, implementation, dtype):
     def layers(f):
         def model(q, k, v):
@@ -119,8 +147,22 @@ def test_whole_matrices_by_a_shared_bias(matrix, implementation, dtype):
     def derivative(f, x, _):
         return matrix(lambda terms: loss_of(f)([*x[:3], terms]))(x[3])
 
-    options = {"bias": normal(3, 3), "forward_mode": matrix is jax.jacfwd}
+    is_first = matrix is jax.jacfwd
+    options = {"bias": normal(3, 3), "forward_mode": is_first, "on_xla": not is_first}
     assert_right(derivative, draw(dtype, B=2, T=3, H=8), implementation, **options)
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [jax.jacfwd, jax.hessian, lambda f: jax.jacrev(jax.jacfwd(f))],
+    ids=["jacobian", "hessian", "of_a_jacobian"],
+)
+def test_whole_matrices_by_the_keys(matrix, implementation, dtype):
+    def derivative(f, x, _):
+        return matrix(lambda key: loss_of(f)([x[0], key, x[2]]))(x[1])
+
+    inputs = draw(dtype, T=5, S=3, K=1, H=4)
+    assert_right(derivative, inputs, implementation, forward_mode=matrix is not jax.hessian)
 
 
 @pytest.mark.parametrize("bias", [None, normal(4, 4)], ids=["plain", "bias"])
@@ -154,23 +196,11 @@ def test_a_mapped_jvp_needs_forward_mode():
             function(q)
 
 
-@pytest.mark.parametrize("with_jvp", [False, True])
-def test_forward_mode_keeps_the_backward_kernel(with_jvp, implementation, dtype):
-    """As in MeanFlow, whose target holds a tangent and gets no gradient."""
-    q, k, v, *_ = draw(dtype, T=40)
-    f = functools.partial(jflash.attention, forward_mode=True, implementation=implementation)
-
-    def loss(q):
-        out, tangent = jax.jvp(f, (q, k, v), (q, k, v)) if with_jvp else (f(q, k, v), 0)
-        return ((out - lax.stop_gradient(tangent)) ** 2).sum()
-
-    kernels = re.findall(r"call=(\w+)", str(jax.make_jaxpr(jax.grad(loss))(q)))
-    assert sorted(kernels) == ["backward", "forward", *["tangent"] * with_jvp]
-
-
-@pytest.mark.parametrize("derivative", [jvp, forward_over_reverse, reverse_over_reverse])
+@pytest.mark.parametrize(
+    "derivative", [jvp, meanflow, forward_over_reverse, reverse_over_reverse, reverse_over_forward]
+)
 def test_memory_is_linear(derivative, implementation, dtype):
-    options = {"is_causal": True, "forward_mode": derivative is jvp}
+    options = {"is_causal": True, "forward_mode": derivative in IN_FORWARD_MODE}
     f = functools.partial(attend, implementation=implementation, **options)
 
     def temporary_bytes(T):

@@ -12,7 +12,7 @@ import traceback
 import jax
 
 import tests.conftest  # noqa: F401  For the suite's settings.
-from tests.fuzz import by_index, calls, serving, trials
+from tests.fuzz import by_index, calls, derivatives, serving, trials
 from tests.fuzz.workers import Outcome, outcomes
 from tests.support import machine
 
@@ -26,6 +26,8 @@ def _with_numbers(error):
 
 def kind_of(seed):
     """The module that draws this seed's trial, and checks it."""
+    if derivatives.is_chosen(seed):
+        return derivatives
     return serving if seed % 4 == 3 else trials
 
 
@@ -42,9 +44,9 @@ def attempt(seed):
         jax.clear_caches()
 
 
-def seeds_for(seconds, first, only_wide=False):
+def seeds_for(seconds, first, only=None):
     end = time.monotonic() + seconds
-    seeds = (x for x in itertools.count(first) if calls.is_wide(x) or not only_wide)
+    seeds = (x for x in itertools.count(first) if only is None or only(x))
     return itertools.takewhile(lambda _: time.monotonic() < end, seeds)
 
 
@@ -70,7 +72,13 @@ def main(arguments=None):
     add("--seconds", type=float, default=300, help="for how long to start new seeds")
     add("--first", type=int, default=secrets.randbelow(10**9), help="the first seed")
     add("--seed", type=int, nargs="+", help="replays these seeds, and no others")
-    add("--wide", action="store_true", help="starts only the seeds with head sizes past 256")
+    subsets = parser.add_mutually_exclusive_group()
+    for flag, test, which in [
+        ("--wide", calls.is_wide, "head sizes past 256"),
+        ("--derivatives", derivatives.is_chosen, "tangents or second derivatives"),
+    ]:
+        told = f"starts only the seeds with {which}"
+        subsets.add_argument(flag, action="store_const", const=test, dest="only", help=told)
     add("--processes", type=int, default=min(os.cpu_count(), 16))
     add("--patience", type=float, default=150, help="seconds after which a seed counts as hung")
     given = parser.parse_args(arguments)
@@ -79,5 +87,5 @@ def main(arguments=None):
     if not given.seed:
         device = jax.devices()[0].device_kind
         print(f"Seeds from {given.first}, for {given.seconds:g} s, on {device}", flush=True)
-    seeds = given.seed or seeds_for(given.seconds, given.first, given.wide)
+    seeds = given.seed or seeds_for(given.seconds, given.first, given.only)
     return 0 if report(outcomes(attempt, seeds, given.processes, given.patience)) else 1

@@ -2,15 +2,18 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jflash
-from tests.fuzz import calls, command, distributions, serving, trials
+from tests.fuzz import calls, command, derivatives, distributions, serving, trials
 from tests.fuzz.workers import Outcome
 from tests.support import sequences
+from tests.support.derivatives import ways
 from tests.support.embedded import programs
+from tests.support.embedded.derivatives import places
 
 
 def test_seeds_repeat_and_draw_everything():
@@ -65,7 +68,7 @@ def test_serving_seeds_repeat_and_draw_everything():
 
 
 def test_wide_seeds_draw_every_size_and_latents():
-    seeds = itertools.islice(command.seeds_for(1000, 0, only_wide=True), 400)
+    seeds = itertools.islice(command.seeds_for(1000, 0, only=calls.is_wide), 400)
     drawn = [command.kind_of(seed).draw(seed) for seed in seeds]
     assert {(x.shape["H"], x.shape["Hv"]) for x in drawn} == set(calls.WIDE_HEADS)
     latents = [x for x in drawn if x.shape.get("latent")]
@@ -92,6 +95,38 @@ def test_a_serving_trial_shows_a_planted_fault(factor, message, monkeypatch):
     _, verdict, detail = command.attempt(3)
     assert verdict == "wrong"
     assert message in detail
+
+
+def test_derivative_seeds_repeat_and_draw_everything():
+    seeds = list(itertools.islice(command.seeds_for(1000, 0, only=derivatives.is_chosen), 400))
+    drawn = [command.kind_of(seed).draw(seed) for seed in seeds]
+    assert [str(derivatives.draw(seed)) for seed in seeds[:20]] == list(map(str, drawn[:20]))
+    in_layers = {(x.way, x.call.mode) for x in drawn if x.call.program == "layers"}
+    assert in_layers == {(way, place) for way in ways.WAYS.values() for place in places(way)}
+    assert {x.call.program for x in drawn} == set(programs.PROGRAMS)
+    assert {x.call.is_varlen for x in drawn} == {True, False}
+    arrays = "query", "key", "value", "d_out", "d_lse", "bias", "alibi_slopes", "sinks", "table"
+    assert {name for x in drawn for name in x.along} >= set(arrays)
+    assert {len(x.along) for x in drawn} >= {1, 2, 3, 4, 5}
+
+
+def test_a_derivative_trial_shows_a_planted_fault(monkeypatch):
+    """Its output is right, and only the tangent is not."""
+
+    def faulty(*arguments, usual=jflash.attention, **options):
+        out, lse = usual(*arguments, **options)
+        return out - (out - jax.lax.stop_gradient(out)) / 8, lse
+
+    def draw(seed):
+        call = small(seed, key_value_seq_lengths=50)._replace(program="layers", mode="outside")
+        return derivatives.Trial(call, ways.jvp, ("key", "value"))
+
+    monkeypatch.setattr(derivatives, "draw", draw)
+    assert command.attempt(6) == Outcome(6, "passed", "xla")
+    monkeypatch.setattr(jflash, "attention", faulty)
+    _, verdict, detail = command.attempt(6)
+    assert verdict == "wrong"
+    assert "the tangent of out" in detail
 
 
 def test_a_replay_from_the_command_line(capsys):

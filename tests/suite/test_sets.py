@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support import selection
-from tests.support.embedded.variants import VARIANTS
+from tests.support.embedded.variants import DERIVATIVE_VARIANTS, VARIANTS
 
 pytestmark = pytest.mark.xdist_group("sets")
 
@@ -55,7 +55,7 @@ def test_every_line_names_a_test(name, every_test):
 
 
 def test_the_core_set_has_new_tests_and_all_planted_faults(every_test):
-    tests = [x for x in every_test if x.startswith("tests/suite/test_oracle.py")]
+    tests = [x for x in every_test if selection.matches(["tests/suite/*oracle.py"], x)]
     tests += ["tests/new/test_new.py::test_new", "tests/api/test_attention.py::test_case[xla-new]"]
     assert members("core", tests) == tests
     assert len(tests) > 2
@@ -76,5 +76,6 @@ def test_the_gpu_set_runs_every_variant(every_test):
     for variant in VARIANTS:
         for program, mode in variant.surroundings:
             assert f"test_attention[{variant.name}-{program}-{mode}]" in found
+    assert {f"test_derivatives[{x.name}]" for x in DERIVATIVE_VARIANTS} <= set(found)
     assert [x for x in found if x.startswith("test_sparse_operations[triton-blocks_64_by_32")]
     assert {x.implementation for x in VARIANTS} == {"hopper", "triton", "xla"}

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from jflash.compat import triton_ops
-from tests.support import oracle
-from tests.support.embedded import sparse
+from tests.support import oracle, slow_back_end
+from tests.support.derivatives import oracle as derivative_oracle
+from tests.support.embedded import derivatives, sparse
 from tests.support.embedded.programs import embed, run, stack
-from tests.support.embedded.variants import USUAL, VARIANTS
+from tests.support.embedded.variants import DERIVATIVE_VARIANTS, USUAL, VARIANTS
 from tests.support.sparse import dense
 
 
@@ -32,6 +33,21 @@ def test_attention(implementation, variant, program, mode):
     for results, (inputs, options) in zip(found, variant.iterations(), strict=True):
         assert len(results) == 2 if mode == "inference" else len(results) >= 5
         oracle.assert_accurate(results, inputs, precision=variant.precision, **options)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        pytest.param(x, id=x.name, marks=pytest.mark.needs(x.implementation))
+        for x in DERIVATIVE_VARIANTS
+    ],
+)
+def test_derivatives(variant):
+    with slow_back_end.expected(False):
+        each = derivatives.run(*variant.prepare())
+    how = {"precision": variant.precision, "rounds_ds": variant.precision == "default"}
+    for found, sample in zip(each, variant.samples(), strict=True):
+        derivative_oracle.assert_accurate(found, sample, **how)
 
 
 @pytest.mark.parametrize(("program", "mode"), USUAL[:2])

@@ -29,7 +29,7 @@ def _named(cotangents):
     return dict(zip(COTANGENTS, cotangents, strict=True))
 
 
-def _pushed(f, arrays, tangents):
+def push_forward(f, arrays, tangents):
     moving = _among(arrays, tangents)
     return jax.jvp(lambda x: f(arrays | x), [_among(moving, arrays)], [moving])
 
@@ -40,14 +40,14 @@ def _pulled(f, arrays, cotangents):
 
 
 def jvp(f, arrays, cotangents, tangents):
-    return Derivatives(*_pushed(f, arrays, tangents))
+    return Derivatives(*push_forward(f, arrays, tangents))
 
 
-def meanflow(f, arrays, cotangents, tangents):
+def meanflow(f, arrays, cotangents, tangents, push=push_forward):
     """The gradient of a function of the results and of their tangents, which are held fixed."""
 
     def step(arrays):
-        results, pushed = _pushed(f, arrays, tangents)
+        results, pushed = push(f, arrays, tangents)
         return results, lax.stop_gradient(pushed)
 
     results, pull_back, pushed = jax.vjp(step, arrays, has_aux=True)
@@ -58,7 +58,7 @@ def forward_over_reverse(f, arrays, cotangents, tangents):
     def both_passes(x):
         return _pulled(f, _among(arrays, x), (x[name] for name in COTANGENTS))
 
-    (results, gradients), (pushed, curvature) = _pushed(
+    (results, gradients), (pushed, curvature) = push_forward(
         both_passes, arrays | _named(cotangents), tangents
     )
     return Derivatives(results, pushed, gradients, curvature)
@@ -76,11 +76,11 @@ def reverse_over_reverse(f, arrays, cotangents, tangents):
     return Derivatives(results, pushed, gradients, curvature)
 
 
-def reverse_over_forward(f, arrays, cotangents, tangents):
+def reverse_over_forward(f, arrays, cotangents, tangents, push=push_forward):
     """The gradient of a tangent. That by the arrays' tangents is the usual one."""
 
     def pushing(arrays, moving):
-        results, pushed = _pushed(f, arrays, moving)
+        results, pushed = push(f, arrays, moving)
         return (pushed, _among(tangents, _named(results))), results
 
     moving = _among(arrays, tangents)

@@ -3,12 +3,15 @@
 `test_variants.py` holds each to the plans that it names, and all together to the whole list.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from tests.support.cases import CASES, CAUSAL, Case
-from tests.support.embedded import attention
+from tests.support.derivatives import ways
+from tests.support.derivatives.cases import DERIVATIVE_CASES
+from tests.support.embedded import attention, derivatives
 from tests.support.embedded.programs import SURROUNDINGS
 from tests.support.term_cases import TERM_CASES, t5
 from tests.support.wide_cases import WIDE_CASES
@@ -151,4 +154,61 @@ VARIANTS = [
     xla("ragged_lengths_64", jnp.float32, **EVERYWHERE),
     xla("ragged_decode_every_term", jnp.float32),
     xla("grouped", jnp.bfloat16),
+]
+
+
+class DerivativeVariant(NamedTuple):
+    """A derivative of a case on one back end, in one program."""
+
+    implementation: str
+    case: str
+    dtype: Any
+    way: Callable
+    program: str
+    place: str
+    precision: str | None = None
+
+    @property
+    def name(self):
+        kind = "tf32" if self.precision else self.dtype.dtype
+        where = f"{self.way.__name__}-{self.program}-{self.place}"
+        return f"{self.implementation}-{self.case}-{kind}-{where}"
+
+    def samples(self):
+        return derivatives.samples(self.way, self.dtype, *DERIVATIVE_CASES[self.case])
+
+    def prepare(self):
+        how = {"implementation": self.implementation, "precision": self.precision}
+        return derivatives.prepare(self.samples(), self.program, self.place, **how)
+
+
+_BF16, _FP16, _FP32 = jnp.bfloat16, jnp.float16, jnp.float32
+#: Each way is in scanned layers on each back end.
+DERIVATIVE_VARIANTS = [
+    DerivativeVariant(*row)
+    for row in [
+        ("hopper", "ragged_many_items", _BF16, ways.jvp, "layers", "outside"),
+        ("hopper", "whole_tiles", _BF16, ways.meanflow, "layers", "outside"),
+        ("hopper", "ragged_lengths_64", _FP16, ways.meanflow, "layers", "across"),
+        ("hopper", "ragged_every_term_128", _FP16, ways.meanflow, "in_place", "inside"),
+        ("hopper", "grouped", _BF16, ways.meanflow, "named_remat", "outside"),
+        ("hopper", "ragged_lengths_128", _FP16, ways.forward_over_reverse, "layers", "outside"),
+        ("hopper", "ragged_many_items", _BF16, ways.reverse_over_reverse, "layers", "outside"),
+        ("hopper", "ragged_small", _FP16, ways.reverse_over_forward, "layers", "across"),
+        ("hopper", "whole_tiles", _FP16, ways.forward_over_reverse, "in_place", "inside"),
+        ("triton", "ragged_small", _FP16, ways.jvp, "layers", "outside"),
+        ("triton", "ragged_lengths_128", _BF16, ways.meanflow, "layers", "outside"),
+        ("triton", "ragged_small", _BF16, ways.forward_over_reverse, "layers", "outside"),
+        ("triton", "grouped", _FP16, ways.reverse_over_reverse, "layers", "outside"),
+        ("triton", "ragged_lengths_256", _FP16, ways.reverse_over_forward, "layers", "outside"),
+        ("triton", "ragged_lengths_64", _FP32, ways.forward_over_reverse, "in_place", "inside"),
+        ("triton", "ragged_128_causal", _FP32, ways.reverse_over_forward, "cond", "across"),
+        ("triton", "ragged_64", _FP32, ways.reverse_over_reverse, "remat", "outside", "default"),
+        ("triton", "grouped", _FP32, ways.forward_over_reverse, "fill", "inside", "default"),
+        ("xla", "ragged_small", _FP32, ways.jvp, "layers", "outside"),
+        ("xla", "ragged_small", _FP32, ways.meanflow, "layers", "outside"),
+        ("xla", "ragged_small", _FP32, ways.forward_over_reverse, "layers", "outside"),
+        ("xla", "ragged_small", _FP32, ways.reverse_over_reverse, "layers", "outside"),
+        ("xla", "ragged_small", _FP32, ways.reverse_over_forward, "layers", "across"),
+    ]
 ]
