@@ -10,11 +10,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jflash import _checks
-from jflash.sparse._kernels import ONE, run
+from jflash.sparse._kernels import run
 from jflash.sparse._operands import check_dtypes, mismatch
 from jflash.sparse._problem import (
     BLOCKS,
     LEFT,
+    ONE,
     RIGHT,
     BlockGrid,
     Pattern,

@@ -44,4 +44,5 @@ def attention(
         scale=None if sm_scale is None else _checks.factor("sm_scale", sm_scale, dtype),
         is_causal=_checks.flag("causal", causal),
         reproducible=not _checks.flag("sequence_parallel", sequence_parallel),
+        forward_mode=True,
     )[..., 0, :]

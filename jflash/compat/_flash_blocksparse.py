@@ -83,6 +83,7 @@ def flash_blocksparse_attn_func(
         is_causal=causal,
         dropout_rate=dropout_p,
         dropout_key=dropout_key,
+        forward_mode=True,
         return_residual=_checks.flag("return_attn_probs", return_attn_probs),
     )
     if is_traced_integer(blockmask):

@@ -74,7 +74,11 @@ def scaled_dot_product_attention(
         is_by_row = attn_mask.dtype == bool and rate > 0
         heads = _Heads.of(batch, [key, value, *[attn_mask] * is_by_row])
         options = Options(
-            scale=scale, dropout_rate=rate % 1, dropout_key=dropout_key, precision="highest"
+            scale=scale,
+            dropout_rate=rate % 1,
+            dropout_key=dropout_key,
+            precision="highest",
+            forward_mode=True,
         )
         out = _attend(heads, query, key, value, reading, options)
     return jnp.zeros_like(out) if rate == 1 else checked(out, "jflash's attention")

@@ -15,7 +15,7 @@ from jflash.sparse._problem import SoftmaxGradients, SparseProduct, SparseSoftma
 
 
 class SparseBackend(Protocol):
-    """The three kernels for one device. It is hashable, and gets no size that is zero."""
+    """The kernels for one device. It is hashable, and gets no size that is zero."""
 
     @property
     def device(self) -> Device: ...
@@ -25,6 +25,9 @@ class SparseBackend(Protocol):
     def softmax(self, problem: SparseSoftmax) -> jax.Array: ...
 
     def softmax_backward(self, problem: SparseSoftmax, d_result: jax.Array) -> SoftmaxGradients: ...
+
+    def softmax_tangent(self, problem: SparseSoftmax, d_blocks: jax.Array) -> jax.Array:
+        """For a tangent of the blocks, which may hold anything where the weight is 0."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,9 @@ class SparseXla:
 
     def softmax_backward(self, problem: SparseSoftmax, d_result: jax.Array) -> SoftmaxGradients:
         return _xla.softmax_backward(problem, d_result)
+
+    def softmax_tangent(self, problem: SparseSoftmax, d_blocks: jax.Array) -> jax.Array:
+        return _xla.softmax_tangent(problem, d_blocks)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +69,11 @@ class SparseTriton:
         from jflash.sparse._triton.softmax import softmax_backward
 
         return softmax_backward(problem, d_result, self.device)
+
+    def softmax_tangent(self, problem: SparseSoftmax, d_blocks: jax.Array) -> jax.Array:
+        from jflash.sparse._triton.softmax import softmax_tangent
+
+        return softmax_tangent(problem, d_blocks, self.device)
 
 
 def choose_sparse(dtype: DTypeLike, device: Device, is_exported: bool) -> SparseBackend:

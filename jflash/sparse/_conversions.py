@@ -14,7 +14,7 @@ from jflash import _checks
 from jflash._jax import internals
 from jflash._jax.concrete import now_if_known
 from jflash._jax.numbers import INT32_MAX, as_int32
-from jflash.sparse._nan import as_nan, with_nan_gradient
+from jflash.sparse._nan import as_nan, with_nan_gradient, with_nan_tangent
 from jflash.sparse._problem import Pattern
 
 if TYPE_CHECKING:
@@ -91,6 +91,8 @@ def to_dense(pattern: Pattern, data: jax.Array) -> jax.Array:
             data = with_nan_gradient(data, is_bad)
         if grid.size:
             grid = _added(grid.at[row, :, column], data)
+        if pattern.needs_check:
+            grid = with_nan_tangent(grid, is_bad)
         strips = grid.reshape(rows * height, columns, width)
         return strips.reshape(rows * height, columns * width)
 

@@ -7,9 +7,9 @@ from jax.typing import ArrayLike
 
 from jflash import _checks
 from jflash.sparse._bsr import BSR, check_shapes, pattern_of, unchecked
-from jflash.sparse._kernels import ONE, run
+from jflash.sparse._kernels import run
 from jflash.sparse._operands import Operand, check_dtypes, check_matrices, common_batch, mismatch
-from jflash.sparse._problem import BLOCKS, LEFT, SparseProduct, SparseSoftmax
+from jflash.sparse._problem import BLOCKS, LEFT, ONE, SparseProduct, SparseSoftmax
 
 
 def sampled_addmm(

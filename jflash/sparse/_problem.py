@@ -11,12 +11,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jflash._jax.numbers import Numeric, is_symbolic
+from jflash._static import StaticFloat
 
-#: The positions of a `SparseProduct`'s operands.
+#: The positions of a `SparseProduct`'s operands, and their names.
 BLOCKS, LEFT, RIGHT = range(3)
+OPERANDS = "blocks", "left", "right"
 BLOCK_AXES = "entry height width"
+ONE = StaticFloat(1)
 _STATIC = {"static": True}
 
+#: Some of a problem's `arrays()`, or their tangents or gradients.
+ByName = dict[str, Any]
 #: The gradients of a softmax's blocks, and of its relative logits if it has any.
 SoftmaxGradients = tuple[jax.Array, jax.Array | None]
 
@@ -145,6 +150,19 @@ class SparseProduct:
         named = _named(self, scale="", addend="_ _ _", weight="")
         return dataclasses.replace(named, pattern=self.pattern.axes(), operands=operands)
 
+    def arrays(self) -> ByName:
+        """Those that the result is differentiable in."""
+        operands = {OPERANDS[i]: x for i, x in enumerate(self.operands) if i != self.wanted}
+        return _arrays(**operands, scale=self.scale, addend=self.addend, weight=self.weight)
+
+    def with_arrays(self, arrays: ByName) -> "SparseProduct":
+        operands = tuple(map(arrays.get, OPERANDS, self.operands))
+        others = {name: x for name, x in arrays.items() if name not in OPERANDS}
+        return dataclasses.replace(self, operands=operands, **others)
+
+    def without_addend(self) -> "SparseProduct":
+        return dataclasses.replace(self, addend=None, weight=None)
+
     def axes_of(self, operand: int) -> str:
         if operand == BLOCKS:
             return BLOCK_AXES
@@ -193,7 +211,7 @@ class SparseSoftmax:
 
     Attributes:
       pattern: The stored blocks.
-      blocks: [..., entries, height, width]. For the backward pass, the result of the forward pass.
+      blocks: [..., entries, height, width]. For a derivative, the result of the forward pass.
       scale: Multiplies `blocks`. A static float, or [...].
       relative: None, or [..., groups or 1, rows * height, E]. Element (m, n) gets entry
         E - 1 - m + n of row m added, if there is one.
@@ -210,6 +228,10 @@ class SparseSoftmax:
         """This pytree with each array replaced by the names of its axes after the batch."""
         named = _named(self, blocks=BLOCK_AXES, scale="", relative="_ _ _")
         return dataclasses.replace(named, pattern=self.pattern.axes())
+
+    def arrays(self) -> ByName:
+        """Those that the result is differentiable in."""
+        return _arrays(blocks=self.blocks, scale=self.scale, relative=self.relative)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -236,6 +258,11 @@ def _count_up_to(rising: jax.Array, limits: jax.Array) -> jax.Array:
 
     # XLA would take minutes to fold a large pattern that is a constant.
     return jnp.vectorize(count, signature="(n)->(m)")(lax.optimization_barrier(rising))
+
+
+def _arrays(**fields: object) -> ByName:
+    """Without None and static numbers."""
+    return {name: x for name, x in fields.items() if jax.tree.leaves(x)}
 
 
 def _name(tree: object, axes: str) -> Any:

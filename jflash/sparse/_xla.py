@@ -1,5 +1,6 @@
 """The block-sparse kernels as gathers and scatters, which JAX can differentiate."""
 
+import dataclasses
 import math
 from typing import Literal
 
@@ -17,6 +18,7 @@ from jflash.sparse._problem import (
     BLOCKS,
     LEFT,
     RIGHT,
+    ByName,
     Pattern,
     SoftmaxGradients,
     SparseProduct,
@@ -108,8 +110,7 @@ def softmax(problem: SparseSoftmax) -> jax.Array:
     scale = _per_matrix(problem.scale, blocks)
     logits = unfused(jnp.where(is_seen, blocks, 0).astype(scale.dtype) * scale)
     if problem.relative is not None:
-        index = _relative_index(problem, problem.batch_shape)
-        logits += problem.relative.at[index].get(mode="fill", fill_value=0).astype(logits.dtype)
+        logits += _relative_logits(problem, problem.batch_shape).astype(logits.dtype)
     logits = jnp.where(is_seen, logits, -jnp.inf)
     most = _over_rows(pattern, lax.stop_gradient(logits), "max", -jnp.inf)
     weights = jnp.exp(logits - jnp.where(most == -jnp.inf, 0, most))
@@ -121,16 +122,47 @@ def softmax_backward(problem: SparseSoftmax, d_result: jax.Array) -> SoftmaxGrad
     pattern = problem.pattern
     relative = problem.relative
     scale = _per_matrix(problem.scale, d_result)
-    weights, d_weights = (
-        jnp.where(pattern.is_used(), x, 0).astype(scale.dtype) for x in (problem.blocks, d_result)
-    )
-    d_logits = weights * (d_weights - _over_rows(pattern, weights * d_weights, "add", 0))
+    d_logits = _times_jacobian(problem, d_result)
     d_blocks = sum_like(checked_by(pattern, d_logits * scale), problem.blocks)
     if relative is None:
         return d_blocks, None
     index = _relative_index(problem, d_logits.shape[:-3])
     d_relative = jnp.zeros_like(relative, scale.dtype).at[index].add(d_logits, mode="drop")
     return d_blocks, d_relative.astype(relative.dtype)
+
+
+def softmax_tangent(problem: SparseSoftmax, d_blocks: jax.Array) -> jax.Array:
+    d_weights = _times_jacobian(problem, _where_weighted(problem, d_blocks))
+    d_weights *= _per_matrix(problem.scale, d_weights)
+    return checked_by(problem.pattern, d_weights).astype(problem.blocks.dtype)
+
+
+def logits_tangent(
+    problem: SparseSoftmax, unscaled: jax.Array | None, tangents: ByName, batch: tuple[int, ...]
+) -> jax.Array:
+    """In an accumulator's dtype. `unscaled` has the blocks, if the scale has a tangent."""
+    blocks = problem.blocks
+    total = jnp.zeros_like(blocks, accumulator_dtype(blocks.dtype), batch + blocks.shape[-3:])
+    for x, factor in [(tangents.get("blocks"), problem.scale), (unscaled, tangents.get("scale"))]:
+        if x is not None:
+            total += _where_weighted(problem, x) * _per_matrix(factor, blocks)
+    if "relative" in tangents:
+        problem = dataclasses.replace(problem, relative=tangents["relative"])
+        total += _relative_logits(problem, batch).astype(total.dtype)
+    return total
+
+
+def _times_jacobian(problem: SparseSoftmax, x: jax.Array) -> jax.Array:
+    """That of the weights, `problem.blocks`, by the logits. In an accumulator's dtype."""
+    pattern = problem.pattern
+    wide = accumulator_dtype(x.dtype)
+    weights, x = (jnp.where(pattern.is_used(), y, 0).astype(wide) for y in (problem.blocks, x))
+    return weights * (x - _over_rows(pattern, weights * x, "add", 0))
+
+
+def _where_weighted(problem: SparseSoftmax, x: jax.Array) -> jax.Array:
+    """Zeros in the hidden and spare elements, which may not be finite."""
+    return jnp.where(problem.blocks == 0, 0, x).astype(accumulator_dtype(x.dtype))
 
 
 def _at(x: jax.Array, *index: jax.Array) -> jax.Array:
@@ -162,6 +194,12 @@ def _places(pattern: Pattern) -> tuple[jax.Array, jax.Array, jax.Array]:
     m = row * height + lax.broadcasted_iota(jnp.int32, (*block, height, 1), row.ndim - 2)
     n = lax.broadcasted_iota(jnp.int32, (*block, 1, width), row.ndim - 1)
     return group, m, pattern.columns()[..., None, None] * width + n - m
+
+
+def _relative_logits(problem: SparseSoftmax, batch: tuple[int, ...]) -> jax.Array:
+    """The one that is added to each element, or 0."""
+    assert problem.relative is not None
+    return problem.relative.at[_relative_index(problem, batch)].get(mode="fill", fill_value=0)
 
 
 def _relative_index(problem: SparseSoftmax, batch: tuple[int, ...]) -> tuple[jax.Array, ...]:

@@ -21,9 +21,10 @@ from jflash.sparse import (
 )
 from jflash.sparse._bsr import pattern_of, unchecked
 from tests.support.meshes import collectives
-from tests.support.sparse import dense
+from tests.support.sparse import dense, tangents
 from tests.support.sparse.cases import also_interpreted
 from tests.support.sparse.dense import draw, normal, positive, wide
+from tests.support.sparse.tangents import directions, push
 
 GOOD = draw((48, 48), 16, "f4", positive, layout=np.eye(3, k=1, dtype=bool), spare=2)
 GOOD = GOOD._replace(bsr=GOOD.with_data(np.nan_to_num(GOOD.bsr.data)))
@@ -123,6 +124,49 @@ def test_attention(each_default, dtype):
     want = dense.attention(*(x[0] for x in (*arrays, d_out)), GOOD.is_stored, 0.25)
     assert_only_the_first_is_right(got, want, dtype)
     assert_only_the_first_is_right([scaled_dot_product_attention(*arrays, mask)], want[:1], dtype)
+
+
+@also_interpreted
+def test_tangents(sparse_kernels):
+    bsr, x = batch_of_three(), normal((48, 8), "f4")
+
+    def function(data):
+        matrix = with_data(bsr, data)
+        sampled = sampled_addmm(matrix, x, x.T, beta=2)
+        return bsr_dense_mm(matrix, x), sampled.data, bsr_softmax(matrix).data
+
+    _, got = push(function, [bsr.data], given := directions(bsr.data))
+    step, weights = GOOD.dense(given[0][0]), dense.softmax(GOOD.dense(), GOOD.is_stored)
+    want = step @ x, GOOD.blocks(2 * step), GOOD.blocks(dense.softmax_gradient(weights, step))
+    assert_only_the_first_is_right(got, want)
+
+
+@pytest.mark.parametrize("shared", [(3,), ()], ids=["keys_apart", "shared_keys"])
+def test_the_tangent_of_attention(shared, each_default):
+    """Keys that a malformed matrix shares have a NaN gradient, but spoil no other tangent."""
+    mask, dtype = batch_of_three(bool), jnp.float16
+    arrays = [normal((*x, 48, 16), dtype, seed) for seed, x in enumerate([(3,), shared, shared])]
+    got = push(scaled_dot_product_attention, [*arrays, mask], given := directions(*arrays))
+    want = tangents.attention(arrays, given, GOOD.is_stored, 0.25)
+    assert_only_the_first_is_right(got, [x[0] for x in want], dtype)
+    if not shared:
+        (_, *gradients), _ = dense.with_gradients(
+            lambda *x: scaled_dot_product_attention(*x, jax.lax.optimization_barrier(mask)), *arrays
+        )
+        assert [np.isnan(x).all() for x in (*gradients[0], *gradients[1:])] == [False, *[True] * 4]
+
+
+def test_the_tangents_of_conversions():
+    bsr = batch_of_three()
+
+    def function(data, x):
+        matrix = with_data(bsr, data)
+        return matrix.todense(), convert(x, 16, 4).data, matrix.to_bcsr().data
+
+    given = directions(bsr.data, MATRICES)
+    _, (*got, elements) = push(function, [bsr.data, MATRICES], given)
+    assert_only_the_first_is_right(got, [GOOD.dense(given[0][0]), GOOD.blocks(given[1][0])])
+    assert np.isnan(elements).mean(1).tolist() == [0, 1, 1]
 
 
 def test_no_room_at_all():

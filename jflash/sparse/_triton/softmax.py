@@ -1,4 +1,4 @@
-"""The softmax over the stored elements of each row, and its backward pass.
+"""The softmax over the stored elements of each row, and its backward pass and tangent.
 
 A program takes a few rows in steps. The last step stays in registers, so a row that fits one step
 is read once. Earlier steps are read again, latest first, while the cache still holds them.
@@ -55,6 +55,7 @@ class SoftmaxPlan(NamedTuple):
       relative: The relative logits, or in the backward pass their gradient.
       is_causal: As in `SparseSoftmax`.
       may_be_void: Whether the pattern may have been malformed. See `_voided`.
+      is_tangent: Whether the backward kernel makes a tangent, from that of the blocks.
     """
 
     stored: Stored
@@ -68,6 +69,7 @@ class SoftmaxPlan(NamedTuple):
     relative: RelativeLogits | None
     is_causal: bool
     may_be_void: bool
+    is_tangent: bool
 
 
 class SoftmaxRows(NamedTuple):
@@ -116,6 +118,15 @@ def softmax_backward(
     return sum_like(d_blocks, blocks), None if relative is None else sum_like(d_table, relative)
 
 
+def softmax_tangent(problem: SparseSoftmax, d_blocks: jax.Array, device: Device) -> jax.Array:
+    problem = dataclasses.replace(problem, pattern=_voided(problem.pattern))
+    batch = batch_shape((problem, d_blocks), problem.pattern.batch_rank)
+    inputs = [problem.blocks, d_blocks]
+    outputs = [jax.ShapeDtypeStruct(batch + d_blocks.shape[-3:], problem.blocks.dtype), None]
+    kernel = jflash_softmax_backward
+    return _launch(kernel, problem, inputs, outputs, None, device, is_tangent=True)[0]
+
+
 def _voided(pattern: Pattern) -> Pattern:
     """A malformed matrix gets an `indptr` of -1: its rows are empty, and its spare blocks NaN."""
     if not pattern.needs_check:
@@ -131,6 +142,7 @@ def _launch(
     outputs: Sequence[jax.ShapeDtypeStruct | None],
     table: Shaped | None,
     device: Device,
+    is_tangent: bool = False,
 ) -> list[jax.Array]:
     """Adds the pattern and the scale to `inputs`. `table` is the plan's `relative`."""
     pattern = problem.pattern
@@ -157,6 +169,7 @@ def _launch(
         relative,
         problem.is_causal,
         pattern.needs_check,
+        is_tangent,
     )
     programs = math.prod(batch.shape) * plan.stored.rows * plan.rows.tiles
     zeroed = (1,) if is_backward and table is not None else ()
@@ -212,15 +225,15 @@ def jflash_softmax_backward(
 
     delta = tl.zeros((plan.rows.tile, 1, 1), tl.float32)
     for step in range(last):
-        delta += _row_sums(_load(result, mine, step, plan) * _load(d_result, mine, step, plan))
-    weights = _load(result, mine, last, plan)
-    d_weights = _load(d_result, mine, last, plan)
+        earlier, d_earlier = _load_both(result, d_result, mine, step, plan)
+        delta += _row_sums(earlier * d_earlier)
+    weights, d_weights = _load_both(result, d_result, mine, last, plan)
     delta += _row_sums(weights * d_weights)
 
     _store_gradients(targets, mine, last, weights * (d_weights - delta), plan)
     for step in range(last - 1, -1, -1):
-        d_logits = _load(result, mine, step, plan) * (_load(d_result, mine, step, plan) - delta)
-        _store_gradients(targets, mine, step, d_logits, plan)
+        earlier, d_earlier = _load_both(result, d_result, mine, step, plan)
+        _store_gradients(targets, mine, step, earlier * (d_earlier - delta), plan)
     _clear_spare(out, mine, plan)
 
 
@@ -274,6 +287,17 @@ def _addresses(
 def _load(blocks: tl.tensor, mine: SoftmaxRows, step: tl.tensor, plan: SoftmaxPlan) -> tl.tensor:
     where, exists = _addresses(blocks, mine, step, plan)
     return tl.load(where, exists, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_both(
+    result: tl.tensor, d_result: tl.tensor, mine: SoftmaxRows, step: tl.tensor, plan: SoftmaxPlan
+) -> tl.tuple:
+    weights = _load(result, mine, step, plan)
+    d_weights = _load(d_result, mine, step, plan)
+    if plan.is_tangent:  # A logit of -inf may have a tangent that is not finite either.
+        d_weights = tl.where(weights == 0, 0.0, d_weights)
+    return weights, d_weights
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import pytest
 
 from jflash import sparse
 from jflash.compat.triton_ops import matmul, softmax
+from tests.support import h200
 from tests.support.triton.machine_code import SHARED_MEMORY
 
 pytestmark = pytest.mark.needs("triton compiler")
@@ -69,7 +70,60 @@ def test_long_rows_fit_the_registers(block, kernels_of, tmp_path):
     assert kernel.spilled_bytes(tmp_path) <= 256
 
 
+@pytest.mark.parametrize("varied", ["blocks", "scale"])
+def test_the_tangent_of_long_rows_fits_the_registers(varied, kernels_of, tmp_path):
+    """With a tangent of the scale, the kernel gets that of the logits in float32."""
+    operation = softmax(np.ones((1, 1, 256), int), 128)
+
+    def tangent(x, scale):
+        if varied == "blocks":
+            return jax.jvp(lambda x: operation(x, scale=scale), [x], [x])
+        return jax.jvp(lambda scale: operation(x, scale=scale), [scale], [scale])
+
+    kernels = kernels_of(90, tangent, jax.ShapeDtypeStruct((1, 256, 128, 128), jnp.bfloat16), 0.5)
+    assert [kernel.name for kernel in kernels] == ["jflash_softmax", "jflash_softmax_backward"]
+    assert kernels[1].spilled_bytes(tmp_path) <= 256
+
+
 @pytest.mark.parametrize(("block", "free"), [(1, 1), (3, 125), (200, 253)])
 def test_odd_sizes_fit_the_smallest_card(block, free, kernels_of):
     for kernel in compile_all(kernels_of, 86, block, jnp.float16, free):
         assert kernel.shared_bytes <= SHARED_MEMORY[86] * 1024, kernel.name
+
+
+def jvp(function):
+    return lambda *x: jax.jvp(function, x, tuple(map(jnp.sin, x)))
+
+
+def grad(function):
+    def loss(x):
+        return sum(jnp.sin(y).sum() for y in jax.tree.leaves(function(*x)))
+
+    return lambda *x: jax.grad(loss)(x)
+
+
+def jvp_by_one(function):
+    return lambda a, b: jvp(lambda b: function(a, b))(b)
+
+
+def jacfwd(function):
+    return lambda a, b: jax.jacfwd(lambda row: function(a, row * b))(b[0, 0, 0])
+
+
+@pytest.mark.needs("mosaic compiler")
+@pytest.mark.parametrize(
+    ("program", "count"),
+    [
+        (jvp_by_one, 2),
+        (jacfwd, 1),
+        (jvp, 3),
+        (grad, 3),
+        pytest.param(lambda f: jvp(grad(f)), 9, id="jvp_of_grad"),
+        pytest.param(lambda f: grad(jvp(f)), 9, id="grad_of_jvp"),
+    ],
+)
+def test_a_product_runs_one_kernel_for_each_term(program, count):
+    product = matmul(np.tri(2, dtype=int)[None], 32, "sdd")
+    x = jnp.ones((1, 1, 64, 64), jnp.bfloat16)
+    text = h200.lower(jax.jit(program(product)), (x, x)).compile().as_text()
+    assert text.count('custom_call_target="triton') == count
