@@ -7,7 +7,7 @@ from jflash._api.merge import merge
 from jflash._api.paged import paged_attention
 from jflash._api.varlen import attention_varlen
 from jflash._cache.kv_cache import KVCache
-from jflash._dispatch.autodiff import RESIDUAL_NAMES
+from jflash._dispatch.residuals import RESIDUAL_NAMES
 from jflash._ring import ring_attention
 from jflash._ring.order import from_zigzag, to_zigzag
 

@@ -12,8 +12,10 @@ import numpy as np
 from jax import lax
 
 from jflash._api.call import Call
-from jflash._dispatch.autodiff import Passes, attend
+from jflash._dispatch.autodiff import attend
 from jflash._dispatch.choose import Deferred, Request, abstract, backend_for
+from jflash._dispatch.derivatives import DifferentiatedPasses
+from jflash._dispatch.passes import Passes
 from jflash._jax.debugging import checked, unchecked
 from jflash._jax.numbers import Numeric, accumulator_dtype, as_int32
 from jflash._jax.sharding import vary_alike, with_batch_axes
@@ -21,10 +23,10 @@ from jflash._problem.problem import Problem
 from jflash._static import StaticFloat
 
 
-def serve(call: Call, passes: Callable[[Deferred], Passes] = Passes) -> Any:
+def serve(call: Call, passes: Callable[[Deferred], Passes] = DifferentiatedPasses) -> Any:
     """The output, or with `call.return_residual` the output and lse."""
     if call.symbolic_size:  # It has only types, and those are the same for all passes.
-        passes = Passes
+        passes = DifferentiatedPasses
     with unchecked():
         out, lse = _run(call, passes(Deferred(backend_for)))
     out = checked(out, "jflash's attention")

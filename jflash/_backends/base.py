@@ -11,7 +11,7 @@ from jax import lax
 
 from jflash._jax.numbers import Numeric, accumulator_dtype, column
 from jflash._problem.normaliser import Normaliser
-from jflash._problem.problem import Gradients, Problem, Result
+from jflash._problem.problem import Direction, Gradients, Problem, Result
 from jflash._problem.spoiling import with_nan
 from jflash._schedule.walks import TileShape
 
@@ -40,8 +40,12 @@ class Pass(enum.Enum):
     #: It reads what the same back end's forward pass stored. Both must make each logit alike to
     #: the last bit, so a call that is differentiated gets one back end for the two.
     BACKWARD = "backward"
-    #: `jax.jvp` of `forward`, on a back end that is made with `is_differentiable`.
-    JVP = "jvp"
+    #: The forward pass with its tangents.
+    TANGENT = "tangent"
+    #: The tangent of the backward pass.
+    CURVATURE = "curvature"
+    #: Any other derivative. JAX makes it of a back end that `is_differentiable`.
+    HIGHER = "higher"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +57,8 @@ class Backend(abc.ABC):
 
     Attributes:
       device: Decides the tiles and the machine code.
-      is_differentiable: Whether JAX will differentiate its passes.
+      is_differentiable: Whether JAX will differentiate its passes. It then needs neither `tangent`
+        nor `curvature`.
     """
 
     device: Device
@@ -73,7 +78,8 @@ class Backend(abc.ABC):
         """Why it cannot run this pass, in words for the user, or None if it can.
 
         `problem` is the whole call, before sharding and folding. It holds only shapes and dtypes,
-        and a symbolic size stands there as 1.
+        and a symbolic size stands there as 1. Its `wanted` names the terms' arrays that the passes
+        after `Pass.BACKWARD` differentiate by.
         """
 
     def slower(self, problem: Problem, is_training: bool) -> str | None:
@@ -95,6 +101,19 @@ class Backend(abc.ABC):
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         """The gradients, in the types of `gradient_shapes`. Only for `Pass.BACKWARD`."""
         raise NotImplementedError(f"the {self.name} back end has no backward pass")
+
+    def tangent(self, problem: Problem, tangents: Gradients) -> tuple[Result, Result]:
+        """`forward`, and the tangents of its output and lse. Only for `Pass.TANGENT`.
+
+        `tangents` has those of the problem's arrays that are not zeros.
+        """
+        raise NotImplementedError(f"the {self.name} back end has no kernel for tangents")
+
+    def curvature(
+        self, problem: Problem, result: Result, d_result: Result, direction: Direction
+    ) -> Gradients:
+        """The tangents of what `backward` returns. Only for `Pass.CURVATURE`."""
+        raise NotImplementedError(f"the {self.name} back end has no kernel for second derivatives")
 
     def head_multiple_for(self, problem: Problem) -> int:
         """`head_multiple`, for a problem that may have 8-bit keys or a joint pool."""

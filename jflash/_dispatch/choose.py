@@ -22,6 +22,8 @@ from jflash._problem.problem import Problem
 #: The first that can run all of a program's passes serves it. The last can run any.
 BACKENDS: tuple[type[Backend], ...] = (Hopper, Triton, Xla)
 
+TRAINING = Pass.FORWARD, Pass.BACKWARD
+
 Tree = TypeVar("Tree")
 
 _warned_about: set[str] = set()
@@ -46,6 +48,17 @@ class Choice(NamedTuple):
 
     backend: Backend
     rejected: dict[str, str]
+
+
+class Pairing(NamedTuple):
+    """The back end that makes a derivative, and the one that runs the `TRAINING` passes."""
+
+    backend: Backend
+    usual: Backend
+
+    @property
+    def device(self) -> Device:
+        return self.usual.device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +108,7 @@ def choose(request: Request, device: Device, is_exported: bool = False) -> Choic
     """Raises if the back end that the request names cannot serve."""
     if isinstance(device, Undecided) and request.implementation != Xla.name:
         return _for_any_card(request, device, is_exported)
-    backends = {kind.name: kind(device, Pass.JVP in request.passes) for kind in BACKENDS}
+    backends = {kind.name: kind(device) for kind in BACKENDS}
     if (name := request.implementation) is not None:
         if reason := _why_not(backends[name], request):
             raise ValueError(f"implementation={name!r} cannot serve this call: {reason}")
@@ -122,11 +135,22 @@ def choose(request: Request, device: Device, is_exported: bool = False) -> Choic
 def backend_for(request: Request, device: Device, is_exported: bool) -> Backend:
     """`choose`, with a warning if that leaves a GPU to XLA."""
     backend, rejected = choose(request, device, is_exported)
-    # No GPU kernel makes tangents, which the manual says of `forward_mode`.
-    is_expected = Pass.JVP in request.passes
-    if device.platform == "gpu" and backend.name == Xla.name and rejected and not is_expected:
+    if device.platform == "gpu" and backend.name == Xla.name and rejected:
         warn_of_xla("; ".join(f"{name} cannot serve: {why}" for name, why in rejected.items()))
     return backend
+
+
+def backends_for_derivative(request: Request, device: Device, is_exported: bool) -> Pairing:
+    """For a request with one of the passes after `Pass.BACKWARD`.
+
+    The back end of the forward and the backward pass runs that too, if it can. If not, the others
+    are asked, even where the user named the first.
+    """
+    usual = backend_for(request._replace(passes=TRAINING), device, is_exported)
+    if _why_not(usual, request) is None:
+        return Pairing(usual, usual)
+    unnamed = request._replace(implementation=None)
+    return Pairing(backend_for(unnamed, usual.device, is_exported), usual)
 
 
 def cannot_export(backend: type[Backend], is_exported: bool) -> str | None:

@@ -22,6 +22,16 @@ from jflash._sizes import Side
 
 @functools.partial(jax.jit, static_argnums=0)
 def forward(backend: Backend, problem: Problem) -> Result:
+    return forward_in_line(backend, problem)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def backward(backend: Backend, problem: Problem, result: Result, d_result: Result) -> Gradients:
+    return backward_in_line(backend, problem, result, d_result)
+
+
+def forward_in_line(backend: Backend, problem: Problem) -> Result:
+    """Under `jax.jvp`, a `jax.jit` would trace the pass itself before its rule."""
     batch = problem.batch_shape
     if problem.kv.is_paged and problem.sizes.B > 1:
         result = _row_by_row(backend, problem)
@@ -80,8 +90,9 @@ def _row_by_row(backend: Backend, problem: Problem) -> Result:
     return lax.map(one, jnp.arange(problem.sizes.B, dtype=jnp.int32))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def backward(backend: Backend, problem: Problem, result: Result, d_result: Result) -> Gradients:
+def backward_in_line(
+    backend: Backend, problem: Problem, result: Result, d_result: Result
+) -> Gradients:
     batch = problem.batch_shape
     arrays = problem.arrays()
     problem = problem.folded()
@@ -91,7 +102,8 @@ def backward(backend: Backend, problem: Problem, result: Result, d_result: Resul
         found = jax.tree.map(jnp.zeros_like, problem.arrays())
         found |= sink_gradient(problem, results[0], delta_of(results[0], results[1], T))
     else:
-        widened = (each.map_outputs(lambda x: _widen(x, backend.head_multiple)) for each in results)
+        multiple = backend.head_multiple_for(problem)
+        widened = (each.map_outputs(lambda x: _widen(x, multiple)) for each in results)
         given = widened_for(backend, _skipping(backend, problem))
         found = scale_gradient.backward(backend, given, *widened)
         for name, size in (("query", H), ("key", H), ("value", Hv)):
@@ -115,7 +127,8 @@ def _skipping(backend: Backend, problem: Problem) -> Problem:
     """
     if backend.is_differentiable or movable_axes(problem):
         return problem
-    return negligible.skipping(problem, is_cpu=backend.device.platform == "cpu")
+    found = negligible.skipping(lax.stop_gradient(problem), is_cpu=backend.device.platform == "cpu")
+    return dataclasses.replace(problem, visibility=found.visibility)
 
 
 def _widen(x: jax.Array, multiple: int) -> jax.Array:

@@ -40,6 +40,10 @@ from jax.interpreters.ad import (
 )
 from jax.interpreters.batching import defvectorized, fancy_primitive_batchers
 from jax.interpreters.mlir import LoweringRuleContext, ShardingContext, lower_fun, register_lowering
+from jax.interpreters.partial_eval import (
+    custom_partial_eval_rules,
+    partial_eval_jaxpr_custom_rules,
+)
 from jax.sharding import Mesh
 
 if TYPE_CHECKING:
@@ -59,6 +63,7 @@ __all__ = [
     "Tracer",
     "Var",
     "Zero",
+    "custom_partial_eval_rules",
     "custom_partitioning",
     "defjvp",
     "deflinear2",
@@ -75,6 +80,7 @@ __all__ = [
     "min_dim",
     "new_jaxpr_eqn",
     "no_effects",
+    "partial_eval_jaxpr_custom_rules",
     "primitive_jvps",
     "primitive_transposes",
     "register_lowering",
@@ -105,6 +111,10 @@ def public_primitives() -> Iterator[Primitive]:
 def setting(context_manager: Any) -> Any:
     """The present value of one of JAX's options, such as `jax.enable_x64`."""
     return context_manager.value
+
+
+def zero_tangent(x: jax.Array) -> Zero:
+    return Zero(jax.typeof(x).to_tangent_aval())
 
 
 def varying_axes_of(array_type: Any) -> frozenset[Hashable]:

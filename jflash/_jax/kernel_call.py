@@ -1,14 +1,15 @@
 """Makes a kernel work under `jax.vmap`, on sharded arrays, and under any order of derivative.
 
-A kernel is one primitive. Its derivatives and their transposes are kernels again, made by
-differentiating a function that computes the same in plain JAX. So they are sharded like the first.
-Neither is traced before the program is lowered, since only then is its device known.
+A kernel is one primitive. Unless it has `Rules` of its own, its derivatives and their transposes
+are kernels again, made by differentiating a function that computes the same in plain JAX. So they
+are sharded like the first. None is traced before the program is lowered, since only then is its
+device known.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,23 @@ class Select(Protocol):
         """Whether `jax.enable_x64` was on for the call, as it must be when the kernel is traced."""
 
 
+class Rules(NamedTuple):
+    """What replaces JAX's derivatives of a kernel. Among tangents and cotangents, None means zeros.
+
+    Attributes:
+      push_forward: Maps the arguments and their tangents to the results and theirs.
+      transpose: For a kernel that is linear in its last argument. Called with the arguments and
+        the results' cotangents, it returns that argument's.
+      refusal: Makes it an error, with this message, to do anything but transpose the kernel.
+      select: Gives the back end of the derivatives that are left to JAX, if not the kernel's own.
+    """
+
+    push_forward: Callable[[Any, Any], tuple[Any, Any]] | None = None
+    transpose: Callable[..., Any] | None = None
+    refusal: str | None = None
+    select: Select | None = None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _KernelCall:
     """The parameter of the kernels' primitive.
@@ -52,8 +70,8 @@ class _KernelCall:
       select: Gives the back end.
       label: The kernel's name, and then all else that tells it from others that compute the same.
       whole: The inputs that must have every axis of a `jax.vmap`, as their gradients will.
-      transpose: Maps the inputs and the cotangents to the inputs' own, in place of JAX's rule.
-      refusal: Why the kernel may only be transposed, and neither run nor differentiated.
+      rules: Its own derivatives.
+      trees: The structures of the arguments and of the results, as those rules take them.
     """
 
     kernel: NamedKernel
@@ -61,8 +79,8 @@ class _KernelCall:
     select: Select
     label: tuple[Any, ...]
     whole: frozenset[int] = frozenset()
-    transpose: Callable[[Arrays, Arrays], Sequence[Any]] | None = None
-    refusal: str | None = None
+    rules: Rules = dataclasses.field(default_factory=Rules)
+    trees: Any = None
 
     def __call__(self, *arrays: jax.Array) -> Arrays:
         return _kernel_p.bind(*arrays, call=self, request=request_for_devices())
@@ -73,6 +91,11 @@ class _KernelCall:
     @property
     def needs_whole(self) -> frozenset[int]:
         return self.whole | {0} | {x for x in self.kernel.outputs if isinstance(x, int)}
+
+    def derived(self, name: str, kernel: NamedKernel, whole: frozenset[int]) -> "_KernelCall":
+        """A derivative that JAX makes of `differentiable`."""
+        select = self.rules.select or self.select
+        return _KernelCall(kernel, kernel.run, select, (name, *self.label), whole)
 
     def on(self, backend: Hashable) -> NamedKernel:
         """The kernel as a function of one device's arrays."""
@@ -98,8 +121,7 @@ def call_kernel(
     axes: Any,
     outputs: Any,
     shapes: Any,
-    transpose: Callable[..., Any] | None = None,
-    refusal: str | None = None,
+    rules: Rules | None = None,
 ) -> Any:
     """`kernel(backend, *arguments)` on each device's share of the arrays.
 
@@ -113,9 +135,7 @@ def call_kernel(
       outputs: Like the results. It names their axes, or numbers the arrays whose gradients they
         are. See `numbered`.
       shapes: Like the results. It has their dtypes, and ends in their sizes after the batch.
-      transpose: For a kernel that is linear in its last argument. Called with the arguments and
-        the results' cotangents, it returns that argument's.
-      refusal: Makes it an error, with this message, to do anything but transpose the kernel.
+      rules: Its own derivatives, if it has any.
     """
     arrays, structure = jax.tree.flatten(arguments)
     results = jax.tree.structure(outputs)
@@ -126,12 +146,6 @@ def call_kernel(
 
         return run
 
-    def flat_transpose(arrays: Arrays, cotangents: Arrays) -> list[Any]:
-        assert transpose is not None
-        trees = jax.tree.unflatten(structure, arrays)
-        last = jax.tree.leaves(transpose(*trees, jax.tree.unflatten(results, cotangents)))
-        return [None] * (len(arrays) - len(last)) + last
-
     def names(tree: Any) -> list[Any]:
         return [tuple(x.split()) if isinstance(x, str) else x for x in jax.tree.leaves(tree)]
 
@@ -139,9 +153,13 @@ def call_kernel(
         flat(kernel), names(axes), names(outputs), _shapes(jax.tree.leaves(shapes))
     )
     label = kernel.__name__, structure
-    transposed = transpose and flat_transpose
     call = _KernelCall(
-        described, flat(differentiable), select, label, frozenset(), transposed, refusal
+        described,
+        flat(differentiable),
+        select,
+        label,
+        rules=rules or Rules(),
+        trees=(structure, results),
     )
     return jax.tree.unflatten(results, call(*arrays))
 
@@ -177,8 +195,14 @@ def _of_some(call: _KernelCall, backend: Hashable, arrays: Arrays, places: list[
 
 
 def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _KernelCall, **_: Any) -> Any:
-    if call.refusal is not None:
-        raise TypeError(call.refusal)
+    if call.rules.refusal is not None:
+        raise TypeError(call.rules.refusal)
+    if call.rules.push_forward is not None:
+        arguments, results = call.trees
+        trees = arguments.unflatten(primals), arguments.unflatten(_none_for_zeros(tangents))
+        values, found = map(results.flatten_up_to, call.rules.push_forward(*trees))
+        pairs = zip(values, found, strict=True)
+        return values, [internals.zero_tangent(x) if dx is None else dx for x, dx in pairs]
     kernel = call.kernel
     count = len(primals)
     places = [i for i, x in enumerate(tangents) if not isinstance(x, internals.Zero)]
@@ -190,9 +214,7 @@ def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _KernelCall, *
         return jax.jvp(_of_some(call, backend, arrays[:count], places), start, step)[1]
 
     inputs = kernel.inputs + [kernel.inputs[i] for i in places]
-    pushed = kernel._replace(run=jvp, inputs=inputs)
-    label = "jvp", *call.label
-    derivative = _KernelCall(pushed, jvp, call.select, label, call.whole)
+    derivative = call.derived("jvp", kernel._replace(run=jvp, inputs=inputs), call.whole)
     return call(*primals), derivative(*primals, *(tangents[i] for i in places))
 
 
@@ -202,7 +224,6 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _KernelCall, **_
     places = [i for i, x in enumerate(operands) if internals.is_undefined_primal(x)]
     if all(isinstance(x, internals.Zero) for x in cotangents):
         return [None] * count
-    cotangents = list(map(internals.instantiate_zeros, cotangents))
     known = [_zeros(x.aval) if i in places else x for i, x in enumerate(operands)]
 
     def vjp(backend: Hashable, *arrays: jax.Array) -> Arrays:
@@ -211,15 +232,34 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _KernelCall, **_
         pairs = zip(arrays[count:], results, strict=True)
         return list(pull_back([jnp.broadcast_to(x, like.shape) for x, like in pairs]))
 
-    found: Any
-    if call.transpose is not None:
-        found = dict(enumerate(call.transpose(known, cotangents)))
-    else:
+    found = _by_own_rule(call, known, cotangents, min(places))
+    if found is None:
         inputs = kernel.inputs + [kernel.axes(output) for output in kernel.outputs]
         pulled = NamedKernel(vjp, inputs, [*places], _shapes([known[i] for i in places]))
-        transposed = _KernelCall(pulled, vjp, call.select, ("vjp", *call.label), call.needs_whole)
-        found = dict(zip(places, transposed(*known, *cotangents), strict=True))
+        transposed = call.derived("vjp", pulled, call.needs_whole)
+        filled = map(internals.instantiate_zeros, cotangents)
+        found = dict(zip(places, transposed(*known, *filled), strict=True))
     return [found[i] if i in places else None for i in range(count)]
+
+
+def _by_own_rule(
+    call: _KernelCall, arrays: Arrays, cotangents: Sequence[Any], first_wanted: int
+) -> dict[int, Any] | None:
+    """The last argument's cotangents by place. None without a rule, or if more are wanted."""
+    if call.rules.transpose is None:
+        return None
+    arguments, results = call.trees
+    last = arguments.children()[-1]
+    first = len(arrays) - last.num_leaves
+    if first_wanted < first:
+        return None
+    given = results.unflatten(_none_for_zeros(cotangents))
+    found = call.rules.transpose(*arguments.unflatten(arrays), given)
+    return dict(enumerate(last.flatten_up_to(found), first))
+
+
+def _none_for_zeros(tangents: Sequence[Any]) -> list[Any]:
+    return [None if isinstance(x, internals.Zero) else x for x in tangents]
 
 
 def _zeros(like: Any) -> jax.Array:
@@ -234,8 +274,8 @@ def _lower(
     call: _KernelCall,
     **_: Any,
 ) -> Any:
-    if call.refusal is not None:
-        raise TypeError(call.refusal)
+    if call.rules.refusal is not None:
+        raise TypeError(call.rules.refusal)
     types: Any = context.avals_in
     mesh = mesh_of(types)
     target = Target.of(context, platform, mesh)

@@ -120,6 +120,11 @@ class Problem:
         tensors = {"query": self.query, "key": self.key, "value": self.value}
         return tensors | {x: terms[x] for x in self.wanted}
 
+    def every_array(self) -> Gradients:
+        """All that can have a derivative. In a problem of tangents, those that are not None."""
+        tensors = {"query": self.query, "key": self.key, "value": self.value}
+        return {name: x for name, x in tensors.items() if x is not None} | self.terms.arrays()
+
     def with_arrays(self, arrays: Gradients) -> "Problem":
         stored = {name: x for name, x in arrays.items() if name in ("key", "value")}
         return dataclasses.replace(
@@ -168,11 +173,24 @@ class Result(NamedTuple):
 
     def map_outputs(self, function: Callable[[Any], Any]) -> "Result":
         """Applies `function` to `out` and `out_correction`."""
-        return self._replace(
-            out=function(self.out), out_correction=jax.tree.map(function, self.out_correction)
-        )
+        out, out_correction = jax.tree.map(function, (self.out, self.out_correction))
+        return self._replace(out=out, out_correction=out_correction)
 
     def map_rows(self, function: Callable[[Any], Any]) -> "Result":
         """Applies `function` to `lse` and to the parts of `normaliser`."""
         normaliser = self.normaliser and Normaliser(*map(function, self.normaliser))
-        return self._replace(lse=function(self.lse), normaliser=normaliser)
+        return self._replace(lse=jax.tree.map(function, self.lse), normaliser=normaliser)
+
+
+class Direction(NamedTuple):
+    """The tangents of what a backward pass reads.
+
+    Attributes:
+      arrays: Those of the problem's arrays that are not zeros.
+      result: Those of the output and of lse, which follow from `arrays`.
+      d_result: Those of dO and dlse. Either is None for zeros.
+    """
+
+    arrays: Gradients
+    result: Result
+    d_result: Result

@@ -130,6 +130,10 @@ def captured_name(index: int) -> str:
     return f"captured {index}"
 
 
+def is_captured(name: str) -> bool:
+    return name.startswith("captured ")
+
+
 def bias_row(bias_batch: tuple[tuple[int, int], ...], row: jax.Array) -> Numeric:
     """Which row of a folded bias belongs to a batch row."""
     found: Numeric = 0

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash._dispatch.autodiff import Passes
+from jflash._dispatch.passes import Passes
 from jflash._jax.numbers import Numeric, accumulator_dtype
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result

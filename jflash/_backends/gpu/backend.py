@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jflash._backends import gathered
 from jflash._backends.base import Backend, Device, Pass
 from jflash._backends.gathered import Route
+from jflash._backends.gpu import limits
 from jflash._jax.numbers import INT32_MAX
-from jflash._problem.problem import Gradients, Problem, Result
+from jflash._problem.problem import Direction, Gradients, Problem, Result
 
 #: XLA rewrites an array of up to this many elements in about the time of a kernel's launch.
 FEW_ELEMENTS = 2**21
@@ -25,6 +26,8 @@ class GpuKernels(NamedTuple):
 
     forward: Callable[[Problem, Device], Result]
     backward: Callable[[Problem, Result, Result, Device], Gradients]
+    tangent: Callable[[Problem, Gradients, Device], tuple[Result, Result]]
+    curvature: Callable[[Problem, Result, Result, Direction, Device], Gradients]
     spoil: Callable[[jax.Array, jax.Array, Device], jax.Array]
 
 
@@ -39,11 +42,22 @@ class GpuBackend(Backend):
         """Why neither the forward nor the backward kernel can, or None if both can."""
 
     @abc.abstractmethod
+    def widest_for_derivatives(self, problem: Problem) -> int:
+        """The largest head size of `tangent` and `curvature`, whose blocks hold twice as much."""
+
+    @abc.abstractmethod
     def kernels(self) -> GpuKernels:
         """They are imported here, so that `import jflash` loads no compiler."""
 
     def unsupported(self, problem: Problem, which: Pass) -> str | None:
-        return "it has no kernel for tangents" if which is Pass.JVP else self.cannot_run(problem)
+        if (reason := self.cannot_run(problem)) or which in (Pass.FORWARD, Pass.BACKWARD):
+            return reason
+        if which is Pass.HIGHER:
+            return "it has no kernel for this higher derivative"
+        widest = self.widest_for_derivatives(problem)
+        if (size := max(problem.sizes.H, problem.sizes.Hv)) > widest:
+            return f"its tangents and second derivatives take head sizes up to {widest}, not {size}"
+        return (limits.no_tangent if which is Pass.TANGENT else limits.no_curvature)(problem)
 
     def head_multiple_for(self, problem: Problem) -> int:
         """As many bytes in 8 bits. A joint pool's keys must end where a product's step does."""
@@ -72,6 +86,16 @@ class GpuBackend(Backend):
                 return self.launch(self.kernels().backward, problem, result, d_result)
             return self.gathered_backward(problem, result, d_result)
 
+    def tangent(self, problem: Problem, tangents: Gradients) -> tuple[Result, Result]:
+        with jax.numpy_dtype_promotion("standard"):
+            return self.launch(self.kernels().tangent, problem, tangents)
+
+    def curvature(
+        self, problem: Problem, result: Result, d_result: Result, direction: Direction
+    ) -> Gradients:
+        with jax.numpy_dtype_promotion("standard"):
+            return self.launch(self.kernels().curvature, problem, result, d_result, direction)
+
     def gathered_forward(self, problem: Problem) -> Result:
         """`forward`, for a problem that does not go by tiles."""
         if gathered.can_read_in_place(problem):
@@ -90,9 +114,7 @@ class GpuBackend(Backend):
         row_flags = jnp.broadcast_to(flags, (B, tokens)).ravel()
         return self.launch(self.kernels().spoil, rows, row_flags).reshape(x.shape)
 
-    def launch(
-        self, kernel: Callable[..., Results], *operands: Problem | Result | jax.Array
-    ) -> Results:
+    def launch(self, kernel: Callable[..., Results], *operands: object) -> Results:
         """Traces one of its `kernels` into the program."""
         return kernel(*operands, self.device)
 

@@ -50,6 +50,29 @@ def unfit_score_mod(terms: Terms) -> str | None:
     return None
 
 
+def no_tangent(problem: Problem) -> str | None:
+    """Why the kernels cannot make a tangent by the wanted arrays, or None if they can."""
+    if others := set(problem.wanted) - {"bias", "slopes", "sinks"}:
+        return f"it makes no tangent by {_in_words(min(others))}"
+    return None
+
+
+def no_curvature(problem: Problem) -> str | None:
+    """Likewise for second derivatives."""
+    if others := set(problem.wanted) - {"sinks"}:
+        return f"it makes no second derivative by {_in_words(min(others))}"
+    function = problem.terms.score_mod
+    if function is not None and not score_mod.split(function.program).only_adds:
+        return "its second derivatives take a score_mod only if that just adds to the score"
+    return None
+
+
+def _in_words(name: str) -> str:
+    """One of `Terms.arrays`, as users know it."""
+    known = {"bias": "a bias", "slopes": "alibi_slopes", "stretch": "a scale in float16"}
+    return known.get(name, "an array that score_mod captures")
+
+
 def log_unit(terms: Terms) -> float:
     """A logit times this is in the unit of a kernel's exponents.
 

@@ -73,6 +73,11 @@ class Split(NamedTuple):
     per_score: Jaxpr
 
     @property
+    def only_adds(self) -> bool:
+        """Whether its derivative by the score is the constant 1."""
+        return is_one(self.per_score.outvars[1])
+
+    @property
     def only_adds_diagonals(self) -> bool:
         """Whether it adds floats along diagonals to the score, and does no more."""
         names = {each.primitive.name for each in self.per_score.eqns}

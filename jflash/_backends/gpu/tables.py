@@ -101,6 +101,19 @@ def values(problem: Problem, side: Side, lengths: tuple[int, int]) -> dict[str, 
     return {table.name: jnp.asarray(found[table.name], table.dtype) for table in of(terms)}
 
 
+def of_tangents(problem: Problem, tangents: Gradients) -> dict[Table, jax.Array]:
+    """The tangents of the tables that have one, each under `tangent_name`."""
+    return {
+        table._replace(name=tangent_name(table.name)): x.reshape(*x.shape[:2], -1).astype(_FLOAT)
+        for table in of(problem.terms)
+        if (x := tangents.get(table.name)) is not None
+    }
+
+
+def tangent_name(name: str) -> str:
+    return f"tangent of {name}"
+
+
 def as_words(table: jax.Array, length: int) -> jax.Array:
     """A table's bits as int32, with its last token's repeated up to `length`."""
     x = jnp.pad(table, ((0, 0), (0, 0), (0, length - table.shape[2])), "edge")

@@ -16,7 +16,7 @@ from jflash._backends.base import Backend
 from jflash._backends.gathered import Route
 from jflash._backends.gpu import limits
 from jflash._backends.gpu.backend import GpuBackend, GpuKernels, Results
-from jflash._backends.hopper import tuning
+from jflash._backends.hopper import derivative_tuning, tuning
 from jflash._backends.mosaic.lowering_cache import lowered_once
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.walks import TileShape
@@ -51,6 +51,9 @@ class Hopper(GpuBackend):
             return "it takes keys and values of 8 bits only if both are"
         return limits.unfit_score_mod(terms) or limits.too_large(problem.sizes, terms)
 
+    def widest_for_derivatives(self, problem: Problem) -> int:
+        return derivative_tuning.WIDEST
+
     def tile(self, problem: Problem) -> TileShape:
         return (tuning.narrow(problem) or tuning.forward(problem, self.device.cores)).tile
 
@@ -81,10 +84,12 @@ class Hopper(GpuBackend):
 
     def kernels(self) -> GpuKernels:
         from jflash._backends.hopper.backward import run as backward
+        from jflash._backends.hopper.curvature import HopperCurvature
         from jflash._backends.hopper.forward import forward
+        from jflash._backends.hopper.tangent import tangent
         from jflash._backends.mosaic.spoil import spoil
 
-        return GpuKernels(forward, backward, spoil)
+        return GpuKernels(forward, backward, tangent, HopperCurvature.run, spoil)
 
     def launch(self, kernel: Callable[..., Results], *operands: object) -> Results:
         return lowered_once(kernel, *operands, device=self.device)

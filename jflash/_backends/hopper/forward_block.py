@@ -7,7 +7,6 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -21,8 +20,8 @@ from jflash._backends.hopper.legs import Legs, Sums
 from jflash._backends.mosaic import branches, ptx, tile_scheduler
 from jflash._backends.mosaic.combine import OutputRows, SplitKvOutputs
 from jflash._backends.mosaic.launch import Role
-from jflash._backends.mosaic.logits import Logits, TermsReader
-from jflash._backends.mosaic.masking import MaskedRows, all_seen
+from jflash._backends.mosaic.logits import TermsReader
+from jflash._backends.mosaic.masking import MaskedRows, Seen, all_seen
 from jflash._backends.mosaic.partial_result import PartialResult
 from jflash._backends.mosaic.query_rows import TileQueries
 from jflash._backends.mosaic.softmax import OnlineSoftmax, RowStats
@@ -38,21 +37,6 @@ from jflash._backends.mosaic.tile import (
 from jflash._backends.mosaic.tile_scheduler import TileScheduler, WorkTile
 from jflash._jax.numbers import Numeric
 from jflash._problem.problem import Result
-
-
-class Seen(NamedTuple):
-    """A step's answer from `MaskTests.seen`, or None if they hide nothing."""
-
-    is_masked: jax.Array
-    bits: jax.Array | None
-
-    def hide(self, logits: Logits) -> Logits:
-        if (bits := self.bits) is None:
-            return logits
-        values = branches.cond(
-            self.is_masked, lambda: ptx.hide(logits.values, bits), lambda: logits.values
-        )
-        return logits._replace(values=values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +56,7 @@ class ForwardBlock(abc.ABC):
         def produce(_: jax.Array) -> None:
             if config.has_gauge:
                 for tile in self.gauges():
-                    ptx.fill(tile, _gauge(self.dtype))
+                    ptx.fill(tile, gauge_value(self.dtype))
                 ptx.fence()
             producer.run()
 
@@ -123,7 +107,9 @@ class ForwardBlock(abc.ABC):
         """Moves the gauge's sum, whose eight columns are equal, to the statistics."""
         if not self.config.has_gauge:
             return out, stats
-        return out[:, :-8], stats._replace(applied=out[:, -8:].max(axis=1) / _gauge(self.dtype))
+        return out[:, :-8], stats._replace(
+            applied=out[:, -8:].max(axis=1) / gauge_value(self.dtype)
+        )
 
     def epilogue(
         self, warpgroup: Numeric, index: Numeric, out: jax.Array, stats: RowStats, column: int = 0
@@ -183,7 +169,7 @@ class ForwardBlock(abc.ABC):
         write_out(out, staging, outputs.out, work.batch, row, work.head, correction, column)
 
     def gauges(self) -> list[Tile]:
-        """The tiles that hold nothing but `_gauge`."""
+        """The tiles that hold nothing but `gauge_value`."""
         if self.shared.gauge is not None:
             return [Tile(self.shared.gauge.at[0], CHUNK)]
         return [self.shared.values.whole.spare(stage) for stage in range(self.config.stages)]
@@ -204,7 +190,7 @@ class ForwardBlock(abc.ABC):
         return self.inputs.query.dtype
 
 
-def _gauge(dtype: DTypeLike) -> float:
+def gauge_value(dtype: DTypeLike) -> float:
     """A constant that stands beside the values: (P @ gauge) / gauge is `RowStats.applied`.
 
     Tensor cores cut each addend off below the last bit of the sum. So on 4,096 keys P @ V falls

@@ -10,7 +10,7 @@ so that it has the same result whichever block makes it. Their merged results wa
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,8 @@ _COLUMNS_AT_ONCE = 72
 
 #: The output so far, and its softmax.
 Sums: TypeAlias = tuple[jax.Array, OnlineSoftmax]
+Sum = TypeVar("Sum")
+State = TypeVar("State")
 
 
 def scratch_shape(
@@ -70,6 +72,35 @@ def save_legs(saved: Ref, merged: PartialResult, rows: int) -> None:
     ptx.store_strips(saved.at[: both.shape[1] // 8], both, rows)
 
 
+def walk(
+    scratch: Ref,
+    leg_steps: int,
+    steps: Numeric,
+    step: Callable[[jax.Array, tuple[Sum, State]], tuple[Sum, State]],
+    carry: tuple[Sum, State],
+    add: Callable[[Sum, State, Ref], Sum],
+    save: Callable[[Sum, State, Ref], Sum],
+) -> tuple[Sum, State]:
+    """`lax.fori_loop(1, steps, step, carry)`, in legs.
+
+    After each leg, `add` adds the earlier ones' sum from this warpgroup's scratch. Before the next,
+    `save` stores the whole there, and returns zeros.
+    """
+
+    def one_leg(before: tuple[Numeric, tuple[Sum, State]]) -> tuple[Numeric, tuple[Sum, State]]:
+        start, carry = before
+        stop = lax.min(start + leg_steps, steps)
+        own, state = lax.fori_loop(start, stop, step, carry)
+        # Hoisted out of the loop, this address would spill.
+        block = lax.axis_index("block") + ptx.opaque_zero(start)
+        saved = scratch.at[block, lax.axis_index("warpgroup")]
+        whole = branches.cond(start > 1, lambda: add(own, state, saved), lambda: own)
+        left = branches.cond(stop < steps, lambda: save(whole, state, saved), lambda: whole)
+        return stop, (left, state)
+
+    return lax.while_loop(lambda before: before[0] < steps, one_leg, (np.int32(1), carry))[1]
+
+
 class Legs(NamedTuple):
     scratch: Ref
     plan: TermsPlan
@@ -78,23 +109,12 @@ class Legs(NamedTuple):
         """`lax.fori_loop(1, steps, step, sums)`, in legs."""
         weights = sums[1].weights
         leg_steps = KEYS[weights.dtype.name] // weights.shape[1]
-
-        def one_leg(carry: tuple[Numeric, Sums]) -> tuple[Numeric, Sums]:
-            start, sums = carry
-            stop = lax.min(start + leg_steps, steps)
-            own, softmax = lax.fori_loop(start, stop, step, sums)
-            # Hoisted out of the loop, this address would spill.
-            block = lax.axis_index("block") + ptx.opaque_zero(start)
-            saved = self.scratch.at[block, lax.axis_index("warpgroup"), : own.shape[1] // 8 + 1]
-            whole = branches.cond(start > 1, lambda: self._add(own, softmax, saved), lambda: own)
-            out = branches.cond(stop < steps, lambda: _save(whole, softmax, saved), lambda: whole)
-            return stop, (out, softmax)
-
-        return lax.while_loop(lambda carry: carry[0] < steps, one_leg, (np.int32(1), sums))[1]
+        return walk(self.scratch, leg_steps, steps, step, sums, self._add, _save)
 
     def _add(self, out: jax.Array, softmax: OnlineSoftmax, saved: Ref) -> jax.Array:
         """`out` plus the earlier legs' sum, rescaled to the present reference."""
-        reference = ptx.load_strips(saved.at[out.shape[1] // 8 :]).max(axis=1)
+        strips = out.shape[1] // 8
+        reference = ptx.load_strips(saved.at[strips : strips + 1]).max(axis=1)
         factor = rescale_factor(reference, softmax.reference, self.plan)
         sums = []
         for start in range(0, out.shape[1], _COLUMNS_AT_ONCE):
@@ -106,5 +126,6 @@ class Legs(NamedTuple):
 
 def _save(out: jax.Array, softmax: OnlineSoftmax, saved: Ref) -> jax.Array:
     """Stores the sum with its reference, and returns zeros for the next leg."""
-    ptx.store_strips(saved, side_by_side([out, along_rows(softmax.reference, zeros(8))]))
+    both = side_by_side([out, along_rows(softmax.reference, zeros(8))])
+    ptx.store_strips(saved.at[: both.shape[1] // 8], both)
     return zeros(out.shape[1])

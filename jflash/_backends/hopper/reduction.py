@@ -7,12 +7,9 @@ import jax
 from jflash._backends.gpu.backward import SCORE, VALUE, BackwardPass
 from jflash._backends.hopper import tuning
 from jflash._backends.hopper.offsets import in_base_2
-from jflash._backends.hopper.reduction_kernel import (
-    ReductionInputs,
-    ReductionKernel,
-    ReductionShared,
-)
+from jflash._backends.hopper.reduction_kernel import ReductionKernel
 from jflash._backends.hopper.reduction_wide import WideReductionKernel, order_of_columns
+from jflash._backends.hopper.walking import WalkInputs, WalkShared
 from jflash._backends.mosaic import tile_scheduler
 from jflash._backends.mosaic.launch import Role, launch
 from jflash._backends.mosaic.masking import MaskTests
@@ -59,13 +56,13 @@ def launch_reduction(
     shared = (_for_wide_heads if is_wide else _for_other_heads)(problem, config, terms, outputs)
 
     def roles(
-        inputs: ReductionInputs,
+        inputs: WalkInputs,
         outputs: dict[str, Ref],
-        shared: ReductionShared,
+        shared: WalkShared,
         counter: Ref | None,
     ) -> list[Role]:
         kernel = WideReductionKernel if is_wide else ReductionKernel
-        return kernel(config, scheduler, counter, inputs, outputs, shared).roles()
+        return kernel(scheduler, counter, inputs, shared, config, outputs).roles()
 
     name = "jflash_reduction"
     if by_tile:
@@ -73,7 +70,7 @@ def launch_reduction(
     sums, _ = launch(
         name,
         roles,
-        ReductionInputs(
+        WalkInputs(
             rows=tensors[side][: len(shared.rows)],
             columns=tensors[side.other],
             tests=MaskTests.of(schedule),
@@ -91,14 +88,14 @@ def launch_reduction(
 
 def _for_other_heads(
     problem: Problem, config: tuning.ReductionConfig, terms: TermOperands, _: dict[str, Ref]
-) -> ReductionShared:
+) -> WalkShared:
     def pair_of_pipelines(stages: int, rows: int) -> tuple[Pipeline, ...]:
         return tuple(
             Pipeline.of_loads(stages, rows, size, problem.query.dtype, readers=2)
             for size in (problem.sizes.H, problem.sizes.Hv)
         )
 
-    return ReductionShared(
+    return WalkShared(
         rows=pair_of_pipelines(config.row_stages, config.rows),
         columns=pair_of_pipelines(config.stages, config.columns),
         ring=None,
@@ -111,13 +108,13 @@ def _for_other_heads(
 
 def _for_wide_heads(
     problem: Problem, config: tuning.ReductionConfig, terms: TermOperands, outputs: dict[str, Ref]
-) -> ReductionShared:
+) -> WalkShared:
     dtype = problem.query.dtype
     makes_dv = VALUE in outputs
     has_follower = makes_dv or SCORE in outputs
     widths = [tuning.slice_widths(size) for size in (problem.sizes.H, problem.sizes.Hv)]
     slots = config.slots(problem, makes_dv)
-    return ReductionShared(
+    return WalkShared(
         rows=tuple(
             Pipeline.of_loads(1, config.rows, sum(each), dtype, readers=1)
             for each in (widths[:1] if makes_dv else widths)

@@ -11,14 +11,12 @@ each of two consumers owns 64 of a tile's 128 rows.
 
 The last two sum whole tiles, `by_tile`, and load the rows' tensors at each step. The others load
 them once. So does a tile of the bias load that. `reduction_wide` has the consumers for wide heads.
-
-Throughout, `index` counts a block's work tiles, n its steps, and j the steps of one work tile.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -27,19 +25,16 @@ from jax import lax
 
 from jflash._backends.gpu.backward import SCORE, TOTAL, VALUE, WEIGHTED
 from jflash._backends.hopper import tuning, wgmma
+from jflash._backends.hopper.walking import WalkingBlock
 from jflash._backends.mosaic import branches, ptx, tile_scheduler
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.launch import Role
 from jflash._backends.mosaic.logits import Derivatives, TermsReader
-from jflash._backends.mosaic.masking import MaskedRows, MaskTests
 from jflash._backends.mosaic.pipeline import Pipeline, open_all
-from jflash._backends.mosaic.relay import Relay
-from jflash._backends.mosaic.slices import SliceRing
 from jflash._backends.mosaic.staging import write_out
-from jflash._backends.mosaic.tensor import GlobalTensor, TensorTile
-from jflash._backends.mosaic.terms import ScoreTile, TermOperands, TermPipelines
+from jflash._backends.mosaic.terms import ScoreTile
 from jflash._backends.mosaic.tile import Ref, strips, zeros
-from jflash._backends.mosaic.tile_scheduler import SchedulerTables, TileScheduler, WorkTile, divide
+from jflash._backends.mosaic.tile_scheduler import WorkTile, divide
 from jflash._jax.numbers import Numeric, ceil_div
 from jflash._schedule.walks import HEADER
 
@@ -47,70 +42,28 @@ from jflash._schedule.walks import HEADER
 NamedSums: TypeAlias = dict[str, jax.Array]
 
 
-class ReductionInputs(NamedTuple):
-    """Of `rows` and `columns`, one is (Q, dO) and the other (K, V).
-
-    So their first tensors give the scores, and their second ones dP.
-    """
-
-    rows: tuple[GlobalTensor, ...]
-    columns: tuple[GlobalTensor, ...]
-    tests: MaskTests
-    terms: TermOperands  # With the tables "peak", "minus log_sum" (base 2) and "delta".
-    tables: SchedulerTables
-
-
-class ReductionShared(NamedTuple):
-    """A block's shared memory. Wide heads have a ring and a relay, and no `columns`."""
-
-    rows: tuple[Pipeline, ...]
-    columns: tuple[Pipeline, ...]
-    ring: SliceRing | None
-    relay: Relay | None
-    terms: TermPipelines
-    work_tiles: Pipeline
-    landed: Ref
-
-
 @dataclasses.dataclass(frozen=True)
-class ReductionKernel:
-    """`outputs` are as `BackwardPass.reduction` describes them.
+class ReductionKernel(WalkingBlock):
+    """One side's tensors are (Q, dO) and the other's (K, V), so the second ones give dP.
 
-    That of a table along diagonals has `ptx.store_diagonal_sums` for each diagonal of tiles.
+    The terms have the tables "peak", "minus log_sum" (base 2) and "delta". `outputs` are as
+    `BackwardPass.reduction` describes them. That of a table along diagonals has
+    `ptx.store_diagonal_sums` for each diagonal of tiles.
     """
 
     config: tuning.ReductionConfig
-    scheduler: TileScheduler
-    counter: Ref | None
-    inputs: ReductionInputs
     outputs: dict[str, Ref]
-    shared: ReductionShared
 
     def roles(self) -> list[Role]:
         return [Role(self.consume, 2, registers=232), Role.of_warps(40, (self.produce, 1))]
 
-    def produce(self, _: jax.Array) -> None:
-        def load_work(index: jax.Array, work: WorkTile, first: Numeric) -> Numeric:
-            def load_step(j: jax.Array, _: None) -> None:
-                self.load_step(index, j, first + j, self.score_tile(work, j))
-
-            lax.fori_loop(0, self.steps(work), load_step, None)
-            return first + self.steps(work)
-
-        self.scheduler.produce(
-            self.inputs.tables, self.counter, self.shared.work_tiles, load_work, np.int32(0)
-        )
-
     def load_step(self, index: jax.Array, j: jax.Array, n: Numeric, at: ScoreTile) -> None:
-        inputs, shared = self.inputs, self.shared
-        for pipeline, tensor in zip(shared.columns, inputs.columns, strict=True):
-            pipeline.load(n, tensor, self.tile_of(tensor, at, at.column), shared.landed)
-        inputs.terms.load_words(shared.terms, n, at)
-        if self.config.by_tile:
-            self.load_rows(at, n)
-        self.load_bias(index, j, n, at)
         if not self.config.by_tile:
-            branches.when_in_a_warp(j == 0, lambda: self.load_rows(at, index))
+            super().load_step(index, j, n, at)
+            return
+        self.load_columns(at, n)
+        self.load_rows(at, n)
+        self.load_bias(index, j, n, at)
 
     def load_bias(self, index: jax.Array, j: jax.Array, n: Numeric, at: ScoreTile) -> None:
         load = functools.partial(self.inputs.terms.load_bias, self.shared.terms, at=at)
@@ -118,14 +71,6 @@ class ReductionKernel:
             branches.when_in_a_warp(j == 0, lambda: load(index))
         else:
             load(n)
-
-    def load_rows(self, at: ScoreTile, n: Numeric) -> None:
-        for pipeline, tensor in zip(self.shared.rows, self.inputs.rows, strict=True):
-            pipeline.load(n, tensor, self.tile_of(tensor, at, at.row), self.shared.landed)
-
-    def tile_of(self, tensor: GlobalTensor, at: ScoreTile, tile: Numeric) -> TensorTile:
-        head = lax.div(at.head, np.int32(self.query_heads // tensor.array.shape[2]))
-        return TensorTile(at.batch, tile, head)
 
     @property
     def loaded_once(self) -> tuple[Pipeline, ...]:
@@ -141,9 +86,7 @@ class ReductionKernel:
         return self.config.by_tile and "bias" in self.outputs
 
     def reader(self, warpgroup: Numeric, index: jax.Array, n: Numeric) -> TermsReader:
-        terms = self.inputs.terms
-        bias_n = index if self.holds_bias else n
-        return TermsReader(terms.plan, self.shared.terms, n, bias_n, warpgroup, terms.diagonals)
+        return super().reader(warpgroup, index, n)._replace(bias_n=index if self.holds_bias else n)
 
     def consume(self, warpgroup: jax.Array) -> None:
         shared = self.shared
@@ -184,7 +127,7 @@ class ReductionKernel:
         n = first + j
         reader = self.reader(warpgroup, index, n)
         scores, d_weights = (
-            self.start_product(warpgroup, index, n, rows, columns)
+            self.start_on_arrival(warpgroup, index, n, rows, columns)
             for rows, columns in zip(shared.rows, shared.columns, strict=True)
         )
         seen = self.seen(warpgroup, index, j) if is_masked else None
@@ -244,24 +187,13 @@ class ReductionKernel:
             sums = sums | {name: ptx.pin(functools.reduce(lax.add, parts, sums[name]))}
         return sums, added[SCORE].astype(self.dtype) if SCORE in sums else None
 
-    def start_product(
+    def start_on_arrival(
         self, warpgroup: jax.Array, index: jax.Array, n: Numeric, rows: Pipeline, columns: Pipeline
     ) -> wgmma.InFlight:
         if self.config.by_tile:
             rows.wait(n)
         columns.wait(n)
-        tile = rows[n if self.config.by_tile else index]
-        # Hoisted out of the loop, the addresses of this warpgroup's rows would spill.
-        return wgmma.start(tile.rows_of(warpgroup + ptx.opaque_zero(n)), columns[n].T)
-
-    def seen(self, warpgroup: Numeric, index: jax.Array, j: jax.Array) -> jax.Array:
-        work = tile_scheduler.read(self.shared.work_tiles, index)
-        batch, head, row, column, _ = self.score_tile(work, j)
-        place, _ = self.visit(work, j)
-        pattern = self.scheduler.pattern_at(self.inputs.tables, work, place)
-        first_row = self.config.rows * row + 64 * warpgroup
-        rows = MaskedRows(batch, head, first_row, column, place < work.walk.irregular, pattern)
-        return self.inputs.tests.seen(rows, self.config.columns)
+        return self.start_product(warpgroup, n if self.config.by_tile else index, n, rows, columns)
 
     def store(self, warpgroup: Numeric, index: jax.Array, sums: NamedSums) -> None:
         work = tile_scheduler.read(self.shared.work_tiles, index)
@@ -291,32 +223,15 @@ class ReductionKernel:
         return self.config.columns if self.config.by_tile else 8
 
     @property
-    def query_heads(self) -> int:
-        return max(pair[0].array.shape[2] for pair in (self.inputs.rows, self.inputs.columns))
-
-    @property
     def members(self) -> int:
-        """How many query heads of a group a work tile serves. Each takes a step on every tile."""
-        return 1 if self.config.by_tile else self.query_heads // self.scheduler.heads
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.inputs.rows[0].array.dtype
-
-    def steps(self, work: WorkTile) -> Numeric:
-        return work.walk.count * self.members
-
-    def visit(self, work: WorkTile, j: Numeric) -> tuple[Numeric, Numeric]:
-        """Step j's place in the walk, and its query head."""
-        place, member = divide(self.scheduler.place(work, j, self.members), self.members)
-        return place, work.head * self.members + member
+        return 1 if self.config.by_tile else super().members
 
     def score_tile(self, work: WorkTile, j: Numeric) -> ScoreTile:
         """A tile of the bias lists b * N + n, and a diagonal what `Bands.walks` says."""
+        if not self.config.by_tile:
+            return super().score_tile(work, j)
         place, head = self.visit(work, j)
         visited = self.scheduler.tile_at(self.inputs.tables, work, place)
-        if not self.config.by_tile:
-            return ScoreTile(work.batch, head, work.tile, visited)
         if self.holds_bias:
             return ScoreTile(*divide(visited, self.query_heads), *self.in_bias(work))
         tables = self.inputs.tables

@@ -35,7 +35,7 @@ _ROWS = 0
 
 
 def order_of_columns(makes_dv: bool) -> tuple[int, int]:
-    """In which `ReductionInputs.columns` pass through the ring."""
+    """In which `WalkInputs.columns` pass through the ring."""
     return (0, 1) if makes_dv else (1, 0)
 
 

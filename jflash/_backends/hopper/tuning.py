@@ -6,7 +6,7 @@ ptxas keeps 26 of a warpgroup's registers from its accumulators. docs/kernels.md
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jflash._schedule.walks import TileShape
 from jflash._sizes import Side, Sizes
 
 #: What is left beside the barriers and the announcements of work tiles.
-_SHARED_BYTES = 225 * 1024
+SHARED_BYTES = 225 * 1024
 #: The most that the offsets of 64 queries take: two addends of 16 bytes each, and a float32.
 #: `Offsets.words` has the same sum, but `import jflash` must not load that module's Pallas.
 _OFFSET_BYTES = 64 * (2 * 16 + 4)
@@ -52,7 +52,7 @@ class ForwardConfig(NamedTuple):
       stages: How many tiles of keys and of values shared memory holds.
       bias_stages: How many tiles of a bias.
       has_gauge: Whether a product with a constant sums the rounded weights, for the output
-        correction. See `forward_block._gauge`.
+        correction. See `forward_block.gauge_value`.
       gauge_beside_values: Whether that is part of the product with the values, which is faster.
       early_keys: For how many of a tile's keys the weights are made while the last tile's are
         still in use. They take registers of their own.
@@ -109,7 +109,7 @@ class ForwardConfig(NamedTuple):
         streamed = self.stages * self.keys * (H + Hv + 128 * self.gauge_beside_values)
         stored = sum(round_up(size, 128) for size in (H // 2, Hv // 2))
         streamed += self.stored_stages * self.keys * stored
-        return own + streamed + _term_bytes(problem, self, self.tile)
+        return own + streamed + term_bytes(problem, self, self.tile)
 
     @property
     def converter_registers(self) -> int:
@@ -220,7 +220,7 @@ class BackwardConfig(NamedTuple):
                 + self.dq_stages * round_up(self.dq_columns, 32) * 256
             )
             own += 1024 * (1 + (self.dq_stages > 0))
-        return own + held + _term_bytes(problem, self, self.tile)
+        return own + held + term_bytes(problem, self, self.tile)
 
 
 class ReductionConfig(NamedTuple):
@@ -250,7 +250,7 @@ class ReductionConfig(NamedTuple):
 
     def shared_bytes(self, problem: Problem) -> int:
         # The peak, the log-sum, delta and the scale are tables too.
-        terms = _term_bytes(problem, self, self.tile(Side.QUERY), more_tables=4)
+        terms = term_bytes(problem, self, self.tile(Side.QUERY), more_tables=4)
         row_bytes = _row_bytes(problem.sizes)
         if not is_wide(problem.sizes):
             return (self.row_stages * 128 + self.stages * self.columns) * sum(row_bytes) + terms
@@ -259,14 +259,24 @@ class ReductionConfig(NamedTuple):
     def slots(self, problem: Problem, makes_dv: bool) -> int:
         """As many as fit into the ring. For dV, the rows have no values."""
         H, Hv = _row_bytes(problem.sizes)
-        terms = _term_bytes(problem, self, self.tile(Side.QUERY), more_tables=4)
-        left = _SHARED_BYTES - 64 * (H + Hv * (not makes_dv)) - _RELAY_BYTES - terms
+        terms = term_bytes(problem, self, self.tile(Side.QUERY), more_tables=4)
+        left = SHARED_BYTES - 64 * (H + Hv * (not makes_dv)) - _RELAY_BYTES - terms
         assert left >= _FEWEST_SLOTS * self._slot_bytes, "the kernel would hang"
         return min(left // self._slot_bytes, 16)
 
     @property
     def _slot_bytes(self) -> int:
         return self.columns * 2 * SLICE
+
+
+class Staged(Protocol):
+    """How many steps' tables shared memory holds, and how many tiles of a bias."""
+
+    @property
+    def stages(self) -> int: ...
+
+    @property
+    def bias_stages(self) -> int: ...
 
 
 KernelConfig = TypeVar("KernelConfig", ForwardConfig, BackwardConfig, ReductionConfig)
@@ -404,7 +414,7 @@ def narrow(problem: Problem) -> NarrowConfig | None:
     keys = 128 if problem.is_quantised or H + Hv <= 128 else 64
     stage = keys * sum(round_up(size * problem.kv.key.dtype.itemsize, 128) for size in (H, Hv))
     records = keys // 16 * rows * 4 * (Hv + 36)
-    stages = min((_SHARED_BYTES - records) // stage, _NARROW_STAGES)
+    stages = min((SHARED_BYTES - records) // stage, _NARROW_STAGES)
     takes_many_copies = problem.kv.is_paged and math.gcd(keys, problem.kv.page_size) < keys // 4
     return NarrowConfig(rows, keys, stages, run, loaders=1 + takes_many_copies)
 
@@ -541,7 +551,7 @@ def _fitted(
 ) -> KernelConfig:
     """Lowers one field after another until the terms fit into shared memory."""
     for name, most in savings:
-        if config.shared_bytes(problem) > _SHARED_BYTES:
+        if config.shared_bytes(problem) > SHARED_BYTES:
             config = config._replace(**{name: min(getattr(config, name), most)})
     return config
 
@@ -552,9 +562,7 @@ def _row_bytes(sizes: Sizes) -> tuple[int, int]:
     return 2 * round_up(H, 64), 2 * round_up(Hv, 64)
 
 
-def _term_bytes(
-    problem: Problem, config: KernelConfig, tile: TileShape, more_tables: int = 0
-) -> int:
+def term_bytes(problem: Problem, config: Staged, tile: TileShape, more_tables: int = 0) -> int:
     terms = problem.terms
     count = len(tables.of(terms)) + diagonals.room(problem) + more_tables
     words = config.stages * count * max(tile.queries, tile.keys)

@@ -37,6 +37,8 @@ from jflash._sizes import Side
 
 #: The logits' derivatives by tables, by "bias", and under `SCORE` by the scaled score. None is 1.
 Derivatives: TypeAlias = dict[str, jax.Array | None]
+#: Among them: the derivative of the soft cap's derivative, by the capped score. None is 0.
+BEND = "bend"
 
 
 class Logits(NamedTuple):
@@ -129,14 +131,17 @@ class TermsReader(NamedTuple):
         own = pl.ds(self.plan.window_start(number) + 2 * first, 2 * count)
         return ptx.load_diagonals(pipeline.data.at[pipeline.slot(self.n), own])
 
+    def scale(self, of_work_tile: Numeric) -> Numeric:
+        """That of the work tile serves unless the terms have their own."""
+        if "scale" in self.plan.table_names:
+            return self.table("scale")
+        return of_work_tile if self.plan.scale is None else np.float32(self.plan.scale)
+
     def logits(self, scores: jax.Array, scale: Numeric, wanted: Sequence[str] = ()) -> Logits:
-        """With the `wanted` derivatives. `scale` serves unless the terms have their own."""
+        """With the `wanted` derivatives. `scale` is the work tile's."""
         plan = self.plan
-        names = {table.name for table in plan.rows.tables + plan.columns.tables}
-        if "scale" in names:
-            scale = self.table("scale")
-        elif plan.scale is not None:
-            scale = np.float32(plan.scale)
+        names = plan.table_names
+        scale = self.scale(scale)
         values = scores
         factor = scale
         derivatives: Derivatives = dict.fromkeys(wanted)
@@ -146,6 +151,8 @@ class TermsReader(NamedTuple):
             factor = plan.soft_cap
             if SCORE in wanted:
                 derivatives[SCORE] = 1 - values * values
+            if BEND in wanted:
+                derivatives[BEND] = values * (-2 / plan.soft_cap)
         if not plan.are_unbounded:
             return Logits(values, plan.factor(scale), derivatives)
 

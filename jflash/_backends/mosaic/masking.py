@@ -19,6 +19,7 @@ from jax import lax
 from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl, plgpu
 from jflash._backends.mosaic.launch import as_constant
+from jflash._backends.mosaic.logits import Logits
 from jflash._backends.mosaic.tile import (
     MMA,
     PER_COLUMN,
@@ -31,6 +32,21 @@ from jflash._backends.mosaic.tile import (
 from jflash._jax.numbers import Numeric
 from jflash._schedule.conditions import Bits, Condition, Negation, Range, SameId, map_tests, tests
 from jflash._schedule.walks import Schedule
+
+
+class Seen(NamedTuple):
+    """A step's answer from `MaskTests.seen`, or None if they hide nothing."""
+
+    is_masked: jax.Array
+    bits: jax.Array | None
+
+    def hide(self, logits: Logits) -> Logits:
+        if (bits := self.bits) is None:
+            return logits
+        values = branches.cond(
+            self.is_masked, lambda: ptx.hide(logits.values, bits), lambda: logits.values
+        )
+        return logits._replace(values=values)
 
 
 class MaskedRows(NamedTuple):

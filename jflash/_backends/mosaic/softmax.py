@@ -12,7 +12,7 @@ was safe. If not, the warp makes the tile's weights again from the logits, which
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -64,20 +64,20 @@ class OnlineSoftmax(NamedTuple):
       kept: Likewise for the weights that dropout keeps, if the output correction needs them.
     """
 
-    weights: jax.Array
+    weights: jax.Array | Any
     reference: jax.Array
     factor: jax.Array
     totals: jax.Array
     kept: jax.Array | None
 
     @classmethod
-    def empty(cls, weights: jax.Array, counts_kept: bool) -> "OnlineSoftmax":
+    def empty(cls, weights: jax.Array | None, counts_kept: bool) -> "OnlineSoftmax":
         kept = zeros(8) if counts_kept else None
         return cls(weights, row_constant(_LOWEST), row_constant(1), zeros(8), kept)
 
     def first(self, logits: Logits, reader: TermsReader) -> "OnlineSoftmax":
         """Takes a row's first tile into an empty state. Its weights stay in float32."""
-        reference, factor = _at_peaks(logits, reader.plan)
+        reference, factor = at_peaks(logits, reader.plan)
         state = self._replace(reference=reference, factor=factor)
         weights, totals, kept = jax.tree.map(ptx.pin, state._weights(logits, reader, slice(None)))
         return state._replace(weights=weights, totals=totals, kept=kept)
@@ -114,14 +114,8 @@ class OnlineSoftmax(NamedTuple):
         def with_new_references() -> tuple[OnlineSoftmax, _Sums, jax.Array]:
             # Each row decides for itself, so that its bits do not depend on its neighbours.
             moves = tried.totals.max(axis=1) > _LARGEST_SUM
-            reference, factor = _at_peaks(logits, reader.plan)
-            reference = jnp.where(moves, reference, self.reference)
-            rescale = reader.plan.exp(self.reference - reference)
-            totals, kept, rescaled = jax.tree.map(
-                lambda x: x * along_rows(rescale, x), (self.totals, self.kept, out)
-            )
-            factor = jnp.where(moves, factor, self.factor)
-            moved = self._replace(reference=reference, factor=factor, totals=totals, kept=kept)
+            moved, rescale = self.moved_to(logits, moves, reader.plan)
+            rescaled = out * along_rows(rescale, out)
             weights = rounded(moved, slice(None), None)
             return moved._replace(weights=weights.matrix), weights[1:], rescaled
 
@@ -133,6 +127,24 @@ class OnlineSoftmax(NamedTuple):
         totals, kept = jax.tree.map(lax.add, (state.totals, state.kept), sums)
         return state._replace(totals=totals, kept=kept), out
 
+    def moved_to(
+        self, logits: Logits, moves: jax.Array, plan: TermsPlan
+    ) -> tuple["OnlineSoftmax", jax.Array]:
+        """With the references of some rows at a tile's peaks, and the factor for earlier sums."""
+        reference, factor = at_peaks(logits, plan)
+        reference = jnp.where(moves, reference, self.reference)
+        rescale = plan.exp(self.reference - reference)
+        totals, kept = jax.tree.map(lambda x: x * along_rows(rescale, x), (self.totals, self.kept))
+        factor = jnp.where(moves, factor, self.factor)
+        return self._replace(reference=reference, factor=factor, totals=totals, kept=kept), rescale
+
+    def exponents(self, values: jax.Array, plan: TermsPlan) -> jax.Array:
+        """The logits of these `Logits.values`, less the reference."""
+        if plan.are_unbounded:
+            return plan.minus(values, along_rows(self.reference, values))
+        minus_reference = along_rows(-self.reference, values)
+        return ptx.fma(values, along_rows(self.factor, values), minus_reference)
+
     def _weights(
         self, logits: Logits, reader: TermsReader, columns: slice, before: _Weights | None = None
     ) -> _Weights:
@@ -142,13 +154,7 @@ class OnlineSoftmax(NamedTuple):
             return functools.reduce(lax.add, strips(x) if start is None else [start, *strips(x)])
 
         plan = reader.plan
-        values = logits.values[:, columns]
-        if plan.are_unbounded:
-            exponents = plan.minus(values, along_rows(self.reference, values))
-        else:
-            minus_reference = along_rows(-self.reference, values)
-            exponents = ptx.fma(values, along_rows(self.factor, values), minus_reference)
-        weights = plan.exp(exponents)
+        weights = plan.exp(self.exponents(logits.values[:, columns], plan))
         totals = summed(weights, before and before.totals)
         if plan.dropout is not None:
             weights = lax.select(reader.kept()[:, columns], weights, jnp.zeros_like(weights))
@@ -204,6 +210,7 @@ class RowStats(NamedTuple):
             excess = jnp.where(is_huge, 0.0, ptx.fma(-peak, row_constant(factor), reference))
 
         gain: Numeric = plan.gain
+        sink_share = None
         if sink is not None:  # Where it leads, it becomes the reference.
             lead = jnp.where(total == 0, jnp.inf, sink - logit)
             rescale = plan.exp(-jnp.maximum(lead, 0.0))
@@ -213,12 +220,14 @@ class RowStats(NamedTuple):
             excess = jnp.where(lead > 0, sink, excess)
             logit = jnp.maximum(logit, sink)
             gain = gain * rescale
+            sink_share = jnp.where(total == 0, 0.0, sink_weight / total)
         log_total = jnp.log(total)
         return RowResults(
             out_factor=jnp.where(total == 0, 0.0, 1 / total * gain),
             lse=ptx.fma(logit, row_constant(1 / plan.log_unit), log_total),
             correction_factor=correction_factor,
             normaliser=Normaliser(peak, excess * (1 / plan.log_unit) + log_total),
+            sink_weight=sink_share,
         )
 
 
@@ -230,12 +239,14 @@ class RowResults(NamedTuple):
       lse, normaliser: As in `Result`.
       correction_factor: sum(P) / sum(round(P)), if the output correction is wanted. That is
         out * correction_factor - round(out).
+      sink_weight: The share of the softmax that a sink takes.
     """
 
     out_factor: jax.Array
     lse: jax.Array
     correction_factor: jax.Array | None
     normaliser: Normaliser
+    sink_weight: jax.Array | None
 
     def store(self, result: Result, batch: Numeric, head: Numeric, row: Numeric) -> None:
         """Writes lse, and the normaliser if `result` has one, from `row` on."""
@@ -250,7 +261,7 @@ def rescale_factor(before: jax.Array, after: jax.Array, plan: TermsPlan) -> jax.
     return plan.exp(before - _finite(after))
 
 
-def _at_peaks(logits: Logits, plan: TermsPlan) -> tuple[jax.Array, jax.Array]:
+def at_peaks(logits: Logits, plan: TermsPlan) -> tuple[jax.Array, jax.Array]:
     """`OnlineSoftmax.reference` and `factor` that give each row's largest logit the weight 1."""
     peak = functools.reduce(lax.max, strips(logits.values)).max(axis=1)
     if plan.are_unbounded:

@@ -100,6 +100,10 @@ class TermsPlan:
         )
 
     @property
+    def table_names(self) -> set[str]:
+        return {table.name for table in self.rows.tables + self.columns.tables}
+
+    @property
     def windows(self) -> int:
         return len(self.diagonals) * self.has_windows
 
@@ -189,8 +193,9 @@ class TermOperands:
         row_tiles: RowTiles | None = None,
         key_tiles: KeyTiles | None = None,
         per_query: dict[str, jax.Array] | None = None,
+        more_tables: dict[Table, jax.Array] | None = None,
     ) -> "TermOperands":
-        """For a kernel whose rows are `side`. `per_query` are more tables of floats.
+        """For a kernel whose rows are `side`. `per_query` are the backward pass's tables.
 
         `row_tiles` and `key_tiles` say where the tokens stand, unless they stand in their order.
         """
@@ -216,6 +221,9 @@ class TermOperands:
             keys = lengths[Side.KEY] if key_tiles is None else key_tiles.keys.shape[1]
             lengths = row_tiles.tiles * tile.queries, keys
         listed += [Table(name, QUERY, np.dtype(np.float32)) for name in per_query]
+        for table, x in (more_tables or {}).items():
+            listed.append(table)
+            values[table.name] = x
         is_static = isinstance(problem.scale, float)
         if per_query and not is_static:  # The batch row may change within a work tile.
             listed.append(Table("scale", HEAD, np.dtype(np.float32)))

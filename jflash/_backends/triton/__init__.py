@@ -11,7 +11,7 @@ from jflash._backends.base import Device
 from jflash._backends.gathered import Route
 from jflash._backends.gpu import limits
 from jflash._backends.gpu.backend import GpuBackend, GpuKernels
-from jflash._backends.triton import tuning
+from jflash._backends.triton import derivative_tuning, tuning
 from jflash._backends.triton.tiling import Tiling, has_row_tiles
 from jflash._jax.numbers import INT32_MAX, ceil_div
 from jflash._problem.problem import Gradients, Problem, Result
@@ -37,6 +37,9 @@ class Triton(GpuBackend):
         terms = problem.terms
         return limits.unfit_score_mod(terms) or limits.too_large(sizes, terms) or missing_package()
 
+    def widest_for_derivatives(self, problem: Problem) -> int:
+        return derivative_tuning.widest(problem)
+
     def tile(self, problem: Problem) -> TileShape:
         return Tiling.of(problem, self.device).config.tile(Side.QUERY)
 
@@ -45,10 +48,12 @@ class Triton(GpuBackend):
 
     def kernels(self) -> GpuKernels:
         from jflash._backends.triton.backward import TritonBackward
+        from jflash._backends.triton.curvature import TritonCurvature
         from jflash._backends.triton.forward import forward
         from jflash._backends.triton.spoil import spoil
+        from jflash._backends.triton.tangent import tangent
 
-        return GpuKernels(forward, TritonBackward.run, spoil)
+        return GpuKernels(forward, TritonBackward.run, tangent, TritonCurvature.run, spoil)
 
     def route(self, problem: Problem, is_training: bool) -> Route:
         return gathered.route(problem, self.device, is_training, may_go_by_key=True)

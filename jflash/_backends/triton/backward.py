@@ -60,16 +60,12 @@ class TritonBackward(BackwardPass):
     ) -> tuple[jax.Array | None, jax.Array, jax.Array]:
         """`makes` tells whether it makes dK, and dV. One that it does not make is empty."""
         problem, heads = self.problem, self.key_heads
-        B, T, S, N, K, H, Hv = problem.sizes
+        B, T, _, N, _, H, _ = problem.sizes
         chunks = tuning.head_chunks(problem, config)
         plan, buffers = make_plan(
             problem, schedule, Side.KEY, (B, heads), self.device, self.idle, chunks
         )
-        dtype = self.dtype if heads == K else np.dtype(np.float32)
-        parts = [
-            jax.ShapeDtypeStruct((B, S, heads, size), dtype) if is_made else None
-            for size, is_made in zip((H, Hv), makes, strict=True)
-        ]
+        parts = [x if is_made else None for x, is_made in zip(self.key_parts(), makes, strict=True)]
         accumulator = None
         accumulated = None
         if not self.reduces_d_query:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jflash._backends.gpu.backward import LARGEST_TILE
+from jflash._backends.gpu.recomputation import LARGEST_TILE
 from jflash._backends.triton import terms, tuning
 from jflash._backends.triton.operands import Inputs, add_product, hold, products_of, store_sum
 from jflash._backends.triton.plan import TritonPlan
@@ -75,6 +75,13 @@ class RowTerms(NamedTuple):
 
 
 @triton.jit
+def of_queries(start: tl.tensor, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+    """A tile's values from an array like delta."""
+    length: tl.constexpr = (plan.queries.length + _FILL - 1) // _FILL * _FILL
+    return along_side(start + (at.batch * plan.queries.heads + at.head) * length, at, QUERY, plan)
+
+
+@triton.jit
 def recompute(
     tile: TileProducts,
     peak: tl.tensor,
@@ -89,14 +96,12 @@ def recompute(
     """P, dS, and dS pulled back to the scaled scores. The last two lack dropout's gain."""
     values, factor, derivative = terms.logits(tile.scores, tile.scale, buffers, at, plan)
     values = hide(values, tile.bounds, buffers, at, walk, step, plan)
-    length: tl.constexpr = (plan.queries.length + _FILL - 1) // _FILL * _FILL
-    first = (at.batch * plan.queries.heads + at.head) * length
     # As a rule all peaks are 0, and the branch skips their subtraction.
     if plan.keys.size > _WIDEST_BRANCHED or plan.values.size > _WIDEST_BRANCHED or tile.has_peaks:
-        values -= along_side(peak + first, at, QUERY, plan)
-    weights = terms.exp(values * factor - along_side(log_sum + first, at, QUERY, plan), plan)
+        values -= of_queries(peak, at, plan)
+    weights = terms.exp(values * factor - of_queries(log_sum, at, plan), plan)
     d_weights = terms.dropped(tile.d_weights, buffers, at, plan)
-    d_logits = weights * (d_weights - along_side(delta + first, at, QUERY, plan))
+    d_logits = weights * (d_weights - of_queries(delta, at, plan))
     return weights, d_logits, terms.chained(d_logits, derivative, plan)
 
 

@@ -44,25 +44,27 @@ def hold(
     """A tile's K and V, or its Q and dO."""
     tile = at.row if side == plan.side else at.column
     if side == KEY:
-        first = _held(inputs.key, plan.keys, buffers, at, tile, has_idle)
-        second = _held(inputs.value, plan.values, buffers, at, tile, has_idle)
+        first = held(inputs.key, plan.keys, buffers, at, tile, has_idle)
+        second = held(inputs.value, plan.values, buffers, at, tile, has_idle)
     else:
-        first = _held(inputs.query, plan.queries, buffers, at, tile, has_idle)
-        second = _held(inputs.d_out, plan.outs, buffers, at, tile, has_idle)
+        first = held(inputs.query, plan.queries, buffers, at, tile, has_idle)
+        second = held(inputs.d_out, plan.outs, buffers, at, tile, has_idle)
     return first, second
 
 
 @triton.jit
-def _held(
+def held(
     start: tl.tensor,
     tensor: TiledTensor,
     buffers: Buffers,
     at: TileIndex,
     tile: tl.tensor,
     has_idle: tl.tensor,
+    exists: tl.constexpr = True,
 ) -> tl.tuple:
+    """A tile of one tensor. That of a tangent that does not exist is empty too."""
     chunks = ()  # type: tl.tuple
-    if tensor.depth is None:
+    if exists and tensor.depth is None:
         widths: tl.constexpr = tensor.widths
         for i in tl.static_range(len(widths)):
             chunks += (load(start, tensor, buffers, at, tile, has_idle, i * widths[0], widths[i]),)
@@ -88,19 +90,36 @@ def products_of(
         d_weights = streamed(d_out, plan.outs, value, plan.values, buffers, at, has_idle, plan)
     elif plan.side == KEY:
         scores = scores_of_chunks(k, q, plan)
-        d_weights = _product_of_chunks(v, do, plan)
+        d_weights = product_of_chunks(v, do, None, plan)
     else:
         scores = scores_of_chunks(q, k, plan)
-        d_weights = _product_of_chunks(do, v, plan)
+        d_weights = product_of_chunks(do, v, None, plan)
     return scores, d_weights
 
 
 @triton.jit
-def _product_of_chunks(rows: tl.tuple, columns: tl.tuple, plan: TritonPlan) -> tl.tensor:
-    """rows @ columns.T."""
-    total = None
+def product_of_chunks(
+    rows: tl.tuple, columns: tl.tuple, total: tl.tensor, plan: TritonPlan
+) -> tl.tensor:
+    """rows @ columns.T + total."""
     for i in tl.static_range(len(rows)):
         total = unchained(product(rows[i], tl.trans(columns[i]), total, plan), plan)
+    return total
+
+
+@triton.jit
+def product_tangent(
+    rows: tl.tuple,
+    rows_tangent: tl.tuple,
+    columns: tl.tuple,
+    columns_tangent: tl.tuple,
+    plan: TritonPlan,
+) -> tl.tensor:
+    """The tangent of rows @ columns.T."""
+    total = tl.zeros((plan.rows, plan.columns), tl.float32)
+    total = product_of_chunks(rows_tangent, columns, total, plan)
+    if len(columns_tangent) > 0:
+        total = product_of_chunks(rows, columns_tangent, total, plan)
     return total
 
 
@@ -133,7 +152,7 @@ def streamed(
 def add_product(
     before: tl.tuple,
     x: tl.tensor,
-    held: tl.tuple,
+    tiles: tl.tuple,
     start: tl.tensor,
     tensor: TiledTensor,
     buffers: Buffers,
@@ -146,7 +165,7 @@ def add_product(
     after = ()  # type: tl.tuple
     for i in tl.static_range(len(widths)):
         if tensor.depth is None:
-            chunk = held[i]
+            chunk = tiles[i]
         else:
             chunk = load(start, tensor, buffers, at, at.column, has_idle, i * widths[0], widths[i])
         after += (product(x, chunk, before[i], plan),)

@@ -1,6 +1,6 @@
 """What a kernel knows at compile time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -127,6 +127,7 @@ def make_plan(
     idle: tuple[Idle, Idle],
     chunks: tuple[tuning.HeadChunks, tuning.HeadChunks],
     by_tile: bool = False,
+    more_tables: Mapping[Table, jax.Array] | None = None,
 ) -> tuple[TritonPlan, list[Numeric | None]]:
     """The plan, and the operands that `tile.Buffers` names.
 
@@ -139,13 +140,14 @@ def make_plan(
       idle: The queries and the keys to read as zeros.
       chunks: Those of the keys and of the values.
       by_tile: Whether its walks list heads or the tiles of diagonals, and not those of a row.
+      more_tables: Beside those of the terms.
     """
     B, T, S, N, *_ = problem.sizes
     packers = Packers()
     tile = schedule.tile
     listed = max(B * N, B * ceil_div(T, tile.queries), ceil_div(S, tile.keys)) if by_tile else 0
     work = work_grid(schedule, batch_and_heads, packers, device, listed)
-    plan = plan_into(packers, problem, schedule, side, work, idle, chunks)
+    plan = plan_into(packers, problem, schedule, side, work, idle, chunks, None, more_tables)
     return plan, packers.operands(problem)
 
 
@@ -158,6 +160,7 @@ def plan_into(
     idle: tuple[Idle, Idle],
     chunks: tuple[tuning.HeadChunks, tuning.HeadChunks],
     row_tiles: RowTiles | None = None,
+    more_tables: Mapping[Table, jax.Array] | None = None,
 ) -> TritonPlan:
     """`make_plan`, for buffers that hold more. With `row_tiles`, a pack of heads counts as one."""
     _, T, S, N, K, H, Hv = problem.sizes
@@ -176,7 +179,9 @@ def plan_into(
     lo = masks.add(schedule.ranges.lo) if schedule.tests_lo else None
     hi = masks.add(schedule.ranges.hi) if schedule.tests_hi else None
     bias = jax.eval_shape(limits.loadable, terms.bias) if terms.has_matrix_bias else None
-    term_tables = dict(_term_tables(problem, side, filled, packers.words, row_tiles))
+    term_tables = dict(
+        _term_tables(problem, side, filled, packers.words, row_tiles, more_tables or {})
+    )
     return TritonPlan(
         side=side,
         rows=tile[side],
@@ -224,14 +229,15 @@ def _term_tables(
     filled: tuple[int, int],
     words: Packer,
     row_tiles: RowTiles | None,
+    more: Mapping[Table, jax.Array],
 ) -> Iterator[tuple[str, TermTable]]:
     """Packs whatever `tables.of` lists. The scale and the sinks join it as tables for heads."""
     terms = problem.terms
     scale = column(problem.scale, np.float32)[..., None].view(np.int32)
     yield "scale", TermTable(row_side, True, words.add(scale))
 
-    listed = tables.of(terms)
-    values = tables.values(problem, row_side, filled)
+    listed = [*tables.of(terms), *more]
+    values = tables.values(problem, row_side, filled) | {table.name: x for table, x in more.items()}
     if terms.sinks is not None:
         listed.append(Table("sinks", HEAD, np.dtype(np.float32)))
         values["sinks"] = terms.sinks[..., None].astype(np.float32) * limits.log_unit(terms)

@@ -50,6 +50,14 @@ class Results(NamedTuple):
     log_sum: tl.tensor
 
 
+class Shares(NamedTuple):
+    """What turns P @ V into the output, and the keys' P into true weights; and a sink's weight."""
+
+    of_out: tl.tensor
+    of_keys: tl.tensor
+    of_sink: tl.tensor
+
+
 @triton.jit
 def no_sums(plan: TritonPlan) -> SoftmaxSums:
     weighted = zero_chunks(plan.values, plan)
@@ -83,10 +91,28 @@ def weigh(
     plan: TritonPlan,
     forward: ForwardPlan,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """`weigh_exactly`, with the weights as an operand."""
+    weights, shrink, reference, total, applied = weigh_exactly(
+        values, factor, reference, total, applied, dtype, plan, forward
+    )
+    return operand(weights, dtype, plan), shrink, reference, total, applied
+
+
+@triton.jit
+def weigh_exactly(
+    values: tl.tensor,
+    factor: tl.tensor,
+    reference: tl.tensor,
+    total: tl.tensor,
+    applied: tl.tensor,
+    dtype: tl.constexpr,
+    plan: TritonPlan,
+    forward: ForwardPlan,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """One step of the online softmax, for the logits values * factor.
 
     Returns:
-      The weights as an operand, the factor for earlier sums, and the three sums after the step.
+      The weights in float32, the factor for earlier sums, and the three sums after the step.
     """
     largest = tl.max(values, 1)
     raised = tl.maximum(reference, largest * row_factor(largest * factor, factor, plan))
@@ -97,7 +123,7 @@ def weigh(
     total = add_row_sums(total, shrink, weights, plan, forward)
     if forward.has_out_correction or plan.products == "tf32":
         applied = add_row_sums(applied, shrink, rounded(weights, dtype), plan, forward)
-    return operand(weights, dtype, plan), shrink, raised, total, applied
+    return weights, shrink, raised, total, applied
 
 
 @triton.jit
@@ -135,7 +161,7 @@ def finish(
     plan: TritonPlan,
     forward: ForwardPlan,
     first: tl.tensor = 0,
-) -> None:
+) -> Shares:
     """Stores the results of rows that have seen all their keys, from the `first` column on."""
     weighted, reference, total, applied = sums
     # The normaliser needs the reference in two parts, largest * factor + excess. `largest` is the
@@ -145,6 +171,7 @@ def finish(
     largest = tl.div_rn(finite(reference), own_factor)
     excess = tl.fma(-largest, own_factor, finite(reference))
     gain = tl.full((plan.rows,), plan.gain, tl.float32)
+    shrink, weight = 1.0, 0.0
     if has_table("sinks", plan.table_names):
         # One more step of the online softmax, for a logit whose value is zero. `gain` carries the
         # output's rescaling.
@@ -181,6 +208,7 @@ def finish(
     if forward.has_normaliser:
         _store_column(results.peak, work, rows, largest, plan, forward)
         _store_column(results.log_sum, work, rows, rest, plan, forward)
+    return Shares(by_total, shrink / total, weight / total)
 
 
 @triton.jit

@@ -61,7 +61,7 @@ def _before_score_mod(
         factor = scale if plan.soft_cap is None else plan.soft_cap
         # All kernels must round a logit alike, so the compiler may not choose what to fuse.
         if plan.matrix is not None:
-            values = tl.fma(values, factor, _bias_tile(plan.matrix, buffers, at, plan))
+            values = tl.fma(values, factor, bias_tile(buffers.matrix, plan.matrix, at, plan))
         elif has_table("bias", plan.table_names):
             values = tl.fma(values, factor, load_table("bias", buffers, at, plan))
         else:
@@ -70,6 +70,18 @@ def _before_score_mod(
             slopes = load_table("slopes", buffers, at, plan)
             values = tl.fma(-slopes, _distance(buffers, at, plan), values)
     return values, derivative
+
+
+@triton.jit
+def capped_derivatives(
+    scores: tl.tensor, scale: tl.tensor, plan: TritonPlan
+) -> tuple[tl.tensor, tl.tensor]:
+    """The soft cap's derivative by the scaled score, and that one's by the capped score."""
+    slope, bend = 1.0, 0.0
+    if plan.soft_cap is not None:
+        values = tanh(scores * (scale * (1 / plan.soft_cap)), plan)
+        slope, bend = 1 - values * values, values * (-2 / plan.soft_cap)
+    return slope, bend
 
 
 @triton.jit
@@ -148,7 +160,7 @@ def _distance(buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
 
 
 @triton.jit
-def _bias_tile(bias: BiasShape, buffers: Buffers, at: TileIndex, plan: TritonPlan) -> tl.tensor:
+def bias_tile(start: tl.tensor, bias: BiasShape, at: TileIndex, plan: TritonPlan) -> tl.tensor:
     # Which [T, S] matrix serves this batch row and head. The loop is `bias_row`.
     matrix = at.batch * 0
     rest = at.batch.to(tl.int32)
@@ -171,5 +183,5 @@ def _bias_tile(bias: BiasShape, buffers: Buffers, at: TileIndex, plan: TritonPla
         exists &= tl.arange(0, height)[:, None] < bias.T - i
     if bias.S % width != 0:
         exists &= tl.arange(0, width)[None, :] < bias.S - j
-    tile = tl.load(buffers.matrix + ((matrix * bias.T + i) * bias.S + j) + offsets, exists, 0.0)
+    tile = tl.load(start + ((matrix * bias.T + i) * bias.S + j) + offsets, exists, 0.0)
     return (tl.trans(tile) if plan.side == KEY else tile).to(tl.float32)

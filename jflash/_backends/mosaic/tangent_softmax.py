@@ -1,0 +1,112 @@
+"""An online softmax with the sums for its tangent, in the terms of `gpu/tangent.py`.
+
+To move a row's reference or its centre takes a pass over both of its sums. So the reference moves
+only when a logit is well above it, and the centres only when much of some row's weight has come
+since they last did.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jflash._backends.mosaic import branches, ptx
+from jflash._backends.mosaic.logits import Logits, TermsReader
+from jflash._backends.mosaic.softmax import OnlineSoftmax, at_peaks
+from jflash._backends.mosaic.terms import TermsPlan
+from jflash._backends.mosaic.tile import along_rows, filled_like, row_constant, strips, zeros
+from jflash._jax.numbers import Numeric
+
+#: A logit may be this much above the reference. W' must still fit into float16.
+_LARGEST_EXPONENT = 2.0
+
+
+class Rates(NamedTuple):
+    """`values` times `factor` are the logits' tangents."""
+
+    values: jax.Array
+    factor: Numeric
+
+
+class Centres(NamedTuple):
+    """What a warpgroup's 64 queries keep for their tangents.
+
+    Attributes:
+      centre: c.
+      anchor: The row's total weight when c was last its mean. Until one of a thread's own sums is
+        larger, that weight is at least an eighth of all.
+      moments: [64, 8]. Each thread sums its own.
+    """
+
+    centre: jax.Array
+    anchor: jax.Array
+    moments: jax.Array
+
+    @classmethod
+    def empty(cls) -> "Centres":
+        return cls(row_constant(0), row_constant(0), zeros(8))
+
+    def rescaled(self, factor: jax.Array) -> "Centres":
+        moments = self.moments * along_rows(factor, self.moments)
+        return Centres(self.centre, self.anchor * factor, moments)
+
+    def moved(
+        self, weights: jax.Array, rates: Rates, earlier: jax.Array, totals: jax.Array
+    ) -> tuple["Centres", jax.Array]:
+        """At each row's mean with this tile, and how far that is. The sums are `totals` with it."""
+        own = summed(weights * rates.values) * rates.factor + self.moments
+        total = totals.sum(axis=1)
+        moment = (own + earlier * along_rows(self.centre, earlier)).sum(axis=1)
+        centre = jnp.where(total == 0, 0.0, moment / total)
+        shift = centre - self.centre
+        return Centres(centre, total, self.moments - earlier * along_rows(shift, earlier)), shift
+
+    def are_stale(self, totals: jax.Array) -> jax.Array:
+        return ptx.any_in_warp(totals > along_rows(self.anchor, totals))
+
+    def turned(self, weights: jax.Array, rates: Rates) -> tuple["Centres", jax.Array]:
+        """With a tile's moment, and its W'."""
+        values = rates.values
+        leads = ptx.fma(values, filled_like(values, rates.factor), along_rows(-self.centre, values))
+        turned = weights * leads
+        return self._replace(moments=self.moments + summed(turned)), turned
+
+
+def first_references(softmax: OnlineSoftmax, logits: Logits, plan: TermsPlan) -> OnlineSoftmax:
+    reference, factor = at_peaks(logits, plan)
+    return softmax._replace(reference=reference, factor=factor)
+
+
+def raised_references(
+    softmax: OnlineSoftmax,
+    centres: Centres,
+    sums: tuple[jax.Array, ...],
+    logits: Logits,
+    plan: TermsPlan,
+) -> tuple[OnlineSoftmax, Centres, tuple[jax.Array, ...]]:
+    """The same three, with references that suit a later tile."""
+    peaks = logits._replace(values=functools.reduce(lax.max, strips(logits.values)))
+    exponents = softmax.exponents(peaks.values, plan)
+
+    def raised() -> tuple[OnlineSoftmax, Centres, tuple[jax.Array, ...]]:
+        moves = exponents.max(axis=1) > _LARGEST_EXPONENT
+        moved, rescale = softmax.moved_to(peaks, moves, plan)
+        return moved, centres.rescaled(rescale), tuple(x * along_rows(rescale, x) for x in sums)
+
+    is_too_large = ptx.any_in_warp(exponents > _LARGEST_EXPONENT)
+    return branches.cond(is_too_large, raised, lambda: (softmax, centres, sums))
+
+
+def as_operand(
+    x: jax.Array, reader: TermsReader, kept: jax.Array | None, dtype: DTypeLike
+) -> jax.Array:
+    """After dropout, whose `kept_bits` these are."""
+    return ptx.pin(reader.dropped(x, kept, again=True).astype(dtype))
+
+
+def summed(x: jax.Array) -> jax.Array:
+    """Each thread's own sums of its rows, [64, 8]."""
+    return functools.reduce(lax.add, strips(x))
