@@ -174,7 +174,7 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
         return started, count
 
     def added(self, n: Numeric, adding: Iterable[wgmma.InFlight | jax.Array], pending: int) -> Sums:
-        sums = tuple(wgmma.wait(x, pending) if isinstance(x, wgmma.InFlight) else x for x in adding)
+        sums = tuple(x if isinstance(x, jax.Array) else wgmma.wait(x, pending) for x in adding)
         for name in self.column_names:
             if name in self.summed_columns:
                 self.columns(name).release(n)
