@@ -116,10 +116,9 @@ class DifferentiatedPasses(Passes):
         problem, _, first = arguments
         moving = tangents[0].every_array()
         turning = {name: x for name, x in tangents[2].items() if x is not None}
-        result, found = self.tangent(
-            dataclasses.replace(problem, is_for_backward=True), None, first
-        )
-        kept = keep(result)
+        for_backward = dataclasses.replace(problem, is_for_backward=True)
+        together, found = self.tangent(for_backward, None, first)
+        kept = keep(either(self.forward(for_backward), together))
         plain = dataclasses.replace(problem, is_for_backward=False)
         of_result, parts = _ZEROS, []
         if moving:

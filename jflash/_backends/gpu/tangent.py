@@ -27,9 +27,9 @@ from jflash._problem.problem import Gradients
 class Moving(NamedTuple):
     """Which arrays have a tangent. A kernel has no code for the others."""
 
-    query: bool
-    key: bool
-    value: bool
+    queries: bool
+    keys: bool
+    values: bool
     bias: bool
     slopes: bool
     sinks: bool
@@ -37,5 +37,6 @@ class Moving(NamedTuple):
 
     @classmethod
     def of(cls, tangents: Gradients) -> "Moving":
-        of_arrays = {name: name in tangents for name in cls._fields[:-1]}
-        return cls(**of_arrays, logits=bool(tangents.keys() - {"value", "sinks"}))
+        names = "query", "key", "value", "bias", "slopes", "sinks"
+        moves_logits = bool(tangents.keys() - {"value", "sinks"})
+        return cls._make([*(name in tangents for name in names), moves_logits])

@@ -96,7 +96,7 @@ class TangentKernel(AlternatingBlock):
         adding: wgmma.InFlight | jax.Array = moved
         if turned is not None:
             adding = wgmma.start(turned, values[n], adding)
-        if self.moving.value:
+        if self.moving.values:
             self.columns(_OF_VALUE).wait(n)
             adding = wgmma.start(softmax.weights, self.columns(_OF_VALUE)[n], adding)
         return [weighted, adding, *applied]
@@ -106,7 +106,7 @@ class TangentKernel(AlternatingBlock):
         reader = self.reader(step.warpgroup, step.work_index, step.n)
         reader.wait()
         scale = tile_scheduler.read(self.shared.work_tiles, step.work_index).scale
-        has_tangent = {SCORE: self.moving.query or self.moving.key, **self.moving._asdict()}
+        has_tangent = {SCORE: self.moving.queries or self.moving.keys, **self.moving._asdict()}
         wanted = [name for name in (SCORE, "bias", "slopes") if has_tangent[name]]
         logits = products.seen.hide(reader.logits(products.scores, scale, wanted))
 

@@ -122,7 +122,7 @@ def jflash_tangent(
     work, walk = take_work_tile(buffers, plan)
     dtype: tl.constexpr = query.dtype.element_ty
     q = held(query, plan.queries, buffers, work, work.row, None)
-    q_tangent = held(query_tangent, plan.queries, buffers, work, work.row, None, moving.query)
+    q_tangent = held(query_tangent, plan.queries, buffers, work, work.row, None, moving.queries)
     scale = load_table("scale", buffers, work, plan)
     bounds = bounds_of(buffers, work, plan)
 
@@ -133,7 +133,7 @@ def jflash_tangent(
         at = TileIndex(work.batch, work.head, work.row, tile_at(walk, step, plan))
         has_idle = may_be_idle(walk, step, plan)
         k = held(key, plan.keys, buffers, at, at.column, has_idle)
-        k_tangent = held(key_tangent, plan.keys, buffers, at, at.column, has_idle, moving.key)
+        k_tangent = held(key_tangent, plan.keys, buffers, at, at.column, has_idle, moving.keys)
         scores = scores_of_chunks(q, k, plan)
         rates = product_tangent(q, q_tangent, k, k_tangent, plan)
         values, factor, derivative = terms.logits(scores, scale, buffers, at, plan)
@@ -169,7 +169,7 @@ def jflash_tangent(
             turned = operand(terms.dropped(turned, buffers, at, plan), dtype, plan)
             moved = product(turned, v, moved - shift[:, None] * weighted, plan)
         kept = terms.dropped(operand(weights, dtype, plan), buffers, at, plan)
-        if moving.value:
+        if moving.values:
             v_tangent = held(value_tangent, plan.values, buffers, at, at.column, has_idle)[0]
             moved = product(kept, v_tangent, moved, plan)
         if forward.sums_apart:  # As in the forward kernel. Triton would fold a plain sum in.
