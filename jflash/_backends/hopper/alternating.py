@@ -99,14 +99,14 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
             for pipeline in shared.rows:
                 pipeline.wait(index)
             carry = self.walk(steps, step, step(np.int32(0), None))
-            self.await_turn(warpgroup)
+            ptx.await_turn(warpgroup)
             adding = self.start_sums(first + steps - 1, carry)
-            self.pass_turn(warpgroup)
+            ptx.give_turn(1 - warpgroup)
             self.store(warpgroup, index, (self.added(first + steps - 1, adding, 0), carry[1]))
             return first + steps
 
         open_all(*shared.rows, *shared.columns, *shared.terms)
-        branches.when(warpgroup == 1, lambda: self.pass_turn(warpgroup))
+        branches.when(warpgroup == 1, lambda: ptx.give_turn(1 - warpgroup))
         tile_scheduler.consume(shared.work_tiles, one_work_tile, np.int32(0))
         plgpu.wait_smem_to_gmem(0)
 
@@ -129,14 +129,14 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
         bits = None
         if self.inputs.tests.can_hide:
             bits = branches.cond(j < masked, lambda: self.seen(warpgroup, index, j), all_seen)
-        self.await_turn(warpgroup)
+        ptx.await_turn(warpgroup)
         adding = None if carry is None else self.start_sums(n - 1, carry)
         shared.columns[0].wait(n)
         scores = self.start_product(warpgroup, index, n, shared.rows[0], shared.columns[0])
         if carry is not None and adding is not None:
             carry = self.added(n - 1, adding, pending=1), carry[1]
         others, pending = self.start_others(warpgroup, index, n)
-        self.pass_turn(warpgroup)
+        ptx.give_turn(1 - warpgroup)
         step = Step(warpgroup, index, n, j == steps - 1)
 
         def wait_for_others() -> list[jax.Array | None]:
@@ -187,14 +187,6 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
         if self.staging is None:
             return None
         return Tile(self.staging.at[warpgroup], self.config.staging_columns)
-
-    def await_turn(self, warpgroup: jax.Array) -> None:
-        if self.config.ping_pong:
-            ptx.await_turn(warpgroup)
-
-    def pass_turn(self, warpgroup: jax.Array) -> None:
-        if self.config.ping_pong:
-            ptx.give_turn(1 - warpgroup)
 
 
 def shared_memory(

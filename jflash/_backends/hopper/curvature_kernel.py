@@ -109,10 +109,11 @@ class CurvatureKernel(AlternatingBlock):
         moved = d_logits * leads + weights * change
         if totals is not None:
             totals = ptx.pin(totals + summed(moved))
+        moved = reader.chained(moved, slope)
         if bend is not None and of_scores is not None:
             moved += d_logits * rates * bend
 
-        operands = {"dS'": reader.chained(moved, slope), "dS": reader.chained(d_logits, slope)}
+        operands = {"dS'": moved, "dS": reader.chained(d_logits, slope)}
         if is_by_query:
             operands["P"] = reader.chained(weights, slope)
         else:

@@ -34,7 +34,6 @@ class DerivativeConfig(NamedTuple):
     staging_columns: int = 128
     registers: tuple[int, int] = (240, 24)
     rows: int = 128
-    ping_pong: bool = True
 
     def tile(self, side: Side) -> TileShape:
         """With this side as its rows."""

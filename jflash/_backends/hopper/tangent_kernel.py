@@ -238,8 +238,8 @@ class TangentKernel(AlternatingBlock):
         centre = jnp.where(has_keys, centres.centre, 0.0)
         moment = jnp.where(has_keys, centres.moments.sum(axis=1), 0.0)
         offset = moment * (per_row.out_factor / plan.gain)
-        if of_sink is not None:
-            offset += (of_sink - centre) * per_row.sink_weight
+        if sink is not None:
+            offset += ((0.0 if of_sink is None else of_sink) - centre) * per_row.sink_weight
         self.found.lse[work.batch, work.head, pl.ds(row, 64)] = centre + offset
 
         staging = self.staging_of(warpgroup)

@@ -208,7 +208,7 @@ def jflash_curvature(
             if plan.side == QUERY:
                 totals += tl.sum(moved, 1)
             if plan.soft_cap is not None:
-                moved = (moved + d_logits * rates * bend) * slope
+                moved = moved * slope + d_logits * rates * bend
 
             first = product(operand(moved, dtype, plan), met.first[0], first, plan)
             if columns.moves_first:

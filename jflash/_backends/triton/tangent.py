@@ -183,8 +183,8 @@ def jflash_tangent(
     has_keys = total != 0  # An idle query's tangent may be NaN.
     centre = tl.where(has_keys, centre, 0.0)
     offset = tl.where(has_keys, moment, 0.0) * shares.of_keys
-    if moving.sinks:
-        offset += (load_table(_OF_SINKS, buffers, work, plan) - centre) * shares.of_sink
+    of_sink = load_table(_OF_SINKS, buffers, work, plan) if moving.sinks else 0.0
+    offset += (of_sink - centre) * shares.of_sink
     moved = tl.where(has_keys[:, None], moved - offset[:, None] * weighted, 0.0)
     store_sum(out_tangent, plan.outs, work, (moved,), shares.of_out[:, None])
     tl.store(lse_tangent + row_offsets(work, plan), centre + offset)
