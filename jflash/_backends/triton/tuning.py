@@ -204,6 +204,8 @@ def of(problem: Problem, device: Device) -> TritonTuning:
     kind = products(problem)
     row = TABLES[device.capability][kind, widest(problem)]
     forward, keys, queries = (_with_terms(TritonConfig(*each), problem) for each in row[:3])
+    if is_wide(problem) and problem.terms.score_mod is not None:  # Its derivatives would spill.
+        keys, queries = (x._replace(columns=min(x.columns, 64)) for x in (keys, queries))
     # No block has the registers for a wide dK and dV. dV alone takes two products, as O does.
     values = forward if is_wide(problem) else None
     if is_wide(problem) and problem.kv.is_latent and _has_free_tiles(problem):
