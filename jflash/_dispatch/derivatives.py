@@ -69,7 +69,7 @@ class DifferentiatedPasses(Passes):
         arrays, *results = direction
         of_direction = Direction(axes_of(problem, arrays), *(x.axes() for x in results))
         names = [*arrays, *problem.wanted]
-        transpose = self._transpose_curvature if _is_symmetric(names) else None
+        transpose = self._transpose_curvature if _is_symmetric(problem, names) else None
         return call_kernel(
             shares.curvature,
             on_xla(shares.differentiable_curvature),
@@ -86,7 +86,7 @@ class DifferentiatedPasses(Passes):
     ) -> Result:
         """The tangent of `first.result` while `first.arrays` stay. As a rule it is transposed."""
         of_first = Direction(axes_of(problem, first.arrays), first.result.axes(), _ZEROS)
-        is_symmetric = _is_symmetric([*first.arrays, *tangents])
+        is_symmetric = _is_symmetric(problem, [*first.arrays, *tangents])
         kernel = on_xla(shares.second)
         return call_kernel(
             kernel,
@@ -182,6 +182,7 @@ def _as_tangent_of(result: Result, found: Result) -> Result:
     return Result(found.out, found.lse, None, result.normaliser and Normaliser(None, None))
 
 
-def _is_symmetric(names: list[str]) -> bool:
+def _is_symmetric(problem: Problem, names: list[str]) -> bool:
     """Whether H surely is. A `score_mod`'s own rules need not be any function's derivatives."""
-    return not any(map(is_captured, names))
+    function = problem.terms.score_mod
+    return not (function and function.may_have_rules and any(map(is_captured, names)))

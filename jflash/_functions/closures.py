@@ -72,6 +72,14 @@ class Hoisted:
         """This pytree with each array replaced by the names of its axes after the batch."""
         return Hoisted(tuple("_ " * len(shape) for shape in self.captured_shapes), self.program)
 
+    @property
+    def may_have_rules(self) -> bool:
+        """Whether a derivative may be the user's own. Loops and branches are not searched."""
+        return any(
+            each.primitive is ruled_p or list(internals.jaxprs_in_params(each.params))
+            for each in self.program.jaxpr.eqns
+        )
+
     def reads(self, argument: int) -> bool:
         jaxpr = self.program.jaxpr
         variable = jaxpr.invars[len(self.captured) + argument]

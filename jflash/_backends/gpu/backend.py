@@ -87,6 +87,9 @@ class GpuBackend(Backend):
             return self.gathered_backward(problem, result, d_result)
 
     def tangent(self, problem: Problem, tangents: Gradients) -> tuple[Result, Result]:
+        if "sinks" in tangents:  # Without keys, the kernels would give a sink of -inf all weight.
+            of_sinks = jnp.where(problem.terms.sinks == -jnp.inf, 0, tangents["sinks"])
+            tangents = tangents | {"sinks": of_sinks}
         with jax.numpy_dtype_promotion("standard"):
             return self.launch(self.kernels().tangent, problem, tangents)
 
