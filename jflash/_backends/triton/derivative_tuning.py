@@ -43,4 +43,6 @@ def of(problem: Problem, device: Device) -> DerivativeTuning:
     configs = (TritonConfig(*x) for x in table[tuning.products(problem), tuning.widest(problem)])
     if problem.terms.has_matrix_bias:  # Each stage holds a tile of it, and one of its tangent.
         configs = (x._replace(columns=max(x.columns // 2, FEWEST_ROWS)) for x in configs)
+    if problem.terms.names() or not problem.visibility.has_only_ranges():  # And their tables.
+        configs = (x._replace(stages=min(x.stages, 2)) for x in configs)
     return DerivativeTuning(*configs)
