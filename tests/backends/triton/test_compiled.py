@@ -21,7 +21,7 @@ from tests.support.h200_calls import on_four_gpus
 from tests.support.hopper.assembler import endangered_negations
 from tests.support.meshes import collectives
 from tests.support.term_cases import TERM_CASES, everything
-from tests.support.triton.machine_code import MOST_SPILLED_BYTES, SHARED_MEMORY
+from tests.support.triton.machine_code import MOST_SPILLED_BYTES, SHARED_MEMORY, assert_they_fit
 from tests.support.with_reference import modifier, normal
 
 pytestmark = pytest.mark.needs("triton compiler")
@@ -91,14 +91,6 @@ def call_of(kind, H, variant):
     }[variant]
     function = runner(precision=precision, **masks, **terms)
     return function, oracle.draw(dtype, **shape), counts
-
-
-def assert_they_fit(kernels, capability, folder):
-    for kernel in kernels:
-        assert re.search(rf"\.target sm_{capability}a?\b", kernel.ptx)
-        assert kernel.shared_bytes <= SHARED_MEMORY[capability] * 1024, kernel.name
-        assert kernel.spilled_bytes(folder) <= MOST_SPILLED_BYTES, kernel.name
-        assert not endangered_negations(kernel.ptx), kernel.name
 
 
 @pytest.mark.parametrize(

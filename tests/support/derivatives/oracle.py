@@ -6,6 +6,7 @@ ends. tests/suite compares it with differences of the NumPy reference.
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import jax
@@ -225,23 +226,23 @@ def check(sample, implementation, **how):
     check_each({"the inputs": sample}, implementation, **how)
 
 
-def check_each(samples, implementation, stays_on_xla=False, precision=None, **more):
+def check_each(
+    samples, implementation, *, stays_on_xla=False, rounds_ds=False, within=nullcontext, **more
+):
     """For named samples that differ only in their arrays. It names all that fail.
 
-    `stays_on_xla` says that no kernel takes this derivative. `more` has further options.
+    `stays_on_xla` says that no kernel takes this derivative. jflash runs `within()`, with the
+    further options in `more`.
     """
     compiled, failures = None, []
-    rounds_ds = more.pop("rounds_ds", False)
     for name, sample in samples.items():
         sample = sample.with_padding(np.nan)
-        usual, arguments = program(
-            sample, implementation=implementation, precision=precision, **more
-        )
-        with slow_back_end.expected(stays_on_xla and not compiled, implementation):
-            compiled = compiled or usual
-            found = compiled(*arguments)
+        function, arguments = program(sample, implementation=implementation, **more)
+        with slow_back_end.expected(stays_on_xla and not compiled, implementation), within():
+            compiled = compiled or function
+            found = jax.block_until_ready(compiled(*arguments))
         try:
-            assert_accurate(found, sample, precision, rounds_ds)
+            assert_accurate(found, sample, more.get("precision"), rounds_ds)
         except AssertionError as error:
             failures.append(f"On {name}: {error}")
     if failures:

@@ -30,3 +30,11 @@ class Kernel(NamedTuple):
         found = re.search(r"(\d+) bytes spill stores", report)
         assert found, report
         return int(found[1])
+
+
+def assert_they_fit(kernels, capability, folder):
+    for kernel in kernels:
+        assert re.search(rf"\.target sm_{capability}a?\b", kernel.ptx)
+        assert kernel.shared_bytes <= SHARED_MEMORY[capability] * 1024, kernel.name
+        assert kernel.spilled_bytes(folder) <= MOST_SPILLED_BYTES, kernel.name
+        assert not assembler.endangered_negations(kernel.ptx), kernel.name
