@@ -9,8 +9,10 @@ from jax.sharding import PartitionSpec as P
 
 import jflash
 from tests.support import h200
+from tests.support.derivatives import oracle as derivative_oracle
+from tests.support.derivatives import ways
 from tests.support.meshes import BY_BATCH_AND_HEAD, mesh_of
-from tests.support.oracle import Inputs, with_gradients
+from tests.support.oracle import Inputs, attend, learned, with_gradients
 
 
 def arguments(shape=(1, 1), kind=AxisType.Auto, T=4096, N=16, K=16, H=128, Hv=None, S=None):
@@ -28,8 +30,8 @@ def arguments(shape=(1, 1), kind=AxisType.Auto, T=4096, N=16, K=16, H=128, Hv=No
 def everything(inputs, lengths=None, **options):
     """out, lse and the gradients."""
     both = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
-    attend = functools.partial(jflash.attention, return_residual=True, **both, **options)
-    return with_gradients(attend, inputs)
+    call = functools.partial(jflash.attention, return_residual=True, **both, **options)
+    return with_gradients(call, inputs)
 
 
 def on_four_gpus(how, **options):
@@ -40,3 +42,15 @@ def on_four_gpus(how, **options):
         specs = {"in_specs": (spec, P("data")), "out_specs": spec, "axis_names": set(spec) - {None}}
         function = jax.shard_map(function, mesh=operands[1].sharding.mesh, **specs)
     return jax.jit(function).lower(*operands).compile()
+
+
+def derivative(way, inputs, along=None, **options):
+    """One of `ways`, compiled for abstract `inputs`. Only those in `along` have tangents."""
+    tensors = Inputs._fields[:3]
+    usual = Inputs._fields if way in ways.SECOND_ORDER else tensors
+    arrays, tangents = ({x: getattr(inputs, x) for x in own} for own in (tensors, along or usual))
+    terms = dict(*learned(options))
+    f = derivative_oracle.function(
+        attend, terms, forward_mode=way in ways.IN_FORWARD_MODE, **options
+    )
+    return jax.jit(functools.partial(way, f)).lower(arrays, inputs[3:], tangents).compile()

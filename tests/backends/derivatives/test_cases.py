@@ -18,15 +18,21 @@ from tests.support.with_reference import normal
 EVERY_WAY = pytest.mark.parametrize("way", ways.WAYS.values())
 
 
+def in_its_kernels(name, way, dtype):
+    """Those for derivatives take float32 only up to a head size of 128."""
+    shape = (DERIVATIVE_CASES | TANGENT_CASES)[name].shape
+    return cases.sample(name, way, jnp.float16 if shape.get("H", 0) > 128 else dtype)
+
+
 @pytest.mark.parametrize("name", DERIVATIVE_CASES | TANGENT_CASES)
 def test_tangents(name, implementation, dtype):
-    check(cases.sample(name, ways.jvp, dtype), implementation)
+    check(in_its_kernels(name, ways.jvp, dtype), implementation)
 
 
 @pytest.mark.parametrize("name", DERIVATIVE_CASES | TANGENT_CASES)
 def test_meanflow(name, implementation, dtype):
     """The kernel for tangents also leaves all that the backward pass reads."""
-    check(cases.sample(name, ways.meanflow, dtype), implementation)
+    check(in_its_kernels(name, ways.meanflow, dtype), implementation)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +40,7 @@ def test_meanflow(name, implementation, dtype):
 )
 def test_second_derivatives(name, way, implementation, dtype):
     """The three orders share their kernels, so they take turns."""
-    check(cases.sample(name, way, dtype), implementation)
+    check(in_its_kernels(name, way, dtype), implementation)
 
 
 @EVERY_WAY
@@ -45,7 +51,7 @@ def test_in_16_bits(name, kind, way, implementation):
 
 
 @pytest.mark.parametrize("way", [ways.meanflow, ways.forward_over_reverse])
-@pytest.mark.parametrize("H", [64, 128, 256])
+@pytest.mark.parametrize("H", [64, 128])
 def test_in_tf32(H, way, in_float32):
     given = cases.sample(f"ragged_lengths_{H}", way, jnp.float32)
     check(given, in_float32, precision="default", rounds_ds=True)
@@ -98,6 +104,6 @@ def test_second_derivatives_of_a_score_mod_that_is_curved(implementation, dtype)
 
 
 @pytest.mark.parametrize("way", [ways.meanflow, ways.reverse_over_reverse])
-def test_wide_heads(way, implementation):
-    given = sample(way, draw(jnp.bfloat16, T=70, N=1, H=320, Hv=256), CAUSAL)
-    check(given, implementation, stays_on_xla=True)
+def test_wide_heads(way, implementation, dtype):
+    H = 192 if dtype == jnp.float32 else 320
+    check(sample(way, draw(dtype, T=70, N=1, H=H), CAUSAL), implementation, stays_on_xla=True)

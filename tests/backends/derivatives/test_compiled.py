@@ -17,9 +17,9 @@ import jflash
 from tests.support import h200, slow_back_end
 from tests.support.cases import CAUSAL
 from tests.support.derivatives import oracle, ways
-from tests.support.h200_calls import arguments
+from tests.support.h200_calls import arguments, derivative
 from tests.support.meshes import collectives
-from tests.support.oracle import attend, draw
+from tests.support.oracle import draw
 from tests.support.term_cases import relative_bias, slopes
 from tests.support.with_reference import modifier, normal
 
@@ -41,11 +41,8 @@ def name_of(call):
     return re.search(r"jflash_([a-z]+)", call)[1]
 
 
-def kernels(function, *operands):
-    with slow_back_end.reasons() as reasons:
-        text = h200.lower(jax.jit(function), operands).compile().as_text()
-    assert reasons == []
-    calls = re.findall(r'custom_call_target="(?:mosaic_gpu|triton_kernel).*', text)
+def kernels_in(compiled):
+    calls = re.findall(r'custom_call_target="(?:mosaic_gpu|triton_kernel).*', compiled.as_text())
     return sorted(name for name in map(name_of, calls) if name not in HELPERS)
 
 
@@ -111,7 +108,11 @@ def reverse_over_forward(f, x, weight):
 def kernels_of_step(step, model, implementation, forward_mode=True):
     how = {"implementation": implementation, "forward_mode": forward_mode}
     call = functools.partial(jflash.attention, **CAUSAL, **how)
-    return kernels(functools.partial(step, functools.partial(MODELS[model], call)), X, X)
+    function = jax.jit(functools.partial(step, functools.partial(MODELS[model], call)))
+    with slow_back_end.reasons() as reasons:
+        compiled = h200.lower(function, (X, X)).compile()
+    assert reasons == []
+    return kernels_in(compiled)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -179,20 +180,13 @@ def test_what_stays_on_xla_says_why(reason):
     assert reasons_for(**ON_XLA[reason], implementation="xla") == ""
 
 
-def compiled_at_full_size(way, implementation, mesh=(1, 1), **shape):
-    inputs, _ = arguments(mesh, H=64, **shape)
-    arrays, tangents = (dict(zip(inputs._fields[:n], inputs, strict=False)) for n in (3, 5))
-    how = {"implementation": implementation, "forward_mode": way in ways.IN_FORWARD_MODE}
-    f = oracle.function(attend, {}, **CAUSAL, **how)
-    operands = arrays, inputs[3:], tangents if way in ways.SECOND_ORDER else arrays
-    return jax.jit(functools.partial(way, f)).lower(*operands).compile(), inputs.query.size * 2
-
-
 @pytest.mark.parametrize("way", ways.WAYS.values())
 @pytest.mark.parametrize("implementation", BACK_ENDS)
 def test_temporary_arrays_are_a_few_times_the_queries(implementation, way):
     """At this length, a single bit for each score would take 128 times the queries' bytes."""
-    compiled, size = compiled_at_full_size(way, implementation, T=2**17, N=2, K=2)
+    inputs, _ = arguments(T=2**17, N=2, K=2, H=64)
+    compiled = derivative(way, inputs, **CAUSAL, implementation=implementation)
+    size = 2 * inputs.query.size
     assert compiled.memory_analysis().temp_size_in_bytes < (0.25 if way is ways.jvp else 6) * size
 
 
@@ -200,6 +194,7 @@ def test_temporary_arrays_are_a_few_times_the_queries(implementation, way):
 @pytest.mark.parametrize("way", [ways.meanflow, ways.forward_over_reverse])
 @pytest.mark.parametrize("implementation", BACK_ENDS)
 def test_four_gpus_need_no_collective(implementation, way, kind):
-    compiled, _ = compiled_at_full_size(way, implementation, (2, 2), kind=kind, T=1024, N=4, K=4)
-    assert "jflash_tangent" in compiled.as_text()
+    inputs, _ = arguments((2, 2), kind, T=1024, N=4, K=4, H=64)
+    compiled = derivative(way, inputs, **CAUSAL, implementation=implementation)
+    assert "tangent" in kernels_in(compiled)
     assert not collectives(compiled)

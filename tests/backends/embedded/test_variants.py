@@ -7,8 +7,16 @@ import jax.numpy as jnp
 import pytest
 
 from tests.support import paged_cases, wide_cases
+from tests.support.derivatives import ways
 from tests.support.embedded import sparse
-from tests.support.embedded.variants import SERVING, SERVING_LATENTS, SWEEPS, USUAL, VARIANTS
+from tests.support.embedded.variants import (
+    DERIVATIVE_VARIANTS,
+    SERVING,
+    SERVING_LATENTS,
+    SWEEPS,
+    USUAL,
+    VARIANTS,
+)
 
 pytestmark = [
     pytest.mark.needs("mosaic compiler", "triton compiler"),
@@ -68,6 +76,22 @@ def test_every_plan_and_tile_of_triton():
     from tests.support.embedded.survey import TRITON_TILES
 
     assert (SHARED | TRITON_TILES | {"dQ by atomics"}) - reached_on("triton") == set()
+
+
+@pytest.mark.parametrize("implementation", ["hopper", "triton"])
+def test_every_kernel_for_derivatives(implementation):
+    """Each back end's own, in scanned layers too."""
+    from tests.support.embedded import survey
+
+    own = [x for x in DERIVATIVE_VARIANTS if x.implementation == implementation]
+    assert {x.way for x in own if x.program == "layers"} == set(ways.WAYS.values())
+    found = {x: survey.reached(*x.prepare()) for x in own}
+    for variant, names in found.items():
+        assert "jflash_tangent" in names
+        assert ("jflash_curvature" in names) == (variant.way in ways.SECOND_ORDER)
+    of_second_order = set().union(*(found[x] for x in own if x.way in ways.SECOND_ORDER))
+    tiles = survey.DERIVATIVE_TILES if implementation == "triton" else set()
+    assert survey.DERIVATIVE_TILES & of_second_order == tiles
 
 
 def test_every_sparse_kernel():

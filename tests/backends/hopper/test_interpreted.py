@@ -14,7 +14,10 @@ from jflash._backends.hopper import backward_choices, legs
 from jflash._dispatch import devices
 from jflash._schedule import diagonals, splits
 from tests.support import diagonal_cases, paged_cases, sequences, varlen, wide_cases
-from tests.support.cases import CASES
+from tests.support.cases import CASES, CAUSAL, lengths
+from tests.support.derivatives import oracle as derivatives
+from tests.support.derivatives import ways
+from tests.support.interpreting import with_rules
 from tests.support.means import assert_parts_cancel
 from tests.support.oracle import (
     assert_accurate,
@@ -29,7 +32,7 @@ from tests.support.oracle import (
     with_spikes,
 )
 from tests.support.spoiling import assert_lengths_spoil_their_rows
-from tests.support.term_cases import TERM_CASES, by_distance, dropout, everything
+from tests.support.term_cases import TERM_CASES, by_distance, dropout, everything, t5
 from tests.support.with_reference import normal, runs
 
 pytestmark = pytest.mark.needs("mosaic interpreter")
@@ -209,3 +212,26 @@ def test_diagonals_of_packed_sequences(name, in_the_interpreter):
 def test_diagonals_in_bands(in_the_interpreter, monkeypatch):
     monkeypatch.setattr(diagonals, "MOST_ROWS", 2)
     diagonal_cases.check_bands("hopper", jnp.bfloat16)
+
+
+DERIVATIVES = {
+    "lengths": (
+        dict(T=70, S=140, K=1, H=40),
+        CAUSAL | lengths([66], [130]) | {"query_offset": 70, "sinks": normal(2)},
+    ),
+    "every_term": (dict(T=70, S=90, N=1, H=72), everything(1, 1, 70, 90) | {"score_mod": t5(1)}),
+}
+
+
+@pytest.mark.parametrize("way", [ways.jvp, ways.meanflow, ways.forward_over_reverse])
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_derivatives(name, way, in_the_interpreter):
+    shape, options = DERIVATIVES[name]
+    given = derivatives.sample(way, draw(jnp.bfloat16, **shape), options)
+    derivatives.check(given, "hopper", within=with_rules)
+
+
+def test_legs_under_meanflow(in_the_interpreter, monkeypatch):
+    monkeypatch.setitem(legs.KEYS, "bfloat16", 256)
+    inputs = with_spikes(draw(jnp.bfloat16, T=20, S=600, N=1, H=40))
+    derivatives.check(derivatives.sample(ways.meanflow, inputs, {}), "hopper", within=with_rules)

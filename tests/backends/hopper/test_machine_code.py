@@ -11,7 +11,8 @@ import pytest
 import jflash
 from jflash import masks
 from tests.support import h200
-from tests.support.h200_calls import arguments, everything
+from tests.support.derivatives import cases, oracle, ways
+from tests.support.h200_calls import arguments, derivative, everything
 from tests.support.hopper import assembler, machine_code
 from tests.support.hopper.kernels import BOTH_PASSES, WITH_REDUCTION, WITHOUT_FINISH, kernels
 from tests.support.oracle import with_gradients
@@ -288,3 +289,39 @@ def test_layers_of_one_shape_compile_once(shape, ptxas_report):
     compiled = jax.jit(three_layers).lower(arguments(shape, T=640)[0]).compile()
     assert kernels(compiled) == sorted(3 * WITHOUT_FINISH)
     assert ptxas_report().count("Compiling entry function 'jflash") == len(WITHOUT_FINISH)
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "long"])
+@pytest.mark.parametrize(("H", "Hv"), [(64, 64), (128, 128), (96, 96), (128, 64), (40, 40)])
+@pytest.mark.parametrize("way", [ways.jvp, ways.forward_over_reverse])
+def test_derivatives_are_fast(way, H, Hv, masking, ptxas_report):
+    """The second way's kernel for tangents also serves MeanFlow, and has legs in long rows."""
+    T, K = (16387, 4) if masking == "long" else (4096, 16)
+    inputs, _ = arguments(T=T, K=K, H=H, Hv=Hv)
+    found = kernels(derivative(way, inputs, is_causal=masking != "none"), without=SMALL)
+    assert found == (
+        ["tangent"] if way is ways.jvp else ["backward", *["curvature"] * 2, "tangent"]
+    )
+    assert_fast(ptxas_report(), kernels=len(found))
+
+
+@pytest.mark.parametrize("H", [64, 128])
+@pytest.mark.parametrize("case", ["lengths", "every_mask", "dropout", "every_term"])
+@pytest.mark.parametrize("way", [ways.jvp, ways.forward_over_reverse])
+def test_derivatives_with_masks_and_terms_are_fast(way, case, H, ptxas_report):
+    function, operands = oracle.program(cases.sample(f"ragged_{case}_{H}", way, jnp.bfloat16))
+    h200.lower(jax.jit(lambda *x: function(*x)[1::2]), operands).compile()
+    assert_fast(ptxas_report(), kernels=1 if way is ways.jvp else 3)
+
+
+@pytest.mark.parametrize("way", [ways.jvp, ways.forward_over_reverse])
+def test_a_tangent_that_is_left_out_takes_its_products_along(way, ptxas_report):
+    def products(along):
+        derivative(way, arguments(T=1024, H=64)[0], along)
+        name = "jflash_tangent" if way is ways.jvp else "jflash_curvature"
+        entries = [x for x in ptxas_report().split(".entry ") if x.startswith(name)]
+        return sum(x.count("wgmma.mma_async") for x in entries)
+
+    subsets = ["value"], ["query"], ["query", "key"], ["query", "key", "value"]
+    counts = list(map(products, subsets))
+    assert 0 < counts[0] < counts[1] < counts[2] < counts[3], counts

@@ -27,12 +27,12 @@ def own_kernels(kernels_of, capability, given, **more):
 
 
 @compiles
-@pytest.mark.parametrize("case", ["lengths", "every_term"])
+@pytest.mark.parametrize("case", ["lengths", "every_term", "vectors"])
 @pytest.mark.parametrize(("kind", "H"), ROWS)
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_they_fit_the_card(capability, kind, H, case, kernels_of, tmp_path):
     (dtype, precision), found = KINDS[kind], []
-    for way in (ways.forward_over_reverse, *[ways.meanflow] * (case == "every_term")):
+    for way in (ways.forward_over_reverse, *[ways.meanflow] * (case != "lengths")):
         given = cases.sample(f"ragged_{case}_{H}", way, dtype)
         found += own_kernels(kernels_of, capability, given, precision=precision)
     assert [x.name for x in found].count("jflash_curvature") == 2
@@ -52,7 +52,6 @@ def products(kernels_of, way, along):
 def test_a_tangent_that_is_left_out_takes_its_products_along(way, kernels_of):
     subsets = ["value"], ["query"], ["query", "key"], TENSORS
     counts = [products(kernels_of, way, along) for along in subsets]
-    print(counts)
     assert counts[0] > 0
     assert all(fewer < more for fewer, more in itertools.pairwise(counts)), counts
 

@@ -6,6 +6,9 @@ import pytest
 from jflash._backends.base import Device
 from jflash._dispatch import devices
 from tests.support.cases import CASES, KINDS, lengths
+from tests.support.derivatives import cases as derivative_cases
+from tests.support.derivatives import oracle as derivatives
+from tests.support.derivatives import ways
 from tests.support.large_logits import CALLS, of_every_size
 from tests.support.oracle import check, draw
 from tests.support.sparse import cases
@@ -46,6 +49,13 @@ def test_wide_heads(kind, name, older_card):
     (dtype, precision), (shape, options) = KINDS[kind], (CASES | TERM_CASES)[f"{name}_256"]
     inputs = draw(dtype, **shape | {"H": 576, "Hv": 512})
     check(inputs, "triton", precision=precision, **options)
+
+
+@pytest.mark.parametrize("name", ["ragged_lengths", "ragged_every_term"])
+@pytest.mark.parametrize("H", [64, 128, 256])
+def test_derivatives(H, name, older_card):
+    given = derivative_cases.sample(f"{name}_{H}", ways.forward_over_reverse, jnp.bfloat16)
+    derivatives.check(given, "triton")
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])

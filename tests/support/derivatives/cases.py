@@ -13,10 +13,10 @@ def _among(*names):
     return {name: (CASES | TERM_CASES)[name] for name in names}
 
 
-def _with_every_term(H):
+def _with_every_term(H, **other):
     """The kernels for second derivatives take only a `score_mod` that adds to the score."""
     shape, masks = CASES[f"ragged_every_mask_{H}"]
-    return Case(shape, masks | everything(2, 2, 700, 700) | {"score_mod": t5(2)})
+    return Case(shape, masks | everything(2, 2, 700, 700) | {"score_mod": t5(2)} | other)
 
 
 _PACKED = {
@@ -51,6 +51,7 @@ DERIVATIVE_CASES = {
         *("ragged_reproducible_128", "gpt_oss", "gemma_2"),
     ),
     **{f"ragged_every_term_{H}": _with_every_term(H) for H in (64, 128, 256)},
+    **{f"ragged_vectors_{H}": _with_every_term(H, bias=normal(700)) for H in (64, 128, 256)},
     "ragged_packed": Case(dict(T=400, S=450, N=4, K=2, H=64), CAUSAL | _PACKED),
     "ragged_packed_with_terms": Case(
         dict(T=400, S=450, H=128),

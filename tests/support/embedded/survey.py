@@ -15,6 +15,7 @@ from jflash._backends.hopper import backward, backward_plan, forward, legs, redu
 from jflash._backends.mosaic import split_queue, stream_k
 from jflash._backends.mosaic.folded_walks import FoldedWalks
 from jflash._backends.triton import backward as triton_backward
+from jflash._backends.triton import derivative_tuning
 from jflash._backends.triton import launch as triton_launch
 from jflash._backends.triton import tuning as triton_tuning
 from tests.support import h200
@@ -30,6 +31,7 @@ TUNING_LINES = {
 }
 #: Each row of Triton's table for the H200.
 TRITON_TILES = {f"tiles for {kind}, {width}" for kind, width in triton_tuning.TABLES[90]}
+DERIVATIVE_TILES = {f"derivatives for {kind}, {width}" for kind, width in derivative_tuning._HOPPER}
 
 
 def _sharing(scheduler):
@@ -82,6 +84,10 @@ def _triton_tiles(_, problem, device):
     yield f"tiles for {triton_tuning.products(problem)}, {triton_tuning.widest(problem)}"
 
 
+def _derivative_tiles(_, problem, device):
+    yield f"derivatives for {triton_tuning.products(problem)}, {triton_tuning.widest(problem)}"
+
+
 #: A function, and what its result and its arguments tell.
 _WATCHED = [
     (forward, "_launch", _forward),
@@ -93,6 +99,7 @@ _WATCHED = [
     (triton_backward.TritonBackward, "along_keys", _groups_and_atomics),
     (triton_backward.TritonBackward, "reduction", _sweep),
     (triton_tuning, "of", _triton_tiles),
+    (derivative_tuning, "of", _derivative_tiles),
 ]
 
 
