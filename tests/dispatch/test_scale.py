@@ -6,7 +6,7 @@ import numpy as np
 
 import jflash
 from jflash._selfcheck.reference import reference
-from tests.support import ring
+from tests.support import ring, slow_back_end
 from tests.support.oracle import draw, with_padding
 
 LENGTHS = {"query_seq_lengths": np.array([70, 33]), "is_causal": True}
@@ -56,7 +56,9 @@ def test_tangent_and_second_derivative():
         return (out.astype(jnp.float32) * inputs.d_out).sum()
 
     both = jax.jit(lambda x: (jax.jacfwd(loss)(x), jax.jacfwd(jax.grad(loss))(x)))
-    np.testing.assert_allclose(both(1e-8)[0], exact(inputs, 1e-8), rtol=TOLERANCE)
+    with slow_back_end.expected(stays_on_xla=True):
+        tangent, _ = both(1e-8)
+    np.testing.assert_allclose(tangent, exact(inputs, 1e-8), rtol=TOLERANCE)
     curvature = (exact(inputs, 0.2 + 1e-6) - exact(inputs, 0.2 - 1e-6)) / 2e-6
     np.testing.assert_allclose(both(0.2), (exact(inputs, 0.2), curvature), rtol=TOLERANCE)
 

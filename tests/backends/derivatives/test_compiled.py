@@ -38,7 +38,7 @@ def name_of(call):
     if "triton_kernel" in call:  # Its name is in the compressed kernel.
         escaped = re.search(r'backend_config="(.*)"', call)[1]
         call = zlib.decompress(codecs.escape_decode(escaped)[0]).decode("latin-1")
-    return re.search(r"jflash_([a-z]+)", call)[1]
+    return re.search(r"jflash_(?!fingerprint)([a-z]+)", call)[1]
 
 
 def kernels_in(compiled):
