@@ -146,7 +146,7 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
       reproducible: Whether gradients must be the same from run to run, bit for bit.
       batch_invariant: Whether a query's output must have the same bits whatever the other rows and
         queries of the call, here and in `attention_varlen` and `paged_attention`.
-      forward_mode: Whether `jax.jvp` is allowed.
+      forward_mode: Whether `jax.jvp` is allowed. Gradients cost the same with it.
 
     Returns:
       The output, [..., T, N, Hv]. With `return_residual`, also lse: float32 [..., T, N], in
