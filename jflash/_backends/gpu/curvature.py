@@ -17,13 +17,16 @@ beforehand, so the first launch measures e and takes that product out. The secon
 import abc
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jflash._backends.base import Device, delta_of, sink_weights, sum_heads, sum_like
 from jflash._backends.gpu.recomputation import Recomputation
+from jflash._jax.numbers import round_up
 from jflash._problem.problem import Direction, Gradients, Problem, Result
+from jflash._schedule.walks import Schedule, TileShape, by_query
 from jflash._sizes import Side
 
 #: One side's two tensors, or their tangents. The first ones of both sides give the scores, and the
@@ -49,9 +52,9 @@ class CurvaturePass(Recomputation):
         kernels = cls(problem, result, d_result, device, direction)
         gain = problem.terms.gain
         rough = kernels._rough_delta_tangent()
-        d_query, error = kernels.along_queries(rough / gain, kernels._row_sums(rough) / gain)
+        d_query, error = kernels._along_queries(rough / gain, kernels._row_sums(rough) / gain)
         exact = rough.at[..., : error.shape[2]].add(error * gain)
-        in_parts = kernels.along_keys(exact / gain)
+        in_parts = kernels._along_keys(exact / gain)
         d_key, d_value = (sum_heads(x, problem.sizes.K).astype(kernels.dtype) for x in in_parts)
         found = {"query": d_query, "key": d_key, "value": d_value}
         if "sinks" in problem.wanted:
@@ -59,14 +62,41 @@ class CurvaturePass(Recomputation):
         return found
 
     @abc.abstractmethod
-    def along_queries(
+    def tile(self, side: Side) -> TileShape:
+        """The kernel's tiles, with this side as their rows."""
+
+    @abc.abstractmethod
+    def launch(
+        self,
+        side: Side,
+        schedule: Schedule,
+        heads: int,
+        delta_tangent: jax.Array,
+        row_sums: jax.Array | None,
+        shapes: Sequence[jax.ShapeDtypeStruct],
+    ) -> tuple[jax.Array, jax.Array]:
+        """Runs the kernel, for so many heads that have work tiles, and returns these two arrays."""
+
+    def key_tile(self) -> TileShape:
+        return self.tile(Side.KEY)
+
+    def _along_queries(
         self, delta_tangent: jax.Array, row_sums: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """dQ', and e = rowsum(dS') - `row_sums` for whole tiles of queries."""
+        B, T, _, N, *_ = self.problem.sizes
+        tile = self.tile(Side.QUERY)
+        shapes = [
+            jax.ShapeDtypeStruct(self.problem.query.shape, self.dtype),
+            jax.ShapeDtypeStruct((B, N, round_up(T, tile.queries)), jnp.float32),
+        ]
+        schedule = by_query(self.problem, tile)
+        return self.launch(Side.QUERY, schedule, N, delta_tangent, row_sums, shapes)
 
-    @abc.abstractmethod
-    def along_keys(self, delta_tangent: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """dK' and dV' for `key_heads` heads. More than K are float32 parts of their sums."""
+    def _along_keys(self, delta_tangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """dK' and dV', as `key_parts`."""
+        shapes = self.key_parts()
+        return self.launch(Side.KEY, self.key_schedule, self.key_heads, delta_tangent, None, shapes)
 
     def tensors(self, side: Side) -> tuple[Pair, Pair]:
         """(Q, dO) or (K, V), and their tangents."""

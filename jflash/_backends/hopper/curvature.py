@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 
 from jflash._backends.gpu.curvature import CurvaturePass
 from jflash._backends.hopper import alternating, derivative_tuning
@@ -18,7 +17,7 @@ from jflash._backends.mosaic.terms import TermOperands
 from jflash._backends.mosaic.tile import Ref
 from jflash._backends.mosaic.tile_scheduler import TileScheduler
 from jflash._jax.numbers import round_up
-from jflash._schedule.walks import Schedule, TileShape, by_query
+from jflash._schedule.walks import Schedule, TileShape
 from jflash._sizes import Side
 
 #: Five values for each query, and the scale.
@@ -26,27 +25,10 @@ _TABLES = 6
 
 
 class HopperCurvature(CurvaturePass):
-    def key_tile(self) -> TileShape:
-        return self._config(Side.KEY).tile(Side.KEY)
+    def tile(self, side: Side) -> TileShape:
+        return self._config(side).tile(side)
 
-    def along_queries(
-        self, delta_tangent: jax.Array, row_sums: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        problem = self.problem
-        shapes = [
-            jax.ShapeDtypeStruct(problem.query.shape, self.dtype),
-            jax.ShapeDtypeStruct(row_sums.shape, jnp.float32),
-        ]
-        schedule = by_query(problem, self._config(Side.QUERY).tile(Side.QUERY))
-        return self._launch(Side.QUERY, schedule, problem.sizes.N, delta_tangent, row_sums, shapes)
-
-    def along_keys(self, delta_tangent: jax.Array) -> tuple[jax.Array, jax.Array]:
-        shapes = self.key_parts()
-        return self._launch(
-            Side.KEY, self.key_schedule, self.key_heads, delta_tangent, None, shapes
-        )
-
-    def _launch(
+    def launch(
         self,
         side: Side,
         schedule: Schedule,

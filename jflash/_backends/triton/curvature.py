@@ -28,9 +28,8 @@ from jflash._backends.triton.tile import (
     zero_chunks,
 )
 from jflash._backends.triton.walk import bounds_of, may_be_idle, take_work_tile, tile_at
-from jflash._jax.numbers import round_up
 from jflash._problem.problem import Direction, Gradients, Problem, Result
-from jflash._schedule.walks import Schedule, TileShape, by_query
+from jflash._schedule.walks import Schedule, TileShape
 from jflash._sizes import Side
 
 
@@ -74,27 +73,10 @@ class TritonCurvature(CurvaturePass):
         problem = problem.with_arrays(rounded(problem.arrays()))
         return super().run(problem, result, d_result, direction, device)
 
-    def key_tile(self) -> TileShape:
-        return self._config.tile(Side.KEY)
+    def tile(self, side: Side) -> TileShape:
+        return self._config.tile(side)
 
-    def along_queries(
-        self, delta_tangent: jax.Array, row_sums: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        B, T, _, N, *_ = self.problem.sizes
-        shapes = [
-            jax.ShapeDtypeStruct(self.problem.query.shape, self.dtype),
-            jax.ShapeDtypeStruct((B, N, round_up(T, self._config.rows)), np.float32),
-        ]
-        schedule = by_query(self.problem, self._config.tile(Side.QUERY))
-        return self._launch(Side.QUERY, schedule, N, delta_tangent, row_sums, shapes)
-
-    def along_keys(self, delta_tangent: jax.Array) -> tuple[jax.Array, jax.Array]:
-        shapes = self.key_parts()
-        return self._launch(
-            Side.KEY, self.key_schedule, self.key_heads, delta_tangent, None, shapes
-        )
-
-    def _launch(
+    def launch(
         self,
         side: Side,
         schedule: Schedule,
