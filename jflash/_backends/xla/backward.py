@@ -8,6 +8,8 @@ delta must match this pass's own P and dP, and there are two ways to get it:
                                       is the forward pass's to the last bit. A CPU takes this way.
     delta = rowsum(P * dP) - dlse.    Right however the products round, as to TF32, but it takes a
                                       first walk over all tiles. An accelerator takes this way.
+
+So does a pass that JAX differentiates, as the tangent of O is rounded and has no correction.
 """
 
 from collections.abc import Callable
@@ -48,7 +50,7 @@ def backward(
     """`products_round` says whether the device's products may round their operands."""
     K = problem.sizes.K
     # rowsum(P * dP) needs whole rows, which a step of ring attention does not have.
-    walks_twice = products_round and problem.has_all_keys
+    walks_twice = (products_round or differentiable) and problem.has_all_keys
     # One walk needs the forward pass's scores to the last bit. A CPU orders a product's sums by its
     # shape, so there K @ Q.T has the bits of Q @ K.T only if it is square.
     is_square = tile.queries * max(tile.heads // K, 1) == tile.keys
