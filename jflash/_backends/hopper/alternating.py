@@ -85,8 +85,7 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
     def store(self, warpgroup: jax.Array, index: jax.Array, carry: Carry) -> None: ...
 
     def roles(self) -> list[Role]:
-        consumers, producer = self.config.registers
-        return [Role(self.consume, 2, consumers), Role.of_warps(producer, (self.produce, 1))]
+        return [Role(self.consume, 2, registers=240), Role.of_warps(24, (self.produce, 1))]
 
     def consume(self, warpgroup: jax.Array) -> None:
         shared = self.shared
@@ -99,14 +98,14 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
             for pipeline in shared.rows:
                 pipeline.wait(index)
             carry = self.walk(steps, step, step(np.int32(0), None))
-            ptx.await_turn(warpgroup)
+            self.await_turn(warpgroup)
             adding = self.start_sums(first + steps - 1, carry)
-            ptx.give_turn(1 - warpgroup)
+            self.pass_turn(warpgroup)
             self.store(warpgroup, index, (self.added(first + steps - 1, adding, 0), carry[1]))
             return first + steps
 
         open_all(*shared.rows, *shared.columns, *shared.terms)
-        branches.when(warpgroup == 1, lambda: ptx.give_turn(1 - warpgroup))
+        branches.when(warpgroup == 1, lambda: self.pass_turn(warpgroup))
         tile_scheduler.consume(shared.work_tiles, one_work_tile, np.int32(0))
         plgpu.wait_smem_to_gmem(0)
 
@@ -129,14 +128,16 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
         bits = None
         if self.inputs.tests.can_hide:
             bits = branches.cond(j < masked, lambda: self.seen(warpgroup, index, j), all_seen)
-        ptx.await_turn(warpgroup)
+        self.await_turn(warpgroup)
         adding = None if carry is None else self.start_sums(n - 1, carry)
+        if carry is not None and adding is not None and not self.config.overlaps:
+            carry, adding = (self.added(n - 1, adding, pending=0), carry[1]), None
         shared.columns[0].wait(n)
         scores = self.start_product(warpgroup, index, n, shared.rows[0], shared.columns[0])
         if carry is not None and adding is not None:
             carry = self.added(n - 1, adding, pending=1), carry[1]
         others, pending = self.start_others(warpgroup, index, n)
-        ptx.give_turn(1 - warpgroup)
+        self.pass_turn(warpgroup)
         step = Step(warpgroup, index, n, j == steps - 1)
 
         def wait_for_others() -> list[jax.Array | None]:
@@ -179,6 +180,14 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
             if name in self.summed_columns:
                 self.columns(name).release(n)
         return sums
+
+    def await_turn(self, warpgroup: jax.Array) -> None:
+        if self.config.overlaps:
+            ptx.await_turn(warpgroup)
+
+    def pass_turn(self, warpgroup: jax.Array) -> None:
+        if self.config.overlaps:
+            ptx.give_turn(1 - warpgroup)
 
     def columns(self, name: str) -> Pipeline:
         return self.shared.columns[self.column_names.index(name)]

@@ -23,7 +23,6 @@ class DerivativeConfig(NamedTuple):
       bias_stages: How many tiles of a bias, and of its tangent.
       staging_columns: Of the buffer through which a warpgroup stores its results. With none, they
         go straight from the registers.
-      registers: Of each consumer, and of the producer.
       rows: In a tile.
     """
 
@@ -32,8 +31,12 @@ class DerivativeConfig(NamedTuple):
     row_stages: int = 2
     bias_stages: int = 2
     staging_columns: int = 128
-    registers: tuple[int, int] = (240, 24)
     rows: int = 128
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a warpgroup may wait for a step's tiles while the last step's are in use."""
+        return self.stages > 1
 
     def tile(self, side: Side) -> TileShape:
         """With this side as its rows."""
@@ -59,19 +62,19 @@ class Holding(NamedTuple):
 
 def tangent(problem: Problem, holding: Holding) -> DerivativeConfig:
     """A step has two tiles of products in registers, and the terms need as many again."""
-    columns = 128 if problem.sizes.Hv <= 64 else 64
+    columns = 128 if _is_small(problem) else 64
     is_plain = tuning.is_plain(problem)
     return _fitted(problem, holding, DerivativeConfig(columns if is_plain else columns // 2))
 
 
-def curvature_columns(problem: Problem) -> int:
-    """A step has four tiles of products in registers. Both launches take the same."""
-    is_small = max(problem.sizes.H, problem.sizes.Hv) <= 64
-    return 64 if is_small and tuning.is_plain(problem) else 32
-
-
 def curvature(problem: Problem, holding: Holding) -> DerivativeConfig:
-    return _fitted(problem, holding, DerivativeConfig(curvature_columns(problem)))
+    """A step has four tiles of products in registers."""
+    columns = 64 if _is_small(problem) and tuning.is_plain(problem) else 32
+    return _fitted(problem, holding, DerivativeConfig(columns))
+
+
+def _is_small(problem: Problem) -> bool:
+    return max(problem.sizes.H, problem.sizes.Hv) <= 64
 
 
 def _fitted(problem: Problem, holding: Holding, config: DerivativeConfig) -> DerivativeConfig:
@@ -86,7 +89,7 @@ def _fitted(problem: Problem, holding: Holding, config: DerivativeConfig) -> Der
         return held + config.stages * config.columns * columns + terms + 1024
 
     savings = [("stages", 2), ("staging_columns", 64), ("row_stages", 1), ("staging_columns", 0)]
-    for name, most in [*savings, ("columns", 64), ("bias_stages", 1), ("stages", 1)]:
+    for name, most in [*savings, ("bias_stages", 1), ("stages", 1)]:
         if shared_bytes(config) > tuning.SHARED_BYTES:
             config = config._replace(**{name: min(getattr(config, name), most)})
     return config

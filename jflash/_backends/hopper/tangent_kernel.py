@@ -23,7 +23,7 @@ from jflash._backends.mosaic.logits import Derivatives, TermsReader
 from jflash._backends.mosaic.pipeline import open_all
 from jflash._backends.mosaic.softmax import OnlineSoftmax, rescale_factor
 from jflash._backends.mosaic.staging import OutCorrection, write_out
-from jflash._backends.mosaic.tangent_softmax import Centres, Rates, as_operand, summed
+from jflash._backends.mosaic.tangent_softmax import Centres, Rates, as_operand, rescaled, summed
 from jflash._backends.mosaic.terms import ScoreTile, TermOperands, TermPipelines
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, along_rows, share_of, side_by_side, zeros
 from jflash._jax.numbers import Numeric
@@ -31,7 +31,7 @@ from jflash._problem.problem import Result
 
 _OF_QUERY, _OF_KEY, _OF_VALUE = map(tangent_name, ("query", "key", "value"))
 #: The registers hold this many columns of both earlier sums beside a leg's own.
-_COLUMNS_AT_ONCE = 32
+_COLUMNS_AT_ONCE = 16
 
 
 class TangentInputs(NamedTuple):
@@ -203,12 +203,11 @@ class TangentKernel(AlternatingBlock):
         out, moved, gauged = sums
         of_rows = ptx.load_strips(saved.at[:3])
         factor = rescale_factor(of_rows[:, :8].max(axis=1), state.softmax.reference, self.plan)
-        shift = state.centres.centre - of_rows[:, 8:16].max(axis=1)
+        shift = jnp.where(factor == 0, 0.0, state.centres.centre - of_rows[:, 8:16].max(axis=1))
         width = out.shape[1]
 
         def earlier(start: int, stop: int) -> jax.Array:
-            x = ptx.load_strips(saved.at[3 + start // 8 : 3 + stop // 8])
-            return x * along_rows(factor, x)
+            return rescaled(ptx.load_strips(saved.at[3 + start // 8 : 3 + stop // 8]), factor)
 
         outs, moveds = [], []
         for start in range(0, width, _COLUMNS_AT_ONCE):

@@ -50,8 +50,8 @@ class Centres(NamedTuple):
         return cls(row_constant(0), row_constant(0), zeros(8))
 
     def rescaled(self, factor: jax.Array) -> "Centres":
-        moments = self.moments * along_rows(factor, self.moments)
-        return Centres(self.centre, self.anchor * factor, moments)
+        centre = jnp.where(factor == 0, 0.0, self.centre)
+        return Centres(centre, self.anchor * factor, rescaled(self.moments, factor))
 
     def moved(
         self, weights: jax.Array, rates: Rates, earlier: jax.Array, totals: jax.Array
@@ -94,7 +94,7 @@ def raised_references(
     def raised() -> tuple[OnlineSoftmax, Centres, tuple[jax.Array, ...]]:
         moves = exponents.max(axis=1) > _LARGEST_EXPONENT
         moved, rescale = softmax.moved_to(peaks, moves, plan)
-        return moved, centres.rescaled(rescale), tuple(x * along_rows(rescale, x) for x in sums)
+        return moved, centres.rescaled(rescale), tuple(rescaled(x, rescale) for x in sums)
 
     is_too_large = ptx.any_in_warp(exponents > _LARGEST_EXPONENT)
     return branches.cond(is_too_large, raised, lambda: (softmax, centres, sums))
@@ -105,6 +105,12 @@ def as_operand(
 ) -> jax.Array:
     """After dropout, whose `kept_bits` these are."""
     return ptx.pin(reader.dropped(x, kept, again=True).astype(dtype))
+
+
+def rescaled(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """Rows with a factor of 0 become 0. An additive mask's tangent may have overflowed them."""
+    factors = along_rows(factor, x)
+    return lax.select(factors != 0, x * factors, jnp.zeros_like(x))
 
 
 def summed(x: jax.Array) -> jax.Array:

@@ -145,6 +145,10 @@ def jflash_tangent(
 
         v = held(value, plan.values, buffers, at, at.column, has_idle)[0]
         weighted *= shrink[:, None]
+        if moving.bias:  # The tangent of an additive mask may overflow sums that lose all weight.
+            moved = tl.where(shrink[:, None] == 0, 0.0, moved)
+            centre = tl.where(shrink == 0, 0.0, centre)
+            moment = tl.where(shrink == 0, 0.0, moment)
         moved *= shrink[:, None]
         if moving.logits:
             rates = _with_terms(
