@@ -77,7 +77,7 @@ def sample(name, way, dtype, **how):
 
 
 def _with_a_sink_token(inputs, at, lift):
-    """One key shares a component with all queries, which lifts its logits."""
+    """The keys `at` share a component with all queries, which lifts their logits."""
     query, key = inputs.query.copy(), inputs.key.copy()
     query[..., 0], key[:, at, :, 0] = 8, lift * query.shape[-1] ** 0.5 / 8
     return inputs._replace(query=query, key=key)
@@ -107,6 +107,7 @@ def hard_samples(way, dtype, **shape):
         "a sink token at the start": only(of(_with_a_sink_token(usual, 0, 14)), *by_scores),
         "a sink token at the end": only(of(_with_a_sink_token(usual, -1, 14)), *by_scores),
         "a sink token that takes all": only(of(_with_a_sink_token(usual, 70, 60)), *by_scores),
+        "three sink tokens": of(_with_a_sink_token(usual, slice(3), 60)).with_means(value=4),
         "logits that keep rising": of(with_spikes(draw(dtype, **shape))),
         "logits of ten thousand": _small(of(draw(dtype, **shape, spread=50)), 2**-6),
         "logits of ten million": _small(of(draw(dtype, **shape, spread=2000)), 2**-11),
