@@ -107,3 +107,7 @@ def test_second_derivatives_of_a_score_mod_that_is_curved(implementation, dtype)
 def test_wide_heads(way, implementation, dtype):
     H = 192 if dtype == jnp.float32 else 320
     check(sample(way, draw(dtype, T=70, N=1, H=H), CAUSAL), implementation, stays_on_xla=True)
+
+
+def test_terms_that_fill_shared_memory(implementation, dtype):
+    check(cases.in_one_stage(dtype, T=300, S=290), implementation)

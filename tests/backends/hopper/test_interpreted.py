@@ -10,11 +10,12 @@ import pytest
 import jflash
 from jflash._backends.base import Device
 from jflash._backends.gpu import backend
-from jflash._backends.hopper import backward_choices, legs
+from jflash._backends.hopper import backward_choices, derivative_tuning, legs
 from jflash._dispatch import devices
 from jflash._schedule import diagonals, splits
 from tests.support import diagonal_cases, paged_cases, sequences, varlen, wide_cases
 from tests.support.cases import CASES, CAUSAL, lengths
+from tests.support.derivatives import cases as derivative_cases
 from tests.support.derivatives import oracle as derivatives
 from tests.support.derivatives import ways
 from tests.support.interpreting import with_rules
@@ -235,3 +236,16 @@ def test_legs_under_meanflow(in_the_interpreter, monkeypatch):
     monkeypatch.setitem(legs.KEYS, "bfloat16", 256)
     inputs = with_spikes(draw(jnp.bfloat16, T=20, S=600, N=1, H=40))
     derivatives.check(derivatives.sample(ways.meanflow, inputs, {}), "hopper", within=with_rules)
+
+
+def test_second_derivatives_in_one_stage(in_the_interpreter, monkeypatch):
+    stages, usual = set(), derivative_tuning.curvature
+
+    def recording(*arguments):
+        stages.add((config := usual(*arguments)).stages)
+        return config
+
+    monkeypatch.setattr(derivative_tuning, "curvature", recording)
+    given = derivative_cases.in_one_stage(jnp.bfloat16, T=70, S=70)
+    derivatives.check(given, "hopper", within=with_rules)
+    assert 1 in stages

@@ -3,9 +3,9 @@
 import numpy as np
 
 from tests.support.cases import CASES, CAUSAL, Case, ints, lengths
-from tests.support.derivatives import oracle
+from tests.support.derivatives import oracle, ways
 from tests.support.oracle import draw, with_means, with_spikes
-from tests.support.term_cases import TERM_CASES, everything, t5
+from tests.support.term_cases import TERM_CASES, dropout, everything, slopes, t5
 from tests.support.with_reference import normal
 
 
@@ -74,6 +74,13 @@ TANGENT_CASES = _among(
 def sample(name, way, dtype, **how):
     shape, options = (DERIVATIVE_CASES | TANGENT_CASES)[name]
     return oracle.sample(way, draw(dtype, **shape), options, **how)
+
+
+def in_one_stage(dtype, T, S):
+    """Its terms leave Hopper's kernel for second derivatives room for one tile of columns."""
+    options = dropout(0.2) | {"bias": normal(T, S), "alibi_slopes": slopes(1), "score_mod": t5(1)}
+    inputs = draw(dtype, T=T, S=S, N=1, H=128)
+    return oracle.sample(ways.forward_over_reverse, inputs, options, [*oracle.TENSORS, "d_out"])
 
 
 def _with_a_sink_token(inputs, at, lift):
