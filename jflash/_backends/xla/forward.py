@@ -43,6 +43,8 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
             values = here.values(tiles.product("bkth,bksh->bkts", query, key), seen)
             weights, shrink, maximum = tiles.weigh(values, maximum, factor, axis=-1)
             added = tiles.with_values(problem, "bkts,bksv->bktv", here.dropped(weights), value)
+            if differentiable:  # An additive mask's tangent may overflow sums that lose all weight.
+                out, total = (jnp.where(shrink == 0, lax.stop_gradient(x), x) for x in (out, total))
             out, total = out * shrink, total * shrink
             if problem.batch_invariant:
                 out, total = tiles.unfused(out), tiles.unfused(total)

@@ -13,7 +13,7 @@ import pytest
 
 from jflash._dispatch import devices
 from tests.support.derivatives import cases, ways
-from tests.support.derivatives.oracle import check_each, run, sample
+from tests.support.derivatives.oracle import check, check_each, run, sample
 from tests.support.means import assert_dq_is_as_good_as_jax_nns
 from tests.support.oracle import draw, with_means, with_spikes
 
@@ -38,6 +38,12 @@ def test_in_float32(precision, way, in_float32):
 @pytest.mark.parametrize("way", [ways.meanflow, ways.forward_over_reverse])
 def test_a_bias_of_minus_a_billion(way, implementation, dtype):
     check_each(cases.additive_masks(way, dtype, T=290, S=300, H=64), implementation)
+
+
+@pytest.mark.parametrize("way", ways.FIRST_ORDER)
+@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
+def test_a_bias_whose_tangent_is_the_least_float_too(kind, way, implementation):
+    check(cases.with_a_gain_on_its_mask(way, kind, T=300, N=1, H=64), implementation)
 
 
 @pytest.fixture

@@ -141,3 +141,14 @@ def additive_masks(way, dtype, T, S, **shape):
         name: oracle.sample(way, inputs, {"bias": np.where(x, normal(T, S), np.float32(-1e9))})
         for name, x in masks.items()
     }
+
+
+def with_a_gain_on_its_mask(way, dtype, T, **shape):
+    """A gain that multiplies an additive mask gives the bias a tangent as low as itself.
+
+    The mask is a band, so most rows begin with tiles that it hides whole.
+    """
+    i, j = np.ogrid[:T, :T]
+    bias = np.where(abs(i - j) < 20, normal(T, T), np.finfo(np.float32).min)
+    given = oracle.sample(way, draw(dtype, T=T, **shape), {"bias": bias})
+    return given._replace(tangents=given.tangents | {"bias": bias})
