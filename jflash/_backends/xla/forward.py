@@ -15,8 +15,8 @@ from jflash._problem.problem import Problem, Result
 from jflash._schedule.walks import TileShape
 from jflash._sizes import Side
 
-#: For each query: the sum of P * V, the largest value, and the sum of P.
-_Sums = tuple[jax.Array, jax.Array, jax.Array]
+#: For each query: the sum of P * V, the largest value, the sum of P, and the drift of `_centred`.
+_Sums = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
 
 
 def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
@@ -37,25 +37,31 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
         factor = tiles.factor_of(problem, rows)
 
         def step(at: jax.Array, seen: jax.Array | None, sums: _Sums) -> _Sums:
-            out, maximum, total = sums
+            out, maximum, total, drift = sums
             columns, key, value = source.key_tile(group, row, at)
             here = terms.at(rows, columns)
             values = here.values(tiles.product("bkth,bksh->bkts", query, key), seen)
             weights, shrink, maximum = tiles.weigh(values, maximum, factor, axis=-1)
+            if drift is not None:
+                # An additive mask's tangent may overflow sums that lose all weight.
+                out, total, drift = (
+                    jnp.where(shrink == 0, lax.stop_gradient(x), x) for x in (out, total, drift)
+                )
+                weights, shrink, drift = _centred(weights, shrink, total, drift)
             added = tiles.with_values(problem, "bkts,bksv->bktv", here.dropped(weights), value)
-            if differentiable:  # An additive mask's tangent may overflow sums that lose all weight.
-                out, total = (jnp.where(shrink == 0, lax.stop_gradient(x), x) for x in (out, total))
             out, total = out * shrink, total * shrink
             if problem.batch_invariant:
                 out, total = tiles.unfused(out), tiles.unfused(total)
-            return out + added, maximum, total + weights.sum(-1, keepdims=True)
+            return out + added, maximum, total + weights.sum(-1, keepdims=True), drift
 
         total = jnp.zeros_like(query, wide, shape=(*query.shape[:-1], 1))
         out = jnp.zeros_like(query, wide, shape=(*query.shape[:-1], Hv))
-        start = out, total - jnp.inf, total
-        out, maximum, total = loops.walk(source.queries.rows(group, row), row, step, start)
+        start = out, total - jnp.inf, total, total if differentiable else None
+        out, maximum, total, drift = loops.walk(source.queries.rows(group, row), row, step, start)
         out /= jnp.where(total == 0, 1, total)
         normaliser = tiles.normaliser_of(maximum, total)
+        if drift is not None:
+            normaliser = normaliser._replace(log_sum=normaliser.log_sum + drift)
         if problem.terms.sinks is not None:
             sinks = rows.pick(problem.terms.sinks[..., None], 0).astype(wide)
             sinks = jnp.broadcast_to(sinks, [x.size for x in rows]).reshape(total.shape)
@@ -73,6 +79,22 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
     )
     result = jax.tree.map(source.joined, tiled)
     return result.map_rows(lambda x: x[..., 0].swapaxes(1, 2))
+
+
+def _centred(
+    weights: jax.Array, shrink: jax.Array, total: jax.Array, drift: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The same values of the weights, `shrink` and `drift`, with other derivatives.
+
+    The product with V rounds the weights' tangents, so those must not share a large part. All sums
+    are therefore kept relative to exp(drift), which is 1 and changes as the row's total does.
+    """
+    weights *= jnp.exp(-drift)
+    summed = total * shrink + weights.sum(-1, keepdims=True)
+    is_empty = summed == 0
+    log_sum = jnp.log(jnp.where(is_empty, 1, summed))
+    shift = log_sum - lax.stop_gradient(log_sum)
+    return weights * jnp.exp(-shift), shrink * jnp.exp(-shift), drift + shift
 
 
 def _out_correction(x: jax.Array, dtype: DTypeLike) -> jax.Array:
