@@ -29,7 +29,7 @@ from jflash._backends.mosaic.masking import Seen, all_seen
 from jflash._backends.mosaic.pipeline import Pipeline, landing_barrier, open_all
 from jflash._backends.mosaic.tensor import GlobalTensor
 from jflash._backends.mosaic.terms import TermOperands
-from jflash._backends.mosaic.tile import Ref, Tile
+from jflash._backends.mosaic.tile import CHUNK, Ref, Tile
 from jflash._jax.numbers import Numeric
 
 #: The matrices that the tensor cores add to.
@@ -94,9 +94,14 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
             work = tile_scheduler.read(shared.work_tiles, index)
             steps = self.steps(work)
             masked = work.walk.masked * self.members
-            step = functools.partial(self.step, warpgroup, index, first, masked, steps)
             for pipeline in shared.rows:
                 pipeline.wait(index)
+            held = None
+            if self.config.held_columns:
+                rows = shared.rows[0][index].rows_of(warpgroup)
+                held = ptx.load_matrix(rows.part(0, self.config.held_columns))
+                ptx.fence()  # The threads' reads must end before TMA writes there again.
+            step = functools.partial(self.step, warpgroup, index, held, first, masked, steps)
             carry = self.walk(steps, step, step(np.int32(0), None))
             self.await_turn(warpgroup)
             adding = self.start_sums(first + steps - 1, carry)
@@ -117,6 +122,7 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
         self,
         warpgroup: jax.Array,
         index: jax.Array,
+        held: jax.Array | None,
         first: Numeric,
         masked: Numeric,
         steps: Numeric,
@@ -133,10 +139,11 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
         if carry is not None and adding is not None and not self.config.overlaps:
             carry, adding = (self.added(n - 1, adding, pending=0), carry[1]), None
         shared.columns[0].wait(n)
-        scores = self.start_product(warpgroup, index, n, shared.rows[0], shared.columns[0])
+        start = functools.partial(self.start_part, warpgroup, index, held, n)
+        scores, pending = start(self.row_names[0], self.column_names[0], None)
         if carry is not None and adding is not None:
-            carry = self.added(n - 1, adding, pending=1), carry[1]
-        others, pending = self.start_others(warpgroup, index, n)
+            carry = self.added(n - 1, adding, pending), carry[1]
+        others, pending = self.start_others(start, n)
         self.pass_turn(warpgroup)
         step = Step(warpgroup, index, n, j == steps - 1)
 
@@ -152,10 +159,32 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
         products = Products(wgmma.wait(scores, pending), Seen(j < masked, bits), wait_for_others)
         return self.make_operands(step, products, carry)
 
+    def start_part(
+        self,
+        warpgroup: jax.Array,
+        index: jax.Array,
+        held: jax.Array | None,
+        n: Numeric,
+        row: str,
+        column: str,
+        into: wgmma.InFlight | None,
+    ) -> tuple[wgmma.InFlight, int]:
+        """Starts into + rows @ columns.T, and tells how many products that takes."""
+        rows, columns = self.shared.rows[self.row_names.index(row)], self.columns(column)
+        if held is None or row != self.row_names[0]:
+            return self.start_product(warpgroup, index, n, rows, columns, into), 1
+        width = held.shape[1]
+        into = wgmma.start(held, columns[n].part(0, width).T, into)
+        if width == rows.columns:
+            return into, 1
+        rest = width // CHUNK, rows.columns - width
+        own = rows[index].rows_of(warpgroup + ptx.opaque_zero(n))
+        return wgmma.start(own.part(*rest), columns[n].part(*rest).T, into), 2
+
     def start_others(
-        self, warpgroup: jax.Array, index: jax.Array, n: Numeric
+        self, start: Callable[..., tuple[wgmma.InFlight, int]], n: Numeric
     ) -> tuple[list[wgmma.InFlight | None], int]:
-        """`other_products`, with None for one of zeros, and the number of their parts."""
+        """`other_products`, with None for one of zeros, and how many products they take."""
         started: list[wgmma.InFlight | None] = []
         arrived = {self.column_names[0]}
         count = 0
@@ -163,14 +192,11 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
             total = None
             for row, column in parts:
                 if row in self.row_names and column in self.column_names:
-                    rows = self.shared.rows[self.row_names.index(row)]
                     if column not in arrived:  # A second wait would be one for the next entry.
                         self.columns(column).wait(n)
                         arrived.add(column)
-                    total = self.start_product(
-                        warpgroup, index, n, rows, self.columns(column), total
-                    )
-                    count += 1
+                    total, products = start(row, column, total)
+                    count += products
             started.append(total)
         return started, count
 

@@ -23,6 +23,8 @@ class DerivativeConfig(NamedTuple):
       bias_stages: How many tiles of a bias, and of its tangent.
       staging_columns: Of the buffer through which a warpgroup stores its results. With none, they
         go straight from the registers.
+      held_columns: How many of the first tensor's a warpgroup keeps in registers. With all
+        operands in shared memory, a product of 64 columns takes its whole bandwidth.
       rows: In a tile.
     """
 
@@ -31,6 +33,7 @@ class DerivativeConfig(NamedTuple):
     row_stages: int = 2
     bias_stages: int = 2
     staging_columns: int = 128
+    held_columns: int = 0
     rows: int = 128
 
     @property
@@ -64,7 +67,13 @@ def tangent(problem: Problem, holding: Holding) -> DerivativeConfig:
     """A step has two tiles of products in registers, and the terms need as many again."""
     columns = 128 if _is_small(problem) else 64
     is_plain = tuning.is_plain(problem)
-    return _fitted(problem, holding, DerivativeConfig(columns if is_plain else columns // 2))
+    config = DerivativeConfig(columns if is_plain else columns // 2)
+    has_registers = (
+        is_plain and problem.visibility.has_only_ranges() and not problem.is_for_backward
+    )
+    if has_registers and problem.sizes.H > 64:
+        config = config._replace(held_columns=64)
+    return _fitted(problem, holding, config)
 
 
 def curvature(problem: Problem, holding: Holding) -> DerivativeConfig:
