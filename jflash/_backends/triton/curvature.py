@@ -172,11 +172,23 @@ def jflash_curvature(
             met = _tiles(of_columns, columns, buffers, at, at.column, may_be_idle(walk, step, plan))
             scores = scores_of_chunks(own.first, met.first, plan)
             rates = product_tangent(
-                own.first, own.first_tangent, met.first, met.first_tangent, plan
+                own.first,
+                own.first_tangent,
+                met.first,
+                met.first_tangent,
+                rows.moves_first,
+                columns.moves_first,
+                plan,
             )
             d_weights = product_of_chunks(own.second, met.second, None, plan)
             d_turned = product_tangent(
-                own.second, own.second_tangent, met.second, met.second_tangent, plan
+                own.second,
+                own.second_tangent,
+                met.second,
+                met.second_tangent,
+                rows.moves_second,
+                columns.moves_second,
+                plan,
             )
             tile = TileProducts(scores, d_weights, scale, bounds, has_peaks)
             weights, d_logits, d_scores = recompute(

@@ -113,12 +113,19 @@ def product_tangent(
     rows_tangent: tl.tuple,
     columns: tl.tuple,
     columns_tangent: tl.tuple,
+    moves_rows: tl.constexpr,
+    moves_columns: tl.constexpr,
     plan: TritonPlan,
 ) -> tl.tensor:
-    """The tangent of rows @ columns.T."""
+    """The tangent of rows @ columns.T.
+
+    The flags say which tangents exist. Their tuples cannot: Triton compiles one function for two
+    calls that differ only in where an empty tuple stands.
+    """
     total = tl.zeros((plan.rows, plan.columns), tl.float32)
-    total = product_of_chunks(rows_tangent, columns, total, plan)
-    if len(columns_tangent) > 0:
+    if moves_rows:
+        total = product_of_chunks(rows_tangent, columns, total, plan)
+    if moves_columns:
         total = product_of_chunks(rows, columns_tangent, total, plan)
     return total
 

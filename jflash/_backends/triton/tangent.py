@@ -135,7 +135,7 @@ def jflash_tangent(
         k = held(key, plan.keys, buffers, at, at.column, has_idle)
         k_tangent = held(key_tangent, plan.keys, buffers, at, at.column, has_idle, moving.keys)
         scores = scores_of_chunks(q, k, plan)
-        rates = product_tangent(q, q_tangent, k, k_tangent, plan)
+        rates = product_tangent(q, q_tangent, k, k_tangent, moving.queries, moving.keys, plan)
         values, factor, derivative = terms.logits(scores, scale, buffers, at, plan)
         values = hide(values, bounds, buffers, at, walk, step, plan)
         earlier = total

@@ -72,11 +72,27 @@ def test_some_tangents(way, along, implementation, dtype):
 
 
 @pytest.mark.parametrize(
-    "along", [*TENSORS, "sinks", "d_out", "d_lse", "query key", "query key value", "value d_out"]
+    "along",
+    [
+        *TENSORS,
+        "sinks",
+        "d_out",
+        "d_lse",
+        "query key",
+        "query value",
+        "query key value",
+        "value d_out",
+    ],
 )
 @pytest.mark.parametrize("way", ways.SECOND_ORDER)
 def test_second_derivatives_along_some_arrays(way, along, implementation, dtype):
     check(cases.sample("ragged_small", way, dtype, along=along.split()), implementation)
+
+
+def test_one_tangent_on_each_side_of_square_tiles(implementation):
+    """The tangents of the scores and of dP are then single products of operands of one shape."""
+    inputs = draw(jnp.bfloat16, T=40, N=1, H=256)
+    check(sample(ways.reverse_over_reverse, inputs, {}, ["query", "value"]), implementation)
 
 
 @pytest.mark.parametrize("way", ways.FIRST_ORDER)

@@ -33,7 +33,42 @@ def compiler(monkeypatch):
         return list(found)
 
     monkeypatch.setattr(triton_lib, "compile_ttir_inplace", recording)
+    _refuse_shared_names(monkeypatch)
     return lower
+
+
+def _refuse_shared_names(monkeypatch):
+    """Triton names a function by its arguments' leaves, and compiles each name once.
+
+    Two calls that differ only in where an empty tuple stands would silently share their code.
+    """
+    from triton.compiler import code_generator
+    from triton.language import tuple as triton_tuple
+
+    generator = code_generator.CodeGenerator
+    usual_call, usual_name = generator.call_JitFunction, code_generator.mangle_fn
+    calls, structures = [], {}
+
+    def empty_places(x, path=()):
+        if not isinstance(x, list | tuple | triton_tuple):
+            return []
+        inner = [empty_places(each, (*path, i)) for i, each in enumerate(x)]
+        return [place for each in inner for place in each] if inner else [path]
+
+    def call(self, function, arguments, *more, **options):
+        calls.append(empty_places(arguments))
+        return usual_call(self, function, arguments, *more, **options)
+
+    def name(*arguments):
+        found = usual_name(*arguments)
+        if calls and "jflash" in arguments[0]:
+            own = calls.pop()
+            assert structures.setdefault(found, own) == own, f"calls of {arguments[0]} share a name"
+        calls.clear()
+        return found
+
+    monkeypatch.setattr(generator, "call_JitFunction", call)
+    monkeypatch.setattr(code_generator, "mangle_fn", name)
 
 
 @pytest.fixture
