@@ -10,7 +10,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
+from jax import lax
 
+from jflash._backends.xla import tiles
 from jflash._dispatch import devices
 from tests.support.derivatives import cases, ways
 from tests.support.derivatives.oracle import check, check_each, run, sample
@@ -26,6 +28,20 @@ ON_THIS_DEVICE = {"rounds_ds": jax.default_backend() == "gpu"}
 def test_in_16_bits(H, kind, way, implementation):
     samples = cases.hard_samples(way, kind, T=140, S=400, N=1, H=H)
     check_each(samples, implementation, **ON_THIS_DEVICE)
+
+
+def test_xla_with_products_that_round_as_on_a_gpu(monkeypatch):
+    usual = tiles.product
+
+    def product(equation, *operands):
+        return usual(equation, *(lax.reduce_precision(x, 8, 7) for x in operands))
+
+    monkeypatch.setattr(tiles, "product", product)
+    jax.clear_caches()
+    try:
+        check_each(cases.hard_samples(ways.jvp, jnp.bfloat16, T=20, S=300, N=1, H=64), "xla")
+    finally:
+        jax.clear_caches()
 
 
 @pytest.mark.parametrize("way", [ways.jvp, ways.forward_over_reverse])
