@@ -118,7 +118,7 @@ class TangentKernel(AlternatingBlock):
         else:
             sums, (softmax, centres, _) = carry
             softmax, centres, sums = tangent_softmax.raised_references(
-                softmax._replace(weights=None), centres, sums, logits, plan
+                softmax._replace(weights=None), centres, sums, logits, plan, self.dtype
             )
         weights = ptx.pin(plan.exp(softmax.exponents(logits.values, plan)))
         earlier = softmax.totals

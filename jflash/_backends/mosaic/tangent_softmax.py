@@ -20,8 +20,8 @@ from jflash._backends.mosaic.terms import TermsPlan
 from jflash._backends.mosaic.tile import along_rows, filled_like, row_constant, strips, zeros
 from jflash._jax.numbers import Numeric
 
-#: A logit may be this much above the reference. W' must still fit into float16.
-_LARGEST_EXPONENT = 2.0
+#: By the operands' dtype, how far a logit may be above the reference. W' must fit into float16.
+_LARGEST_EXPONENT = {"bfloat16": 5.0, "float16": 2.0}
 
 
 class Rates(NamedTuple):
@@ -86,17 +86,19 @@ def raised_references(
     sums: tuple[jax.Array, ...],
     logits: Logits,
     plan: TermsPlan,
+    dtype: DTypeLike,
 ) -> tuple[OnlineSoftmax, Centres, tuple[jax.Array, ...]]:
     """The same three, with references that suit a later tile."""
+    largest = _LARGEST_EXPONENT[jnp.dtype(dtype).name]
     peaks = logits._replace(values=functools.reduce(lax.max, strips(logits.values)))
     exponents = softmax.exponents(peaks.values, plan)
 
     def raised() -> tuple[OnlineSoftmax, Centres, tuple[jax.Array, ...]]:
-        moves = exponents.max(axis=1) > _LARGEST_EXPONENT
+        moves = exponents.max(axis=1) > largest
         moved, rescale = softmax.moved_to(peaks, moves, plan)
         return moved, centres.rescaled(rescale), tuple(rescaled(x, rescale) for x in sums)
 
-    is_too_large = ptx.any_in_warp(exponents > _LARGEST_EXPONENT)
+    is_too_large = ptx.any_in_warp(exponents > largest)
     return branches.cond(is_too_large, raised, lambda: (softmax, centres, sums))
 
 
