@@ -12,6 +12,8 @@ fixed order.
 delta' comes from the output's rounded tangent, and so is short of the true one by a small e. That
 adds e * (P @ K) to dQ', which is large where the keys have a large mean. But rowsum(dS') is known
 beforehand, so the first launch measures e and takes that product out. The second gets delta' + e.
+The first does the same with what rounding adds to a row of dS'. Where one key takes all weight,
+dS' is nothing but e, and dQ' would keep its rounding.
 """
 
 import abc

@@ -27,10 +27,16 @@ TENSORS = _FIRST, _FIRST_TANGENT, _SECOND, _SECOND_TANGENT = "first", "first'", 
 
 
 class _State(NamedTuple):
-    """A step's left operands, in the order of `CurvatureKernel.parts`, and rowsum(dS') so far."""
+    """What a warpgroup keeps from one step to the next, beside its sums.
+
+    Attributes:
+      operands: The step's left ones, in the order of `CurvatureKernel.parts`.
+      totals, gained: Along queries, rowsum(dS') so far, and what its rounding has added.
+    """
 
     operands: tuple[jax.Array, ...]
     totals: jax.Array | None
+    gained: jax.Array | None
 
 
 class _Part(NamedTuple):
@@ -84,9 +90,9 @@ class CurvatureKernel(AlternatingBlock):
         if carry is None:
             widths = _FIRST, _FIRST if is_by_query else _SECOND
             sums = tuple(zeros(self.columns(name).columns) for name in widths)
-            totals = zeros(8) if is_by_query else None
+            totals = gained = zeros(8) if is_by_query else None
         else:
-            sums, (_, totals) = carry
+            sums, (_, totals, gained) = carry
         reader = self.reader(step.warpgroup, step.work_index, step.n)
         reader.wait()
         kept = reader.kept_bits()
@@ -120,11 +126,13 @@ class CurvatureKernel(AlternatingBlock):
             operands["P"] = reader.dropped(weights, kept, again=True)
             operands["P'"] = operands["P"] * leads
         rounded = tuple(ptx.pin(operands[x.left].astype(self.dtype)) for x in self.parts)
+        if gained is not None:
+            gained = ptx.pin(gained + summed(ptx.widened(rounded[0]) - moved))
         reader.release()
-        return sums, _State(rounded, totals)
+        return sums, _State(rounded, totals, gained)
 
     def store(self, warpgroup: jax.Array, index: jax.Array, carry: Carry) -> None:
-        (first, second), (_, totals) = carry
+        (first, second), (_, totals, gained) = carry
         work = tile_scheduler.read(self.shared.work_tiles, index)
         row = work.tile * self.config.rows + 64 * warpgroup
         place = work.batch, row, work.head
@@ -135,5 +143,5 @@ class CurvatureKernel(AlternatingBlock):
         else:
             error = totals.sum(axis=1) - load_per_row(self.row_sums.at[work.batch, work.head], row)
             self.outputs[1][work.batch, work.head, pl.ds(row, 64)] = error
-            first -= second * along_rows(error, second)
+            first -= second * along_rows(error + gained.sum(axis=1), second)
         write_out(first * (work.scale * gain), staging, self.outputs[0], *place)

@@ -23,6 +23,7 @@ from jflash._backends.triton.tile import (
     TileIndex,
     operand,
     product,
+    rounded,
     row_offsets,
     scores_of_chunks,
     zero_chunks,
@@ -61,7 +62,7 @@ class TritonCurvature(CurvaturePass):
         direction: Direction,
         device: Device,
     ) -> Gradients:
-        def rounded(arrays: Gradients) -> Gradients:
+        def as_multiplied(arrays: Gradients) -> Gradients:
             tensors = arrays.keys() & {"query", "key", "value"}
             return arrays | {name: for_products(arrays[name], problem) for name in tensors}
 
@@ -69,8 +70,8 @@ class TritonCurvature(CurvaturePass):
             each.map_outputs(lambda x: for_products(x, problem))
             for each in (d_result, direction.d_result)
         )
-        direction = Direction(rounded(direction.arrays), direction.result, turned)
-        problem = problem.with_arrays(rounded(problem.arrays()))
+        direction = Direction(as_multiplied(direction.arrays), direction.result, turned)
+        problem = problem.with_arrays(as_multiplied(problem.arrays()))
         return super().run(problem, result, d_result, direction, device)
 
     def tile(self, side: Side) -> TileShape:
@@ -166,6 +167,7 @@ def jflash_curvature(
     first = zero_chunks(columns.first, plan)[0]
     second = zero_chunks(columns.second if plan.side == KEY else columns.first, plan)[0]
     totals = tl.zeros((plan.rows,), tl.float32)
+    gained = totals
     for head in range(heads):
         for step in range(walk.count):
             at = TileIndex(work.batch, start.head + head, work.row, tile_at(walk, step, plan))
@@ -203,6 +205,8 @@ def jflash_curvature(
                 totals += tl.sum(moved, 1)
             if plan.soft_cap is not None:
                 moved = moved * slope + d_logits * rates * bend
+            if plan.side == QUERY and plan.products != "exact":
+                gained += tl.sum(rounded(moved, dtype) - moved, 1)
 
             first = product(operand(moved, dtype, plan), met.first[0], first, plan)
             if columns.moves_first:
@@ -221,7 +225,7 @@ def jflash_curvature(
     if plan.side == QUERY:
         error = totals - tl.reshape(of_queries(row_sums, work, plan), (plan.rows,))
         tl.store(second_out + row_offsets(work, plan), error)
-        first -= error[:, None] * second
+        first -= (error + gained)[:, None] * second
     else:
         store_sum(second_out, stored[1], work, (second,), plan.gain)
     store_sum(first_out, stored[0], work, (first,), scale * plan.gain)

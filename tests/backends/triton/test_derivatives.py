@@ -56,6 +56,14 @@ def test_a_tangent_that_is_left_out_takes_its_products_along(way, kernels_of):
     assert all(fewer < more for fewer, more in itertools.pairwise(counts)), counts
 
 
+@compiles
+def test_one_tangent_on_each_side_of_square_tiles(kernels_of):
+    """The fixture fails if the two products' tangents share their code."""
+    inputs = draw(jnp.bfloat16, T=64, N=1, H=128)
+    given = sample(ways.forward_over_reverse, inputs, {}, ["query", "value"])
+    assert [x.name for x in own_kernels(kernels_of, 86, given)].count("jflash_curvature") == 2
+
+
 #: Between them these reach every path through the kernels.
 NAMES = [
     *("ragged_short", "ragged_small", "ragged_head_40_values_40", "ragged_head_192_values_128"),

@@ -115,10 +115,18 @@ def hard_samples(way, dtype, **shape):
         "a sink token at the end": only(of(_with_a_sink_token(usual, -1, 14)), *by_scores),
         "a sink token that takes all": only(of(_with_a_sink_token(usual, 70, 60)), *by_scores),
         "three sink tokens": of(_with_a_sink_token(usual, slice(3), 60)).with_means(value=4),
+        "one large key for each query": _with_one_hot_rows(of(draw(dtype, **shape, spread=300))),
         "logits that keep rising": of(with_spikes(draw(dtype, **shape))),
         "logits of ten thousand": _small(of(draw(dtype, **shape, spread=50)), 2**-6),
         "logits of ten million": _small(of(draw(dtype, **shape, spread=2000)), 2**-11),
     }
+
+
+def _with_one_hot_rows(given):
+    """The logits' tangents are near 1. All of dS's must cancel, and the keys magnify the rest."""
+    factors = {"query": 2**-8, "key": 2**-8, "value": 1}
+    tangents = {x: y * y.dtype.type(factors.get(x, 0)) for x, y in given.tangents.items()}
+    return given._replace(tangents=tangents)
 
 
 def _small(given, factor):
