@@ -37,6 +37,12 @@ def test_in_bfloat16(name, implementation):
     check(of_every_size(jnp.bfloat16, **shape), implementation, **options)
 
 
+def test_one_query_with_a_head_of_one_number(implementation, dtype):
+    """Its scores are plain products, which a compiler may fuse with what follows."""
+    spread = 1e4 if dtype == jnp.float32 else 100
+    check(draw(dtype, T=1, S=300, H=1, spread=spread), implementation)
+
+
 def test_in_tf32(in_float32):
     inputs = of_every_size(jnp.float32, T=300, H=64)
     inputs = jax.tree.map(lambda x: np.asarray(jax.lax.reduce_precision(x, 8, 10)), inputs)

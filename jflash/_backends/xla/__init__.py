@@ -31,6 +31,10 @@ class Xla(Backend):
     def unsupported(self, problem: Problem, which: Pass) -> str | None:
         return None
 
+    def head_multiple_for(self, problem: Problem) -> int:
+        """XLA would fuse a product of single numbers with the subtraction of its own rounding."""
+        return 2 if problem.sizes.H <= 1 else 1
+
     def forward(self, problem: Problem) -> Result:
         if gathered.route(problem, self.device, problem.is_for_backward) is Route.BY_QUERY:
             return gathered.forward_on_copies(self, problem)
