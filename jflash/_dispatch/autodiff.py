@@ -13,7 +13,7 @@ from jflash._dispatch.passes import Passes, axes_of
 from jflash._dispatch.residuals import restore
 from jflash._dispatch.reverse_only import NO_FORWARD_MODE, in_reverse_only
 from jflash._jax.internals import SymbolicZero
-from jflash._jax.kernel_call import Rules, call_kernel
+from jflash._jax.kernel_call import DerivativeRules, call_kernel
 from jflash._problem.problem import Gradients, Problem, Result
 
 
@@ -107,7 +107,7 @@ def _push_forward(passes: Passes, primals: Any, tangents: Any) -> Any:
         return Result(jnp.zeros_like(kept.out), jnp.zeros_like(kept.lse))
 
     axes = problem.axes(), kept.axes(), axes_of(problem, given)
-    rules = Rules(transpose=passes.pull_back, refusal=NO_FORWARD_MODE)
+    rules = DerivativeRules(transpose=passes.pull_back, refusal=NO_FORWARD_MODE)
     arguments = problem, kept, given
     return result, call_kernel(
         tangent, tangent, passes.choice, arguments, axes, result.axes(), result, rules

@@ -23,7 +23,7 @@ from jflash._dispatch import derivative_shares as shares
 from jflash._dispatch.passes import Passes, axes_of, filled, narrowed, on_xla, wanting
 from jflash._dispatch.residuals import keep, restore, restore_tangent
 from jflash._jax.either import either
-from jflash._jax.kernel_call import Rules, call_kernel, numbered
+from jflash._jax.kernel_call import DerivativeRules, call_kernel, numbered
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Direction, Gradients, Problem, Result
 from jflash._problem.terms import is_captured
@@ -35,13 +35,13 @@ _ZEROS = Result(None, None)
 class DifferentiatedPasses(Passes):
     """Passes whose results are those of whole rows, as the kernels for derivatives need them."""
 
-    def forward_rules(self, problem: Problem) -> Rules:
+    def forward_rules(self, problem: Problem) -> DerivativeRules:
         rules = super().forward_rules(problem)
         if problem.kv.is_paged or problem.is_quantised or problem.kv.is_latent:
             return rules
         return rules._replace(push_forward=self._push_forward)
 
-    def backward_rules(self) -> Rules:
+    def backward_rules(self) -> DerivativeRules:
         rules = super().backward_rules()
         return rules._replace(push_forward=self._push_backward, transpose=self._transpose_backward)
 
@@ -59,7 +59,9 @@ class DifferentiatedPasses(Passes):
             (problem.axes(), kept and kept.axes(), axes_of(problem, tangents)),
             tuple(x.axes() for x in shapes_of_both),
             shapes_of_both,
-            Rules(self._push_tangent, self._transpose_tangent, select=self.select(Pass.HIGHER)),
+            DerivativeRules(
+                self._push_tangent, self._transpose_tangent, select=self.select(Pass.HIGHER)
+            ),
         )
 
     def curvature(
@@ -78,7 +80,7 @@ class DifferentiatedPasses(Passes):
             (problem.axes(), kept.axes(), d_result.axes(), of_direction),
             numbered(problem).arrays(),
             gradient_shapes(problem),
-            Rules(transpose=transpose, select=self.select(Pass.HIGHER)),
+            DerivativeRules(transpose=transpose, select=self.select(Pass.HIGHER)),
         )
 
     def second(
@@ -96,10 +98,10 @@ class DifferentiatedPasses(Passes):
             (problem.axes(), kept.axes(), of_first, axes_of(problem, tangents)),
             first.result.axes(),
             first.result,
-            Rules(transpose=self._transpose_second if is_symmetric else None),
+            DerivativeRules(transpose=self._transpose_second if is_symmetric else None),
         )
 
-    # The rules. Each takes and returns what `Rules` says.
+    # The rules. Each takes and returns what `DerivativeRules` says.
 
     def _push_forward(self, arguments: Any, tangents: Any) -> tuple[Result, Result]:
         (problem,) = arguments

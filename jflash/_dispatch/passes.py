@@ -13,7 +13,7 @@ from jflash._dispatch import per_device
 from jflash._dispatch.choose import TRAINING, Deferred, Request, backends_for_derivative
 from jflash._dispatch.evaluation import with_tables
 from jflash._dispatch.residuals import keep, restore
-from jflash._jax.kernel_call import Rules, call_kernel, numbered
+from jflash._jax.kernel_call import DerivativeRules, call_kernel, numbered
 from jflash._problem.problem import Gradients, Problem, Result
 
 
@@ -53,11 +53,11 @@ class Passes:
         problem = wanting(problem, tangents)
         return narrowed(self.backward(problem, kept, filled(d_result, kept)), tangents)
 
-    def forward_rules(self, problem: Problem) -> Rules:
-        return Rules(select=self.select(Pass.HIGHER))
+    def forward_rules(self, problem: Problem) -> DerivativeRules:
+        return DerivativeRules(select=self.select(Pass.HIGHER))
 
-    def backward_rules(self) -> Rules:
-        return Rules(select=self.select(Pass.HIGHER))
+    def backward_rules(self) -> DerivativeRules:
+        return DerivativeRules(select=self.select(Pass.HIGHER))
 
     def select(self, which: Pass, names: Iterable[str] = ()) -> Deferred:
         """The choice of a `Pairing`, for a derivative by the arrays of these names."""
@@ -85,7 +85,7 @@ def _call(
     arguments: tuple[Problem | Result, ...],
     outputs: Any,
     shapes: Any,
-    rules: Rules,
+    rules: DerivativeRules,
 ) -> Any:
     axes = tuple(x.axes() for x in arguments)
     return call_kernel(kernel, on_xla(kernel), select, arguments, axes, outputs, shapes, rules)

@@ -1,9 +1,9 @@
 """Makes a kernel work under `jax.vmap`, on sharded arrays, and under any order of derivative.
 
-A kernel is one primitive. Unless it has `Rules` of its own, its derivatives and their transposes
-are kernels again, made by differentiating a function that computes the same in plain JAX. So they
-are sharded like the first. None is traced before the program is lowered, since only then is its
-device known.
+A kernel is one primitive. Unless it has `DerivativeRules` of its own, its derivatives and their
+transposes are kernels again, made by differentiating a function that computes the same in plain
+JAX. So they are sharded like the first. None is traced before the program is lowered, since only
+then is its device known.
 """
 
 import dataclasses
@@ -43,7 +43,7 @@ class Select(Protocol):
         """Whether `jax.enable_x64` was on for the call, as it must be when the kernel is traced."""
 
 
-class Rules(NamedTuple):
+class DerivativeRules(NamedTuple):
     """What replaces JAX's derivatives of a kernel. Among tangents and cotangents, None means zeros.
 
     Attributes:
@@ -79,7 +79,7 @@ class _KernelCall:
     select: Select
     label: tuple[Any, ...]
     whole: frozenset[int] = frozenset()
-    rules: Rules = dataclasses.field(default_factory=Rules)
+    rules: DerivativeRules = dataclasses.field(default_factory=DerivativeRules)
     trees: Any = None
 
     def __call__(self, *arrays: jax.Array) -> Arrays:
@@ -121,7 +121,7 @@ def call_kernel(
     axes: Any,
     outputs: Any,
     shapes: Any,
-    rules: Rules | None = None,
+    rules: DerivativeRules | None = None,
 ) -> Any:
     """`kernel(backend, *arguments)` on each device's share of the arrays.
 
@@ -158,7 +158,7 @@ def call_kernel(
         flat(differentiable),
         select,
         label,
-        rules=rules or Rules(),
+        rules=rules or DerivativeRules(),
         trees=(structure, results),
     )
     return jax.tree.unflatten(results, call(*arrays))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jflash._backends.base import sum_like
 from jflash._dispatch.choose import Deferred
 from jflash._jax.internals import SymbolicZero
-from jflash._jax.kernel_call import Rules, call_kernel, numbered
+from jflash._jax.kernel_call import DerivativeRules, call_kernel, numbered
 from jflash._jax.numbers import accumulator_dtype
 from jflash.sparse._backends import SparseBackend, SparseXla
 from jflash.sparse._problem import BLOCK_AXES, ByName, SparseProduct, SparseSoftmax
@@ -52,7 +52,7 @@ def call(
 
     kernel = functools.wraps(step)(on)
     results = outputs(numbered(arguments)[1])
-    rules = Rules(transpose=pull_back and (lambda _, *rest: pull_back(select, *rest)))
+    rules = DerivativeRules(transpose=pull_back and (lambda _, *rest: pull_back(select, *rest)))
     return call_kernel(kernel, differentiable, select, arguments, axes, results, shapes, rules)
 
 

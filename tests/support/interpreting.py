@@ -13,8 +13,12 @@ _USUAL = kernel_call._KernelCall.__call__
 
 def called_in_place(call, *arrays):
     """Runs a kernel call's CUDA branch at once, where JAX would lower it for the CPU."""
-    if call.rules.refusal:
+    if call.rules.transpose and not call.rules.push_forward:  # A tangent, to be transposed.
         return _USUAL(call, *arrays)
+    return _on_a_gpu(call, *arrays)
+
+
+def _on_a_gpu(call, *arrays):
     return call.on(call.select(Target("cuda"))).run(*arrays)
 
 
@@ -27,7 +31,7 @@ def with_rules():
 
     def run(*arrays, call, **_):
         with jax.disable_jit(False):
-            results = jax.jit(lambda *arrays: called_in_place(call, *arrays))(*arrays)
+            results = jax.jit(lambda *arrays: _on_a_gpu(call, *arrays))(*arrays)
         return jax.block_until_ready(results)  # The interpreters hang beside other work.
 
     with (

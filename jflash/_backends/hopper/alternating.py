@@ -38,7 +38,7 @@ Sums: TypeAlias = tuple[jax.Array, ...]
 Carry: TypeAlias = tuple[Sums, Any]
 
 
-class Step(NamedTuple):
+class BlockStep(NamedTuple):
     """Where a warpgroup is in its work."""
 
     warpgroup: jax.Array
@@ -69,7 +69,7 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
         """For each product after the scores, the rows and columns whose products it adds up."""
 
     @abc.abstractmethod
-    def make_operands(self, step: Step, products: Products, carry: Carry | None) -> Carry:
+    def make_operands(self, step: BlockStep, products: Products, carry: Carry | None) -> Carry:
         """The threads' part of a step. The first of a work tile has no carry."""
 
     @abc.abstractmethod
@@ -145,7 +145,7 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
             carry = self.added(n - 1, adding, pending), carry[1]
         others, pending = self.start_others(start, n)
         self.pass_turn(warpgroup)
-        step = Step(warpgroup, index, n, j == steps - 1)
+        step = BlockStep(warpgroup, index, n, j == steps - 1)
 
         def wait_for_others() -> list[jax.Array | None]:
             found = [x and wgmma.wait(x) for x in others]

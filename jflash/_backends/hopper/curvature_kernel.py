@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jflash._backends.gpu.backward import SCORE
 from jflash._backends.hopper import wgmma
-from jflash._backends.hopper.alternating import AlternatingBlock, Carry, Products, Step
+from jflash._backends.hopper.alternating import AlternatingBlock, BlockStep, Carry, Products
 from jflash._backends.mosaic import ptx, tile_scheduler
 from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.logits import BEND
@@ -26,7 +26,7 @@ from jflash._sizes import Side
 TENSORS = _FIRST, _FIRST_TANGENT, _SECOND, _SECOND_TANGENT = "first", "first'", "second", "second'"
 
 
-class _State(NamedTuple):
+class _CurvatureState(NamedTuple):
     """What a warpgroup keeps from one step to the next, beside its sums.
 
     Attributes:
@@ -84,7 +84,7 @@ class CurvatureKernel(AlternatingBlock):
             adding[target] = wgmma.start(left, self.columns(right)[n], adding[target])
         return adding
 
-    def make_operands(self, step: Step, products: Products, carry: Carry | None) -> Carry:
+    def make_operands(self, step: BlockStep, products: Products, carry: Carry | None) -> Carry:
         plan = self.plan
         is_by_query = plan.side is Side.QUERY
         if carry is None:
@@ -129,7 +129,7 @@ class CurvatureKernel(AlternatingBlock):
         if gained is not None:
             gained = ptx.pin(gained + summed(ptx.widened(rounded[0]) - moved))
         reader.release()
-        return sums, _State(rounded, totals, gained)
+        return sums, _CurvatureState(rounded, totals, gained)
 
     def store(self, warpgroup: jax.Array, index: jax.Array, carry: Carry) -> None:
         (first, second), (_, totals, gained) = carry

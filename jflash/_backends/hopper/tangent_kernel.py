@@ -15,7 +15,7 @@ from jflash._backends.gpu.backward import SCORE
 from jflash._backends.gpu.tables import tangent_name
 from jflash._backends.gpu.tangent import Moving
 from jflash._backends.hopper import legs, wgmma
-from jflash._backends.hopper.alternating import AlternatingBlock, Carry, Products, Step, Sums
+from jflash._backends.hopper.alternating import AlternatingBlock, BlockStep, Carry, Products, Sums
 from jflash._backends.hopper.forward_block import gauge_value
 from jflash._backends.mosaic import branches, ptx, tangent_softmax, tile_scheduler
 from jflash._backends.mosaic.internals import pl
@@ -47,7 +47,7 @@ class TangentShared(NamedTuple):
     gauge: Ref | None
 
 
-class _State(NamedTuple):
+class _TangentState(NamedTuple):
     """The softmax's weights are W, and `turned` is W' unless the logits have no tangent."""
 
     softmax: OnlineSoftmax
@@ -101,7 +101,7 @@ class TangentKernel(AlternatingBlock):
             adding = wgmma.start(softmax.weights, self.columns(_OF_VALUE)[n], adding)
         return [weighted, adding, *applied]
 
-    def make_operands(self, step: Step, products: Products, carry: Carry | None) -> Carry:
+    def make_operands(self, step: BlockStep, products: Products, carry: Carry | None) -> Carry:
         plan = self.plan
         reader = self.reader(step.warpgroup, step.work_index, step.n)
         reader.wait()
@@ -148,11 +148,11 @@ class TangentKernel(AlternatingBlock):
             softmax = softmax._replace(kept=softmax.kept + summed(weights))
         softmax = softmax._replace(weights=ptx.pin(weights.astype(self.dtype)))
         reader.release()
-        return sums, _State(softmax, centres, turned)
+        return sums, _TangentState(softmax, centres, turned)
 
     def rates(
         self,
-        step: Step,
+        step: BlockStep,
         reader: TermsReader,
         of_scores: jax.Array | None,
         scale: Numeric,
@@ -188,7 +188,7 @@ class TangentKernel(AlternatingBlock):
         leg_steps = legs.KEYS[self.dtype.name] // self.config.columns
         return legs.walk(self.scratch, leg_steps, steps, step, carry, self.add_legs, self.save_legs)
 
-    def save_legs(self, sums: Sums, state: _State, saved: Ref) -> Sums:
+    def save_legs(self, sums: Sums, state: _TangentState, saved: Ref) -> Sums:
         """Stores the sums with their reference and centre, and returns zeros for the next leg."""
         out, moved, gauged = sums
         of_rows = (along_rows(x, gauged) for x in (state.softmax.reference, state.centres.centre))
@@ -198,7 +198,7 @@ class TangentKernel(AlternatingBlock):
             ptx.store_strips(saved.at[first : first + strips], x)
         return self.no_sums()
 
-    def add_legs(self, sums: Sums, state: _State, saved: Ref) -> Sums:
+    def add_legs(self, sums: Sums, state: _TangentState, saved: Ref) -> Sums:
         """With those of the earlier legs, brought to the present reference and centre."""
         out, moved, gauged = sums
         of_rows = ptx.load_strips(saved.at[:3])
