@@ -12,7 +12,7 @@ from jflash._dispatch.choose import Request, abstract
 from jflash._dispatch.passes import Passes, axes_of
 from jflash._dispatch.residuals import restore
 from jflash._dispatch.reverse_only import NO_FORWARD_MODE, in_reverse_only
-from jflash._jax.internals import SymbolicZero
+from jflash._jax.internals import nonzero
 from jflash._jax.kernel_call import DerivativeRules, call_kernel
 from jflash._problem.problem import Gradients, Problem, Result
 
@@ -55,8 +55,7 @@ def _read_in_place(passes: Passes, forward_mode: bool, problem: Problem) -> Resu
 def _through_a_copy(passes: Passes, forward_mode: bool, primals: Any, tangents: Any) -> Any:
     """Derivatives are those of a call on keys and values that are apart, in the queries' dtype."""
     arrays, structure = jax.tree.flatten(primals)
-    given = dict(enumerate(jax.tree.leaves(tangents)))
-    given = {i: x for i, x in given.items() if not isinstance(x, SymbolicZero)}
+    given = nonzero(dict(enumerate(jax.tree.leaves(tangents))))
 
     def on_a_copy(changing: dict[int, jax.Array]) -> Result:
         (problem,) = jax.tree.unflatten(structure, (dict(enumerate(arrays)) | changing).values())
@@ -99,7 +98,7 @@ def _with_transpose(passes: Passes, problem: Problem) -> Result:
 def _push_forward(passes: Passes, primals: Any, tangents: Any) -> Any:
     """The tangent never runs. Its transpose is the backward kernel."""
     (problem,), (marked,) = primals, tangents
-    given = {name: x for name, x in marked.every_array().items() if not isinstance(x, SymbolicZero)}
+    given = nonzero(marked.every_array())
     kept = passes.forward_to_keep(problem)
     result = restore(Result(kept.out, kept.lse))
 

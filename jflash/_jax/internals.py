@@ -5,7 +5,7 @@ and the Mosaic GPU kernels have a file like this for Pallas.
 """
 
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, max_dim, min_dim
@@ -93,6 +93,7 @@ __all__ = [
 
 #: One of `jax.devices()`. Type checkers cannot see into its class, which is compiled.
 JaxDevice: TypeAlias = Any
+Key = TypeVar("Key")
 
 
 def bcsr_class() -> "type[BCSR]":
@@ -111,6 +112,11 @@ def public_primitives() -> Iterator[Primitive]:
 def setting(context_manager: Any) -> Any:
     """The present value of one of JAX's options, such as `jax.enable_x64`."""
     return context_manager.value
+
+
+def nonzero(tangents: dict[Key, Any]) -> dict[Key, Any]:
+    """Without those that a `jax.custom_jvp` rule gets as symbolic zeros."""
+    return {key: x for key, x in tangents.items() if not isinstance(x, SymbolicZero)}
 
 
 def zero_tangent(x: jax.Array) -> Zero:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from jflash._backends.base import sum_like
 from jflash._dispatch.choose import Deferred
-from jflash._jax.internals import SymbolicZero
 from jflash._jax.kernel_call import DerivativeRules, call_kernel, numbered
 from jflash._jax.numbers import accumulator_dtype
 from jflash.sparse._backends import SparseBackend, SparseXla
@@ -65,11 +64,6 @@ def _batch(problem: SparseProduct | SparseSoftmax, more: object) -> jax.Array:
     rank = problem.pattern.batch_rank
     each = (jnp.any(x, range(rank, x.ndim)) for x in jax.tree.leaves((problem, more)))
     return functools.reduce(operator.or_, each) & False
-
-
-def nonzero(tangents: ByName) -> ByName:
-    """Without those that JAX knows to be zero."""
-    return {name: x for name, x in tangents.items() if not isinstance(x, SymbolicZero)}
 
 
 def summed_like(gradient: jax.Array, like: jax.Array) -> jax.Array:

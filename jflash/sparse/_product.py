@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from jflash._backends.base import sum_like
 from jflash._dispatch.choose import Deferred
-from jflash._jax.internals import zero_from_primal
+from jflash._jax.internals import nonzero, zero_from_primal
 from jflash._jax.numbers import accumulator_dtype
 from jflash._problem.spoiling import with_nan
 from jflash.sparse._backends import SparseBackend
-from jflash.sparse._binding import call, factor_gradient, nonzero, summed_like
+from jflash.sparse._binding import call, factor_gradient, summed_like
 from jflash.sparse._problem import ONE, OPERANDS, ByName, SparseProduct
 from jflash.sparse._xla import checked_by, scaled
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from jflash._dispatch.choose import Deferred
-from jflash._jax.internals import zero_from_primal
+from jflash._jax.internals import nonzero, zero_from_primal
 from jflash.sparse._backends import SparseBackend
-from jflash.sparse._binding import call, factor_gradient, nonzero, summed_like
+from jflash.sparse._binding import call, factor_gradient, summed_like
 from jflash.sparse._problem import (
     BLOCK_AXES,
     ONE,

@@ -44,7 +44,6 @@ class BlockStep(NamedTuple):
     warpgroup: jax.Array
     work_index: jax.Array
     n: Numeric
-    is_last: jax.Array
 
 
 class Products(NamedTuple):
@@ -145,7 +144,7 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
             carry = self.added(n - 1, adding, pending), carry[1]
         others, pending = self.start_others(start, n)
         self.pass_turn(warpgroup)
-        step = BlockStep(warpgroup, index, n, j == steps - 1)
+        is_last = j == steps - 1
 
         def wait_for_others() -> list[jax.Array | None]:
             found = [x and wgmma.wait(x) for x in others]
@@ -153,11 +152,11 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
                 if name not in self.summed_columns:
                     self.columns(name).release(n)
             for pipeline in shared.rows:
-                pipeline.release(index, when=step.is_last)
+                pipeline.release(index, when=is_last)
             return found
 
         products = Products(wgmma.wait(scores, pending), Seen(j < masked, bits), wait_for_others)
-        return self.make_operands(step, products, carry)
+        return self.make_operands(BlockStep(warpgroup, index, n), products, carry)
 
     def start_part(
         self,
@@ -175,8 +174,6 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
             return self.start_product(warpgroup, index, n, rows, columns, into), 1
         width = held.shape[1]
         into = wgmma.start(held, columns[n].part(0, width).T, into)
-        if width == rows.columns:
-            return into, 1
         rest = width // CHUNK, rows.columns - width
         own = rows[index].rows_of(warpgroup + ptx.opaque_zero(n))
         return wgmma.start(own.part(*rest), columns[n].part(*rest).T, into), 2

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jflash._backends.gpu.backward import SCORE
 from jflash._backends.hopper import wgmma
@@ -17,8 +16,7 @@ from jflash._backends.mosaic import ptx, tile_scheduler
 from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.logits import BEND
 from jflash._backends.mosaic.staging import write_out
-from jflash._backends.mosaic.tangent_softmax import summed
-from jflash._backends.mosaic.tile import Ref, along_rows, load_per_row, zeros
+from jflash._backends.mosaic.tile import Ref, along_rows, load_per_row, summed, zeros
 from jflash._jax.numbers import Numeric
 from jflash._sizes import Side
 
@@ -85,8 +83,7 @@ class CurvatureKernel(AlternatingBlock):
         return adding
 
     def make_operands(self, step: BlockStep, products: Products, carry: Carry | None) -> Carry:
-        plan = self.plan
-        is_by_query = plan.side is Side.QUERY
+        is_by_query = self.plan.side is Side.QUERY
         if carry is None:
             widths = _FIRST, _FIRST if is_by_query else _SECOND
             sums = tuple(zeros(self.columns(name).columns) for name in widths)
@@ -97,9 +94,7 @@ class CurvatureKernel(AlternatingBlock):
         reader.wait()
         kept = reader.kept_bits()
         logits = products.seen.hide(reader.logits(products.scores, None, [SCORE, BEND]))
-        values = plan.minus(logits.values, reader.table("peak"))
-        exponents = plan.exponents(values, logits.factor, reader.table("minus log_sum"))
-        weights = ptx.pin(jnp.exp2(exponents))
+        weights = self.weights_again(reader, logits.values, logits.factor)
         slope, bend = logits.derivatives[SCORE], logits.derivatives[BEND]
 
         of_scores, d_weights, d_turned = products.others()

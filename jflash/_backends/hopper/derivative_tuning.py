@@ -23,8 +23,8 @@ class DerivativeConfig(NamedTuple):
       bias_stages: How many tiles of a bias, and of its tangent.
       staging_columns: Of the buffer through which a warpgroup stores its results. With none, they
         go straight from the registers.
-      held_columns: How many of the first tensor's a warpgroup keeps in registers. With all
-        operands in shared memory, a product of 64 columns takes its whole bandwidth.
+      held_columns: How many of the first tensor's a warpgroup keeps in registers, never all.
+        With both operands in shared memory, a product of 64 columns takes its whole bandwidth.
       rows: In a tile.
     """
 

@@ -19,7 +19,6 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -164,9 +163,7 @@ class ReductionKernel(WalkingBlock):
         """P, and the logits' derivatives that these sums need."""
         wanted = [x for x in sums if x not in (TOTAL, VALUE) and not x.startswith(WEIGHTED)]
         values, factor, derivatives = reader.logits(scores, None, wanted)
-        values = reader.plan.minus(hide(values), reader.table("peak"))
-        exponents = reader.plan.exponents(values, factor, reader.table("minus log_sum"))
-        return ptx.pin(jnp.exp2(exponents)), derivatives
+        return self.weights_again(reader, hide(values), factor), derivatives
 
     def summed(
         self,

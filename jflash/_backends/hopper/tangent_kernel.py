@@ -23,9 +23,18 @@ from jflash._backends.mosaic.logits import Derivatives, TermsReader
 from jflash._backends.mosaic.pipeline import open_all
 from jflash._backends.mosaic.softmax import OnlineSoftmax, rescale_factor
 from jflash._backends.mosaic.staging import OutCorrection, write_out
-from jflash._backends.mosaic.tangent_softmax import Centres, Rates, as_operand, rescaled, summed
+from jflash._backends.mosaic.tangent_softmax import Centres, Rates, rescaled
 from jflash._backends.mosaic.terms import ScoreTile, TermOperands, TermPipelines
-from jflash._backends.mosaic.tile import CHUNK, Ref, Tile, along_rows, share_of, side_by_side, zeros
+from jflash._backends.mosaic.tile import (
+    CHUNK,
+    Ref,
+    Tile,
+    along_rows,
+    share_of,
+    side_by_side,
+    summed,
+    zeros,
+)
 from jflash._jax.numbers import Numeric
 from jflash._problem.problem import Result
 
@@ -112,8 +121,7 @@ class TangentKernel(AlternatingBlock):
 
         if carry is None:
             counts_kept = self.own_shared.gauge is not None and plan.dropout is not None
-            softmax = OnlineSoftmax.empty(None, counts_kept)
-            softmax = tangent_softmax.first_references(softmax, logits, plan)
+            softmax = OnlineSoftmax.empty(None, counts_kept).starting_at(logits, plan)
             sums, centres = self.no_sums(), Centres.empty()
         else:
             sums, (softmax, centres, _) = carry
@@ -128,7 +136,7 @@ class TangentKernel(AlternatingBlock):
         (of_scores,) = products.others()
         turned = None
         if self.moving.logits:
-            rates = self.rates(step, reader, of_scores, scale, logits.derivatives, weights)
+            rates = self.rates(reader, of_scores, scale, logits.derivatives, weights)
             before, (out, moved, *gauged) = centres, sums
 
             def recentred() -> tuple[Centres, jax.Array]:
@@ -142,7 +150,7 @@ class TangentKernel(AlternatingBlock):
                 centres, moved = branches.cond(is_stale, recentred, lambda: (before, moved))
             sums = out, moved, *gauged
             centres, turned = centres.turned(weights, rates)
-            turned = as_operand(turned, reader, kept, self.dtype)
+            turned = ptx.pin(reader.dropped(turned, kept, again=True).astype(self.dtype))
         weights = reader.dropped(weights, kept)
         if softmax.kept is not None:
             softmax = softmax._replace(kept=softmax.kept + summed(weights))
@@ -152,7 +160,6 @@ class TangentKernel(AlternatingBlock):
 
     def rates(
         self,
-        step: BlockStep,
         reader: TermsReader,
         of_scores: jax.Array | None,
         scale: Numeric,

@@ -10,6 +10,7 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -107,6 +108,11 @@ class WalkingBlock:
         """Starts rows @ columns.T, for entry `index` of the one and entry n of the other."""
         # Hoisted out of the loop, the addresses of this warpgroup's rows would spill.
         return wgmma.start(rows[index].rows_of(warpgroup + ptx.opaque_zero(n)), columns[n].T, into)
+
+    def weights_again(self, reader: TermsReader, values: jax.Array, factor: Numeric) -> jax.Array:
+        """P of masked `Logits`, from the tables "peak" and "minus log_sum" (base 2)."""
+        values = self.plan.minus(values, reader.table("peak"))
+        return ptx.pin(jnp.exp2(self.plan.exponents(values, factor, reader.table("minus log_sum"))))
 
     def seen(self, warpgroup: Numeric, index: jax.Array, j: Numeric) -> jax.Array:
         work = tile_scheduler.read(self.shared.work_tiles, index)

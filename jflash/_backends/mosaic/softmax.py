@@ -25,7 +25,14 @@ from jflash._backends.mosaic import branches, ptx
 from jflash._backends.mosaic.internals import pl
 from jflash._backends.mosaic.logits import Logits, TermsReader
 from jflash._backends.mosaic.terms import TermsPlan
-from jflash._backends.mosaic.tile import along_rows, row_constant, side_by_side, strips, zeros
+from jflash._backends.mosaic.tile import (
+    along_rows,
+    row_constant,
+    side_by_side,
+    strips,
+    summed,
+    zeros,
+)
 from jflash._jax.numbers import Numeric
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Result
@@ -75,10 +82,14 @@ class OnlineSoftmax(NamedTuple):
         kept = zeros(8) if counts_kept else None
         return cls(weights, row_constant(_LOWEST), row_constant(1), zeros(8), kept)
 
+    def starting_at(self, logits: Logits, plan: TermsPlan) -> "OnlineSoftmax":
+        """An empty state, with the references that a row's first tile gives."""
+        reference, factor = _at_peaks(logits, plan)
+        return self._replace(reference=reference, factor=factor)
+
     def first(self, logits: Logits, reader: TermsReader) -> "OnlineSoftmax":
         """Takes a row's first tile into an empty state. Its weights stay in float32."""
-        reference, factor = at_peaks(logits, reader.plan)
-        state = self._replace(reference=reference, factor=factor)
+        state = self.starting_at(logits, reader.plan)
         weights, totals, kept = jax.tree.map(ptx.pin, state._weights(logits, reader, slice(None)))
         return state._replace(weights=weights, totals=totals, kept=kept)
 
@@ -131,7 +142,7 @@ class OnlineSoftmax(NamedTuple):
         self, logits: Logits, moves: jax.Array, plan: TermsPlan
     ) -> tuple["OnlineSoftmax", jax.Array]:
         """With the references of some rows at a tile's peaks, and the factor for earlier sums."""
-        reference, factor = at_peaks(logits, plan)
+        reference, factor = _at_peaks(logits, plan)
         reference = jnp.where(moves, reference, self.reference)
         rescale = plan.exp(self.reference - reference)
         totals, kept = jax.tree.map(lambda x: x * along_rows(rescale, x), (self.totals, self.kept))
@@ -149,10 +160,6 @@ class OnlineSoftmax(NamedTuple):
         self, logits: Logits, reader: TermsReader, columns: slice, before: _Weights | None = None
     ) -> _Weights:
         """Sums go on from those of the columns `before`, so no bit depends on how a tile is cut."""
-
-        def summed(x: jax.Array, start: jax.Array | None) -> jax.Array:
-            return functools.reduce(lax.add, strips(x) if start is None else [start, *strips(x)])
-
         plan = reader.plan
         weights = plan.exp(self.exponents(logits.values[:, columns], plan))
         totals = summed(weights, before and before.totals)
@@ -261,7 +268,7 @@ def rescale_factor(before: jax.Array, after: jax.Array, plan: TermsPlan) -> jax.
     return plan.exp(before - _finite(after))
 
 
-def at_peaks(logits: Logits, plan: TermsPlan) -> tuple[jax.Array, jax.Array]:
+def _at_peaks(logits: Logits, plan: TermsPlan) -> tuple[jax.Array, jax.Array]:
     """`OnlineSoftmax.reference` and `factor` that give each row's largest logit the weight 1."""
     peak = functools.reduce(lax.max, strips(logits.values)).max(axis=1)
     if plan.are_unbounded:

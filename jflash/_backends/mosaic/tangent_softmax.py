@@ -14,10 +14,17 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jflash._backends.mosaic import branches, ptx
-from jflash._backends.mosaic.logits import Logits, TermsReader
-from jflash._backends.mosaic.softmax import OnlineSoftmax, at_peaks
+from jflash._backends.mosaic.logits import Logits
+from jflash._backends.mosaic.softmax import OnlineSoftmax
 from jflash._backends.mosaic.terms import TermsPlan
-from jflash._backends.mosaic.tile import along_rows, filled_like, row_constant, strips, zeros
+from jflash._backends.mosaic.tile import (
+    along_rows,
+    filled_like,
+    row_constant,
+    strips,
+    summed,
+    zeros,
+)
 from jflash._jax.numbers import Numeric
 
 #: By the operands' dtype, how far a logit may be above the reference. W' must fit into float16.
@@ -75,11 +82,6 @@ class Centres(NamedTuple):
         return self._replace(moments=self.moments + summed(turned)), turned
 
 
-def first_references(softmax: OnlineSoftmax, logits: Logits, plan: TermsPlan) -> OnlineSoftmax:
-    reference, factor = at_peaks(logits, plan)
-    return softmax._replace(reference=reference, factor=factor)
-
-
 def raised_references(
     softmax: OnlineSoftmax,
     centres: Centres,
@@ -102,19 +104,7 @@ def raised_references(
     return branches.cond(is_too_large, raised, lambda: (softmax, centres, sums))
 
 
-def as_operand(
-    x: jax.Array, reader: TermsReader, kept: jax.Array | None, dtype: DTypeLike
-) -> jax.Array:
-    """After dropout, whose `kept_bits` these are."""
-    return ptx.pin(reader.dropped(x, kept, again=True).astype(dtype))
-
-
 def rescaled(x: jax.Array, factor: jax.Array) -> jax.Array:
     """Rows with a factor of 0 become 0. An additive mask's tangent may have overflowed them."""
     factors = along_rows(factor, x)
     return lax.select(factors != 0, x * factors, jnp.zeros_like(x))
-
-
-def summed(x: jax.Array) -> jax.Array:
-    """Each thread's own sums of its rows, [64, 8]."""
-    return functools.reduce(lax.add, strips(x))

@@ -7,6 +7,7 @@ In registers, a matrix has 64 rows, in the layout of a tensor core's accumulator
     columns  2 * (t % 4), and the next
 """
 
+import functools
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -165,3 +166,8 @@ def strips(x: jax.Array) -> list[jax.Array]:
     A thread holds the same places in each, so it adds or compares strips without any shuffle.
     """
     return [lax.slice(x, (0, c), (64, c + 8)) for c in range(0, x.shape[1], 8)]
+
+
+def summed(x: jax.Array, start: jax.Array | None = None) -> jax.Array:
+    """Each thread's own sums of its rows, [64, 8], which go on from `start`."""
+    return functools.reduce(lax.add, strips(x) if start is None else [start, *strips(x)])

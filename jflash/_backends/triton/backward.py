@@ -10,6 +10,7 @@ import triton
 from jflash._backends.base import Device, finish_gradient, gradient_shapes
 from jflash._backends.gpu import tables
 from jflash._backends.gpu.backward import SCORE, TOTAL, WEIGHTED, BackwardPass
+from jflash._backends.gpu.recomputation import Recomputation
 from jflash._backends.triton import stored_scores, tuning
 from jflash._backends.triton.backward_kernel import (
     RowSum,
@@ -179,9 +180,13 @@ class TritonBackward(BackwardPass):
     def _inputs(self, buffers: list[Numeric | None], delta: jax.Array) -> list[Numeric | None]:
         """What all kernels read."""
         tensors = self.problem.query, self.problem.key, self.problem.value, self.d_result.out
-        peak, log_sum = self.with_few_peaks
-        any_peak = (peak != 0).any().astype(np.int32).reshape(1)
-        return [*tensors, any_peak, peak, log_sum, delta, *buffers]
+        return [*tensors, *normaliser_inputs(self), delta, *buffers]
+
+
+def normaliser_inputs(kernels: Recomputation) -> list[jax.Array]:
+    """The kernels' `any_peak`, `peak` and `log_sum`."""
+    peak, log_sum = kernels.with_few_peaks
+    return [(peak != 0).any().astype(np.int32).reshape(1), peak, log_sum]
 
 
 def _row_sum(name: str) -> RowSum:

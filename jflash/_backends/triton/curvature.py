@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
 import triton
 import triton.language as tl
 
 from jflash._backends.base import Device
 from jflash._backends.gpu.curvature import CurvaturePass
 from jflash._backends.triton import derivative_tuning, terms, tuning
+from jflash._backends.triton.backward import normaliser_inputs
 from jflash._backends.triton.backward_kernel import TileProducts, of_queries, recompute
 from jflash._backends.triton.launch import call, for_products
 from jflash._backends.triton.operands import held, product_of_chunks, product_tangent, store_sum
@@ -96,12 +96,10 @@ class TritonCurvature(CurvaturePass):
             own, tangents = self.tensors(each)
             tensors += [*own, *tangents]
             sides.append(_SidePlan(*tiled[each], *(x is not None for x in tangents)))
-        peak, log_sum = self.with_few_peaks
-        any_peak = (peak != 0).any().astype(np.int32).reshape(1)
-        for_rows = peak, log_sum, self.delta, self.lse_tangent, delta_tangent, row_sums
+        for_rows = *normaliser_inputs(self), self.delta, self.lse_tangent, delta_tangent, row_sums
         first, second = call(
             jflash_curvature,
-            [*tensors, any_peak, *for_rows, *buffers],
+            [*tensors, *for_rows, *buffers],
             shapes,
             plan.work.work_tiles,
             config,

@@ -28,6 +28,7 @@ from jflash._backends.triton.tile import (
     TileIndex,
     fenced,
     load,
+    operand,
     product,
     scores_of,
     scores_of_chunks,
@@ -52,16 +53,26 @@ _UNUSED = tl.constexpr(0)
 
 
 def forward(problem: Problem, device: Device) -> Result:
-    B, T, _, N, *_ = problem.sizes
+    T = problem.sizes.T
     tiling = Tiling.of(problem, device)
     planned = plan_forward(problem, tiling, device)
-    filled = B, N, round_up(T, tiling.config.rows) if tiling.rows is None else T
-    shapes = result_shapes(problem).map_rows(lambda x: jax.ShapeDtypeStruct(filled, x.dtype))
-    outputs = [shapes.out, shapes.lse, shapes.out_correction, *(shapes.normaliser or [None, None])]
+    outputs = result_outputs(problem, round_up(T, tiling.config.rows) if tiling.rows is None else T)
     if tiling.stored is None:
         results = _results(problem, planned, outputs, tiling, device)
     else:
         results = stored_weights.results(problem, planned, outputs, tiling.stored, device)
+    return as_result(problem, results)
+
+
+def result_outputs(problem: Problem, rows: int) -> list[jax.ShapeDtypeStruct | None]:
+    """The arrays of `Results`, with so many values for each head. None for one that is not made."""
+    filled = problem.sizes.B, problem.sizes.N, rows
+    shapes = result_shapes(problem).map_rows(lambda x: jax.ShapeDtypeStruct(filled, x.dtype))
+    return [shapes.out, shapes.lse, shapes.out_correction, *(shapes.normaliser or [None, None])]
+
+
+def as_result(problem: Problem, results: list[jax.Array]) -> Result:
+    """From what a kernel wrote to `result_outputs`."""
     out, lse, out_correction, peak, log_sum = results
     result = Result(
         out,
@@ -69,7 +80,7 @@ def forward(problem: Problem, device: Device) -> Result:
         out_correction if problem.wants_out_correction else None,
         Normaliser(peak, log_sum) if problem.wants_normaliser else None,
     )
-    return result.map_rows(lambda x: x[..., :T])
+    return result.map_rows(lambda x: x[..., : problem.sizes.T])
 
 
 def _results(
@@ -237,7 +248,7 @@ def _steps(
         weights, shrink, reference, total, applied = weigh(
             values, factor, reference, total, applied, dtype, plan, forward
         )
-        weights = terms.dropped(weights, buffers, at, plan)
+        weights = terms.dropped(operand(weights, dtype, plan), buffers, at, plan)
         if forward.is_invariant and plan.matrix is not None and dtype.is_fp32():
             weights = fenced(weights)  # A matrix of bias may have 16 bits, and a table never has.
         before = weighted

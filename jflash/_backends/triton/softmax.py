@@ -14,7 +14,6 @@ from jflash._backends.triton.tables import has_table, load_table
 from jflash._backends.triton.tile import (
     Buffers,
     TileIndex,
-    operand,
     rounded,
     row_offsets,
     store,
@@ -82,24 +81,6 @@ def merged(left: SoftmaxSums, right: SoftmaxSums, plan: TritonPlan) -> SoftmaxSu
 
 @triton.jit
 def weigh(
-    values: tl.tensor,
-    factor: tl.tensor,
-    reference: tl.tensor,
-    total: tl.tensor,
-    applied: tl.tensor,
-    dtype: tl.constexpr,
-    plan: TritonPlan,
-    forward: ForwardPlan,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """`weigh_exactly`, with the weights as an operand."""
-    weights, shrink, reference, total, applied = weigh_exactly(
-        values, factor, reference, total, applied, dtype, plan, forward
-    )
-    return operand(weights, dtype, plan), shrink, reference, total, applied
-
-
-@triton.jit
-def weigh_exactly(
     values: tl.tensor,
     factor: tl.tensor,
     reference: tl.tensor,

@@ -32,7 +32,7 @@ from jflash._backends.triton.softmax import (
     weigh,
 )
 from jflash._backends.triton.tables import load_table
-from jflash._backends.triton.tile import Buffers, TileIndex, load, product, zero_chunks
+from jflash._backends.triton.tile import Buffers, TileIndex, load, operand, product, zero_chunks
 from jflash._backends.triton.walk import bounds_of, hide, may_be_idle, numbered_work_tile, tile_at
 from jflash._jax.numbers import ceil_div
 from jflash._problem.problem import Problem
@@ -156,6 +156,7 @@ def jflash_weights(
         tile, _shrink, reference, total, applied = weigh(
             values, factor, reference, total, applied, weights.dtype.element_ty, plan, forward
         )
+        tile = operand(tile, weights.dtype.element_ty, plan)
         place = index * held.steps + step
         tile = terms.dropped(tile, buffers, at, plan)
         tl.store(weights + _offsets(place, 0, plan.columns, plan), tile)

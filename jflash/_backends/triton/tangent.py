@@ -5,16 +5,17 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from jflash._backends.base import Device, result_shapes
+from jflash._backends.base import Device
 from jflash._backends.gpu import limits, tables
 from jflash._backends.gpu.score_mod import HEAD, Table
 from jflash._backends.gpu.tangent import Moving
 from jflash._backends.triton import derivative_tuning, terms, tuning
+from jflash._backends.triton.forward import as_result, result_outputs
 from jflash._backends.triton.forward_plan import ForwardPlan
 from jflash._backends.triton.launch import call, for_products
 from jflash._backends.triton.operands import held, product_tangent, store_sum
 from jflash._backends.triton.plan import TritonPlan, make_plan
-from jflash._backends.triton.softmax import Results, SoftmaxSums, finish, no_sums, weigh_exactly
+from jflash._backends.triton.softmax import Results, SoftmaxSums, finish, no_sums, weigh
 from jflash._backends.triton.tables import load_table
 from jflash._backends.triton.tile import (
     Buffers,
@@ -26,7 +27,6 @@ from jflash._backends.triton.tile import (
 )
 from jflash._backends.triton.walk import bounds_of, hide, may_be_idle, take_work_tile, tile_at
 from jflash._jax.numbers import round_up
-from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule import idle_tokens
 from jflash._schedule.walks import by_query
@@ -61,13 +61,12 @@ def tangent(problem: Problem, tangents: Gradients, device: Device) -> tuple[Resu
     has_matrix = "bias" in tangents and problem.terms.has_matrix_bias
     matrix = limits.loadable(tangents["bias"]) if has_matrix else None
 
-    filled = B, N, round_up(T, config.rows)
-    shapes = result_shapes(problem).map_rows(lambda x: jax.ShapeDtypeStruct(filled, x.dtype))
+    outputs = result_outputs(problem, round_up(T, config.rows))
     sums_apart = problem.is_for_backward and tuning.products(problem) != "exact"
-    out, lse, out_correction, peak, log_sum, *found = call(
+    *results, out_tangent, lse_tangent = call(
         jflash_tangent,
         [*tensors, matrix, *buffers],
-        [*shapes[:3], *(shapes.normaliser or [None, None]), *shapes[:2]],
+        [*outputs, *outputs[:2]],
         plan.work.work_tiles,
         config,
         device,
@@ -82,13 +81,7 @@ def tangent(problem: Problem, tangents: Gradients, device: Device) -> tuple[Resu
         ),
         moving=Moving.of(tangents),
     )
-    result = Result(
-        out,
-        lse,
-        out_correction if problem.wants_out_correction else None,
-        Normaliser(peak, log_sum) if problem.wants_normaliser else None,
-    )
-    return result.map_rows(lambda x: x[..., :T]), Result(*found).map_rows(lambda x: x[..., :T])
+    return as_result(problem, results), Result(out_tangent, lse_tangent[..., :T])
 
 
 @triton.jit
@@ -139,7 +132,7 @@ def jflash_tangent(
         values, factor, derivative = terms.logits(scores, scale, buffers, at, plan)
         values = hide(values, bounds, buffers, at, walk, step, plan)
         earlier = total
-        weights, shrink, reference, total, applied = weigh_exactly(
+        weights, shrink, reference, total, applied = weigh(
             values, factor, reference, total, applied, dtype, plan, forward
         )
 
