@@ -28,7 +28,7 @@ from jflash._backends.mosaic.launch import Role
 from jflash._backends.mosaic.masking import Seen, all_seen
 from jflash._backends.mosaic.pipeline import Pipeline, landing_barrier, open_all
 from jflash._backends.mosaic.tensor import GlobalTensor
-from jflash._backends.mosaic.terms import TermOperands
+from jflash._backends.mosaic.terms import ScoreTile, TermOperands
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile
 from jflash._jax.numbers import Numeric
 
@@ -85,6 +85,21 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
 
     def roles(self) -> list[Role]:
         return [Role(self.consume, 2, registers=240), Role.of_warps(24, (self.produce, 1))]
+
+    def produce(self, warp: jax.Array) -> None:
+        """A side's first tensor tells the idle tokens of all. An address for each would spill."""
+
+        def alike(tensors: tuple[GlobalTensor, ...]) -> tuple[GlobalTensor, ...]:
+            return tuple(tensors[0]._replace(array=x.array) for x in tensors)
+
+        inputs = self.inputs
+        inputs = inputs._replace(rows=alike(inputs.rows), columns=alike(inputs.columns))
+        WalkingBlock.produce(dataclasses.replace(self, inputs=inputs), warp)
+
+    def load_step(self, index: jax.Array, j: jax.Array, n: Numeric, at: ScoreTile) -> None:
+        """Hoisted out of the loop, what the loads of the rows need would spill."""
+        zero = ptx.opaque_zero(n)
+        super().load_step(index + zero, j, n, at._replace(batch=at.batch + zero, row=at.row + zero))
 
     def consume(self, warpgroup: jax.Array) -> None:
         shared = self.shared
