@@ -6,8 +6,10 @@ with a cotangent c:
     Kernel      It makes          Its transpose
     tangent     J u               backward
     backward    J.T c             tangent
-    curvature   H(c) u + J.T c'   for u: tangent, then curvature, as H is symmetric. For c': tangent
-    second      J'[u] v           curvature
+    curvature   H(c) u + J.T c'   for u: tangent, then curvature with H.T. For c': tangent
+    second      J'[u] v           curvature with H.T
+
+As a rule H.T is H. For the rest, there is `Problem.is_transposed`.
 
 Each is a function of the arrays. Some also take the results that those give, or their tangents, so
 that they need not make them again. A rule ignores their derivatives, or takes them as given.
@@ -70,17 +72,15 @@ class DifferentiatedPasses(Passes):
         """The tangent of `backward`."""
         arrays, *results = direction
         of_direction = Direction(axes_of(problem, arrays), *(x.axes() for x in results))
-        names = [*arrays, *problem.wanted]
-        transpose = self._transpose_curvature if _is_symmetric(problem, names) else None
         return call_kernel(
             shares.curvature,
             on_xla(shares.differentiable_curvature),
-            self.select(Pass.CURVATURE, names),
+            self.select(Pass.CURVATURE, [*arrays, *problem.wanted]),
             (problem, kept, d_result, direction),
             (problem.axes(), kept.axes(), d_result.axes(), of_direction),
             numbered(problem).arrays(),
             gradient_shapes(problem),
-            DerivativeRules(transpose=transpose, select=self.select(Pass.HIGHER)),
+            DerivativeRules(transpose=self._transpose_curvature, select=self.select(Pass.HIGHER)),
         )
 
     def second(
@@ -88,7 +88,6 @@ class DifferentiatedPasses(Passes):
     ) -> Result:
         """The tangent of `first.result` while `first.arrays` stay. As a rule it is transposed."""
         of_first = Direction(axes_of(problem, first.arrays), first.result.axes(), _ZEROS)
-        is_symmetric = _is_symmetric(problem, [*first.arrays, *tangents])
         kernel = on_xla(shares.second)
         return call_kernel(
             kernel,
@@ -98,7 +97,7 @@ class DifferentiatedPasses(Passes):
             (problem.axes(), kept.axes(), of_first, axes_of(problem, tangents)),
             first.result.axes(),
             first.result,
-            DerivativeRules(transpose=self._transpose_second if is_symmetric else None),
+            DerivativeRules(transpose=self._transpose_second),
         )
 
     # The rules. Each takes and returns what `DerivativeRules` says.
@@ -166,7 +165,7 @@ class DifferentiatedPasses(Passes):
     ) -> Direction:
         """All of H goes to `direction.arrays`, with the part that came through their results."""
         given = {name: x for name, x in cotangents.items() if x is not None}
-        moved = self.tangent(problem, kept, given)[1]
+        moved = self.tangent(dataclasses.replace(problem, is_transposed=False), kept, given)[1]
         first = Direction(given, moved, _ZEROS)
         found = self._transpose_second(problem, kept, first, direction.arrays, d_result)
         pairs = zip(moved[:2], direction.d_result[:2], strict=True)
@@ -175,6 +174,8 @@ class DifferentiatedPasses(Passes):
     def _transpose_second(
         self, problem: Problem, kept: Result, first: Direction, tangents: Gradients, c: Result
     ) -> Gradients:
+        if not _is_symmetric(problem, [*first.arrays, *tangents]):
+            problem = dataclasses.replace(problem, is_transposed=not problem.is_transposed)
         found = self.curvature(wanting(problem, tangents), kept, filled(c, kept), first)
         return narrowed(found, tangents)
 

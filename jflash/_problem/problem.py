@@ -47,6 +47,8 @@ class Problem:
       is_for_backward: Whether the forward pass must also make what only the backward pass reads.
       has_all_keys: If not, the backward pass gets the results of more keys than it sees.
       is_unrounded: Whether dQ, dK and dV stay in float32, as they do when they enter sums.
+      is_transposed: Whether the backward pass's tangent takes the second derivatives of the terms
+        transposed. Only a `score_mod`'s own rules can make that differ.
       wanted: The names of the terms' arrays whose gradients are to be made.
     """
 
@@ -64,6 +66,7 @@ class Problem:
     is_for_backward: bool = dataclasses.field(default=False, metadata=_STATIC)
     has_all_keys: bool = dataclasses.field(default=True, metadata=_STATIC)
     is_unrounded: bool = dataclasses.field(default=False, metadata=_STATIC)
+    is_transposed: bool = dataclasses.field(default=False, metadata=_STATIC)
     wanted: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
 
     @property

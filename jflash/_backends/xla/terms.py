@@ -1,6 +1,5 @@
 """The score terms on one tile, and the sums of their gradients."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -14,6 +13,7 @@ from jflash._backends.xla.tiles import scale_of, unfused
 from jflash._functions.closures import Hoisted, Program, only_where, over_axes, widened
 from jflash._functions.distances import cut_of
 from jflash._functions.ordered_scatter import in_fixed_order
+from jflash._functions.transposed import pull_back_transposed
 from jflash._jax.internals import Jaxpr
 from jflash._jax.numbers import Numeric, accumulator_dtype, round_up
 from jflash._problem.problem import Gradients, Problem
@@ -95,20 +95,29 @@ class TileTerms:
         """`values`, and their pull-back, which adds to `sums`."""
         if not self.problem.terms.change_logits:
             return self.values(scores, seen), lambda d_logits: (d_logits, sums)
-        arrays = self.problem.terms.arrays()
-        wanted = {name: self._part(name, arrays[name]) for name in sums}
-        if "bias" in wanted:
-            wanted["bias"] = wanted["bias"].astype(scores.dtype)
-        scaled = self._scaled(scores)
-        values, pull_back = jax.vjp(functools.partial(self._values, seen), scaled, wanted)
-        ordered: PullBack = pull_back
+        problem = self.problem
+        arrays = problem.terms.arrays()
+        names = arrays.keys() - {"sinks"} if problem.is_transposed else sums
+        at = {name: self._part(name, arrays[name]) for name in sorted(names)}
+        if "bias" in at:
+            at["bias"] = at["bias"].astype(scores.dtype)
         # Indexing an array pulls back to a scatter. Only the bias is cut out without an index.
-        if self.problem.reproducible and wanted.keys() - {"bias"}:
-            ordered = in_fixed_order(pull_back)
+        must_order = problem.reproducible and bool(at.keys() - {"bias"})
+        at["scores"] = self._scaled(scores)
+
+        def values_of(given: Gradients) -> jax.Array:
+            return self._values(seen, given["scores"], given)
+
+        values, pull_back = jax.vjp(values_of, at)
 
         def add_up(d_logits: jax.Array) -> tuple[jax.Array, Gradients]:
-            d_scores, parts = ordered(d_logits * self.problem.logit_factor)
-            return d_scores, {name: self._added(name, sums[name], parts[name]) for name in sums}
+            d_values = d_logits * problem.logit_factor
+            if problem.is_transposed:
+                parts = pull_back_transposed(values_of, at, d_values, must_order)
+            else:
+                (parts,) = (in_fixed_order(pull_back) if must_order else pull_back)(d_values)
+            added = {name: self._added(name, sums[name], parts[name]) for name in sums}
+            return parts["scores"], added
 
         return values, add_up
 
