@@ -21,6 +21,7 @@ from tests.support.means import (
     assert_dq_is_as_good_as_jax_nns,
     assert_parts_cancel,
     assert_tf32_costs_one_mean,
+    with_one_sink_token,
 )
 from tests.support.oracle import assert_accurate, check, draw, run, with_means
 from tests.support.term_cases import TERM_CASES, dropout
@@ -77,6 +78,12 @@ def test_sink_tokens(kind, H, implementation):
     for seed in range(3):
         inputs, epsilon = with_sink_tokens(kind, H, seed), float(jnp.finfo(kind).eps)
         assert_dq_is_as_good_as_jax_nns(inputs, implementation, epsilon, is_causal=False)
+
+
+@pytest.mark.parametrize("sinks", [{}, {"sinks": np.float32([100])}], ids=["token", "logit"])
+@pytest.mark.parametrize("H", [64, 128, 160, 256])
+def test_a_sink_that_leaves_the_other_keys_almost_nothing(H, sinks, implementation):
+    check(with_one_sink_token(jnp.bfloat16, T=200, H=H), implementation, is_causal=True, **sinks)
 
 
 def test_float32_at_the_default_precision(in_float32):

@@ -52,3 +52,10 @@ def assert_parts_cancel(run, dtype, T, N):
     query = np.broadcast_to(query[:, :1, :1] / 4, query.shape)
     inputs = Inputs(*(x.astype(dtype) for x in (query, key, value / 64, d_out)), d_lse)
     assert np.abs(np.asarray(run(inputs)[4], np.float64)).max() < 8
+
+
+def with_one_sink_token(dtype, T, H):
+    """The other keys' weights are near 1e-25, and so is all of the true dK."""
+    inputs = draw(dtype, T=T, N=1, H=H)
+    inputs.query[..., 0], inputs.key[:, 0, :, 0] = 8, 57 * H**0.5 / 8
+    return inputs._replace(d_lse=0 * inputs.d_lse)

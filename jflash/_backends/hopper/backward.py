@@ -1,7 +1,6 @@
 """Launches the backward pass's kernels."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -128,7 +127,6 @@ class HopperBackward(_WithReduction):
     def _prepared(self) -> Prepared:
         problem, result, plan = self.problem, self.result, self.plan
         peak, log_sum = in_base_2(self.with_few_peaks, problem)
-        log_sum -= math.log2(plan.config.weight_factor)
         d_lse = jnp.pad(self.d_result.lse, ((0, 0), (0, 0), (0, peak.shape[2] - problem.sizes.T)))
         inputs = PrepareInputs(
             tensors=jax.tree.leaves((self.d_result.out, result.out, result.out_correction)),
@@ -181,7 +179,7 @@ class HopperBackward(_WithReduction):
         )
         d_query, sums, _ = outputs.d_query.completed_by(updated)
         if plan.dq_sum is DqSum.ZEROED:
-            d_query = backward_ends.finish(problem, sums, 1 / config.weight_factor)
+            d_query = backward_ends.finish(problem, sums)
         if not split:
             return d_query, outputs.d_key, outputs.d_value
         return (
@@ -223,7 +221,7 @@ def _shared_memory(plan: BackwardPlan, terms: TermOperands, offsets: Offsets) ->
 
     weights = None
     if halves == 1:
-        weights = between_warpgroups(1, 1, jnp.float16 if config.sends_float16 else dtype)
+        weights = between_warpgroups(1, 1, jnp.uint16 if config.sends_shortened else dtype)
     d_query = turns = staging = None
     clerks = config.dq_stages * makes_dq
     if clerks:

@@ -35,8 +35,8 @@ class BackwardInputs(NamedTuple):
 
     Attributes:
       query: With dO beside it.
-      offsets: As in `Prepared`. Their log-sum is lowered to give `BackwardConfig.weight_factor`.
-        Their delta is divided by dropout's gain, which only the finished gradients get.
+      offsets: As in `Prepared`. Their delta is divided by dropout's gain, which only the finished
+        gradients get.
       visits: [B or 1, N or 1, tiles of queries]. `Turn.total`, if dQ's parts take turns.
       earlier_visits: [entries of `tables`, tiles of queries]. `Turn.earlier`, for `DqSum.IN_ORDER`.
     """
@@ -187,11 +187,6 @@ class BackwardBlock:
     @property
     def dq_slices(self) -> int:
         return self.config.dq_slices(self.inputs.query.array.shape[3])
-
-    @property
-    def gain(self) -> float:
-        """The factor that the weights lack, and the finished gradients get."""
-        return self.plan.gain / self.config.weight_factor
 
     @property
     def plan(self) -> TermsPlan:

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jflash._backends.hopper import wgmma
@@ -62,8 +61,8 @@ def make_dk_and_dv(block: BackwardBlock, half: jax.Array) -> None:
         shared.keys.release(index)
         with _staging(block, index, half) as staging:
             store = functools.partial(_store, block, index, half, staging)
-            store(d_value * block.gain, block.outputs.d_value)
-            store(d_key * (work.scale * block.gain), block.outputs.d_key)
+            store(d_value * block.plan.gain, block.outputs.d_value)
+            store(d_key * (work.scale * block.plan.gain), block.outputs.d_key)
 
     block.consume(one_work_tile, shared.keys, shared.values, shared.steps, *shared.terms)
 
@@ -145,7 +144,7 @@ def make_dv(block: BackwardBlock) -> None:
         d_value = for_each_tile(block, index, 0, first, step, zeros(shared.values.columns))
         shared.keys.release(index)
         staging = Tile(shared.staging.at[0], block.config.staging_columns)
-        _store(block, index, 0, staging, d_value * block.gain, block.outputs.d_value)
+        _store(block, index, 0, staging, d_value * block.plan.gain, block.outputs.d_value)
 
     block.consume(one_work_tile, shared.keys, shared.steps, *shared.terms)
 
@@ -156,8 +155,8 @@ def _send_weights(block: BackwardBlock, n: jax.Array, weights: jax.Array) -> Non
     assert shared.weights is not None
     rounded = weights.astype(block.dtype)
     parts = [(shared.weights, rounded)]
-    if block.config.sends_float16:
-        parts = [(shared.weights, weights.astype(jnp.float16))]
+    if block.config.sends_shortened:
+        parts = [(shared.weights, ptx.shortened(weights))]
     elif block.config.sends_rounding_error:  # In the slot that dS will take.
         assert shared.d_scores is not None
         parts.append((shared.d_scores, (weights - ptx.widened(rounded)).astype(block.dtype)))
@@ -200,7 +199,7 @@ def make_dk(block: BackwardBlock) -> None:
 
         shared.values.wait(index)
         d_key = lax.fori_loop(first, first + block.steps(work), step, zeros(shared.keys.columns))
-        d_key *= work.scale * block.gain
+        d_key *= work.scale * block.plan.gain
         # The values have served, and no other warpgroup reads them, so their slot can stage dK.
         _store(block, index, 0, shared.values[index], d_key, block.outputs.d_key)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -64,7 +64,7 @@ def _hand_over(
     buffer = block.dq_buffers[m]
 
     def finish(x: jax.Array) -> None:
-        x *= block.work(index).scale * block.gain
+        x *= block.work(index).scale * block.plan.gain
         ptx.store_matrix(buffer, x.astype(block.dtype))
 
     def finish_the_sum() -> None:

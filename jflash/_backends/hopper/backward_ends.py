@@ -142,8 +142,8 @@ def prepare(
     return prepared
 
 
-def finish(problem: Problem, accumulator: jax.Array, factor: float) -> jax.Array:
-    """Scales dQ, also by `factor`, rounds it once, and drops what lies past the last query."""
+def finish(problem: Problem, accumulator: jax.Array) -> jax.Array:
+    """Scales dQ, rounds it once, and drops what lies past the last query."""
     B, T, _, N, _, H, _ = problem.sizes
 
     def one_tile(
@@ -160,7 +160,7 @@ def finish(problem: Problem, accumulator: jax.Array, factor: float) -> jax.Array
         "jflash_finish",
         one_tile,
         (B, ceil_div(T, 64), N),
-        inputs=(accumulator, column(problem.scale * (problem.terms.gain * factor), jnp.float32)),
+        inputs=(accumulator, column(problem.scale * problem.terms.gain, jnp.float32)),
         outputs=gradient_shapes(problem)["query"],
         shared=Tile.buffer(1, 64, H, problem.query.dtype),
         updated=None,

@@ -157,8 +157,8 @@ class BackwardConfig(NamedTuple):
         one makes dV and the other dK.
       makes_dq: If not, there is no warpgroup for that, and the others have its registers.
       overlaps: Whether a warpgroup's registers hold the scores and dP together.
-      sends_float16: Whether dV's warpgroup sends the weights to dK's as float16, for three more
-        bits than bfloat16 has. That is faster than `sends_rounding_error`.
+      sends_shortened: Whether dV's warpgroup sends the weights to dK's as `ptx.shortened` makes
+        them. That is faster than `sends_rounding_error`.
       stages: How many tiles of queries and of dO shared memory holds.
       bias_stages: How many tiles of a bias.
       key_stages, value_stages: How many work tiles' keys and values it holds.
@@ -172,7 +172,7 @@ class BackwardConfig(NamedTuple):
     keys: int
     makes_dq: bool = True
     overlaps: bool = False
-    sends_float16: bool = False
+    sends_shortened: bool = False
     stages: int = 2
     bias_stages: int = 2
     key_stages: int = 1
@@ -199,14 +199,9 @@ class BackwardConfig(NamedTuple):
         return self.overlaps and self.makes_dq
 
     @property
-    def weight_factor(self) -> float:
-        """The kernel's weights are this much too large. Float16 then holds them from 1e-11 to 3."""
-        return 2.0**14 if self.sends_float16 else 1.0
-
-    @property
     def sends_rounding_error(self) -> bool:
         """Whether dV's warpgroup sends dK's the weights in two parts: round(P), P - round(P)."""
-        return self.keys == 64 and self.makes_dq and not self.sends_float16
+        return self.keys == 64 and self.makes_dq and not self.sends_shortened
 
     def shared_bytes(self, problem: Problem) -> int:
         H, Hv = _row_bytes(problem.sizes)
@@ -494,10 +489,9 @@ def backward(problem: Problem, makes_dq: bool) -> BackwardConfig:
         best = BackwardConfig(keys=64, key_stages=2, value_stages=2, dq_stages=0)
         if is_plain(problem):  # The terms need the registers of the producer and of a wider dQ.
             best = best._replace(dq_columns=128 if sizes.H > 192 else 64, registers=(192, 96, 32))
-        # With these terms, all that a row sends may lie outside float16's range.
-        terms = problem.terms
-        if all(x is None for x in (terms.sinks, terms.soft_cap, terms.score_mod)):
-            best = best._replace(sends_float16=problem.query.dtype == jnp.bfloat16)
+        # With these terms, the weights travel times a derivative that may lie outside [0, 2).
+        if problem.terms.soft_cap is None and problem.terms.score_mod is None:
+            best = best._replace(sends_shortened=problem.query.dtype == jnp.bfloat16)
     if not makes_dq:
         registers = (240, 0, 24) if best.keys == 128 else (232, 0, 40)
         best = best._replace(makes_dq=False, registers=registers)

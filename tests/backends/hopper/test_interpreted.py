@@ -19,7 +19,7 @@ from tests.support.derivatives import cases as derivative_cases
 from tests.support.derivatives import oracle as derivatives
 from tests.support.derivatives import ways
 from tests.support.interpreting import with_rules
-from tests.support.means import assert_parts_cancel
+from tests.support.means import assert_parts_cancel, with_one_sink_token
 from tests.support.oracle import (
     assert_accurate,
     assert_close,
@@ -198,6 +198,10 @@ def test_every_term(in_the_interpreter):
 
 def test_keys_and_values_with_a_mean(in_the_interpreter):
     check(with_means(draw(jnp.bfloat16, T=130, N=1, H=72), 32), "hopper")
+
+
+def test_a_sink_that_leaves_the_other_keys_almost_nothing(in_the_interpreter):
+    check(with_one_sink_token(jnp.bfloat16, T=100, H=160), "hopper", is_causal=True)
 
 
 def test_spoiled_rows(in_the_interpreter, monkeypatch):

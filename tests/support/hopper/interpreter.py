@@ -136,6 +136,16 @@ def fill(tile, value):
     store_matrix(tile, jnp.full(tile.shape, value, tile.ref.dtype))
 
 
+def shortened(x):
+    return ((lax.bitcast_convert_type(x, jnp.uint32) * 4 + 0x8000) >> 16).astype(jnp.uint16)
+
+
+def widened(x):
+    if x.dtype == jnp.uint16:
+        return lax.bitcast_convert_type(x.astype(jnp.uint32) << 14, jnp.float32)
+    return x.astype(jnp.float32)
+
+
 def store(target, x):
     target[...] = x
 
@@ -317,7 +327,8 @@ def interpreted():
         "load_strips": load_strips,
         "store_strips": store_strips,
         "fill": fill,
-        "widened": lambda x: x.astype(jnp.float32),
+        "shortened": shortened,
+        "widened": widened,
         "any_in_warp": jnp.any,
         "accumulate": accumulate,
         "dequantise": dequantise,

@@ -50,6 +50,7 @@ from jflash._backends.mosaic.ptx.registers import (
     opaque,
     opaque_zero,
     pin,
+    shortened,
     widened,
 )
 from jflash._backends.mosaic.ptx.runs import load_runs, store_runs
@@ -108,6 +109,7 @@ __all__ = [
     "plus_parked",
     "rows_as_columns",
     "send_parked",
+    "shortened",
     "start_gather",
     "store",
     "store_addends",

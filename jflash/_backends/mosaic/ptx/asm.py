@@ -36,6 +36,8 @@ WIDEN = {
     "bfloat16": "shl.b32 {0}, {2}, 16; and.b32 {1}, {2}, 0xFFFF0000;",
     "float16": "{{ .reg .b16 a, b; mov.b32 {{a, b}}, {2}; "
     "cvt.f32.f16 {0}, a; cvt.f32.f16 {1}, b; }}",
+    "uint16": "{{ .reg .b16 a, b; .reg .b32 c, d; mov.b32 {{a, b}}, {2}; "
+    "mul.wide.u16 c, a, 0x4000; mul.wide.u16 d, b, 0x4000; mov.b32 {0}, c; mov.b32 {1}, d; }}",
 }
 
 

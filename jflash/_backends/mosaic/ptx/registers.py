@@ -43,7 +43,7 @@ def pin(x: jax.Array) -> jax.Array:
             word = llvm.inline_asm(word.type, [word], "", "=r,0", has_side_effects=True)
             return llvm.bitcast(x.registers.flat[0].type, word)
 
-        return asm.from_pairs(list(map(one, asm.pairs(x))), x.shape)
+        return asm.from_pairs(list(map(one, asm.pairs(x))), x.shape, x.is_signed)
 
     return run(x)
 
@@ -98,7 +98,10 @@ def opaque_zero(counter: Numeric) -> Numeric:
 
 
 def widened(x: jax.Array) -> jax.Array:
-    """`x` as float32, in one instruction an element, where Pallas would take three for two."""
+    """`x` as float32, in one instruction an element, where Pallas would take three for two.
+
+    It takes uint16 for what `shortened` made.
+    """
     if x.dtype == jnp.float32:
         return x
     shape = x.shape
@@ -108,6 +111,28 @@ def widened(x: jax.Array) -> jax.Array:
     def run(_: object, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         pairs = (asm.floats_of(code, [word], ["=f", "=f", "r"], 2) for word in asm.pairs(x))
         return asm.from_elements(list(itertools.chain(*pairs)), shape)
+
+    return run(x)
+
+
+def shortened(x: jax.Array) -> jax.Array:
+    """Float32 in [0, 2) as uint16, with bfloat16's range and two more bits.
+
+    Such numbers begin with two zero bits, and this rounds to the next sixteen.
+    """
+    code = (
+        "{ .reg .b32 a, b; mov.b32 a, $1; mov.b32 b, $2; "
+        "mad.lo.u32 a, a, 4, 0x8000; mad.lo.u32 b, b, 4, 0x8000; prmt.b32 $0, a, b, 0x7632; }"
+    )
+
+    @plgpu.inline_mgpu(arg_types=(MMA,), return_type=asm.matrix_type(x.shape, jnp.uint16))
+    def run(_: object, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        word, half = map(ir.IntegerType.get_signless, (32, 16))
+        own = asm.elements(x)
+        twos = zip(own[::2], own[1::2], strict=True)
+        words = (llvm.inline_asm(word, list(each), code, "=r,f,f") for each in twos)
+        pairs = [llvm.bitcast(ir.VectorType.get((2,), half), each) for each in words]
+        return asm.from_pairs(pairs, x.shape, is_signed=False)
 
     return run(x)
 

@@ -103,7 +103,7 @@ def load_matrix(tile: Tile) -> jax.Array:
         pairs = [
             llvm.bitcast(pair, llvm.extractvalue(word, words, [i])) for i in range(shape[1] // 4)
         ]
-        return asm.from_pairs(pairs, shape)
+        return asm.from_pairs(pairs, shape, is_signed=False if dtype == jnp.uint16 else None)
 
     return load(tile.ref)
 
