@@ -61,9 +61,11 @@ memcheck: $(TESTER_READY)
 		tests/compat/test_pallas.py tests/backends/hopper/test_bounds.py tests/sparse \
 		tests/api/test_latent.py tests/backends/test_wide_heads.py \
 		tests/backends/test_gather.py tests/schedule/test_tile_lists.py \
-		tests/masks/test_neighborhood.py \
+		tests/masks/test_neighborhood.py tests/backends/derivatives/test_cases.py \
 		-k "(ragged or in_bounds or blocks_of_24 or spare_blocks) and not xla and not interpreter \
-		and (every_mask or test_pages or not test_wide_heads.py)" $(TESTS)) && \
+		and (every_mask or test_pages or not test_wide_heads.py) \
+		and (not test_cases.py or (test_tangents or test_second_derivatives) \
+		and (short or lengths or every_term or packed))" $(TESTS)) && \
 	echo "$$tests" | grep :: | JAX_DISABLE_JIT=1 XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async \
 		xargs -d '\n' -P 16 -n 8 \
 		compute-sanitizer --tool memcheck --padding 4096 --target-processes application-only \

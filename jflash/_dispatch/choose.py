@@ -153,6 +153,12 @@ def backends_for_derivative(request: Request, device: Device, is_exported: bool)
     return Pairing(backend_for(unnamed, usual.device, is_exported), usual)
 
 
+def fallback_for(request: Request, device: Device, is_exported: bool) -> Backend:
+    """The back end of the derivatives that no kernel makes, for any pass that is a part of one."""
+    higher = request._replace(passes=(Pass.HIGHER,))
+    return backends_for_derivative(higher, device, is_exported).backend
+
+
 def cannot_export(backend: type[Backend], is_exported: bool) -> str | None:
     if is_exported and not backend.is_exportable:
         return f"jax.export refuses the {backend.name} kernels"

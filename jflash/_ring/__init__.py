@@ -19,8 +19,8 @@ from jflash._jax.numbers import INT32_MAX
 from jflash._jax.sharding import vary_alike
 from jflash._masks import Mask as Mask
 from jflash._masks.function import QUERY
+from jflash._ring.derivatives import DifferentiatedRing
 from jflash._ring.order import CHUNKS, Order
-from jflash._ring.passes import Ring
 
 
 @overload
@@ -130,7 +130,7 @@ def ring_attention(
     pairs = zip(visibility.lengths, call.sizes.lengths, strict=True)
     lengths: Any = tuple(None if x is None else tokens.share(x, device, n) for x, n in pairs)
     call = dataclasses.replace(call, visibility=dataclasses.replace(visibility, lengths=lengths))
-    passes = functools.partial(Ring, axis_name=axis_name, order=tokens)
+    passes = functools.partial(DifferentiatedRing, axis_name=axis_name, order=tokens)
     return serve(vary_alike((call, device))[0], passes)
 
 

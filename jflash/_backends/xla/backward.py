@@ -63,10 +63,16 @@ def backward(
     delta = delta_of(result, d_result, walks.length, row_sums)
     dq, dk, dv, sums = walks.gradients(safe_normaliser(result, walks.length), delta)
     shapes = gradient_shapes(problem)
-    return {
+    tensors = {
         "query": finish_gradient(dq, shapes["query"], problem.scale),
         "key": finish_gradient(sum_heads(dk, K), shapes["key"], problem.scale),
         "value": finish_gradient(sum_heads(dv, K), shapes["value"], 1),
+    }
+    if differentiable:  # They are zeros already, but their cotangents may be NaN.
+        for name, side in zip(tensors, (Side.QUERY, Side.KEY, Side.KEY), strict=True):
+            tensors[name] = tiles.without_idle(tensors[name], walks.idle[side])
+    return {
+        **tensors,
         **{name: x.astype(shapes[name].dtype) for name, x in sums.items()},
         **sink_gradient(problem, result, delta),
     }
@@ -116,7 +122,7 @@ class _BackwardWalks:
         self.repeats_product = repeats_product
         self.queries, self.keys = Tiled.both(problem, tile)
         self.length = round_up(problem.sizes.T, tile.queries)
-        idle_queries, idle_keys = (idle_tokens.find(problem, side) for side in Side)
+        self.idle = idle_queries, idle_keys = [idle_tokens.find(problem, side) for side in Side]
         self.q, self.do = (
             self.queries.split(x, idle_queries) for x in (problem.query, d_result.out)
         )

@@ -61,6 +61,7 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
         out /= jnp.where(total == 0, 1, total)
         normaliser = tiles.normaliser_of(maximum, total)
         if drift is not None:
+            out = jnp.where(total == 0, 0, out)  # The cotangent of padding may be NaN.
             normaliser = normaliser._replace(log_sum=normaliser.log_sum + drift)
         if problem.terms.sinks is not None:
             sinks = rows.pick(problem.terms.sinks[..., None], 0).astype(wide)

@@ -52,8 +52,7 @@ class Tiled(NamedTuple):
     def split(self, x: jax.Array, idle: Idle = None) -> jax.Array:
         """Cuts an array into tiles, and zeroes the idle tokens, which may hold NaN."""
         batch = self.tile.batch
-        if (is_idle := flags(idle, x.shape[1])) is not None:
-            x = jnp.where(is_idle[..., None, None], 0, x)
+        x = without_idle(x, idle)
         B, length, heads, size = x.shape
         apart, K = (heads, 1) if self.heads_go_one_by_one else (1, self.sizes.K)
         x = jnp.pad(x, ((0, -B % batch), (0, -length % self.length), (0, 0), (0, 0)))
@@ -160,6 +159,12 @@ class Loops(NamedTuple):
     ) -> tuple[State, Stacked]:
         step = jax.checkpoint(step, prevent_cse=False) if self.differentiable else step
         return lax.scan(step, state, jnp.arange(length, dtype=jnp.int32))
+
+
+def without_idle(x: jax.Array, idle: Idle) -> jax.Array:
+    """[B, length, heads, size], with zeros for the idle tokens."""
+    is_idle = flags(idle, x.shape[1])
+    return x if is_idle is None else jnp.where(is_idle[..., None, None], 0, x)
 
 
 def scale_of(problem: Problem, rows: Rows) -> Numeric:

@@ -1,0 +1,86 @@
+"""The derivatives of a ring's two passes.
+
+JAX takes them through the loops, from the derivatives of each pair of chunks. Those have large
+parts that cancel only in the sum over all pairs and both passes. So they are made in float32 with
+exact products, on the XLA back end, and rounded once.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from jflash._dispatch.choose import fallback_for
+from jflash._jax.internals import nonzero, zero_from_primal
+from jflash._jax.numbers import accumulator_dtype
+from jflash._problem.problem import Gradients, Precision, Problem, Result
+from jflash._ring.passes import Ring
+
+
+@dataclasses.dataclass(frozen=True)
+class DifferentiatedRing(Ring):
+    def forward(self, problem: Problem) -> Result:
+        return _forward(Ring(self.choice, self.axis_name, self.order), problem)
+
+    def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
+        return _backward(Ring(self.choice, self.axis_name, self.order), problem, result, d_result)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _forward(ring: Ring, problem: Problem) -> Result:
+    return ring.forward(problem)
+
+
+@functools.partial(_forward.defjvp, symbolic_zeros=True)
+def _push_forward(ring: Ring, primals: Any, tangents: Any) -> tuple[Result, Result]:
+    """The other results only undo roundings, and have no tangent."""
+    (problem,), (marked,) = primals, tangents
+    result = _forward(ring, problem)
+
+    def exactly(arrays: Gradients) -> tuple[jax.Array, jax.Array]:
+        found = _on_xla(ring).forward(_widened(problem.with_arrays(arrays)))
+        return found.out.astype(result.out.dtype), found.lse
+
+    moving = nonzero(marked.every_array())
+    found = jax.jvp(exactly, [_arrays_like(moving, problem)], [moving])[1]
+    zeros = jax.tree.map(lambda x: zero_from_primal(x, symbolic_zeros=True), result[2:])
+    return result, Result(*found, *zeros)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _backward(ring: Ring, problem: Problem, kept: Result, d_result: Result) -> Gradients:
+    return ring.backward(problem, kept, d_result)
+
+
+@functools.partial(_backward.defjvp, symbolic_zeros=True)
+def _push_backward(ring: Ring, primals: Any, tangents: Any) -> tuple[Gradients, Gradients]:
+    """The tangent of the kept results is rounded, so this makes them again."""
+    (problem, _, d_result), (marked, _, of_d_result) = primals, tangents
+    gradients = _backward(ring, *primals)
+
+    def exactly(arrays: Gradients, turned: dict[str, jax.Array]) -> Gradients:
+        passes, wide = _on_xla(ring), _widened(problem.with_arrays(arrays))
+        cotangents = d_result._replace(**turned).map_outputs(lambda x: x.astype(wide.query.dtype))
+        found = passes.backward(wide, passes.forward_to_keep(wide), cotangents)
+        return {name: found[name].astype(x.dtype) for name, x in gradients.items()}
+
+    moving = nonzero(marked.every_array())
+    turning = nonzero({"out": of_d_result.out, "lse": of_d_result.lse})
+    start = _arrays_like(moving, problem), {name: getattr(d_result, name) for name in turning}
+    return gradients, jax.jvp(exactly, start, (moving, turning))[1]
+
+
+def _arrays_like(tangents: Gradients, problem: Problem) -> Gradients:
+    return {name: x for name, x in problem.every_array().items() if name in tangents}
+
+
+def _on_xla(ring: Ring) -> Ring:
+    return dataclasses.replace(ring, choice=dataclasses.replace(ring.choice, decide=fallback_for))
+
+
+def _widened(problem: Problem) -> Problem:
+    wide = accumulator_dtype(problem.query.dtype)
+    tensors = {"query": problem.query, "key": problem.key, "value": problem.value}
+    problem = problem.with_arrays({name: x.astype(wide) for name, x in tensors.items()})
+    return dataclasses.replace(problem, precision=Precision.HIGHEST)
