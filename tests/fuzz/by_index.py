@@ -9,6 +9,7 @@ import numpy as np
 
 from jflash._backends import gathered
 from jflash._schedule import boxes, negligible
+from jflash._schedule.tile_lists import SortedTiles
 from tests.fuzz import calls
 from tests.fuzz.calls import pick, size
 from tests.support import term_cases, with_reference
@@ -19,12 +20,19 @@ def is_chosen(seed):
     return seed % 3 == 1
 
 
+def _unless_too_long(candidates, rows, grid, usual=SortedTiles.if_few):
+    """XLA's tiles span batch rows and heads. A forced list of so many would not fit into a GPU."""
+    is_too_long = candidates.shared(grid).size > max(2**16, candidates.size)
+    return None if is_too_long else usual(candidates, rows, grid)
+
+
 @contextlib.contextmanager
 def routes(seed):
     """For a chosen seed, lists, gathering, boxes and the skipping under a bias always pay."""
     with contextlib.ExitStack() as stack:
         if is_chosen(seed):
             stack.enter_context(always_listing())
+            stack.enter_context(mock.patch.object(SortedTiles, "if_few", _unless_too_long))
             stack.enter_context(mock.patch.object(negligible, "_pays", return_value=True))
             stack.enter_context(mock.patch.object(boxes, "_row_major", return_value=math.inf))
             stack.callback(boxes.choose.cache_clear)
