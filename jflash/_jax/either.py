@@ -22,7 +22,8 @@ def _batch(_: Any, arrays: Any, axes: Any) -> Any:
     """`jax.jacfwd` maps only the tangents, and requires that the values are not mapped."""
     apart, together = arrays
     if axes[0] is None and axes[1] is not None:
-        if together.shape[axes[1]] == 0:
+        is_sharded = tuple(jax.typeof(together).sharding.spec)[axes[1]] is not None
+        if is_sharded or together.shape[axes[1]] == 0:
             return apart, None
         together = jax.lax.index_in_dim(together, 0, axes[1], keepdims=False)
     elif axes[1] is None and axes[0] is not None:

@@ -26,6 +26,7 @@ from jflash._jax.sharding import (
     has_auto_shares,
     mesh_of,
     on_shares,
+    repeated_like,
     result_types,
     shares_of,
 )
@@ -170,15 +171,15 @@ def _shapes(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
 
 def _batch(_: Any, arrays: Arrays, axes: Sequence[int | None], call: _KernelCall, **__: Any) -> Any:
     """`jax.vmap` adds a batch axis. Folding it into the others must wait until inside a shard."""
-    sizes = [x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None]
-    if not sizes:
+    mapped = [(x, axis) for x, axis in zip(arrays, axes, strict=True) if axis is not None]
+    if not mapped:
         return call(*arrays), [None] * len(call.kernel.outputs)
 
     def widen(index: int, x: jax.Array, axis: int | None) -> jax.Array:
         if axis is not None:
             return jnp.moveaxis(x, axis, 0)
         is_whole = index in call.needs_whole or {"t", "s"} & set(call.kernel.inputs[index])
-        return jnp.broadcast_to(x, (sizes[0] if is_whole else 1, *x.shape))
+        return repeated_like(x, *mapped[0]) if is_whole else x[None]
 
     outputs = call(*map(widen, range(len(arrays)), arrays, axes))
     return outputs, [0] * len(outputs)

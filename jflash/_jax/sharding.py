@@ -76,6 +76,16 @@ def fold(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
 
 
+def repeated_like(x: jax.Array, other: jax.Array, axis: int) -> jax.Array:
+    """With a new first axis, whose size and Explicit sharding are those of an axis of `other`."""
+    shape = other.shape[axis], *x.shape
+    sharding = jax.typeof(other).sharding
+    if (names := tuple(sharding.spec)[axis]) is None:
+        return jnp.broadcast_to(x, shape)
+    spec = PartitionSpec(names, *jax.typeof(x).sharding.spec)
+    return jnp.broadcast_to(x, shape, out_sharding=NamedSharding(sharding.mesh, spec))
+
+
 def mesh_of(types: Sequence[internals.ShapedArray]) -> Any:
     meshes = [x.sharding.mesh for x in types]
     return next((each for each in meshes if not each.empty), meshes[0])
@@ -183,11 +193,15 @@ def _vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
 
 
 def _explicit_spec(kernel: NamedKernel, types: Any, axes: Axes | int) -> PartitionSpec:
-    """An output is sharded as its input is, or as one with its axes is, or else as the query is."""
-    if isinstance(axes, int) or axes in kernel.inputs:
-        return types[axes if isinstance(axes, int) else kernel.inputs.index(axes)].sharding.spec
+    """An output is sharded as its input is, or as one of its shape is, or else as the query is."""
+    if isinstance(axes, int):
+        return types[axes].sharding.spec
+    batch = kernel.batch_shape(types)
+    rank = len(batch)
+    for own, x in zip(kernel.inputs, types, strict=True):
+        if own == axes and x.shape[:rank] == batch:
+            return x.sharding.spec
     spec = tuple(types[0].sharding.spec)
-    rank = len(kernel.batch_shape(types))
     by_name = dict(zip(kernel.inputs[0], spec[rank:], strict=True))
     return PartitionSpec(*spec[:rank], *map(by_name.get, axes))
 

@@ -129,3 +129,17 @@ def test_a_sharded_tangent_needs_no_collective(how, sparse_kernels):
         got = jax.device_get(compiled(*placed))
     assert_close(got, in_float64(jax.jvp, *given), jnp.float32)
     assert not collectives(compiled)
+
+
+def test_a_sharded_batch_of_tangents_needs_no_collective(sparse_kernels):
+    def mapped(x, tangents):
+        return jax.vmap(lambda one: jax.jvp(chain, x, one)[1])(tangents)
+
+    mesh = jax.make_mesh((4,), ("batch",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    given = tuple(ARGUMENTS), tuple(normal((4, *np.shape(x)), "f4") for x in ARGUMENTS)
+    placed = jax.device_put(given, tuple(NamedSharding(mesh, spec) for spec in (P(), P("batch"))))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(mapped).lower(*placed).compile()
+        got = jax.device_get(compiled(*placed))
+    assert_close(got, jax.jit(mapped)(*given), jnp.float32)
+    assert not collectives(compiled)

@@ -187,3 +187,16 @@ def test_sharded_rows_share_their_sinks(way, kind):
 
     derivative = jax.jit(functools.partial(way, function_of(given, "xla")))
     assert_accurate(jax.device_get(derivative(*jax.tree.map(placed, given.operands()))), given)
+
+
+@pytest.mark.parametrize("way", [ways.jvp, *ways.SECOND_ORDER])
+def test_a_sharded_batch_of_tangents_needs_no_collective(way):
+    given, mesh = sample(way, draw(jnp.float32, **SHAPE), OPTIONS), mesh_of(AxisType.Explicit)
+    *fixed, tangents = given.operands()
+    fixed = jax.device_put(fixed, NamedSharding(mesh, P()))
+    batch = jax.device_put(stack([tangents] * 2), NamedSharding(mesh, P("data")))
+    mapped = jax.vmap(functools.partial(way, function_of(given, "xla")), (None, None, 0))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(mapped).lower(*fixed, batch).compile()
+    assert not collectives(compiled)
+    assert_accurate(jax.tree.map(lambda x: np.asarray(x)[1], compiled(*fixed, batch)), given)
