@@ -9,7 +9,7 @@ with a cotangent c:
     curvature   H(c) u + J.T c'   for u: tangent, then curvature with H.T. For c': tangent
     second      J'[u] v           curvature with H.T
 
-As a rule H.T is H. For the rest, there is `Problem.is_transposed`.
+Usually H.T is H. For the rest, there is `Problem.is_transposed`.
 
 Each is a function of the arrays. Some also take the results that those give, or their tangents, so
 that they need not make them again. A rule ignores their derivatives, or takes them as given.

@@ -23,7 +23,7 @@ def _batch(_: Any, arrays: Any, axes: Any) -> Any:
     apart, together = arrays
     if axes[0] is None and axes[1] is not None:
         is_sharded = tuple(jax.typeof(together).sharding.spec)[axes[1]] is not None
-        if is_sharded or together.shape[axes[1]] == 0:
+        if is_sharded or together.shape[axes[1]] == 0:  # Not every device has a first element.
             return apart, None
         together = jax.lax.index_in_dim(together, 0, axes[1], keepdims=False)
     elif axes[1] is None and axes[0] is not None:

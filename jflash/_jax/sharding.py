@@ -77,12 +77,13 @@ def fold(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
 
 
 def repeated_like(x: jax.Array, other: jax.Array, axis: int) -> jax.Array:
-    """With a new first axis, whose size and Explicit sharding are those of an axis of `other`."""
+    """With a new first axis like one of `other`, and as sharded as the rest of `x` allows."""
     shape = other.shape[axis], *x.shape
-    sharding = jax.typeof(other).sharding
-    if (names := tuple(sharding.spec)[axis]) is None:
+    sharding, own = jax.typeof(other).sharding, tuple(jax.typeof(x).sharding.spec)
+    wanted = jax.tree.leaves(tuple(sharding.spec)[axis])
+    if not (names := tuple(name for name in wanted if name not in jax.tree.leaves(own))):
         return jnp.broadcast_to(x, shape)
-    spec = PartitionSpec(names, *jax.typeof(x).sharding.spec)
+    spec = PartitionSpec(names, *own)
     return jnp.broadcast_to(x, shape, out_sharding=NamedSharding(sharding.mesh, spec))
 
 
@@ -193,7 +194,10 @@ def _vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
 
 
 def _explicit_spec(kernel: NamedKernel, types: Any, axes: Axes | int) -> PartitionSpec:
-    """An output is sharded as its input is, or as one of its shape is, or else as the query is."""
+    """An output is sharded as its input is, or else as one with its axes and the whole batch.
+
+    If there is no such input, it is sharded as the query is.
+    """
     if isinstance(axes, int):
         return types[axes].sharding.spec
     batch = kernel.batch_shape(types)

@@ -2,19 +2,24 @@
 
 JAX takes them through the loops, from the derivatives of each pair of chunks. Those have large
 parts that cancel only in the sum over all pairs and both passes. So they are made in float32 with
-exact products, on the XLA back end, and rounded once.
+exact products, on the XLA back end.
+
+A transpose recomputes them. It would otherwise pass dozens of residuals out of the user's
+`jax.shard_map`, on which the compiler of JAX 0.11.2 crashes.
 """
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
 from jflash._dispatch.choose import fallback_for
+from jflash._jax import internals
 from jflash._jax.internals import nonzero, zero_from_primal
 from jflash._jax.numbers import accumulator_dtype
 from jflash._problem.problem import Gradients, Precision, Problem, Result
+from jflash._problem.spoiling import with_nan
 from jflash._ring.passes import Ring
 
 
@@ -38,8 +43,9 @@ def _push_forward(ring: Ring, primals: Any, tangents: Any) -> tuple[Result, Resu
     (problem,), (marked,) = primals, tangents
     result = _forward(ring, problem)
 
+    @jax.checkpoint
     def exactly(arrays: Gradients) -> tuple[jax.Array, jax.Array]:
-        found = _on_xla(ring).forward(_widened(problem.with_arrays(arrays)))
+        found = _on_xla(ring).forward(_in_float32(problem.with_arrays(arrays)))
         return found.out.astype(result.out.dtype), found.lse
 
     moving = nonzero(marked.every_array())
@@ -50,7 +56,7 @@ def _push_forward(ring: Ring, primals: Any, tangents: Any) -> tuple[Result, Resu
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _backward(ring: Ring, problem: Problem, kept: Result, d_result: Result) -> Gradients:
-    return ring.backward(problem, kept, d_result)
+    return jax.tree.map(_untransposable_p.bind, ring.backward(problem, kept, d_result))
 
 
 @functools.partial(_backward.defjvp, symbolic_zeros=True)
@@ -59,13 +65,17 @@ def _push_backward(ring: Ring, primals: Any, tangents: Any) -> tuple[Gradients, 
     (problem, _, d_result), (marked, _, of_d_result) = primals, tangents
     gradients = _backward(ring, *primals)
 
+    @jax.checkpoint
     def exactly(arrays: Gradients, turned: dict[str, jax.Array]) -> Gradients:
-        passes, wide = _on_xla(ring), _widened(problem.with_arrays(arrays))
+        passes, wide = _on_xla(ring), _in_float32(problem.with_arrays(arrays))
         cotangents = d_result._replace(**turned).map_outputs(lambda x: x.astype(wide.query.dtype))
         found = passes.backward(wide, passes.forward_to_keep(wide), cotangents)
         return {name: found[name].astype(x.dtype) for name, x in gradients.items()}
 
     moving = nonzero(marked.every_array())
+    if (spoiled := problem.spoiled) is not None:  # So that a transpose ends in NaN too.
+        flags = {"query": spoiled.queries, "key": spoiled.keys, "value": spoiled.keys}
+        moving |= {name: with_nan(x, flags[name]) for name, x in moving.items() if name in flags}
     turning = nonzero({"out": of_d_result.out, "lse": of_d_result.lse})
     start = _arrays_like(moving, problem), {name: getattr(d_result, name) for name in turning}
     return gradients, jax.jvp(exactly, start, (moving, turning))[1]
@@ -79,8 +89,23 @@ def _on_xla(ring: Ring) -> Ring:
     return dataclasses.replace(ring, choice=dataclasses.replace(ring.choice, decide=fallback_for))
 
 
-def _widened(problem: Problem) -> Problem:
+def _in_float32(problem: Problem) -> Problem:
     wide = accumulator_dtype(problem.query.dtype)
     tensors = {"query": problem.query, "key": problem.key, "value": problem.value}
     problem = problem.with_arrays({name: x.astype(wide) for name, x in tensors.items()})
     return dataclasses.replace(problem, precision=Precision.HIGHEST)
+
+
+def _refuse_to_transpose(*_: Any) -> NoReturn:
+    raise TypeError(
+        "jax.linear_transpose cannot transpose the gradient of ring_attention. Take jax.vjp of it"
+    )
+
+
+# The keys travel in one loop with their gradients, and JAX would transpose both as if linear.
+_untransposable_p = internals.Primitive("jflash_untransposable")
+_untransposable_p.def_impl(lambda x: x)
+_untransposable_p.def_abstract_eval(lambda x: x)
+internals.register_lowering(_untransposable_p, lambda _, x: [x])
+internals.defvectorized(_untransposable_p)
+internals.deflinear2(_untransposable_p, _refuse_to_transpose)

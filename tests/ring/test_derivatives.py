@@ -62,3 +62,28 @@ def test_masks_and_terms(name, way, implementation, dtype):
     along = [*TENSORS, "alibi_slopes", "table", "d_out"] if name == "terms" else None
     given = sample(way, draw(dtype, B=2, T=40, K=1), options, along)
     check_around_a_ring({name: given}, implementation)
+
+
+def _of_queries(**options):
+    """A ring's output as a function of the queries, and those."""
+    query, key, value, *_ = draw(jnp.float32, B=2, T=8, N=1, H=8)
+    how = {"forward_mode": False, "implementation": "xla"} | options
+    return lambda query: _around_a_ring(query, key, value, {}, **how)[0], query
+
+
+def test_a_row_with_a_wrong_length_is_nan():
+    @jax.jit
+    def twice(length):
+        attend, query = _of_queries(key_value_seq_lengths=length)
+        return jax.vjp(jax.grad(lambda x: jnp.sin(attend(x)).sum()), query)[1](query)[0]
+
+    found = np.asarray(twice(np.int32([-1, 6])))
+    assert np.isnan(found[0]).all()
+    assert np.isfinite(found[1]).all()
+
+
+def test_the_gradient_refuses_a_linear_transpose():
+    attend, query = _of_queries()
+    out, pull_back = jax.vjp(jax.jit(attend), query)
+    with pytest.raises(TypeError, match=r"linear_transpose cannot .* Take jax\.vjp"):
+        jax.linear_transpose(pull_back, out)((query,))

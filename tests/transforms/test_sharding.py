@@ -387,3 +387,21 @@ def test_kernels_get_the_users_batch_and_head_ids(monkeypatch):
     _, ids = jax.vmap(lambda x: jflash.attention(x, x, x, return_residual=True))(x)
     want = 10 * np.arange(4)[:, None, None] + np.arange(6)
     np.testing.assert_array_equal(ids, np.broadcast_to(want, (3, 4, 5, 6)))
+
+
+@pytest.mark.parametrize("of_the_rest", [P(), P("data"), P(None, "data")])
+@pytest.mark.parametrize("mapped", [0, 1], ids=["queries", "keys"])
+def test_a_sharded_vmap_closes_over_sharded_arrays(mapped, of_the_rest):
+    """Those that are not mapped may use the mesh axis of the one that is."""
+    tensors, mesh = draw(jnp.float32, B=2, T=8, H=8)[:3], mesh_of(AxisType.Explicit)
+    both = np.stack([tensors[mapped], -tensors[mapped]])
+
+    @jax.jit
+    def program(both, *fixed):
+        return jax.vmap(lambda x: jflash.attention(*fixed[:mapped], x, *fixed[mapped + 1 :]))(both)
+
+    want = np.asarray(program(both, *tensors))
+    specs = P("data"), *[of_the_rest] * 3
+    placed = jax.device_put((both, *tensors), tuple(NamedSharding(mesh, x) for x in specs))
+    with jax.set_mesh(mesh):
+        assert_close(np.asarray(program(*placed)), want, jnp.float32)

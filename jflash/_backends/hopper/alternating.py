@@ -87,7 +87,10 @@ class AlternatingBlock(WalkingBlock, abc.ABC):
         return [Role(self.consume, 2, registers=240), Role.of_warps(24, (self.produce, 1))]
 
     def produce(self, warp: jax.Array) -> None:
-        """A side's first tensor tells the idle tokens of all. An address for each would spill."""
+        """All tensors of a side use the first one's record of idle tokens.
+
+        The addresses of one record for each would spill.
+        """
 
         def alike(tensors: tuple[GlobalTensor, ...]) -> tuple[GlobalTensor, ...]:
             return tuple(tensors[0]._replace(array=x.array) for x in tensors)
