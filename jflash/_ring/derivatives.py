@@ -15,12 +15,12 @@ from typing import Any, NoReturn
 import jax
 
 from jflash._dispatch.choose import fallback_for
+from jflash._dispatch.passes import alike
 from jflash._jax import internals
 from jflash._jax.internals import nonzero, zero_from_primal
 from jflash._jax.numbers import accumulator_dtype
 from jflash._problem.problem import Gradients, Precision, Problem, Result
-from jflash._problem.spoiling import with_nan
-from jflash._ring.passes import Ring
+from jflash._ring.passes import Ring, with_spoiled_tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +48,8 @@ def _push_forward(ring: Ring, primals: Any, tangents: Any) -> tuple[Result, Resu
         found = _on_xla(ring).forward(_in_float32(problem.with_arrays(arrays)))
         return found.out.astype(result.out.dtype), found.lse
 
-    moving = nonzero(marked.every_array())
-    found = jax.jvp(exactly, [_arrays_like(moving, problem)], [moving])[1]
+    arrays, moving = alike(problem, nonzero(marked.every_array()))
+    found = jax.jvp(exactly, [arrays], [moving])[1]
     zeros = jax.tree.map(lambda x: zero_from_primal(x, symbolic_zeros=True), result[2:])
     return result, Result(*found, *zeros)
 
@@ -72,17 +72,11 @@ def _push_backward(ring: Ring, primals: Any, tangents: Any) -> tuple[Gradients, 
         found = passes.backward(wide, passes.forward_to_keep(wide), cotangents)
         return {name: found[name].astype(x.dtype) for name, x in gradients.items()}
 
-    moving = nonzero(marked.every_array())
-    if (spoiled := problem.spoiled) is not None:  # So that a transpose ends in NaN too.
-        flags = {"query": spoiled.queries, "key": spoiled.keys, "value": spoiled.keys}
-        moving |= {name: with_nan(x, flags[name]) for name, x in moving.items() if name in flags}
+    # With NaN in the tangents, a transpose ends in NaN too.
+    arrays, moving = alike(problem, with_spoiled_tokens(nonzero(marked.every_array()), problem))
     turning = nonzero({"out": of_d_result.out, "lse": of_d_result.lse})
-    start = _arrays_like(moving, problem), {name: getattr(d_result, name) for name in turning}
+    start = arrays, {name: getattr(d_result, name) for name in turning}
     return gradients, jax.jvp(exactly, start, (moving, turning))[1]
-
-
-def _arrays_like(tangents: Gradients, problem: Problem) -> Gradients:
-    return {name: x for name, x in problem.every_array().items() if name in tangents}
 
 
 def _on_xla(ring: Ring) -> Ring:

@@ -82,9 +82,7 @@ class Ring(Passes):
         own, of_keys = self._around(hops, problem, step, own, list(zeros.values()))
         rounded = [x.astype(problem.key.dtype) for x in of_keys]
         found = own | self._send(dict(zip(zeros, rounded, strict=True)), -hops.shifts()[-1])
-        if (spoiled := problem.spoiled) is not None:
-            flags = {"query": spoiled.queries, "key": spoiled.keys, "value": spoiled.keys}
-            found |= {name: with_nan(found[name], x) for name, x in flags.items()}
+        found = with_spoiled_tokens(found, problem)
         return {name: found[name].astype(x.dtype) for name, x in arrays.items()}
 
     def _around(
@@ -181,6 +179,14 @@ class _Sums(NamedTuple):
             lost.astype(rounded.dtype) if problem.wants_out_correction else None,
             self.normaliser if problem.wants_normaliser else None,
         )
+
+
+def with_spoiled_tokens(arrays: Gradients, problem: Problem) -> Gradients:
+    """Gradients or tangents, with NaN in the problem's spoiled queries, keys and values."""
+    if (spoiled := problem.spoiled) is None:
+        return arrays
+    flags = {"query": spoiled.queries, "key": spoiled.keys, "value": spoiled.keys}
+    return {name: with_nan(x, flags[name]) if name in flags else x for name, x in arrays.items()}
 
 
 def _outputs(result: Result) -> list[jax.Array]:
