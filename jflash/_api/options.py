@@ -85,7 +85,7 @@ class VarlenOptions(LocalOptions, total=False):
 
 
 class RingOptions(FunctionOptions, RowOptions, total=False):
-    """The options of `ring_attention`, apart from `return_residual`."""
+    """The options of attention on sharded tokens, apart from those that ask for more results."""
 
     mask: MaskLike | None
 
