@@ -5,6 +5,7 @@ from jflash._api.attention import attention
 from jflash._api.explain import explain
 from jflash._api.merge import merge
 from jflash._api.paged import paged_attention
+from jflash._api.patch import patch
 from jflash._api.varlen import attention_varlen
 from jflash._cache.kv_cache import KVCache
 from jflash._dispatch.residuals import RESIDUAL_NAMES
@@ -23,6 +24,7 @@ __all__ = [
     "merge",
     "nn",
     "paged_attention",
+    "patch",
     "ring_attention",
     "sparse",
     "to_zigzag",
