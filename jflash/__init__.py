@@ -7,6 +7,7 @@ from jflash._api.merge import merge
 from jflash._api.paged import paged_attention
 from jflash._api.patch import patch
 from jflash._api.varlen import attention_varlen
+from jflash._api.weights import weights
 from jflash._cache.kv_cache import KVCache
 from jflash._dispatch.residuals import RESIDUAL_NAMES
 from jflash._ring import ring_attention
@@ -28,5 +29,6 @@ __all__ = [
     "ring_attention",
     "sparse",
     "to_zigzag",
+    "weights",
 ]
 __version__ = "0.1.0"

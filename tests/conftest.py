@@ -36,7 +36,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
 _CHECKS = "oracle", "frameworks", "means", "models", "sequences", "spoiling", "sparse.dense"
-_CHECKS += "derivatives.oracle", "slow_back_end", "triton.machine_code"
+_CHECKS += "derivatives.oracle", "slow_back_end", "triton.machine_code", "logits"
 pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in _CHECKS))
 pytest_plugins = [
     "pytester",

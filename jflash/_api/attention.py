@@ -33,6 +33,7 @@ def attention(
     mask: MaskLike | None = ...,
     *,
     return_residual: Literal[False] = ...,
+    return_max_logits: Literal[False] = ...,
     **options: Unpack[AttentionOptions],
 ) -> jax.Array: ...
 
@@ -46,6 +47,7 @@ def attention(
     mask: MaskLike | None = ...,
     *,
     return_residual: Literal[True],
+    return_max_logits: Literal[False] = ...,
     **options: Unpack[AttentionOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -58,9 +60,24 @@ def attention(
     bias: Floats | None = ...,
     mask: MaskLike | None = ...,
     *,
-    return_residual: bool,
+    return_residual: bool = ...,
+    return_max_logits: Literal[True],
     **options: Unpack[AttentionOptions],
-) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+) -> tuple[jax.Array, ...]: ...
+
+
+@overload
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike | None,
+    bias: Floats | None = ...,
+    mask: MaskLike | None = ...,
+    *,
+    return_residual: bool = ...,
+    return_max_logits: bool = ...,
+    **options: Unpack[AttentionOptions],
+) -> jax.Array | tuple[jax.Array, ...]: ...
 
 
 # Flax's layers and `jax.jit` read the signature, so it names each option.
@@ -78,6 +95,7 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
     key_value_seq_lengths: Integers | None = None,
     implementation: Implementation | None = None,
     return_residual: bool = False,
+    return_max_logits: bool = False,
     segment_ids: Integers | None = None,
     query_offset: Integers = 0,
     batch_offset: ArrayLike | None = None,
@@ -95,7 +113,7 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
     reproducible: bool = False,
     batch_invariant: bool = False,
     forward_mode: bool = False,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> jax.Array | tuple[jax.Array, ...]:
     """Exact attention, softmax(scale * Q K^T) V, in memory linear in the lengths.
 
     A drop-in for `jax.nn.dot_product_attention`. It works under `jax.jit`, `jax.grad`,
@@ -120,6 +138,7 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
       key_value_seq_lengths: An int for each batch row. Later keys and values are padding.
       implementation: "hopper", "triton", "xla", or None for the fastest that can serve.
       return_residual: Whether to return the logits' log-sum-exp too.
+      return_max_logits: Whether to return each head's largest logit too, as QK-clip needs it.
       segment_ids: Integers [..., T], or a pair for queries and keys. A query sees the keys that
         have its id. Tokens with a negative id are padding.
       query_offset: The position of query 0 among the keys: an int, or one for each batch row, as
@@ -154,6 +173,9 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
       or its sink. Padding may hold anything, NaN included, and so may keys that no query sees.
       Their outputs and gradients are exactly 0. A traced value that would be refused if it were
       known gives NaN in the rows that it affects.
+
+      With `return_max_logits`, the last result is float32 [..., N]: each head's largest visible
+      logit, without its sink, or -inf if it has none. It has no gradient.
 
     Raises:
       TypeError: An argument has the wrong type or dtype.

@@ -57,6 +57,7 @@ class Call:
     implementation: str | None = dataclasses.field(default=None, metadata=_STATIC)
     return_residual: bool = dataclasses.field(default=False, metadata=_STATIC)
     batch_invariant: bool = dataclasses.field(default=False, metadata=_STATIC)
+    return_max_logits: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def sizes(self) -> Sizes:
@@ -150,6 +151,7 @@ def parse_with(
         parse_implementation(options.get("implementation")),
         flag("return_residual", options["return_residual"]),
         flag("batch_invariant", options["batch_invariant"]),
+        flag("return_max_logits", options["return_max_logits"]),
     )
     return _on_this_shard(call, (batch_offset, head_offset), ring, broadcast_dropout)
 

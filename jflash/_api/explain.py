@@ -69,6 +69,7 @@ def explain(
     mask: MaskLike | None = None,
     *,
     return_residual: bool = False,
+    return_max_logits: bool = False,
     **options: Unpack[AttentionOptions],
 ) -> Explanation:
     """Tells which back end `attention` would use, and how many tiles it would skip.
@@ -85,7 +86,8 @@ def explain(
       True
     """
     check_names("explain", options)
-    named: Any = {"bias": bias, "mask": mask, "return_residual": return_residual}
+    named: Any = {"bias": bias, "mask": mask}
+    named |= {"return_residual": return_residual, "return_max_logits": return_max_logits}
     call = parse(query, key, value, options | named)
     if call.symbolic_size:
         raise ValueError(call.symbolic_size)

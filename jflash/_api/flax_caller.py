@@ -28,7 +28,8 @@ _BY_POSITION = set(NAMES) - {
     *("bias", "scale", "logits_soft_cap", "sinks", "dropout_rate", "dropout_key"),
     *("query_seq_lengths", "key_value_seq_lengths", "segment_ids"),
     *("query_offset", "batch_offset", "head_offset"),
-    *("implementation", "precision", "reproducible", "forward_mode", "return_residual"),
+    *("implementation", "precision", "reproducible", "forward_mode"),
+    *("return_residual", "return_max_logits"),
     *("key_scale", "value_scale", "value_size", "batch_invariant"),
 }
 

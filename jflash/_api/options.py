@@ -75,11 +75,11 @@ class LocalOptions(FunctionOptions, total=False):
 
 
 class AttentionOptions(LocalOptions, RowOptions, total=False):
-    """The keywords of `attention`, apart from `bias`, `mask` and `return_residual`."""
+    """The keywords of `attention`, apart from `bias`, `mask` and the `return_` flags."""
 
 
 class VarlenOptions(LocalOptions, total=False):
-    """The keywords of `attention_varlen` and `paged_attention`, apart from `return_residual`."""
+    """The keywords of `attention_varlen` and `paged_attention`, apart from the `return_` flags."""
 
     mask: MaskLike | None
 
@@ -90,12 +90,18 @@ class RingOptions(FunctionOptions, RowOptions, total=False):
     mask: MaskLike | None
 
 
-class Options(AttentionOptions, total=False):
-    """All of `attention`'s arguments after the value. One that is absent has its default."""
+class WeightsOptions(AttentionOptions, total=False):
+    """The keywords of `weights`."""
 
     bias: Floats | None
     mask: MaskLike | None
+
+
+class Options(WeightsOptions, total=False):
+    """All of `attention`'s arguments after the value. One that is absent has its default."""
+
     return_residual: bool
+    return_max_logits: bool
 
 
 NAMES = tuple(Options.__annotations__)
@@ -108,6 +114,7 @@ DEFAULTS: Options = {
     "batch_invariant": False,
     "forward_mode": False,
     "return_residual": False,
+    "return_max_logits": False,
 }
 #: Flax's linen layer passes its own value for each of these that its `attention_fn` names, and so
 #: replaces one that `functools.partial` bound. Only `attention` names them, as it has to.

@@ -32,6 +32,7 @@ def paged_attention(
     cu_seqlens_q: Integers | None = ...,
     *,
     return_residual: Literal[False] = ...,
+    return_max_logits: Literal[False] = ...,
     **options: Unpack[VarlenOptions],
 ) -> jax.Array: ...
 
@@ -46,6 +47,7 @@ def paged_attention(
     cu_seqlens_q: Integers | None = ...,
     *,
     return_residual: Literal[True],
+    return_max_logits: Literal[False] = ...,
     **options: Unpack[VarlenOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -59,9 +61,25 @@ def paged_attention(
     key_value_seq_lengths: Integers,
     cu_seqlens_q: Integers | None = ...,
     *,
-    return_residual: bool,
+    return_residual: bool = ...,
+    return_max_logits: Literal[True],
     **options: Unpack[VarlenOptions],
-) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+) -> tuple[jax.Array, ...]: ...
+
+
+@overload
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike | None,
+    page_table: Integers,
+    key_value_seq_lengths: Integers,
+    cu_seqlens_q: Integers | None = ...,
+    *,
+    return_residual: bool = ...,
+    return_max_logits: bool = ...,
+    **options: Unpack[VarlenOptions],
+) -> jax.Array | tuple[jax.Array, ...]: ...
 
 
 @_causal_by_default
@@ -74,8 +92,9 @@ def paged_attention(
     cu_seqlens_q: Integers | None = None,
     *,
     return_residual: bool = False,
+    return_max_logits: bool = False,
     **options: Unpack[VarlenOptions],
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> jax.Array | tuple[jax.Array, ...]:
     """`attention_varlen` for serving: each sequence's keys and values lie in pages of a pool.
 
     A sequence's queries are its last positions. Decoding steps, prompts and chunks of prompts mix
@@ -98,11 +117,13 @@ def paged_attention(
       cu_seqlens_q: Integers [sequences + 1], as in `attention_varlen`. None gives each sequence
         one query, and is the fastest way to decode.
       return_residual: Whether to return the logits' log-sum-exp too.
+      return_max_logits: Whether to return each head's largest logit too, as QK-clip needs it.
       **options: Those of `attention_varlen`, but `is_causal` is True unless it is given.
         `key_scale` and `value_scale` broadcast to [pages, page size, K].
 
     Returns:
-      The output, [tokens, N, Hv]. With `return_residual`, also lse, [tokens, N].
+      The output, [tokens, N, Hv]. With `return_residual`, also lse, [tokens, N]. With
+      `return_max_logits`, last, float32 [N] for all sequences together.
 
     Examples:
       >>> import jax.numpy as jnp, jflash
@@ -112,7 +133,8 @@ def paged_attention(
       (2, 8, 64)
     """
     check_packed_options("paged_attention", options)
-    given: Options = {"is_causal": True, **options, "return_residual": return_residual}
+    given: Options = {"is_causal": True, **options}
+    given |= {"return_residual": return_residual, "return_max_logits": return_max_logits}
     pools = key_pages, value_pages
     return serve(parse_paged(query, pools, page_table, key_value_seq_lengths, cu_seqlens_q, given))
 

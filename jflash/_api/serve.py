@@ -19,29 +19,38 @@ from jflash._dispatch.passes import Passes
 from jflash._jax.debugging import checked, unchecked
 from jflash._jax.numbers import Numeric, accumulator_dtype, as_int32
 from jflash._jax.sharding import vary_alike, with_batch_axes
-from jflash._problem.problem import Problem
+from jflash._problem.problem import Problem, Result
 from jflash._static import StaticFloat
 
 
 def serve(call: Call, passes: Callable[[Deferred], Passes] = DifferentiatedPasses) -> Any:
-    """The output, or with `call.return_residual` the output and lse."""
+    """The output, or a tuple that goes on with lse and the largest logits, if the call asks."""
     if call.symbolic_size:  # It has only types, and those are the same for all passes.
         passes = DifferentiatedPasses
     with unchecked():
-        out, lse = _run(call, passes(Deferred(backend_for)))
+        out, *more = _run(call, passes(Deferred(backend_for)))
     out = checked(out, "jflash's attention")
-    return (out, lse) if call.return_residual else out
+    return (out, *more) if more else out
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _run(call: Call, passes: Passes) -> tuple[jax.Array, jax.Array | None]:
+def _run(call: Call, passes: Passes) -> list[jax.Array]:
     problem = as_problem(call)
     if not call.symbolic_size:
         problem = passes.prepared(problem)
     request = Request(call.implementation, abstract(problem))
     choice = dataclasses.replace(passes.choice, request=request, refusal=call.symbolic_size)
-    out, lse, *_ = attend(dataclasses.replace(passes, choice=choice), problem, call.forward_mode)
-    return out, lse.swapaxes(-1, -2).astype(jnp.float32) if call.return_residual else None
+    result = attend(dataclasses.replace(passes, choice=choice), problem, call.forward_mode)
+    more = [result.lse.mT] if call.return_residual else []
+    more += [_of_heads(result)] if call.return_max_logits else []
+    return [result.out, *(x.astype(jnp.float32) for x in more)]
+
+
+def _of_heads(result: Result) -> jax.Array:
+    """Each head's largest logit. A kernel's maximum may pass over NaN, but its lse does not."""
+    lse, of_rows = lax.stop_gradient((result.lse, result.max_logits))
+    largest = of_rows.max(-1, initial=-jnp.inf)
+    return jnp.where(jnp.isnan(lse).any(-1), jnp.nan, largest)
 
 
 def as_problem(call: Call) -> Problem:
@@ -70,6 +79,7 @@ def as_problem(call: Call) -> Problem:
         precision=call.precision,
         reproducible=call.reproducible,
         batch_invariant=call.batch_invariant,
+        wants_max_logits=call.return_max_logits,
     )
 
 

@@ -28,6 +28,7 @@ def attention_varlen(
     cu_seqlens_k: Integers | None = ...,
     *,
     return_residual: Literal[False] = ...,
+    return_max_logits: Literal[False] = ...,
     **options: Unpack[VarlenOptions],
 ) -> jax.Array: ...
 
@@ -41,6 +42,7 @@ def attention_varlen(
     cu_seqlens_k: Integers | None = ...,
     *,
     return_residual: Literal[True],
+    return_max_logits: Literal[False] = ...,
     **options: Unpack[VarlenOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -53,9 +55,24 @@ def attention_varlen(
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = ...,
     *,
-    return_residual: bool,
+    return_residual: bool = ...,
+    return_max_logits: Literal[True],
     **options: Unpack[VarlenOptions],
-) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+) -> tuple[jax.Array, ...]: ...
+
+
+@overload
+def attention_varlen(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike | None,
+    cu_seqlens_q: Integers,
+    cu_seqlens_k: Integers | None = ...,
+    *,
+    return_residual: bool = ...,
+    return_max_logits: bool = ...,
+    **options: Unpack[VarlenOptions],
+) -> jax.Array | tuple[jax.Array, ...]: ...
 
 
 @spelled_out
@@ -67,8 +84,9 @@ def attention_varlen(
     cu_seqlens_k: Integers | None = None,
     *,
     return_residual: bool = False,
+    return_max_logits: bool = False,
     **options: Unpack[VarlenOptions],
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> jax.Array | tuple[jax.Array, ...]:
     """`attention` within each of several sequences of different lengths, packed end to end.
 
     Positions restart in each sequence. Causal masks, windows and ALiBi align at the bottom right,
@@ -83,12 +101,14 @@ def attention_varlen(
         `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, which may be none. Later ones are padding.
       cu_seqlens_k: The same for the keys. The default is `cu_seqlens_q`.
       return_residual: Whether to return the logits' log-sum-exp too.
+      return_max_logits: Whether to return each head's largest logit too, as QK-clip needs it.
       **options: Those of `attention` that are not per batch row or token. So `mask` holds no
         `Segments` or boolean arrays. `Blocks` applies within each sequence, and must cover the
         longest. For a mask function, `score_mod` and dropout, b is the sequence.
 
     Returns:
       The output, [total queries, N, Hv]. With `return_residual`, also lse, [total queries, N].
+      With `return_max_logits`, last, float32 [N] for all sequences together.
 
     Examples:
       >>> import jax.numpy as jnp, jflash
@@ -97,7 +117,8 @@ def attention_varlen(
       (200, 2, 64)
     """
     check_packed_options("attention_varlen", options)
-    given: Options = {**options, "return_residual": return_residual}
+    given: Options = {**options}
+    given |= {"return_residual": return_residual, "return_max_logits": return_max_logits}
     stored = arrays_given(("key", key), ("value", value), given)
     for name, x in {"query": query, **stored}.items():
         _checks.check_array(name, x)

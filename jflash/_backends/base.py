@@ -133,8 +133,13 @@ def result_shapes(problem: Problem) -> Result:
     B, T, _, N, _, _, Hv = problem.sizes
     out = jax.ShapeDtypeStruct((B, T, N, Hv), problem.query.dtype)
     lse = jax.ShapeDtypeStruct((B, N, T), accumulator_dtype(out.dtype))
-    normaliser = Normaliser(lse, lse) if problem.wants_normaliser else None
-    return Result(out, lse, out if problem.wants_out_correction else None, normaliser)
+    return Result(
+        out,
+        lse,
+        out if problem.wants_out_correction else None,
+        Normaliser(lse, lse) if problem.wants_normaliser else None,
+        lse if problem.wants_max_logits else None,
+    )
 
 
 def safe_normaliser(result: Result, rows: int) -> Normaliser:

@@ -12,7 +12,7 @@ from jflash._dispatch.choose import Request, abstract
 from jflash._dispatch.passes import Passes, axes_of
 from jflash._dispatch.residuals import restore
 from jflash._dispatch.reverse_only import NO_FORWARD_MODE, in_reverse_only
-from jflash._jax.internals import nonzero
+from jflash._jax.internals import nonzero, zero_from_primal
 from jflash._jax.kernel_call import DerivativeRules, call_kernel
 from jflash._problem.problem import Gradients, Problem, Result
 
@@ -78,12 +78,12 @@ def _with_cotangent(passes: Passes, problem: Problem) -> Result:
 
 def _attend_and_keep(passes: Passes, problem: Problem) -> tuple[Result, tuple[Problem, Result]]:
     kept = passes.forward_to_keep(problem)
-    return restore(Result(kept.out, kept.lse)), (problem, kept)
+    return restore(kept.for_user()), (problem, kept._replace(max_logits=None))
 
 
 def _pull_back(passes: Passes, kept: tuple[Problem, Result], d_result: Result) -> tuple[Problem]:
     nothing = jax.tree.map(lambda _: None, kept[0])
-    return (nothing.with_arrays(passes.backward(*kept, d_result)),)
+    return (nothing.with_arrays(passes.backward(*kept, Result(d_result.out, d_result.lse))),)
 
 
 _with_cotangent.defvjp(_attend_and_keep, _pull_back)
@@ -100,7 +100,10 @@ def _push_forward(passes: Passes, primals: Any, tangents: Any) -> Any:
     (problem,), (marked,) = primals, tangents
     given = nonzero(marked.every_array())
     kept = passes.forward_to_keep(problem)
-    result = restore(Result(kept.out, kept.lse))
+    result = restore(kept.for_user())
+    kept = kept._replace(max_logits=None)
+    moving = Result(result.out, result.lse)
+    no_tangent = functools.partial(zero_from_primal, symbolic_zeros=True)
 
     def tangent(backend: Backend, problem: Problem, kept: Result, given: Gradients) -> Result:
         return Result(jnp.zeros_like(kept.out), jnp.zeros_like(kept.lse))
@@ -108,6 +111,7 @@ def _push_forward(passes: Passes, primals: Any, tangents: Any) -> Any:
     axes = problem.axes(), kept.axes(), axes_of(problem, given)
     rules = DerivativeRules(transpose=passes.pull_back, refusal=NO_FORWARD_MODE)
     arguments = problem, kept, given
-    return result, call_kernel(
-        tangent, tangent, passes.choice, arguments, axes, result.axes(), result, rules
+    found = call_kernel(
+        tangent, tangent, passes.choice, arguments, axes, moving.axes(), moving, rules
     )
+    return result, found._replace(max_logits=jax.tree.map(no_tangent, result.max_logits))

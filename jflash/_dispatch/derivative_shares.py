@@ -70,14 +70,17 @@ def second(
 
 def trimmed(result: Result, problem: Problem) -> Result:
     """Without what only a backward pass reads, unless the problem is for one."""
-    return result if problem.is_for_backward else Result(result.out, result.lse)
+    return result if problem.is_for_backward else result.for_user()
 
 
 def _replaces_forward(pairing: Pairing, problem: Problem) -> bool:
     """Whether the results that come with the tangents keep the forward pass's promises.
 
-    Their tiles would give a batch-invariant call other bits, and span packed sequences.
+    Their tiles would give a batch-invariant call other bits, and span packed sequences. They have
+    no largest logits.
     """
+    if problem.wants_max_logits:
+        return False
     is_packed = problem.visibility.boundaries is not None
     if isinstance(pairing.backend, Xla) or problem.batch_invariant or is_packed:
         return False
@@ -150,7 +153,7 @@ class _WithRules(Backend):
 
         forward = jax.custom_jvp(self.inner.forward)
         forward.defjvp(rule, symbolic_zeros=True)
-        return forward(problem)
+        return forward(dataclasses.replace(problem, wants_max_logits=False))
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
         def rule(primals: Any, tangents: Any) -> Any:

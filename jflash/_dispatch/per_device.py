@@ -58,7 +58,11 @@ def _forward(backend: Backend, problem: Problem) -> Result:
         result = jax.tree.map(lambda x: jnp.zeros_like(problem.query, x.dtype, x.shape), shapes)
         lse = -jnp.inf if sinks is None else sinks[..., None].astype(result.lse.dtype)
         lse += result.lse
-        result = result._replace(lse=lse, normaliser=result.normaliser and Normaliser.of_small(lse))
+        result = result._replace(
+            lse=lse,
+            normaliser=result.normaliser and Normaliser.of_small(lse),
+            max_logits=jax.tree.map(lambda x: x - jnp.inf, result.max_logits),
+        )
     else:
         given = widened_for(backend, _skipping(backend, problem))
         given = dataclasses.replace(given, spoiled=spoiled if spoils_itself else None)
@@ -95,8 +99,9 @@ def backward_in_line(
 ) -> Gradients:
     batch = problem.batch_shape
     arrays = problem.arrays()
-    problem = problem.folded()
-    results = jax.tree.map(lambda x: fold(x, batch), (result, d_result))
+    problem = dataclasses.replace(problem, wants_max_logits=False).folded()
+    read = [each._replace(max_logits=None) for each in (result, d_result)]
+    results = jax.tree.map(lambda x: fold(x, batch), read)
     B, T, S, N, _, H, Hv = problem.sizes
     if 0 in (B, T, S, N):
         found = jax.tree.map(jnp.zeros_like, problem.arrays())

@@ -45,6 +45,7 @@ class Problem:
       reproducible: Whether every sum must have a fixed order.
       batch_invariant: Whether a query's sums must have an order that only its own keys decide.
       is_for_backward: Whether the forward pass must also make what only the backward pass reads.
+      wants_max_logits: Whether the forward pass must also give each row's largest logit.
       has_all_keys: If not, the backward pass gets the results of more keys than it sees.
       is_unrounded: Whether dQ, dK and dV stay in float32, as they do when they enter sums.
       is_transposed: Whether the backward pass's tangent takes the second derivatives of the terms
@@ -64,6 +65,7 @@ class Problem:
     reproducible: bool = dataclasses.field(default=False, metadata=_STATIC)
     batch_invariant: bool = dataclasses.field(default=False, metadata=_STATIC)
     is_for_backward: bool = dataclasses.field(default=False, metadata=_STATIC)
+    wants_max_logits: bool = dataclasses.field(default=False, metadata=_STATIC)
     has_all_keys: bool = dataclasses.field(default=True, metadata=_STATIC)
     is_unrounded: bool = dataclasses.field(default=False, metadata=_STATIC)
     is_transposed: bool = dataclasses.field(default=False, metadata=_STATIC)
@@ -163,12 +165,15 @@ class Result(NamedTuple):
         -e * scale * (P @ K), which is large where the keys have a large mean. On an accelerator
         the XLA back end finds delta otherwise, and does not read this.
       normaliser: lse before its rounding, as two arrays like it, or None.
+      max_logits: Like lse, or None: each row's largest visible logit, which is never its sink. It
+        is -inf for an empty row, and has no derivative.
     """
 
     out: Any
     lse: Any
     out_correction: Any = None
     normaliser: Any = None
+    max_logits: Any = None
 
     def axes(self) -> "Result":
         """This pytree with each array replaced by the names of its axes after the batch."""
@@ -180,9 +185,14 @@ class Result(NamedTuple):
         return self._replace(out=out, out_correction=out_correction)
 
     def map_rows(self, function: Callable[[Any], Any]) -> "Result":
-        """Applies `function` to `lse` and to the parts of `normaliser`."""
+        """Applies `function` to `lse`, `max_logits` and the parts of `normaliser`."""
         normaliser = self.normaliser and Normaliser(*map(function, self.normaliser))
-        return self._replace(lse=jax.tree.map(function, self.lse), normaliser=normaliser)
+        lse, max_logits = jax.tree.map(function, (self.lse, self.max_logits))
+        return self._replace(lse=lse, normaliser=normaliser, max_logits=max_logits)
+
+    def for_user(self) -> "Result":
+        """Without what only a backward pass reads."""
+        return Result(self.out, self.lse, max_logits=self.max_logits)
 
 
 class Direction(NamedTuple):

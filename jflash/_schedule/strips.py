@@ -94,6 +94,24 @@ class ScoreStrip:
         return lax.dynamic_slice_in_dim(x, self.start, self.width, axis)
 
 
+class ChosenStrip(ScoreStrip):
+    """The others are any `width` tokens. `start` has their indices, [B or 1, width]."""
+
+    def _slice(self, x: jax.Array, axis: int) -> jax.Array:
+        return chosen(x, self.start, axis)
+
+
+def chosen(x: jax.Array, tokens: jax.Array, axis: int) -> jax.Array:
+    """The entries along an axis for `tokens`, which has x's batch axes and one more.
+
+    An axis of size 1 serves all tokens, and stays as it is.
+    """
+    if x.shape[axis] == 1:
+        return x
+    others = [i for i in range(tokens.ndim - 1, x.ndim) if i != axis]
+    return jnp.take_along_axis(x, jnp.expand_dims(tokens, others), axis, mode="clip")
+
+
 def axis_of(side: Side) -> int:
     """In [B, N, T, S]."""
     return 2 + side

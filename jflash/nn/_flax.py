@@ -16,6 +16,7 @@ from jflash._api.attention import attention
 from jflash._api.call import parse
 from jflash._api.options import Floats, MaskLike, Options
 from jflash._api.serve import serve
+from jflash._api.weights import weights_before_dropout
 from jflash._masks import as_mask, widens_causal
 from jflash.nn import _cache, _options
 from jflash.nn._options import IS_ADDITIVE, Keywords
@@ -86,7 +87,7 @@ class AttentionFn:
         decode: bool | None = None,
         **keywords: Unpack[AttentionFnOptions],
     ) -> Any:
-        _check_is_served(module, qk_attn_weights_einsum, attn_weights_value_einsum)
+        _check_is_served(qk_attn_weights_einsum, attn_weights_value_einsum)
         own = {"bias": bias, "mask": mask, "precision": precision, "decode": decode}
         later = _options.given({**keywords, **own}, also=("precision", "decode"))
         if query is None and key is None and value is None:
@@ -119,15 +120,28 @@ class AttentionFn:
         is_broadcast = broadcast_dropout is None or bool(broadcast_dropout)
         call = parse(query, key, value, cast(Options, options), broadcast_dropout=is_broadcast)
         caller.check(call)
-        return serve(call.spoiling(*wrong_rows))
+        call = call.spoiling(*wrong_rows)
+        if module is not None:
+            _sow(module, weights_before_dropout(call).astype(query.dtype))
+        return serve(call)
 
 
 attention_fn = AttentionFn()
 
 
-def _check_is_served(module: Any, *einsums: Any) -> None:
-    if module is not None:
-        raise ValueError("sow_weights=True cannot be served: jflash never stores the weights")
+def _sow(module: Any, weights: jax.Array) -> None:
+    """Where Flax's own function would put them."""
+    import flax.linen
+
+    if isinstance(module, flax.linen.Module):
+        module.sow("intermediates", "attention_weights", weights)
+    else:
+        from flax import nnx
+
+        module.sow(nnx.Intermediate, "attention_weights", weights)
+
+
+def _check_is_served(*einsums: Any) -> None:
     if any(einsums):
         raise ValueError(
             "qk_attn_weights_einsum_cls and attn_weights_value_einsum_cls cannot be served: "
@@ -250,8 +264,9 @@ def keywords_for(function: Callable[..., Any], options: Keywords, input_position
 
 def for_pages(function: AttentionFn, options: Keywords, passed: Keywords) -> Keywords:
     """The options that `function` would make of a layer's, and of what Flax passes to it."""
-    unserved = "module", "qk_attn_weights_einsum", "attn_weights_value_einsum"
-    _check_is_served(*map(passed.get, unserved))
+    if passed.get("module") is not None:
+        raise ValueError("sow_weights=True cannot be served with cache=, whose keys lie in pages")
+    _check_is_served(*map(passed.get, ("qk_attn_weights_einsum", "attn_weights_value_einsum")))
     own = {"precision": passed["precision"]}
     own |= {} if passed["deterministic"] else {"dropout_rate": passed["dropout_rate"]}
     return _options.joined(function._bound, options, _options.given(own, also=_options.FLAX_HAS))

@@ -145,7 +145,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         passed["module"] = self if sow_weights else None
         if cache is None:
             passed |= _flax.keywords_for(function, options, input_positions)
-            self._check_reads_no_parameter("attention_fn", function, (query, key, value), passed)
+            trial = passed | {"module": None}  # It must sow nothing.
+            self._check_reads_no_parameter("attention_fn", function, (query, key, value), trial)
             mixed = function(query, key, value, **passed)
         else:
             options = _flax.for_pages(function, options, passed)

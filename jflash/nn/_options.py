@@ -21,8 +21,8 @@ Keywords = dict[str, Any]
 
 #: Flax's layers have arguments of their own for these.
 FLAX_HAS = ("dropout_rate", "dropout_key", "precision")
-#: A layer returns no lse, and makes its own keys and values.
-_NOT_TAKEN = ("return_residual", "key_scale", "value_scale", "value_size")
+#: A layer returns only its output, and makes its own keys and values.
+_NOT_TAKEN = ("return_residual", "return_max_logits", "key_scale", "value_scale", "value_size")
 #: All other options that a layer can take.
 NAMES = tuple(name for name in EVERY_NAME if name not in _NOT_TAKEN + FLAX_HAS)
 #: Among the options: for each batch row, whether a traced mask of numbers has a negative one.

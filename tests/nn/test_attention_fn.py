@@ -155,12 +155,44 @@ def test_flaxs_positional_arguments_and_dtypes():
     assert attention_fn(*arguments, jnp.float16).dtype == jnp.float16
 
 
-@EACH_FLAX
 @pytest.mark.parametrize("is_ours", [False, True])
-def test_weights_cannot_be_sown(make, is_ours):
-    layer = make(is_ours, inputs(T=4), attention_fn=attention_fn)
-    with pytest.raises(ValueError, match="sow_weights=True cannot be served"):
-        layer(inputs(T=4), sow_weights=True)
+def test_linen_sows_flaxs_weights(is_ours):
+    x, settings = inputs(T=9), {"dropout_rate": 0.5, "deterministic": False}
+    kind = jflash.nn.linen.MultiHeadAttention if is_ours else nn.MultiHeadAttention
+    flaxs = nn.MultiHeadAttention(HEADS, **settings)
+    variables = flaxs.init(jax.random.key(0), x)
+
+    def sown(layer, x):
+        arguments = {"mask": np.tri(9), "sow_weights": True, "rngs": jax.random.key(1)}
+        state = layer.apply(variables, x, **arguments, mutable="intermediates")[1]
+        (weights,) = state["intermediates"]["attention_weights"]
+        return (weights**2).sum(), weights
+
+    def with_gradient(layer):
+        return jax.jit(jax.grad(functools.partial(sown, layer), has_aux=True))(x)
+
+    ours = kind(HEADS, attention_fn=attention_fn, **settings)
+    assert_close(with_gradient(ours), with_gradient(flaxs), jnp.float32)
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_nnx_sows_flaxs_weights_at_each_step(is_ours):
+    flax_nnx = pytest.importorskip("flax.nnx")
+    x = inputs(T=3)
+
+    def sown(kind, **settings):
+        layer = kind(HEADS, x.shape[-1], decode=True, rngs=flax_nnx.Rngs(0), **settings)
+        layer.init_cache(x.shape)
+
+        def decode(layer):
+            return [layer(x[:, t : t + 1], sow_weights=True) for t in range(3)]
+
+        return jax.tree.leaves(flax_nnx.capture(decode, flax_nnx.Intermediate)(layer)[1])
+
+    want = sown(flax_nnx.MultiHeadAttention)
+    assert len(want) == 3
+    kind = jflash.nn.nnx.MultiHeadAttention if is_ours else flax_nnx.MultiHeadAttention
+    assert_close(sown(kind, attention_fn=attention_fn), want, jnp.float32)
 
 
 @pytest.mark.parametrize("is_ours", [False, True])

@@ -14,7 +14,7 @@ from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.hopper import costs, key_operands, legs, narrow, tuning
 from jflash._backends.hopper.forward_kernel import ForwardKernel
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
-from jflash._backends.hopper.forward_wide import WideForwardKernel
+from jflash._backends.hopper.forward_wide import RELAYED_STATS, WideForwardKernel
 from jflash._backends.mosaic import folded_walks, stream_k, tile_scheduler
 from jflash._backends.mosaic.combine import EpilogueInputs, SplitKvOutputs, combine
 from jflash._backends.mosaic.internals import plgpu
@@ -24,7 +24,6 @@ from jflash._backends.mosaic.pipeline import Pipeline, landing_barrier
 from jflash._backends.mosaic.query_rows import QueryRows
 from jflash._backends.mosaic.relay import Relay
 from jflash._backends.mosaic.slices import SlicedPipeline
-from jflash._backends.mosaic.softmax import RowStats
 from jflash._backends.mosaic.split_queue import SplitQueue
 from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import TermOperands
@@ -211,7 +210,7 @@ def _shared_memory(
         keys=keys,
         values=values,
         stored=stored,
-        relay=Relay.of(config.keys, dtype, len(RowStats._fields)) if config.is_wide else None,
+        relay=Relay.of(config.keys, dtype, RELAYED_STATS) if config.is_wide else None,
         gauge=Tile.buffer(1, 8, CHUNK, dtype) if config.gauge_is_apart else None,
         staging=Tile.buffer(readers, 64, config.staging_columns, dtype) if has_staging else None,
         terms=inputs.terms.pipelines(config.stages, config.bias_stages, readers, readers),

@@ -76,7 +76,7 @@ class ForwardBlock(abc.ABC):
     def no_softmax(self) -> OnlineSoftmax:
         config = self.config
         counts_kept = config.has_gauge and self.plan.dropout is not None
-        return OnlineSoftmax.empty(zeros(config.keys, self.dtype), counts_kept)
+        return OnlineSoftmax.empty(zeros(config.keys, self.dtype), counts_kept, self.plan.finds_max)
 
     def run_tests(self, warpgroup: Numeric, index: jax.Array, work: WorkTile, j: Numeric) -> Seen:
         tests = self.inputs.tests
@@ -137,7 +137,7 @@ class ForwardBlock(abc.ABC):
             work_tiles.release(index)
             legs.save_legs(saved, merged, rows)
 
-        branches.either(has_later, save, lambda: store(merged.out, merged.row_stats()))
+        branches.either(has_later, save, lambda: store(merged.out, merged.row_stats(self.plan)))
 
     def store(
         self, warpgroup: Numeric, index: Numeric, column: int, out: jax.Array, stats: RowStats

@@ -34,6 +34,8 @@ from jflash._jax.numbers import Numeric
 
 #: Both warpgroups have the tile's first 64 rows.
 _ROWS = 0
+#: The follower gets all of `RowStats` but the largest weight, which only the leader stores.
+RELAYED_STATS = 4
 
 
 class _Task(NamedTuple):
@@ -77,7 +79,7 @@ class WideForwardKernel(ForwardBlock):
             ptx.give_turn(_ROWS)
             stats = softmax.stats()
             out, stats = self.gauged(wait(0), stats)
-            self.relay.send(None, jax.tree.leaves(stats))
+            self.relay.send(None, jax.tree.leaves(stats[:RELAYED_STATS]))
             self.epilogue(_ROWS, index, out, stats)
             return stop
 
@@ -177,9 +179,9 @@ class WideForwardKernel(ForwardBlock):
             .stats()
             ._replace(applied=row_constant(0) if self.config.has_gauge else None)
         )
-        stats = jax.tree.map(lambda _: self.relay.row_values(next(numbers)), like)
+        sent = jax.tree.map(lambda _: self.relay.row_values(next(numbers)), like[:RELAYED_STATS])
         self.relay.release()
-        return stats
+        return RowStats(*sent, *like[RELAYED_STATS:])
 
     def values(self, n: Numeric) -> list[Slice]:
         if self.shared.values.parts:

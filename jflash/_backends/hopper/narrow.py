@@ -95,4 +95,6 @@ def forward(problem: Problem, config: NarrowConfig, device: Device) -> Result:
         warpgroups=readers + 1,
         blocks=scheduler.blocks,
     )
-    return Result(out.reshape(B, T, N, Hv), lse[:, 0].reshape(B, T, N).swapaxes(1, 2))
+    max_logits = lse[:, 1] if problem.wants_max_logits else None
+    result = Result(out.reshape(B, T, N, Hv), lse[:, 0], max_logits=max_logits)
+    return result.map_rows(lambda x: x.reshape(B, T, N).mT)

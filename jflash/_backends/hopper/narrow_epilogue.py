@@ -109,8 +109,7 @@ class NarrowEpilogue:
 
         def store_split() -> jax.Array:
             at = (scheduler.slot(team, first, member) + query) * self.record | places >> 31
-            column = plgpu.broadcasted_iota(jnp.int32, (64, 8), 1, layout=MMA)
-            stats = lax.select(column & 1 == 0, *strips(own.stats))
+            stats = _in_turn(*strips(own.stats))
             ptx.store_runs(self.outputs.splits, jnp.where(run == 0, at, -1), 0, stats)
             ptx.store_runs(self.outputs.splits, at, _STATS + run * self.width, own.out)
             return branches.as_integer(ptx.is_last_to_arrive(self.counter(first), last - first + 1))
@@ -156,7 +155,7 @@ class NarrowEpilogue:
             B, N = inputs.sinks.shape
             head = lax.rem(lax.max(places, 0), N)
             sink = ptx.take(inputs.sinks.at[work.batch if B > 1 else 0], head)
-        stats = whole.row_stats()
+        stats = whole.row_stats(inputs.plan)
         stats = stats._replace(reference=jnp.where(stats.total == 0, -jnp.inf, stats.reference))
         per_row = stats.finalise(inputs.plan, work.scale, sink)
         # A NaN scale must give NaN, even without any key.
@@ -164,9 +163,8 @@ class NarrowEpilogue:
         out = whole.out * along_rows(factor + 0 * work.scale, whole.out)
         rows = places * self.runs + run | places >> 31
         ptx.store_rows(outputs.out, rows, 0, out.astype(outputs.out.dtype))
-        ptx.store_rows(
-            outputs.lse, jnp.where(run == 0, places, -1), 0, along_rows(per_row.lse, zeros(8))
-        )
+        of_query = _in_turn(*(along_rows(x, zeros(8)) for x in (per_row.lse, stats.reference)))
+        ptx.store_rows(outputs.lse, jnp.where(run == 0, places, -1), 0, of_query)
 
     def places(self, work: WorkTile, rows: jax.Array) -> jax.Array:
         """Where these rows of a tile stand among all B * T * N, or -1 if they hold no query."""
@@ -198,3 +196,9 @@ class NarrowEpilogue:
     @property
     def record(self) -> int:
         return record_size(self.runs * self.width)
+
+
+def _in_turn(first: jax.Array, second: jax.Array) -> jax.Array:
+    """The even columns of one strip, and the odd ones of another."""
+    column = plgpu.broadcasted_iota(jnp.int32, (64, 8), 1, layout=MMA)
+    return lax.select(column & 1 == 0, first, second)

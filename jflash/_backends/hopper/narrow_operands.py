@@ -55,7 +55,7 @@ class NarrowOutputs(NamedTuple):
 
     Attributes:
       out: [B * T * N * Hv / width, width], for the width of the epilogue's runs.
-      lse: [B * T * N, 8], with equal columns.
+      lse: [B * T * N, 8]. Its odd columns hold the largest logit instead.
       splits: Flat. A record for each row of the scheduler's slots.
       arrivals: [blocks, 2]. A counter for the row that each block starts and others end.
     """

@@ -221,7 +221,8 @@ def combine(
             @pl.when((row.splits > 1) & (at.row < queries.number * inputs.rows.rows.heads))
             def combine_row() -> None:
                 whole = outputs.merged(inputs, at, row, column_group * width, width, at_once)
-                outputs.finish(inputs, at, column_group * width, whole.row_stats(), whole.out)
+                stats = whole.row_stats(inputs.plan)
+                outputs.finish(inputs, at, column_group * width, stats, whole.out)
 
             return lax.select(row.splits > 1, number + stride, np.int32(split_rows))
 

@@ -24,7 +24,7 @@ from jflash._problem.problem import Problem
 def stats_columns(problem: Problem) -> int:
     """The width of `PartialResult.stats`."""
     more = problem.wants_out_correction * (1 + (problem.terms.dropout is not None))
-    return 8 * (2 + more)
+    return 8 * (2 + more + problem.wants_max_logits)
 
 
 class PartialResult(NamedTuple):
@@ -50,6 +50,7 @@ class PartialResult(NamedTuple):
     @classmethod
     def of_all(cls, parts: list["PartialResult"], plan: TermsPlan) -> "PartialResult":
         """Merges several at once. That has less latency than `then`, and other bits."""
+        assert not plan.finds_max
         reference = functools.reduce(lax.max, (part.stats[:, :8] for part in parts))
 
         def rescaled(part: PartialResult) -> jax.Array:
@@ -61,10 +62,11 @@ class PartialResult(NamedTuple):
         of_stats = parts[0].stats.shape[1] - 8
         return cls(side_by_side([reference, sums[:, :of_stats]]), sums[:, of_stats:])
 
-    def row_stats(self) -> RowStats:
+    def row_stats(self, plan: TermsPlan) -> RowStats:
         reference, total, *more = (x.max(axis=1) for x in strips(self.stats))
+        heaviest = more.pop() if plan.finds_max else None
         applied = more.pop() if more else None
-        return RowStats(reference, total, more[0] if more else None, applied)
+        return RowStats(reference, total, more[0] if more else None, applied, heaviest)
 
     def then(self, later: "PartialResult", plan: TermsPlan) -> "PartialResult":
         stats, add = merged_stats(self.stats, later.stats, plan)
@@ -83,4 +85,8 @@ def merged_stats(
         of_first, of_second = (side_by_side([x] * (first.shape[1] // 8)) for x in factors)
         return ptx.fma(second, of_second, first * of_first)
 
-    return side_by_side([reference, add(earlier[:, 8:], later[:, 8:])]), add
+    stop = earlier.shape[1] - 8 * plan.finds_max
+    stats = [reference, add(earlier[:, 8:stop], later[:, 8:stop])]
+    if plan.finds_max:
+        stats.append(lax.max(earlier[:, stop:] * factors[0], later[:, stop:] * factors[1]))
+    return side_by_side(stats), add

@@ -8,6 +8,8 @@ A row has a reference m, the logit whose weight is 1. Each tile does
 m need not be the maximum so far, as long as no weight overflows. So only a row's first tile looks
 for its maximum. Later tiles try m' = m, and rowsum(P), which is needed anyway, tells whether that
 was safe. If not, the warp makes the tile's weights again from the logits, which it still holds.
+
+A call that wants the largest logit therefore finds it as m + log(the largest weight).
 """
 
 import functools
@@ -43,16 +45,23 @@ _LOWEST = np.finfo(np.float32).min
 #: For a power of two, these bits minus its own are those of its reciprocal.
 _RECIPROCAL_BITS = 0x7F000000
 
-#: `_Weights.totals` and `kept`.
-_Sums: TypeAlias = tuple[jax.Array, jax.Array | None]
+#: All of `_Weights` but its matrix.
+_Sums: TypeAlias = tuple[jax.Array, jax.Array | None, jax.Array | None]
 
 
 class _Weights(NamedTuple):
-    """Some columns of a tile's P, with each thread's own sums before and after dropout."""
+    """Some columns of a tile's P, with each thread's own sums before and after dropout.
+
+    `heaviest` covers the earlier tiles too.
+    """
 
     matrix: jax.Array
     totals: jax.Array
     kept: jax.Array | None
+    heaviest: jax.Array | None
+
+    def pinned(self) -> "_Weights":
+        return _Weights(*jax.tree.map(ptx.pin, self[:3]), self.heaviest)
 
     def then(self, later: "_Weights") -> "_Weights":
         """With the next columns, whose sums go on from these."""
@@ -69,6 +78,7 @@ class OnlineSoftmax(NamedTuple):
         the next power of two.
       totals: [64, 8]. Each thread sums its own weights, and a row's threads meet only at the end.
       kept: Likewise for the weights that dropout keeps, if the output correction needs them.
+      heaviest: Each thread's own largest weight in each row, if `TermsPlan.finds_max`.
     """
 
     weights: jax.Array | Any
@@ -76,11 +86,15 @@ class OnlineSoftmax(NamedTuple):
     factor: jax.Array
     totals: jax.Array
     kept: jax.Array | None
+    heaviest: jax.Array | None
 
     @classmethod
-    def empty(cls, weights: jax.Array | None, counts_kept: bool) -> "OnlineSoftmax":
+    def empty(
+        cls, weights: jax.Array | None, counts_kept: bool, finds_max: bool = False
+    ) -> "OnlineSoftmax":
         kept = zeros(8) if counts_kept else None
-        return cls(weights, row_constant(_LOWEST), row_constant(1), zeros(8), kept)
+        heaviest = row_constant(0) if finds_max else None
+        return cls(weights, row_constant(_LOWEST), row_constant(1), zeros(8), kept, heaviest)
 
     def starting_at(self, logits: Logits, plan: TermsPlan) -> "OnlineSoftmax":
         """An empty state, with the references that a row's first tile gives."""
@@ -90,8 +104,8 @@ class OnlineSoftmax(NamedTuple):
     def first(self, logits: Logits, reader: TermsReader) -> "OnlineSoftmax":
         """Takes a row's first tile into an empty state. Its weights stay in float32."""
         state = self.starting_at(logits, reader.plan)
-        weights, totals, kept = jax.tree.map(ptx.pin, state._weights(logits, reader, slice(None)))
-        return state._replace(weights=weights, totals=totals, kept=kept)
+        weights, totals, kept, heaviest = state._weights(logits, reader, slice(None)).pinned()
+        return state._replace(weights=weights, totals=totals, kept=kept, heaviest=heaviest)
 
     def update(
         self, logits: Logits, reader: TermsReader, early: int, wait: Callable[[], jax.Array]
@@ -110,7 +124,7 @@ class OnlineSoftmax(NamedTuple):
             return found._replace(matrix=found.matrix.astype(self.weights.dtype))
 
         def pinned(columns: slice, before: _Weights | None = None) -> _Weights:
-            return jax.tree.map(ptx.pin, rounded(self, columns, before))
+            return rounded(self, columns, before).pinned()
 
         if early:
             tried = pinned(slice(early))
@@ -135,8 +149,8 @@ class OnlineSoftmax(NamedTuple):
 
         is_too_large = ptx.any_in_warp(tried.totals > _LARGEST_SUM)
         state, sums, out = branches.cond(is_too_large, with_new_references, as_tried)
-        totals, kept = jax.tree.map(lax.add, (state.totals, state.kept), sums)
-        return state._replace(totals=totals, kept=kept), out
+        totals, kept = jax.tree.map(lax.add, (state.totals, state.kept), sums[:2])
+        return state._replace(totals=totals, kept=kept, heaviest=sums[2]), out
 
     def moved_to(
         self, logits: Logits, moves: jax.Array, plan: TermsPlan
@@ -146,8 +160,9 @@ class OnlineSoftmax(NamedTuple):
         reference = jnp.where(moves, reference, self.reference)
         rescale = plan.exp(self.reference - reference)
         totals, kept = jax.tree.map(lambda x: x * along_rows(rescale, x), (self.totals, self.kept))
+        heaviest = jax.tree.map(lambda x: x * rescale, self.heaviest)
         factor = jnp.where(moves, factor, self.factor)
-        return self._replace(reference=reference, factor=factor, totals=totals, kept=kept), rescale
+        return OnlineSoftmax(self.weights, reference, factor, totals, kept, heaviest), rescale
 
     def exponents(self, values: jax.Array, plan: TermsPlan) -> jax.Array:
         """The logits of these `Logits.values`, less the reference."""
@@ -163,10 +178,11 @@ class OnlineSoftmax(NamedTuple):
         plan = reader.plan
         weights = plan.exp(self.exponents(logits.values[:, columns], plan))
         totals = summed(weights, before and before.totals)
+        heaviest = jax.tree.map(lambda x: ptx.own_largest(weights, x), (before or self).heaviest)
         if plan.dropout is not None:
             weights = lax.select(reader.kept()[:, columns], weights, jnp.zeros_like(weights))
         kept = None if self.kept is None else summed(weights, before and before.kept)
-        return _Weights(weights, totals, kept)
+        return _Weights(weights, totals, kept, heaviest)
 
     def rounded(self, dtype: DTypeLike) -> "OnlineSoftmax":
         return self._replace(weights=self.weights.astype(dtype))
@@ -177,14 +193,15 @@ class OnlineSoftmax(NamedTuple):
 
     def stats(self) -> "RowStats":
         sums = jax.tree.map(lambda x: x.sum(axis=1), (self.totals, self.kept))
-        return RowStats(jnp.where(sums[0] == 0, -jnp.inf, self.reference), *sums)
+        heaviest = jax.tree.map(lambda x: along_rows(x, self.totals).max(axis=1), self.heaviest)
+        return RowStats(jnp.where(sums[0] == 0, -jnp.inf, self.reference), *sums, None, heaviest)
 
 
 class RowStats(NamedTuple):
     """A softmax after its last tile, with one value for each row.
 
     Attributes:
-      reference, total, kept: As in `OnlineSoftmax`.
+      reference, total, kept, heaviest: As in `OnlineSoftmax`.
       applied: For the output correction, the sum of the kept weights as the product with the
         values saw them, which is after rounding.
     """
@@ -193,10 +210,11 @@ class RowStats(NamedTuple):
     total: jax.Array
     kept: jax.Array | None
     applied: jax.Array | None = None
+    heaviest: jax.Array | None = None
 
     def finalise(self, plan: TermsPlan, scale: Numeric, sink: jax.Array | None) -> "RowResults":
         """`sink` is one more logit, which takes a share of the weights and has no value."""
-        logit, total, kept, applied = self
+        logit, total, kept, applied, heaviest = self
         correction_factor = None
         if applied is not None:
             # All that dropout keeps may round to nothing, and the ratio must not overflow then.
@@ -216,6 +234,7 @@ class RowStats(NamedTuple):
             peak = jnp.where(is_huge, exact, reference * (1 / factor))
             excess = jnp.where(is_huge, 0.0, ptx.fma(-peak, row_constant(factor), reference))
 
+        max_logits = jax.tree.map(lambda x: logit * (1 / plan.log_unit) + jnp.log(x), heaviest)
         gain: Numeric = plan.gain
         sink_share = None
         if sink is not None:  # Where it leads, it becomes the reference.
@@ -235,6 +254,7 @@ class RowStats(NamedTuple):
             correction_factor=correction_factor,
             normaliser=Normaliser(peak, excess * (1 / plan.log_unit) + log_total),
             sink_weight=sink_share,
+            max_logits=max_logits,
         )
 
 
@@ -243,7 +263,7 @@ class RowResults(NamedTuple):
 
     Attributes:
       out_factor: out = (P @ V) * out_factor.
-      lse, normaliser: As in `Result`.
+      lse, normaliser, max_logits: As in `Result`.
       correction_factor: sum(P) / sum(round(P)), if the output correction is wanted. That is
         out * correction_factor - round(out).
       sink_weight: The share of the softmax that a sink takes.
@@ -254,13 +274,16 @@ class RowResults(NamedTuple):
     correction_factor: jax.Array | None
     normaliser: Normaliser
     sink_weight: jax.Array | None
+    max_logits: jax.Array | None
 
     def store(self, result: Result, batch: Numeric, head: Numeric, row: Numeric) -> None:
-        """Writes lse, and the normaliser if `result` has one, from `row` on."""
+        """Writes lse, and whatever else `result` has for each row, from `row` on."""
         place = batch, head, pl.ds(row, 64)
         result.lse[place] = self.lse
         for target, x in zip(result.normaliser or (), self.normaliser, strict=False):
             target[place] = x
+        if result.max_logits is not None:
+            result.max_logits[place] = self.max_logits
 
 
 def rescale_factor(before: jax.Array, after: jax.Array, plan: TermsPlan) -> jax.Array:

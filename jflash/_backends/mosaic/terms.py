@@ -59,6 +59,7 @@ class TermsPlan:
       dropout: Without its key.
       are_unbounded, may_hide: As in `Terms`.
       log_unit: A logit times this is what `exp` takes: log2(e), or 1 if the terms are unbounded.
+      finds_max: Whether the softmax keeps track of its largest weight.
     """
 
     side: Side
@@ -76,6 +77,7 @@ class TermsPlan:
     are_unbounded: bool
     may_hide: bool
     log_unit: float
+    finds_max: bool = False
 
     @classmethod
     def of_logits(cls, soft_cap: float | None) -> "TermsPlan":
@@ -252,6 +254,7 @@ class TermOperands:
             are_unbounded=terms.are_unbounded,
             may_hide=terms.may_hide,
             log_unit=limits.log_unit(terms),
+            finds_max=problem.wants_max_logits,
         )
         bias = limits.loadable(terms.bias) if terms.has_matrix_bias else None
         return cls(plan, row_words, column_words, bias, entries)

@@ -76,6 +76,7 @@ def jflash_combine(
     _out_correction: tl.tensor,
     _peak: tl.tensor,
     _log_sum: tl.tensor,
+    _max_logits: tl.tensor,
     weighted: tl.tensor,
     statistics: tl.tensor,
     walks: tl.tensor,
@@ -89,6 +90,7 @@ def jflash_combine(
     out_correction: tl.tensor,
     peak: tl.tensor,
     log_sum: tl.tensor,
+    max_logits: tl.tensor,
     plan: tl.constexpr,
     forward: tl.constexpr,
     shares: tl.constexpr,
@@ -125,7 +127,7 @@ def jflash_combine(
 
     row = row * (plan.queries.rows // plan.rows) + share
     work = TileIndex(batch, head, row, row)
-    results = Results(out, lse, out_correction, peak, log_sum)
+    results = Results(out, lse, out_correction, peak, log_sum, max_logits)
     finish(
         results, sums, load_table("scale", buffers, work, plan), buffers, work, rows, plan, forward
     )

@@ -68,17 +68,19 @@ def result_outputs(problem: Problem, rows: int) -> list[jax.ShapeDtypeStruct | N
     """The arrays of `Results`, with so many values for each head. None for one that is not made."""
     filled = problem.sizes.B, problem.sizes.N, rows
     shapes = result_shapes(problem).map_rows(lambda x: jax.ShapeDtypeStruct(filled, x.dtype))
-    return [shapes.out, shapes.lse, shapes.out_correction, *(shapes.normaliser or [None, None])]
+    out, lse, out_correction, normaliser, max_logits = shapes
+    return [out, lse, out_correction, *(normaliser or [None, None]), max_logits]
 
 
 def as_result(problem: Problem, results: list[jax.Array]) -> Result:
     """From what a kernel wrote to `result_outputs`."""
-    out, lse, out_correction, peak, log_sum = results
+    out, lse, out_correction, peak, log_sum, max_logits = results
     result = Result(
         out,
         lse,
         out_correction if problem.wants_out_correction else None,
         Normaliser(peak, log_sum) if problem.wants_normaliser else None,
+        max_logits if problem.wants_max_logits else None,
     )
     return result.map_rows(lambda x: x[..., : problem.sizes.T])
 
@@ -149,6 +151,7 @@ def jflash_forward(
     out_correction: tl.tensor,
     peak: tl.tensor,
     log_sum: tl.tensor,
+    max_logits: tl.tensor,
     weighted: tl.tensor,
     statistics: tl.tensor,
     plan: tl.constexpr,
@@ -206,7 +209,7 @@ def jflash_forward(
             leg = _steps(tl.maximum(start, first), end, block, cache, buffers, plan, forward)
             sums = merged(sums, leg, plan)
 
-    results = Results(out, lse, out_correction, peak, log_sum)
+    results = Results(out, lse, out_correction, peak, log_sum, max_logits)
     if forward.splits is not None and slot >= 0:
         slot += copy * forward.splits.limits.partial_rows
         store_partial(Partials(weighted, statistics), sums, slot, rows, plan)

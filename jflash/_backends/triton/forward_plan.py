@@ -109,7 +109,7 @@ class ForwardPlan(NamedTuple):
     """The forward kernel's own compile-time constant.
 
     Attributes:
-      has_out_correction, has_normaliser: Whether it writes those.
+      has_out_correction, has_normaliser, has_max_logits: Whether it writes those.
       sums_apart: Whether each tile's P @ V starts from zero.
       reuses_keys: Whether the first chunks of a tile of keys serve as its values.
       is_invariant: As `Problem.batch_invariant`.
@@ -123,6 +123,7 @@ class ForwardPlan(NamedTuple):
     sums_apart: bool
     reuses_keys: bool
     is_invariant: bool
+    has_max_logits: bool = False
     leg_steps: int | None = None
     rows: RowPlan | Any = None
     cache: CachePlan | Any = None
@@ -154,6 +155,7 @@ def plan_forward(problem: Problem, tiling: Tiling, device: Device) -> Planned:
         sums_apart,
         reuses_keys=problem.kv.is_latent and chunks[0].begins_with(chunks[1]),
         is_invariant=problem.batch_invariant,
+        has_max_logits=problem.wants_max_logits,
     )
     planner = _plain if tiling.rows is None else _with_row_tiles
     return planner(problem, tiling, device, forward, chunks)

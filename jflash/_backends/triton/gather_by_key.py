@@ -70,21 +70,25 @@ def forward(problem: Problem, device: Device) -> Result:
         )
         whole = result.out, result.out_correction
         of_rows = jax.ShapeDtypeStruct((B, at.size, N), jnp.float32)
-        out, correction, peak, log_sum = launcher.add_up(
+        out, correction, peak, log_sum, largest = launcher.add_up(
             jflash_merge_parts,
             whole,
             [parts, beside, is_used, factors, sinks, pairs.start],
-            [of_rows, of_rows],
+            [of_rows, of_rows, of_rows if problem.wants_max_logits else None],
             has_sinks=sinks is not None,
             has_correction=problem.wants_out_correction,
+            has_max_logits=problem.wants_max_logits,
             is_tf32=is_tf32,
         )
         normaliser = Normaliser(peak.mT, log_sum.mT)
-        own = normaliser.lse(problem.logit_factor), normaliser if problem.wants_normaliser else None
-        lse, kept = jax.tree.map(
-            lambda x, new: at.put(x, new, 2), (result.lse, result.normaliser), own
+        own = (
+            normaliser.lse(problem.logit_factor),
+            normaliser if problem.wants_normaliser else None,
+            largest.mT if problem.wants_max_logits else None,
         )
-        return Result(out, lse, correction if problem.wants_out_correction else None, kept)
+        so_far = result.lse, result.normaliser, result.max_logits
+        lse, *rest = jax.tree.map(lambda x, new: at.put(x, new, 2), so_far, own)
+        return Result(out, lse, correction if problem.wants_out_correction else None, *rest)
 
     return in_rounds(T, launcher.most_queries(Hv, is_fine), step, gathered.no_result(problem))
 
@@ -200,7 +204,7 @@ class _Launcher(NamedTuple):
         kernel: triton.JITFunction,
         targets: Sequence[jax.Array | None],
         inputs: Sequence[Any],
-        outputs: Sequence[jax.ShapeDtypeStruct],
+        outputs: Sequence[jax.ShapeDtypeStruct | None],
         **constants: Any,
     ) -> list[jax.Array]:
         """The first input is a round's parts. Their sums go into the `targets`, in place."""

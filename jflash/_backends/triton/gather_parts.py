@@ -105,9 +105,11 @@ def jflash_merge_parts(
     correction: tl.tensor,
     peaks: tl.tensor,
     log_sums: tl.tensor,
+    max_logits: tl.tensor,
     plan: tl.constexpr,
     has_sinks: tl.constexpr,
     has_correction: tl.constexpr,
+    has_max_logits: tl.constexpr,
     is_tf32: tl.constexpr,
 ) -> None:
     """Writes a round's rows of the output, and their `Normaliser`.
@@ -137,6 +139,8 @@ def jflash_merge_parts(
         weighted = weighted * shrink[:, None] + tl.sum(stored * (units * shares)[:, :, None], 1)
 
     # The rest is as in `softmax.finish`.
+    if has_max_logits:
+        tl.store(max_logits + rows.in_round, peak * factor, rows.exist)
     peak, excess = finite(peak), tl.zeros_like(peak)
     if has_sinks:
         head = rows.in_round % plan.sizes.N

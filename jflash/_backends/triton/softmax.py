@@ -47,6 +47,7 @@ class Results(NamedTuple):
     out_correction: tl.tensor
     peak: tl.tensor
     log_sum: tl.tensor
+    max_logits: tl.tensor
 
 
 class Shares(NamedTuple):
@@ -151,6 +152,10 @@ def finish(
     own_factor = row_factor(reference, factor, plan)
     largest = tl.div_rn(finite(reference), own_factor)
     excess = tl.fma(-largest, own_factor, finite(reference))
+    unit: tl.constexpr = 1.0 if plan.are_unbounded else 1 / terms.LOG2_E
+    if forward.has_max_logits:
+        max_logits = tl.where(total == 0, -float("inf"), largest * (factor * unit))
+        _store_column(results.max_logits, work, rows, max_logits, plan, forward)
     gain = tl.full((plan.rows,), plan.gain, tl.float32)
     shrink, weight = 1.0, 0.0
     if has_table("sinks", plan.table_names):
@@ -183,7 +188,6 @@ def finish(
             kept = result.to(results.out.dtype.element_ty).to(tl.float32)
             lost = weighted[chunk] * (gain / applied)[:, None] - kept
             _store_tile(results.out_correction, work, rows, lost, first, chunk, plan, forward)
-    unit: tl.constexpr = 1.0 if plan.are_unbounded else 1 / terms.LOG2_E
     rest = tl.where(is_empty, -float("inf"), excess * unit + tl.log(total))
     _store_column(results.lse, work, rows, largest * (factor * unit) + rest, plan, forward)
     if forward.has_normaliser:

@@ -174,6 +174,7 @@ def jflash_outputs(
     _out_correction: tl.tensor,
     _peak: tl.tensor,
     _log_sum: tl.tensor,
+    _max_logits: tl.tensor,
     weights: tl.tensor,
     references: tl.tensor,
     statistics: tl.tensor,
@@ -190,6 +191,7 @@ def jflash_outputs(
     out_correction: tl.tensor,
     peak: tl.tensor,
     log_sum: tl.tensor,
+    max_logits: tl.tensor,
     plan: tl.constexpr,
     forward: tl.constexpr,
     held: tl.constexpr,
@@ -229,7 +231,7 @@ def jflash_outputs(
                 weighted += (tl.fma(product(tile, v, None, plan), factor, before[i]),)
     sums = SoftmaxSums(weighted, sums.reference, sums.total, sums.applied)
     scale = load_table("scale", buffers, work, plan)
-    results = Results(out, lse, out_correction, peak, log_sum)
+    results = Results(out, lse, out_correction, peak, log_sum, max_logits)
     finish(results, sums, scale, buffers, work, None, plan, forward, first)
 
 

@@ -104,6 +104,7 @@ def jflash_tangent(
     out_correction: tl.tensor,
     peak: tl.tensor,
     log_sum: tl.tensor,
+    max_logits: tl.tensor,
     out_tangent: tl.tensor,
     lse_tangent: tl.tensor,
     plan: tl.constexpr,
@@ -174,7 +175,7 @@ def jflash_tangent(
         else:
             weighted = product(kept, v, weighted, plan)
 
-    results = Results(out, lse, out_correction, peak, log_sum)
+    results = Results(out, lse, out_correction, peak, log_sum, max_logits)
     sums = SoftmaxSums((weighted,), reference, total, applied)
     shares = finish(results, sums, scale, buffers, work, 0, plan, forward)
     has_keys = total != 0  # An idle query's tangent may be NaN.

@@ -73,6 +73,7 @@ def forward(problem: Problem, tile: TileShape, differentiable: bool) -> Result:
             normaliser.lse(factor),
             _out_correction(out, q.dtype) if problem.wants_out_correction else None,
             normaliser if problem.wants_normaliser else None,
+            lax.stop_gradient(maximum * factor) if problem.wants_max_logits else None,
         )
 
     _, tiled = loops.each_row(

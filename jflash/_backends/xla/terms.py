@@ -37,7 +37,10 @@ class TiledTerms:
       cut: Not None if a part of the `score_mod` runs once for each diagonal of a tile.
     """
 
-    def __init__(self, problem: Problem, tile: TileShape, side: Side) -> None:
+    def __init__(
+        self, problem: Problem, tile: TileShape, side: Side, is_scattered: bool = False
+    ) -> None:
+        """With `is_scattered`, a tile's queries need not be neighbours."""
         self.problem = problem
         self.side = side
         self.coordinates = []
@@ -48,6 +51,7 @@ class TiledTerms:
             self.coordinates = [problem.coordinates(x, round_up(lengths[x], tile[x])) for x in Side]
         # A tile may hold several packed sequences, and a batch-invariant call must match theirs.
         has_diagonals = problem.visibility.boundaries is None and not problem.batch_invariant
+        has_diagonals &= not is_scattered
         self.cut = cut_of(terms.score_mod.program) if terms.score_mod and has_diagonals else None
         if terms.dropout:
             self.words = [terms.dropout.words(x, *self.coordinates[x]) for x in Side]
@@ -81,13 +85,23 @@ class TileTerms:
         self.queries = queries
         self.keys = keys
         self.rows_are_keys = tiled.side is Side.KEY
-        self.shape = tuple(x.size for x in (*queries, keys.row))
+        self.shape = (
+            queries.batch.size,
+            queries.head.size,
+            queries.row.shape[-1],
+            keys.row.shape[-1],
+        )
 
-    def values(self, scores: jax.Array, seen: jax.Array | None) -> jax.Array:
-        """The logits, divided by `Problem.logit_factor`. Those that are not `seen` become -inf."""
+    def values(
+        self, scores: jax.Array, seen: jax.Array | None, given: Gradients | None = None
+    ) -> jax.Array:
+        """The logits, divided by `Problem.logit_factor`. Those that are not `seen` become -inf.
+
+        `given` may bring this tile's part of the bias.
+        """
         if not self.problem.terms.change_logits:
             return _hide(scores, seen, query_axis=3 if self.rows_are_keys else 2)
-        return self._values(seen, self._scaled(scores), {})
+        return self._values(seen, self._scaled(scores), given or {})
 
     def with_pull_back(
         self, scores: jax.Array, seen: jax.Array | None, sums: Gradients

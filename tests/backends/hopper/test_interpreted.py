@@ -19,6 +19,7 @@ from tests.support.derivatives import cases as derivative_cases
 from tests.support.derivatives import oracle as derivatives
 from tests.support.derivatives import ways
 from tests.support.interpreting import with_rules
+from tests.support.logits import check_largest
 from tests.support.means import assert_parts_cancel, with_one_sink_token
 from tests.support.oracle import (
     assert_accurate,
@@ -96,6 +97,22 @@ def test_split_kv(name, in_the_interpreter, monkeypatch):
         for x in ("hopper", "xla")
     )
     assert_close(hopper, xla, jnp.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cores", "is_training"),
+    [
+        pytest.param(dict(T=140, S=900, N=1, H=64), 1, True, id="whole_rows"),
+        pytest.param(dict(T=20, S=900, N=2, K=1, H=64), 4, True, id="splits"),
+        pytest.param(dict(T=1, S=900, N=4, K=1, H=64), 1, False, id="narrow"),
+        pytest.param(dict(T=70, S=200, N=1, H=264, Hv=72), 1, False, id="wide"),
+    ],
+)
+def test_max_logits(shape, cores, is_training, in_the_interpreter, monkeypatch):
+    monkeypatch.setattr(devices, "device_of", lambda _: Device("gpu", "interpreter", 90, cores))
+    inputs = with_spikes(draw(jnp.bfloat16, **shape))
+    options = {"sinks": normal(shape["N"]) + 12} if is_training else {}
+    check_largest(inputs, "hopper", is_training, **options)
 
 
 @pytest.mark.parametrize(("T", "N"), [(1536, 1), (100, 3)], ids=["stream_k", "heads"])

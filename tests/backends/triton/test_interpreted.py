@@ -13,6 +13,8 @@ from jflash._schedule import conditions, diagonals
 from tests.support import diagonal_cases
 from tests.support.cases import CASES, KINDS, lengths
 from tests.support.deep_masks import nested
+from tests.support.gather_cases import GATHER_CASES
+from tests.support.logits import check_largest
 from tests.support.means import assert_tf32_costs_one_mean
 from tests.support.oracle import check, draw, run, with_means
 from tests.support.spoiling import assert_lengths_spoil_their_rows
@@ -64,6 +66,15 @@ NAMES = [
 def test_case(name, interpreted_triton):
     shape, options = (CASES | TERM_CASES)[name]
     check(draw(jnp.bfloat16, **shape), "triton", **options)
+
+
+@pytest.mark.parametrize(
+    "name", ["ragged_sinks", "ragged_decode_terms_by_head", "ragged_odd_group_with_terms"]
+)
+def test_max_logits(name, interpreted_triton):
+    interpreted_triton(80, cores=8)
+    shape, options = (TERM_CASES | GATHER_CASES)[name]
+    check_largest(draw(jnp.bfloat16, **shape), "triton", **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)

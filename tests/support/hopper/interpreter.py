@@ -340,6 +340,7 @@ def interpreted():
         "start_gather": start_gather,
         "await_gather": lambda pending: None,
         **narrow.STAND_INS,
+        "own_largest": lambda x, start: jnp.maximum(start, x.max(axis=1)),
         "even_and_odd": lambda x: [jnp.repeat(x[:, i::2], 2, axis=1) for i in range(2)],
     }
     assert {*stand_ins, "opaque_zero"} == set(ptx.__all__)

@@ -17,6 +17,7 @@ from jflash._backends.mosaic.internals import (
     math_dialect,
     mgpu,
     plgpu,
+    vector,
 )
 from jflash._backends.mosaic.ptx import asm
 from jflash._backends.mosaic.tile import MMA, PER_ROW
@@ -176,6 +177,34 @@ def any_in_warp(x: jax.Array) -> jax.Array:
         return mgpu.FragmentedArray.splat(found, (), is_signed=False)
 
     return vote(x)
+
+
+def own_largest(x: jax.Array, start: jax.Array) -> jax.Array:
+    """For each row, the largest of `start` and of this thread's elements. None may be negative.
+
+    Such floats are ordered as integers are, and Hopper compares three of those in one instruction.
+    """
+    result = plgpu.ShapeDtypeStruct(start.shape, start.dtype, layout=PER_ROW)
+
+    @plgpu.inline_mgpu(arg_types=(MMA, PER_ROW), return_type=result)
+    def run(
+        _: object, x: mgpu.FragmentedArray, start: mgpu.FragmentedArray
+    ) -> mgpu.FragmentedArray:
+        own = asm.elements(x)
+        registers = start.registers.copy()
+        for row, before in enumerate(start.registers.flat):
+            values = [each for i, each in enumerate(own) if i // 2 % 2 == row]
+            lines = [".reg .b32 most, next; mov.b32 most, $1;"]
+            lines += [
+                f"mov.b32 next, ${2 + i}; max.s32 most, most, next;" for i in range(len(values))
+            ]
+            code = asm.block([*lines, "mov.b32 $0, most;"])
+            inputs = [vector.extract(before, [], [0]), *values]
+            (found,) = asm.floats_of(code, inputs, ["=f"] + ["f"] * len(inputs), 1)
+            registers.flat[row] = vector.from_elements(before.type, [found])
+        return fragmented_array(registers, start.layout)
+
+    return run(x, start)
 
 
 def hide(scores: jax.Array, seen: jax.Array, fill: float = -math.inf) -> jax.Array:
