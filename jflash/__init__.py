@@ -10,6 +10,7 @@ from jflash._api.varlen import attention_varlen
 from jflash._api.weights import weights
 from jflash._cache.kv_cache import KVCache
 from jflash._dispatch.residuals import RESIDUAL_NAMES
+from jflash._parallel import context_parallel_attention
 from jflash._ring import ring_attention
 from jflash._ring.order import from_zigzag, to_zigzag
 
@@ -19,6 +20,7 @@ __all__ = [
     "attention",
     "attention_varlen",
     "compat",
+    "context_parallel_attention",
     "explain",
     "from_zigzag",
     "masks",

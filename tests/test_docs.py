@@ -94,6 +94,7 @@ def test_a_layers_docstring(name):
     [
         jflash.attention,
         jflash.attention_varlen,
+        jflash.context_parallel_attention,
         jflash.explain,
         jflash.masks,
         jflash.merge,

@@ -31,7 +31,7 @@ LEVELS = {
         "_dispatch",
         "_api",
         "_cache _ring _stored masks sparse",
-        "compat nn",
+        "_parallel compat nn",
     ],
     "jflash._backends": ["base", "gathered", "xla gpu", "mosaic triton", "hopper"],
 }
@@ -96,6 +96,7 @@ def test_public_names():
     public = [name for name in vars(jflash) if not name.startswith("_")]
     functions = "attention attention_varlen explain merge ring_attention to_zigzag from_zigzag"
     functions += " paged_attention patch"
+    functions += " context_parallel_attention"
     others = ["KVCache", "RESIDUAL_NAMES", "compat", "masks", "nn", "sparse"]
     assert sorted(public) == sorted(jflash.__all__) == sorted(functions.split() + others)
     compat = jflash.compat

@@ -124,7 +124,7 @@ class Booleans(Mask):
     def check_ring(self, chunk: tuple[int, int]) -> None:
         """No device could hold its rows for all keys."""
         raise TypeError(
-            f"ring_attention takes no boolean array as mask, got {self}: "
+            f"attention on sharded tokens takes no boolean array as mask, got {self}: "
             "use segment_ids, lengths or one of jflash.masks"
         )
 

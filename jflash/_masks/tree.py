@@ -87,7 +87,7 @@ class Tree(Mask):
         return self.parents
 
     def check_ring(self, chunk: tuple[int, int]) -> None:
-        raise TypeError(f"ring_attention takes no tree of drafts, got mask {self}")
+        raise TypeError(f"attention on sharded tokens takes no tree of drafts, got mask {self}")
 
     def wrong_rows(self) -> jax.Array | None:
         return _is_wrong(self.parents).any(-1) if _checks.is_unchecked(self.parents) else None

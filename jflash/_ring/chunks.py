@@ -8,7 +8,7 @@ import jax
 from jax import lax
 
 from jflash import _masks
-from jflash._jax.numbers import Numeric, as_int32, saturating_add
+from jflash._jax.numbers import Numeric, accumulator_dtype, as_int32, saturating_add
 from jflash._jax.opaque import opaque
 from jflash._masks import Mask
 from jflash._problem.key_values import KeyValues
@@ -63,15 +63,12 @@ class Chunk(NamedTuple):
 def of_chunks(problem: Problem, keys: Keys, rows: Chunk, columns: Chunk) -> Problem:
     """It has no sinks, which count once for all keys."""
     whole = problem.visibility
-    ones = (1,) * len(problem.batch_shape)
-    distance = (rows.position - columns.position).reshape(ones)
-    offset = opaque(as_int32(whole.query_offset))
     visibility = dataclasses.replace(
         whole,
         mask=_with_keys(whole.mask, keys.of_mask).in_chunks(rows, columns),
-        query_offset=saturating_add(offset.reshape(offset.shape or ones), distance),
+        query_offset=_offset(problem, rows.position - columns.position),
         lengths=(rows.of_length(whole.lengths[Side.QUERY]), columns.of_length(keys.length)),
-        key_offset=columns.position.reshape(ones),
+        key_offset=columns.position.reshape((1,) * len(problem.batch_shape)),
     )
     return dataclasses.replace(
         problem,
@@ -86,6 +83,18 @@ def of_chunks(problem: Problem, keys: Keys, rows: Chunk, columns: Chunk) -> Prob
     )
 
 
+def of_queries(problem: Problem, rows: Chunk) -> Problem:
+    """For a problem that has the keys of the whole sequence."""
+    whole = problem.visibility
+    visibility = dataclasses.replace(
+        whole,
+        mask=whole.mask.in_chunks(rows, Chunk(0, 0, problem.sizes.S)),
+        query_offset=_offset(problem, rows.position),
+        lengths=(rows.of_length(whole.lengths[Side.QUERY]), whole.lengths[Side.KEY]),
+    )
+    return dataclasses.replace(problem, query=rows.of(problem.query), visibility=visibility)
+
+
 def without_keys(problem: Problem) -> Problem:
     """What `of_chunks` leaves out: the sinks alone."""
     whole = problem.visibility
@@ -97,6 +106,18 @@ def without_keys(problem: Problem) -> Problem:
         visibility=dataclasses.replace(whole, mask=mask),
         spoiled=None,
     )
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """In the dtype in which the parts' results are added up."""
+    return x.astype(accumulator_dtype(x.dtype))
+
+
+def _offset(problem: Problem, distance: jax.Array) -> Numeric:
+    """Its `query_offset`, moved on by this distance."""
+    ones = (1,) * len(problem.batch_shape)
+    offset = opaque(as_int32(problem.visibility.query_offset))
+    return saturating_add(offset.reshape(offset.shape or ones), distance.reshape(ones))
 
 
 def _with_keys(mask: Mask, arrays: Iterable[jax.Array]) -> Mask:

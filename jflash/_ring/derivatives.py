@@ -1,4 +1,4 @@
-"""The derivatives of a ring's two passes.
+"""The derivatives of two passes that add up over devices, as those of a ring do.
 
 JAX takes them through the loops, from the derivatives of each pair of chunks. Those have large
 parts that cancel only in the sum over all pairs and both passes. So they are made in float32 with
@@ -10,42 +10,55 @@ A transpose recomputes them. It would otherwise pass dozens of residuals out of 
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 
-from jflash._dispatch.choose import fallback_for
-from jflash._dispatch.passes import alike
+from jflash._dispatch.choose import Deferred, fallback_for
+from jflash._dispatch.passes import Passes, alike
 from jflash._jax import internals
 from jflash._jax.internals import nonzero, zero_from_primal
 from jflash._jax.numbers import accumulator_dtype
 from jflash._problem.problem import Gradients, Precision, Problem, Result
-from jflash._ring.passes import Ring, with_spoiled_tokens
+from jflash._ring.passes import with_spoiled_tokens
+
+
+def differentiated(kind: type[Passes], **fields: Any) -> Callable[[Deferred], Passes]:
+    """For `serve`: passes of this kind, which add up over devices, with their derivatives."""
+    return lambda choice: _Differentiated(choice, kind(choice, **fields))
 
 
 @dataclasses.dataclass(frozen=True)
-class DifferentiatedRing(Ring):
+class _Differentiated(Passes):
+    plain: Passes
+
+    def prepared(self, problem: Problem) -> Problem:
+        """A table of the mask would need the keys of all devices, so each part makes its own."""
+        return problem
+
     def forward(self, problem: Problem) -> Result:
-        return _forward(Ring(self.choice, self.axis_name, self.order), problem)
+        return _forward(dataclasses.replace(self.plain, choice=self.choice), problem)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        return _backward(Ring(self.choice, self.axis_name, self.order), problem, result, d_result)
+        plain = dataclasses.replace(self.plain, choice=self.choice)
+        return _backward(plain, problem, result, d_result)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _forward(ring: Ring, problem: Problem) -> Result:
-    return ring.forward(problem)
+def _forward(plain: Passes, problem: Problem) -> Result:
+    return plain.forward(problem)
 
 
 @functools.partial(_forward.defjvp, symbolic_zeros=True)
-def _push_forward(ring: Ring, primals: Any, tangents: Any) -> tuple[Result, Result]:
+def _push_forward(plain: Passes, primals: Any, tangents: Any) -> tuple[Result, Result]:
     """The other results only undo roundings, and have no tangent."""
     (problem,), (marked,) = primals, tangents
-    result = _forward(ring, problem)
+    result = _forward(plain, problem)
 
     @jax.checkpoint
     def exactly(arrays: Gradients) -> tuple[jax.Array, jax.Array]:
-        found = _on_xla(ring).forward(_in_float32(problem.with_arrays(arrays)))
+        found = _on_xla(plain).forward(_in_float32(problem.with_arrays(arrays)))
         return found.out.astype(result.out.dtype), found.lse
 
     arrays, moving = alike(problem, nonzero(marked.every_array()))
@@ -55,19 +68,19 @@ def _push_forward(ring: Ring, primals: Any, tangents: Any) -> tuple[Result, Resu
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _backward(ring: Ring, problem: Problem, kept: Result, d_result: Result) -> Gradients:
-    return jax.tree.map(_untransposable_p.bind, ring.backward(problem, kept, d_result))
+def _backward(plain: Passes, problem: Problem, kept: Result, d_result: Result) -> Gradients:
+    return jax.tree.map(_untransposable_p.bind, plain.backward(problem, kept, d_result))
 
 
 @functools.partial(_backward.defjvp, symbolic_zeros=True)
-def _push_backward(ring: Ring, primals: Any, tangents: Any) -> tuple[Gradients, Gradients]:
+def _push_backward(plain: Passes, primals: Any, tangents: Any) -> tuple[Gradients, Gradients]:
     """The tangent of the kept results is rounded, so this makes them again."""
     (problem, _, d_result), (marked, _, of_d_result) = primals, tangents
-    gradients = _backward(ring, *primals)
+    gradients = _backward(plain, *primals)
 
     @jax.checkpoint
     def exactly(arrays: Gradients, turned: dict[str, jax.Array]) -> Gradients:
-        passes, wide = _on_xla(ring), _in_float32(problem.with_arrays(arrays))
+        passes, wide = _on_xla(plain), _in_float32(problem.with_arrays(arrays))
         cotangents = d_result._replace(**turned).map_outputs(lambda x: x.astype(wide.query.dtype))
         found = passes.backward(wide, passes.forward_to_keep(wide), cotangents)
         return {name: found[name].astype(x.dtype) for name, x in gradients.items()}
@@ -79,8 +92,8 @@ def _push_backward(ring: Ring, primals: Any, tangents: Any) -> tuple[Gradients, 
     return gradients, jax.jvp(exactly, start, (moving, turning))[1]
 
 
-def _on_xla(ring: Ring) -> Ring:
-    return dataclasses.replace(ring, choice=dataclasses.replace(ring.choice, decide=fallback_for))
+def _on_xla(plain: Passes) -> Passes:
+    return dataclasses.replace(plain, choice=dataclasses.replace(plain.choice, decide=fallback_for))
 
 
 def _in_float32(problem: Problem) -> Problem:
@@ -92,11 +105,12 @@ def _in_float32(problem: Problem) -> Problem:
 
 def _refuse_to_transpose(*_: Any) -> NoReturn:
     raise TypeError(
-        "jax.linear_transpose cannot transpose the gradient of ring_attention. Take jax.vjp of it"
+        "jax.linear_transpose cannot transpose the gradient of attention on sharded tokens. "
+        "Take jax.vjp of it"
     )
 
 
-# The keys travel in one loop with their gradients, and JAX would transpose both as if linear.
+# In a ring, the keys travel in one loop with their gradients, and JAX would transpose both.
 _untransposable_p = internals.Primitive("jflash_untransposable")
 _untransposable_p.def_impl(lambda x: x)
 _untransposable_p.def_abstract_eval(lambda x: x)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jflash._jax.numbers import INT32_MAX, Numeric
-from jflash._problem.problem import Problem
+from jflash._problem.visibility import Visibility
 from jflash._ring.order import Order
 
 
@@ -25,12 +25,13 @@ class Hops(NamedTuple):
     most: int
 
     @classmethod
-    def of(cls, problem: Problem, order: Order) -> "Hops":
-        T, S = (count // order.chunks for count in problem.sizes.lengths)
+    def of(cls, visibility: Visibility, counts: tuple[int, int], order: Order) -> "Hops":
+        """For this many queries and keys on each device."""
+        T, S = (count // order.chunks for count in counts)
         left = right = math.inf
-        offset = problem.visibility.query_offset
+        offset = visibility.query_offset
         if isinstance(offset, int):
-            left, right = problem.visibility.mask.reach()
+            left, right = visibility.mask.reach()
             left, right = left - offset, right + offset
         least, most = np.clip([1 - S - left, T - 1 + right], -INT32_MAX, INT32_MAX)
         return cls(order, (T, S), int(least), int(most))

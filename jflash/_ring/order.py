@@ -20,18 +20,24 @@ _Array = TypeVar("_Array", jax.Array, np.ndarray)
 class Order(NamedTuple):
     """The sequence is cut into `shards * chunks` equal chunks.
 
-    Device d holds the d-th from the start, and if it has two, then the d-th from the end.
+    Device d holds the d-th from the start, and if it has two, then the d-th from the end. If
+    `is_swapped`, it holds the 2d-th from the start and the 2d-th from the end, the earlier first.
     """
 
     shards: int
     chunks: int
+    is_swapped: bool = False
 
     def place(self, device: Numeric, chunk: Numeric) -> Numeric:
         """Where a device's first or second chunk stands among all chunks."""
+        if self.is_swapped:
+            device = array_module(device).minimum(2 * device, 2 * (self.shards - device) - 1)
         return device + chunk * (2 * (self.shards - device) - 1)
 
-    def share(self, length: Numeric, device: jax.Array, count: int) -> jax.Array:
+    def share(self, length: Numeric | None, device: jax.Array, count: int) -> jax.Array | None:
         """How many of a device's `count` tokens lie before `length`. They are its first ones."""
+        if length is None:
+            return None
         size = count // self.chunks
         length = as_int32(length).clip(0)
         starts = (self.place(device, chunk) * size for chunk in range(self.chunks))
@@ -39,7 +45,7 @@ class Order(NamedTuple):
 
 
 def to_zigzag(x: _Array, shards: int, axis: int = 1) -> _Array:
-    """Reorders tokens for `ring_attention(order="zigzag")` on this many devices.
+    """Reorders tokens for attention with `order="zigzag"` on this many devices.
 
     Each device's share then holds an early and a late part of the sequence. Apply it to all that
     has a token axis: tokens, positions, segment ids and labels. NumPy arrays stay NumPy arrays,

@@ -20,7 +20,7 @@ from jflash._jax.numbers import Numeric, accumulator_dtype
 from jflash._problem.normaliser import Normaliser
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._problem.spoiling import with_nan
-from jflash._ring.chunks import Chunk, Keys, of_chunks, without_keys
+from jflash._ring.chunks import Chunk, Keys, of_chunks, widened, without_keys
 from jflash._ring.hops import Hops
 from jflash._ring.order import Order
 
@@ -30,12 +30,8 @@ class Ring(Passes):
     axis_name: Hashable
     order: Order
 
-    def prepared(self, problem: Problem) -> Problem:
-        """A table of the mask would need the keys of all devices, so each pair makes its own."""
-        return problem
-
     def forward(self, problem: Problem) -> Result:
-        hops = Hops.of(problem, self.order)
+        hops = Hops.of(problem.visibility, problem.sizes.lengths, self.order)
         kernel = super().forward
 
         def visit(sums: _Sums, keys: Keys, rows: Chunk, columns: Chunk) -> _Sums:
@@ -56,7 +52,7 @@ class Ring(Passes):
         )
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        hops = Hops.of(problem, self.order)
+        hops = Hops.of(problem.visibility, problem.sizes.lengths, self.order)
         kernel = super().backward
         arrays = problem.arrays()
         wide = accumulator_dtype(problem.query.dtype)
@@ -67,9 +63,7 @@ class Ring(Passes):
             found = kernel(part, rows.of_result(result), rows.of_result(d_result))
             chunks = {"query": rows, "key": columns, "value": columns}
             return sums | {
-                name: chunks[name].add(sums[name], x)
-                if name in chunks
-                else sums[name] + _widened(x)
+                name: chunks[name].add(sums[name], x) if name in chunks else sums[name] + widened(x)
                 for name, x in found.items()
             }
 
@@ -78,7 +72,7 @@ class Ring(Passes):
             return {name: sums[name] for name in own}, [sums[name] for name in zeros]
 
         start = kernel(without_keys(problem), result, d_result)
-        own = {name: _widened(x) for name, x in start.items() if name not in zeros}
+        own = {name: widened(x) for name, x in start.items() if name not in zeros}
         own, of_keys = self._around(hops, problem, step, own, list(zeros.values()))
         rounded = [x.astype(problem.key.dtype) for x in of_keys]
         found = own | self._send(dict(zip(zeros, rounded, strict=True)), -hops.shifts()[-1])
@@ -156,13 +150,13 @@ class _Sums(NamedTuple):
     @classmethod
     def of(cls, result: Result) -> "_Sums":
         """From a result that has no keys."""
-        return cls(list(map(_widened, _outputs(result))), Normaliser.of_small(result.lse))
+        return cls(list(map(widened, _outputs(result))), Normaliser.of_small(result.lse))
 
     def add(self, rows: Chunk, result: Result, factor: Numeric) -> "_Sums":
         before = jax.tree.map(lambda x: rows.of(x, -1), self.normaliser)
         merged, old, new = before.merged(result.normaliser, factor)
         outputs = [
-            rows.put(x, _per_row(old) * rows.of(x) + _per_row(new) * _widened(part))
+            rows.put(x, _per_row(old) * rows.of(x) + _per_row(new) * widened(part))
             for x, part in zip(self.outputs, _outputs(result), strict=True)
         ]
         put = functools.partial(rows.put, axis=-1)
@@ -196,7 +190,3 @@ def _outputs(result: Result) -> list[jax.Array]:
 def _per_row(x: jax.Array) -> jax.Array:
     """[..., N, T] as [..., T, N, 1]."""
     return x.mT[..., None]
-
-
-def _widened(x: jax.Array) -> jax.Array:
-    return x.astype(accumulator_dtype(x.dtype))

@@ -1,12 +1,6 @@
 """`ring_attention` against attention on the whole sequence."""
 
 import functools
-import os
-import pathlib
-import re
-import socket
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +18,9 @@ from jflash._ring.passes import Ring
 from tests.support import oracle, ring, term_cases, with_reference
 from tests.support.cases import CAUSAL, Case, ints, lengths
 from tests.support.meshes import OF_A_PARTIAL_MAP, collectives, mesh_of
-from tests.support.oracle import assert_accurate, assert_close, draw, with_gradients
-from tests.support.ring import BY_TOKEN
+from tests.support.oracle import assert_close, draw, with_gradients
+from tests.support.processes import in_two_processes
+from tests.support.ring import BY_TOKEN, check
 
 ZIGZAG = {"order": "zigzag"}
 DOCUMENTS = with_reference.runs((5, 300, 2, 1, 9, 290, -1, 105), (0, 130, -1, 40, 7, 500, 0, 26))
@@ -95,12 +90,6 @@ CASES = {
     "t5": Case(dict(T=320), CAUSAL | ZIGZAG | {"score_mod": term_cases.t5(2)}),
     "logits_of_ten_thousand": Case(dict(T=320, H=64, spread=50), CAUSAL),
 }
-
-
-def check(inputs, implementation, order="contiguous", shards=4, **options):
-    inputs = oracle.with_padding(inputs, np.nan, **options)
-    results = ring.run(inputs, shards, order, implementation=implementation, **options)
-    assert_accurate(results, inputs, **options)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -308,24 +297,5 @@ def test_refuses(options, message):
 
 
 def test_across_two_processes():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.support.ring_process", address, str(index)],
-            cwd=pathlib.Path(__file__).parents[2],
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for index in range(2)
-    ]
-    try:
-        printed = [process.communicate(timeout=140)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0], printed
-    assert all(re.search("2 of 4 devices are here: accurate", text) for text in printed), printed
+    printed = in_two_processes("tests.support.ring_process")
+    assert all("2 of 4 devices are here: accurate" in text for text in printed), printed

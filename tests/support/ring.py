@@ -1,4 +1,7 @@
-"""Runs `ring_attention` as `oracle.run` runs `attention`: on whole arrays in their own order."""
+"""Runs `ring_attention` as `oracle.run` runs `attention`: on whole arrays in their own order.
+
+With a `strategy` among the options, None too, it runs `context_parallel_attention` instead.
+"""
 
 import functools
 
@@ -12,6 +15,7 @@ import jflash
 from tests.support import oracle, with_reference
 
 BY_TOKEN = P(None, "ring")
+STRATEGIES = "all_to_all", "all_gather", "ring"
 
 
 def attend(query, key, value, ids=None, arrays=(), axis_name="ring", **options):
@@ -21,7 +25,8 @@ def attend(query, key, value, ids=None, arrays=(), axis_name="ring", **options):
     if "mask" in options:
         options["mask"] = options["mask"].mask
     options |= {"segment_ids": ids, "return_residual": True}
-    return jflash.ring_attention(query, key, value, axis_name=axis_name, **options)
+    function = jflash.context_parallel_attention if "strategy" in options else jflash.ring_attention
+    return function(query, key, value, axis_name=axis_name, **options)
 
 
 def on_devices(shards, inputs, ids, more, options):
@@ -67,3 +72,11 @@ def run(inputs, shards=4, order="contiguous", segment_ids=None, **options):
     if order == "zigzag":
         return *(jflash.from_zigzag(np.asarray(x), shards) for x in results[:5]), *results[5:]
     return results
+
+
+def check(inputs, implementation, order="contiguous", shards=4, **options):
+    """Runs it with NaN in all padding, and holds it to the contract."""
+    how = {"strategy": options.pop("strategy")} if "strategy" in options else {}
+    inputs = oracle.with_padding(inputs, np.nan, **options)
+    results = run(inputs, shards, order, implementation=implementation, **how, **options)
+    oracle.assert_accurate(results, inputs, **options)

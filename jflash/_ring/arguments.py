@@ -1,0 +1,90 @@
+"""Checks the arguments of a function that takes one device's share of the tokens."""
+
+from collections.abc import Hashable
+from types import FrameType
+from typing import Any
+
+import jax
+from jax import lax
+
+from jflash import _masks
+from jflash._api import flax_caller, lookups, shard_axes
+from jflash._api.call import Call, parse
+from jflash._api.options import Options
+from jflash._jax.numbers import INT32_MAX
+from jflash._masks.function import QUERY
+from jflash._ring.order import CHUNKS, Order
+
+
+def parse_shares(
+    function: str,
+    query: Any,
+    key: Any,
+    value: Any,
+    axis_name: Hashable,
+    order: object,
+    options: Options,
+    frame: FrameType | None,
+) -> tuple[Call, Hashable, Order]:
+    """The call, the mesh axes and the order, for the function that has this name and frame."""
+    if not isinstance(order, str) or order not in CHUNKS:
+        raise ValueError(f"order must be one of {list(CHUNKS)}, got {order!r}")
+    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    tokens = Order(_shards(axis_name), CHUNKS[order])
+    if options.get("bias") is not None:
+        raise TypeError(f"{function} takes no bias: use alibi_slopes or score_mod")
+    if value is None or options.get("value_size") is not None:
+        raise TypeError(
+            f"{function} takes no value_size, and value must be an array: for a latent, give "
+            "key[..., :value_size]"
+        )
+    call = parse(query, key, value, options, shards=tokens.shards, ring=axis_name)
+    _check(function, call, tokens)
+    call = flax_caller.checked(call, options, frame)
+    visibility = call.visibility
+    of_whole = jax.tree.leaves((visibility.query_offset, visibility.lengths, visibility.counts()))
+    differences = (shard_axes.differs_along(axis_name, x) for x in of_whole)
+    return call.spoiling(*differences), axis_name, tokens
+
+
+def _shards(axis_name: Hashable) -> int:
+    try:
+        shards = lax.axis_size(axis_name)
+    except NameError:
+        raise ValueError(
+            f"axis_name must name an axis of a surrounding jax.shard_map, got {axis_name!r}"
+        ) from None
+    # `ppermute` numbers the devices in the mesh's order, and `axis_index` in the order given.
+    sizes = jax.sharding.get_abstract_mesh().shape
+    given = [name for name in jax.tree.leaves(axis_name) if sizes.get(name, 1) > 1]
+    if given != (ordered := [name for name in sizes if name in given]):
+        raise ValueError(
+            f"axis_name must list its axes in the mesh's order, {tuple(ordered)}, and the tokens "
+            f"must be sharded in that order, got {axis_name!r}"
+        )
+    return shards
+
+
+def _check(function: str, call: Call, order: Order) -> None:
+    counts = call.sizes.lengths
+    if call.forward_mode:
+        raise ValueError(f"{function} has only reverse mode: forward_mode must be False")
+    if call.batch_invariant:
+        raise ValueError(f"{function} sums by device: batch_invariant must be False")
+    if call.kv.is_quantised(call.query.dtype):
+        raise TypeError(
+            f"{function} takes key and value in query's dtype, {call.query.dtype}, and no "
+            "key_scale or value_scale"
+        )
+    if call.symbolic_size:
+        return
+    for name, count in zip(("query", "key"), counts, strict=True):
+        if count % order.chunks:
+            raise ValueError(f'with order="zigzag", {name} needs an even length here, got {count}')
+        if count * order.shards > INT32_MAX:
+            raise ValueError(f"{name} must have fewer than 2**31 tokens on all devices together")
+    for name, traced, first in call.functions if order.shards > 1 else ():
+        lookups.check_ring_tokens(name, traced, first + QUERY, counts)
+    queries, keys = (count // order.chunks for count in counts)
+    for part in _masks.atoms(call.visibility.mask):
+        part.check_ring((queries, keys))
