@@ -19,6 +19,7 @@ os.environ.setdefault("XLA_FLAGS", flags)
 # for each warpgroup and one for each lone warp, which makes nine in the backward kernel.
 os.environ.setdefault("NPROC", "16")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["KERAS_BACKEND"] = "jax"
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Attention layers for Flax (`linen` and `nnx`) and Haiku (`haiku`).
+"""Attention layers for Flax (`linen` and `nnx`), Haiku, Equinox and Keras.
 
 Each module loads its framework when it is first used.
 """
@@ -7,9 +7,9 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from jflash.nn import haiku, linen, nnx
+    from jflash.nn import equinox, haiku, keras, linen, nnx
 
-__all__ = ["haiku", "linen", "nnx"]
+__all__ = ["equinox", "haiku", "keras", "linen", "nnx"]
 
 
 def __getattr__(name: str) -> _typing.Any:

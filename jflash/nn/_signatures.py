@@ -37,10 +37,19 @@ class LinenCallOptions(AttentionFnOptions, total=False):
     bias: Floats | None
 
 
-class HaikuCallOptions(LinenCallOptions, total=False):
+class PlainCallOptions(LinenCallOptions, total=False):
+    """For Keras and Equinox, which have their own dropout and no precision."""
+
+    precision: lax.PrecisionLike
+
+
+class PlainOptions(PlainCallOptions, total=False):
+    mask: MaskLike | None
+
+
+class HaikuCallOptions(PlainCallOptions, total=False):
     dropout_rate: float | None
     dropout_key: jax.Array | None
-    precision: lax.PrecisionLike
 
 
 class LinenCall(LinenCallOptions, total=False):
