@@ -59,7 +59,7 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
         # A functional model keeps the arguments of each call, and saves them.
         for name, x in keywords.items():
             if isinstance(x, _masks.Mask) or (name == "precision" and x is not None):
-                keywords[name] = Savable(x)
+                keywords[name] = x if isinstance(x, Savable) else Savable(x)
         return super().__call__(*arguments, **keywords)
 
     # Keras tells tensors from other arguments by the signature, so that has to name each option.

@@ -78,7 +78,9 @@ def test_16_bits(implementation):
 def test_it_takes_equinoxs_arguments():
     for method in ("__init__", "__call__"):
         got, want = (inspect.signature(getattr(type(x), method)) for x in (ours(), theirs()))
-        got, want = ([(x.name, x.kind, x.default) for x in y.parameters.values()] for y in (got, want))
+        got, want = (
+            [(x.name, x.kind, x.default) for x in y.parameters.values()] for y in (got, want)
+        )
         assert got[:-1] == want
 
 

@@ -23,7 +23,7 @@ X, MEMORY = inputs(T=T), normal(2, S, 12)
 GRID, OTHER_GRID = normal(2, 5, 6, 12), normal(2, 3, 4, 12)
 #: The second row is padded on the left, where a causal mask leaves a query with no key.
 REAL = np.stack([np.arange(T) < 30, np.arange(T) >= 7])
-TOKENS = np.where(REAL, np.arange(T) % 9 + 1, 0)
+TOKENS = np.where(REAL, np.arange(T) % 9 + 1, 0).astype(np.int32)
 OURS, THEIRS = jflash.nn.keras.MultiHeadAttention, keras.layers.MultiHeadAttention
 
 
@@ -33,9 +33,19 @@ def make(kind, **settings):
 
 
 def trained(layer):
-    return [
-        0.15 * normal(*x.shape, seed=seed) for seed, x in enumerate(layer.trainable_variables)
-    ]
+    return [0.15 * normal(*x.shape, seed=seed) for seed, x in enumerate(layer.trainable_variables)]
+
+
+class Masked(keras.layers.Layer):
+    """Gives its input a Keras mask, as an embedding does."""
+
+    def __init__(self, real):
+        super().__init__()
+        self.compute_mask = lambda *_: real
+        self.supports_masking = True
+
+    def call(self, x):
+        return x + 0
 
 
 def with_gradients(layer, arrays, keras_masks=(), **arguments):
@@ -44,10 +54,12 @@ def with_gradients(layer, arrays, keras_masks=(), **arguments):
     state = [x.value for x in layer.non_trainable_variables]
 
     def apply(weights, *arrays):
-        for x, mask in zip(arrays, keras_masks, strict=False):
-            x._keras_mask = mask
+        masked = [Masked(jnp.asarray(y))(x) for x, y in zip(arrays, keras_masks, strict=False)]
+        arrays = (*masked, *arrays[len(masked) :])
         arrays = arrays if len(arrays) > 1 else arrays * 2
-        pairs = zip(layer.trainable_variables + layer.non_trainable_variables, weights + state, strict=True)
+        pairs = zip(
+            layer.trainable_variables + layer.non_trainable_variables, weights + state, strict=True
+        )
         with keras.StatelessScope(list(pairs)):
             return layer(*arrays, **arguments)
 
@@ -103,6 +115,17 @@ def test_outputs_and_gradients(case, in_float32):
     assert_alike(got, with_gradients(make(THEIRS, **settings), arrays, **arguments))
 
 
+@pytest.mark.parametrize(("settings", "is_mean"), [({}, True), (UNFUSED, False)])
+def test_a_padded_query_gets_what_keras_gives_it(settings, is_mean):
+    layer = make(OURS, **settings)
+    layer.build(X.shape, X.shape)
+    layer.set_weights(trained(layer))
+    x = Masked(jnp.asarray(REAL))(X)
+    mean = layer.value_dense(X).mean(1, keepdims=True)
+    want = layer.output_dense(mean * is_mean)[0, 0]
+    assert_close(layer(x, x)[0, -1], want, jnp.float32)
+
+
 def test_mixed_precision(implementation):
     settings, arguments = {"dtype": "mixed_bfloat16"}, {"keras_masks": [REAL]} | CAUSAL
     got = with_gradients(make(OURS, **settings, implementation=implementation), (X,), **arguments)
@@ -147,10 +170,13 @@ def test_no_mask_is_as_large_as_the_scores():
     length = 8192
     layer, shape = make(OURS, sliding_window=100, dropout=0.1), (1, length, WIDTH)
     layer.build(shape, shape)
-    state = [[x.value for x in each] for each in (layer.trainable_variables, layer.non_trainable_variables)]
+    state = [
+        [x.value for x in each]
+        for each in (layer.trainable_variables, layer.non_trainable_variables)
+    ]
 
     def loss(x, real):
-        x._keras_mask = real
+        x = Masked(real)(x)
         return layer.stateless_call(*state, x, x, value_mask=real, training=True, **CAUSAL)[0].sum()
 
     shapes = jax.ShapeDtypeStruct(shape, jnp.float32), jax.ShapeDtypeStruct(shape[:2], bool)
@@ -193,7 +219,7 @@ def predictions(model):
     return model.predict_on_batch(TOKENS)
 
 
-def fitted(layer, rate=0.1):
+def fitted(layer, rate=0.01):
     model = model_with(layer, **CAUSAL)
     model.compile(keras.optimizers.SGD(rate), ["mse", None])
     targets = [normal(2, 8), normal(2, T, 8)]
@@ -271,7 +297,9 @@ def by_distance(score, b, n, i, j):
 def test_options_are_saved_with_a_model(tmp_path):
     sinks = keras.Variable("zeros", (HEADS,), name="sinks")
     options = {"sinks": sinks, "score_mod": by_distance, "alibi_slopes": np.linspace(0, 1, HEADS)}
-    layer = make(OURS, mask=masks.Causal() | masks.Prefix(4), local_window_size=(20, None), **options)
+    layer = make(
+        OURS, mask=masks.Causal() | masks.Prefix(4), local_window_size=(20, None), **options
+    )
     arguments = {"segment_ids": (IDS, IDS), "precision": jax.lax.Precision.HIGHEST}
     model = model_with(layer, attention_mask=masks.Blocks(LAYOUT, 8), **arguments)
     before = sinks.numpy()

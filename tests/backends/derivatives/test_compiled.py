@@ -3,10 +3,7 @@
 The rules bind some kernels that only some programs use, so a jaxpr does not tell.
 """
 
-import codecs
 import functools
-import re
-import zlib
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +15,7 @@ from tests.support import h200, slow_back_end
 from tests.support.cases import CAUSAL
 from tests.support.derivatives import oracle, ways
 from tests.support.h200_calls import arguments, derivative
+from tests.support.kernel_names import kernels_in
 from tests.support.meshes import collectives
 from tests.support.oracle import draw
 from tests.support.term_cases import relative_bias, slopes
@@ -30,20 +28,6 @@ BACK_ENDS = [
     pytest.param(x, marks=pytest.mark.xdist_group(f"derivatives-{x}")) for x in ("hopper", "triton")
 ]
 X = jax.ShapeDtypeStruct((2, 1024, 2, 64), jnp.bfloat16)
-#: These serve the backward kernel.
-HELPERS = "delta", "finish", "reduction"
-
-
-def name_of(call):
-    if "triton_kernel" in call:  # Its name is in the compressed kernel.
-        escaped = re.search(r'backend_config="(.*)"', call)[1]
-        call = zlib.decompress(codecs.escape_decode(escaped)[0]).decode("latin-1")
-    return re.search(r"jflash_(?!fingerprint)([a-z]+)", call)[1]
-
-
-def kernels_in(compiled):
-    calls = re.findall(r'custom_call_target="(?:mosaic_gpu|triton_kernel).*', compiled.as_text())
-    return sorted(name for name in map(name_of, calls) if name not in HELPERS)
 
 
 def one_layer(call, x, weight):
