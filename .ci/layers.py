@@ -12,6 +12,7 @@ X: Any = np.random.default_rng(0).standard_normal((2, 24, 16), np.float32)
 CAUSAL: Any = np.tri(24, dtype=bool)[None, None]
 
 
+@jax.jit
 def linen() -> tuple[Any, Any]:
     import flax.linen as nn
 
@@ -20,6 +21,7 @@ def linen() -> tuple[Any, Any]:
     return ours.apply(parameters, X), wanted
 
 
+@jax.jit
 def nnx() -> tuple[Any, Any]:
     from flax import nnx
 
@@ -28,6 +30,7 @@ def nnx() -> tuple[Any, Any]:
     return ours(X), theirs(X, mask=CAUSAL)
 
 
+@jax.jit
 def haiku() -> tuple[Any, Any]:
     import haiku as hk
 
@@ -40,9 +43,30 @@ def haiku() -> tuple[Any, Any]:
     return ours, run(hk.MultiHeadAttention, mask=CAUSAL)
 
 
+@jax.jit
+def equinox() -> tuple[Any, Any]:
+    import equinox as eqx
+
+    x, key = X[0], jax.random.key(0)
+    ours = jflash.nn.equinox.MultiheadAttention(2, 16, is_causal=True, key=key)
+    return ours(x, x, x), eqx.nn.MultiheadAttention(2, 16, key=key)(x, x, x, CAUSAL[0, 0])
+
+
+def keras() -> tuple[Any, Any]:
+    from keras import layers
+
+    theirs, ours = layers.MultiHeadAttention(2, 8), jflash.nn.keras.MultiHeadAttention(2, 8)
+    wanted = theirs(X, X, use_causal_mask=True)
+    ours.build(X.shape, X.shape)
+    ours.set_weights(theirs.get_weights())
+    return ours(X, X, use_causal_mask=True), wanted
+
+
+CHECKS = {"linen": linen, "nnx": nnx, "haiku": haiku, "equinox": equinox, "keras": keras}
+
 if __name__ == "__main__":
     assert "site-packages" in jflash.__file__, f"{jflash.__file__} is not an installed copy"
     for name in sys.argv[1:]:
-        got, wanted = jax.jit({"linen": linen, "nnx": nnx, "haiku": haiku}[name])()
+        got, wanted = CHECKS[name]()
         np.testing.assert_allclose(got, wanted, atol=1e-5, equal_nan=False, err_msg=name)
         print(f"jflash.nn.{name} agrees with its framework's layer, on JAX {jax.__version__}")

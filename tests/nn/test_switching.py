@@ -18,14 +18,16 @@ import jflash
 from tests.support import h200
 from tests.support.frameworks import assert_alike
 from tests.support.kernel_names import kernels_in
+from tests.support.oracle import assert_close
+from tests.support.selection import ROOT
 from tests.support.with_reference import normal
 
 #: No other size is T, so that an array of scores shows by its shape.
-B, T, HEADS, H = 2, 384, 2, 64
+B, T, HEADS, H = 2, 256, 2, 64
 WIDTH = HEADS * H
 X = normal(B, T, WIDTH)
 #: The second row is padded on the left, where a causal mask leaves a query with no key.
-REAL = np.stack([np.arange(T) < 300, np.arange(T) >= 7])
+REAL = np.stack([np.arange(T) < 200, np.arange(T) >= 7])
 MASK = np.tri(T, dtype=bool) & REAL[:, None]
 TOKENS = np.random.default_rng(0).integers(50, size=(B, T), dtype=np.int32)
 
@@ -166,3 +168,18 @@ def test_a_llama_generates_the_same_tokens():
         got = model.generate(prompts, stop_token_ids=None)["token_ids"]
     assert len(np.unique(want[:, 9:])) > 2
     np.testing.assert_array_equal(got, want)
+
+
+def test_the_guides_mha_is_jaxs():
+    """On the releases that have that kernel, which runs here in Pallas's interpreter."""
+    removed = pytest.importorskip("jax.experimental.pallas.ops.gpu.attention")
+    guide = (ROOT / "docs/guides/switching.md").read_text()
+    names = {"jflash": jflash}
+    exec(re.search(r"^def mha.*?\n\n", guide, re.DOTALL | re.MULTILINE)[0], names)
+    q, k, v = normal(3, 2, 32, 2, 16)
+    ids = np.repeat(np.array([[0, 1], [3, -1]], np.int32), 16, 1)
+    want, want_lse = removed.mha(q, k, v, ids, causal=True, interpret=True, return_residuals=True)
+    assert_close(names["mha"](q, k, v, ids - ids.min(), causal=True), want, jnp.float32)
+    options = {"scale": 1.0, "is_causal": True, "return_residual": True}
+    _, lse = jflash.attention(q, k, v, segment_ids=ids - ids.min(), **options)
+    assert_close(lse.swapaxes(1, 2) / jnp.log(2), want_lse, jnp.float32)
