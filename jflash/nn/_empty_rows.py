@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jflash._api.attention import attention
+from jflash._jax.debugging import checked, unchecked
 from jflash.nn._options import Keywords
 
 #: These say how attention is computed, and not what it is.
@@ -23,7 +24,8 @@ def attention_or_mean(
     query: jax.Array, key: jax.Array, value: jax.Array, options: Keywords
 ) -> jax.Array:
     """`attention`, for as many key/value heads as query heads."""
-    out, lse = attention(query, key, value, return_residual=True, **options)
-    if not value.size:
-        return out
-    return jnp.where(jnp.isneginf(lse)[..., None], value.mean(-3, keepdims=True), out)
+    with unchecked():  # An empty row's lse would trip `jax.debug_infs`.
+        out, lse = attention(query, key, value, return_residual=True, **options)
+        if value.size:
+            out = jnp.where(jnp.isneginf(lse)[..., None], value.mean(-3, keepdims=True), out)
+    return checked(out, "jflash's attention")

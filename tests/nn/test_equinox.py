@@ -100,6 +100,12 @@ def test_padding_under_jflashs_options_gets_the_bias():
     np.testing.assert_array_equal(out[30:], np.tile(layer.output_proj.bias, (10, 1)))
 
 
+def test_an_empty_row_passes_jaxs_checks():
+    layer, mask = ours(), with_empty_rows(HEADS, T, T)
+    with jax.debug_nans(True), jax.debug_infs(True):
+        assert np.isfinite(jax.grad(lambda x: layer(x, x, x, mask).sum())(X[0])).all()
+
+
 def test_an_array_among_the_options_is_learned():
     layer = ours(sinks=jnp.zeros(HEADS), is_causal=True)
     got = eqx.filter_jit(eqx.filter_grad(lambda layer: batched(layer, X).var()))(layer)
