@@ -19,6 +19,7 @@ nav:
   - installation.md
   - Guides:
       - guides/first-steps.md
+      - guides/switching.md
       - guides/packing.md
       - guides/masks.md
       - guides/score-terms.md

@@ -61,7 +61,7 @@ def test_a_guide_opens_with_an_example(page):
 def test_code_blocks(page, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     code = "\n".join(blocks(page, "python"))
-    for framework in ("flax", "haiku", "equinox"):
+    for framework in ("flax", "haiku", "equinox", "keras"):
         if f"import {framework}" in code:
             pytest.importorskip(framework)
     exec(code, {"__name__": __name__})
@@ -83,9 +83,9 @@ def test_the_readme_in_an_empty_environment(tmp_path):
     run(["python", "-c", code + is_installed], cwd=tmp_path)
 
 
-@pytest.mark.parametrize("name", ["linen", "nnx", "haiku", "linen.attention_fn.__class__"])
+@pytest.mark.parametrize("name", [*jflash.nn.__all__, "linen.attention_fn.__class__"])
 def test_a_layers_docstring(name):
-    pytest.importorskip("haiku" if name == "haiku" else "flax")
+    pytest.importorskip("flax" if name.startswith(("linen", "nnx")) else name)
     test_docstring(operator.attrgetter(name)(jflash.nn))
 
 
@@ -123,8 +123,8 @@ def public_names(module):
 
 
 def test_the_api_reference_has_every_public_name():
-    pytest.importorskip("flax")
-    pytest.importorskip("haiku")
+    for framework in ("flax", "haiku", "equinox", "keras"):
+        pytest.importorskip(framework)
     text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
     listed = re.findall(r"^::: (\S+)", text, re.MULTILINE)
     # A private class is there to lend its docstring to a public instance or result.

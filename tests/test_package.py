@@ -86,10 +86,12 @@ print(*(set(sys.modules) - before))
 
 @pytest.mark.parametrize("name", jflash.nn.__all__)
 def test_public_names_of_the_layers(name):
-    pytest.importorskip("haiku" if name == "haiku" else "flax")
+    is_flax = name in ("linen", "nnx")
+    pytest.importorskip("flax" if is_flax else name)
     public = [x for x in vars(getattr(jflash.nn, name)) if x[0] != "_"]
-    assert sorted(public) == ["MultiHeadAttention", *["attention_fn"] * (name != "haiku")]
-    assert {x for x in vars(jflash.nn) if x[0] != "_"} <= {"haiku", "linen", "nnx"}
+    layer = "MultiheadAttention" if name == "equinox" else "MultiHeadAttention"
+    assert sorted(public) == [layer, *["attention_fn"] * is_flax]
+    assert {x for x in vars(jflash.nn) if x[0] != "_"} <= set(jflash.nn.__all__)
 
 
 def test_public_names():

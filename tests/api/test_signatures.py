@@ -26,6 +26,8 @@ CALLS = [
     "jflash.nn.nnx.MultiHeadAttention(4, 8, rngs=nnx.Rngs(0))(x, {})",
     "jflash.nn.haiku.MultiHeadAttention(4, 8, {})",
     "jflash.nn.haiku.MultiHeadAttention(4, 8)(x, x, x, {})",
+    "jflash.nn.equinox.MultiheadAttention(4, 8, key=x, {})",
+    "jflash.nn.equinox.MultiheadAttention(4, 8, key=x)(x, x, x, {})",
 ]
 
 NOT_IN_A_RING = "forward_mode", "batch_invariant", "key_scale", "value_scale", "value_size"
@@ -62,6 +64,7 @@ def test_attention_has_no_option_outside_the_record():
         (_signatures.NnxArguments, []),
         (_signatures.HaikuCallOptions, ["mask"]),
         (_signatures.HaikuOptions, []),
+        (_signatures.PlainCallOptions, ["mask"]),
     ],
 )
 def test_a_layer_lists_all_that_it_takes(record, named):
