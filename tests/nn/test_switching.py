@@ -23,7 +23,7 @@ from tests.support.selection import ROOT
 from tests.support.with_reference import normal
 
 #: No other size is T, so that an array of scores shows by its shape.
-B, T, HEADS, H = 2, 256, 2, 64
+B, T, HEADS, H = 2, 320, 2, 64
 WIDTH = HEADS * H
 X = normal(B, T, WIDTH)
 #: The second row is padded on the left, where a causal mask leaves a query with no key.
