@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jflash._api import flax_caller
 from jflash._api.call import parse
+from jflash._api.names import suggesting
 from jflash._api.options import (
     NAMES,
     AttentionOptions,
@@ -81,7 +82,8 @@ def attention(
 
 
 # Flax's layers and `jax.jit` read the signature, so it names each option.
-def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads have.
+@suggesting  # type: ignore[misc]  # mypy wants a ** here, as the overloads have.
+def attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike | None,
@@ -136,7 +138,8 @@ def attention(  # type: ignore[misc]  # mypy wants a ** here, as the overloads h
         the keys from i - left to i + right. None leaves a side unbounded.
       query_seq_lengths: An int for each batch row. Later queries are padding.
       key_value_seq_lengths: An int for each batch row. Later keys and values are padding.
-      implementation: "hopper", "triton", "xla", or None for the fastest that can serve.
+      implementation: "hopper", "triton", "xla", or None for the fastest that can serve. "cudnn",
+        which `jax.nn` has for its fused kernel, means the same as None.
       return_residual: Whether to return the logits' log-sum-exp too.
       return_max_logits: Whether to return each head's largest logit too, as QK-clip needs it.
       segment_ids: Integers [..., T], or a pair for queries and keys. A query sees the keys that

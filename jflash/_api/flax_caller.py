@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from jflash import _checks, _masks
 from jflash._api.call import Call
+from jflash._api.names import suggesting
 from jflash._api.options import NAMES
 from jflash._api.term_options import parse_score_mod
 
@@ -75,7 +76,7 @@ def find(frame: FrameType | None, keys: int) -> Caller:
         module = frame.f_globals.get("__name__", "")
         if module in (_LINEN, _NNX) and "self" in frame.f_locals:
             return _of_layer(module, frame.f_locals, keys, is_transformed)
-        if module.startswith("jflash."):
+        if module.startswith("jflash.") and module != suggesting.__module__:
             break
         is_transformed |= module.startswith("jax.")
     return Caller({})

@@ -7,18 +7,16 @@ and the layers take only some, and type checkers learn of those from `**options:
 import inspect
 import typing
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import jax
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jflash._api.names import Function, suggesting
 from jflash._checks import Flag, Integers, Real, StandIn
 from jflash._masks import Mask
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 
 #: An array of floats, or lists of them.
 Floats: TypeAlias = ArrayLike | StandIn | Sequence[Any]
@@ -26,7 +24,7 @@ MaskLike: TypeAlias = Mask | ArrayLike | StandIn | Sequence[Any]
 #: (left, right), or one int for both.
 WindowSize: TypeAlias = ArrayLike | Sequence[ArrayLike | None]
 #: Editors offer these names. A `str` from a configuration passes too, and is checked in the call.
-Implementation: TypeAlias = Literal["hopper", "triton", "xla"] | str
+Implementation: TypeAlias = Literal["hopper", "triton", "xla", "cudnn"] | str
 #: From the scalars (score, b, n, i, j) to a new score.
 ScoreMod: TypeAlias = Callable[..., ArrayLike]
 
@@ -129,7 +127,10 @@ def check_names(function: str, given: Iterable[str]) -> None:
 
 
 def spelled_out(function: Function, defaults: Options = DEFAULTS) -> Function:
-    """Lists the `**options: Unpack[...]` in its signature, for `help` and for notebooks."""
+    """Lists the `**options: Unpack[...]` in its signature, for `help` and for notebooks.
+
+    It also adds advice to the error of `check_names`.
+    """
     signature = inspect.signature(function)
     *named, rest = signature.parameters.values()
     (record,) = typing.get_args(rest.annotation)
@@ -139,4 +140,4 @@ def spelled_out(function: Function, defaults: Options = DEFAULTS) -> Function:
         if name not in PASSED_BY_LINEN
     ]
     function.__signature__ = signature.replace(parameters=[*named, rest])  # type: ignore[attr-defined]
-    return function
+    return suggesting(function, NAMES)

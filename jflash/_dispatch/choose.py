@@ -98,9 +98,14 @@ def abstract(tree: Tree) -> Tree:
 
 
 def parse_implementation(implementation: object) -> str | None:
-    names = [backend.name for backend in BACKENDS]
+    """A back end's name, or None for the fastest. That is what callers of `jax.nn` mean by "cudnn".
+
+    It cannot raise where no kernel serves, as `jax.nn` does: callers catch that error while they
+    trace, and the choice is made later.
+    """
+    names = [*(backend.name for backend in BACKENDS), "cudnn"]
     if implementation is None or (isinstance(implementation, str) and implementation in names):
-        return implementation
+        return None if implementation == "cudnn" else implementation
     raise ValueError(f"implementation must be None or one of {names}, got {implementation!r}")
 
 

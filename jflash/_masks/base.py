@@ -314,6 +314,13 @@ def as_mask(name: str, x: Any) -> Mask:
         return x
     x = np.asarray(x) if isinstance(x, bool) else x
     what = "a boolean array or one of jflash.masks"
+    if isinstance(x, type) and issubclass(x, Mask):
+        raise TypeError(f"{name} must be {what}, got the class {x.__name__}. Call it to make one")
+    if callable(x):
+        raise TypeError(
+            f"{name} must be {what}, got a function. Wrap it in jflash.masks.FromFunction, which "
+            "calls it with the scalars (b, n, i, j)"
+        )
     x = _checks.array_of(name, x, what, jnp.bool_, jnp.floating)
     if x.dtype != jnp.bool_:
         raise TypeError(f"{name} must be {what}, got {x.dtype}. An additive mask goes in bias")

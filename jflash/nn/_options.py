@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jflash import _checks
+from jflash._api.names import advice
 from jflash._api.options import NAMES as EVERY_NAME
 from jflash._jax.concrete import on_host
 from jflash._masks import Intersection, Mask, as_mask
@@ -32,8 +33,11 @@ IS_ADDITIVE = "is_additive"
 def given(options: Mapping[str, Any], also: tuple[str, ...] = ()) -> Keywords:
     """Those that are not None. A mask of numbers becomes booleans, as in Flax and Haiku."""
     if unknown := [name for name in options if name not in NAMES + also]:
-        known = ", ".join(sorted(NAMES + also))
-        raise TypeError(f"unexpected argument {unknown[0]}. jflash's options here are {known}")
+        known = sorted(NAMES + also)
+        raise TypeError(
+            f"unexpected argument {unknown[0]}.{advice(unknown[0], known)} jflash's options here "
+            f"are {', '.join(known)}"
+        )
     found = {name: x for name, x in options.items() if x is not None}
     mask = found.get("mask")
     if isinstance(mask, jax.Array | np.ndarray) and jnp.issubdtype(mask.dtype, jnp.number):

@@ -80,7 +80,7 @@ BAD = [
     ("query_offset", None, TypeError),
     ("query_offset", 0.5, TypeError),
     ("query_offset", 2**70, ValueError),
-    ("implementation", "cudnn", ValueError),
+    ("implementation", "flash", ValueError),
     *[("precision", x, ValueError) for x in ("best", "F64_F64_F64", ("high", "low"))],
     *[("precision", x, TypeError) for x in (2, jnp.float32, ("high",) * 3)],
     *[("logits_soft_cap", x, ValueError) for x in (0, -30.0, np.inf, np.nan)],

@@ -50,10 +50,11 @@ def pretend(monkeypatch):
     return device
 
 
-def test_falling_to_xla_on_a_gpu_warns_once(pretend):
+@pytest.mark.parametrize("name", [None, "cudnn"])
+def test_falling_to_xla_on_a_gpu_warns_once(name, pretend):
     pretend("Tesla T4", 75)
     with pytest.warns(UserWarning, match="compute capability 9.0.*T4") as caught:
-        jflash.attention(*ANY), jflash.attention(*ANY)
+        jflash.attention(*ANY, implementation=name), jflash.attention(*ANY, implementation=name)
     assert [warning.filename for warning in caught] == [__file__]
 
 
@@ -103,10 +104,15 @@ def test_triton_serves_from_ampere_on(capability, kind, pretend, installed):
 
 
 @pytest.mark.needs("mosaic")
-def test_on_hopper_triton_serves_float32(pretend, installed):
+@pytest.mark.parametrize("name", [None, "cudnn"])
+def test_on_hopper_triton_serves_float32(name, pretend, installed):
     pretend("NVIDIA H100", 90)
-    assert explain("bfloat16").implementation == "hopper"
-    assert explain("float32").implementation == "triton"
+    assert explain("bfloat16", implementation=name).implementation == "hopper"
+    assert explain("float32", implementation=name).implementation == "triton"
+
+
+def test_cudnn_runs_on_this_device_too():
+    assert_close(jflash.attention(*ANY, implementation="cudnn"), ANY[2], jnp.float32)
 
 
 @pytest.mark.needs("mosaic")
