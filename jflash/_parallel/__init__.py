@@ -33,6 +33,7 @@ def context_parallel_attention(
     strategy: StrategyName | None = ...,
     order: Literal["contiguous", "zigzag"] | str = ...,
     return_residual: Literal[False] = ...,
+    return_max_logits: Literal[False] = ...,
     **options: Unpack[RingOptions],
 ) -> jax.Array: ...
 
@@ -47,6 +48,7 @@ def context_parallel_attention(
     strategy: StrategyName | None = ...,
     order: Literal["contiguous", "zigzag"] | str = ...,
     return_residual: Literal[True],
+    return_max_logits: Literal[False] = ...,
     **options: Unpack[RingOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -60,9 +62,25 @@ def context_parallel_attention(
     axis_name: Hashable,
     strategy: StrategyName | None = ...,
     order: Literal["contiguous", "zigzag"] | str = ...,
-    return_residual: bool,
+    return_residual: bool = ...,
+    return_max_logits: Literal[True],
     **options: Unpack[RingOptions],
-) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+) -> tuple[jax.Array, ...]: ...
+
+
+@overload
+def context_parallel_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    strategy: StrategyName | None = ...,
+    order: Literal["contiguous", "zigzag"] | str = ...,
+    return_residual: bool = ...,
+    return_max_logits: bool = ...,
+    **options: Unpack[RingOptions],
+) -> jax.Array | tuple[jax.Array, ...]: ...
 
 
 @spelled_out
@@ -75,8 +93,9 @@ def context_parallel_attention(
     strategy: StrategyName | None = None,
     order: Literal["contiguous", "zigzag"] | str = "contiguous",
     return_residual: bool = False,
+    return_max_logits: bool = False,
     **options: Unpack[RingOptions],
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> jax.Array | tuple[jax.Array, ...]:
     """`attention` inside `jax.shard_map`, on a sequence that is sharded along `axis_name`.
 
     The devices share the work evenly, under a causal mask too. All strategies compute the same.
@@ -92,13 +111,15 @@ def context_parallel_attention(
       order: "contiguous" if the sequence was sharded as it stands. "zigzag" if it went through
         `to_zigzag` first, which spares "ring" and "all_gather" a transfer under a causal mask.
       return_residual: Whether to return the logits' log-sum-exp too.
+      return_max_logits: Whether to return each head's largest logit too, as QK-clip needs it.
       **options: Those of `attention`, apart from `bias`, boolean arrays, `forward_mode`,
         `batch_invariant`, `value_size` and the scales of 8-bit keys. Segment ids are this device's
         own. All others describe the whole sequence, and give NaN if they differ between the
         devices. The first device's `dropout_key` serves all.
 
     Returns:
-      This device's share of what `attention` returns for the whole sequence.
+      This device's share of what `attention` returns for the whole sequence. The largest logits
+      are those of the whole sequence, and the same on all devices.
 
     Raises:
       TypeError: An argument has the wrong type or dtype.
@@ -119,7 +140,8 @@ def context_parallel_attention(
     check_names(name, options)
     if strategy is not None and not (isinstance(strategy, str) and strategy in STRATEGIES):
         raise ValueError(f"strategy must be None or one of {list(STRATEGIES)}, got {strategy!r}")
-    given: Options = {**options, "return_residual": return_residual}
+    given: Options = {**options}
+    given |= {"return_residual": return_residual, "return_max_logits": return_max_logits}
     call, axis_name, tokens = parse_shares(
         name, query, key, value, axis_name, order, given, inspect.currentframe()
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,7 @@ from jflash import _masks
 from jflash._api.call import Call
 from jflash._masks import Mask
 from jflash._ring.order import Order
-
-Move = Callable[[jax.Array], jax.Array]
+from jflash._ring.results import Move
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +63,12 @@ class Devices:
         x = jnp.repeat(x, self.copies(x.shape[axis]), axis)
         size = x.shape[axis] // self.count
         return lax.dynamic_slice_in_dim(x, self.index() * size, size, axis % x.ndim)
+
+    def among_all_heads(self, x: jax.Array) -> jax.Array:
+        """From [..., own heads], with -inf for those of the other devices."""
+        is_own = jnp.arange(self.count, dtype=jnp.int32)[:, None] == self.index()
+        is_own = jnp.expand_dims(is_own, range(x.ndim - 1))
+        return jnp.where(is_own, x[..., None, :], -jnp.inf).reshape(*x.shape[:-1], -1)
 
     def swapped(self, x: jax.Array, axis: int) -> jax.Array:
         """From the contiguous order to the one that `is_swapped`. Only half of the tokens move.

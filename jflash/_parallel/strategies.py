@@ -18,6 +18,7 @@ from jflash._ring import around_a_ring
 from jflash._ring.derivatives import differentiated
 from jflash._ring.hops import Hops
 from jflash._ring.order import Order
+from jflash._ring.results import finished
 
 
 class Bytes(NamedTuple):
@@ -79,8 +80,10 @@ class Strategy(abc.ABC):
         return self.devices.swapped(x, axis) if self.swaps else x
 
     def _moved_back(self, results: Any, call: Call) -> Any:
-        back = functools.partial(self.devices.unswapped, axis=call.query.ndim - 3)
-        return jax.tree.map(back, results) if self.swaps else results
+        def back(x: jax.Array) -> jax.Array:
+            return self.devices.unswapped(x, call.query.ndim - 3) if self.swaps else x
+
+        return finished(results, call, self.devices.axis_name, back)
 
 
 class AllToAll(Strategy):
@@ -104,13 +107,15 @@ class AllToAll(Strategy):
 
     def serve(self, call: Call) -> Any:
         devices = self.devices
-        back = functools.partial(devices.by_token, axis=call.query.ndim - 3)
         call = with_ids(self._with_own_heads(call), functools.partial(devices.gathered, axis=-1))
         call = dataclasses.replace(call, query=devices.by_head(call.query, -3))
         if devices.copies(call.sizes.K) > 1:
-            return jax.tree.map(back, serve(call, differentiated(SharedHeads, devices=devices)))
-        kv = KeyValues(devices.by_head(call.key, -3), devices.by_head(call.kv.value, -3))
-        return jax.tree.map(back, serve(dataclasses.replace(call, kv=kv)))
+            results = serve(call, differentiated(SharedHeads, devices=devices))
+        else:
+            kv = KeyValues(devices.by_head(call.key, -3), devices.by_head(call.kv.value, -3))
+            results = serve(dataclasses.replace(call, kv=kv))
+        back = functools.partial(devices.by_token, axis=call.query.ndim - 3)
+        return finished(results, call, devices.axis_name, back, devices.among_all_heads)
 
     def _with_own_heads(self, call: Call) -> Call:
         """In the mask, the terms and the heads' numbers."""

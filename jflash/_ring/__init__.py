@@ -18,6 +18,7 @@ from jflash._ring.arguments import parse_shares
 from jflash._ring.derivatives import differentiated
 from jflash._ring.order import Order
 from jflash._ring.passes import Ring
+from jflash._ring.results import finished
 
 
 @overload
@@ -29,6 +30,7 @@ def ring_attention(
     axis_name: Hashable,
     order: Literal["contiguous", "zigzag"] | str = ...,
     return_residual: Literal[False] = ...,
+    return_max_logits: Literal[False] = ...,
     **options: Unpack[RingOptions],
 ) -> jax.Array: ...
 
@@ -42,6 +44,7 @@ def ring_attention(
     axis_name: Hashable,
     order: Literal["contiguous", "zigzag"] | str = ...,
     return_residual: Literal[True],
+    return_max_logits: Literal[False] = ...,
     **options: Unpack[RingOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -54,9 +57,24 @@ def ring_attention(
     *,
     axis_name: Hashable,
     order: Literal["contiguous", "zigzag"] | str = ...,
-    return_residual: bool,
+    return_residual: bool = ...,
+    return_max_logits: Literal[True],
     **options: Unpack[RingOptions],
-) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+) -> tuple[jax.Array, ...]: ...
+
+
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    order: Literal["contiguous", "zigzag"] | str = ...,
+    return_residual: bool = ...,
+    return_max_logits: bool = ...,
+    **options: Unpack[RingOptions],
+) -> jax.Array | tuple[jax.Array, ...]: ...
 
 
 @spelled_out
@@ -68,8 +86,9 @@ def ring_attention(
     axis_name: Hashable,
     order: Literal["contiguous", "zigzag"] | str = "contiguous",
     return_residual: bool = False,
+    return_max_logits: bool = False,
     **options: Unpack[RingOptions],
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> jax.Array | tuple[jax.Array, ...]:
     """`attention` inside `jax.shard_map`, on a sequence that is sharded along `axis_name`.
 
     Keys and values pass from device to device while the kernels run, forward and backward. A
@@ -83,12 +102,14 @@ def ring_attention(
       order: "contiguous" if the sequence was sharded as it stands. "zigzag" if it went through
         `to_zigzag` first, which gives each device the same work under a causal mask.
       return_residual: Whether to return the logits' log-sum-exp too.
+      return_max_logits: Whether to return each head's largest logit too, as QK-clip needs it.
       **options: Those of `attention`, apart from `bias`, boolean arrays, `forward_mode`,
         `batch_invariant`, `value_size` and the scales of 8-bit keys. Segment ids are this device's
         own. Positions, lengths and layouts are those of the whole sequence.
 
     Returns:
-      This device's share of what `attention` returns for the whole sequence.
+      This device's share of what `attention` returns for the whole sequence. The largest logits
+      are those of the whole sequence, and the same on all devices.
 
     Examples:
       >>> import functools, jax, jflash
@@ -99,11 +120,12 @@ def ring_attention(
       (1, 384, 2, 64)
     """
     check_names("ring_attention", options)
-    given: Options = {**options, "return_residual": return_residual}
+    given: Options = {**options}
+    given |= {"return_residual": return_residual, "return_max_logits": return_max_logits}
     call, axis_name, tokens = parse_shares(
         "ring_attention", query, key, value, axis_name, order, given, inspect.currentframe()
     )
-    return around_a_ring(call, axis_name, tokens)
+    return finished(around_a_ring(call, axis_name, tokens), call, axis_name)
 
 
 def around_a_ring(call: Call, axis_name: Hashable, order: Order) -> Any:

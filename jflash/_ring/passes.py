@@ -142,15 +142,18 @@ class _Sums(NamedTuple):
     Attributes:
       outputs: The weighted means of the outputs, and of their corrections if there are any.
       normaliser: Of all keys so far, [..., N, T].
+      max_logits: The same, or None if they are not wanted.
     """
 
     outputs: list[jax.Array]
     normaliser: Normaliser
+    max_logits: jax.Array | None
 
     @classmethod
     def of(cls, result: Result) -> "_Sums":
         """From a result that has no keys."""
-        return cls(list(map(widened, _outputs(result))), Normaliser.of_small(result.lse))
+        outputs = list(map(widened, _outputs(result)))
+        return cls(outputs, Normaliser.of_small(result.lse), result.max_logits)
 
     def add(self, rows: Chunk, result: Result, factor: Numeric) -> "_Sums":
         before = jax.tree.map(lambda x: rows.of(x, -1), self.normaliser)
@@ -160,7 +163,10 @@ class _Sums(NamedTuple):
             for x, part in zip(self.outputs, _outputs(result), strict=True)
         ]
         put = functools.partial(rows.put, axis=-1)
-        return _Sums(outputs, jax.tree.map(put, self.normaliser, merged))
+        largest = self.max_logits
+        if largest is not None:
+            largest = put(largest, jnp.maximum(rows.of(largest, -1), result.max_logits))
+        return _Sums(outputs, jax.tree.map(put, self.normaliser, merged), largest)
 
     def result(self, problem: Problem) -> Result:
         wide, *corrections = self.outputs
@@ -172,6 +178,7 @@ class _Sums(NamedTuple):
             self.normaliser.lse(problem.logit_factor),
             lost.astype(rounded.dtype) if problem.wants_out_correction else None,
             self.normaliser if problem.wants_normaliser else None,
+            self.max_logits,
         )
 
 

@@ -17,6 +17,7 @@ CALLS = [
     "jflash.attention(x, x, x, return_residual=True, {})[1].shape",
     "jflash.attention_varlen(x, x, x, [0, 3], {}).shape",
     "jflash.ring_attention(x, x, x, axis_name='tokens', {}).shape",
+    "jflash.context_parallel_attention(x, x, x, axis_name='tokens', strategy='ring', {}).shape",
     "jflash.explain(x, x, x, {}).tiles_total",
     "jflash.explain(x, x, x, segment_ids=jax.ShapeDtypeStruct((3,), int), {})",
     "jflash.nn.linen.attention_fn({})",
@@ -43,6 +44,7 @@ def keywords(function):
         (jflash.attention, []),
         (jflash.explain, ["dropout_rate", "precision"]),
         (jflash.ring_attention, ["bias", *NOT_IN_A_RING, *PASSED_BY_LINEN]),
+        (jflash.context_parallel_attention, ["bias", *NOT_IN_A_RING, *PASSED_BY_LINEN]),
         (jflash.attention_varlen, ["bias", *PASSED_BY_LINEN, *RowOptions.__annotations__]),
     ],
 )

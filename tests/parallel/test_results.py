@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jflash
-from tests.support import oracle, ring, term_cases, with_reference
+from tests.support import logits, oracle, ring, term_cases, with_reference
 from tests.support.cases import CAUSAL, Case, ints, lengths
 from tests.support.means import assert_parts_cancel
 from tests.support.oracle import assert_close, draw
@@ -81,6 +81,35 @@ def test_16_bits_and_large_means(strategy, implementation):
 def test_the_devices_parts_of_dv_that_cancel(strategy, T, N, implementation):
     around = functools.partial(ring.run, shards=3, strategy=strategy, implementation=implementation)
     assert_parts_cancel(around, jnp.bfloat16, T, N)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "K"), [*((x, 2) for x in STRATEGIES), ("all_to_all", 4), ("ring_attention", 2)]
+)
+def test_the_largest_logits(strategy, K, implementation, dtype):
+    """Row 1 sees no key, and row 2 has a NaN in one device's query. The sinks are larger."""
+    options = CAUSAL | {"key_value_seq_lengths": ints(50, 0, 64)}
+    options |= {"sinks": np.float32([9] * 4)} if K == 2 else {}
+    inputs = oracle.with_padding(draw(dtype, B=3, T=64, N=4, K=K, H=64), np.nan, **options)
+    want = logits.logits(inputs, **options).max((2, 3))
+    inputs.query[2, 20, 1] = want[2, 1] = np.nan
+    how = {"axis_name": "ring", "implementation": implementation, "return_max_logits": True}
+    attend = functools.partial(jflash.context_parallel_attention, strategy=strategy)
+    attend = jflash.ring_attention if strategy == "ring_attention" else attend
+
+    def with_gradient(*qkv):
+        (out, largest), pull_back = jax.vjp(lambda *x: attend(*x, **how, **options), *qkv)
+        return largest, pull_back((0 * out, jnp.ones_like(largest)))[0]
+
+    if jax.default_backend() == "cpu":
+        specs = {"in_specs": ring.BY_TOKEN, "out_specs": (jax.P(), ring.BY_TOKEN)}
+        run = jax.shard_map(with_gradient, mesh=jax.sharding.Mesh(jax.devices(), "ring"), **specs)
+        largest, d_query = jax.jit(run)(*inputs[:3])
+    else:
+        shares = (x.reshape(3, 4, 16, *x.shape[2:]) for x in inputs[:3])
+        largest, d_query = jax.jit(jax.vmap(with_gradient, 1, (None, 1), "ring"))(*shares)
+    logits.assert_largest(largest, want)
+    np.testing.assert_array_equal(d_query[:2], 0)
 
 
 @each_strategy
