@@ -10,7 +10,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jflash._dispatch.passes import Passes
 from jflash._parallel.moves import Devices
@@ -38,15 +37,12 @@ class _Fetching(Passes, abc.ABC):
         """A problem for each run of neighbouring queries."""
 
     def forward(self, problem: Problem) -> Result:
-        kernels, whole = self._with_all_keys(problem, problem.key, problem.value)
+        kernels, whole = self._with_all_keys(problem)
         results = [kernels.forward(part) for _, part in self.parts(whole)]
         return jax.tree.map(_joined, results[0].axes(), *results)
 
     def backward(self, problem: Problem, result: Result, d_result: Result) -> Gradients:
-        # XLA would otherwise keep what the forward pass has fetched.
-        key, value, d_out = lax.optimization_barrier((problem.key, problem.value, d_result.out))
-        d_result = d_result._replace(out=d_out)
-        kernels, whole = self._with_all_keys(problem, key, value)
+        kernels, whole = self._with_all_keys(problem)
         parts = [
             kernels.backward(part, rows.of_result(result), rows.of_result(d_result))
             for rows, part in self.parts(dataclasses.replace(whole, is_unrounded=True))
@@ -61,11 +57,9 @@ class _Fetching(Passes, abc.ABC):
 
         return {name: total(name).astype(x.dtype) for name, x in problem.arrays().items()}
 
-    def _with_all_keys(
-        self, problem: Problem, key: jax.Array, value: jax.Array
-    ) -> tuple[Passes, Problem]:
+    def _with_all_keys(self, problem: Problem) -> tuple[Passes, Problem]:
         """One device's passes, with a back end that is chosen for those keys, and their problem."""
-        fetched = {"key": self.fetched(key), "value": self.fetched(value)}
+        fetched = {"key": self.fetched(problem.key), "value": self.fetched(problem.value)}
         asked = self._request.problem
         shapes = {
             name: x.update(shape=(*x.shape[:-3], *fetched[name].shape[-3:]))

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
+from jax import lax
 
 from jflash._dispatch.choose import Deferred, fallback_for
 from jflash._dispatch.passes import Passes, alike
@@ -69,7 +70,11 @@ def _push_forward(plain: Passes, primals: Any, tangents: Any) -> tuple[Result, R
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _backward(plain: Passes, problem: Problem, kept: Result, d_result: Result) -> Gradients:
-    return jax.tree.map(_untransposable_p.bind, plain.backward(problem, kept, d_result))
+    # XLA would otherwise keep the keys that the forward pass got from other devices.
+    key, value, d_out = lax.optimization_barrier((problem.key, problem.value, d_result.out))
+    problem = problem.with_arrays({"key": key, "value": value})
+    gradients = plain.backward(problem, kept, d_result._replace(out=d_out))
+    return jax.tree.map(_untransposable_p.bind, gradients)
 
 
 @functools.partial(_backward.defjvp, symbolic_zeros=True)

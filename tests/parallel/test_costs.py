@@ -97,6 +97,13 @@ def test_eight_gpus_send_what_the_guide_says(name, passes):
     assert bytes_sent(found, P) == stated(strategy, 32, K, passes=passes, **facts)
 
 
+@pytest.mark.needs("mosaic compiler")
+def test_a_window_to_both_sides_sends_the_keys_once_more():
+    found = compiled(2, 32, 2, strategy="ring", local_window_size=4096)
+    usual = stated("ring", 32, 2, swaps=False, steps=3)["collective-permute"]
+    assert bytes_sent(found, P) == {"collective-permute": usual + 2 * (4 * 8192 * 2 * H)}
+
+
 @pytest.fixture
 def chosen(monkeypatch):
     """Traces a call, and returns its strategy and the bytes that this expects to send."""
