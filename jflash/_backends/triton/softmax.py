@@ -154,7 +154,8 @@ def finish(
     excess = tl.fma(-largest, own_factor, finite(reference))
     unit: tl.constexpr = 1.0 if plan.are_unbounded else 1 / terms.LOG2_E
     if forward.has_max_logits:
-        max_logits = tl.where(total == 0, -float("inf"), largest * (factor * unit))
+        # A plain product would be shared with lse, whose last bit would then change.
+        max_logits = tl.fma(largest, factor * unit, tl.where(total == 0, -float("inf"), 0.0))
         _store_column(results.max_logits, work, rows, max_logits, plan, forward)
     gain = tl.full((plan.rows,), plan.gain, tl.float32)
     shrink, weight = 1.0, 0.0
