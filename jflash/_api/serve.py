@@ -47,10 +47,10 @@ def _run(call: Call, passes: Passes) -> list[jax.Array]:
 
 
 def _of_heads(result: Result) -> jax.Array:
-    """Each head's largest logit. A kernel's maximum may pass over NaN, but its lse does not."""
+    """Each head's largest logit. A maximum may pass over NaN, so infinity stands in for that."""
     lse, of_rows = lax.stop_gradient((result.lse, result.max_logits))
-    largest = of_rows.max(-1, initial=-jnp.inf)
-    return jnp.where(jnp.isnan(lse).any(-1), jnp.nan, largest)
+    largest = jnp.where(jnp.isnan(lse), jnp.inf, of_rows).max(-1, initial=-jnp.inf)
+    return jnp.where(largest == jnp.inf, jnp.nan, largest)
 
 
 def as_problem(call: Call) -> Problem:
