@@ -5,6 +5,7 @@ program tells what runs.
 """
 
 import contextlib
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from tests.support.oracle import assert_close
 from tests.support.selection import ROOT
 from tests.support.with_reference import normal
 
-#: No other size is T, so that an array of scores shows by its shape.
+#: The scores would be the largest array.
 B, T, HEADS, H = 2, 320, 2, 64
 WIDTH = HEADS * H
 X = normal(B, T, WIDTH)
@@ -123,6 +124,11 @@ def with_gradients(model, is_training):
     return both
 
 
+def most_floats(compiled):
+    shapes = re.findall(r"\b(?:bf16|f32)\[([\d,]+)\]", compiled.as_text())
+    return max(math.prod(map(int, shape.split(","))) for shape in shapes)
+
+
 @EACH
 @pytest.mark.parametrize(
     "lower",
@@ -137,7 +143,8 @@ def test_a_training_step_holds_the_kernels(make, lower):
         compiled = lower(with_gradients(model, True), [model.parameters]).compile()
     layers = 2 if make is llama else 1
     assert kernels_in(compiled) == ["backward"] * layers + ["forward"] * layers
-    assert not re.search(rf"\b(bf16|f32)\[[\d,]*\b{T},{T}\]", compiled.as_text())
+    # keras-hub compares floats to make its mask, which all heads share.
+    assert most_floats(compiled) < B * HEADS * T * T
 
 
 @EACH
