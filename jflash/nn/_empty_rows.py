@@ -17,7 +17,7 @@ _OF_KERNELS = {"implementation", "precision", "reproducible", "batch_invariant",
 
 def are_neutral(options: Keywords) -> bool:
     """Whether a call with these options is still one that the framework's own layer can make."""
-    return options.keys() <= _OF_KERNELS
+    return all(name in _OF_KERNELS or x is False for name, x in options.items())
 
 
 def attention_or_mean(

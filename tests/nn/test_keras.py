@@ -123,7 +123,7 @@ def test_a_padded_query_gets_what_keras_gives_it(settings, is_mean):
     x = Masked(jnp.asarray(REAL))(X)
     mean = layer.value_dense(X).mean(1, keepdims=True)
     want = layer.output_dense(mean * is_mean)[0, 0]
-    assert_close(layer(x, x)[0, -1], want, jnp.float32)
+    assert_close(layer(x, x, is_causal=False)[0, -1], want, jnp.float32)
 
 
 def test_mixed_precision(implementation):
