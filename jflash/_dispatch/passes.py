@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jflash._backends.base import Backend, Pass, gradient_shapes, result_shapes
 from jflash._backends.xla import Xla
-from jflash._dispatch import per_device
+from jflash._dispatch import per_device, query_runs
 from jflash._dispatch.choose import TRAINING, Deferred, Request, backends_for_derivative
 from jflash._dispatch.evaluation import with_tables
 from jflash._dispatch.residuals import keep, restore
@@ -82,13 +82,14 @@ def backward(backend: Backend, problem: Problem, kept: Result, d_result: Result)
 def _call(
     kernel: Callable[..., Any],
     select: Deferred,
-    arguments: tuple[Problem | Result, ...],
+    arguments: tuple[Problem, *tuple[Result, ...]],
     outputs: Any,
     shapes: Any,
     rules: DerivativeRules,
 ) -> Any:
-    axes = tuple(x.axes() for x in arguments)
-    return call_kernel(kernel, on_xla(kernel), select, arguments, axes, outputs, shapes, rules)
+    axes = query_runs.axes_of(arguments[0]), *(x.axes() for x in arguments[1:])
+    cut = query_runs.cut_of(arguments[0])
+    return call_kernel(kernel, on_xla(kernel), select, arguments, axes, outputs, shapes, rules, cut)
 
 
 def on_xla(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,11 +18,10 @@ from jax.sharding import use_abstract_mesh
 from jflash._jax import internals
 from jflash._jax.debugging import checked, unchecked
 from jflash._jax.fingerprint import fingerprint
+from jflash._jax.named import Arrays, NamedKernel, Run
 from jflash._jax.numbers import is_symbolic
 from jflash._jax.partitioning import lower_partitioned
 from jflash._jax.sharding import (
-    Arrays,
-    NamedKernel,
     has_auto_shares,
     mesh_of,
     on_shares,
@@ -32,6 +31,9 @@ from jflash._jax.sharding import (
 )
 from jflash._jax.symbolic import in_steps
 from jflash._jax.target import Target, mesh_in, request_for_devices
+
+#: Makes a kernel's first argument fit a run of its queries, which its axes "t" and "i" now hold.
+Cut = Callable[[Run, Any], Any]
 
 
 class Select(Protocol):
@@ -61,15 +63,23 @@ class DerivativeRules(NamedTuple):
     select: Select | None = None
 
 
+class _Task(NamedTuple):
+    """The back end that a kernel runs on, and its queries, or None for all."""
+
+    backend: Hashable
+    queries: Run | None = None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _KernelCall:
     """The parameter of the kernels' primitive.
 
     Attributes:
-      kernel: What runs. It takes a back end before the arrays.
+      kernel: What runs. It takes a `_Task` before the arrays.
       differentiable: Computes what `kernel.run` does, and can be differentiated.
       select: Gives the back end.
       label: The kernel's name, and then all else that tells it from others that compute the same.
+      can_cut: Whether it runs on some of its queries too.
       whole: The inputs that must have every axis of a `jax.vmap`, as their gradients will.
       rules: Its own derivatives.
       trees: The structures of the arguments and of the results, as those rules take them.
@@ -79,6 +89,7 @@ class _KernelCall:
     differentiable: Callable[..., Arrays]
     select: Select
     label: tuple[Any, ...]
+    can_cut: bool
     whole: frozenset[int] = frozenset()
     rules: DerivativeRules = dataclasses.field(default_factory=DerivativeRules)
     trees: Any = None
@@ -96,16 +107,19 @@ class _KernelCall:
     def derived(self, name: str, kernel: NamedKernel, whole: frozenset[int]) -> "_KernelCall":
         """A derivative that JAX makes of `differentiable`."""
         select = self.rules.select or self.select
-        return _KernelCall(kernel, kernel.run, select, (name, *self.label), whole)
+        return _KernelCall(kernel, kernel.run, select, (name, *self.label), self.can_cut, whole)
 
     def on(self, backend: Hashable) -> NamedKernel:
         """The kernel as a function of one device's arrays."""
 
         def run(*arrays: jax.Array) -> Arrays:
-            pairs = zip(self.kernel.run(backend, *arrays), self.kernel.shapes, strict=True)
+            pairs = zip(self.kernel.run(_Task(backend), *arrays), self.kernel.shapes, strict=True)
             return [x.astype(like.dtype) for x, like in pairs]
 
-        return self.kernel._replace(run=run)
+        def for_queries(queries: Run, *arrays: jax.Array) -> Arrays:
+            return self.kernel.run(_Task(backend, queries), *arrays)
+
+        return self.kernel._replace(run=run, for_queries=for_queries if self.can_cut else None)
 
 
 def numbered(arguments: Any) -> Any:
@@ -123,6 +137,7 @@ def call_kernel(
     outputs: Any,
     shapes: Any,
     rules: DerivativeRules | None = None,
+    cut: Cut | None = None,
 ) -> Any:
     """`kernel(backend, *arguments)` on each device's share of the arrays.
 
@@ -137,13 +152,17 @@ def call_kernel(
         are. See `numbered`.
       shapes: Like the results. It has their dtypes, and ends in their sizes after the batch.
       rules: Its own derivatives, if it has any.
+      cut: Lets devices share its queries, where they cannot share its heads or batch rows.
     """
     arrays, structure = jax.tree.flatten(arguments)
     results = jax.tree.structure(outputs)
 
     def flat(function: Callable[..., Any]) -> Callable[..., Arrays]:
-        def run(backend: Hashable, *arrays: jax.Array) -> Arrays:
-            return jax.tree.leaves(function(backend, *jax.tree.unflatten(structure, arrays)))
+        def run(task: _Task, *arrays: jax.Array) -> Arrays:
+            first, *rest = jax.tree.unflatten(structure, arrays)
+            if cut is not None and task.queries is not None:
+                first = cut(task.queries, first)
+            return jax.tree.leaves(function(task.backend, first, *rest))
 
         return run
 
@@ -159,6 +178,7 @@ def call_kernel(
         flat(differentiable),
         select,
         label,
+        can_cut=cut is not None,
         rules=rules or DerivativeRules(),
         trees=(structure, results),
     )
@@ -185,12 +205,12 @@ def _batch(_: Any, arrays: Arrays, axes: Sequence[int | None], call: _KernelCall
     return outputs, [0] * len(outputs)
 
 
-def _of_some(call: _KernelCall, backend: Hashable, arrays: Arrays, places: list[int]) -> Any:
+def _of_some(call: _KernelCall, task: _Task, arrays: Arrays, places: list[int]) -> Any:
     """`call.differentiable` as a function of the arrays in these places."""
 
     def partial(*some: jax.Array) -> Arrays:
         given = dict(zip(places, some, strict=True))
-        return list(call.differentiable(backend, *(given.get(i, x) for i, x in enumerate(arrays))))
+        return list(call.differentiable(task, *(given.get(i, x) for i, x in enumerate(arrays))))
 
     return partial
 
@@ -208,11 +228,11 @@ def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _KernelCall, *
     count = len(primals)
     places = [i for i, x in enumerate(tangents) if not isinstance(x, internals.Zero)]
 
-    def jvp(backend: Hashable, *arrays: jax.Array) -> Arrays:
+    def jvp(task: _Task, *arrays: jax.Array) -> Arrays:
         # A later vmap may have widened one of a pair alone.
         pairs = map(jnp.broadcast_arrays, [arrays[i] for i in places], arrays[count:])
         start, step = zip(*pairs, strict=True)
-        return jax.jvp(_of_some(call, backend, arrays[:count], places), start, step)[1]
+        return jax.jvp(_of_some(call, task, arrays[:count], places), start, step)[1]
 
     inputs = kernel.inputs + [kernel.inputs[i] for i in places]
     derivative = call.derived("jvp", kernel._replace(run=jvp, inputs=inputs), call.whole)
@@ -227,11 +247,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _KernelCall, **_
         return [None] * count
     known = [_zeros(x.aval) if i in places else x for i, x in enumerate(operands)]
 
-    def vjp(backend: Hashable, *arrays: jax.Array) -> Arrays:
-        function = _of_some(call, backend, arrays[:count], places)
+    def vjp(task: _Task, *arrays: jax.Array) -> Arrays:
+        function = _of_some(call, task, arrays[:count], places)
         results, pull_back = jax.vjp(function, *(arrays[i] for i in places))
         pairs = zip(arrays[count:], results, strict=True)
-        return list(pull_back([jnp.broadcast_to(x, like.shape) for x, like in pairs]))
+        return list(pull_back([jnp.broadcast_to(x, y.shape).astype(y.dtype) for x, y in pairs]))
 
     found = _by_own_rule(call, known, cotangents, min(places))
     if found is None:
@@ -291,7 +311,7 @@ def _lower(
         if any(is_symbolic(*x.shape) for x in types):
             return internals.lower_fun(in_steps(kernel, types, mesh))(context, *operands)
         if has_auto_shares(mesh) and can_call_back:
-            differentiable = functools.partial(call.differentiable, backend)
+            differentiable = functools.partial(call.differentiable, _Task(backend))
             label = backend, call.label, kernel[1:]
             if name := fingerprint(differentiable, _shapes(types), target.platform, label):
                 return lower_partitioned(context, operands, kernel, devices, name)

@@ -13,7 +13,9 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, use_abstract_mesh
 
 from jflash._jax import internals
 from jflash._jax.internals import custom_partitioning, set_xla_metadata
-from jflash._jax.sharding import Arrays, Axes, NamedKernel, left_to_xla, mesh_of, plan
+from jflash._jax.named import Arrays, Axes, NamedKernel
+from jflash._jax.plan import Shares, plan
+from jflash._jax.sharding import left_to_xla, mesh_of
 
 
 def lower_partitioned(
@@ -54,16 +56,18 @@ class _Callbacks(list[Any]):
 
 
 def _partitioned(kernel: NamedKernel, arrays: Any, devices: tuple[Any, ...]) -> Any:
-    """Tells XLA that batch rows and heads are independent. It gathers along all other axes."""
+    """Tells XLA which axes go together, and gives it the `plan` for the shardings that it finds."""
     batch = kernel.batch_shape(arrays)
     shapes = [x.shape for x in arrays]
     N, K = kernel.size("n", arrays), kernel.size("k", arrays)
     has_x64 = internals.setting(jax.enable_x64)
 
     def partition(_: Any, operands: Any, __: Any) -> Any:
-        sizes, offered = _parts(operands[0].sharding, operands[0].shape)
+        keys = kernel.find("s")
+        sizes, offered = _parts([operands[0], *([operands[keys[0]]] if keys else [])])
         mesh = Mesh(np.reshape(devices, sizes), _part_names(sizes))
-        run, *specs = plan(kernel, arrays, mesh, offered)
+        shares = Shares(mesh, offered[0], offered[1][keys[1]] if keys else ())
+        run, *specs = plan(kernel, arrays, shares)
         inputs, outputs = (tuple(NamedSharding(mesh, x) for x in each) for each in specs)
 
         def local(*arrays: jax.Array) -> Arrays:
@@ -75,7 +79,7 @@ def _partitioned(kernel: NamedKernel, arrays: Any, devices: tuple[Any, ...]) -> 
 
     def factors(axes: Axes, shape: tuple[int, ...] = batch, index: int = 0) -> str:
         rows = [f"b{i}" if shape[i] == size else f"one{index}x{i}" for i, size in enumerate(batch)]
-        names = (f"own{index}x{i}" if name == "_" else name for i, name in enumerate(axes))
+        names = (f"own{index}x{i}" if x in ("_", "i") else x for i, x in enumerate(axes))
         return " ".join(rows + ["n" if name == "k" and K == N else name for name in names])
 
     inputs = list(map(factors, kernel.inputs, shapes, range(len(shapes))))
@@ -92,22 +96,27 @@ def _partitioned(kernel: NamedKernel, arrays: Any, devices: tuple[Any, ...]) -> 
     return partitioned
 
 
-def _parts(sharding: Any, shape: tuple[int, ...]) -> tuple[tuple[int, ...], list[Axes]]:
-    """The shape of a mesh that fits a sharding, and its axes that each array axis is sharded over.
+def _parts(arrays: list[Any]) -> tuple[tuple[int, ...], list[list[Axes]]]:
+    """The shape of a mesh that fits some arrays, and its axes that shard each axis of each.
 
     Their sizes are primes, since XLA may use a part of one of the user's axes. It does so for two
-    heads that come from a projection in four shards.
+    heads that come from a projection in four shards. The first array's fit counts most.
     """
-    count = sharding.num_devices
-    slices = sharding.devices_indices_map((count,) * len(shape))
-    starts = np.array([[part.start or 0 for part in each] for each in slices.values()])
+    count = arrays[0].sharding.num_devices
 
-    def offered(sizes: tuple[int, ...]) -> list[Axes]:
-        return [_mesh_axes(x.reshape(sizes), n) for x, n in zip(starts.T, shape, strict=True)]
+    def starts_of(x: Any) -> list[tuple[np.ndarray, int]]:
+        slices = x.sharding.devices_indices_map((count,) * x.ndim)
+        starts = np.array([[part.start or 0 for part in each] for each in slices.values()])
+        return list(zip(starts.T, x.shape, strict=True))
 
-    def shards(sizes: tuple[int, ...]) -> int:
+    starts = list(map(starts_of, arrays))
+
+    def offered(sizes: tuple[int, ...]) -> list[list[Axes]]:
+        return [[_mesh_axes(x.reshape(sizes), size) for x, size in each] for each in starts]
+
+    def shards(sizes: tuple[int, ...]) -> list[int]:
         by_name = dict(zip(_part_names(sizes), sizes, strict=True))
-        return math.prod(by_name[name] for names in offered(sizes) for name in names)
+        return [math.prod(by_name[x] for x in jax.tree.leaves(each)) for each in offered(sizes)]
 
     best = max(_orders(_prime_factors(count)), key=shards)
     return best, offered(best)

@@ -1,12 +1,11 @@
-"""Runs a kernel on each device's share of the batch and the heads, by `jax.shard_map`.
+"""Runs a kernel on each device's share of its work, by `jax.shard_map`.
 
 Where a function takes `types`, they are those of the kernel's operands, as `jax.typeof` gives them.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,47 +13,8 @@ from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, auto_axes, use_abstract_mesh
 
 from jflash._jax import internals
-
-Arrays = Sequence[jax.Array]
-Axes = tuple[str, ...]
-#: A mesh, and the mesh axes that each of a kernel's first operand's axes is sharded along.
-Shares = tuple[Any, list[Axes]]
-
-
-class NamedKernel(NamedTuple):
-    """A function of arrays that begin with batch axes, and the names of their other axes.
-
-    "n" names the query heads, "k" the key/value heads, and "t" and "s" the tokens. Each "_" is
-    an axis of its own. The first input has whole batch axes, and the query heads if there are any.
-    A number among the outputs stands for the gradient of that input, summed over the rows and heads
-    that share it. `shapes` has each output's dtype, and ends in its sizes after the batch.
-    """
-
-    run: Callable[..., Arrays]
-    inputs: list[Axes]
-    outputs: list[Axes | int]
-    shapes: list[jax.ShapeDtypeStruct]
-
-    def axes(self, output: Axes | int) -> Axes:
-        return self.inputs[output] if isinstance(output, int) else output
-
-    def batch_shape(self, arrays: Arrays) -> tuple[int, ...]:
-        return arrays[0].shape[: arrays[0].ndim - len(self.inputs[0])]
-
-    def size(self, name: str, arrays: Arrays) -> int:
-        pairs = zip(arrays, self.inputs, strict=True)
-        return next((x.shape[at.index(name) - len(at)] for x, at in pairs if name in at), 1)
-
-    def results(self, arrays: Arrays) -> list[jax.ShapeDtypeStruct]:
-        """The shapes and dtypes of what it returns for all of these arrays."""
-
-        def result(output: Axes | int, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            if isinstance(output, int):
-                return jax.ShapeDtypeStruct(arrays[output].shape, like.dtype)
-            rest = like.shape[like.ndim - len(output) :]
-            return jax.ShapeDtypeStruct(self.batch_shape(arrays) + rest, like.dtype)
-
-        return list(map(result, self.outputs, self.shapes))
+from jflash._jax.named import Arrays, Axes, NamedKernel
+from jflash._jax.plan import Shares, plan
 
 
 def with_batch_axes(tree: Any, rank: int) -> Any:
@@ -118,21 +78,28 @@ def shares_of(
     Explicit axes stay sharded. Auto ones get a conventional sharding, except inside a
     `jax.shard_map`, where they are gathered.
     """
-    offered = [tuple(jax.tree.leaves(x)) for x in types[0].sharding.spec]
+    offered = _mesh_axes(types[0])
+    keys = _mesh_axes(types[found[0]])[found[1]] if (found := kernel.find("s")) else ()
     if has_auto_shares(mesh):
-        return mesh, _conventional(kernel, types, mesh, offered)
-    return (mesh, offered) if mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes) else None
+        return Shares(mesh, _conventional(kernel, types, mesh, offered), keys)
+    is_shared = mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes)
+    return Shares(mesh, offered, keys) if is_shared else None
+
+
+def _mesh_axes(x: internals.ShapedArray) -> list[Axes]:
+    """The Explicit ones that shard each of its axes."""
+    return [tuple(jax.tree.leaves(each)) for each in x.sharding.spec]
 
 
 def on_shares(kernel: NamedKernel, types: Any, shares: Shares | None) -> Callable[..., Arrays]:
     """`kernel.run`, on each device's share."""
     if shares is None:
         return kernel.run
-    mesh, offered = shares
+    mesh = shares.mesh
     if 0 in (*kernel.batch_shape(types), *(kernel.size(x, types) for x in "nts")):
         # XLA can crash on a `shard_map` of empty arrays. For those, kernels are plain JAX.
         return left_to_xla(kernel, types, mesh, kernel.run)
-    local, inputs, outputs = plan(kernel, types, mesh, offered)
+    local, inputs, outputs = plan(kernel, types, shares)
     wanted = [_explicit_spec(kernel, types, axes) for axes in kernel.outputs]
 
     def resharded(arrays: Arrays, specs: Any) -> Arrays:
@@ -157,17 +124,18 @@ def on_shares(kernel: NamedKernel, types: Any, shares: Shares | None) -> Callabl
 
 
 def _conventional(kernel: NamedKernel, types: Any, mesh: Any, offered: list[Axes]) -> list[Axes]:
-    """Adds the Auto axes to the first operand's: to its batch, and else to its heads.
+    """Adds the Auto axes to the first operand's: to its batch, its heads or else its tokens.
 
     The last of several tries the heads first, as meshes usually end in their model's axis.
     """
     rank = len(kernel.batch_shape(types))
     offered = list(offered)
-    heads = [rank + i for i, name in enumerate(kernel.inputs[0]) if name == "n"]
+    heads, tokens = ([rank + i for i, x in enumerate(kernel.inputs[0]) if x == y] for y in "nt")
     names = [name for name in mesh.axis_names if mesh.shape[name] > 1]
     for name in filter(mesh.auto_axes.__contains__, names):
         is_for_heads = name == names[-1] and len(names) > 1
-        for axis in [*heads, *range(rank)] if is_for_heads else [*range(rank), *heads]:
+        order = [*heads, *range(rank)] if is_for_heads else [*range(rank), *heads]
+        for axis in order + tokens:
             shards = math.prod(mesh.shape[each] for each in (*offered[axis], name))
             if types[0].shape[axis] % shards == 0:
                 offered[axis] += (name,)
@@ -227,58 +195,3 @@ def left_to_xla(
     specs = (_explicit_spec(kernel, types, axes) for axes in kernel.outputs)
     shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
     return auto_axes(lambda *x: tuple(run(*x)), axes=mesh.explicit_axes, out_sharding=shardings)
-
-
-def plan(kernel: NamedKernel, arrays: Arrays, mesh: Any, offered: list[Axes]) -> Any:
-    """What each device runs, and the specs of its inputs and outputs.
-
-    `offered` has the mesh axes that each of the first input's axes is sharded along.
-    """
-    batch = kernel.batch_shape(arrays)
-    K = kernel.size("k", arrays)
-    heads = dict(zip(kernel.inputs[0], offered[len(batch) :], strict=True)).get("n", ())
-    shards = math.prod(mesh.shape[name] for name in heads)
-    run = kernel.run
-    by_name = {"n": heads, "k": heads} if K % shards == 0 else {}
-    if not by_name and shards % K == 0:
-        by_name = {"n": heads}
-        run = functools.partial(_with_one_key_head, kernel, heads, shards // K)
-
-    def spec(axes: Axes, shape: tuple[int, ...] = batch) -> PartitionSpec:
-        rows = (offered[i] if shape[i] != 1 else None for i in range(len(batch)))
-        return PartitionSpec(*rows, *map(by_name.get, axes))
-
-    inputs = tuple(spec(axes, x.shape) for axes, x in zip(kernel.inputs, arrays, strict=True))
-    outputs = tuple(inputs[x] if isinstance(x, int) else spec(x) for x in kernel.outputs)
-
-    def summed(y: jax.Array, spec: PartitionSpec) -> jax.Array:
-        own = jax.tree.leaves(tuple(spec))
-        sharers = tuple(x for x in jax.tree.leaves(tuple(inputs[0])) if x not in own)
-        return lax.psum(y, sharers) if sharers else y
-
-    return lambda *arrays: tuple(map(summed, run(*arrays), outputs)), inputs, outputs
-
-
-def _with_one_key_head(
-    kernel: NamedKernel, mesh_axes: Any, sharers: int, *arrays: jax.Array
-) -> Arrays:
-    """Runs a shard of query heads that shares its key/value head with other shards.
-
-    Keys and values are replicated, so their gradients are left for a sum over the shards.
-    """
-    head = lax.axis_index(mesh_axes) // sharers
-    K = kernel.size("k", arrays)
-
-    def mine(x: jax.Array, axes: Axes) -> jax.Array:
-        if "k" not in axes:
-            return x
-        return lax.dynamic_slice_in_dim(x, head, 1, x.ndim - len(axes) + axes.index("k"))
-
-    def in_place(y: jax.Array, axes: Axes) -> jax.Array:
-        if "k" not in axes:
-            return y
-        is_mine = (jnp.arange(K) == head).reshape(K, *[1] * (len(axes) - 1 - axes.index("k")))
-        return jnp.where(is_mine, y, 0)
-
-    results = kernel.run(*map(mine, arrays, kernel.inputs))
-    return tuple(map(in_place, results, map(kernel.axes, kernel.outputs)))

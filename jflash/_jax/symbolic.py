@@ -14,8 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AxisType
 
+from jflash._jax.named import Arrays, NamedKernel
 from jflash._jax.numbers import is_symbolic
-from jflash._jax.sharding import Arrays, NamedKernel, left_to_xla, on_shares, shares_of
+from jflash._jax.plan import Shares
+from jflash._jax.sharding import left_to_xla, on_shares, shares_of
 
 #: A step takes several small rows, to fill a GPU. It copies them, so it has bounds.
 _MOST_ROWS = 16
@@ -36,12 +38,12 @@ def in_steps(kernel: NamedKernel, types: Any, mesh: Any) -> Callable[..., Arrays
     if shares is None or any(is_symbolic(*x.shape[rank:]) for x in types):
         run = functools.partial(_loop, kernel, (1,) * rank) if is_symbolic(*batch) else kernel.run
         return left_to_xla(kernel, types, mesh, run)
-    whole, offered = shares
+    whole, offered, keys = shares
     whole = whole.update_axis_types(dict.fromkeys(whole.explicit_axes, AxisType.Auto))
     shards = tuple(math.prod(whole.shape[name] for name in names) for names in offered[:rank])
 
     def step(*arrays: jax.Array) -> Arrays:
-        shares = whole, [*offered[:rank], (), *offered[rank:]]
+        shares = Shares(whole, [*offered[:rank], (), *offered[rank:]], keys)
         return on_shares(kernel, list(map(jax.typeof, arrays)), shares)(*arrays)
 
     run = functools.partial(_loop, kernel._replace(run=step), shards)

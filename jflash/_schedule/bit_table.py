@@ -22,7 +22,7 @@ from jflash import _masks
 from jflash._jax.numbers import Numeric, array_module, ceil_div, round_up
 from jflash._jax.opaque import opaque
 from jflash._masks import Mask
-from jflash._masks.rules import Strip, table_axes, with_axes
+from jflash._masks.rules import DecodingStep, Strip, table_axes, with_axes
 from jflash._problem.visibility import Tokens
 from jflash._schedule.conditions import Bits, Cover, Grid, Range, Rows, pack_bits
 from jflash._schedule.evaluated import Evaluated
@@ -62,6 +62,9 @@ class BitTable(Evaluated):
         b, n = jnp.indices((*self.words.shape[:2], 1, 1), jnp.int32, sparse=True)[:2]
         word = self.words.at[b, n, query, key // _GROUP * _WORDS + key % _WORDS].get(mode="clip")
         return (word >> (key // _WORDS % _BITS).astype(word.dtype)) & 1 != 0
+
+    def at_step(self, step: DecodingStep) -> Self:
+        return type(self)(step.rows(self.words, 3, -2))
 
     def condition(self, rows: Tokens, columns: Tokens, rows_are_keys: bool, grid: Grid) -> Bits:
         kind, packing = Bits, grid

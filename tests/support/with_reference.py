@@ -245,7 +245,7 @@ def kept(key, rate, B, N, T, S, query_offset=0):
 
     def threefry(key, *counter):
         counter = np.stack(np.broadcast_arrays(*counter)).astype(np.uint32)
-        with jax.default_device(jax.devices("cpu")[0]):
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
             return np.asarray(threefry_2x32(key, counter))
 
     def head(b, n):

@@ -131,12 +131,6 @@ def test_fewer_key_heads_than_shards_only_sums_their_gradients(kind, K):
     assert found == {"all-reduce"}
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_sequence_sharding_is_gathered(kind):
-    inputs = draw(jnp.float32, B=4, T=70)
-    assert "all-gather" in check_sharded(everything, mesh_of(kind), inputs, P("data", "model"))[0]
-
-
 @pytest.mark.parametrize(("N", "K"), [(8, 2), (6, 6), (6, 2), (12, 3)])
 def test_heads_that_do_not_divide_among_the_shards_of_their_projection(N, K):
     inputs, mesh = draw(jnp.float32, B=4, T=70, N=N, K=K), mesh_of(shape=(1, 4))

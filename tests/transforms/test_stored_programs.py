@@ -7,6 +7,7 @@ import pathlib
 import re
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -230,7 +231,8 @@ def test_shares_are_found_on_any_number_of_devices(shape):
                 n: (slice(7 * j, None), slice(None), slice(7 * i, None)) for n, (i, j) in places
             }
 
-    sizes, offered = partitioning._parts(Sharding(), (120, 5, 120))
+    array = types.SimpleNamespace(sharding=Sharding(), shape=(120, 5, 120), ndim=3)
+    sizes, (offered,) = partitioning._parts([array])
     grid = dict(zip(partitioning._part_names(sizes), np.indices(sizes), strict=True))
     for names, want in zip(offered[::-2], np.indices(shape), strict=True):
         share = functools.reduce(lambda at, x: at * (grid[x].max() + 1) + grid[x], names, 0)
