@@ -14,11 +14,12 @@ from jax.typing import ArrayLike
 from jflash._api.call import Call, parse
 from jflash._api.options import AttentionOptions, Floats, MaskLike, check_names, spelled_out
 from jflash._api.serve import as_problem
-from jflash._backends.base import Backend
+from jflash._backends.base import Backend, Splitting
 from jflash._checks import is_concrete
 from jflash._dispatch import devices, reordering
 from jflash._dispatch.choose import Request, abstract, choose
 from jflash._dispatch.per_device import widened_for
+from jflash._dispatch.rehearsal import rehearse
 from jflash._jax import internals
 from jflash._jax.numbers import ceil_div, is_symbolic
 from jflash._problem.key_values import KeyValues
@@ -32,7 +33,9 @@ from jflash._static import StaticFloat
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """How a call is served. Tiles are the forward pass's, summed over batch rows and heads.
+    """How one device serves a call's forward pass, without a derivative.
+
+    Tiles are counted for each batch row and each head, and a packed one for each of its heads.
 
     Attributes:
       implementation: The back end.
@@ -40,16 +43,34 @@ class Explanation:
       tiles_visited: The tiles of scores that are computed. None if that depends on an array
         whose values are not known yet.
       tiles_total: The tiles of scores. With a symbolic batch size, both counts are symbolic.
+      tile_shape: A tile's rows and keys. A row is for one query of one head. None if the call is
+        empty or gathers.
+      packed_heads: GQA packing: how many query heads share a tile, and so one read of its keys.
+      splitting: Split-KV: how several blocks of a GPU share the keys of one row of tiles. Under
+        "stream-K" all take equal spans of the call's tiles, and under "long rows" the rows are cut
+        that would keep the others waiting. None if all rows stay whole.
+      gathering: "by query" or "by key" if a fine `Selected` mask is served by gathering. The
+        counts are then those of the tiles that this avoids. Otherwise None.
     """
 
     implementation: str
     rejected: dict[str, str]
     tiles_visited: int | None
     tiles_total: int
+    tile_shape: tuple[int, int] | None = None
+    packed_heads: int = 1
+    splitting: Splitting | None = None
+    gathering: str | None = None
 
     def __str__(self) -> str:
         lines = [f"implementation: {self.implementation}"]
         lines += [f"rejected {name}: {reason}" for name, reason in self.rejected.items()]
+        if self.tile_shape is not None:
+            lines.append("tile shape: {} rows by {} keys".format(*self.tile_shape))
+        if self.gathering is not None:
+            lines.append(f"gathering: {self.gathering}")
+        packing = f"{self.packed_heads} heads" if self.packed_heads > 1 else "none"
+        lines += [f"GQA packing: {packing}", f"splitting of the keys: {self.splitting or 'none'}"]
         visited, total = map(_written, (self.tiles_visited, self.tiles_total))
         return "\n".join([*lines, f"tiles visited: {visited} of {total}"])
 
@@ -68,15 +89,21 @@ def explain(
     bias: Floats | None = None,
     mask: MaskLike | None = None,
     *,
+    device: str | internals.JaxDevice | None = None,
     return_residual: bool = False,
     return_max_logits: bool = False,
     **options: Unpack[AttentionOptions],
 ) -> Explanation:
-    """Tells which back end `attention` would use, and how many tiles it would skip.
+    """Tells which back end `attention` would use, its tiles, and how many it would skip.
 
     It takes the arguments of `attention`, and raises the same errors, but runs no kernel. Arrays
-    may be `jax.ShapeDtypeStruct`s. Traced arrays have no device, so for them it answers for their
-    mesh's, or else for JAX's default.
+    may be `jax.ShapeDtypeStruct`s.
+
+    Args:
+      device: A `jax.Device`, "cpu", "tpu", or a card's name, such as "H100", "RTX 4090" or a
+        `device_kind`. This machine needs neither that card nor the packages of the `cuda` extra.
+        The default is the device of the arrays. Traced arrays have none, so for them it is their
+        mesh's, or else JAX's default.
 
     Examples:
       >>> import jax, jflash
@@ -84,6 +111,8 @@ def explain(
       >>> report = jflash.explain(x, x, x, is_causal=True)
       >>> report.tiles_visited < report.tiles_total
       True
+      >>> jflash.explain(x, x, x, device="A100").implementation
+      'triton'
     """
     check_names("explain", options)
     named: Any = {"bias": bias, "mask": mask}
@@ -91,15 +120,18 @@ def explain(
     call = parse(query, key, value, options | named)
     if call.symbolic_size:
         raise ValueError(call.symbolic_size)
-    device = devices.device_of(jax.tree.leaves((call.query, call.kv.key, call.kv.value)))
-    request = Request(call.implementation, jax.eval_shape(as_problem, abstract(call)))
-    backend, rejected = choose(request, device)
-    return Explanation(backend.name, rejected, *_count_tiles(backend, call))
-
-
-def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
+    arrays = jax.tree.leaves((call.query, call.kv.key, call.kv.value))
+    card = devices.device_of(arrays) if device is None else devices.parse_device(device)
+    problem = jax.eval_shape(as_problem, abstract(call))
+    backend, rejected = choose(Request(call.implementation, problem), card)
     if 0 in call.sizes[:4]:
-        return 0, 0
+        return Explanation(backend.name, rejected, 0, 0)
+    launch, tile = rehearse(backend, problem)
+    visited, total = _count_tiles(backend, call, tile)
+    return Explanation(backend.name, rejected, visited, total, *launch)
+
+
+def _count_tiles(backend: Backend, call: Call, tile: TileShape) -> tuple[int | None, int]:
     # Each symbolic batch size counts as 1, and multiplies the results.
     times = math.prod(filter(is_symbolic, call.query.shape))
     shapes = abstract(call)
@@ -107,7 +139,6 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
     problem = jax.eval_shape(lambda call: widened_for(backend, as_problem(call).folded()), shapes)
     batch = shapes.query.shape[:-3]
     boxes = reordering.boxes_for(backend, problem, is_training=False)
-    tile = backend.tile(jax.eval_shape(functools.partial(_in_order, boxes), problem))
     total = times * B * N * ceil_div(T, tile.queries) * ceil_div(S, tile.keys)
     if is_symbolic(times) and problem.visibility.varies()[0]:
         return None, total
@@ -125,11 +156,9 @@ def _count_tiles(backend: Backend, call: Call) -> tuple[int | None, int]:
 def _counts(
     tile: TileShape, boxes: Boxes | None, batch: tuple[int, ...], sizes: Sizes, *known: Any
 ) -> Any:
-    return by_query(_in_order(boxes, stand_in(batch, sizes, *known)), tile).walks.count
-
-
-def _in_order(boxes: Boxes | None, problem: Problem) -> Problem:
-    return problem if boxes is None else reordering.in_boxes(problem, boxes)
+    problem = stand_in(batch, sizes, *known)
+    in_order = problem if boxes is None else reordering.in_boxes(problem, boxes)
+    return by_query(in_order, tile).walks.count
 
 
 def stand_in(

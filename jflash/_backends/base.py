@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import enum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +25,28 @@ class Device:
       kind: Its model.
       capability: An NVIDIA GPU's compute capability, as 86 for 8.6. 0 for any other device.
       cores: A GPU's multiprocessors.
+      is_hypothetical: Whether it is only asked about. Its machine then counts as having the
+        packages that the kernels need.
     """
 
     platform: str
     kind: str
     capability: int = 0
     cores: int = 1
+    is_hypothetical: bool = False
+
+
+#: How several blocks come to share the keys of one row of tiles.
+Splitting: TypeAlias = Literal["stream-K", "long rows"]
+
+
+class ForwardLaunch(NamedTuple):
+    """What `explain` reports of a forward pass. `Explanation` describes the fields."""
+
+    tile_shape: tuple[int, int] | None
+    packed_heads: int = 1
+    splitting: Splitting | None = None
+    gathering: str | None = None
 
 
 class Pass(enum.Enum):
@@ -93,6 +109,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def tile(self, problem: Problem) -> TileShape:
         """The tiles of `forward`."""
+
+    def forward_launch(self, problem: Problem) -> ForwardLaunch:
+        """What `forward` would launch. It gets the same problem, and must load no compiler."""
+        return ForwardLaunch(self.tile(problem)[:2])
 
     @abc.abstractmethod
     def forward(self, problem: Problem) -> Result:

@@ -16,7 +16,14 @@ import numpy as np
 from jax import lax
 
 from jflash import _masks
-from jflash._backends.base import Backend, Device, gradient_shapes, result_shapes, sum_like
+from jflash._backends.base import (
+    Backend,
+    Device,
+    ForwardLaunch,
+    gradient_shapes,
+    result_shapes,
+    sum_like,
+)
 from jflash._jax.numbers import accumulator_dtype, ceil_div, round_up
 from jflash._jax.sharding import vary_alike
 from jflash._problem.key_values import TOO_MANY_SLOTS, KeyValues
@@ -104,6 +111,11 @@ def selection_of(problem: Problem) -> Selection:
     selection = Selection.of(problem)
     assert selection is not None
     return selection
+
+
+def launch_of(problem: Problem, route: Route) -> ForwardLaunch:
+    """For a route that is not by tiles."""
+    return ForwardLaunch(None, selection_of(problem).group, gathering=route.value)
 
 
 def no_result(problem: Problem) -> Result:

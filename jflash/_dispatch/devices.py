@@ -18,13 +18,20 @@ ANY_HOPPER = Device("gpu", "NVIDIA H100", 90, 132)
 
 #: The models of each compute capability. The first that matches counts.
 _MODELS = {
-    120: r"RTX 50[5-9]0|RTX PRO \w+ Blackwell",
+    120: r"RTX 50[5-9]0|RTX PRO \d+",
     103: r"\bG?B300\b",
     100: r"\bG?B[12]00\b",
     90: r"\bG?H(100|200|800|20)\b",
     89: r"\bL(4|20|40S?)\b|RTX 40[5-9]0|\bAda\b",
     86: r"\bA(2|10G?|16|40)\b|RTX (30[5-9]0|A\d+)",
     80: r"\bA(30|100|800)\b",
+}
+#: The multiprocessors of the cards that errors list. Other models count as having an H100's.
+_CORES = {
+    **{"T4": 40, "V100": 80, "A30": 56, "A100": 108, "A10": 72, "A10G": 80, "A40": 84},
+    **{"RTX 3090": 82, "RTX A6000": 84, "L4": 58, "L40": 142, "L40S": 142, "RTX 4090": 128},
+    **{"H20": 78, "H100": 132, "H100 PCIe": 114, "H200": 132, "GH200": 132},
+    **{"B200": 148, "B300": 148, "RTX 5090": 170, "RTX PRO 6000": 188},
 }
 
 
@@ -42,6 +49,26 @@ class Undecided(Device):
 def device_of(where: Target | Sequence[Any]) -> Device:
     """That of a program that is being lowered. For arrays, the one that they suggest."""
     return _of_target(where) if isinstance(where, Target) else _of_arrays(where)
+
+
+def parse_device(device: object) -> Device:
+    """From one of JAX's devices, or from a name such as "h100" or "NVIDIA A100-SXM4-80GB"."""
+    if isinstance(device, jax.Device):
+        return _describe(device)
+    if not isinstance(device, str):
+        raise TypeError(f"device must be a name such as 'H100', or a jax.Device, got {device!r}")
+    if re.match(r"cpu$|tpu", device, re.I):
+        return Device(device[:3].lower(), device)
+    words = re.sub(r"[\s_-]+", " ", device.upper())
+    words = re.sub(r"(RTX ?|^)(?=A?\d{4})", "RTX ", words)
+    cards = [x for x in _CORES if set(x.upper().split()) <= set(words.split())]
+    if not (cards or _capability_of(words)):
+        raise ValueError(
+            f"device must be 'cpu', 'tpu', a jax.Device, or a card such as {', '.join(_CORES)}, "
+            f"got {device!r}"
+        )
+    cores = _CORES[max(cards, key=len)] if cards else ANY_HOPPER.cores
+    return Device("gpu", device, _capability_of(words), cores, is_hypothetical=True)
 
 
 def _of_target(target: Target) -> Device:
@@ -92,4 +119,4 @@ def _describe(device: internals.JaxDevice) -> Device:
 
 
 def _capability_of(kind: str) -> int:
-    return next((x for x, models in _MODELS.items() if re.search(models, kind)), 0)
+    return next((x for x, models in _MODELS.items() if re.search(models, kind, re.I)), 0)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jflash._backends import gathered
-from jflash._backends.base import Backend, Device, Pass
+from jflash._backends.base import Backend, Device, ForwardLaunch, Pass
 from jflash._backends.gathered import Route
 from jflash._backends.gpu import limits
 from jflash._jax.numbers import INT32_MAX
@@ -73,6 +73,16 @@ class GpuBackend(Backend):
 
     def route(self, problem: Problem, is_training: bool) -> Route:
         return gathered.route(problem, self.device, is_training)
+
+    def tiled_launch(self, problem: Problem) -> ForwardLaunch:
+        """`forward_launch`, for a problem that goes by tiles."""
+        return super().forward_launch(problem)
+
+    def forward_launch(self, problem: Problem) -> ForwardLaunch:
+        with jax.numpy_dtype_promotion("standard"):
+            if (route := self.route(problem, problem.is_for_backward)) is Route.TILES:
+                return self.tiled_launch(problem)
+            return gathered.launch_of(problem, route)
 
     def forward(self, problem: Problem) -> Result:
         with jax.numpy_dtype_promotion("standard"):  # Schedules mix flags, counts and shares.

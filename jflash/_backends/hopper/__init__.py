@@ -1,7 +1,7 @@
 """The Hopper back end: warp-specialised, persistent kernels in Pallas Mosaic GPU.
 
 `forward` and `backward` launch the kernels, which are built from the parts in `mosaic`. `import
-jflash` loads this module and `tuning`, so neither may load Pallas.
+jflash` loads this module, `division` and `tuning`, so none may load Pallas.
 """
 
 import dataclasses
@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from jflash._backends import gathered
-from jflash._backends.base import Backend
+from jflash._backends.base import Backend, ForwardLaunch
 from jflash._backends.gathered import Route
 from jflash._backends.gpu import limits
 from jflash._backends.gpu.backend import GpuBackend, GpuKernels, Results
 from jflash._backends.hopper import derivative_tuning, tuning
+from jflash._backends.hopper.division import Division
 from jflash._backends.mosaic.lowering_cache import lowered_once
 from jflash._problem.problem import Gradients, Problem, Result
 from jflash._schedule.walks import TileShape
@@ -43,7 +44,7 @@ class Hopper(GpuBackend):
             return (
                 f"it needs JAX {oldest} or later (on Python 3.12 or later), not {jax.__version__}"
             )
-        if importlib.util.find_spec("absl") is None:
+        if not self.device.is_hypothetical and importlib.util.find_spec("absl") is None:
             return "Mosaic GPU needs the absl-py package, which jflash's cuda extra installs"
         if dtype not in (jnp.bfloat16, jnp.float16):
             return f"it takes bfloat16 and float16, and query is {dtype}"
@@ -56,6 +57,9 @@ class Hopper(GpuBackend):
 
     def tile(self, problem: Problem) -> TileShape:
         return (tuning.narrow(problem) or tuning.forward(problem, self.device.cores)).tile
+
+    def tiled_launch(self, problem: Problem) -> ForwardLaunch:
+        return Division.of(problem, self.device.cores).launch
 
     def slower(self, problem: Problem, is_training: bool) -> str | None:
         sizes = problem.sizes

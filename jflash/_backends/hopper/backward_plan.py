@@ -9,7 +9,6 @@ from jflash._backends.gpu import tables
 from jflash._backends.hopper import costs, tuning
 from jflash._backends.hopper.backward_choices import Choices
 from jflash._backends.hopper.dq_sum import DqArrays, DqSum
-from jflash._backends.mosaic import stream_k
 from jflash._backends.mosaic.chained_walks import ChainedWalks
 from jflash._backends.mosaic.folded_walks import FoldedWalks
 from jflash._backends.mosaic.stream_k import StreamK
@@ -38,7 +37,7 @@ class BackwardPlan:
     def split(self) -> StreamK | None:
         """If Stream-K pays."""
         slowdown = costs.stream_k_slowdown(self.problem, self.schedule.tile, Side.KEY)
-        if not stream_k.is_faster(self.schedule, *self._sharing, self._columns, slowdown):
+        if not costs.stream_k_pays(self.schedule, *self._sharing, self._columns, slowdown):
             return None
         return StreamK.of(self.schedule, *self._sharing).for_adding_up(self.schedule)
 

@@ -6,9 +6,11 @@ The constants were fitted on an H100.
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from jflash._jax.numbers import ceil_div
 from jflash._problem.problem import Problem
-from jflash._schedule.walks import TileShape
+from jflash._schedule.walks import Schedule, TileShape
 from jflash._sizes import Side
 
 #: Of one multiprocessor, and of the memory.
@@ -17,6 +19,9 @@ _BYTES = 2.5e6
 _LAUNCH = 2.5
 #: How many bytes all multiprocessors can share in the L2 cache.
 _CACHE = 25e6
+#: What it costs to combine splits, in steps: once, and for each row of tiles that a block serves.
+_COMBINE_COST = 6
+_COMBINE_COST_A_ROW = 3
 
 
 class Walks(NamedTuple):
@@ -72,6 +77,23 @@ def stream_k_slowdown(problem: Problem, tile: TileShape, side: Side) -> float:
         return 2 if B * T * N * query_bytes(problem) > _CACHE else 1
     is_shared_by_a_team = N // K % 2 == 0
     return 2 if B * S * K * 2 * (H + Hv) > _CACHE and not is_shared_by_a_team else 1
+
+
+def stream_k_pays(
+    schedule: Schedule, batch: int, heads: int, cores: int, tiles: int, slowdown: float
+) -> bool:
+    """Whether Stream-K beats whole rows, by the steps of the busiest block.
+
+    A traced walk counts as all `tiles`. A step of a split takes `slowdown` times as long.
+    """
+    counts = schedule.walks.count
+    if not isinstance(counts, np.ndarray):
+        counts = np.full(counts.shape, tiles)
+    rows_a_block = batch * heads * counts.shape[2] / cores
+    fair_share = rows_a_block * counts.mean()
+    in_splits = slowdown * fair_share + _COMBINE_COST + _COMBINE_COST_A_ROW * rows_a_block
+    in_whole_rows = max(counts.max(), math.ceil(rows_a_block) * counts.min(), fair_share)
+    return bool(in_splits < 0.9 * in_whole_rows)
 
 
 def query_bytes(problem: Problem) -> int:

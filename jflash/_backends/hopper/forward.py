@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jflash._backends.base import Device, result_shapes
-from jflash._backends.gpu import pack_gqa
-from jflash._backends.gpu.pack_gqa import PackGqa
-from jflash._backends.hopper import costs, key_operands, legs, narrow, tuning
+from jflash._backends.hopper import key_operands, legs, narrow, tuning
+from jflash._backends.hopper.division import Division
 from jflash._backends.hopper.forward_kernel import ForwardKernel
 from jflash._backends.hopper.forward_operands import ForwardInputs, ForwardShared
 from jflash._backends.hopper.forward_wide import RELAYED_STATS, WideForwardKernel
-from jflash._backends.mosaic import folded_walks, stream_k, tile_scheduler
+from jflash._backends.mosaic import folded_walks, tile_scheduler
 from jflash._backends.mosaic.combine import EpilogueInputs, SplitKvOutputs, combine
 from jflash._backends.mosaic.internals import plgpu
 from jflash._backends.mosaic.launch import Role, launch
@@ -29,29 +28,24 @@ from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import TermOperands
 from jflash._backends.mosaic.tile import CHUNK, Ref, Tile
 from jflash._backends.mosaic.tile_scheduler import SchedulerTables, SplitScheduler, TileScheduler
-from jflash._jax.numbers import bits_of, ceil_div
+from jflash._jax.numbers import bits_of
 from jflash._problem.problem import Problem, Result
 from jflash._schedule import splits
-from jflash._schedule.row_tiles import RowTiles
 from jflash._schedule.sequence_keys import KeyTiles
-from jflash._schedule.splits import SplitLimits
-from jflash._schedule.walks import Schedule, by_query, by_row_tiles
 from jflash._sizes import Side
 
 ForwardOutputs = TypeVar("ForwardOutputs", Result, SplitKvOutputs)
 
 
 def forward(problem: Problem, device: Device) -> Result:
-    if few := tuning.narrow(problem):
-        return narrow.forward(problem, few, device)
+    division = Division.of(problem, device.cores)
+    config, row_tiles, is_plain, schedule, *_ = division
+    if isinstance(config, tuning.NarrowConfig):
+        return narrow.forward(problem, config, row_tiles, schedule, device)
     B, T, _, N, _, _, Hv = problem.sizes
-    config = tuning.forward(problem, device.cores)
     tile = config.tile
     pack = tuning.pack(problem)
-    row_tiles = RowTiles.of(problem, pack_gqa.tile_rows(problem, pack, tile.queries))
-    is_plain = not (pack or problem.batch_invariant) and row_tiles.sequence is None
-    schedule = by_query(problem, tile) if is_plain else by_row_tiles(problem, row_tiles, tile)
-    scheduler, tables = _scheduler(problem, schedule, row_tiles, pack, device.cores)
+    scheduler, tables = _scheduler(problem, division, device.cores)
 
     key_tiles = None
     if row_tiles.sequence is not None and not problem.kv.is_paged:
@@ -94,31 +88,23 @@ def forward(problem: Problem, device: Device) -> Result:
 
 
 def _scheduler(
-    problem: Problem, schedule: Schedule, row_tiles: RowTiles, pack: PackGqa | None, cores: int
+    problem: Problem, division: Division, cores: int
 ) -> tuple[TileScheduler, SchedulerTables]:
-    B, _, S, N, *_ = problem.sizes
+    B, _, _, N, *_ = problem.sizes
+    row_tiles, schedule = division.row_tiles, division.schedule
     packs = N // row_tiles.rows.heads
-    columns = ceil_div(S, schedule.tile.keys)
-    slowdown = costs.stream_k_slowdown(problem, schedule.tile, Side.QUERY)
-    is_packed = row_tiles.sequence is not None
-    wants_splits = pack or stream_k.is_faster(schedule, B, packs, cores, columns, slowdown)
-    may_mix = is_packed and not problem.visibility.has_single_queries
     is_wide = tuning.is_wide(problem.sizes)
     scheduler: TileScheduler
-    if not (wants_splits or is_packed):
-        scheduler = TileScheduler.of(schedule, B, packs, cores)
-        if is_wide and not problem.batch_invariant:
-            scheduler = folded_walks.for_wide_heads(problem, schedule, packs, cores)
-    elif may_mix or problem.batch_invariant:
-        bound = None if problem.kv.is_paged else columns
-        limits = SplitLimits.of(schedule, row_tiles, (B, packs), cores, bound, fills_waves=is_wide)
-        if problem.is_for_backward and not wants_splits:  # No sequence is decoding.
-            limits = limits.without_splits()
-        scheduler = SplitQueue.within(limits, schedule, B, packs)
-    else:
+    if division.limits is not None:
+        scheduler = SplitQueue.within(division.limits, schedule, B, packs)
+    elif division.is_stream_k:
         scheduler = StreamK.of(schedule, B, packs, cores, slot_rows=row_tiles.rows.used)
         if is_wide:
             scheduler = dataclasses.replace(scheduler, slack=1 + row_tiles.rows.used // 8)
+    else:
+        scheduler = TileScheduler.of(schedule, B, packs, cores)
+        if is_wide and not problem.batch_invariant:
+            scheduler = folded_walks.for_wide_heads(problem, schedule, packs, cores)
     scheduler = dataclasses.replace(scheduler, leg_steps=splits.leg_steps(schedule))
     tables = scheduler.tables(problem, schedule)
     if isinstance(scheduler, SplitQueue):

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from jflash._backends.base import Device
 from jflash._backends.gpu import tables
-from jflash._backends.gpu.pack_gqa import PackGqa
 from jflash._backends.hopper import key_operands
 from jflash._backends.hopper.narrow_epilogue import NarrowEpilogue, record_size
 from jflash._backends.hopper.narrow_kernel import NarrowKernel
@@ -23,18 +22,17 @@ from jflash._backends.mosaic.stream_k import StreamK
 from jflash._backends.mosaic.terms import TermsPlan
 from jflash._problem.problem import Problem, Result
 from jflash._schedule.conditions import Range
-from jflash._schedule.row_tiles import RowTiles, TileRows
-from jflash._schedule.walks import by_row_tiles
+from jflash._schedule.row_tiles import RowTiles
+from jflash._schedule.walks import Schedule
 from jflash._sizes import Side
 
 
-def forward(problem: Problem, config: NarrowConfig, device: Device) -> Result:
+def forward(
+    problem: Problem, config: NarrowConfig, row_tiles: RowTiles, schedule: Schedule, device: Device
+) -> Result:
     B, T, _, N, _, H, Hv = problem.sizes
-    pack = PackGqa.of(problem)
-    assert pack is not None
-    row_tiles = RowTiles.of(problem, TileRows(*pack, config.rows))
-    schedule = by_row_tiles(problem, row_tiles, config.tile)
-    scheduler = StreamK.of(schedule, B, N // pack.heads, device.cores, slot_rows=pack.rows)
+    rows = row_tiles.rows
+    scheduler = StreamK.of(schedule, B, N // rows.heads, device.cores, slot_rows=rows.used)
     assert scheduler.teams <= MOST_ARRIVALS
     key, value = key_operands.tensors(problem, row_tiles, None, config.keys)
     lo, hi = map(as_constant, schedule.ranges)

@@ -38,9 +38,6 @@ from jflash._schedule.walks import Schedule
 _LARGEST_TEAM = 4
 #: `add_up` reads up to this many tiles for each block.
 _MOST_ADDED = 8
-#: What it costs to combine splits, in steps: once, and for each row of tiles that a block serves.
-_COMBINE_COST = 6
-_COMBINE_COST_A_ROW = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -241,20 +238,3 @@ class StreamK(SplitScheduler):
 def _teams_of_every_row(partition: Numeric) -> tuple[Numeric, Numeric]:
     """`StreamK.teams_of`, outside a kernel."""
     return partition[:-2] // partition[-1], (partition[1:-1] - 1) // partition[-1]
-
-
-def is_faster(
-    schedule: Schedule, batch: int, heads: int, cores: int, tiles: int, slowdown: float
-) -> bool:
-    """Whether Stream-K beats whole rows, by the steps of the busiest block.
-
-    A traced walk counts as all `tiles`. A step of a split takes `slowdown` times as long.
-    """
-    counts = schedule.walks.count
-    if not isinstance(counts, np.ndarray):
-        counts = np.full(counts.shape, tiles)
-    rows_a_block = batch * heads * counts.shape[2] / cores
-    fair_share = rows_a_block * counts.mean()
-    in_splits = slowdown * fair_share + _COMBINE_COST + _COMBINE_COST_A_ROW * rows_a_block
-    in_whole_rows = max(counts.max(), math.ceil(rows_a_block) * counts.min(), fair_share)
-    return bool(in_splits < 0.9 * in_whole_rows)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jflash._backends import gathered
-from jflash._backends.base import Device
+from jflash._backends.base import Device, ForwardLaunch
 from jflash._backends.gathered import Route
 from jflash._backends.gpu import limits
 from jflash._backends.gpu.backend import GpuBackend, GpuKernels
@@ -35,13 +35,17 @@ class Triton(GpuBackend):
         if sizes.B * sizes.N * ceil_div(max(sizes.lengths), tuning.FEWEST_ROWS) > INT32_MAX:
             return f"a GPU's grid cannot hold {sizes.B} batch rows of {sizes.N} such heads"
         terms = problem.terms
-        return limits.unfit_score_mod(terms) or limits.too_large(sizes, terms) or missing_package()
+        reason = limits.unfit_score_mod(terms) or limits.too_large(sizes, terms)
+        return reason if reason or self.device.is_hypothetical else missing_package()
 
     def widest_for_derivatives(self, problem: Problem) -> int:
         return derivative_tuning.widest(problem)
 
     def tile(self, problem: Problem) -> TileShape:
         return Tiling.of(problem, self.device).config.tile(Side.QUERY)
+
+    def tiled_launch(self, problem: Problem) -> ForwardLaunch:
+        return Tiling.of(problem, self.device).launch(problem, self.device)
 
     def spoils_in_kernel(self, problem: Problem) -> bool:
         return has_row_tiles(problem)

@@ -22,13 +22,11 @@ from jflash._schedule import idle_tokens, splits
 from jflash._schedule.row_tiles import RowTiles
 from jflash._schedule.sequence_keys import SequenceKeys
 from jflash._schedule.splits import SplitLimits
-from jflash._schedule.walks import Schedule, by_query, by_row_tiles
+from jflash._schedule.walks import by_query
 from jflash._sizes import Side
 
 #: From this compute capability on, a GPU has instructions that convert floats of 8 bits.
 _HAS_FLOAT8 = 89
-#: Equal walks need no splits if there are this many for each block that can run.
-_ENOUGH_WAVES = 4
 
 
 class RowPlan(NamedTuple):
@@ -187,8 +185,7 @@ def _with_row_tiles(
     assert tiling.rows is not None
     B, T, S, N, *_ = problem.sizes
     batch_and_packs = B, N // tiling.rows.heads
-    row_tiles = RowTiles.of(problem, tiling.rows)
-    schedule = by_row_tiles(problem, row_tiles, tiling.config.tile(Side.QUERY))
+    row_tiles, schedule, limits = tiling.in_row_tiles(problem, device)
     keys = _keys_of(problem, row_tiles)
     packers = Packers()
 
@@ -199,8 +196,7 @@ def _with_row_tiles(
     rows = RowPlan(tiling.rows.heads, packers.masks.add(_fields(problem, row_tiles, keys)), spoiled)
 
     split_plan = None
-    workers = tuning.workers(problem, device, tiling.config)
-    if limits := _split_limits(problem, schedule, row_tiles, batch_and_packs, workers):
+    if limits is not None:
         parts, _, _, split_rows = splits.split(schedule, row_tiles, limits)
         packed_parts, packed_rows = (packers.masks.add(x[None, None]) for x in (parts, split_rows))
         split_plan = SplitPlan(packed_parts, packed_rows, limits)
@@ -234,29 +230,6 @@ def _fields(problem: Problem, row_tiles: RowTiles, keys: SequenceKeys) -> Numeri
     fields = row_tiles.first, row_tiles.count, sequence, origin, keys.start, keys.stop
     xp = array_module(fields)
     return xp.stack(xp.broadcast_arrays(*(xp.asarray(x, np.int32) for x in fields)), -1)[:, None]
-
-
-def _split_limits(
-    problem: Problem,
-    schedule: Schedule,
-    row_tiles: RowTiles,
-    batch_and_packs: tuple[int, int],
-    workers: int,
-) -> SplitLimits | None:
-    """None if no walk can be worth splitting."""
-    if not reads_a_cache(problem):
-        return None
-    columns = ceil_div(problem.sizes.S, schedule.tile.keys)
-    is_wide = tuning.is_wide(problem)
-    limits = SplitLimits.of(schedule, row_tiles, batch_and_packs, workers, columns, is_wide)
-    is_balanced = (
-        schedule.walks.are_equal and limits.rows * limits.copies >= _ENOUGH_WAVES * workers
-    )
-    if is_balanced or not limits.extra:
-        return None
-    if problem.kv.is_paged:  # A cache's capacity must not decide the temporary memory.
-        return SplitLimits.of(schedule, row_tiles, batch_and_packs, workers, None, is_wide)
-    return limits
 
 
 def _cache(

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 import jax
 
 from jflash._backends import gathered
-from jflash._backends.base import Backend, Pass
+from jflash._backends.base import Backend, ForwardLaunch, Pass
 from jflash._backends.gathered import Route
 from jflash._backends.xla.backward import backward
 from jflash._backends.xla.forward import forward
@@ -48,6 +48,13 @@ class Xla(Backend):
         products_round = self.device.platform != "cpu"
         with _precision_of(problem):
             return backward(problem, result, d_result, tile, self.is_differentiable, products_round)
+
+    def forward_launch(self, problem: Problem) -> ForwardLaunch:
+        if gathered.route(problem, self.device, problem.is_for_backward) is Route.BY_QUERY:
+            return gathered.launch_of(problem, Route.BY_QUERY)
+        tile = self.tile(problem)
+        heads = min(tile.heads, problem.sizes.N // problem.sizes.K)
+        return ForwardLaunch((heads * tile.queries, tile.keys), heads)
 
     def tile(self, problem: Problem) -> TileShape:
         B, T, S, N, K, H, _ = problem.sizes
