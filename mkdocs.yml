@@ -20,6 +20,7 @@ nav:
   - Guides:
       - guides/first-steps.md
       - guides/switching.md
+      - guides/patch.md
       - guides/packing.md
       - guides/masks.md
       - guides/score-terms.md

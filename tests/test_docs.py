@@ -98,6 +98,7 @@ def test_a_layers_docstring(name):
         jflash.explain,
         jflash.masks,
         jflash.merge,
+        jflash.patch,
         jflash.ring_attention,
         jflash.to_zigzag,
         jflash.sparse,
