@@ -1,12 +1,14 @@
 """Moves arrays between the devices that share a sequence. No number changes on its way."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import auto_axes
 
 from jflash import _masks
 from jflash._api.call import Call
@@ -40,8 +42,13 @@ class Devices:
     def scattered_sum(self, x: jax.Array, axis: int) -> jax.Array:
         """The transpose of `gathered`."""
         axis %= x.ndim
-        x = self._by_device(x, axis)
-        return lax.psum_scatter(x, self.axis_name, scatter_dimension=axis, tiled=True)
+        scatter: Move = functools.partial(
+            lax.psum_scatter, axis_name=self.axis_name, scatter_dimension=axis, tiled=True
+        )
+        sharding = jax.typeof(x).sharding
+        if any(sharding.spec):  # JAX 0.10 cannot lower it for an array that is sharded by type.
+            scatter = auto_axes(scatter, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
+        return scatter(self._by_device(x, axis))
 
     def by_head(self, x: jax.Array, axis: int) -> jax.Array:
         """The whole sequence for this device's share of the heads."""

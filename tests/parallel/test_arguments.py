@@ -56,20 +56,32 @@ def test_a_mesh_of_two_axes(spec, axis_name, strategy):
     oracle.assert_accurate(results, inputs, **options)
 
 
-def test_heads_along_an_axis_that_the_map_does_not_name():
-    mesh, inputs = mesh_of(AxisType.Explicit), draw(jnp.float32, T=16, N=4, K=4, H=8)
-    placed = jax.device_put(inputs, NamedSharding(mesh, P(None, "data", "model")))
+@pytest.mark.parametrize(
+    ("spec", "strategy"),
+    [(P(None, "data", "model"), x) for x in (None, "ring")]
+    + [(P("model", "data"), x) for x in ("all_to_all", "all_gather")],
+    ids=["heads", "heads in a ring", "rows, all to all", "rows, all-gather"],
+)
+def test_beside_an_axis_that_the_map_does_not_name(spec, strategy):
+    inputs = draw(jnp.float32, B=2, T=16, N=4, K=4, H=8)
+    options = CAUSAL | {"sinks": with_reference.normal(4), "query_seq_lengths": np.int32([9, 16])}
+    results = jax.device_get(in_a_partial_map(inputs, spec, strategy=strategy, **options))
+    assert_close(results, oracle.reference(*inputs, **options)[:5], jnp.float32)
 
-    def run(strategy):
-        how = {"axis_name": "data", "strategy": strategy, "return_residual": True}
-        specs = {"in_specs": P(None, "data"), "out_specs": P(None, "data"), "axis_names": {"data"}}
-        on_shards = jax.shard_map(functools.partial(attend, **how, **CAUSAL), mesh=mesh, **specs)
-        with jax.set_mesh(mesh):
-            return jax.device_get(jax.jit(functools.partial(with_gradients, on_shards))(placed))
 
-    oracle.assert_accurate(run(None), inputs, **CAUSAL)
+def test_all_to_all_cannot_share_out_heads_that_are_sharded():
     with pytest.raises(ValueError, match="heads are sharded along a mesh axis that"):
-        run("all_to_all")
+        in_a_partial_map(draw(jnp.float32, N=4), P(None, "data", "model"), strategy="all_to_all")
+
+
+def in_a_partial_map(inputs, spec, **options):
+    mesh = mesh_of(AxisType.Explicit)
+    specs = {"in_specs": P(None, "data"), "out_specs": P(None, "data"), "axis_names": {"data"}}
+    options |= {"axis_name": "data", "return_residual": True, "return_max_logits": True}
+    on_shards = jax.shard_map(lambda *qkv: attend(*qkv, **options)[:2], mesh=mesh, **specs)
+    placed = jax.device_put(inputs, NamedSharding(mesh, spec))
+    with jax.set_mesh(mesh):
+        return jax.jit(functools.partial(with_gradients, on_shards))(placed)
 
 
 def test_axes_out_of_the_meshs_order():
