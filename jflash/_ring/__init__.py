@@ -92,7 +92,8 @@ def ring_attention(
     """`attention` inside `jax.shard_map`, on a sequence that is sharded along `axis_name`.
 
     Keys and values pass from device to device while the kernels run, forward and backward. A
-    device's memory follows its own share of the tokens.
+    device's memory follows its own share of the tokens. Each query stays on its device, whereas
+    `context_parallel_attention` may move it to save bytes or to balance the work.
 
     Args:
       query: This device's queries, [..., T / shards, N, H].
