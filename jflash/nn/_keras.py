@@ -6,6 +6,7 @@ layer replaces two of its steps: the one that joins all masks into an array, and
 
 import dataclasses
 import functools
+import inspect
 from typing import Any, Self, Unpack
 
 import jax
@@ -22,6 +23,12 @@ from jflash.nn._options import Keywords
 from jflash.nn._signatures import PlainCallOptions
 
 _NAMES = (*_options.NAMES, "precision")
+#: The keywords of Keras's own constructor.
+_OF_KERAS = {
+    *inspect.signature(keras.layers.MultiHeadAttention.__init__).parameters,
+    *inspect.signature(keras.layers.Layer.__init__).parameters,
+    *("input_shape", "input_dim"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +57,10 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
     """
 
     def __init__(self, num_heads: int, key_dim: int, *arguments: Any, **keywords: Any) -> None:
-        options = {name: keywords.pop(name) for name in _NAMES if name in keywords}
+        options = {name: keywords.pop(name) for name in [*keywords] if name not in _OF_KERAS}
         keywords.pop("flash_attention", None)  # With it, Keras would refuse dropout.
         super().__init__(num_heads, key_dim, *arguments, **keywords)
-        self._options = _options.given(options, also=_NAMES)
+        self._options = _options.given(options, also=("precision",))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         # A functional model keeps the arguments of each call, and saves them.
@@ -87,7 +94,7 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
         mask = _value(attention_mask)
         if isinstance(mask, _masks.Mask):
             later["mask"] = mask
-        groups = [own, _options.given(later, also=_NAMES)]
+        groups = [own, _options.given(later, also=("precision",))]
         is_plain = all(map(_empty_rows.are_neutral, groups))
         if mask is not None and "mask" not in later:
             axes = self._axes(query.shape[:-1], value.shape[:-1])
@@ -206,7 +213,7 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
 def _check_names(options: Any) -> None:
     if "mask" in options:  # Keras would take it for the mask of the output's tokens.
         raise TypeError("unexpected argument mask. In a call, give it as attention_mask")
-    _options.given(dict.fromkeys(options), also=_NAMES)
+    _options.given(dict.fromkeys(options), also=("precision",))
 
 
 def _value(option: Any) -> Any:

@@ -344,8 +344,8 @@ def test_mistakes_are_named():
         layer(X, X, mask=masks.Causal())
     with pytest.raises(TypeError, match="is_casual"):
         layer(keras.Input((T, WIDTH)), keras.Input((T, WIDTH)), is_casual=True)
-    with pytest.raises(ValueError, match="is_casual"):
-        make(OURS, is_casual=True)
+    with pytest.raises(TypeError, match="Use is_causal"):
+        make(OURS, causal=True)
     with pytest.raises(ValueError, match="attention_mask must broadcast"):
         layer(X, X, attention_mask=np.ones((2, T, S), bool))
     with pytest.raises(ValueError, match="value_mask must broadcast"):
