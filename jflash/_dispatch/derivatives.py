@@ -23,6 +23,7 @@ import jax
 from jflash._backends.base import Pass, gradient_shapes, result_shapes
 from jflash._dispatch import derivative_shares as shares
 from jflash._dispatch.passes import Passes, axes_of, filled, narrowed, on_xla, wanting
+from jflash._dispatch.query_runs import cut_of
 from jflash._dispatch.residuals import keep, restore, restore_tangent
 from jflash._jax.either import either
 from jflash._jax.kernel_call import DerivativeRules, call_kernel, numbered
@@ -64,6 +65,7 @@ class DifferentiatedPasses(Passes):
             DerivativeRules(
                 self._push_tangent, self._transpose_tangent, select=self.select(Pass.HIGHER)
             ),
+            cut_of(problem),
         )
 
     def curvature(
@@ -81,6 +83,7 @@ class DifferentiatedPasses(Passes):
             numbered(problem).arrays(),
             gradient_shapes(problem),
             DerivativeRules(transpose=self._transpose_curvature, select=self.select(Pass.HIGHER)),
+            cut_of(problem),
         )
 
     def second(
@@ -98,6 +101,7 @@ class DifferentiatedPasses(Passes):
             first.result.axes(),
             first.result,
             DerivativeRules(transpose=self._transpose_second),
+            cut_of(problem),
         )
 
     # The rules. Each takes and returns what `DerivativeRules` says.

@@ -87,7 +87,7 @@ def _call(
     shapes: Any,
     rules: DerivativeRules,
 ) -> Any:
-    axes = query_runs.axes_of(arguments[0]), *(x.axes() for x in arguments[1:])
+    axes = tuple(x.axes() for x in arguments)
     cut = query_runs.cut_of(arguments[0])
     return call_kernel(kernel, on_xla(kernel), select, arguments, axes, outputs, shapes, rules, cut)
 

@@ -35,15 +35,6 @@ def cut_of(problem: Problem) -> Cut | None:
     return functools.partial(_for_run, problem.sizes.T)
 
 
-def axes_of(problem: Problem) -> Any:
-    """`Problem.axes` for a kernel with a `Cut`: each device gets its own rows of a bias."""
-    axes, bias = problem.axes(), problem.terms.bias
-    if bias is None or bias.shape[-2] == 1:
-        return axes
-    heads, _, columns = axes.terms.bias.split()
-    return axes.with_arrays({"bias": f"{heads} i {columns}"})
-
-
 def _for_run(T: int, run: Run, problem: Problem) -> Problem:
     """For a call of T queries. Its gradients are left unrounded."""
     whole = problem.visibility

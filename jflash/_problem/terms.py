@@ -97,7 +97,9 @@ class Terms:
         """This pytree with each array replaced by the names of its axes after the batch."""
         names = {"stretch": "", "slopes": "n", "sinks": "n"}
         if self.bias is not None:
-            names["bias"] = table_axes(self.bias)
+            heads, rows, columns = table_axes(self.bias).split()
+            has_rows = self.bias.shape[-2:-1] not in [(), (1,)]
+            names["bias"] = f"{heads} {'i' if has_rows else rows} {columns}"
         present: Any = {name: x for name, x in names.items() if getattr(self, name) is not None}
         return dataclasses.replace(
             self,

@@ -166,7 +166,7 @@ def test_tangents_and_second_derivatives(way, N):
     arguments = jax.tree.map(lambda x: placed(x, mesh) if x.shape[:2] == (1, 24) else x, arguments)
     compiled = function.lower(*arguments).compile()
     derivative_oracle.assert_accurate(compiled(*arguments), sample)
-    assert ("all-to-all" if N == 4 else "all-gather") in collectives(compiled)
+    assert ("all-to-all" if N == 4 else "collective-permute") in collectives(compiled)
 
 
 ON_ANY_BACK_END = {
