@@ -97,7 +97,7 @@ def test_public_names_of_the_layers(name):
 def test_public_names():
     public = [name for name in vars(jflash) if not name.startswith("_")]
     functions = "attention attention_varlen explain merge ring_attention to_zigzag from_zigzag"
-    functions += " paged_attention patch"
+    functions += " paged_attention patch weights"
     functions += " context_parallel_attention"
     others = ["KVCache", "RESIDUAL_NAMES", "compat", "masks", "nn", "sparse"]
     assert sorted(public) == sorted(jflash.__all__) == sorted(functions.split() + others)

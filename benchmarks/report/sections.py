@@ -353,6 +353,13 @@ def _terms(run: Run) -> list[str]:
     ]
 
 
+def _max_logits(run: Run) -> list[str]:
+    records = group(run)
+    costs = {TITLES[x]: _time_over("jflash", "without", x) for x in figures.passes(records)}
+    table = ratios("Head size, length", records, costs, max, "{:.3f}")
+    return [_titled("Time over that of the same call without it:", table)]
+
+
 def _tangents(run: Run) -> list[str]:
     records = group(run)
     costs = {
@@ -502,6 +509,7 @@ _SECTIONS: dict[str, Callable[[Run], list[str]]] = {
     "additive": _additive,
     "terms": _terms,
     "relative": _relative,
+    "max_logits": _max_logits,
     "tangents": _tangents,
     "hvp": _hvp,
     "triton": _triton,

@@ -55,6 +55,7 @@ SUITES = {
     "additive": Suite(f"{__name__}.additive", "hopper"),
     "terms": Suite(f"{__name__}.terms", "hopper"),
     "relative": Suite(f"{__name__}.relative", "hopper"),
+    "max_logits": Suite(f"{__name__}.max_logits", "hopper"),
     "tangents": Suite(f"{__name__}.tangents", "gpu"),
     "hvp": Suite(f"{__name__}.hvp", "gpu"),
     "triton": Suite(f"{__name__}.triton", "gpu"),

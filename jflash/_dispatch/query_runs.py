@@ -13,7 +13,7 @@ from jax import lax
 
 from jflash import _masks
 from jflash._jax.kernel_call import Cut
-from jflash._jax.named import Run
+from jflash._jax.named import QueryRun
 from jflash._jax.numbers import Numeric, as_int32, ceil_div, round_up, saturating_add
 from jflash._jax.opaque import opaque
 from jflash._masks import Mask
@@ -35,10 +35,10 @@ def cut_of(problem: Problem) -> Cut | None:
     return functools.partial(_for_run, problem.sizes.T)
 
 
-def _for_run(T: int, run: Run, problem: Problem) -> Problem:
+def _for_run(T: int, run: QueryRun, problem: Problem) -> Problem:
     """For a call of T queries. Its gradients are left unrounded."""
     whole = problem.visibility
-    queries = _Tokens(run.position, run.size, T)
+    queries = _TokenRange(run.position, run.size, T)
     ones = (1,) * len(problem.batch_shape)
 
     def cut(part: Mask) -> Mask:
@@ -46,7 +46,7 @@ def _for_run(T: int, run: Run, problem: Problem) -> Problem:
         if grain is None or run.alignment % grain[0]:
             return part.at_step(queries)
         S = round_up(problem.sizes.S, grain[1])
-        return part.in_chunks(queries, _Tokens(0, S, S))
+        return part.in_chunks(queries, _TokenRange(0, S, S))
 
     offset = opaque(as_int32(whole.query_offset))
     length, key_length = whole.lengths
@@ -65,7 +65,7 @@ def _for_run(T: int, run: Run, problem: Problem) -> Problem:
     return dataclasses.replace(problem, visibility=visibility, spoiled=spoiled, is_unrounded=True)
 
 
-class _Tokens(NamedTuple):
+class _TokenRange(NamedTuple):
     """`size` of `total` tokens. A mask takes them as a `RingChunk` or as a `DecodingStep`."""
 
     position: Numeric

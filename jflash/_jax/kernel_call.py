@@ -18,7 +18,7 @@ from jax.sharding import use_abstract_mesh
 from jflash._jax import internals
 from jflash._jax.debugging import checked, unchecked
 from jflash._jax.fingerprint import fingerprint
-from jflash._jax.named import Arrays, NamedKernel, Run
+from jflash._jax.named import Arrays, NamedKernel, QueryRun
 from jflash._jax.numbers import is_symbolic
 from jflash._jax.partitioning import lower_partitioned
 from jflash._jax.sharding import (
@@ -33,7 +33,7 @@ from jflash._jax.symbolic import in_steps
 from jflash._jax.target import Target, mesh_in, request_for_devices
 
 #: Makes a kernel's first argument fit a run of its queries, which its axes "t" and "i" now hold.
-Cut = Callable[[Run, Any], Any]
+Cut = Callable[[QueryRun, Any], Any]
 
 
 class Select(Protocol):
@@ -63,11 +63,11 @@ class DerivativeRules(NamedTuple):
     select: Select | None = None
 
 
-class _Task(NamedTuple):
+class _Assignment(NamedTuple):
     """The back end that a kernel runs on, and its queries, or None for all."""
 
     backend: Hashable
-    queries: Run | None = None
+    queries: QueryRun | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ class _KernelCall:
     """The parameter of the kernels' primitive.
 
     Attributes:
-      kernel: What runs. It takes a `_Task` before the arrays.
+      kernel: What runs. It takes a `_Assignment` before the arrays.
       differentiable: Computes what `kernel.run` does, and can be differentiated.
       select: Gives the back end.
       label: The kernel's name, and then all else that tells it from others that compute the same.
@@ -113,11 +113,13 @@ class _KernelCall:
         """The kernel as a function of one device's arrays."""
 
         def run(*arrays: jax.Array) -> Arrays:
-            pairs = zip(self.kernel.run(_Task(backend), *arrays), self.kernel.shapes, strict=True)
+            pairs = zip(
+                self.kernel.run(_Assignment(backend), *arrays), self.kernel.shapes, strict=True
+            )
             return [x.astype(like.dtype) for x, like in pairs]
 
-        def for_queries(queries: Run, *arrays: jax.Array) -> Arrays:
-            return self.kernel.run(_Task(backend, queries), *arrays)
+        def for_queries(queries: QueryRun, *arrays: jax.Array) -> Arrays:
+            return self.kernel.run(_Assignment(backend, queries), *arrays)
 
         return self.kernel._replace(run=run, for_queries=for_queries if self.can_cut else None)
 
@@ -158,11 +160,11 @@ def call_kernel(
     results = jax.tree.structure(outputs)
 
     def flat(function: Callable[..., Any]) -> Callable[..., Arrays]:
-        def run(task: _Task, *arrays: jax.Array) -> Arrays:
+        def run(assignment: _Assignment, *arrays: jax.Array) -> Arrays:
             first, *rest = jax.tree.unflatten(structure, arrays)
-            if cut is not None and task.queries is not None:
-                first = cut(task.queries, first)
-            return jax.tree.leaves(function(task.backend, first, *rest))
+            if cut is not None and assignment.queries is not None:
+                first = cut(assignment.queries, first)
+            return jax.tree.leaves(function(assignment.backend, first, *rest))
 
         return run
 
@@ -205,12 +207,14 @@ def _batch(_: Any, arrays: Arrays, axes: Sequence[int | None], call: _KernelCall
     return outputs, [0] * len(outputs)
 
 
-def _of_some(call: _KernelCall, task: _Task, arrays: Arrays, places: list[int]) -> Any:
+def _of_some(call: _KernelCall, assignment: _Assignment, arrays: Arrays, places: list[int]) -> Any:
     """`call.differentiable` as a function of the arrays in these places."""
 
     def partial(*some: jax.Array) -> Arrays:
         given = dict(zip(places, some, strict=True))
-        return list(call.differentiable(task, *(given.get(i, x) for i, x in enumerate(arrays))))
+        return list(
+            call.differentiable(assignment, *(given.get(i, x) for i, x in enumerate(arrays)))
+        )
 
     return partial
 
@@ -228,11 +232,11 @@ def _push_forward(primals: Arrays, tangents: Sequence[Any], call: _KernelCall, *
     count = len(primals)
     places = [i for i, x in enumerate(tangents) if not isinstance(x, internals.Zero)]
 
-    def jvp(task: _Task, *arrays: jax.Array) -> Arrays:
+    def jvp(assignment: _Assignment, *arrays: jax.Array) -> Arrays:
         # A later vmap may have widened one of a pair alone.
         pairs = map(jnp.broadcast_arrays, [arrays[i] for i in places], arrays[count:])
         start, step = zip(*pairs, strict=True)
-        return jax.jvp(_of_some(call, task, arrays[:count], places), start, step)[1]
+        return jax.jvp(_of_some(call, assignment, arrays[:count], places), start, step)[1]
 
     inputs = kernel.inputs + [kernel.inputs[i] for i in places]
     derivative = call.derived("jvp", kernel._replace(run=jvp, inputs=inputs), call.whole)
@@ -247,8 +251,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _KernelCall, **_
         return [None] * count
     known = [_zeros(x.aval) if i in places else x for i, x in enumerate(operands)]
 
-    def vjp(task: _Task, *arrays: jax.Array) -> Arrays:
-        function = _of_some(call, task, arrays[:count], places)
+    def vjp(assignment: _Assignment, *arrays: jax.Array) -> Arrays:
+        function = _of_some(call, assignment, arrays[:count], places)
         results, pull_back = jax.vjp(function, *(arrays[i] for i in places))
         pairs = zip(arrays[count:], results, strict=True)
         return list(pull_back([jnp.broadcast_to(x, y.shape).astype(y.dtype) for x, y in pairs]))
@@ -311,7 +315,7 @@ def _lower(
         if any(is_symbolic(*x.shape) for x in types):
             return internals.lower_fun(in_steps(kernel, types, mesh))(context, *operands)
         if has_auto_shares(mesh) and can_call_back:
-            differentiable = functools.partial(call.differentiable, _Task(backend))
+            differentiable = functools.partial(call.differentiable, _Assignment(backend))
             label = backend, call.label, kernel[1:]
             if name := fingerprint(differentiable, _shapes(types), target.platform, label):
                 return lower_partitioned(context, operands, kernel, devices, name)

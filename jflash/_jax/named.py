@@ -9,7 +9,7 @@ Arrays = Sequence[jax.Array]
 Axes = tuple[str, ...]
 
 
-class Run(NamedTuple):
+class QueryRun(NamedTuple):
     """`size` neighbouring queries, from `position` on. Both are multiples of `alignment`."""
 
     position: jax.Array
@@ -28,8 +28,8 @@ class NamedKernel(NamedTuple):
     and queries that share it. `shapes` has each output's dtype, and ends in its sizes after the
     batch.
 
-    `for_queries`, if there is one, is `run` for a `Run`, which it takes first. The axes "t" and
-    "i" then hold only those queries. Its results may have wider dtypes, as they enter sums.
+    `for_queries`, if there is one, is `run` for a `QueryRun`, which it takes first. The axes "t"
+    and "i" then hold only those queries. Its results may have wider dtypes, as they enter sums.
     """
 
     run: Callable[..., Arrays]

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, use_abstract_mesh
 from jflash._jax import internals
 from jflash._jax.internals import custom_partitioning, set_xla_metadata
 from jflash._jax.named import Arrays, Axes, NamedKernel
-from jflash._jax.plan import Shares, plan
+from jflash._jax.plan import OperandSharding, plan
 from jflash._jax.sharding import left_to_xla, mesh_of
 
 
@@ -66,7 +66,7 @@ def _partitioned(kernel: NamedKernel, arrays: Any, devices: tuple[Any, ...]) -> 
         keys = kernel.find("s")
         sizes, offered = _parts([operands[0], *([operands[keys[0]]] if keys else [])])
         mesh = Mesh(np.reshape(devices, sizes), _part_names(sizes))
-        shares = Shares(mesh, offered[0], offered[1][keys[1]] if keys else ())
+        shares = OperandSharding(mesh, offered[0], offered[1][keys[1]] if keys else ())
         run, *specs = plan(kernel, arrays, shares)
         inputs, outputs = (tuple(NamedSharding(mesh, x) for x in each) for each in specs)
 

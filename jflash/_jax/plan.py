@@ -28,7 +28,7 @@ from jflash._jax.named import Arrays, Axes, NamedKernel
 _Layout = dict[str, Axes]
 
 
-class Shares(NamedTuple):
+class OperandSharding(NamedTuple):
     """How a kernel's operands are sharded.
 
     Attributes:
@@ -53,7 +53,7 @@ class Plan(NamedTuple):
     outputs: tuple[PartitionSpec, ...]
 
 
-def plan(kernel: NamedKernel, arrays: Arrays, shares: Shares) -> Plan:
+def plan(kernel: NamedKernel, arrays: Arrays, shares: OperandSharding) -> Plan:
     batch = kernel.batch_shape(arrays)
     offered = dict(zip(_names(kernel.inputs[0], batch), shares.offered, strict=True))
     rows = {name: x for name, x in offered.items() if name.isdigit()}

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, auto_axes, 
 
 from jflash._jax import internals
 from jflash._jax.named import Arrays, Axes, NamedKernel
-from jflash._jax.plan import Shares, plan
+from jflash._jax.plan import OperandSharding, plan
 
 
 def with_batch_axes(tree: Any, rank: int) -> Any:
@@ -72,7 +72,7 @@ def has_auto_shares(mesh: AbstractMesh) -> bool:
 
 def shares_of(
     kernel: NamedKernel, types: Sequence[internals.ShapedArray], mesh: AbstractMesh
-) -> Shares | None:
+) -> OperandSharding | None:
     """On the program's mesh. None if the operands are one device's already.
 
     Explicit axes stay sharded. Auto ones get a conventional sharding, except inside a
@@ -81,9 +81,9 @@ def shares_of(
     offered = _mesh_axes(types[0])
     keys = _mesh_axes(types[found[0]])[found[1]] if (found := kernel.find("s")) else ()
     if has_auto_shares(mesh):
-        return Shares(mesh, _conventional(kernel, types, mesh, offered), keys)
+        return OperandSharding(mesh, _conventional(kernel, types, mesh, offered), keys)
     is_shared = mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes)
-    return Shares(mesh, offered, keys) if is_shared else None
+    return OperandSharding(mesh, offered, keys) if is_shared else None
 
 
 def _mesh_axes(x: internals.ShapedArray) -> list[Axes]:
@@ -91,7 +91,9 @@ def _mesh_axes(x: internals.ShapedArray) -> list[Axes]:
     return [tuple(jax.tree.leaves(each)) for each in x.sharding.spec]
 
 
-def on_shares(kernel: NamedKernel, types: Any, shares: Shares | None) -> Callable[..., Arrays]:
+def on_shares(
+    kernel: NamedKernel, types: Any, shares: OperandSharding | None
+) -> Callable[..., Arrays]:
     """`kernel.run`, on each device's share."""
     if shares is None:
         return kernel.run

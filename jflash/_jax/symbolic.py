@@ -16,7 +16,7 @@ from jax.sharding import AxisType
 
 from jflash._jax.named import Arrays, NamedKernel
 from jflash._jax.numbers import is_symbolic
-from jflash._jax.plan import Shares
+from jflash._jax.plan import OperandSharding
 from jflash._jax.sharding import left_to_xla, on_shares, shares_of
 
 #: A step takes several small rows, to fill a GPU. It copies them, so it has bounds.
@@ -43,7 +43,7 @@ def in_steps(kernel: NamedKernel, types: Any, mesh: Any) -> Callable[..., Arrays
     shards = tuple(math.prod(whole.shape[name] for name in names) for names in offered[:rank])
 
     def step(*arrays: jax.Array) -> Arrays:
-        shares = Shares(whole, [*offered[:rank], (), *offered[rank:]], keys)
+        shares = OperandSharding(whole, [*offered[:rank], (), *offered[rank:]], keys)
         return on_shares(kernel, list(map(jax.typeof, arrays)), shares)(*arrays)
 
     run = functools.partial(_loop, kernel._replace(run=step), shards)

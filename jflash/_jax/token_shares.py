@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jflash._jax.named import Arrays, Axes, NamedKernel, Run
+from jflash._jax.named import Arrays, Axes, NamedKernel, QueryRun
 from jflash._jax.numbers import accumulator_dtype
 
 #: An array's axis of tokens and the axis that takes over its sharding, or None if it stays.
@@ -77,8 +77,8 @@ def in_halves(
         return total
 
     runs = (
-        Run(device * count, kept, alignment),
-        Run((last - device) * count + kept, count - kept, alignment),
+        QueryRun(device * count, kept, alignment),
+        QueryRun((last - device) * count + kept, count - kept, alignment),
     )
     # XLA would merge both passes' gathers, and so keep all keys of every layer in between.
     arrays = lax.optimization_barrier(arrays)

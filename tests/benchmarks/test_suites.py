@@ -8,7 +8,7 @@ import pytest
 import jflash
 from benchmarks import machine
 from benchmarks.attention import Attention, Shape
-from benchmarks.suites import SUITES, bandwidth, ring, sparse, wide
+from benchmarks.suites import SUITES, bandwidth, max_logits, ring, sparse, wide
 from tests.benchmarks.in_process import measured, statuses
 
 pytestmark = pytest.mark.filterwarnings("ignore:jflash runs its slow XLA back end")
@@ -50,6 +50,11 @@ def test_ring():
 def test_wide():
     case = wide.wide_case("tiny", Attention(Shape.of(B=1, T=16, N=2, K=1, H=512), causal=True))
     assert statuses(case, "XLA") == {"XLA": {"right"}}
+
+
+def test_max_logits():
+    case = max_logits.max_logits_case("tiny", Attention(Shape.of(B=1, T=16, N=2, H=16)))
+    assert statuses(case) == {"jflash": {"right"}, "without": {"right"}}
 
 
 def test_llama_notices_lost_documents():

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jflash._backends.base import gradient_shapes, result_shapes
 from jflash._backends.xla import Xla
-from jflash._jax.named import Run
+from jflash._jax.named import QueryRun
 from jflash._schedule.walks import TileShape, by_key, by_query
 from tests.support import oracle
 
@@ -110,7 +110,7 @@ def in_turn(kernel, types, shares):
     def run(*arrays):
         found = [
             kernel.for_queries(
-                Run(jnp.int32(first), size, size),
+                QueryRun(jnp.int32(first), size, size),
                 *map(functools.partial(part, first), arrays, kernel.inputs),
             )
             for first in range(0, 4 * size, size)

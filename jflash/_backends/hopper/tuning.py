@@ -303,6 +303,8 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
         return _wide_forward(problem)
     widest = max(sizes.H, sizes.Hv)
     is_packed = problem.visibility.boundaries is not None
+    finds_max = problem.wants_max_logits and not (problem.is_quantised or problem.kv.is_paged)
+    has_extras = problem.wants_out_correction or finds_max
     if pack_gqa := PackGqa.of(problem):
         problem = jax.eval_shape(pack_gqa.with_packed_bias, problem)
         best = ForwardConfig(ceil_div(pack_gqa.rows, 64), keys=128 if widest <= 128 else 64)
@@ -320,8 +322,9 @@ def forward(problem: Problem, cores: int) -> ForwardConfig:
         # Without the staging, the queries' second stage can make room for a third of the keys.
         best = ForwardConfig(2, keys=128, query_in_registers=True, stages=3, early_keys=32)
         best = best._replace(registers=_FOR_CONSUMERS)
-    elif sizes.Hv == 128 and is_plain(problem) and problem.wants_out_correction and not is_packed:
+    elif sizes.Hv == 128 and is_plain(problem) and has_extras and not is_packed:
         # Beside the staging, there is no room for both a second tile of queries and the gauge.
+        # The search for the largest logit is cheapest in this shape too.
         best = ForwardConfig(2, keys=128, query_in_registers=True, early_keys=48)
         best = best._replace(registers=_FOR_CONSUMERS)
     elif widest <= 64 and is_plain(problem):
