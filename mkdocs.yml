@@ -24,6 +24,7 @@ nav:
       - guides/packing.md
       - guides/masks.md
       - guides/score-terms.md
+      - guides/inspecting.md
       - guides/layers.md
       - guides/decoding.md
       - guides/serving.md

@@ -179,9 +179,11 @@ def nnx_decoding(dtype):
 
 def keras_function(dtype):
     keras = pytest.importorskip("keras")
+    # On a GPU Keras asks for cuDNN, whose rows without a key are not those of JAX's formula.
+    mask = MASK | np.eye(128, dtype=bool)
 
     def attend(*tensors):
-        return keras.ops.dot_product_attention(*tensors, mask=MASK, scale=0.1, is_causal=True)
+        return keras.ops.dot_product_attention(*tensors, mask=mask, scale=0.1, is_causal=True)
 
     def step(*arrays):
         out, pull_back = jax.vjp(attend, *arrays[:3])
