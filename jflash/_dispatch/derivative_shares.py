@@ -11,16 +11,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jflash._backends.base import Backend, Pass
+from jflash._backends.base import Backend
 from jflash._backends.xla import Xla
 from jflash._dispatch import per_device
 from jflash._dispatch.choose import Pairing
 from jflash._dispatch.passes import alike, filled
 from jflash._dispatch.residuals import restore
+from jflash._dispatch.stand_in import StandIn
 from jflash._jax.internals import SymbolicZero, zero_from_primal
 from jflash._problem.problem import Direction, Gradients, Problem, Result
 from jflash._schedule.gather import Selection
-from jflash._schedule.walks import TileShape
 
 
 def tangent(
@@ -131,19 +131,8 @@ def _with_rules(backend: Backend) -> Backend:
 
 
 @dataclasses.dataclass(frozen=True)
-class _WithRules(Backend):
+class _WithRules(StandIn):
     """It runs nowhere but under `jax.jvp`, and only the tangent of `backward` has a meaning."""
-
-    inner: Backend = dataclasses.field(kw_only=True)
-
-    def unsupported(self, problem: Problem, which: Pass) -> str | None:
-        return self.inner.unsupported(problem, which)
-
-    def tile(self, problem: Problem) -> TileShape:
-        return self.inner.tile(problem)
-
-    def head_multiple_for(self, problem: Problem) -> int:
-        return self.inner.head_multiple_for(problem)
 
     def forward(self, problem: Problem) -> Result:
         def rule(primals: Any, tangents: Any) -> Any:

@@ -5,9 +5,10 @@ import dataclasses
 import jax
 
 from jflash._backends import gathered
-from jflash._backends.base import Backend, ForwardLaunch, Pass
+from jflash._backends.base import Backend, ForwardLaunch
 from jflash._dispatch import per_device
 from jflash._dispatch.evaluation import with_tables
+from jflash._dispatch.stand_in import StandIn
 from jflash._problem.problem import Problem, Result
 from jflash._schedule.walks import TileShape
 
@@ -21,20 +22,10 @@ def rehearse(backend: Backend, problem: Problem) -> tuple[ForwardLaunch, TileSha
 
 
 @dataclasses.dataclass(frozen=True)
-class _Listener(Backend):
+class _Listener(StandIn):
     """It stands in for `inner`, and asks that for its launch where it would run."""
 
-    inner: Backend = dataclasses.field(kw_only=True)
     found: list[tuple[ForwardLaunch, TileShape]] = dataclasses.field(default_factory=list)
-
-    def unsupported(self, problem: Problem, which: Pass) -> str | None:
-        return self.inner.unsupported(problem, which)
-
-    def tile(self, problem: Problem) -> TileShape:
-        return self.inner.tile(problem)
-
-    def head_multiple_for(self, problem: Problem) -> int:
-        return self.inner.head_multiple_for(problem)
 
     def spoils_in_forward(self, problem: Problem) -> bool:
         return self.inner.spoils_in_forward(problem)
