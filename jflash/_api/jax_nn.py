@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import operator
 import types
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +17,8 @@ from jax import lax
 
 from jflash import _checks, _masks
 from jflash._api.attention import attention
+from jflash._jax import internals
+from jflash._jax.lowering_warning import warning_when_lowered
 from jflash._jax.numbers import Numeric, accumulator_dtype, array_module
 from jflash._masks import Mask
 from jflash._problem.visibility import outside
@@ -28,7 +29,7 @@ FLOOR = float(np.float32(-0.7) * np.finfo(np.float32).max)
 _FEW_QUERIES = 16
 
 #: JAX's function, whose code `patch` replaces, and a copy that keeps that code.
-FUNCTION: Any = jax.nn.dot_product_attention
+FUNCTION = internals.own_attention()
 original = types.FunctionType(FUNCTION.__code__, FUNCTION.__globals__, None, FUNCTION.__defaults__)
 original.__kwdefaults__ = FUNCTION.__kwdefaults__
 
@@ -82,8 +83,9 @@ def attend(
     # JAX checks its own arguments.
     shapes = _checked(jax.tree.map(lambda x: (x.shape, x.dtype), arrays), implementation)
     if (reason := _why_not(arrays, scale)) or 0 in (*arrays.query.shape, *arrays.key.shape):
-        if reason:
-            warnings.warn(f"jflash leaves this call to jax.nn, as {reason}", stacklevel=3)
+        if reason:  # Keras finds its layers' shapes with symbolic sizes, and runs other ones.
+            message = f"jflash leaves a call to jax.nn, as {reason}"
+            given["query"] = warning_when_lowered(arrays.query, message)
         options = {"scale": scale, "is_causal": is_causal, "local_window_size": local_window_size}
         return original(**given, **options, return_residual=return_residual)
 

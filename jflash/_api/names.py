@@ -3,8 +3,10 @@
 import difflib
 import functools
 import inspect
+import itertools
 import re
-from collections.abc import Callable, Collection, Iterable
+import types
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -15,8 +17,8 @@ _ADVICE_BY_NAMES = {
     "k": "Use key",
     "v": "Use value",
     "causal use_causal_mask": (
-        "Use is_causal. On batch rows it aligns the mask at the top left. For flash-attn's bottom "
-        "right, add query_offset=S - T"
+        "Use is_causal. On batch rows it aligns the mask at the top left, so for flash-attn's "
+        "bottom right add query_offset=S - T. Packed sequences are aligned there already"
     ),
     "window_size window": (
         "Use local_window_size=(left, right). A side without a limit is None, not -1"
@@ -46,7 +48,7 @@ _ADVICE_BY_NAMES = {
     "softmax_scale logits_scale scaling": "Use scale",
     "sm_scale": "Use scale. Its default is H ** -0.5, where Pallas has 1",
     "softcap soft_cap attn_logits_soft_cap": "Use logits_soft_cap. No cap is None, not 0",
-    "dropout dropout_p p": "Use dropout_rate, with a JAX random key for the dropout",
+    "dropout dropout_p p": "Use dropout_rate. It needs dropout_key=jax.random.key(...)",
     "dropout_rng dropout_seed seed rng": "Use dropout_key, a key from jax.random.key",
     "broadcast_dropout": "Only the Flax layers of jflash.nn, and their attention_fn, take that",
     "deterministic": (
@@ -87,19 +89,37 @@ _ADVICE_BY_NAMES = {
     ),
 }
 _ADVICE = {name: advice for names, advice in _ADVICE_BY_NAMES.items() for name in names.split()}
+#: The arguments that a piece of advice tells a user to give.
+_RECOMMENDED = re.compile(r"(?<=[Uu]se )\w+|\w+(?==)")
+NO_NAMES: Mapping[str, str] = types.MappingProxyType({})
 
 
-def advice(name: str, known: Collection[str]) -> str:
-    """A sentence after a space, or "", for a keyword that is none of the `known`."""
+def advice(name: str, known: Collection[str], renamed: Mapping[str, str] = NO_NAMES) -> str:
+    """Sentences after a space, or "", for a keyword that is none of the `known`.
+
+    `renamed` has a framework's words for the options that its layer takes under another name.
+    """
+    if name in renamed:
+        return f" Use {renamed[name]}."
     if name in _ADVICE:
-        return f" {_ADVICE[name]}."
+        return _as_far_as_it_holds(_ADVICE[name], known, renamed)
     nearest = difflib.get_close_matches(name, [*known, *_ADVICE], 1, cutoff=0.75)
     if not nearest:
         return ""
     if nearest[0] in known:
-        return f" Did you mean {nearest[0]}?"
+        return f" Did you mean {renamed.get(nearest[0], nearest[0])}?"
     # It may be one of jflash's own options, which this function does not take.
-    return "" if name in _ADVICE[nearest[0]] else advice(nearest[0], known)
+    return "" if name in _ADVICE[nearest[0]] else advice(nearest[0], known, renamed)
+
+
+def _as_far_as_it_holds(text: str, known: Collection[str], renamed: Mapping[str, str]) -> str:
+    """The sentences before the first that recommends an argument which would be refused too."""
+    sentences = itertools.takewhile(
+        lambda sentence: all(x in known or x in renamed for x in _RECOMMENDED.findall(sentence)),
+        text.split(". "),
+    )
+    text = "".join(f" {sentence}." for sentence in sentences)
+    return _RECOMMENDED.sub(lambda found: renamed.get(found[0], found[0]), text)
 
 
 def suggesting(function: Function, also: Iterable[str] = ()) -> Function:

@@ -140,4 +140,4 @@ def spelled_out(function: Function, defaults: Options = DEFAULTS) -> Function:
         if name not in PASSED_BY_LINEN
     ]
     function.__signature__ = signature.replace(parameters=[*named, rest])  # type: ignore[attr-defined]
-    return suggesting(function, NAMES)
+    return suggesting(function, record.__annotations__)

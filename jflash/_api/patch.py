@@ -3,14 +3,19 @@
 Libraries may hold that function under any name, so it stays the same object, and its code changes.
 """
 
+import functools
 import sys
 import threading
 import traceback
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, ParamSpec, Self, TypeVar
 
 import jax
 
 from jflash._api import jax_nn
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 #: A part of the key of each of JAX's caches: whether the patch is on, and that state's generation.
 _context = jax.make_user_context((False, 0))
@@ -37,6 +42,17 @@ class Patch:
     def __exit__(self, *_: object) -> None:
         self.undo()
 
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        """As a decorator, it holds only during each call of the function."""
+        self.undo()
+
+        @functools.wraps(function)
+        def patched(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+            with patch():
+                return function(*arguments, **keywords)
+
+        return patched
+
 
 def patch() -> Patch:
     """Makes `jax.nn.dot_product_attention` run jflash, for code that you cannot edit.
@@ -48,6 +64,7 @@ def patch() -> Patch:
 
     Returns:
       A context manager, which undoes the patch on exit. Without `with`, its `undo()` does that.
+      It can also decorate a function, and then holds during that function's calls.
 
     Examples:
       >>> import jax, jax.numpy as jnp, jflash

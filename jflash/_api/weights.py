@@ -100,7 +100,7 @@ def _run(call: Call, rows: jax.Array | None) -> jax.Array:
     key = problem.kv.dequantised(problem.query.dtype).key
     problem = dataclasses.replace(problem, kv=KeyValues(key, None, value_size=0))
     arguments = problem, jnp.expand_dims(rows, range(len(problem.batch_shape)))
-    shape = jax.ShapeDtypeStruct((N, len(rows), S), accumulator_dtype(problem.query.dtype))
+    shape = jax.ShapeDtypeStruct((N, rows.shape[0], S), accumulator_dtype(problem.query.dtype))
     select = Deferred(_on_any_device, refusal=call.symbolic_size)
     return call_kernel(_kernel, _kernel, select, arguments, (problem.axes(), "r"), "n r s", shape)
 

@@ -103,6 +103,11 @@ def bcsr_class() -> "type[BCSR]":
     return BCSR
 
 
+def own_attention() -> Any:
+    """`jax.nn.dot_product_attention` as JAX defines it. A program may have rebound that name."""
+    return jax.nn.get_scaled_dot_general_config.__globals__["dot_product_attention"]
+
+
 def public_primitives() -> Iterator[Primitive]:
     """All that JAX exports by name."""
     for namespace in (primitives, jax.lax, jax.lax.linalg, jax.custom_derivatives):

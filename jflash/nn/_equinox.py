@@ -1,5 +1,6 @@
 """The layer for Equinox."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, Unpack
@@ -19,6 +20,12 @@ with _options.needing("equinox", "equinox"):
     import equinox as eqx
 
 Heads = tuple[jax.Array, jax.Array, jax.Array]
+
+_given = functools.partial(
+    _options.given,
+    also=("precision",),
+    renamed={"dropout_rate": "the constructor's dropout_p", "dropout_key": "key"},
+)
 
 
 class MultiheadAttention(eqx.nn.MultiheadAttention):
@@ -59,7 +66,10 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
         sizes = query_size, key_size, value_size, output_size, qk_size, vo_size
         biases = use_query_bias, use_key_bias, use_value_bias, use_output_bias
         super().__init__(num_heads, *sizes, *biases, dropout_p, inference, dtype, key=key)
-        given = _options.given(options, also=("precision",))
+        given = _given(options)
+        if _options.is_array_mask(given) and given["mask"] is not options["mask"]:
+            # A mask of numbers has this leaf if it is traced, as under `eqx.filter_eval_shape`.
+            given.setdefault(_options.IS_ADDITIVE, np.zeros(given["mask"].shape[:-3], bool))
         given = jax.tree.map(lambda x: x.item() if isinstance(x, np.generic) else x, given)
         # As leaves, Python's numbers would be written into checkpoints, and traced by `jax.jit`.
         self.options, rest = eqx.partition(given, eqx.is_array)
@@ -85,8 +95,8 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
             inference = deterministic
         leaves, structure = self._static_options
         own = eqx.combine(self.options, jax.tree.unflatten(structure, leaves))
-        later = _options.given(keywords, also=("precision",))
-        of_mask = _options.given({"mask": mask})
+        later = _given(keywords)
+        of_mask = _given({"mask": mask})
         options = _options.joined(own, later, of_mask) | self._dropout(key, inference)
         is_additive = options.pop(_options.IS_ADDITIVE, None)
 
@@ -117,15 +127,16 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
 
     def _dropout(self, key: jax.Array | None, inference: bool | None) -> Keywords:
         inference = self.dropout.inference if inference is None else inference
-        if not _checks.is_concrete(inference) or not (
-            inference or _checks.is_concrete(self.dropout.p)
+        rate = self.dropout.p
+        if (_checks.is_concrete(inference) and inference) or (
+            _checks.is_concrete(rate) and not rate
         ):
+            return {}
+        if not (_checks.is_concrete(inference) and _checks.is_concrete(rate)):
             raise TypeError(
                 "dropout_p and inference must be Python values, and one is traced: "
                 "pass the layer through eqx.filter_jit, and not jax.jit"
             )
-        if inference or not self.dropout.p:
-            return {}
         if key is None:
-            raise RuntimeError(f"dropout_p={self.dropout.p} needs a key, or inference=True")
-        return {"dropout_rate": self.dropout.p, "dropout_key": key}
+            raise RuntimeError(f"dropout_p={rate} needs a key, or inference=True")
+        return {"dropout_rate": rate, "dropout_key": key}

@@ -19,6 +19,7 @@ from jflash.nn import _empty_rows, _keras_config, _options
 from jflash.nn._keras_axes import TokenAxes
 from jflash.nn._keras_config import Savable
 from jflash.nn._keras_import import keras
+from jflash.nn._keras_variables import value_of, variables_in
 from jflash.nn._options import Keywords
 from jflash.nn._signatures import PlainCallOptions
 
@@ -29,6 +30,8 @@ _OF_KERAS = {
     *inspect.signature(keras.layers.Layer.__init__).parameters,
     *("input_shape", "input_dim"),
 }
+_RENAMED = {"dropout_rate": "the constructor's dropout", "dropout_key": "the constructor's seed"}
+_given = functools.partial(_options.given, also=("precision",), renamed=_RENAMED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +63,18 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
         options = {name: keywords.pop(name) for name in [*keywords] if name not in _OF_KERAS}
         keywords.pop("flash_attention", None)  # With it, Keras would refuse dropout.
         super().__init__(num_heads, key_dim, *arguments, **keywords)
-        self._options = _options.given(options, also=("precision",))
+        self._options = _given(options)
+        self._learned = [x for option in options.values() for x in variables_in(option)]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         # A functional model keeps the arguments of each call, and saves them.
+        is_functional = any(map(_is_symbolic, (*arguments, *keywords.values())))
         for name, x in keywords.items():
+            if is_functional and variables_in(x):
+                raise TypeError(
+                    f"a functional model neither trains nor saves the keras.Variable in a call's "
+                    f"{name}: give {name} to the layer's constructor"
+                )
             if isinstance(x, _masks.Mask) or (name == "precision" and x is not None):
                 keywords[name] = x if isinstance(x, Savable) else Savable(x)
         return super().__call__(*arguments, **keywords)
@@ -92,14 +102,14 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
             later["segment_ids"] = tuple(ids)  # A saved model has lists for its tuples.
         own = {name: _value(x) for name, x in self._options.items()}
         mask = _value(attention_mask)
-        if isinstance(mask, _masks.Mask):
+        if isinstance(mask, _masks.Mask) or callable(mask):  # A function gets its error later.
             later["mask"] = mask
-        groups = [own, _options.given(later, also=("precision",))]
+        groups = [own, _given(later)]
         is_plain = all(map(_empty_rows.are_neutral, groups))
         if mask is not None and "mask" not in later:
             axes = self._axes(query.shape[:-1], value.shape[:-1])
             array = axes.score_mask(keras.ops.convert_to_tensor(mask), self.num_heads)
-            groups.append(_options.given({"mask": array}))
+            groups.append(_given({"mask": array}))
         return super().call(
             query,
             value,
@@ -163,7 +173,7 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
         if return_attention_scores:
             scores = weights(q, k, **options).astype(q.dtype)
             scores = scores.reshape(*scores.shape[:-2], *axes.queries, *axes.keys)
-        if training and self.dropout:
+        if self.dropout and training:
             seed = self._dropout_layer.seed_generator.next()
             options |= {"dropout_rate": self._dropout_layer.rate, "dropout_key": seed}
         # In these calls Keras uses `jax.nn`. In all others, a query that sees no key gets 0.
@@ -213,13 +223,17 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
 def _check_names(options: Any) -> None:
     if "mask" in options:  # Keras would take it for the mask of the output's tokens.
         raise TypeError("unexpected argument mask. In a call, give it as attention_mask")
-    _options.given(dict.fromkeys(options), also=("precision",))
+    _given(dict.fromkeys(options), renamed=_RENAMED | {"mask": "attention_mask"})
+
+
+def _is_symbolic(x: Any) -> bool:
+    return isinstance(x, keras.KerasTensor)
 
 
 def _value(option: Any) -> Any:
     if isinstance(option, Savable):
         return option.option
-    return option.value if isinstance(option, keras.Variable) else option
+    return value_of(option) if isinstance(option, keras.Variable) else option
 
 
 def _may_hide_all(mask: Any, query: jax.Array, key: jax.Array) -> bool:

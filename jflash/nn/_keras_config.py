@@ -56,7 +56,9 @@ def to_config(option: Any) -> Any:
         return {"kind": kind, "fields": {name: to_config(x) for name, x in vars(option).items()}}
     if isinstance(option, keras.Variable):  # Its values are saved with the weights.
         fields = {"shape": list(option.shape), "dtype": option.dtype, "name": option.name}
-        return {"kind": "Variable", "fields": fields | {"trainable": option.trainable}}
+        config = {"kind": "Variable", "fields": fields | {"trainable": option.trainable}}
+        # Keras loads each object with one id once, so layers go on sharing their variable.
+        return {"kind": "shared", "fields": {"id": id(option), "option": config}}
     if isinstance(option, tuple):
         return {"kind": "tuple", "fields": {"items": to_config(list(option))}}
     if isinstance(option, list):
@@ -72,6 +74,10 @@ def from_config(config: Any) -> Any:
     match config:
         case {"kind": "Variable", "fields": fields}:
             return keras.Variable("zeros", **fields)
+        case {"kind": "shared", "fields": {"id": identity, "option": option}}:
+            kind = {"class_name": "Savable", "registered_name": "jflash>Option"}
+            savable = {**kind, "config": {"option": option}, "shared_object_id": identity}
+            return keras.saving.deserialize_keras_object(savable).option
         case {"kind": "tuple", "fields": {"items": items}}:
             return tuple(from_config(items))
         case {"kind": kind, "fields": fields}:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jflash import _checks
-from jflash._api.names import advice
+from jflash._api.names import NO_NAMES, advice
 from jflash._api.options import NAMES as EVERY_NAME
 from jflash._jax.concrete import on_host
 from jflash._masks import Intersection, Mask, as_mask
@@ -30,13 +30,18 @@ NAMES = tuple(name for name in EVERY_NAME if name not in _NOT_TAKEN + FLAX_HAS)
 IS_ADDITIVE = "is_additive"
 
 
-def given(options: Mapping[str, Any], also: tuple[str, ...] = ()) -> Keywords:
-    """Those that are not None. A mask of numbers becomes booleans, as in Flax and Haiku."""
+def given(
+    options: Mapping[str, Any], also: tuple[str, ...] = (), renamed: Mapping[str, str] = NO_NAMES
+) -> Keywords:
+    """Those that are not None. A mask of numbers becomes booleans, as in Flax and Haiku.
+
+    The layer takes `NAMES` and `also`. `renamed` is for the `advice` on any other name.
+    """
     if unknown := [name for name in options if name not in NAMES + also]:
         known = sorted(NAMES + also)
         raise TypeError(
-            f"unexpected argument {unknown[0]}.{advice(unknown[0], known)} jflash's options here "
-            f"are {', '.join(known)}"
+            f"unexpected argument {unknown[0]}.{advice(unknown[0], known, renamed)} jflash's "
+            f"options here are {', '.join(renamed.get(name, name) for name in known)}"
         )
     found = {name: x for name, x in options.items() if x is not None}
     mask = found.get("mask")

@@ -1,6 +1,7 @@
 """Under `patch`, `jax.nn.dot_product_attention` gives what it gives without, by each argument."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -315,6 +316,10 @@ def test_what_no_back_end_takes_is_left_to_jax():
     with jflash.patch(), pytest.warns(UserWarning, match="scale has the shape"):
         assert_same(attend(query, key, value, scale=by_key), want)
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, t, {N}, {H}"), jnp.float32)
+    with jflash.patch(), warnings.catch_warnings(action="error"):
+        assert jax.eval_shape(attend, x, x, x)[0].shape == x.shape
+    with jflash.patch(), pytest.warns(UserWarning, match="symbolic"):
+        jax.export.export(jax.jit(jax.grad(lambda x: attend(x, x, x)[0].sum())))(x)
     with jflash.patch(), pytest.warns(UserWarning, match="symbolic"):
         exported = jax.export.export(jax.jit(attend))(x, x, x)
     assert_same(exported.call(query, key, value), attend(query, key, value))

@@ -114,6 +114,13 @@ def test_an_option_that_a_layer_lacks_is_not_suggested_for_itself():
         as_attention_fn(return_residual=True)
 
 
+def test_no_advice_leads_to_another_error():
+    with pytest.raises(TypeError, match=r"argument 'seqused_k'\.$"):
+        TAKERS["varlen"](seqused_k=[4])
+    with pytest.raises(TypeError, match=r"(?m)argument 'k_descale'\.$"):
+        TAKERS["ring"](k_descale=1.0)
+
+
 def test_the_advice_names_only_what_exists():
     assert not set(NAMES) & set(names._ADVICE)
     text = " ".join(names._ADVICE.values())

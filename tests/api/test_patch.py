@@ -2,7 +2,10 @@
 
 import concurrent.futures
 import inspect
+import os
 import pickle
+import subprocess
+import sys
 import threading
 
 import jax
@@ -231,3 +234,26 @@ def test_libraries_reach_the_kernels_of_an_h200(make):
         found = set(kernels(h200.lower(jax.jit(function), arguments).compile()))
     assert found >= ({"forward"} if make is nnx_decoding else {"forward", "backward"})
     assert "tangent" not in found
+
+
+def test_it_decorates_a_function():
+    patched = jflash.patch()(jax.jit(attend))
+    assert not reaches_jflash()
+    assert reaches_jflash(patched)
+    assert not reaches_jflash(lambda x: jax.jit(attend)(x))
+
+
+def test_another_library_may_have_wrapped_the_function():
+    program = """
+import functools, jax, numpy as np
+wrapped = functools.partial(jax.nn.dot_product_attention, implementation="xla")
+jax.nn.dot_product_attention = wrapped
+import jflash
+x = np.ones((1, 8, 2, 8), np.float32)
+with jflash.patch():
+    assert "jflash_kernel" in str(jax.make_jaxpr(wrapped)(x, x, x))
+assert "jflash_kernel" not in str(jax.make_jaxpr(wrapped)(x, x, x))
+"""
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True
+    )

@@ -163,6 +163,20 @@ def test_checkpoints_load_both_ways(tmp_path):
     assert eqx.tree_equal(pickle.loads(pickle.dumps(models[0])), models[0])
 
 
+def test_a_mask_of_numbers_loads_into_an_abstract_layer(tmp_path):
+    def make():
+        return ours(mask=jnp.tri(T))
+
+    eqx.tree_serialise_leaves(path := tmp_path / "model.eqx", make())
+    loaded = eqx.tree_deserialise_leaves(path, eqx.filter_eval_shape(make))
+    assert_close(batched(loaded, X), batched(theirs(), X, mask=np.tri(T)), jnp.float32)
+
+
+def test_without_dropout_inference_may_be_traced():
+    call = jax.jit(lambda flag: batched(ours(), X, inference=flag))
+    assert_close(call(False), batched(theirs(), X), jnp.float32)
+
+
 def test_new_arrays_and_equal_layers_compile_nothing(compiles):
     call = eqx.filter_jit(lambda layer, x: layer(x, x, x))
     layers = [ours(mask=masks.Causal() & masks.Segments(ids), scale=0.5) for ids in IDS]
@@ -180,8 +194,9 @@ def test_mistakes_are_named():
         layer(x, x, x, np.ones((3, T, T), bool))
     with pytest.raises(ValueError, match="additive mask"):
         layer(x, x, x, -1e9 * np.tri(T))
-    with pytest.raises(TypeError, match="dropout_rate"):
-        ours(dropout_rate=0.1)
+    for name in ("dropout_rate", "dropout"):
+        with pytest.raises(TypeError, match=r"Use the constructor's dropout_p\."):
+            ours(**{name: 0.1})
     with pytest.raises(TypeError, match=r"eqx\.filter_jit"):
         jax.jit(lambda layer: layer(x, x, x))(layer)
     assert np.isnan(jax.jit(lambda mask: layer(x, x, x, mask))(-1e9 * np.tri(T))).all()

@@ -1,5 +1,6 @@
 """The layer for Keras, beside Keras's own."""
 
+import functools
 import inspect
 import os
 import subprocess
@@ -312,6 +313,72 @@ def test_options_are_saved_with_a_model(tmp_path):
     np.testing.assert_equal(predictions(loaded), predictions(model))
 
 
+def test_layers_still_share_a_variable_when_loaded(tmp_path):
+    sinks = keras.Variable("ones", (HEADS,))
+    x = tokens = keras.Input((T, WIDTH))
+    for each in (sinks, sinks, keras.Variable("zeros", (HEADS,))):
+        x = make(OURS, sinks=each)(x, x)
+    (model := keras.Model(tokens, x)).save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    first, second, third = (layer._options["sinks"] for layer in loaded.layers[1:])
+    assert first is second
+    assert first is not third
+    assert first is not sinks
+    np.testing.assert_equal(loaded.get_weights(), model.get_weights())
+
+
+def by_table(table, score, b, n, i, j):
+    return score + table[jnp.clip(i - j, 0, 3)]
+
+
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_a_variable_that_a_score_mod_names_is_learned(is_partial):
+    table = keras.Variable("zeros", (4,))
+    function = functools.partial(by_table, table) if is_partial else lambda *x: by_table(table, *x)
+    model = model_with(make(OURS, score_mod=function))
+    before = table.numpy()
+    model.compile(keras.optimizers.SGD(0.1), ["mse", None])
+    model.train_on_batch(TOKENS, [normal(2, 8), normal(2, T, 8)])
+    assert (table.numpy() != before).all()
+    with pytest.raises(TypeError, match="give score_mod to the layer's constructor"):
+        model_with(make(OURS), score_mod=function)
+
+
+def test_a_functional_call_refuses_a_variable():
+    with pytest.raises(TypeError, match="give sinks to the layer's constructor"):
+        model_with(make(OURS), sinks=keras.Variable("zeros", (HEADS,)))
+
+
+def test_mixed_precision_does_not_round_a_variable():
+    def out(bias):
+        layer = make(OURS, dtype="mixed_bfloat16", bias=bias)
+        layer.build(X.shape, X.shape)
+        for dense in (layer.value_dense, layer.output_dense):
+            dense.set_weights(trained(dense))
+        return np.asarray(layer(X, X), np.float32)
+
+    bias = 1000 + normal(T, T)  # In bfloat16, all of these are the same.
+    np.testing.assert_array_equal(out(keras.Variable(bias)), out(bias))
+
+
+def test_scores_of_a_length_that_is_not_known_yet():
+    class Block(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.attention = make(OURS)
+
+        def call(self, x):
+            return self.attention(x, x, **SCORES)[1]
+
+    assert Block()(keras.Input((None, WIDTH))).shape == (None, HEADS, None, None)
+
+
+def test_without_dropout_training_may_be_traced():
+    layer = make(OURS)
+    want = layer(X, X)
+    assert_close(jax.jit(lambda flag: layer(X, X, training=flag))(True), want, jnp.float32)
+
+
 def test_each_kind_of_mask_is_saved():
     every = [
         masks.Causal() & ~masks.Window(3, None) | masks.Prefix(np.array([2, 5])),
@@ -346,6 +413,14 @@ def test_mistakes_are_named():
         layer(keras.Input((T, WIDTH)), keras.Input((T, WIDTH)), is_casual=True)
     with pytest.raises(TypeError, match="Use is_causal"):
         make(OURS, causal=True)
+    for name in ("dropout_rate", "dropout_p"):
+        with pytest.raises(TypeError, match=r"Use the constructor's dropout\."):
+            make(OURS, **{name: 0.1})
+    for name in ("attn_mask", "key_padding_mask", "mask_mod"):
+        with pytest.raises(TypeError, match="Use attention_mask"):
+            layer(X, X, **{name: REAL})
+    with pytest.raises(TypeError, match="FromFunction"):
+        layer(X, X, attention_mask=lambda b, n, i, j: i >= j)
     with pytest.raises(ValueError, match="attention_mask must broadcast"):
         layer(X, X, attention_mask=np.ones((2, T, S), bool))
     with pytest.raises(ValueError, match="value_mask must broadcast"):
