@@ -119,7 +119,7 @@ def attention(
     """Exact attention, softmax(scale * Q K^T) V, in memory linear in the lengths.
 
     A drop-in for `jax.nn.dot_product_attention`. It works under `jax.jit`, `jax.grad`,
-    `jax.vmap` and `jax.checkpoint`, and on arrays that are sharded by batch or by head.
+    `jax.vmap` and `jax.checkpoint`, and on arrays that are sharded by batch, head or token.
 
     A logit is made in this order: scale, soft cap, bias and ALiBi, `score_mod`, mask. The bias, the
     slopes, the sinks and all that `score_mod` captures get gradients.

@@ -10,8 +10,9 @@ import jax
 from jflash._jax import internals
 
 NO_FORWARD_MODE = (
-    "jflash.attention needs forward_mode=True for forward-mode autodiff (jvp), and ring_attention "
-    "has none"
+    "jflash.attention needs forward_mode=True for forward-mode autodiff (jvp). "
+    "ring_attention and context_parallel_attention have none, but jflash.attention also takes "
+    "tokens that are sharded under plain jax.jit"
 )
 
 

@@ -3,6 +3,7 @@
 Where a function takes `types`, they are those of the kernel's operands, as `jax.typeof` gives them.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -108,7 +109,7 @@ def on_shares(
         if not mesh.explicit_axes:
             return arrays
         pairs = zip(arrays, specs, strict=True)
-        return [jax.reshard(x, _explicit_part(mesh, spec)) for x, spec in pairs]
+        return [_resharded(x, _explicit_part(mesh, spec)) for x, spec in pairs]
 
     def run(*arrays: jax.Array) -> Arrays:
         with use_abstract_mesh(mesh):
@@ -123,6 +124,21 @@ def on_shares(
             return resharded(mapped(*resharded(arrays, inputs)), wanted)
 
     return run
+
+
+def _resharded(x: jax.Array, wanted: NamedSharding) -> jax.Array:
+    """XLA can abort when it moves a mesh axis to or from an array's axis that several shard.
+
+    So such an array is first gathered along the axes that lose a mesh axis or reorder theirs.
+    """
+    held = _mesh_axes(jax.typeof(x))
+    targets = [tuple(jax.tree.leaves(each)) for each in wanted.spec]
+    moves = itertools.product(enumerate(held), enumerate(targets))
+    if any(i != j and set(a) & set(b) and len(a + b) > 2 for (i, a), (j, b) in moves):
+        kept = (a if a == b[: len(a)] else () for a, b in zip(held, targets, strict=True))
+        x = jax.reshard(x, NamedSharding(wanted.mesh, PartitionSpec(*kept)))
+        x = lax.optimization_barrier(x)  # Or XLA would join the two steps.
+    return jax.reshard(x, wanted)
 
 
 def _conventional(kernel: NamedKernel, types: Any, mesh: Any, offered: list[Axes]) -> list[Axes]:

@@ -3,12 +3,12 @@
 from jflash._api.call import Call
 from jflash._parallel.balance import can_be_halved, is_uneven
 from jflash._parallel.moves import Devices
-from jflash._parallel.strategies import AllGather, AllToAll, AroundARing, Bytes, Strategy
+from jflash._parallel.strategies import AllGather, AllToAll, AroundARing, Strategy
 
 #: Of two that cost the same, the earlier serves.
 STRATEGIES: dict[str, type[Strategy]] = {x.name: x for x in (AllToAll, AllGather, AroundARing)}
-#: Unless it is named, an all-gather may bring at most this many bytes of keys and values.
-MOST_GATHERED = 2**30
+#: Unless it is named, a strategy may hold at most this many bytes past its shard.
+MOST_HELD = 2**30
 
 
 def choose(name: str | None, call: Call, devices: Devices) -> Strategy:
@@ -24,9 +24,9 @@ def choose(name: str | None, call: Call, devices: Devices) -> Strategy:
         return named
 
     def cost(strategy: Strategy) -> tuple[bool, bool, float]:
-        gathered = isinstance(strategy, AllGather) * devices.count * Bytes.of(call).keys
+        is_too_large = strategy.bytes_past_the_shard(call) > MOST_HELD
         stays_uneven = needs_a_swap and not swaps and not isinstance(strategy, AllToAll)
-        return gathered > MOST_GATHERED, stays_uneven, strategy.bytes_sent(call)
+        return is_too_large, stays_uneven, strategy.bytes_sent(call)
 
     strategies = (kind(devices, swaps) for kind in STRATEGIES.values())
     return min((x for x in strategies if not x.unsupported(call)), key=cost)

@@ -8,9 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
+from jflash import _masks
 from jflash._api.call import Call
 from jflash._api.serve import serve
 from jflash._jax.numbers import accumulator_dtype, as_int32
+from jflash._masks.function import HEAD, ROW
 from jflash._parallel.fetching import AllKeys, SharedHeads
 from jflash._parallel.moves import Devices, with_ids, with_mask
 from jflash._problem.key_values import KeyValues
@@ -43,6 +45,14 @@ class Bytes(NamedTuple):
         return cls(numbers * T * N * narrow, numbers * S * K * narrow, numbers * S * K * wide)
 
 
+def _tables(call: Call, heads: int) -> int:
+    """The bytes of the mask functions' bits, for one device's queries and one device's keys."""
+    B, T, S, *_ = call.sizes
+    functions = (fn for part in _masks.atoms(call.visibility.mask) if (fn := part.function()))
+    tables = sum((B if fn.reads(ROW) else 1) * (heads if fn.reads(HEAD) else 1) for fn in functions)
+    return tables * T * S // 8
+
+
 @dataclasses.dataclass(frozen=True)
 class Strategy(abc.ABC):
     """Its calls hold one device's tokens, and the lengths of the whole sequence.
@@ -65,6 +75,10 @@ class Strategy(abc.ABC):
     @abc.abstractmethod
     def bytes_sent(self, call: Call) -> float:
         """By each device, in the forward and the backward pass together."""
+
+    @abc.abstractmethod
+    def bytes_past_the_shard(self, call: Call) -> int:
+        """What each device holds of the kind that grows with the whole sequence."""
 
     @abc.abstractmethod
     def serve(self, call: Call) -> Any:
@@ -105,6 +119,10 @@ class AllToAll(Strategy):
         of_keys = 2 * keys if copies == 1 else copies * (2 * keys + sums)
         return (2 * queries + of_keys) * (count - 1) / count
 
+    def bytes_past_the_shard(self, call: Call) -> int:
+        count = self.devices.count
+        return count**2 * _tables(call, call.sizes.N // count)
+
     def serve(self, call: Call) -> Any:
         devices = self.devices
         call = with_ids(self._with_own_heads(call), functools.partial(devices.gathered, axis=-1))
@@ -141,6 +159,9 @@ class AllGather(Strategy):
         queries, keys, sums = Bytes.of(call)
         return (self.devices.count - 1) * (2 * keys + sums) + self.swaps * queries
 
+    def bytes_past_the_shard(self, call: Call) -> int:
+        return self.devices.count * (Bytes.of(call).keys + _tables(call, call.sizes.N))
+
     def serve(self, call: Call) -> Any:
         devices, order = self.devices, self._order
         moves = (functools.partial(move, axis=-1) for move in (self._moved, devices.gathered))
@@ -165,6 +186,9 @@ class AroundARing(Strategy):
         starts_away, ends_away = (bool(shifts[i] % self.devices.count) for i in (0, -1))
         around = hops * (keys + 2 * sums) + (2 * starts_away + ends_away) * keys
         return around + self.swaps * (queries + keys)
+
+    def bytes_past_the_shard(self, call: Call) -> int:
+        return 0
 
     def serve(self, call: Call) -> Any:
         query, kv = jax.tree.map(self._moved, (call.query, call.kv))

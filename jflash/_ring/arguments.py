@@ -12,6 +12,7 @@ from jflash._api import flax_caller, lookups, shard_axes
 from jflash._api.call import Call, parse
 from jflash._api.options import Options
 from jflash._jax.numbers import INT32_MAX
+from jflash._jax.sharding import varying_axes
 from jflash._masks.function import QUERY
 from jflash._ring.order import CHUNKS, Order
 
@@ -29,7 +30,7 @@ def parse_shares(
     """The call, the mesh axes and the order, for the function that has this name and frame."""
     if not isinstance(order, str) or order not in CHUNKS:
         raise ValueError(f"order must be one of {list(CHUNKS)}, got {order!r}")
-    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    axis_name = _as_jax_takes(axis_name)
     tokens = Order(_shards(axis_name), CHUNKS[order])
     if options.get("bias") is not None:
         raise TypeError(f"{function} takes no bias: use alibi_slopes or score_mod")
@@ -38,8 +39,11 @@ def parse_shares(
             f"{function} takes no value_size, and value must be an array: for a latent, give "
             "key[..., :value_size]"
         )
+    if (mask := options.get("mask")) is not None:  # Before an error about a refused mask's shape.
+        _check_mask(_masks.as_mask("mask", mask), chunk=(0, 0))
     call = parse(query, key, value, options, shards=tokens.shards, ring=axis_name)
     _check(function, call, tokens)
+    _check_keys_are_sharded(call, axis_name)
     call = flax_caller.checked(call, options, frame)
     visibility = call.visibility
     of_whole = jax.tree.leaves((visibility.query_offset, visibility.lengths, visibility.counts()))
@@ -47,10 +51,17 @@ def parse_shares(
     return call.spoiling(*differences), axis_name, tokens
 
 
+def _as_jax_takes(axis_name: Any) -> Hashable:
+    if isinstance(axis_name, set | frozenset):  # As `jax.shard_map` takes its `axis_names`.
+        known = [name for name in jax.sharding.get_abstract_mesh().axis_names if name in axis_name]
+        return (*known, *axis_name.difference(known))
+    return tuple(axis_name) if isinstance(axis_name, list) else axis_name
+
+
 def _shards(axis_name: Hashable) -> int:
     try:
         shards = lax.axis_size(axis_name)
-    except NameError:
+    except (NameError, TypeError, ValueError):
         raise ValueError(
             f"axis_name must name an axis of a surrounding jax.shard_map, got {axis_name!r}"
         ) from None
@@ -86,5 +97,20 @@ def _check(function: str, call: Call, order: Order) -> None:
     for name, traced, first in call.functions if order.shards > 1 else ():
         lookups.check_ring_tokens(name, traced, first + QUERY, counts)
     queries, keys = (count // order.chunks for count in counts)
-    for part in _masks.atoms(call.visibility.mask):
-        part.check_ring((queries, keys))
+    _check_mask(call.visibility.mask, (queries, keys))
+
+
+def _check_mask(mask: _masks.Mask, chunk: tuple[int, int]) -> None:
+    for part in _masks.atoms(mask):
+        part.check_ring(chunk)
+
+
+def _check_keys_are_sharded(call: Call, axis_name: Hashable) -> None:
+    """Copies of them would pass for the shards of a longer sequence."""
+    of_queries = varying_axes(call.query).intersection(jax.tree.leaves(axis_name))
+    for name, x in (("key", call.key), ("value", call.kv.value)):
+        if copied := [axis for axis in of_queries - varying_axes(x) if lax.axis_size(axis) > 1]:
+            raise ValueError(
+                f"{name} must be sharded by token as query is, but it is the same on all devices "
+                f"along {copied[0]!r}. For keys that each device holds whole, call jflash.attention"
+            )

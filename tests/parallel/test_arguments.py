@@ -93,6 +93,24 @@ def test_axes_out_of_the_meshs_order():
         jax.eval_shape(on_shards, X)
 
 
+def test_axes_as_a_set():
+    spec = P(None, ("data", "model"))
+
+    @jax.shard_map(mesh=mesh_of(), in_specs=spec, out_specs=spec)
+    def on_shards(x):
+        return attend(x, x, x, axis_name={"model", "data"}, **CAUSAL)
+
+    assert_close(jax.jit(on_shards)(X), whole(X, X, X, **CAUSAL), jnp.float32)
+
+
+@pytest.mark.parametrize("function", [jflash.context_parallel_attention, jflash.ring_attention])
+def test_keys_that_each_device_holds_whole_are_refused(function):
+    with pytest.raises(ValueError, match="key must be sharded by token"):
+        jax.eval_shape(mapped(lambda x: function(x, X, X, axis_name="ring")), X)
+    with pytest.raises(ValueError, match="value must be sharded by token"):
+        jax.eval_shape(mapped(lambda x: function(x, x, X[:, :8], axis_name="ring")), X)
+
+
 @each_strategy
 def test_ids_of_each_side_in_a_complement(strategy):
     ids = np.int32([[0, 1, 2, -1] * 4]), np.int32([[1] * 7 + [0] * 8 + [-1]])
@@ -174,6 +192,10 @@ def test_no_keys():
         ({"order": "striped"}, "order must be one of"),
         ({"bias": np.zeros((3, 3))}, "context_parallel_attention takes no bias"),
         ({"mask": np.ones((3, 3), bool)}, "no boolean array as mask"),
+        ({"mask": np.ones((12, 12), bool)}, "no boolean array as mask"),
+        ({"mask": masks.Tree(np.arange(12) - 1)}, "no tree of drafts"),
+        ({"axis_name": 0}, "axis_name must name an axis"),
+        ({"axis_name": {"ring", "other"}}, "axis_name must name an axis"),
         ({"forward_mode": True}, "forward_mode must be False"),
         ({"score_mod": lambda s, *_: s + lax.axis_index("ring")}, "score_mod reads the device's"),
         ({"causal": True}, "causal"),

@@ -146,6 +146,15 @@ def test_the_exceptions_to_the_fewest_bytes(chosen):
     assert chosen(32, 1, L=8191, **CAUSAL)[0].name == "all_to_all"
 
 
+def test_a_mask_functions_table_counts_in_the_choice(chosen):
+    shared = masks.FromFunction(lambda b, n, i, j: (i - j) % 3 == 0)
+    by_head = masks.FromFunction(lambda b, n, i, j: (i - j) % 3 == n)
+    assert chosen(32, 8, L=2**13, mask=shared)[0].name == "all_to_all"
+    assert chosen(32, 8, L=2**14, mask=shared)[0].name == "all_gather"
+    assert chosen(32, 8, L=2**15, mask=shared)[0].name == "ring"
+    assert chosen(32, 8, L=2**13, mask=by_head)[0].name == "ring"
+
+
 @pytest.mark.parametrize(
     ("options", "swaps"),
     [

@@ -1,7 +1,7 @@
 """Programs with tokens sharded under plain `jax.jit`, for devices that pytest's process lacks.
 
-python -m tests.support.token_process {results,tiles}     on eight devices
-python -m tests.support.token_process ADDRESS INDEX       as one of two processes
+python -m tests.support.token_process {results,tiles,crossed}     on eight devices
+python -m tests.support.token_process ADDRESS INDEX               as one of two processes
 """
 
 import sys
@@ -52,6 +52,15 @@ def tiles():
             print(*by_token.tiles_by_device(report) / (N * rows * (rows + 1) / 2))
 
 
+def crossed():
+    """XLA aborts on some moves between shardings, if the mesh's sizes do not divide each other."""
+    mesh = mesh_of(AxisType.Explicit, (3, 2), jax.devices("cpu")[:6])
+    inputs = oracle.draw(np.float32, B=6, T=24, S=10, N=2, K=1, H=8)
+    for spec in (jax.P("data", "model"), jax.P(None, "model")):
+        by_token.check(inputs, mesh, jax.P("model", "data"), spec)
+        print("crossed: accurate")
+
+
 def one_of_two(address, index):
     jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
     for kind, N in zip(by_token.KINDS, (2, 4), strict=True):
@@ -63,5 +72,5 @@ def one_of_two(address, index):
 
 
 if __name__ == "__main__":
-    programs = {"results": results, "tiles": tiles}
+    programs = {"results": results, "tiles": tiles, "crossed": crossed}
     programs[sys.argv[1]]() if sys.argv[1] in programs else one_of_two(*sys.argv[1:])

@@ -39,6 +39,10 @@ def test_eight_devices_match_one():
     assert processes.on_eight_devices(PROGRAMS, "results").count("8 devices: accurate") == 4
 
 
+def test_keys_whose_mesh_axes_cross_those_of_the_queries():
+    assert processes.on_eight_devices(PROGRAMS, "crossed").count("crossed: accurate") == 2
+
+
 def test_each_of_eight_devices_has_an_eighth_of_the_causal_tiles():
     lines = processes.on_eight_devices(PROGRAMS, "tiles").splitlines()[-6:]
     shares = np.loadtxt(lines)
