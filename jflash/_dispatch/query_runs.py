@@ -30,7 +30,7 @@ def cut_of(problem: Problem) -> Cut | None:
     if visibility.boundaries is not None:
         return None
     for part in _masks.atoms(visibility.mask):
-        if part.parents_of_drafts() is not None or isinstance(part, _masks.StoredBlocks):
+        if part.parents_of_drafts() is not None or not part.lies_in_order:
             return None
     return functools.partial(_for_run, problem.sizes.T)
 

@@ -119,6 +119,9 @@ class Rules:
     #: Under any intersection of such masks, the keys that some query sees are one run too.
     is_range: ClassVar[bool] = False
 
+    #: Whether a run of the queries finds its part by `at_step` or `in_chunks`.
+    lies_in_order: ClassVar[bool] = True
+
     def check_ring(self, chunk: tuple[int, int]) -> None:
         """Raises unless `in_chunks` works for chunks of this many queries and keys."""
 

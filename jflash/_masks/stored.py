@@ -26,6 +26,8 @@ class StoredBlocks(ListedBlocks):
     block_size: tuple[int, int]
     elements: jax.Array | None = None
 
+    lies_in_order = False
+
     def axes(self) -> Self:
         def named(x: jax.Array, rank: int) -> str:
             return ("n" if x.shape[-1 - rank] > 1 else "_") + " _" * rank
