@@ -4,12 +4,7 @@ nnx's transformations copy the modules, but not a closure. That would go on read
 original, which gets no gradient. Adopting the parameter would move it in the model's checkpoint.
 """
 
-import contextlib
-import dis
-import functools
-import gc
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,14 +13,13 @@ from flax import nnx
 from flax.errors import TraceContextError
 
 from jflash._checks import is_concrete
-
-#: Their functions close over no parameter, and lead on to hundreds of others.
-_LIBRARIES = "jax.", "flax.", "jflash."
+from jflash._functions.reachable import reachable
 
 
 def check(name: str, function: Any, layer: nnx.Module, arrays_read: Callable[[], Any]) -> None:
     """`arrays_read` gives a pytree of those that the function's trace holds."""
-    values = [x.get_value() for x in _reachable(function) if isinstance(x, nnx.Param)]
+    held = reachable(function, is_end=lambda x: isinstance(x, nnx.Variable))
+    values = [x.get_value() for x in held if isinstance(x, nnx.Param)]
     if values:  # nnx does see those of a function that is a module of the layer.
         seen = set(map(id, jax.tree.leaves(nnx.state(layer, nnx.Param))))
         values = [x for x in values if id(x) not in seen]
@@ -59,41 +53,3 @@ def _is_from(x: Any, value: object) -> bool:
     if isinstance(value, np.ndarray) and is_concrete(x) and x.shape == value.shape:
         return x.dtype == value.dtype and np.array_equal(x, value)
     return x is value
-
-
-def _reachable(start: Any) -> Iterator[Any]:
-    waiting = [start]
-    seen: dict[int, Any] = {}  # It holds the objects, so that no id is used twice.
-    while waiting:
-        if id(x := waiting.pop()) not in seen:
-            yield seen.setdefault(id(x), x)
-            waiting += _held_by(x)
-
-
-def _held_by(x: Any) -> list[Any]:
-    match x:
-        case type() | types.ModuleType() | nnx.Variable() | jax.Array():
-            return []
-        case functools.partial():
-            return [x.func, x.args, x.keywords]
-        case types.MethodType():
-            return [x.__self__, x.__func__]
-        case types.FunctionType() if not (x.__module__ or "").startswith(_LIBRARIES):
-            used = [x.__globals__.get(name) for name in _globals_in(x.__code__)]
-            return [*used, x.__closure__, x.__defaults__, x.__kwdefaults__, x.__dict__]
-        case types.CellType():
-            with contextlib.suppress(ValueError):  # It is empty.
-                return [x.cell_contents]
-        case dict():
-            return list(x.values())
-        case list() | tuple():
-            return list(x)
-    has_slots = hasattr(type(x), "__slots__") and not type(x).__module__.startswith(_LIBRARIES)
-    methods = [vars(each).get("__call__") for each in type(x).__mro__]
-    return [getattr(x, "__dict__", None), *methods, *(gc.get_referents(x) if has_slots else ())]
-
-
-@functools.lru_cache(1024)
-def _globals_in(code: types.CodeType) -> frozenset[str]:
-    own = frozenset(x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
-    return own.union(*(_globals_in(x) for x in code.co_consts if isinstance(x, types.CodeType)))

@@ -79,17 +79,17 @@ def shares_of(
     Explicit axes stay sharded. Auto ones get a conventional sharding, except inside a
     `jax.shard_map`, where they are gathered.
     """
-    offered = _mesh_axes(types[0])
-    keys = _mesh_axes(types[found[0]])[found[1]] if (found := kernel.find("s")) else ()
+    offered = _mesh_axes(types[0].sharding)
+    keys = _mesh_axes(types[found[0]].sharding)[found[1]] if (found := kernel.find("s")) else ()
     if has_auto_shares(mesh):
         return OperandSharding(mesh, _conventional(kernel, types, mesh, offered), keys)
     is_shared = mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes)
     return OperandSharding(mesh, offered, keys) if is_shared else None
 
 
-def _mesh_axes(x: internals.ShapedArray) -> list[Axes]:
-    """The Explicit ones that shard each of its axes."""
-    return [tuple(jax.tree.leaves(each)) for each in x.sharding.spec]
+def _mesh_axes(sharding: NamedSharding) -> list[Axes]:
+    """The Explicit ones that shard each of an array's axes."""
+    return [tuple(jax.tree.leaves(each)) for each in sharding.spec]
 
 
 def on_shares(
@@ -131,8 +131,7 @@ def _resharded(x: jax.Array, wanted: NamedSharding) -> jax.Array:
 
     So such an array is first gathered along the axes that lose a mesh axis or reorder theirs.
     """
-    held = _mesh_axes(jax.typeof(x))
-    targets = [tuple(jax.tree.leaves(each)) for each in wanted.spec]
+    held, targets = _mesh_axes(jax.typeof(x).sharding), _mesh_axes(wanted)
     moves = itertools.product(enumerate(held), enumerate(targets))
     if any(i != j and set(a) & set(b) and len(a + b) > 2 for (i, a), (j, b) in moves):
         kept = (a if a == b[: len(a)] else () for a, b in zip(held, targets, strict=True))

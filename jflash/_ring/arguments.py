@@ -107,9 +107,10 @@ def _check_mask(mask: _masks.Mask, chunk: tuple[int, int]) -> None:
 
 def _check_keys_are_sharded(call: Call, axis_name: Hashable) -> None:
     """Copies of them would pass for the shards of a longer sequence."""
-    of_queries = varying_axes(call.query).intersection(jax.tree.leaves(axis_name))
+    sharded = varying_axes(call.query).intersection(jax.tree.leaves(axis_name))
+    of_queries = [axis for axis in shard_axes.manual_axes() if axis in sharded]
     for name, x in (("key", call.key), ("value", call.kv.value)):
-        if copied := [axis for axis in of_queries - varying_axes(x) if lax.axis_size(axis) > 1]:
+        if copied := [axis for axis in of_queries if axis not in varying_axes(x)]:
             raise ValueError(
                 f"{name} must be sharded by token as query is, but it is the same on all devices "
                 f"along {copied[0]!r}. For keys that each device holds whole, call jflash.attention"

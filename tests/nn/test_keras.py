@@ -344,6 +344,17 @@ def test_a_variable_that_a_score_mod_names_is_learned(is_partial):
         model_with(make(OURS), score_mod=function)
 
 
+def test_a_layer_adopts_the_variables_of_helpers_but_not_of_other_layers():
+    table, other = keras.Variable("zeros", (4,)), keras.layers.Embedding(4, 1, "zeros")
+    other.build()
+
+    def helper(*x):
+        return by_table(table, *x) + other.embeddings[0, 0]
+
+    (adopted,) = make(OURS, score_mod=lambda s, *at: helper(s, *at)).weights
+    assert adopted is table
+
+
 def test_a_functional_call_refuses_a_variable():
     with pytest.raises(TypeError, match="give sinks to the layer's constructor"):
         model_with(make(OURS), sinks=keras.Variable("zeros", (HEADS,)))
